@@ -1,0 +1,48 @@
+"""What the scripts that run one quantization tool have in common: arguments, text and the clock."""
+
+import argparse
+import contextlib
+import json
+import resource
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Job:
+    model: str
+    recipe: str
+    output: Path
+    text: Path | None
+    rows: int
+    length: int
+
+    @classmethod
+    def from_arguments(cls) -> "Job":
+        parser = argparse.ArgumentParser()
+        parser.add_argument("model")
+        parser.add_argument("recipe")
+        parser.add_argument("output", type=Path)
+        parser.add_argument("--text", type=Path, help="JSON lines with a 'text' field")
+        parser.add_argument("--rows", type=int, default=32)
+        parser.add_argument("--length", type=int, default=512)
+        return cls(**vars(parser.parse_args()))
+
+    def texts(self) -> list[str] | None:
+        if self.text is None:
+            return None
+        return [json.loads(line)["text"] for line in self.text.read_text(encoding="utf-8").splitlines()[: self.rows]]
+
+    @contextlib.contextmanager
+    def measured(self) -> Iterator[None]:
+        """Write cost.json beside the checkpoint once the body has loaded, quantized and saved."""
+        wall, cpu = time.perf_counter(), time.process_time()
+        yield
+        cost = {
+            "wall_s": round(time.perf_counter() - wall, 1),
+            "cpu_s": round(time.process_time() - cpu, 1),
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        }
+        (self.output / "cost.json").write_text(json.dumps(cost))

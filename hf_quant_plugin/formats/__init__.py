@@ -1,0 +1,1 @@
+"""Schemes, number grids, packing, and the on-disk dialects."""

@@ -1,0 +1,109 @@
+"""Number grids: rounding to them, and the scale that a range of values implies.
+
+A value is `(code - zero) * step`. Codes, zeros and steps are float32 here. A step is always one
+that the format can store, so weights are rounded against the very scale that a reader will see.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.scheme import QuantArgs
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+FP4_MAX = 6.0
+
+
+def code_range(args: QuantArgs) -> tuple[float, float]:
+    """The lowest and the highest code."""
+    if args.type == "int":
+        return -(2.0 ** (args.num_bits - 1)), 2.0 ** (args.num_bits - 1) - 1
+    top = FP4_MAX if args.is_fp4 else FP8_MAX
+    return -top, top
+
+
+def round_to_grid(x: Tensor, args: QuantArgs) -> Tensor:
+    """The nearest code; ties go to the even one."""
+    x = x.clamp(*code_range(args))
+    if args.type == "int":
+        return x.round_()
+    if not args.is_fp4:
+        return x.to(FP8).to(x.dtype)
+    # The spacing of E2M1 is half of the value's power of two, and at least 0.5.
+    power = (x.float().view(torch.int32) & 0x7F800000).view(torch.float32)
+    spacing = power.clamp(min=1.0).mul_(0.5).to(x.dtype)
+    return x.div_(spacing).round_().mul_(spacing)
+
+
+def global_scale_for(absmax: Tensor) -> Tensor:
+    """NVFP4's float32 `[1]` divisor, which maps the largest group scale to the top of FP8."""
+    scale = (FP8_MAX * FP4_MAX / absmax.float()).reshape(1)
+    return torch.where(scale.isfinite(), scale, 1.0)
+
+
+def storable_step(step: Tensor, args: QuantArgs, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
+    """The nearest positive step that the format can hold; `dtype` is that of ordinary scales."""
+    if args.is_mxfp4:
+        return torch.exp2(step.log2().round().clamp(-127, 127))
+    if args.is_nvfp4:
+        assert global_scale is not None
+        stored = (step * global_scale).clamp(max=FP8_MAX).to(FP8).float()
+        return stored.masked_fill(stored == 0, 0.125) / global_scale
+    stored = step.clamp(max=torch.finfo(dtype).max).to(dtype).float()
+    # A step that underflows in float16 becomes its smallest; only an empty range gets the customary epsilon.
+    stored = stored.clamp(min=2.0**-24 if dtype == torch.float16 else torch.finfo(torch.float32).tiny)
+    return stored.masked_fill(step == 0, torch.finfo(dtype).eps)
+
+
+def step_and_zero(
+    low: Tensor, high: Tensor, args: QuantArgs, dtype: torch.dtype = torch.float32, global_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The min-max grid for values in `[low, high]`, widened to hold 0. Symmetric grids have no zero."""
+    low, high = low.float().clamp(max=0), high.float().clamp(min=0)
+    bottom, top = code_range(args)
+    if not args.symmetric:
+        step = storable_step((high - low) / (top - bottom), args, dtype)
+        return step, (bottom - low / step).clamp(bottom, top).round()
+    absmax = torch.maximum(-low, high)
+    if args.is_mxfp4:
+        # Adding a quarter to the mantissa carries into the exponent from 1.75 upward.
+        exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + 0x200000) >> 23
+        return torch.exp2((exponent - 2).clamp(0, 254).float() - 127), None
+    return storable_step(absmax / ((top - bottom) / 2), args, dtype, global_scale), None
+
+
+def to_codes(x: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs) -> Tensor:
+    return round_to_grid(x / step if zero is None else x / step + zero, args)
+
+
+def from_codes(codes: Tensor, step: Tensor, zero: Tensor | None) -> Tensor:
+    return (codes if zero is None else codes - zero) * step
+
+
+def fake_quantize(x: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs) -> Tensor:
+    """`x` moved to the nearest value that the grid can express."""
+    return from_codes(to_codes(x, step, zero, args), step, zero)
+
+
+def round_activations(x: Tensor, args: QuantArgs, tensors: Mapping[str, Tensor], prefix: str = "input") -> Tensor:
+    """Round `[..., K]` activations and scale them back, in float32.
+
+    `tensors` holds what the checkpoint stores: `<prefix>_scale`, `<prefix>_zero_point`, `<prefix>_global_scale`.
+    """
+    x = x.float()
+    if not args.dynamic:
+        stored_zero = None if args.symmetric else tensors[f"{prefix}_zero_point"].float()
+        return fake_quantize(x, tensors[f"{prefix}_scale"].float(), stored_zero, args)
+    if x.numel() == 0:
+        return x
+    columns = x.shape[-1]
+    width = args.group_size or columns
+    groups = (torch.nn.functional.pad(x, (0, -columns % width)) if columns % width else x).unflatten(-1, (-1, width))
+    if args.strategy == "tensor":
+        low, high = groups.min(), groups.max()
+    else:
+        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    step, zero = step_and_zero(low, high, args, global_scale=tensors.get(f"{prefix}_global_scale"))
+    return fake_quantize(groups, step, zero, args).flatten(-2)[..., :columns]

@@ -1,0 +1,62 @@
+"""Bit fields in and out of words.
+
+Integers: each row is a stream of unsigned `bits`-wide fields in int32 words, lowest bit first. Fields
+straddle words. Older writers, and Neural Compressor, put `32 // bits` whole fields in a word instead;
+the two agree at 2, 4 and 8 bits, and otherwise the number of words tells them apart.
+
+FP4: two codes per byte, the even column in the low nibble. Bit 3 is the sign, bits 0-2 index FP4_VALUES.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def packed_width(count: int, bits: int, straddle: bool = True) -> int:
+    """Words needed for `count` fields."""
+    return -(-count * bits // 32) if straddle else -(-count // (32 // bits))
+
+
+def pack_fields(fields: Tensor, bits: int) -> Tensor:
+    """Unsigned `[rows, count]` values to int32 `[rows, packed_width(count, bits)]`."""
+    rows, count = fields.shape
+    # 32 fields fill exactly `bits` words.
+    runs = pad(fields.to(torch.uint8), (0, -count % 32)).reshape(rows, -1, 32)
+    words = torch.zeros(rows, runs.shape[1], bits, dtype=torch.int32, device=fields.device)
+    for index in range(32):
+        word, offset = divmod(index * bits, 32)
+        field = runs[..., index].int()
+        words[..., word] |= field << offset
+        if offset + bits > 32:
+            words[..., word + 1] |= field >> (32 - offset)
+    return words.flatten(1)[:, : packed_width(count, bits)].contiguous()
+
+
+def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = None) -> Tensor:
+    """int32 `[rows, words]` to uint8 `[rows, count]`. `straddle` is inferred from the width unless given."""
+    mask = (1 << bits) - 1
+    if straddle is None:
+        straddle = words.shape[1] == packed_width(count, bits)
+    if 8 % bits == 0:
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
+        as_bytes = words.contiguous().flatten().view(torch.uint8).reshape(words.shape[0], -1, 1)
+        return ((as_bytes >> shifts) & mask).flatten(1)[:, :count]
+    index = torch.arange(count, device=words.device)
+    start = index * bits if straddle else index // (32 // bits) * 32 + index % (32 // bits) * bits
+    pairs = (words.long() & 0xFFFFFFFF) | (pad(words[:, 1:], (0, 1)).long() << 32)
+    return ((pairs[:, start // 32] >> (start % 32)) & mask).to(torch.uint8)
+
+
+def pack_fp4(codes: Tensor) -> Tensor:
+    """`[rows, K]` values of the FP4 grid, K even, to uint8 `[rows, K / 2]`."""
+    index = torch.bucketize(codes.abs().contiguous(), codes.new_tensor(FP4_VALUES), out_int32=True).to(torch.uint8)
+    nibbles = index | (codes < 0).to(torch.uint8) << 3
+    return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous()
+
+
+def unpack_fp4(packed: Tensor) -> Tensor:
+    """uint8 `[rows, K / 2]` to float32 `[rows, K]`."""
+    table = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=packed.device)
+    return table[torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()]

@@ -1,0 +1,152 @@
+"""How a layer is quantized, in the vocabulary of compressed-tensors."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+PACKED_INT = "pack-quantized"
+#: PACKED_INT plus a factor per input channel. Other readers do not know the name and raise, as they should.
+SCALED_PACKED_INT = "input-scaled-pack-quantized"
+NVFP4 = "nvfp4-pack-quantized"
+MXFP4 = "mxfp4-pack-quantized"
+INT_BYTES = "int-quantized"
+FLOAT_BYTES = "float-quantized"
+NAIVE_BYTES = "naive-quantized"
+
+_ACTORDER = {"static": "weight", "dynamic": "group", True: "group", False: None}
+
+
+class QuantArgs(BaseModel):
+    """The grid of one tensor, and which of its values share a scale."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    num_bits: int = Field(8, ge=2, le=8)
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group"] = "tensor"
+    group_size: PositiveInt | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: Literal["weight", "group"] | None = None
+    observer: str | None = None
+    observer_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_old_spellings(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        # The two dtypes follow from the other fields.
+        data = {k: v for k, v in raw.items() if v is not None and k not in ("scale_dtype", "zp_dtype")}
+        for key in ("type", "strategy", "dynamic", "actorder"):
+            if isinstance(data.get(key), str):
+                data[key] = data[key].lower()
+        if str(raw.get("scale_dtype")).endswith("uint8") and (data.get("type"), data.get("num_bits")) != ("float", 4):
+            raise ValueError("exponent scales (MX formats) are supported for 4-bit floats only")
+        if isinstance(order := data.get("actorder"), str | bool):
+            data["actorder"] = _ACTORDER.get(order, order)
+        if isinstance(data.get("block_structure"), str):
+            data["block_structure"] = data["block_structure"].split("x")
+        if data.get("group_size") == -1:
+            del data["group_size"]
+            data.setdefault("strategy", "channel")
+        elif "group_size" in data:
+            data.setdefault("strategy", "group")
+        return data
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.strategy in ("group", "tensor_group")) != (self.group_size is not None):
+            raise ValueError("group_size goes with strategy 'group' or 'tensor_group', and they need it")
+        if (self.strategy == "block") != (self.block_structure is not None):
+            raise ValueError("block_structure goes with strategy 'block', and it needs one")
+        if self.type == "float" and (self.num_bits not in (4, 8) or not self.symmetric):
+            raise ValueError("float grids must be symmetric and have 4 or 8 bits")
+        if (self.is_fp4 or self.strategy == "tensor_group") and not (self.is_nvfp4 or self.is_mxfp4):
+            raise ValueError("4-bit floats need 'tensor_group' 16 (NVFP4) or 'group' 32 (MXFP4), and only they use it")
+        if self.dynamic == "local" and not self.is_nvfp4:
+            raise ValueError("dynamic: local is for NVFP4 only")
+        if self.actorder == "group" and (self.strategy != "group" or self.type != "int"):
+            raise ValueError("actorder 'group' needs an integer grid with strategy 'group'")
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.num_bits, self.type, self.symmetric, self.strategy, self.group_size))
+
+    def replace(self, **changes: Any) -> "QuantArgs":
+        """A validated copy with some fields changed."""
+        return QuantArgs.model_validate({**self.model_dump(), **changes})
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.type == "float" and self.num_bits == 4
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.is_fp4 and self.strategy == "tensor_group" and self.group_size == 16
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.is_fp4 and self.strategy == "group" and self.group_size == 32
+
+    def tile(self, rows: int, columns: int) -> tuple[int, int]:
+        """Height and width of the region of a `[rows, columns]` matrix that shares a scale."""
+        if self.block_structure:
+            return self.block_structure
+        return (rows if self.strategy == "tensor" else 1), (self.group_size or columns)
+
+    def __str__(self) -> str:
+        if self.is_fp4:
+            return "nvfp4" if self.is_nvfp4 else "mxfp4"
+        words = [f"{'int' if self.type == 'int' else 'fp'}{self.num_bits}", self.strategy]
+        if self.group_size or self.block_structure:
+            words.append("x".join(map(str, self.block_structure or [self.group_size])))
+        return " ".join(words + ["asymmetric"] * (not self.symmetric) + ["dynamic"] * bool(self.dynamic))
+
+
+class Scheme(BaseModel):
+    """The grids of a layer's weight and input, and the storage format, which has a default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    weights: QuantArgs
+    input_activations: QuantArgs | None = None
+    format: str = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        weights, inputs = self.weights, self.input_activations
+        if weights.dynamic or weights.strategy == "token":
+            raise ValueError("weights cannot be dynamic or per token")
+        if inputs is not None:
+            if inputs.is_nvfp4 != (inputs.dynamic == "local"):
+                raise ValueError("NVFP4 input_activations need dynamic: local")
+            if inputs.strategy in ("channel", "block") or not (inputs.dynamic or inputs.strategy == "tensor"):
+                raise ValueError("input_activations are static per tensor, or dynamic per tensor, token or group")
+        formats = self._formats()
+        if not self.format:
+            object.__setattr__(self, "format", formats[0])
+        elif self.format not in formats:
+            raise ValueError(f"format {self.format!r} cannot hold {weights} weights; use {' or '.join(formats)}")
+        return self
+
+    def _formats(self) -> tuple[str, ...]:
+        """The formats that can hold these weights, the customary one first."""
+        weight_only = self.input_activations is None
+        if self.weights.is_fp4:
+            return (NVFP4,) if self.weights.is_nvfp4 else (MXFP4,)
+        if self.weights.type == "float":
+            return (NAIVE_BYTES, FLOAT_BYTES) if weight_only else (FLOAT_BYTES, NAIVE_BYTES)
+        if weight_only:
+            return (PACKED_INT, SCALED_PACKED_INT, INT_BYTES, NAIVE_BYTES)
+        return (INT_BYTES, PACKED_INT, NAIVE_BYTES)
+
+    @property
+    def has_channel_scale(self) -> bool:
+        """Whether the input is multiplied by a stored vector at run time, as unfolded TEQ needs."""
+        return self.format == SCALED_PACKED_INT
+
+    def __str__(self) -> str:
+        inputs = f", inputs {self.input_activations}" if self.input_activations else ""
+        return f"{self.weights}{inputs}{', input scales' if self.has_channel_scale else ''}"

@@ -1,0 +1,143 @@
+"""The tensors that hold one quantized Linear with N outputs and K inputs, under their on-disk names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.grids import FP8, from_codes
+from hf_quant_plugin.formats.packing import pack_fields, pack_fp4, packed_width, unpack_fields, unpack_fp4
+from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
+
+#: float32 `[K]`, multiplied into the input before anything else. Only in SCALED_PACKED_INT.
+CHANNEL_SCALE = "input_channel_scale"
+
+TensorSpec = tuple[tuple[int, ...], torch.dtype]
+
+
+@dataclass
+class QuantizedWeight:
+    """An unpacked weight. All tensors but `g_idx` are float32."""
+
+    args: QuantArgs
+    codes: Tensor  # [N, K]
+    step: Tensor  # one per tile: [ceil(N / height), ceil(K / width)]
+    zero: Tensor | None = None  # as `step`
+    global_scale: Tensor | None = None  # [1]; `step` is already divided by it
+    g_idx: Tensor | None = None  # [K], the group of each column
+
+    def spread(self, per_tile: Tensor) -> Tensor:
+        """Expand one value per tile so that it broadcasts against `codes`."""
+        return spread(per_tile, self.args, self.codes.shape[0], self.codes.shape[1], self.g_idx)
+
+    def dequantize(self) -> Tensor:
+        zero = None if self.zero is None else self.spread(self.zero)
+        return from_codes(self.codes, self.spread(self.step), zero)
+
+
+def spread(per_tile: Tensor, args: QuantArgs, rows: int, columns: int, g_idx: Tensor | None = None) -> Tensor:
+    """Expand one value per tile so that it broadcasts against a `[rows, columns]` matrix."""
+    height, width = args.tile(rows, columns)
+    if 1 < height < rows:
+        per_tile = per_tile.repeat_interleave(height, 0)[:rows]
+    if g_idx is not None:
+        return per_tile[:, g_idx.long()]
+    return per_tile.repeat_interleave(width, 1)[:, :columns] if width < columns else per_tile
+
+
+def tile_counts(args: QuantArgs, rows: int, columns: int) -> tuple[int, int]:
+    height, width = args.tile(rows, columns)
+    return -(-rows // height), -(-columns // width)
+
+
+def is_packed_int(scheme: Scheme) -> bool:
+    return scheme.format in (PACKED_INT, SCALED_PACKED_INT)
+
+
+def _packs_zeros(scheme: Scheme) -> bool:
+    return is_packed_int(scheme) and scheme.weights.strategy in ("group", "channel")
+
+
+def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> dict[str, TensorSpec]:
+    """Shape and dtype of every tensor that `encode` and calibration write, bias aside. `dtype` is the model's."""
+    args, inputs = scheme.weights, scheme.input_activations
+    tiles = tile_counts(args, rows, columns)
+    scale_shape = (1,) if args.strategy == "tensor" else tiles
+    specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, dtype)}
+    if args.is_fp4:
+        specs["weight_packed"] = ((rows, columns // 2), torch.uint8)
+        specs["weight_scale"] = (scale_shape, FP8 if args.is_nvfp4 else torch.uint8)
+    elif is_packed_int(scheme):
+        specs["weight_packed"] = ((rows, packed_width(columns, args.num_bits)), torch.int32)
+        specs["weight_shape"] = ((2,), torch.int64)
+    else:
+        specs["weight"] = ((rows, columns), torch.int8 if args.type == "int" else FP8)
+    if args.is_nvfp4:
+        specs["weight_global_scale"] = ((1,), torch.float32)
+    if not args.symmetric:
+        packed_zeros = ((packed_width(rows, args.num_bits), tiles[1]), torch.int32)
+        specs["weight_zero_point"] = packed_zeros if _packs_zeros(scheme) else (scale_shape, torch.int8)
+    if args.actorder == "group":
+        specs["weight_g_idx"] = ((columns,), torch.int32)
+    if scheme.has_channel_scale:
+        specs[CHANNEL_SCALE] = ((columns,), torch.float32)
+    if inputs and inputs.is_nvfp4:
+        specs["input_global_scale"] = ((1,), torch.float32)
+    elif inputs and not inputs.dynamic:
+        specs["input_scale"] = ((1,), dtype)
+        if not inputs.symmetric:
+            specs["input_zero_point"] = ((1,), torch.int8)
+    return specs
+
+
+def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The `weight*` tensors of `tensor_specs`. Packed integers carry an offset of `2 ** (bits - 1)`."""
+    args, (rows, columns) = scheme.weights, weight.codes.shape
+    offset = 2 ** (args.num_bits - 1)
+    values = {"weight_scale": weight.step}
+    if args.is_fp4:
+        values["weight_packed"] = pack_fp4(weight.codes)
+    elif is_packed_int(scheme):
+        values["weight_packed"] = pack_fields(weight.codes + offset, args.num_bits)
+        values["weight_shape"] = torch.tensor([rows, columns], device=weight.codes.device)
+    else:
+        values["weight"] = weight.codes
+    if weight.global_scale is not None:
+        values["weight_scale"] = weight.step * weight.global_scale
+        values["weight_global_scale"] = weight.global_scale.clone()
+    elif args.is_mxfp4:
+        values["weight_scale"] = weight.step.log2().round() + 127
+    if weight.zero is not None:
+        # Zero points are packed down the rows.
+        packed = _packs_zeros(scheme)
+        values["weight_zero_point"] = pack_fields(weight.zero.T + offset, args.num_bits).T if packed else weight.zero
+    if weight.g_idx is not None:
+        values["weight_g_idx"] = weight.g_idx.clone()
+    specs = tensor_specs(scheme, rows, columns, dtype)
+    return {name: value.to(specs[name][1]).reshape(specs[name][0]).contiguous() for name, value in values.items()}
+
+
+def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> QuantizedWeight:
+    """The inverse of `encode`. It also reads the older packing, and unpacked int8 zero points."""
+    args = scheme.weights
+    offset = 2 ** (args.num_bits - 1)
+    if args.is_fp4:
+        codes = unpack_fp4(tensors["weight_packed"])
+    elif is_packed_int(scheme):
+        codes = unpack_fields(tensors["weight_packed"], args.num_bits, columns).float() - offset
+    else:
+        codes = tensors["weight"].float()
+    tiles = tile_counts(args, codes.shape[0], columns)
+    step = tensors["weight_scale"].float().reshape(tiles)
+    global_scale = tensors.get("weight_global_scale")
+    if global_scale is not None:
+        step = step / global_scale
+    elif args.is_mxfp4:
+        step = torch.exp2(step - 127)
+    zero = tensors.get("weight_zero_point")
+    if zero is not None and zero.dtype == torch.int32:
+        zero = unpack_fields(zero.T, args.num_bits, codes.shape[0]).T.float() - offset
+    elif zero is not None:
+        zero = zero.float().reshape(tiles)
+    return QuantizedWeight(args, codes, step, zero, global_scale, tensors.get("weight_g_idx"))

@@ -1,0 +1,29 @@
+"""The definition of a packed Linear, in plain torch. Every fast kernel is tested against it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
+
+
+class ReferenceKernel:
+    """Expands the weight on every call and multiplies in float32. Runs on any device."""
+
+    name = "reference"
+
+    def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], quantize_activations: bool = True) -> None:
+        self.scheme, self.tensors = scheme, tensors
+        self.inputs = scheme.input_activations if quantize_activations else None
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        rows = x.float()
+        if self.scheme.has_channel_scale:
+            rows = rows * self.tensors[CHANNEL_SCALE]
+        if self.inputs is not None:
+            rows = round_activations(rows, self.inputs, self.tensors)
+        weight = decode(self.scheme, self.tensors, x.shape[-1]).dequantize()
+        return torch.nn.functional.linear(rows, weight, None if bias is None else bias.float()).to(x.dtype)
