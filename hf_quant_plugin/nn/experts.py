@@ -1,0 +1,211 @@
+"""Mixture-of-experts layers as one Linear per expert and projection, as checkpoints and recipes name them."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from hf_quant_plugin.nn.linear import PackedLinear
+
+#: What accelerate and torch bind to one module object.
+_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+_Cache = dict[Any, tuple[Any, Any]]
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    """Whether `module` keeps its experts in the 3-D Parameters of transformers."""
+    down = module._parameters.get("down_proj")
+    if down is None or down.dim() != 3:
+        return False
+    return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
+
+
+class Expert(nn.Module):
+    """The Linears of one expert: `gate_proj` (if gated), `up_proj` and `down_proj`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, PackedLinear):
+            value.routed = True
+        super().__setattr__(name, value)
+
+
+class SplitExperts(nn.Module):
+    """Replaces a fused experts module. It keeps that module's attributes, and borrows its gating function."""
+
+    num_experts: int
+    fused_class: Any
+    #: Each fused Parameter's name, and the projections whose rows it holds.
+    layout: dict[str, tuple[str, ...]]
+    is_transposed: bool
+    is_concatenated: bool
+    act_fn: Any
+
+    def __init__(self, fused: nn.Module, shared: _Cache | None = None) -> None:
+        super().__init__()
+        self.__dict__.update(_state_of(fused))
+        self.fused_class = type(fused)
+        # Llama 4 alone has no flags.
+        self.__dict__.setdefault("is_transposed", True)
+        self.__dict__.setdefault("is_concatenated", True)
+        gated = "gate_up_proj" in self._parameters
+        self.layout = {"gate_up_proj": ("gate_proj", "up_proj")} if gated else {"up_proj": ("up_proj",)}
+        self.layout["down_proj"] = ("down_proj",)
+        gate = getattr(self.fused_class, "_apply_gate", None)
+        self._own_gate = gate is not None and gate.__name__ != "_default_apply_gate"
+        self.num_experts = len(fused.get_parameter("down_proj"))
+        experts = [Expert() for _ in range(self.num_experts)]
+        shared = {} if shared is None else shared
+        for name, projections in self.layout.items():
+            weights = self._views(self._parameters.pop(name), len(projections), shared)
+            biases = self._views(self._parameters.pop(f"{name}_bias", None), len(projections), shared)
+            for index, expert in enumerate(experts):
+                for part, projection in enumerate(projections):
+                    linear = linear_from(weights[index][part], biases[index][part] if biases else None)
+                    setattr(expert, projection, linear)
+        for index, expert in enumerate(experts):
+            self.add_module(str(index), expert.train(self.training))
+
+    def __len__(self) -> int:
+        return self.num_experts
+
+    def __getitem__(self, index: int) -> Any:
+        return self._modules[str(range(self.num_experts)[index])]
+
+    def _parts(self, tensor: Tensor, count: int) -> list[Tensor]:
+        """One expert's slice of a fused weight or bias, as `count` views with the outputs first."""
+        if tensor.dim() == 2 and self.is_transposed:
+            tensor = tensor.T
+        return list(tensor.chunk(count)) if self.is_concatenated else [tensor[part::count] for part in range(count)]
+
+    def _views(self, fused: nn.Parameter | None, count: int, shared: _Cache) -> list[list[nn.Parameter]]:
+        if fused is None:
+            return []
+        if id(fused) not in shared:
+            views = [[nn.Parameter(v, fused.requires_grad) for v in self._parts(one, count)] for one in fused.data]
+            # Holding `fused` keeps its id from being reused.
+            shared[id(fused)] = (fused, views)
+        return shared[id(fused)][1]
+
+    def fuse(self, shared: _Cache) -> nn.Module:
+        """The module that this replaced, with the children's present weights."""
+        fused = self.fused_class.__new__(self.fused_class)
+        fused.__dict__.update(_state_of(self, without=("fused_class", "layout", "_own_gate")))
+        for index in range(self.num_experts):
+            del fused._modules[str(index)]
+        for name, projections in self.layout.items():
+            for kind, fused_name in (("weight", name), ("bias", f"{name}_bias")):
+                parts = [[getattr(getattr(self[i], p), kind) for p in projections] for i in range(self.num_experts)]
+                if parts[0][0] is not None:
+                    if id(parts[0][0]) not in shared:
+                        shared[id(parts[0][0])] = (parts, nn.Parameter(self._join(parts), parts[0][0].requires_grad))
+                    fused._parameters[fused_name] = shared[id(parts[0][0])][1]
+        return fused
+
+    def _join(self, parts: list[list[Tensor]]) -> Tensor:
+        first, count = parts[0][0].data, len(parts[0])
+        shape = [count * len(first), *first.shape[1:]]
+        shape = [len(parts), *(shape[::-1] if self.is_transposed else shape)]
+        pairs = [(index, part, tensor) for index, row in enumerate(parts) for part, tensor in enumerate(row)]
+        size = (first.storage_offset() + len(pairs) * first.numel()) * first.element_size()
+        if not first.is_meta and first.untyped_storage().nbytes() >= size:
+            # Children that are still views of one tensor need no copy.
+            whole = first.new_empty(0).set_(first.untyped_storage(), first.storage_offset(), shape)  # type: ignore[call-overload]
+            if all(self._parts(whole[index], count)[part].is_set_to(tensor) for index, part, tensor in pairs):
+                return whole
+        whole = first.new_empty(shape)
+        for index, part, tensor in pairs:
+            self._parts(whole[index], count)[part].copy_(tensor.data)
+        return whole
+
+    def _run(self, index: int, x: Tensor) -> Tensor:
+        layers = self._modules[str(index)]._modules  # type: ignore[union-attr]
+        gate_proj, up_proj, down_proj = layers.get("gate_proj"), layers["up_proj"], layers["down_proj"]
+        assert up_proj is not None and down_proj is not None
+        if gate_proj is None:
+            hidden = self.act_fn(up_proj(x))
+        elif self._own_gate:
+            pair = [gate_proj(x), up_proj(x)]
+            gate_up = torch.cat(pair, -1) if self.is_concatenated else torch.stack(pair, -1).flatten(-2)
+            hidden = self.fused_class._apply_gate(self, gate_up)
+        else:
+            hidden = self.act_fn(gate_proj(x)) * up_proj(x)
+        output = down_proj(hidden)
+        if self.__dict__.get("has_post_expert_norm"):
+            ids = torch.full((len(x),), index, device=x.device)
+            return self.fused_class._apply_post_expert_norm(self, output, ids)
+        return output
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
+    ) -> Tensor:
+        """`[tokens, hidden]` in and out; the other two are `[tokens, top_k]`."""
+        if top_k_index is None or top_k_weights is None:
+            return self._forward_prescaled(hidden_states)
+        if is_compiling():
+            return self._forward_masked(hidden_states, top_k_index, top_k_weights)
+        chosen = top_k_index.reshape(-1)
+        if len(hidden_states) == 1 and max(ids := chosen.tolist()) < self.num_experts:
+            # Decoding needs no sorting, gathering or scattering.
+            outputs = torch.cat([self._run(index, hidden_states) for index in ids])
+            return (outputs * top_k_weights.reshape(-1, 1)).sum(0, keepdim=True).to(hidden_states.dtype)
+        # An index past the last expert means "none".
+        counts = torch.bincount(chosen, minlength=self.num_experts).tolist()[: self.num_experts]
+        order = chosen.argsort(stable=True)[: sum(counts)]
+        tokens, weights = order // top_k_index.shape[-1], top_k_weights.reshape(-1, 1)[order]
+        total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
+        for index, (rows, weight) in enumerate(zip(tokens.split(counts), weights.split(counts), strict=True)):
+            if counts[index]:
+                total.index_add_(0, rows, (self._run(index, hidden_states[rows]) * weight).to(total.dtype))
+        return total.to(hidden_states.dtype)
+
+    def _forward_masked(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The same with fixed shapes, which compile without a graph break. Packed layers skip the zeroed rows."""
+        total = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for index in range(self.num_experts):
+            chosen = top_k_index == index
+            output = self._run(index, torch.where(chosen.any(-1, keepdim=True), hidden_states, 0))
+            total = total + output * (top_k_weights * chosen).sum(-1, keepdim=True)
+        return total.to(hidden_states.dtype)
+
+    def _forward_prescaled(self, hidden_states: Tensor) -> Tensor:
+        """Llama 4 passes a copy of the tokens for each expert, times the routing weight, which is mostly zero."""
+        copies = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
+        if is_compiling():
+            return torch.cat([self._run(index, copies[index]) for index in range(self.num_experts)])
+        output, routed = torch.zeros_like(copies), copies.ne(0).any(-1)
+        for index in routed.any(-1).nonzero().flatten().tolist():
+            output[index, routed[index]] = self._run(index, copies[index, routed[index]])
+        return output.flatten(0, 1)
+
+
+def _state_of(module: nn.Module, without: Collection[str] = ()) -> dict[str, Any]:
+    kept = {key: value for key, value in module.__dict__.items() if key not in _BOUND and key not in without}
+    return {key: value.copy() if isinstance(value, dict | set) else value for key, value in kept.items()}
+
+
+def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
+    """A Linear around existing Parameters, without the cost of initialising its own."""
+    linear = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(linear)
+    linear.out_features, linear.in_features = weight.shape
+    linear._parameters.update(weight=weight, bias=bias)
+    return linear
+
+
+def split_experts(model: nn.Module, only: Collection[str] | None = None) -> None:
+    """Replace every fused experts module, or those named. Weights become views; shared ones stay shared."""
+    shared: _Cache = {}
+    for name, module in list(model.named_modules()):
+        if is_fused_experts(module) and (only is None or name in only):
+            model.set_submodule(name, SplitExperts(module, shared))
+
+
+def fuse_experts(model: nn.Module) -> None:
+    """Undo `split_experts` wherever all the children are plain Linears."""
+    shared: _Cache = {}
+    for name in [name for name, module in model.named_modules() if isinstance(module, SplitExperts)]:
+        experts: Any = model.get_submodule(name)
+        if all(type(child) is nn.Linear for index in range(len(experts)) for child in experts[index].children()):
+            model.set_submodule(name, experts.fuse(shared))

@@ -1,0 +1,123 @@
+"""Rounding keys and values on their way into the cache, after the rotary embedding."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.scheme import QuantArgs
+
+_Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+
+
+@cache
+def _cache_argument(cls: type[nn.Module]) -> tuple[str, int] | None:
+    """Name and position of the cache among the arguments of an attention class that writes to one."""
+    code = getattr(inspect.unwrap(cls.forward), "__code__", None)
+    if (
+        code is None
+        or "update" not in code.co_names
+        or not any(w in cls.__name__ for w in ("Attention", "Attn", "MLA"))
+    ):
+        return None
+    names = list(inspect.signature(cls.forward).parameters)[1:]
+    return next(((name, names.index(name)) for name in _CACHE_ARGUMENTS if name in names), None)
+
+
+def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that write keys and values to a cache, by name."""
+    return {name: module for name, module in model.named_modules() if _cache_argument(type(module))}  # type: ignore[arg-type]
+
+
+class _Cache:
+    """Stands between one attention call and the real cache, which may be None."""
+
+    def __init__(self, real: Any, attention: nn.Module, transform: _Transform) -> None:
+        self.real, self.attention, self.transform = real, attention, transform
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        key, value = self.transform(self.attention, key, value)
+        return (key, value) if self.real is None else self.real.update(key, value, *args, **kwargs)
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        return 0 if self.real is None else self.real.get_seq_length(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+class _Intercept:
+    """A forward pre-hook. It holds no module, so it is right in a deep copy too."""
+
+    def __init__(self, attention: nn.Module, transform: _Transform) -> None:
+        argument = _cache_argument(type(attention))  # type: ignore[arg-type]
+        if argument is None:
+            raise UnsupportedError(f"{type(attention).__name__} has no key-value cache; drop kv_cache_scheme.")
+        (self.name, self.position), self.transform = argument, transform
+
+    def _wrap(self, real: Any, attention: nn.Module) -> Any:
+        if real is None or not hasattr(real, "self_attention_cache"):
+            return _Cache(real, attention, self.transform)
+        # Attention tests the class of an encoder-decoder cache, and then picks one half.
+        pair = object.__new__(type(real))
+        pair.__dict__.update(real.__dict__)
+        pair.self_attention_cache = _Cache(real.self_attention_cache, attention, self.transform)
+        pair.cross_attention_cache = _Cache(real.cross_attention_cache, attention, self.transform)
+        return pair
+
+    def __call__(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        at = self.position
+        if at < len(args):
+            return (*args[:at], self._wrap(args[at], attention), *args[at + 1 :]), kwargs
+        name = self.name
+        for alias in _CACHE_ARGUMENTS:
+            if kwargs.get(alias) is not None:
+                name = alias
+        return args, {**kwargs, name: self._wrap(kwargs.get(name), attention)}
+
+
+def _round(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if not attention.round_kv_cache:
+        return key, value
+    args, tensors = attention.kv_cache_scheme, attention._buffers
+    rounded_key = round_activations(key, args, tensors, "k").to(key.dtype)
+    return rounded_key, round_activations(value, args, tensors, "v").to(value.dtype)
+
+
+def quantize_kv_cache(attention: Any, args: QuantArgs, tensors: Mapping[str, Tensor], enabled: bool = True) -> None:
+    """Round from now on. `tensors` (`k_scale`, `v_scale`, and zero points if asymmetric) become buffers."""
+    remove_kv_quantization(attention)
+    hook = _Intercept(attention, _round)
+    for name, tensor in tensors.items():
+        attention.register_buffer(name, tensor)
+    attention.kv_cache_scheme, attention.round_kv_cache = args, enabled
+    attention.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def remove_kv_quantization(attention: Any) -> None:
+    if "kv_cache_scheme" not in attention.__dict__:
+        return
+    for key, hook in list(attention._forward_pre_hooks.items()):
+        if isinstance(hook, _Intercept) and hook.transform is _round:
+            del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
+    for name in ("k_scale", "v_scale", "k_zero_point", "v_zero_point"):
+        attention._buffers.pop(name, None)
+    del attention.kv_cache_scheme, attention.round_kv_cache
+
+
+@contextmanager
+def observe_kv(attention: nn.Module, callback: Callable[[Tensor, Tensor], object]) -> Iterator[None]:
+    """Call `callback(key, value)` with the new, unrounded states of each forward pass, cached or not."""
+
+    def transform(_: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        callback(key, value)
+        return key, value
+
+    with attention.register_forward_pre_hook(_Intercept(attention, transform), with_kwargs=True):
+        yield

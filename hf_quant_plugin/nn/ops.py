@@ -1,0 +1,115 @@
+"""The packed product as a torch operator, for autograd and `torch.compile`. Plain inference calls the kernel directly."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
+from hf_quant_plugin.kernels import Kernel, select_kernel
+
+_library = torch.library.Library("hf_quant", "FRAGMENT")
+_library.define("linear(Tensor x, Tensor? bias, Tensor[] tensors, str description, int rows, bool routed) -> Tensor")
+_library.define("expand(Tensor[] tensors, str description, int rows, int columns) -> Tensor")
+
+#: The kernels that live layers own, so that the operator need not choose one on every call.
+_kernels: WeakValueDictionary[tuple[Any, ...], Kernel] = WeakValueDictionary()
+
+
+def describe(scheme: Scheme, names: Iterable[str], backend: str, quantize_activations: bool) -> str:
+    """Everything about a layer but its tensors, as a string that a compiled graph can hold."""
+    return _describe(scheme, tuple(names), backend, quantize_activations)
+
+
+@lru_cache(maxsize=256)
+def _describe(scheme: Scheme, names: tuple[str, ...], backend: str, quantize_activations: bool) -> str:
+    return json.dumps([scheme.model_dump(mode="json", exclude_defaults=True), names, backend, quantize_activations])
+
+
+@lru_cache(maxsize=256)
+def _parse(description: str) -> tuple[Scheme, list[str], str, bool]:
+    scheme, names, backend, quantize_activations = json.loads(description)
+    return Scheme.model_validate(scheme), names, backend, quantize_activations
+
+
+def _key(description: str, tensors: Iterable[Tensor]) -> tuple[Any, ...]:
+    return (description, *[tensor.data_ptr() for tensor in tensors])
+
+
+def remember(kernel: Kernel, description: str, tensors: Iterable[Tensor]) -> None:
+    """Let the operator use `kernel` for these tensors for as long as the caller keeps it alive."""
+    _kernels[_key(description, tensors)] = kernel
+
+
+def dense_weight(scheme: Scheme, tensors: dict[str, Tensor], columns: int) -> Tensor:
+    """The float32 `[N, K]` matrix that the layer multiplies by, run-time input scales included."""
+    weight = decode(scheme, tensors, columns).dequantize()
+    return weight * tensors[CHANNEL_SCALE] if scheme.has_channel_scale else weight
+
+
+def _linear(
+    x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], description: str, rows: int, routed: bool
+) -> Tensor:
+    kernel = _kernels.get(_key(description, tensors))
+    if kernel is None:
+        scheme, names, backend, quantize_activations = _parse(description)
+        stored = {name: tensor.to(x.device) for name, tensor in zip(names, tensors, strict=True)}
+        kernel = select_kernel(scheme, stored, x.shape[-1], backend, quantize_activations)
+    if not (routed and x.is_cpu):
+        return kernel(x, bias).contiguous()
+    # A compiled graph hands an expert every token, with zeros for those that went elsewhere.
+    active = x.ne(0).any(-1)
+    output = x.new_zeros(*x.shape[:-1], rows)
+    if bias is not None:
+        output += bias
+    if active.any():
+        output[active] = kernel(x[active], bias)
+    return output
+
+
+def _expand(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
+    scheme, names, _, _ = _parse(description)
+    return dense_weight(scheme, dict(zip(names, tensors, strict=True)), columns).contiguous()
+
+
+_library.impl("linear", _linear, "CompositeExplicitAutograd")
+_library.impl("expand", _expand, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("hf_quant::linear", lib=_library)
+def _linear_shape(x: Tensor, bias: Any, tensors: Any, description: str, rows: int, routed: bool) -> Tensor:
+    return x.new_empty(*x.shape[:-1], rows)
+
+
+@torch.library.register_fake("hf_quant::expand", lib=_library)
+def _expand_shape(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
+    return tensors[0].new_empty(rows, columns, dtype=torch.float32)
+
+
+class PackedProduct(torch.autograd.Function):
+    """Gradients for the input and the bias. The rounding of activations is passed straight through."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, description: str, rows: int, routed: bool, *tensors: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.layer = (description, rows, x.shape[-1])
+        return torch.ops.hf_quant.linear(x, bias, list(tensors), description, rows, routed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = list(ctx.saved_tensors)
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            # Expanded again rather than saved: training keeps no dense weight either.
+            weight = torch.ops.hf_quant.expand(tensors, *ctx.layer).to(grad.device)
+            grad_x = (grad.float() @ weight).to(grad.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
+        return (grad_x, grad_bias, *[None] * (3 + len(tensors)))

@@ -1,0 +1,129 @@
+"""The names that modules and tensors have in a checkpoint, where transformers renames or fuses them on loading."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming
+
+_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+
+
+def _rename(key: str, renamings: Sequence[Any]) -> str:
+    for renaming in renamings:
+        key = renaming.rename_source_key(key)[0]
+    return key
+
+
+def _is_per_expert(converter: Any) -> bool:
+    """Whether a converter only stacks one Linear per expert into a fused Parameter."""
+    sources, targets = converter._original_source_patterns, converter._original_target_patterns
+    projections = _FUSED.get(targets[0].rstrip("$").rpartition(".")[2], ())
+    return len(targets) == 1 and len(sources) == len(projections) and all("*" in source for source in sources)
+
+
+def saved_conversions(model: Any) -> list[Any]:
+    """The conversions that `save_pretrained` undoes: those used at loading, or else the architecture's."""
+    used = getattr(model, "_weight_conversions", None)
+    if used is not None:
+        return list(used)
+    return [c for c in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(c, PrefixChange)]
+
+
+class DiskNames:
+    """From memory to disk. It works before and after experts are split or layers packed, and on the meta device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        conversions = saved_conversions(model) if hasattr(model, "config") else []
+        backwards = conversions[::-1]
+        self._renamings = [c.reverse_transform() for c in backwards if isinstance(c, WeightRenaming)]
+        converters = [c for c in backwards if isinstance(c, WeightConverter)]
+        self._converters = [c.reverse_transform() for c in converters if not _is_per_expert(c)]
+        # Readers know experts by the architecture's names, even if this model came from fused tensors.
+        known = get_model_conversion_mapping(model, add_legacy=False) if hasattr(model, "config") else []
+        self._experts = [c.reverse_transform() for c in known if isinstance(c, WeightConverter) and _is_per_expert(c)]
+        self._templates: dict[tuple[str, str], str | None] = {}
+        self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+
+    def of(self, name: str) -> str:
+        """The stored name of a module or tensor. A fused experts Parameter has none, and is only renamed."""
+        if not (self._renamings or self._experts):
+            return name
+        # Conversions are written for tensors, and mostly for `weight`.
+        if self._is_module(name):
+            return self._of_tensor(f"{name}.weight").removesuffix(".weight")
+        module, _, leaf = name.rpartition(".")
+        if _EXPERT.fullmatch(f"{module}.weight") or leaf.startswith(("weight_", "input_")):
+            return f"{self.of(module)}.{leaf}"
+        return self._of_tensor(name)
+
+    def is_converted(self, module_name: str) -> bool:
+        """Whether dense checkpoints hold this Linear in another form: fused with others, split or permuted."""
+        return any(c._scoped_match(f"{module_name}.weight") for c in self._converters)
+
+    def _is_module(self, name: str) -> bool:
+        return name in self._modules or _EXPERT.fullmatch(f"{name}.weight") is not None
+
+    def _of_tensor(self, key: str) -> str:
+        if self._experts and (match := _EXPERT.fullmatch(key)):
+            experts, index, projection, kind = match.groups()
+            if (experts, projection) not in self._templates:
+                self._templates[experts, projection] = self._template(experts, projection)
+            if template := self._templates[experts, projection]:
+                key = f"{template.replace('*', index)}.{kind}"
+        return _rename(key, self._renamings)
+
+    def _template(self, experts: str, projection: str) -> str | None:
+        for fused, projections in _FUSED.items():
+            for converter in self._experts if projection in projections else ():
+                key, matched = converter.rename_source_key(f"{experts}.{fused}")
+                if matched is not None:
+                    patterns = converter.target_patterns
+                    key = key.replace(patterns[0], patterns[projections.index(projection)])
+                    return key.rstrip("$").removesuffix(".weight")
+        return None
+
+
+class MemoryNames:
+    """From disk to memory, with the conversions of a load in progress. `tensors` are the names that the model has."""
+
+    def __init__(self, conversions: Sequence[Any], tensors: Collection[str], base_model_prefix: str) -> None:
+        self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._tensors, self._prefix = tensors, f"{base_model_prefix}."
+
+    def renamed(self, key: str) -> str:
+        return _rename(key, self._renamings)
+
+    def _held(self, key: str) -> str | None:
+        """A head's checkpoint loads into a base model, and the other way round."""
+        return next((k for k in (key.removeprefix(self._prefix), self._prefix + key, key) if k in self._tensors), None)
+
+    def of(self, key: str, convert: bool = True) -> tuple[str | None, bool]:
+        """The tensor that a stored one goes into, if any, and whether its values are rearranged on the way."""
+        renamed = self.renamed(key)
+        for converter in self._converters if convert else ():
+            if converter._scoped_match(renamed) and (held := self._held(converter.rename_source_key(renamed)[0])):
+                return held, True
+        return self._held(renamed) or self._held(key), False
+
+    def of_expert(self, module: str) -> tuple[str, str] | None:
+        """For a stored Linear of one expert: the model's experts module, and the Linear's name once that is split."""
+        key = self.renamed(f"{module}.weight")
+        index = next((part for part in reversed(key.split(".")) if part.isdecimal()), None)
+        if index is None:
+            return None
+        for converter in self._converters:
+            if converter._scoped_match(key) and _is_per_expert(converter):
+                target, pattern = converter.rename_source_key(key)
+                if held := self._held(target.rstrip("$")):
+                    experts, _, fused = held.rpartition(".")
+                    return experts, f"{experts}.{index}.{_FUSED[fused][converter.source_patterns.index(pattern)]}"
+        match = _EXPERT.fullmatch(key)
+        if match and (held := self._held(f"{match[1]}.down_proj")):
+            experts = held.removesuffix(".down_proj")
+            return experts, f"{experts}.{index}.{match[3]}"
+        return None
