@@ -1,3 +1,58 @@
 """Quantize transformers models, load them packed, and run them on fast kernels."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hf_quant_plugin._registration import register_when_imported
+from hf_quant_plugin.errors import (
+    CheckpointError,
+    DataError,
+    FallbackWarning,
+    HfQuantError,
+    RecipeError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from hf_quant_plugin.hub.evaluation import evaluate
+    from hf_quant_plugin.hub.publish import quantize_and_push
+    from hf_quant_plugin.loading.auto import load
+    from hf_quant_plugin.loading.config import HfQuantConfig
+    from hf_quant_plugin.loading.quantizing import quantize
+
 __version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "FallbackWarning",
+    "HfQuantConfig",
+    "HfQuantError",
+    "RecipeError",
+    "UnsupportedError",
+    "evaluate",
+    "load",
+    "quantize",
+    "quantize_and_push",
+]
+
+#: These need torch, so they are imported on first use.
+_HOMES = {
+    "HfQuantConfig": "loading.config",
+    "evaluate": "hub.evaluation",
+    "load": "loading.auto",
+    "quantize": "loading.quantizing",
+    "quantize_and_push": "hub.publish",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+register_when_imported()

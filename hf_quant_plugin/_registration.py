@@ -1,0 +1,57 @@
+"""Registering with transformers when it gets imported, so that importing this package costs nothing."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_TRIGGER = "transformers.modeling_utils"
+
+
+def is_disabled() -> bool:
+    """Whether `HF_QUANT_DISABLE` leaves every checkpoint to transformers, unless an HfQuantConfig is passed."""
+    return os.environ.get("HF_QUANT_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def _register() -> None:
+    # This module imports nothing else of ours, so it is safe while one of our modules is importing transformers.
+    import_module("hf_quant_plugin.loading.seams").register()
+
+
+class _ThenRegister(Loader):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _register()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _TRIGGER:
+            return None
+        for finder in sys.meta_path:
+            if not isinstance(finder, _Finder) and (spec := finder.find_spec(name, path, target)) is not None:
+                spec.loader = _ThenRegister(spec.loader)
+                return spec
+        return None
+
+
+def register_when_imported() -> None:
+    if _TRIGGER in sys.modules:
+        _register()
+    else:
+        sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,150 @@
+"""GPTQ (Frantar et al., arXiv 2210.17323): round one column at a time, and let the rest absorb the error.
+
+This is the equivalent LDL form of Chee et al. (arXiv 2307.13304), which needs one Cholesky factor and no
+inverse. With `H = L Lᵀ` and `e = w - ŵ`, the loss `|Lᵀ e|²` has the terms `Σ_{j ≥ k} L[j, k] e[j]`. So columns
+are visited from last to first, and column k rounds `w[k] + Σ_{j > k} L[j, k] / L[k, k] · e[j]`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe
+from hf_quant_plugin.formats.grids import from_codes, to_codes
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.storage import QuantizedWeight
+
+#: A pivot below this share of its diagonal entry is rounding noise, and would blow the updates up.
+_LEAST_PIVOT = 1e-5
+
+
+def add_gram(total: Tensor, x: Tensor) -> None:
+    """Add `xᵀx` to the lower triangle of `total`, in about half of the full product's time. See `mirror`."""
+    panel = max(192, x.shape[1] // 16)
+    for start in range(0, x.shape[1], panel):
+        stop = start + panel
+        total[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+
+
+def mirror(lower: Tensor) -> Tensor:
+    """Complete a symmetric matrix from its lower triangle, in place."""
+    lower.tril_()
+    for start in range(0, len(lower), 512):
+        rows = slice(start, start + 512)
+        lower[rows, start:] += lower[start:, rows].T.triu(1)
+    return lower
+
+
+@dataclass
+class Curvature:
+    """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""
+
+    order: Tensor  # [K]; the last column is rounded first
+    hessian: Tensor
+    lower: Tensor
+    damping: float  # more than was asked for if the Hessian was singular
+
+    @classmethod
+    def factor(cls, hessian: Tensor, damping: float, by_activation: bool) -> "Curvature":
+        """`hessian` must be finite. `damping` is a share of its mean diagonal."""
+        diagonal = hessian.diagonal()
+        order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
+        order = order.flip(0).to(hessian.device)
+        mean = diagonal.mean().item() or 1.0
+        damped = hessian[order[:, None], order]
+        # A dead channel is coupled to no other, so any positive entry makes it round to nearest.
+        undamped = torch.where(diagonal > 0, diagonal, mean * 0.01)[order]
+        while True:
+            damped.diagonal().copy_(undamped + damping * mean)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            if not failed and (lower.diagonal().square() > _LEAST_PIVOT * damped.diagonal()).all():
+                return cls(order, damped, lower, damping)
+            damping = max(10 * damping, 0.01)
+
+
+@dataclass
+class Columns:
+    """Weights that share an input, stacked and transposed so that a column is contiguous, with their grids."""
+
+    args: QuantArgs
+    target: Tensor  # [K, N] in the curvature's order
+    step: Tensor  # [groups, N]
+    zero: Tensor | None
+    group: Tensor  # [K], the group of each column of `target`
+
+    @classmethod
+    def stack(
+        cls, weights: Sequence[Tensor], args: QuantArgs, order: Tensor, grid_of: Callable[[int, Tensor], Grid]
+    ) -> "Columns":
+        """`grid_of(index, columns)` gives the grid of `weights[index][:, columns]`."""
+        width = args.tile(*weights[0].shape)[1]
+        position = torch.arange(len(order), device=order.device)
+        # With actorder "group", neighbours in the order of rounding share a scale.
+        regrouped = args.actorder == "group"
+        steps, zeros = [], []
+        for index, weight in enumerate(weights):
+            step, zero = grid_of(index, order.flip(0) if regrouped else position)
+            height = args.tile(*weight.shape)[0]
+            steps.append(step.repeat_interleave(height, 0)[: len(weight)].T)
+            if zero is not None:
+                zeros.append(zero.repeat_interleave(height, 0)[: len(weight)].T)
+        target = torch.cat([weight.T for weight in weights], 1)[order]
+        group = (position.flip(0) if regrouped else order) // width
+        return cls(args, target, torch.cat(steps, 1), torch.cat(zeros, 1) if zeros else None, group)
+
+    def values(self, codes: Tensor) -> Tensor:
+        return from_codes(codes, self.step[self.group], None if self.zero is None else self.zero[self.group])
+
+    def grids(self) -> list[Grid]:
+        """The step and zero of each column."""
+        per_group = [(step, None if self.zero is None else self.zero[g]) for g, step in enumerate(self.step)]
+        return [per_group[g] for g in self.group.tolist()]
+
+    def unstack(self, codes: Tensor, order: Tensor, sizes: list[int], rules: Sequence[GridRule]) -> list[QuantizedWeight]:
+        """Undo `stack` for the `[K, N]` codes."""
+        restore, results, start = order.argsort(), [], 0
+        g_idx = self.group[restore] if self.args.actorder == "group" else None
+        for size, rule in zip(sizes, rules, strict=True):
+            tile_rows = slice(start, start + size, self.args.tile(size, len(order))[0])
+            zero = None if self.zero is None else self.zero[:, tile_rows].T
+            own = codes[restore, start : start + size].T.contiguous()
+            results.append(QuantizedWeight(self.args, own, self.step[:, tile_rows].T, zero, rule.global_scale, g_idx))
+            start += size
+        return results
+
+
+def sweep(columns: Columns, lower: Tensor, block_size: int = 128) -> Tensor:
+    """GPTQ's pass over the columns; returns `[K, N]` codes. Updates across blocks are batched."""
+    target, grids = columns.target, columns.grids()
+    codes, errors = torch.empty_like(target), torch.empty_like(target)
+    for stop in range(len(target), 0, -block_size):
+        start = max(stop - block_size, 0)
+        feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.contiguous()
+        size = stop - start
+        wanted = torch.addmm(target[start:stop], feedback[:, size:], errors[stop:])
+        for i in range(size - 1, -1, -1):
+            k = start + i
+            value = wanted[i].addmv_(errors[k + 1 : stop].T, feedback[i, i + 1 : size])
+            codes[k] = code = to_codes(value, *grids[k], columns.args)
+            torch.sub(target[k], from_codes(code, *grids[k]), out=errors[k])
+    return codes
+
+
+def gptq(
+    weights: Sequence[Tensor], rules: Sequence[GridRule], curvature: Curvature, importance: Tensor, block_size: int = 128
+) -> list[QuantizedWeight]:
+    """Quantize `[N, K]` weights that read the same input and have the same `args`."""
+
+    def grid_of(index: int, order: Tensor) -> Grid:
+        return observe(weights[index][:, order], rules[index], importance[order])
+
+    columns = Columns.stack(weights, rules[0].args, curvature.order, grid_of)
+    codes = sweep(columns, curvature.lower, block_size)
+    return columns.unstack(codes, curvature.order, [len(weight) for weight in weights], rules)
+
+
+def output_energy(weight: Tensor, hessian: Tensor) -> Tensor:
+    """`|X Wᵀ|²` for `hessian = XᵀX`."""
+    return (weight @ hessian).mul_(weight).sum()

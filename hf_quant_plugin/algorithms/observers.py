@@ -1,0 +1,145 @@
+"""Choosing the step and zero of each tile of a weight, and rounding to nearest."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hf_quant_plugin.formats.grids import code_range, fake_quantize, step_and_zero, storable_step, to_codes
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.storage import QuantizedWeight, spread
+
+Grid = tuple[Tensor, Tensor | None]
+
+#: The options of the observers that search, with llm-compressor's defaults.
+SEARCH_DEFAULTS = {
+    "mse": {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0},
+    "imatrix_mse": {"maxshrink": 0.95, "grid": 20.0, "norm": 3.0, "expand": 1.0},
+}
+#: Weights are searched in slices of this many values, so that every candidate is scored in cache.
+_SLICE = 1 << 17
+
+
+@dataclass(frozen=True)
+class DoubleQuant:
+    """Steps are themselves rounded to `bits`, in runs of `group_size` (Dettmers et al., arXiv 2305.14314)."""
+
+    bits: int
+    symmetric: bool
+    group_size: int
+
+
+@dataclass(frozen=True)
+class GridRule:
+    """Everything besides the weight that decides its grid."""
+
+    args: QuantArgs
+    dtype: torch.dtype  # of the stored scales
+    global_scale: Tensor | None = None
+    #: Symmetric integers. None: absmax / 7.5. False: absmax / 7. True: the least step that fits -8..7.
+    full_range: bool | None = None
+    double_quant: DoubleQuant | None = None
+
+    def grid(self, low: Tensor, high: Tensor) -> Grid:
+        """The grid that covers `[low, high]`."""
+        if self.full_range is None or self.args.type != "int" or not self.args.symmetric:
+            return step_and_zero(low, high, self.args, self.dtype, self.global_scale)
+        bottom, top = code_range(self.args)
+        step = torch.maximum(high / top, low / (bottom if self.full_range else -top))
+        return storable_step(step.clamp(min=0), self.args, self.dtype), None
+
+
+def search_options(args: QuantArgs) -> dict[str, float] | None:
+    """The settings of the observer's search, or None if it takes the plain range."""
+    defaults = SEARCH_DEFAULTS.get((args.observer or "").removeprefix("memoryless_"))
+    return defaults and {key: float(args.observer_kwargs.get(key, value)) for key, value in defaults.items()}
+
+
+def shrink_factors(options: dict[str, float]) -> list[float]:
+    count = max(int(options["maxshrink"] * options["grid"]), 1)
+    return [options["expand"] * (1 - index / options["grid"]) for index in range(count)]
+
+
+def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
+    """`[N, K]` to `[tile rows, tile columns, values per tile]`; ragged edges are filled with zeros."""
+    rows, columns = weight.shape
+    height, width = args.tile(rows, columns)
+    if rows % height or columns % width:
+        weight = pad(weight, (0, -columns % width, 0, -rows % height))
+    return weight.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
+
+
+def search_grid(
+    weight: Tensor,
+    args: QuantArgs,
+    candidates: Callable[[Tensor, Tensor], Iterable[Grid]],
+    importance: Tensor | None = None,
+    norm: float = 2.0,
+) -> Grid:
+    """For each tile, the one of `candidates(low, high)` with the least `sum(importance * |error| ** norm)`.
+
+    `importance` is `[K]`. The results are `[tile rows, tile columns]`.
+    """
+    tiled = tiles(weight, args)
+    if importance is not None:
+        height = args.tile(*weight.shape)[0]
+        importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
+    per_slice = max(_SLICE // tiled[0].numel(), 1) if weight.is_cpu else len(tiled)
+    steps, zeros = [], []
+    for part in tiled.split(per_slice):
+        low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
+        # Relative errors, so that high powers of small weights do not underflow.
+        unit = torch.maximum(-low, high).clamp(min=1e-30)
+        least, best_step, best_zero = torch.full_like(low, torch.inf), torch.ones_like(low), torch.zeros_like(low)
+        for step, zero in candidates(low, high):
+            error = fake_quantize(part, step, zero, args).sub_(part)
+            error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
+            loss = (error if importance is None else error.mul_(importance)).sum(-1, keepdim=True)
+            better = loss < least
+            least, best_step = torch.where(better, loss, least), torch.where(better, step, best_step)
+            best_zero = best_zero if zero is None else torch.where(better, zero, best_zero)
+        steps.append(best_step)
+        zeros.append(best_zero)
+    return torch.cat(steps)[..., 0], None if args.symmetric else torch.cat(zeros)[..., 0]
+
+
+def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
+    """The grid that the scheme's observer picks. Only `imatrix_mse` uses `importance`, the mean square input."""
+    if (options := search_options(rule.args)) is None:
+        tiled = tiles(weight, rule.args)
+        step, zero = rule.grid(tiled.amin(-1), tiled.amax(-1))
+    else:
+        factors = shrink_factors(options)
+
+        def shrunk(low: Tensor, high: Tensor) -> Iterator[Grid]:
+            return (rule.grid(low * factor, high * factor) for factor in factors)
+
+        importance = importance if rule.args.observer == "imatrix_mse" else None
+        step, zero = search_grid(weight, rule.args, shrunk, importance, options["norm"])
+    if rule.double_quant:
+        step = storable_step(_round_steps(step, rule.double_quant), rule.args, rule.dtype)
+    return step, zero
+
+
+def round_to_nearest(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> QuantizedWeight:
+    args, (rows, columns) = rule.args, weight.shape
+    step, zero = observe(weight, rule, importance)
+    zeros = None if zero is None else spread(zero, args, rows, columns)
+    codes = to_codes(weight, spread(step, args, rows, columns), zeros, args)
+    g_idx = None
+    if args.actorder == "group":  # the format promises the tensor, whoever rounds
+        g_idx = torch.arange(columns, device=weight.device) // args.tile(rows, columns)[1]
+    return QuantizedWeight(args, codes, step, zero, rule.global_scale, g_idx)
+
+
+def _round_steps(step: Tensor, double: DoubleQuant) -> Tensor:
+    flat = step.flatten()
+    runs = torch.cat([flat, flat[-1].expand(-len(flat) % double.group_size)]).view(-1, double.group_size)
+    low = torch.zeros_like(runs[:, :1]) if double.symmetric else runs.amin(1, keepdim=True)
+    levels = 2 ** (double.bits - double.symmetric) - 1
+    unit = ((runs.amax(1, keepdim=True) - low) / levels).clamp(min=torch.finfo(torch.float32).tiny)
+    # A step must not round to zero.
+    rounded = low + ((runs - low) / unit).round().clamp(min=int(double.symmetric)) * unit
+    return rounded.flatten()[: len(flat)].view_as(step)

@@ -1,0 +1,223 @@
+"""The `quantization_config` of compressed-tensors: every form that has been written in, one minimal form out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.formats import scheme as formats
+from hf_quant_plugin.formats.presets import PRESETS, UNSUPPORTED_PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.targets import Matcher
+
+METHOD = "compressed-tensors"
+#: Put before a format's name when layers are stored as transformers holds them in memory, and dense checkpoints hold
+#: them otherwise (Conv1D, projections that are fused on loading). Other readers would silently misread or skip such
+#: layers, whereas an unknown format makes them raise.
+MODULE_LAYOUT = "module-layout-"
+
+_FORMATS = (
+    formats.PACKED_INT,
+    formats.SCALED_PACKED_INT,
+    formats.NVFP4,
+    formats.MXFP4,
+    formats.INT_BYTES,
+    formats.FLOAT_BYTES,
+    formats.NAIVE_BYTES,
+)
+_MIXED = "mixed-precision"
+_STATUSES = ("initialized", "calibration", "frozen", "compressed", "decompressed")
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class StockFeatureError(UnsupportedError):
+    """A feature that this package lacks and that the stock loader may have."""
+
+
+@dataclass(frozen=True)
+class Group:
+    targets: tuple[str, ...]
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class CompressedConfig:
+    groups: tuple[Group, ...]
+    ignore: tuple[str, ...] = ()
+    kv_cache_scheme: QuantArgs | None = None
+    module_layout: bool = False
+    #: False if the status says that weights may still be floats beside their scales.
+    compressed: bool = True
+    #: Written in 2024, when placeholder tensors were stored and all-zero ones left out.
+    legacy: bool = False
+
+    @cached_property
+    def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme]]:
+        schemes = {target: group.scheme for group in self.groups for target in group.targets}
+        return Matcher(schemes), Matcher(self.ignore), schemes
+
+    def scheme_for(self, names: Sequence[str], classes: Sequence[str]) -> Scheme | None:
+        """The scheme of a module that goes by these names, or None if it stays dense."""
+        targets, ignore, schemes = self._matchers
+        target = targets.best(names, classes)
+        return None if target is None or ignore.best(names, classes) is not None else schemes[target]
+
+    def to_dict(self) -> dict[str, Any]:
+        prefix = MODULE_LAYOUT if self.module_layout else ""
+        groups: dict[str, Any] = {}
+        for index, group in enumerate(self.groups):
+            scheme = group.scheme
+            entry = {"targets": list(group.targets), "weights": _write_args(scheme.weights)}
+            if scheme.input_activations is not None:
+                entry["input_activations"] = _write_args(scheme.input_activations)
+            groups[f"group_{index}"] = {**entry, "format": prefix + scheme.format}
+        used = {entry["format"] for entry in groups.values()} or {"dense"}
+        config = {
+            "quant_method": METHOD,
+            "format": used.pop() if len(used) == 1 else _MIXED,
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": list(self.ignore),
+        }
+        if self.kv_cache_scheme is not None:
+            config["kv_cache_scheme"] = _write_args(self.kv_cache_scheme)
+        return config
+
+    @classmethod
+    def from_dict(cls, raw: Any, legacy: bool = False) -> "CompressedConfig":
+        """Raises UnsupportedError for a feature that we lack, and CheckpointError for nonsense."""
+        raw = _mapping(raw, "quantization_config")
+        _check_sparsity(raw)
+        _check_transforms(raw)
+        status = str(raw.get("quantization_status") or "initialized").lower()
+        if status not in _STATUSES:
+            raise CheckpointError(f"quantization_status is {status!r}; it must be one of {', '.join(_STATUSES)}.")
+        kv_raw = raw.get("kv_cache_scheme")
+        kv = None if kv_raw is None else _read_args(kv_raw, "kv_cache_scheme")
+        if kv is not None and (kv.is_fp4 or not (kv.strategy == "tensor" or kv.dynamic)):
+            raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
+        entries = _mapping(raw.get("config_groups") or {}, "config_groups")
+        if not entries and kv is None:
+            raise StockFeatureError("The config has no config_groups, so there is nothing to keep packed.")
+        groups = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items()]
+        names = [raw.get("format"), *(entry.get("format") for entry in entries.values() if isinstance(entry, Mapping))]
+        config = cls(
+            groups=tuple(group for group in groups if group is not None),
+            ignore=_names(raw.get("ignore") or [], "ignore"),
+            kv_cache_scheme=kv,
+            module_layout=any(str(name).startswith(MODULE_LAYOUT) for name in names),
+            compressed=status == "compressed",
+            legacy=legacy or ("version" not in raw and isinstance(raw.get("global_compression_ratio"), float)),
+        )
+        # Compiles the patterns, so that a bad one is refused before any download.
+        config.scheme_for((), ())
+        return config
+
+
+def _write_args(args: QuantArgs) -> dict[str, Any]:
+    # vLLM reads `symmetric`, `strategy` and `dynamic` without applying defaults to all of them.
+    written = {key: value for key, value in args.model_dump(mode="json").items() if value is not None and value != {}}
+    if args.is_mxfp4:
+        # The only sign that the scales are exponents.
+        written["scale_dtype"] = "torch.uint8"
+    if args.dynamic is True:
+        # Readers warn about an observer that has nothing to observe.
+        written.pop("observer", None)
+    return written
+
+
+def _mapping(value: Any, field: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise CheckpointError(f"{field} must be a mapping, not {type(value).__name__}; correct config.json.")
+    return value
+
+
+def _names(value: Any, field: str) -> tuple[str, ...]:
+    value = [value] if isinstance(value, str) else value
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise CheckpointError(f"{field} must be a list of names or patterns; correct config.json.")
+    return tuple(value)
+
+
+def _validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model:
+    try:
+        return model.model_validate(dict(data))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join([field, *map(str, first["loc"][:1])])
+        raise CheckpointError(f"{where} is invalid: {first['msg'].removeprefix('Value error, ')}.") from None
+
+
+def _read_args(raw: Any, field: str) -> QuantArgs:
+    raw = _mapping(raw, field)
+    kind, bits, strategy = str(raw.get("type")).lower(), raw.get("num_bits", 8), str(raw.get("strategy")).lower()
+    exponent_scales = str(raw.get("scale_dtype")).endswith("uint8")
+    if kind == "codebook":
+        raise StockFeatureError(f"{field} has type 'codebook', which is not supported.")
+    if (kind == "float" and bits == 6) or (exponent_scales and bits != 4):
+        raise StockFeatureError(f"{field} asks for MXFP{bits} (num_bits {bits}, scale_dtype); only MXFP4 is supported.")
+    if strategy == "attn_head" or (strategy == "tensor_group" and (kind, bits) != ("float", 4)):
+        raise StockFeatureError(f"{field} has strategy {strategy!r}, which is not supported for it.")
+    # Other keys describe how the scales were found, not what they mean.
+    known = {key: value for key, value in raw.items() if key in QuantArgs.model_fields}
+    return _validate(QuantArgs, known, field)
+
+
+def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
+    field = f"config_groups.{name}"
+    if isinstance(entry, list):
+        if name.upper() == "UNQUANTIZED":
+            return None
+        if name.upper() in UNSUPPORTED_PRESETS:
+            raise StockFeatureError(f"The preset {name} is not supported.")
+        if name.upper() not in PRESETS:
+            raise CheckpointError(f"{field} lists targets, but {name!r} is not a preset; correct config.json.")
+        preset = PRESETS[name.upper()]
+        entry = {"targets": entry, **preset.model_dump(exclude={"format"})}
+    entry = _mapping(entry, field)
+    if entry.get("output_activations") is not None:
+        raise StockFeatureError(f"{field}.output_activations is not supported.")
+    if entry.get("weights") is None:
+        raise StockFeatureError(f"{field} has no weights; quantizing only activations or attention is not supported.")
+    weights, inputs = _read_args(entry["weights"], f"{field}.weights"), None
+    if entry.get("input_activations") is not None:
+        inputs = _read_args(entry["input_activations"], f"{field}.input_activations")
+        if not inputs.dynamic and inputs.strategy != "tensor":
+            raise StockFeatureError(f"{field}.input_activations: static scales per {inputs.strategy} are not supported.")
+    stored = str(entry.get("format") or top_format or "").removeprefix(MODULE_LAYOUT)
+    if stored not in (*_FORMATS, _MIXED, ""):
+        raise StockFeatureError(f"The format {stored!r} of {field} is not supported.")
+    scheme = {"weights": weights, "input_activations": inputs, "format": "" if stored == _MIXED else stored}
+    return Group(_names(entry.get("targets"), f"{field}.targets"), _validate(Scheme, scheme, field))
+
+
+def _check_sparsity(raw: Mapping[str, Any]) -> None:
+    for field in ("sparsity_config", "moe_sparsity_config"):
+        sparsity = _mapping(raw.get(field) or {}, field)
+        # Zeros that are stored like any other weight need nothing from us.
+        if sparsity and sparsity.get("format") != "dense":
+            raise UnsupportedError(
+                f"{field} asks for sparse storage ({sparsity.get('format')!r}), which is not supported. "
+                "Use a checkpoint without sparsity, or pass quantization_config=CompressedTensorsConfig() to try "
+                "the stock loader."
+            )
+
+
+def _check_transforms(raw: Mapping[str, Any]) -> None:
+    transforms = _mapping(raw.get("transform_config") or {}, "transform_config")
+    if not transforms:
+        return
+    try:
+        groups = transforms["config_groups"].values()
+        places = {step["location"] for group in groups for step in group["apply"]}
+    except (KeyError, TypeError, AttributeError):
+        places = {"unknown"}
+    # Rotations of weights were applied before quantizing. The stock loader would skip the others silently.
+    if live := places - {"weight_input", "weight_output"}:
+        raise UnsupportedError(
+            f"transform_config asks for rotations at run time (location {', '.join(sorted(map(str, live)))}), which "
+            "are not supported. Use a checkpoint whose rotations are folded into the weights."
+        )

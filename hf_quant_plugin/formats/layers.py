@@ -1,0 +1,176 @@
+"""The quantized layers of a checkpoint, in a form that does not depend on its dialect."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.formats import checks
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.files import FLOATS, Stored
+from hf_quant_plugin.formats.grids import to_codes
+from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, is_packed_int, tensor_specs
+
+KV_LEAVES = frozenset(f"{which}_{kind}" for which in "kv" for kind in ("scale", "zero_point"))
+_LEAVES = frozenset(
+    {f"{base}_{kind}" for base in ("weight", "input", "output") for kind in ("scale", "zero_point", "global_scale")}
+    | {"weight_packed", "weight_shape", "weight_g_idx", CHANNEL_SCALE}
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One Linear whose headers have been checked. `read` checks the values, and gives the stored names of `storage`."""
+
+    scheme: Scheme
+    placeholders: dict[str, Tensor]
+    read: Callable[[], tuple[Scheme, dict[str, Tensor]]]
+
+
+class Dialect(Protocol):
+    """A checkpoint's tensors, sorted by what they are. All names are those on disk."""
+
+    config: CompressedConfig
+    #: Ordinary tensors.
+    dense: dict[str, Stored]
+    #: The quantization tensors of each Linear that has any.
+    quantized: dict[str, dict[str, Stored]]
+    #: The scales of each attention module that has any.
+    kv: dict[str, dict[str, Stored]]
+
+    def shape(self, module: str) -> tuple[int, int]:
+        """`[N, K]` from the tensors alone."""
+
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer: ...
+
+    def missing(self, scheme: Scheme) -> Sequence[str]:
+        """The tensors to name when a layer has none."""
+
+
+class CompressedTensors:
+    """`is_own` tells the model's own tensors, should any be named like a scale."""
+
+    def __init__(
+        self, config: CompressedConfig, tensors: Mapping[str, Stored], is_own: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self.config = config
+        self.dense: dict[str, Stored] = {}
+        self.quantized: dict[str, dict[str, Stored]] = {}
+        self.kv: dict[str, dict[str, Stored]] = {}
+        for key, stored in tensors.items():
+            module, _, leaf = key.rpartition(".")
+            parent, _, child = module.rpartition(".")
+            if config.kv_cache_scheme and child in ("k_proj", "v_proj") and leaf.startswith("output_"):
+                # Where the first releases kept the scales of the cache.
+                self.kv.setdefault(parent, {})[leaf.replace("output", child[0])] = stored
+            elif leaf in KV_LEAVES and not is_own(key):
+                self.kv.setdefault(module, {})[leaf] = stored
+            elif (leaf in _LEAVES and not is_own(key)) or (leaf == "weight" and stored.dtype not in FLOATS):
+                self.quantized.setdefault(module, {})[leaf] = stored
+            else:
+                self.dense[key] = stored
+        for module, found in self.quantized.items():
+            if f"{module}.weight" in self.dense:
+                found["weight"] = self.dense.pop(f"{module}.weight")
+        zeros = [found["weight_zero_point"] for found in self.quantized.values() if "weight_zero_point" in found]
+        self._omits_zeros = config.legacy and not any(zero.dtype == torch.int32 for zero in zeros)
+        #: What `layer` has seen of the two packings of 3, 5, 6 and 7 bits.
+        self._packings: set[str] = set()
+
+    def shape(self, module: str) -> tuple[int, int]:
+        found = self.quantized[module]
+        if "weight_shape" in found and found["weight_shape"].shape == (2,):
+            rows, columns = found["weight_shape"].read().long().tolist()
+        else:
+            codes = found.get("weight_packed") or found.get("weight")
+            if codes is None or len(codes.shape) != 2 or codes.dtype == torch.int32:
+                raise checks.fault(f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen")
+            rows, columns = codes.shape[0], codes.shape[1] * (2 if "weight_packed" in found else 1)
+        if min(rows, columns) < 1:
+            raise checks.fault(f"{module}.weight_shape", f"says [{rows}, {columns}]")
+        return rows, columns
+
+    def missing(self, scheme: Scheme) -> Sequence[str]:
+        return sorted(tensor_specs(scheme, 32, 32, torch.float32).keys() - {"weight"})
+
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
+        found = dict(found)
+        needed = tensor_specs(scheme, rows, columns, torch.float32)
+        if self.config.legacy or not self.config.compressed:
+            self._tidy(found, needed)
+            if self._omits_zeros and "weight_scale" in found and "weight_zero_point" in needed:
+                found.setdefault("weight_zero_point", Stored.of(torch.zeros(needed["weight_scale"][0], dtype=torch.int8)))
+            if self._omits_zeros and "input_zero_point" in needed:
+                found.setdefault("input_zero_point", Stored.of(torch.zeros(1, dtype=torch.int8)))
+        if not self.config.compressed and "weight" in found and found["weight"].dtype in FLOATS:
+            found = _compress(module, scheme, found, rows, columns)
+        checks.check_layer_headers(module, scheme, found, rows, columns)
+        for leaf, count, words in _packed_fields(scheme, found, rows, columns):
+            widths = [packed_width(count, scheme.weights.num_bits, straddle) for straddle in (True, False)]
+            self._packings.add("either" if widths[0] == widths[1] else "new" if words == widths[0] else "old")
+            if {"new", "old"} <= self._packings:
+                raise checks.fault(f"{module}.{leaf}", "is packed in another way than the other layers")
+        placeholders = {leaf: stored.placeholder() for leaf, stored in found.items()}
+        return Layer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
+
+    @staticmethod
+    def _tidy(found: dict[str, Stored], needed: Collection[str]) -> None:
+        """Drop the placeholders that were stored for what the scheme does not use."""
+        for leaf in found.keys() - needed:
+            blank = {"weight_zero_point": 0, "input_zero_point": 0, "weight_g_idx": -1}.get(leaf)
+            if blank is not None and (found[leaf].read().float() == blank).all():
+                del found[leaf]
+
+    def _read(
+        self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        tensors = {leaf: stored.read() for leaf, stored in found.items()}
+        checks.check_layer_values(module, scheme, tensors, rows, columns)
+        for leaf, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.float32).items():
+            if tensors[leaf].dim() == 0:
+                tensors[leaf] = tensors[leaf].reshape(shape)
+            if leaf.endswith(("global_scale", "g_idx", "shape")):
+                tensors[leaf] = tensors[leaf].to(dtype)
+        if {"old", "either"} <= self._packings:
+            # Narrow tensors do not show their packing, and would be read as the present one.
+            bits = scheme.weights.num_bits
+            for leaf, count, _ in _packed_fields(scheme, found, rows, columns):
+                words = tensors[leaf] if leaf == "weight_packed" else tensors[leaf].T
+                words = pack_fields(unpack_fields(words, bits, count, straddle=False), bits)
+                tensors[leaf] = words if leaf == "weight_packed" else words.T.contiguous()
+        return scheme, tensors
+
+
+def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> list[tuple[str, int, int]]:
+    """Name, number of fields and number of words of each tensor that can be packed in two ways."""
+    if not is_packed_int(scheme) or 32 % scheme.weights.num_bits == 0:
+        return []
+    fields = [("weight_packed", columns, found["weight_packed"].shape[1])]
+    zero = found.get("weight_zero_point")
+    return [*fields, ("weight_zero_point", rows, zero.shape[0])] if zero and zero.dtype == torch.int32 else fields
+
+
+def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, columns: int) -> dict[str, Stored]:
+    """Round a weight that was saved as floats beside its scales (status `frozen`)."""
+    args = scheme.weights
+    if args.is_fp4:
+        raise CheckpointError(f"{module}.weight is not packed yet (quantization_status); compress it with its writer.")
+    unpacked = scheme.model_copy(update={"format": "naive-quantized"})
+    forms = {**checks.layer_forms(unpacked, rows, columns), "weight": [((rows, columns), checks.ANY_FLOAT)]}
+    checks.check_headers(module, found, forms, f"a [{rows}, {columns}] layer of {scheme}")
+    tensors = {leaf: stored.read_once() for leaf, stored in found.items()}
+    checks.check_layer_values(module, scheme, tensors, rows, columns)
+    step, zero = tensors["weight_scale"].float(), tensors.get("weight_zero_point")
+    checks.check_finite(f"{module}.weight_scale", step, positive=True)
+    step, zero = torch.atleast_2d(step), None if zero is None else torch.atleast_2d(zero.float())
+    weight = QuantizedWeight(args, tensors["weight"].float(), step, zero, g_idx=tensors.get("weight_g_idx"))
+    weight.codes = to_codes(weight.codes, weight.spread(step), None if zero is None else weight.spread(zero), args)
+    inputs = {leaf: stored for leaf, stored in found.items() if not leaf.startswith("weight")}
+    encoded = encode(scheme, weight, found["weight_scale"].dtype)
+    return {**inputs, **{leaf: Stored.of(tensor) for leaf, tensor in encoded.items()}}

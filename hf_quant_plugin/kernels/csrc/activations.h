@@ -1,0 +1,110 @@
+/* One token's input as float32, rounded as the scheme says. The formulas are those of formats/grids.py, to the bit. */
+#include <float.h>
+
+/* Columns are padded with zeros to whole steps of the widest kernel. */
+INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 8 * LANES); }
+
+/* Whether a token is integer codes under a single step, so that products with integer weights can be exact. */
+INLINE bool has_integer_inputs(const hfq_layer *l) { return l->rounding == ROUND_INT && !l->input_group; }
+
+typedef struct {
+    float bottom, top;
+    float first_power; /* below this power of two the spacing stays the same */
+    float magic;       /* adding power * magic pushes out the bits that the grid lacks */
+} grid;
+
+static const grid FP8_GRID = {-448, 448, 0x1p-6f, 0x1.8p20f}, FP4_GRID = {-6, 6, 1, 0x1.8p22f};
+
+INLINE grid input_grid(const hfq_layer *l) {
+    float half = 1 << (l->input_bits - 1);
+    return l->rounding == ROUND_INT ? (grid){-half, half - 1, 256, 0x1.8p15f} : l->rounding == ROUND_FP8 ? FP8_GRID : FP4_GRID;
+}
+
+INLINE vf round_to_grid(vf v, grid g) {
+    v = at_most(at_least(v, splat(g.bottom)), splat(g.top));
+    vf magic = at_least((vf)((vi)v & 0x7F800000), splat(g.first_power)) * g.magic;
+    return (v + magic) - magic;
+}
+
+/* The steps and zeros for LANES ranges. */
+INLINE vf dynamic_step(const hfq_layer *l, grid g, vf low, vf high, vf *zero) {
+    vf absmax = raise_absmax(high, low);
+    vf step = l->input_symmetric ? absmax / ((g.top - g.bottom) / 2) : (high - low) / (g.top - g.bottom);
+    *zero = splat(0);
+    if (l->rounding == ROUND_MXFP4) {
+        vi exponent = (vi)(((vu)absmax + 0x200000) >> 23) - 2;
+        return (vf)choose(exponent > 0, exponent << 23, splat_int(0x400000));
+    }
+    if (l->rounding == ROUND_NVFP4) {
+        float global = floats_at(&l->input_global_scale, 0)[0];
+        vf stored = round_to_grid(step * global, FP8_GRID);
+        return (vf)choose(stored == 0, (vi)splat(0.125f), (vi)stored) / global;
+    }
+    step = (vf)choose(step == 0, (vi)splat(FLT_EPSILON), (vi)at_least(at_most(step, splat(FLT_MAX)), splat(FLT_MIN)));
+    if (!l->input_symmetric) *zero = round_to_grid(g.bottom - low / step, g);
+    return step;
+}
+
+/* The grids of up to LANES consecutive groups of `width` values, one group in each lane. */
+INLINE vf group_steps(const hfq_layer *l, grid g, const float *x, i64 count, i64 width, vf *zero) {
+    vf lows[LANES], highs[LANES];
+    for (int i = 0; i < LANES; i++) {
+        vf low = {0}, high = {0};
+        for (i64 k = i * width; k < min((i + 1) * width, count); k += LANES) {
+            vf v = (vf)load(x + k);
+            if (!l->input_symmetric) low = at_most(low, v), v = at_least(v, splat(0));
+            high = raise_absmax(high, v);
+        }
+        lows[i] = low, highs[i] = high;
+    }
+    vf low = {0}, high = {0};
+    deinterleave(highs, LANES);
+    for (int i = 0; i < LANES; i++) high = raise_absmax(high, highs[i]);
+    if (!l->input_symmetric) {
+        deinterleave(lows, LANES);
+        for (int i = 0; i < LANES; i++) low = at_most(low, lows[i]);
+    }
+    return dynamic_step(l, g, low, high, zero);
+}
+
+static float round_token(const hfq_layer *l, float *x, bool as_codes) {
+    grid g = input_grid(l);
+    i64 count = padded_columns(l), width = l->input_group ? l->input_group : count;
+    vf steps = {0}, zeros = {0};
+    vi invalid = {0};
+    for (i64 start = 0; start < count; start += LANES * width) {
+        if (l->input_scale.data) {
+            steps = splat(floats_at(&l->input_scale, 0)[0]);
+            if (l->input_zero.data) zeros = splat((int8_t)l->input_zero.data[0]);
+        } else {
+            steps = group_steps(l, g, x + start, count - start, width, &zeros);
+        }
+        for (int i = 0; i < LANES; i++) {
+            float step = steps[i], zero = zeros[i], factor = as_codes ? 1 : step;
+            for (i64 k = start + i * width; k < min(start + (i + 1) * width, count); k += LANES) {
+                vf codes = round_to_grid((vf)load(x + k) / step + zero, g) - zero;
+                invalid |= codes != codes;
+                store(x + k, (vi)(codes * factor));
+            }
+        }
+    }
+    /* An integer cannot hold a NaN, so the step carries it. */
+    return sum_lanes(to_float(invalid)) ? __builtin_nanf("") : as_codes ? steps[0] : 1;
+}
+
+/* Fills x[padded_columns]. With `as_codes` it holds `code - zero`, and the step is returned. */
+static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x) {
+    const hfq_layer *l = call->layer;
+    convert_floats(&call->x, token * l->columns, l->columns, x);
+    if (l->channel_scale.data)
+        for (i64 k = 0; k < l->columns; k += LANES) store(x + k, (vi)((vf)load(x + k) * floats_at(&l->channel_scale, k)));
+    memset(x + l->columns, 0, (padded_columns(l) - l->columns) * sizeof *x);
+    return l->rounding == ROUND_NONE ? 1 : round_token(l, x, as_codes);
+}
+
+/* The step that maps `absmax` to the top of int16, and its inverse. The floor keeps the inverse finite. */
+INLINE vf int16_step(vf absmax, vf *inverse) {
+    absmax = at_least(absmax, splat(0x1p-100f));
+    *inverse = 32767 / absmax;
+    return absmax * (1.0f / 32767);
+}

@@ -1,0 +1,83 @@
+/* What the binding, the checks and the instruction sets share. Nothing here knows Python or torch. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the stored layouts are read as little-endian"
+#endif
+
+typedef int64_t i64;
+
+/* layout.py repeats these enumerations, and the order of the fields of hfq_layer. */
+enum { F32, BF16, F16, FP8, E8M0, INT8, FP4, PACKED };
+enum { ROUND_NONE, ROUND_INT, ROUND_FP8, ROUND_NVFP4, ROUND_MXFP4 };
+
+/* A tensor's bytes, at any alignment. An absent tensor is all zeros. */
+typedef struct {
+    const uint8_t *data;
+    i64 size, type;
+} hfq_buffer;
+
+/* One Linear in its stored layout. A dense one has no `scale`. */
+typedef struct {
+    i64 rows, columns;
+    i64 bits;          /* of a PACKED field */
+    i64 height, group; /* the tile that shares a scale */
+    i64 rounding, input_bits, input_symmetric;
+    i64 input_group; /* 0 is the whole token */
+    hfq_buffer weight, scale, zero, g_idx, global_scale;
+    hfq_buffer channel_scale, input_scale, input_zero, input_global_scale;
+
+    /* Derived by hfq_check_layer. */
+    i64 groups, row_bytes;
+    i64 weight_fields, zero_fields; /* whole fields in a word, or 0 where fields straddle words */
+} hfq_layer;
+
+/* out[tokens, rows] = x[tokens, columns] @ weight.T + bias; `out` has the type of `x`. */
+typedef struct {
+    const hfq_layer *layer;
+    hfq_buffer x, bias;
+    uint8_t *out;
+    i64 tokens, threads;
+} hfq_call;
+
+typedef struct {
+    const char *name;
+    bool (*linear)(const hfq_call *); /* false when out of memory */
+    uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
+} hfq_isa;
+
+/* layer.c: both return NULL, or what is wrong. The kernels rely on these checks alone. */
+const char *hfq_check_layer(hfq_layer *layer);
+const char *hfq_check_call(hfq_call *call);
+
+/* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */
+const hfq_isa *hfq_supported_isa(int index);
+bool hfq_cpu_multiplies_bfloat16(void);
+
+/* threads.c: a range of items that threads share out as they go. */
+typedef struct hfq_work {
+    void (*run)(struct hfq_work *, void *scratch);
+    const void *job;
+    i64 count, unit, most; /* a claim is a multiple of `unit`, and at most `most` */
+    uint8_t *scratch;      /* `scratch_size` bytes for each thread */
+    i64 scratch_size, threads;
+    _Atomic i64 next, joined;
+} hfq_work;
+
+typedef void (*hfq_gomp_parallel)(void (*)(void *), void *, unsigned, unsigned);
+void hfq_use_openmp(hfq_gomp_parallel entry);
+void hfq_run(hfq_work *work);
+bool hfq_claim(hfq_work *work, i64 *begin, i64 *end);
+
+static inline i64 min(i64 a, i64 b) { return a < b ? a : b; }
+static inline i64 max(i64 a, i64 b) { return a > b ? a : b; }
+static inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+static inline i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+static inline i64 type_size(i64 type) { return type == F32 ? 4 : type == BF16 || type == F16 ? 2 : 1; }

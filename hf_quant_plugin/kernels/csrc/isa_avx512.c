@@ -1,0 +1,14 @@
+#if defined(__x86_64__)
+#define ISA avx512
+#define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#include "avx512.h"
+
+/* See isa_avx2.c for the empty statement. */
+INLINE vi add_dot16(vi sum, vi a, vi b) {
+    sum = (vi)((vu)sum + (vu)dot16(a, b));
+    __asm__("" : "+v"(sum));
+    return sum;
+}
+
+#include "kernels.h"
+#endif

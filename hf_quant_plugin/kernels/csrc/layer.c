@@ -1,0 +1,82 @@
+/* Every size is checked against the bytes behind it before a kernel reads any. */
+#include "hfq.h"
+
+#define MAX_SIDE (1 << 24)
+
+static bool holds_floats(hfq_buffer buffer, i64 count) {
+    return buffer.data && buffer.type >= F32 && buffer.type <= F16 && buffer.size == count * type_size(buffer.type);
+}
+
+static bool absent_or(hfq_buffer buffer, bool valid) { return buffer.data ? valid : buffer.size == 0; }
+
+/* Which of the two packings of `count` fields takes `size` bytes in `lines` lines: see weight_fields. -1 for neither. */
+static i64 fields_per_word(i64 size, i64 lines, i64 count, i64 bits) {
+    if (size == lines * 4 * ceil_div(count * bits, 32)) return 32 % bits ? 0 : 32 / bits;
+    return size == lines * 4 * ceil_div(count, 32 / bits) ? 32 / bits : -1;
+}
+
+static const char *check_weight(hfq_layer *l) {
+    i64 type = l->weight.type;
+    if (!l->weight.data || type < F32 || type > PACKED || type == E8M0) return "unknown weight type";
+    l->row_bytes = l->weight.size / l->rows;
+    if (type == PACKED) {
+        l->weight_fields = fields_per_word(l->weight.size, l->rows, l->columns, l->bits);
+        if (l->weight_fields >= 0) return NULL;
+    } else if (type == FP4 ? l->columns % 2 == 0 && l->weight.size == l->rows * l->columns / 2
+                           : l->weight.size == l->rows * l->columns * type_size(type)) {
+        return NULL;
+    }
+    return "the weight's size does not match the layer's shape";
+}
+
+static const char *check_scales(hfq_layer *l) {
+    i64 tiles = ceil_div(l->rows, l->height) * l->groups;
+    if (l->weight.type <= F16)
+        return l->scale.data || l->zero.data || l->g_idx.data || l->groups > 1 ? "a dense weight has no scales" : NULL;
+    if (!l->scale.data || l->scale.type < F32 || l->scale.type > E8M0 ||
+        l->scale.size != tiles * type_size(l->scale.type))
+        return "weight_scale does not match the layer's shape";
+    if (l->zero.data) {
+        bool packed = l->zero.type == PACKED && l->height == 1;
+        if (packed) l->zero_fields = fields_per_word(l->zero.size, l->groups, l->rows, l->bits);
+        if (l->weight.type != PACKED && l->weight.type != INT8) return "only integer weights have zero points";
+        if (packed ? l->zero_fields < 0 : l->zero.type != INT8 || l->zero.size != tiles)
+            return "weight_zero_point does not match the layer's shape";
+    }
+    if (!absent_or(l->g_idx, l->g_idx.size == 4 * l->columns)) return "weight_g_idx does not match the layer's shape";
+    return absent_or(l->global_scale, holds_floats(l->global_scale, 1)) ? NULL : "weight_global_scale is not one float";
+}
+
+static const char *check_inputs(const hfq_layer *l) {
+    if (l->rounding < ROUND_NONE || l->rounding > ROUND_MXFP4 || l->input_bits < 2 || l->input_bits > 8 ||
+        l->input_group < 0 || l->input_group > MAX_SIDE || l->input_group % 16)
+        return "unknown activation rounding";
+    if (!absent_or(l->channel_scale, holds_floats(l->channel_scale, l->columns)))
+        return "input_channel_scale does not match the layer's shape";
+    if (!absent_or(l->input_scale, holds_floats(l->input_scale, 1))) return "input_scale is not one float";
+    if (!absent_or(l->input_zero, l->input_zero.type == INT8 && l->input_zero.size == 1))
+        return "input_zero_point is not one int8";
+    if (l->rounding == ROUND_NVFP4 && !holds_floats(l->input_global_scale, 1))
+        return "input_global_scale is not one float";
+    return NULL;
+}
+
+const char *hfq_check_layer(hfq_layer *l) {
+    if (l->rows < 1 || l->rows > MAX_SIDE || l->columns < 1 || l->columns > MAX_SIDE) return "unsupported shape";
+    if (l->bits < 2 || l->bits > 8 || l->height < 1 || l->group < 1) return "unsupported bit width or group size";
+    l->height = min(l->height, l->rows);
+    l->group = min(l->group, l->columns);
+    l->groups = ceil_div(l->columns, l->group);
+    const char *problem = check_weight(l);
+    if (!problem) problem = check_scales(l);
+    return problem ? problem : check_inputs(l);
+}
+
+const char *hfq_check_call(hfq_call *call) {
+    const hfq_layer *l = call->layer;
+    if (call->tokens < 1 || call->tokens > INT32_MAX || !call->out || !holds_floats(call->x, call->tokens * l->columns))
+        return "the input does not match the layer's shape";
+    if (!absent_or(call->bias, holds_floats(call->bias, l->rows))) return "the bias does not match the layer's shape";
+    call->threads = max(1, min(call->threads, 1024));
+    return NULL;
+}

@@ -1,0 +1,113 @@
+/* The Python binding. Tensors arrive as addresses and sizes, so the extension does not link to torch. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "hfq.h"
+
+static const char PLAN[] = "hf_quant_plugin.plan";
+
+typedef struct {
+    hfq_layer layer;
+    const hfq_isa *isa;
+} plan;
+
+static PyObject *fail(const char *problem) {
+    PyErr_SetString(PyExc_ValueError, problem);
+    return NULL;
+}
+
+static const hfq_isa *find_isa(const char *name) {
+    const hfq_isa *isa;
+    for (int i = 0; (isa = hfq_supported_isa(i)); i++)
+        if (strcmp(isa->name, name) == 0) return isa;
+    fail("this CPU lacks the instruction set");
+    return NULL;
+}
+
+static void free_plan(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, PLAN)); }
+
+static PyObject *make_plan(PyObject *self, PyObject *args) {
+    const char *name, *fields;
+    Py_ssize_t size;
+    plan made = {0};
+    if (!PyArg_ParseTuple(args, "sy#", &name, &fields, &size) || !(made.isa = find_isa(name))) return NULL;
+    if (size != offsetof(hfq_layer, groups)) return fail("the extension was built from other sources; reinstall it");
+    memcpy(&made.layer, fields, size);
+    const char *problem = hfq_check_layer(&made.layer);
+    if (problem) return fail(problem);
+    plan *kept = malloc(sizeof made);
+    if (!kept) return PyErr_NoMemory();
+    *kept = made;
+    PyObject *capsule = PyCapsule_New(kept, PLAN, free_plan);
+    if (!capsule) free(kept);
+    return capsule;
+}
+
+static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 9) return fail("linear takes 9 arguments");
+    const plan *p = PyCapsule_GetPointer(args[0], PLAN);
+    if (!p) return NULL;
+    i64 v[8];
+    for (int i = 0; i < 8; i++)
+        if ((v[i] = PyLong_AsLongLong(args[i + 1])) == -1 && PyErr_Occurred()) return NULL;
+    hfq_call call = {
+        .layer = &p->layer,
+        .x = {(const uint8_t *)v[0], v[1], v[2]},
+        .bias = {(const uint8_t *)v[3], v[4], v[5]},
+        .out = (uint8_t *)v[6],
+        .tokens = v[1] / (p->layer.columns * type_size(v[2])),
+        .threads = v[7],
+    };
+    const char *problem = hfq_check_call(&call);
+    if (problem) return fail(problem);
+    PyThreadState *state = PyEval_SaveThread();
+    bool done = p->isa->linear(&call);
+    PyEval_RestoreThread(state);
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *read_memory(PyObject *self, PyObject *args) {
+    Py_buffer view;
+    int threads;
+    if (!PyArg_ParseTuple(args, "y*i", &view, &threads)) return NULL;
+    uint32_t sum = hfq_supported_isa(0)->read(view.buf, view.len, max(1, min(threads, 1024)));
+    PyBuffer_Release(&view);
+    return PyLong_FromUnsignedLong(sum);
+}
+
+static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
+    int count = 0;
+    while (hfq_supported_isa(count)) count++;
+    PyObject *names = PyTuple_New(count);
+    for (int i = 0; names && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(hfq_supported_isa(i)->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyObject *multiplies_bfloat16(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(hfq_cpu_multiplies_bfloat16());
+}
+
+static PyObject *use_openmp(PyObject *self, PyObject *address) {
+    void *entry = PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    hfq_use_openmp((hfq_gomp_parallel)entry);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"plan", make_plan, METH_VARARGS, "Check a layer's description and bind it to an instruction set."},
+    {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, "Multiply by a planned layer."},
+    {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
+    {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},
+    {"use_openmp", use_openmp, METH_O, "Set the address of GOMP_parallel; 0 selects plain threads."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }

@@ -1,0 +1,189 @@
+"""llm-compressor recipes, old and new, and compressed-tensors configs used as recipes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.formats.presets import PRESETS, UNSUPPORTED_PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.recipes.messages import expect_mapping, suggest, validate
+from hf_quant_plugin.recipes.modifiers import MODIFIERS, Awq, Gptq, Modifier, Nearest, Rounding, SmoothQuant
+
+_REFUSED = {
+    "sparsity": ("SparseGPT", "Wanda", "Pruning", "Sparsity"),
+    "AutoRound": ("AutoRound",),
+    "rotation": ("QuIP", "SpinQuant"),
+    "distillation": ("Distillation", "QAD"),
+}
+#: Keys that steer only the peer's scheduling and memory use, and cannot change a result.
+_WITHOUT_EFFECT = (
+    *("sequential_update", "sequential_targets", "offload_hessians", "offload_device", "batched_quantization"),
+    *("index", "group", "start", "end", "update", "requires_calibration_data", "awq_chunk_memory"),
+    *("initialized_", "initialized_structure_", "finalized_", "started_", "ended_"),
+)
+_OBSERVER_KEYS = {"weight_observer": "weights", "input_observer": "input_activations"}
+_SCHEME_KEYS = ("config_groups", "scheme", "targets", "observer", *_OBSERVER_KEYS)
+_OLD_AWQ_KEYS = {"bits": "num_bits", "symmetric": "symmetric", "group_size": "group_size"}
+_CONFIG_KEYS = ("config_groups", "ignore", "kv_cache_scheme")
+
+
+def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
+    entries = list(_entries(data, "The recipe"))
+    for name, _ in entries:  # before anything else, since no other correction would help
+        for feature, words in _REFUSED.items():
+            if any(word in name for word in words):
+                remedy = "use RealignModifier or GPTQModifier" if feature == "AutoRound" else "remove the modifier"
+                raise RecipeError(f"{name} asks for {feature}, which is not supported; {remedy}.")
+    modifiers: list[Modifier] = []
+    promised: dict[str, Any] = {}
+    for name, raw in entries:
+        fields = {key: value for key, value in expect_mapping(raw, name).items() if key not in _WITHOUT_EFFECT}
+        if name == "LogarithmicEqualizationModifier":
+            name, fields = SmoothQuant.name, {**fields, "algorithm": "log_equalization"}
+        if name not in MODIFIERS:
+            raise RecipeError(f"{name!r} is not a modifier. {suggest(name, MODIFIERS)}")
+        cls = MODIFIERS[name]
+        if cls is Awq:
+            promised = {new: fields.pop(old) for old, new in _OLD_AWQ_KEYS.items() if old in fields}
+            modifiers += _read_awq(fields)
+        elif issubclass(cls, Rounding):
+            if cls is Gptq and not (fields.get("config_groups") or fields.get("scheme")):
+                fields = _inherit_scheme(fields, modifiers)
+            modifiers.append(_read_rounding(cls, fields, name))
+        else:
+            modifiers.append(validate(cls, {k: v for k, v in fields.items() if v is not None}, name))
+    return modifiers + _keep_promise(promised, modifiers)
+
+
+def read_config(config: dict[str, Any]) -> list[Modifier]:
+    """A `quantization_config`, which means rounding to nearest."""
+    if config.get("quant_method", "compressed-tensors") not in ("compressed-tensors", "sparseml"):
+        raise RecipeError(f"quant_method {config['quant_method']!r:.60} is no recipe; use a compressed-tensors config.")
+    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
+        if config.get(key) and expect_mapping(config[key], key).get("format") != "dense":
+            raise RecipeError(f"{key} asks for sparsity or rotation, which is not supported; remove it.")
+    for key in config:  # producers add keys of their own, so only near misses are refused
+        if key not in _CONFIG_KEYS and (hint := suggest(key, _CONFIG_KEYS)).startswith("Did"):
+            raise RecipeError(f"quantization_config has the unknown key {key!r}. {hint}")
+    fields = {key: config[key] for key in _CONFIG_KEYS if key in config}
+    return [_read_rounding(Nearest, fields, "quantization_config")]
+
+
+def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]:
+    """Modifiers in order. They may stand in groups within stages, in groups, in lists, or at the top."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _entries(item, where, level)
+        return
+    for key, value in expect_mapping(node, where).items():
+        if key == "run_type" or (key in ("version", "metadata", "args") and level == 0):
+            if key == "run_type" and str(value).lower() != "oneshot":
+                yield f"run_type: {value}", None
+        elif key[:1].isupper() and not key.lower().endswith(("_stage", "modifiers")):
+            yield key, value
+        elif level < 2 and isinstance(value, dict | list):
+            yield from _entries(value, key, level + 1)
+        elif value is not None or level >= 2:
+            raise RecipeError(f"{where} has {key!r} where a stage or a modifier belongs. {suggest(key, MODIFIERS)}")
+
+
+def _read_awq(fields: dict[str, Any]) -> list[Modifier]:
+    """The older form carries a scheme, and means AWQ followed by rounding to nearest."""
+    own = {k: v for k, v in fields.items() if k not in (*_SCHEME_KEYS, *Rounding.model_fields) and v is not None}
+    rest = {key: value for key, value in fields.items() if key not in own and value is not None}
+    awq = validate(Awq, {**own, "ignore": rest.get("ignore")}, Awq.name, _SCHEME_KEYS)
+    if not any(rest.get(key) for key in ("config_groups", "scheme", "kv_cache_scheme")):
+        return [awq]
+    return [awq, _read_rounding(Nearest, rest, Awq.name)]
+
+
+def _keep_promise(promised: dict[str, Any], modifiers: list[Modifier]) -> list[Modifier]:
+    """The oldest AWQ states the grid of its search. That must be the quantizer's, or else it makes one."""
+    if not promised:
+        return []
+    groups = [group for m in modifiers if isinstance(m, Rounding) for group in m.config_groups.values()]
+    if not groups:
+        group = {"targets": "Linear", "weights": {"num_bits": 4, "group_size": 128, **promised}}
+        return [_read_rounding(Nearest, {"config_groups": {"group_0": group}, "ignore": "lm_head"}, Awq.name)]
+    if not any(all(getattr(group.weights, key) == value for key, value in promised.items()) for group in groups):
+        raise RecipeError(f"AWQModifier is set for {promised}, which no quantizer uses; remove these keys from it.")
+    return []
+
+
+def _inherit_scheme(fields: dict[str, Any], modifiers: list[Modifier]) -> dict[str, Any]:
+    """Early recipes put the scheme on a QuantizationModifier, and a GPTQModifier after it."""
+    fields = {key: value for key, value in fields.items() if key not in ("quantize", "targets")}
+    if modifiers and type(earlier := modifiers[-1]) is Nearest:
+        modifiers.pop()
+        inherited = earlier.model_dump(include=set(Rounding.model_fields))
+        ignore = validate(Modifier, {"ignore": fields.get("ignore")}, Gptq.name).ignore
+        return {**fields, **inherited, "ignore": earlier.ignore + ignore}
+    return fields
+
+
+def _read_rounding(cls: type[Rounding], fields: dict[str, Any], where: str) -> Rounding:
+    actorder = fields.pop("actorder", "default") if cls is Gptq or cls.name == "RealignModifier" else None
+    fields = {key: value for key, value in fields.items() if value is not None}
+    targets, scheme = fields.pop("targets", ["Linear"]), fields.pop("scheme", None)
+    raw_groups = expect_mapping(fields.pop("config_groups", None), f"{where}.config_groups")
+    if scheme and raw_groups:
+        raise RecipeError(f"{where} has both scheme and config_groups; keep one.")
+    if isinstance(scheme, str):
+        raw_groups = {scheme: targets}
+    elif scheme:
+        raw_groups = expect_mapping(scheme, f"{where}.scheme")
+        if "weights" in raw_groups:
+            raw_groups = {"group_0": raw_groups}
+    observers = _observers(fields, where)
+    groups = {}
+    for label, raw in raw_groups.items():
+        group = expect_mapping(raw, label) if isinstance(raw, dict) else _named_scheme(label, raw, where)
+        if group is None:
+            continue
+        if group.pop("output_activations", None):
+            raise RecipeError(f"{where}.{label} has output_activations, which are not supported; remove them.")
+        if group.get("weights") is None and group.get("input_activations"):
+            raise RecipeError(f"{where}.{label} quantizes no weights, which is not supported; add weights.")
+        for key, observer in observers.items():
+            if isinstance(group.get(key), dict):
+                group[key] = {**group[key], "observer": observer}
+        if isinstance(group.get("weights"), dict) and actorder:
+            group["weights"] = _with_actorder(group["weights"], actorder, f"{where}.{label}")
+        groups[label] = {"targets": targets, **group}
+    modifier = validate(cls, {**fields, "config_groups": groups}, where, _SCHEME_KEYS)
+    if not groups and modifier.kv_cache_scheme is None:
+        raise RecipeError(f"{where} has no scheme; add one such as 'scheme: W4A16', or config_groups.")
+    return modifier
+
+
+def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any] | None:
+    if name.upper() == "UNQUANTIZED":
+        return None
+    if name.upper() in UNSUPPORTED_PRESETS:
+        raise RecipeError(f"{where}: the scheme {name} is not supported. {suggest('', PRESETS)}")
+    if name.upper() not in PRESETS:
+        raise RecipeError(f"{where}: {name!r} is not a scheme. {suggest(name, PRESETS)}")
+    scheme = PRESETS[name.upper()]
+    fits = scheme.weights.type == "int" and scheme.weights.strategy == "group"
+    return {"targets": targets, **scheme.model_dump(exclude={"format"}), "fit_group_size": fits}
+
+
+def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    """Take the observers that are set on the modifier itself. A bare name is for the weights."""
+    raw = fields.pop("observer", None)
+    given = {"weights": raw} if isinstance(raw, str) else expect_mapping(raw, f"{where}.observer")
+    if unknown := set(given) - {"weights", "input"}:
+        raise RecipeError(f"{where}.observer has the key {min(unknown)!r}. {suggest(min(unknown), ['weights', 'input'])}")
+    observers = {key.replace("input", "input_activations"): value for key, value in given.items()}
+    return observers | {key: fields.pop(field) for field, key in _OBSERVER_KEYS.items() if field in fields}
+
+
+def _with_actorder(weights: dict[str, Any], actorder: Any, where: str) -> dict[str, Any]:
+    """Move the modifier's `actorder` into the group. Left out in both, it is `static`."""
+    own = validate(QuantArgs, weights, f"{where}.weights").actorder
+    if actorder == "default":
+        return {**weights, "actorder": own or "weight"}
+    wanted = validate(QuantArgs, {**weights, "actorder": actorder}, f"{where}.weights").actorder
+    if own not in (None, wanted):
+        raise RecipeError(f"{where} has actorder {own!r} and its modifier has {actorder!r}; keep one.")
+    return {**weights, "actorder": wanted}

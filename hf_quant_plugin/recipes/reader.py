@@ -1,0 +1,81 @@
+"""Whatever a user passes as `recipe`, to a Recipe."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.targets import Matcher
+from hf_quant_plugin.recipes import text
+from hf_quant_plugin.recipes.llm_compressor import read_config, read_recipe
+from hf_quant_plugin.recipes.messages import expect_mapping, suggest
+from hf_quant_plugin.recipes.modifiers import Modifier, Realign, Recipe, Rounding
+from hf_quant_plugin.recipes.neural_compressor import read_qconfig
+
+RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
+DEFAULT_PRESET = "W4A16"
+_FILE_NAMES = ("recipe.yaml", "qconfig.json", "config.json")
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def load_recipe(recipe: RecipeLike | None) -> Recipe:
+    """Read a preset name, or a path, text or dict in one of the three dialects."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if recipe is None:
+        recipe = DEFAULT_PRESET
+    if isinstance(recipe, str) and (name := recipe.strip().upper()) in PRESETS:
+        return Recipe(read_recipe({Realign.name: {"scheme": name}}), preset=name)
+    modifiers = _read_dialect(_plain_data(recipe))
+    if not modifiers:
+        raise RecipeError("The recipe is empty: it has no modifier and quantizes no layer. Add one, or name a preset.")
+    for modifier in modifiers:
+        _check_patterns(modifier)
+    return Recipe(modifiers)
+
+
+def _plain_data(recipe: RecipeLike) -> Any:
+    if isinstance(recipe, dict | list):
+        return text.check_extent(recipe)
+    if not isinstance(recipe, str | os.PathLike):
+        raise RecipeError(f"A recipe is a preset name, a path, text or a dict, not a {type(recipe).__name__}.")
+    # os.path.exists, unlike Path.exists, answers False for text that cannot be a path.
+    if isinstance(recipe, str) and not os.path.exists(recipe):  # noqa: PTH110
+        if not recipe.strip() or "\n" in recipe or ": " in recipe or recipe.lstrip("\ufeff ").startswith(("{", "[")):
+            return text.parse(recipe)
+        raise RecipeError(f"The recipe {recipe!r:.200} is neither a file nor a preset. {suggest(recipe, PRESETS)}")
+    path = Path(recipe)
+    if path.is_dir():
+        path = next((path / name for name in _FILE_NAMES if (path / name).exists()), path / _FILE_NAMES[0])
+    return text.parse(text.read_file(path))
+
+
+def _read_dialect(data: Any) -> list[Modifier]:
+    if isinstance(data, list):
+        return read_recipe(data)
+    data = expect_mapping(data, "The recipe")
+    for holder in (data, data.get("text_config")):  # a model's whole config.json
+        for key in _CONFIG_KEYS:
+            if isinstance(holder, dict) and key in holder:
+                return read_config(expect_mapping(holder[key], key))
+    if "config_groups" in data or "quant_method" in data:
+        return read_config(data)
+    if any(key.lstrip().startswith("(") for key in data):
+        return read_qconfig(data)
+    return read_recipe(data)
+
+
+def _check_patterns(modifier: Modifier) -> None:
+    entries = list(modifier.ignore)
+    if isinstance(modifier, Rounding):
+        entries += [target for group in modifier.config_groups.values() for target in group.targets]
+    for mapping in getattr(modifier, "mappings", None) or []:
+        entries += [mapping.smooth_layer, *mapping.balance_layers]
+    for entry in entries:
+        if entry.startswith(('r"', "r'")):
+            raise RecipeError(f"{modifier.name}: {entry} is Python's syntax; in a recipe write '{entry[2:-1]}'.")
+    try:
+        Matcher(entries)
+    except ValueError as error:
+        raise RecipeError(f"{modifier.name}: {error}") from None

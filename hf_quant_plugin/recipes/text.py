@@ -1,0 +1,139 @@
+"""Recipe text to plain data. Nothing in it is executed, and its size is bounded before it is built."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.formats.encoding import sniff_encoding
+
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 32
+#: Values after every alias is expanded.
+MAX_VALUES = 2_000_000
+
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_Base):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # YAML would keep the last of two equal keys, and so silently drop a modifier or a group.
+        if isinstance(node, yaml.MappingNode):
+            _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
+        return super().construct_mapping(node, deep)
+
+
+def _refuse_tag(_: _Loader, node: yaml.Node) -> None:
+    raise RecipeError(f"The YAML tag {node.tag!r} on line {node.start_mark.line + 1} is not allowed; use plain data.")
+
+
+_PYTHON = "tag:yaml.org,2002:python/"
+_Loader.add_constructor(_PYTHON + "tuple", lambda loader, node: loader.construct_sequence(node, deep=True))
+_Loader.add_constructor(
+    _PYTHON + "object/apply:torch.device", lambda loader, node: ":".join(map(str, loader.construct_sequence(node)))
+)
+for _tag in (None, *(f"tag:yaml.org,2002:{name}" for name in ("binary", "set", "omap", "pairs"))):
+    _Loader.add_constructor(_tag, _refuse_tag)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+
+
+def read_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        _check_size(len(raw))
+        return raw.decode(sniff_encoding(raw))
+    except OSError as error:
+        raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise RecipeError(f"The recipe {path} is not text; save it as UTF-8.") from None
+
+
+def parse(text: str) -> Any:
+    """JSON or YAML to dicts, lists and scalars."""
+    _check_size(len(text))
+    text = text.lstrip("\ufeff")
+    if text.lstrip().startswith("{"):
+        try:
+            return check_extent(json.loads(text, object_pairs_hook=_unique))
+        except RecursionError:
+            raise _too_deep() from None
+        except RecipeError:
+            raise
+        except ValueError:
+            pass  # YAML's flow style begins the same way
+    try:
+        _check_events(text)
+        return yaml.load(text, _Loader)
+    except RecipeError:
+        raise
+    except (yaml.YAMLError, ValueError, KeyError, IndexError) as error:  # the last three: `!!int x` and the like
+        raise RecipeError(f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}") from None
+
+
+def check_extent(data: Any) -> Any:
+    """Return `data` if it is within the limits on depth and size."""
+    level, count = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        count += sum(map(len, containers))
+        if count > MAX_VALUES:
+            raise _too_many()
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
+            return data
+    raise _too_deep()
+
+
+def _check_events(text: str) -> None:
+    """Measure the document as it would be with its aliases expanded, without building it."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # values and height
+    opened: list[list[Any]] = []  # anchor, count at the start, deepest level reached
+    count = 0
+    for event in yaml.parse(text, _Loader):
+        depth = len(opened)
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, count, depth + 1])
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, depth = opened.pop()
+            anchors[anchor] = (count - start, depth - len(opened))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(event.anchor == anchor for anchor, _, _ in opened):
+                raise RecipeError(f"The alias *{event.anchor} contains itself; write the value out.")
+            values, height = anchors.get(event.anchor, (1, 0))
+            count, depth = count + values, depth + height
+        elif isinstance(event, yaml.ScalarEvent):
+            # A long string counts as several values, or aliases of it could expand without bound.
+            anchors[event.anchor] = (1 + len(event.value) // 256, 0)
+            count += anchors[event.anchor][0]
+        if opened:
+            opened[-1][2] = max(opened[-1][2], depth)
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        if count > MAX_VALUES:
+            raise _too_many()
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in data:
+            raise RecipeError(f"The key {key!r} appears twice in one mapping; merge the two, or use two stages.")
+        data[key] = value
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise RecipeError(f"The recipe is larger than {MAX_BYTES >> 20} MB; use patterns instead of long lists.")
+
+
+def _too_deep() -> RecipeError:
+    return RecipeError(f"The recipe nests deeper than {MAX_DEPTH} levels; check that it is a recipe.")
+
+
+def _too_many() -> RecipeError:
+    return RecipeError(f"The recipe expands to more than {MAX_VALUES:,} values; use fewer aliases, or patterns.")
