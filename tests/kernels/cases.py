@@ -1,0 +1,92 @@
+"""Random layers in every stored format, and the measure of a kernel's error."""
+
+import torch
+
+from hf_quant_plugin.formats.grids import FP8, code_range, round_to_grid
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, tile_counts
+
+TOKENS = {"strategy": "token", "dynamic": True}
+
+
+def scheme(inputs=None, format="", **weights):
+    return Scheme(weights=QuantArgs(**weights), input_activations=inputs and QuantArgs(**inputs), format=format)
+
+
+SCHEMES = {
+    **{f"int4-g{size}": scheme(num_bits=4, group_size=size) for size in (8, 16, 32, 48, 64, 128)},
+    **{f"int4-g{size}-zeros": scheme(num_bits=4, group_size=size, symmetric=False) for size in (16, 32, 128)},
+    **{f"int{bits}-zeros": scheme(num_bits=bits, group_size=32, symmetric=False) for bits in (2, 3, 5, 6, 7, 8)},
+    "int4-channel": scheme(num_bits=4, strategy="channel"),
+    "int4-channel-zeros": scheme(num_bits=4, strategy="channel", symmetric=False),
+    "int4-tensor-zeros": scheme(num_bits=4, symmetric=False),
+    "int4-g_idx": scheme(num_bits=4, group_size=32, actorder="group"),
+    "int4-g_idx-zeros": scheme(num_bits=4, group_size=64, actorder="group", symmetric=False),
+    "int8-g_idx": scheme(group_size=32, actorder="group"),
+    "int4-teq": scheme(num_bits=4, group_size=32, symmetric=False, format=SCALED_PACKED_INT),
+    "int8-channel": scheme(strategy="channel"),
+    "int8-bytes": scheme(strategy="channel", format="int-quantized"),
+    "w8a8-packed": scheme(TOKENS, "pack-quantized", strategy="channel"),
+    "w8a8-zeros": scheme(TOKENS, strategy="channel", symmetric=False),
+    "w8a8-groups": scheme(TOKENS, group_size=32),
+    "w8a8-asymmetric": scheme({**TOKENS, "symmetric": False}, strategy="channel"),
+    "w8a8-static": scheme({"strategy": "tensor"}),
+    "w8a8-static-asymmetric": scheme({"symmetric": False}, strategy="channel"),
+    "w8a8-dynamic-tensor": scheme({"dynamic": True}, strategy="channel"),
+    "w8a8-input-groups": scheme({"dynamic": True, "group_size": 32, "symmetric": False}, strategy="channel"),
+    "w8a8-odd-input-groups": scheme({"dynamic": True, "group_size": 24}, strategy="channel"),
+    "w4a8-packed": scheme(TOKENS, "pack-quantized", num_bits=4, group_size=64),
+    "fp8-weights": scheme(type="float", strategy="channel"),
+    "fp8-small-blocks": scheme(type="float", strategy="block", block_structure=(5, 12)),
+    **{name: PRESETS[name] for name in ("W8A16", "W8A8", "W4A8", "W4A4", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
+    **{name: PRESETS[name] for name in ("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4")},
+}
+
+
+def random_layer(scheme, rows, columns, dtype=torch.bfloat16, seed=0):
+    """Stored tensors with codes over the whole grid, and scales that differ from tile to tile."""
+    generator = torch.Generator().manual_seed(seed)
+    args, inputs = scheme.weights, scheme.input_activations
+    tiles, (low, high) = tile_counts(args, rows, columns), code_range(args)
+
+    def uniform(*shape):
+        return torch.rand(shape, generator=generator)
+
+    def codes(*shape):
+        return round_to_grid(low - 0.5 + uniform(*shape) * (high - low + 1), args)
+
+    weight = QuantizedWeight(args, codes(rows, columns), ((uniform(*tiles) + 0.25) / high).to(dtype).float())
+    if args.type == "float":
+        weight.codes = round_to_grid(weight.codes * uniform(rows, columns) ** (args.num_bits / 4), args)
+    if args.is_nvfp4:
+        weight.global_scale = torch.tensor([1234.5])
+        weight.step = (weight.step * weight.global_scale).to(FP8).float() / weight.global_scale
+    if not args.symmetric:
+        weight.zero = codes(*tiles)
+    if args.actorder == "group":
+        weight.g_idx = torch.randperm(columns, generator=generator) // args.group_size
+    tensors = encode(scheme, weight, dtype)
+    if scheme.has_channel_scale:
+        tensors[CHANNEL_SCALE] = uniform(columns) + 0.5
+    if inputs and inputs.is_nvfp4:
+        tensors["input_global_scale"] = torch.tensor([500.0])
+    elif inputs and not inputs.dynamic:
+        tensors["input_scale"] = torch.tensor([3 / code_range(inputs)[1]], dtype=dtype)
+        if not inputs.symmetric:
+            tensors["input_zero_point"] = torch.tensor([-37], dtype=torch.int8)
+    return tensors
+
+
+def random_input(tokens, columns, dtype=torch.float32, seed=0):
+    """Activations with a few outlying channels, as language models have."""
+    x = torch.randn(tokens, columns, generator=torch.Generator().manual_seed(seed))
+    x[:, 3::61] *= 30
+    return x.to(dtype)
+
+
+def error(actual, expected):
+    """The worst element's error, relative to the largest expected output of its token."""
+    assert actual.shape == expected.shape
+    expected = expected.double()
+    return ((actual.double() - expected).abs() / expected.abs().amax(-1, keepdim=True).clamp(min=1e-30)).max().item()
