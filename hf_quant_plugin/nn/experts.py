@@ -23,7 +23,36 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 
 class Expert(nn.Module):
-    """The Linears of one expert: `gate_proj` (if gated), `up_proj` and `down_proj`."""
+    """One expert, `[tokens, hidden]` in and out. Its children are `gate_proj` (if gated), `up_proj` and `down_proj`.
+
+    `shell` is the fused module without its weights, which lends its gating and its norm. It is no child of this one.
+    """
+
+    _shell: Any
+
+    def __init__(self, shell: Any, index: int) -> None:
+        super().__init__()
+        gate = getattr(type(shell), "_apply_gate", None)
+        self._own_gate = gate is not None and gate.__name__ != "_default_apply_gate"
+        self._normed = getattr(shell, "has_post_expert_norm", False)
+        self.index = index
+        self.__dict__["_shell"] = shell
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers: Any = self._modules
+        shell = self._shell
+        if "gate_proj" not in layers:
+            hidden = shell.act_fn(layers["up_proj"](x))
+        elif self._own_gate:
+            pair = [layers["gate_proj"](x), layers["up_proj"](x)]
+            gate_up = torch.cat(pair, -1) if shell.is_concatenated else torch.stack(pair, -1).flatten(-2)
+            hidden = shell._apply_gate(gate_up)
+        else:
+            hidden = shell.act_fn(layers["gate_proj"](x)) * layers["up_proj"](x)
+        output = layers["down_proj"](hidden)
+        if self._normed:
+            return shell._apply_post_expert_norm(output, torch.full(x.shape[:-1], self.index, device=x.device))
+        return output
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, PackedLinear):
@@ -32,7 +61,7 @@ class Expert(nn.Module):
 
 
 class SplitExperts(nn.Module):
-    """Replaces a fused experts module. It keeps that module's attributes, and borrows its gating function."""
+    """Replaces a fused experts module. It keeps that module's attributes, and holds one Expert per index."""
 
     num_experts: int
     fused_class: Any
@@ -40,7 +69,6 @@ class SplitExperts(nn.Module):
     layout: dict[str, tuple[str, ...]]
     is_transposed: bool
     is_concatenated: bool
-    act_fn: Any
 
     def __init__(self, fused: nn.Module, shared: _Cache | None = None) -> None:
         super().__init__()
@@ -52,10 +80,11 @@ class SplitExperts(nn.Module):
         gated = "gate_up_proj" in self._parameters
         self.layout = {"gate_up_proj": ("gate_proj", "up_proj")} if gated else {"up_proj": ("up_proj",)}
         self.layout["down_proj"] = ("down_proj",)
-        gate = getattr(self.fused_class, "_apply_gate", None)
-        self._own_gate = gate is not None and gate.__name__ != "_default_apply_gate"
         self.num_experts = len(fused.get_parameter("down_proj"))
-        experts = [Expert() for _ in range(self.num_experts)]
+        # Experts refer to the shell and not to this module: a cycle would keep a dropped block's weights alive.
+        shell = self.fused_class.__new__(self.fused_class)
+        shell.__dict__.update(_state_of(self), _parameters=self._parameters, _buffers=self._buffers)
+        experts = [Expert(shell, index) for index in range(self.num_experts)]
         shared = {} if shared is None else shared
         for name, projections in self.layout.items():
             weights = self._views(self._parameters.pop(name), len(projections), shared)
@@ -91,7 +120,7 @@ class SplitExperts(nn.Module):
     def fuse(self, shared: _Cache) -> nn.Module:
         """The module that this replaced, with the children's present weights."""
         fused = self.fused_class.__new__(self.fused_class)
-        fused.__dict__.update(_state_of(self, without=("fused_class", "layout", "_own_gate")))
+        fused.__dict__.update(_state_of(self, without=("fused_class", "layout")))
         for index in range(self.num_experts):
             del fused._modules[str(index)]
         for name, projections in self.layout.items():
@@ -120,22 +149,7 @@ class SplitExperts(nn.Module):
         return whole
 
     def _run(self, index: int, x: Tensor) -> Tensor:
-        layers = self._modules[str(index)]._modules  # type: ignore[union-attr]
-        gate_proj, up_proj, down_proj = layers.get("gate_proj"), layers["up_proj"], layers["down_proj"]
-        assert up_proj is not None and down_proj is not None
-        if gate_proj is None:
-            hidden = self.act_fn(up_proj(x))
-        elif self._own_gate:
-            pair = [gate_proj(x), up_proj(x)]
-            gate_up = torch.cat(pair, -1) if self.is_concatenated else torch.stack(pair, -1).flatten(-2)
-            hidden = self.fused_class._apply_gate(self, gate_up)
-        else:
-            hidden = self.act_fn(gate_proj(x)) * up_proj(x)
-        output = down_proj(hidden)
-        if self.__dict__.get("has_post_expert_norm"):
-            ids = torch.full((len(x),), index, device=x.device)
-            return self.fused_class._apply_post_expert_norm(self, output, ids)
-        return output
+        return self._modules[str(index)](x)  # type: ignore[misc]
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
