@@ -1,0 +1,174 @@
+"""The processes of one run under torchrun or accelerate launch, and what they exchange."""
+
+import contextlib
+import io
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+
+T = TypeVar("T")
+
+#: A rank that dies closes its sockets, which the others see at once. This only ends the wait for one that hangs.
+_TIMEOUT = timedelta(hours=2)
+_ALIGNMENT = 64
+
+
+class RankError(HfQuantError):
+    """Another process of the run died, or could not be reached."""
+
+
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, rank: int, size: int, device: torch.device | None = None, owns_group: bool = False) -> None:
+        self.rank, self.size, self._owns_group = rank, size, owns_group
+        #: Where this rank computes: its own GPU, if "cuda" was asked for.
+        self.device = device or torch.device("cpu")
+
+    @classmethod
+    def alone(cls) -> Self:
+        return cls(0, 1)
+
+    @classmethod
+    def from_environment(cls, device: str | torch.device | None = None) -> Self:
+        """Join the processes that the launcher started, if any. Tensors travel by gloo, or by NCCL from a GPU."""
+        device = torch.device(device or "cpu")
+        started = dist.is_available() and dist.is_initialized()
+        size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE") or 1)
+        if size <= 1:
+            return cls(0, 1, device)
+        if device.type == "cuda":
+            if device.index is None:
+                device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            torch.cuda.set_device(device)
+        elif device.type != "cpu":
+            raise UnsupportedError(f"Several ranks run on cpu or cuda, not on {device.type}. Start one process.")
+        if not started:
+            try:
+                dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+            except (RuntimeError, ValueError) as error:
+                raise RankError(
+                    f"WORLD_SIZE is {size}, but the other ranks cannot be joined ({_first_line(error)}). "
+                    "Start the command with torchrun or accelerate launch, or unset WORLD_SIZE."
+                ) from error
+        return cls(dist.get_rank(), size, device, owns_group=not started)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leave the group. A rank that still waits for this one gets a RankError."""
+        if self._owns_group:
+            self._owns_group = False
+            dist.destroy_process_group()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place. All get the same bits."""
+        return self._reduce(tensor, dist.ReduceOp.SUM) if self.size > 1 else tensor
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        return self._reduce(tensor, dist.ReduceOp.MAX) if self.size > 1 else tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. Tensors anywhere inside it arrive on the CPU or on this rank's GPU."""
+        if self.size == 1:
+            return [value]
+        outline, payload = _flatten(value, self._wire)
+        headers: list[Any] = [None] * self.size
+        with self._talking():
+            dist.all_gather_object(headers, (outline, len(payload)))
+            payloads = [payload if r == self.rank else payload.new_empty(n) for r, (_, n) in enumerate(headers)]
+            for rank, buffer in enumerate(payloads):
+                if len(buffer):
+                    dist.broadcast(buffer, rank)
+        return [_unflatten(outline, buffer) for (outline, _), buffer in zip(headers, payloads, strict=True)]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0 alone. Every rank gets its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        result: Any = None
+        refusal = None
+        if self.rank == 0:
+            try:
+                result = work()
+            except (HfQuantError, OSError) as error:
+                refusal = error
+        result, copy = self.gather((result, refusal))[0]
+        if copy is not None:
+            raise refusal or copy
+        return result
+
+    @property
+    def _wire(self) -> torch.device:
+        if "nccl" not in dist.get_backend():
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
+        sent = tensor.to(self._wire).contiguous()
+        with self._talking():
+            if sent.is_cuda and "gloo" in dist.get_backend():
+                # NCCL would wait out the timeout for a dead rank.
+                dist.all_reduce(torch.zeros(1))
+            dist.all_reduce(sent, operation)
+        return tensor if sent is tensor else tensor.copy_(sent)
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RankError(
+                f"Rank {self.rank} lost another rank ({_first_line(error)}). "
+                "Look for that rank's error, then run the same command again to resume."
+            ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". This is typically")[0]
+
+
+def _flatten(value: object, device: torch.device) -> tuple[bytes, Tensor]:
+    """A pickle of `value` without its tensors' contents, and those as one row of bytes."""
+    found: list[tuple[int, Tensor]] = []
+    end = 0
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: object) -> object:
+            nonlocal end
+            if not isinstance(item, Tensor):
+                return None
+            start = end + -end % _ALIGNMENT
+            found.append((start, item))
+            end = start + item.nbytes
+            return start, end, item.dtype, tuple(item.shape), item.is_cpu
+
+    outline = io.BytesIO()
+    Pickler(outline).dump(value)
+    payload = torch.zeros(end, dtype=torch.uint8, device=device)
+    for start, tensor in found:
+        payload[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return outline.getvalue(), payload
+
+
+def _unflatten(outline: bytes, payload: Tensor) -> Any:
+    class Unpickler(pickle.Unpickler):  # The bytes come from this same program, not from a file.
+        def persistent_load(self, place: Any) -> Tensor:
+            start, end, dtype, shape, on_cpu = place
+            return payload[start:end].view(dtype).view(shape).to("cpu" if on_cpu else payload.device, copy=True)
+
+    return Unpickler(io.BytesIO(outline)).load()
