@@ -17,6 +17,11 @@ def is_disabled() -> bool:
     return os.environ.get("HF_QUANT_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
+def push_model(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The one call from a packed model up to `hub`."""
+    return import_module("hf_quant_plugin.hub.publish").push_model(model, *args, **kwargs)
+
+
 def _register() -> None:
     # This module imports nothing else of ours, so it is safe while one of our modules is importing transformers.
     import_module("hf_quant_plugin.loading.seams").register()

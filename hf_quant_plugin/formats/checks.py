@@ -34,7 +34,10 @@ def check_headers(module: str, found: Mapping[str, Stored], allowed: Mapping[str
     for leaf, forms in allowed.items():
         shape, dtype = found[leaf].shape, found[leaf].dtype
         if (shape, dtype) not in forms and not (dtype in FLOATS and (shape, ANY_FLOAT) in forms):
-            raise fault(f"{module}.{leaf}", f"has dtype and shape {describe(shape, dtype)}, but {why} needs {describe(*forms[0])}")
+            raise fault(
+                f"{module}.{leaf}",
+                f"has dtype and shape {describe(shape, dtype)}, but {why} needs {describe(*forms[0])}",
+            )
 
 
 def with_scalars(forms: list[TensorSpec]) -> list[TensorSpec]:

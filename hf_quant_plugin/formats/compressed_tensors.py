@@ -59,6 +59,10 @@ class CompressedConfig:
         schemes = {target: group.scheme for group in self.groups for target in group.targets}
         return Matcher(schemes), Matcher(self.ignore), schemes
 
+    def __deepcopy__(self, memo: Any) -> "CompressedConfig":
+        # transformers copies a model's config often, and this may hold many thousands of names.
+        return self
+
     def scheme_for(self, names: Sequence[str], classes: Sequence[str]) -> Scheme | None:
         """The scheme of a module that goes by these names, or None if it stays dense."""
         targets, ignore, schemes = self._matchers
@@ -123,6 +127,9 @@ def _write_args(args: QuantArgs) -> dict[str, Any]:
     if args.is_mxfp4:
         # The only sign that the scales are exponents.
         written["scale_dtype"] = "torch.uint8"
+    if args.strategy != "group":
+        # It says only how the codes were found, and older readers refuse it without groups.
+        written.pop("actorder", None)
     if args.dynamic is True:
         # Readers warn about an observer that has nothing to observe.
         written.pop("observer", None)
@@ -186,7 +193,9 @@ def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
     if entry.get("input_activations") is not None:
         inputs = _read_args(entry["input_activations"], f"{field}.input_activations")
         if not inputs.dynamic and inputs.strategy != "tensor":
-            raise StockFeatureError(f"{field}.input_activations: static scales per {inputs.strategy} are not supported.")
+            raise StockFeatureError(
+                f"{field}.input_activations: static scales per {inputs.strategy} are not supported."
+            )
     stored = str(entry.get("format") or top_format or "").removeprefix(MODULE_LAYOUT)
     if stored not in (*_FORMATS, _MIXED, ""):
         raise StockFeatureError(f"The format {stored!r} of {field} is not supported.")

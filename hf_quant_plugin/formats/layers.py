@@ -14,7 +14,7 @@ from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.files import FLOATS, Stored
 from hf_quant_plugin.formats.grids import to_codes
 from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
-from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, is_packed_int, tensor_specs
 
 KV_LEAVES = frozenset(f"{which}_{kind}" for which in "kv" for kind in ("scale", "zero_point"))
@@ -90,7 +90,9 @@ class CompressedTensors:
         else:
             codes = found.get("weight_packed") or found.get("weight")
             if codes is None or len(codes.shape) != 2 or codes.dtype == torch.int32:
-                raise checks.fault(f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen")
+                raise checks.fault(
+                    f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen"
+                )
             rows, columns = codes.shape[0], codes.shape[1] * (2 if "weight_packed" in found else 1)
         if min(rows, columns) < 1:
             raise checks.fault(f"{module}.weight_shape", f"says [{rows}, {columns}]")
@@ -105,7 +107,9 @@ class CompressedTensors:
         if self.config.legacy or not self.config.compressed:
             self._tidy(found, needed)
             if self._omits_zeros and "weight_scale" in found and "weight_zero_point" in needed:
-                found.setdefault("weight_zero_point", Stored.of(torch.zeros(needed["weight_scale"][0], dtype=torch.int8)))
+                found.setdefault(
+                    "weight_zero_point", Stored.of(torch.zeros(needed["weight_scale"][0], dtype=torch.int8))
+                )
             if self._omits_zeros and "input_zero_point" in needed:
                 found.setdefault("input_zero_point", Stored.of(torch.zeros(1, dtype=torch.int8)))
         if not self.config.compressed and "weight" in found and found["weight"].dtype in FLOATS:
@@ -145,6 +149,20 @@ class CompressedTensors:
                 words = pack_fields(unpack_fields(words, bits, count, straddle=False), bits)
                 tensors[leaf] = words if leaf == "weight_packed" else words.T.contiguous()
         return scheme, tensors
+
+
+def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored]) -> dict[str, Tensor]:
+    """The checked tensors of one attention module."""
+    forms = {"scale": checks.ANY_FLOAT} if args.symmetric else {"scale": checks.ANY_FLOAT, "zero_point": torch.int8}
+    wanted = {f"{which}_{kind}": dtype for which in "kv" for kind, dtype in forms.items() if not args.dynamic}
+    blank = [leaf for leaf in found.keys() - wanted if "zero" in leaf and not found[leaf].read().float().any()]
+    kept = {leaf: stored for leaf, stored in found.items() if leaf not in blank}
+    allowed = {leaf: checks.with_scalars([((1,), dtype)]) for leaf, dtype in wanted.items()}
+    checks.check_headers(module, kept, allowed, f"a kv_cache_scheme of {args}")
+    tensors = {leaf: stored.read_once().reshape(1) for leaf, stored in kept.items()}
+    for which in "kv":
+        checks.check_activation_values(module, args, tensors, which)
+    return tensors
 
 
 def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> list[tuple[str, int, int]]:

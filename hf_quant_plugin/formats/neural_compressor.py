@@ -104,7 +104,9 @@ class NeuralCompressor:
                 self.dense[f"{module}.{leaf}" if module else leaf] = stored
         for module, scale in scales.items():
             if module not in self._wrapped:
-                raise checks.fault(f"{module}.input_scale", f"is unexpected: there are no tensors under {module}.linear")
+                raise checks.fault(
+                    f"{module}.input_scale", f"is unexpected: there are no tensors under {module}.linear"
+                )
             if module in self.quantized:
                 self.quantized[module]["input_scale"] = scale
             else:
@@ -132,11 +134,16 @@ class NeuralCompressor:
         weight = self.dense.get(f"{module}.weight")
         if weight is None or len(weight.shape) != 2 or weight.dtype not in FLOATS:
             raise checks.fault(f"{module}.linear.weight", "is missing or misshapen")
-        checks.check_headers(module, {"input_scale": scale}, {"input_scale": [(weight.shape[1:], checks.ANY_FLOAT)]}, "the layer")
-        factors = scale.read()
-        checks.check_finite(f"{module}.input_scale", factors)
-        folded = Stored.computed(weight.shape, weight.dtype, lambda: (weight.read_once() * factors).to(weight.dtype))
-        self.dense[f"{module}.weight"] = folded
+        checks.check_headers(
+            module, {"input_scale": scale}, {"input_scale": [(weight.shape[1:], checks.ANY_FLOAT)]}, "the layer"
+        )
+
+        def fold() -> Tensor:
+            factors = scale.read_once()
+            checks.check_finite(f"{module}.input_scale", factors)
+            return (weight.read_once() * factors).to(weight.dtype)
+
+        self.dense[f"{module}.weight"] = Stored.computed(weight.shape, weight.dtype, fold)
 
     def missing(self, scheme: Scheme) -> Sequence[str]:
         return _LEAVES[:3]
@@ -146,7 +153,9 @@ class NeuralCompressor:
         if scheme is None or "qweight" not in found or len(found["qweight"].shape) != 2:
             raise checks.fault(f"{module}.qweight", f"is missing, misshapen, or not listed in {CONFIG_FILE}")
         words, rows = found["qweight"].shape
-        return rows, found["input_scale"].shape[0] if "input_scale" in found else words * (32 // scheme.weights.num_bits)
+        return rows, found["input_scale"].shape[0] if "input_scale" in found else words * (
+            32 // scheme.weights.num_bits
+        )
 
     def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
         args = scheme.weights

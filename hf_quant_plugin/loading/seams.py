@@ -7,9 +7,10 @@ so the rest of the package is imported inside the wrappers.
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
-from hf_quant_plugin._registration import is_disabled
+from hf_quant_plugin._registration import is_disabled, push_model
 
 METHOD = "hf_quant"
 _INC_FILES = ("quantized_weight.pt", "qconfig.json")
@@ -26,12 +27,16 @@ def is_ours(quantizer_or_config: Any) -> bool:
 
 def _choose_quantizer(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
-    def get_hf_quantizer(config: Any, passed: Any, device_map: Any, weights_only: Any, user_agent: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_hf_quantizer(
+        config: Any, passed: Any, device_map: Any, weights_only: Any, user_agent: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         asked = is_ours(passed)
         if not kwargs.get("gguf_file") and (asked or (passed is None and not is_disabled())):
             holders = (config, config.get_text_config(decoder=True))
-            if asked or any(getattr(c, key, None) for c in holders for key in ("quantization_config", "compression_config")):
-                from hf_quant_plugin.loading.quantizer import choose
+            if asked or any(
+                getattr(c, key, None) for c in holders for key in ("quantization_config", "compression_config")
+            ):
+                from hf_quant_plugin.loading.dialects import choose
 
                 if (quantizer := choose(config, passed)) is not None:
                     user_agent["quant"] = METHOD
@@ -107,10 +112,12 @@ def _load_tensors(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _read_dtype_safely(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
-    def get_dtype(dtype: Any, files: Any, config: Any, sharded: Any, state_dict: Any, weights_only: bool, quantizer: Any = None) -> Any:
+    def get_dtype(
+        dtype: Any, files: Any, config: Any, sharded: Any, state_dict: Any, weights_only: bool, quantizer: Any = None
+    ) -> Any:
         # Without a dtype in the config, transformers opens the first file itself and takes the first float it sees.
         if is_ours(quantizer) and files and dtype == "auto" and getattr(config, "dtype", None) is None:
-            from hf_quant_plugin.loading.quantizer import stored_dtype
+            from hf_quant_plugin.loading.dialects import stored_dtype
 
             dtype = stored_dtype(files)
         return original(dtype, files, config, sharded, state_dict, weights_only, quantizer)
@@ -118,16 +125,37 @@ def _read_dtype_safely(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_dtype
 
 
+def _is_packed(model: Any) -> bool:
+    return is_ours(getattr(model, "hf_quantizer", None))
+
+
+def _has_adapter(model: Any) -> bool:
+    """transformers saves and pushes such a model's adapter alone."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _push(original: Callable[..., Any]) -> Callable[..., Any]:
+    return _if_ours(original, lambda self, *a, **k: (original if _has_adapter(self) else push_model)(self, *a, **k))
+
+
 def _save(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_ours(getattr(self, "hf_quantizer", None)) or getattr(self, "_hf_peft_config_loaded", False):
+        if not _is_packed(self) or _has_adapter(self):
             return original(self, save_directory, *args, **kwargs)
         from hf_quant_plugin.loading.saving import save
 
         return save(self, save_directory, original, args, kwargs)
 
     return save_pretrained
+
+
+def _if_ours(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (ours if _is_packed(self) else original)(self, *args, **kwargs)
+
+    return method
 
 
 def register() -> None:
@@ -145,3 +173,8 @@ def register() -> None:
     model.from_pretrained = classmethod(_retry_as_ours(model.from_pretrained.__func__))
     model._load_pretrained_model = staticmethod(_load_tensors(model._load_pretrained_model))
     model.save_pretrained = _save(model.save_pretrained)
+    model.push_to_hub = _push(model.push_to_hub)
+    # transformers refuses these on quantized models, but packed layers keep their tensors as they are.
+    model.half = _if_ours(model.half, utils.nn.Module.half)
+    model.float = _if_ours(model.float, utils.nn.Module.float)
+    import_module("hf_quant_plugin.loading.quantizer")

@@ -22,6 +22,13 @@ def is_fused_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"
 
 
+def layout_of(fused: nn.Module) -> dict[str, tuple[str, ...]]:
+    """Each fused Parameter's name, and the projections whose rows it holds."""
+    if "gate_up_proj" in fused._parameters:
+        return {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    return {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+
+
 class Expert(nn.Module):
     """One expert, `[tokens, hidden]` in and out. Its children are `gate_proj` (if gated), `up_proj` and `down_proj`.
 
@@ -65,7 +72,6 @@ class SplitExperts(nn.Module):
 
     num_experts: int
     fused_class: Any
-    #: Each fused Parameter's name, and the projections whose rows it holds.
     layout: dict[str, tuple[str, ...]]
     is_transposed: bool
     is_concatenated: bool
@@ -77,9 +83,7 @@ class SplitExperts(nn.Module):
         # Llama 4 alone has no flags.
         self.__dict__.setdefault("is_transposed", True)
         self.__dict__.setdefault("is_concatenated", True)
-        gated = "gate_up_proj" in self._parameters
-        self.layout = {"gate_up_proj": ("gate_proj", "up_proj")} if gated else {"up_proj": ("up_proj",)}
-        self.layout["down_proj"] = ("down_proj",)
+        self.layout = layout_of(fused)
         self.num_experts = len(fused.get_parameter("down_proj"))
         # Experts refer to the shell and not to this module: a cycle would keep a dropped block's weights alive.
         shell = self.fused_class.__new__(self.fused_class)

@@ -117,6 +117,9 @@ class PackedLinear(nn.Linear):
             # The compiler drops the expansion when only the dtype or shape is read.
             return self.dense_weight()
         shape = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
+        if not self._buffers:
+            # The layer is being loaded, and whatever the model's initialisers do to this is lost.
+            return torch.empty(shape, dtype=self.dense_dtype, device="meta")
         return WeightView.of(self.dense_weight, shape, self.dense_dtype, self._device)
 
     @property
@@ -137,6 +140,11 @@ class PackedLinear(nn.Linear):
             self.__dict__["_kernel"] = kernel
             ops.remember(kernel, self._description, tensors.values())
         return kernel
+
+    def warm_up(self) -> None:
+        """Have a kernel ready if the tensors are there. Compiled graphs and autograd would choose one per call."""
+        if self._kernel is None and not self.offloaded and self._device.type != "meta":
+            self.prepare()
 
     def _forget_kernel(self) -> None:
         self._kernel: Kernel | None = None
@@ -176,6 +184,10 @@ class PackedLinear(nn.Linear):
         # A kernel holds addresses, which mean nothing in a copy.
         return {**super().__getstate__(), "_kernel": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.warm_up()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         stored, had_kernel = self.stored_tensors(), self._kernel is not None
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device=self._device)).dtype
@@ -185,8 +197,8 @@ class PackedLinear(nn.Linear):
             super()._apply(fn, recurse)
         finally:
             self.set_tensors(moved)
-        if had_kernel and self._device.type != "meta":
-            self.prepare()
+        if had_kernel:
+            self.warm_up()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

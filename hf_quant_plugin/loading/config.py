@@ -1,0 +1,69 @@
+"""The `quantization_config` that users pass, and that a packed model carries."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+if TYPE_CHECKING:
+    from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+
+#: The method's name in memory. It is never saved: transformers loads an unknown method as random weights.
+METHOD = "hf_quant"
+DEFAULT_RECIPE = "W4A16"
+_RUN_OPTIONS = ("dataset", "tokenizer", "num_samples", "max_length", "seed", "shuffle", "group_size")
+
+
+class HfQuantConfig(QuantizationConfigMixin):
+    """Options for `from_pretrained`. None means the default.
+
+    `backend` picks the kernels, and `quantize_activations=False` leaves inputs, keys and values unrounded. The other
+    options quantize a dense checkpoint while it loads, and are those of `quantize`.
+    """
+
+    def __init__(
+        self,
+        backend: str | None = None,
+        quantize_activations: bool | None = None,
+        recipe: Any = None,
+        dataset: Any = None,
+        tokenizer: Any = None,
+        num_samples: int | None = None,
+        max_length: int | None = None,
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        group_size: int | None = None,
+    ) -> None:
+        from hf_quant_plugin.errors import HfQuantError
+        from hf_quant_plugin.nn.linear import check_backend
+
+        self.quant_method = METHOD
+        self.backend = "auto" if backend is None else backend
+        check_backend(self.backend)
+        if not isinstance(quantize_activations, bool | None):
+            raise HfQuantError(f"quantize_activations is {quantize_activations!r}; pass True or False.")
+        self.quantize_activations = quantize_activations is not False
+        self.dataset, self.tokenizer, self.group_size = dataset, tokenizer, group_size
+        self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
+        self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
+        #: How a packed model's layers are quantized. This alone is saved.
+        self.checkpoint: CompressedConfig | None = None
+
+    def run_options(self) -> dict[str, Any]:
+        """The arguments for `quantize` that were given, recipe and backend aside."""
+        return {name: value for name in _RUN_OPTIONS if (value := getattr(self, name)) is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.checkpoint is not None:
+            return self.checkpoint.to_dict()
+        return {"quant_method": METHOD, "backend": self.backend, "quantize_activations": self.quantize_activations}
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().from_dict({k: v for k, v in config_dict.items() if k != "quant_method"}, *args, **kwargs)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HfQuantConfig) and self.to_dict() == other.to_dict() and self.recipe == other.recipe

@@ -1,0 +1,177 @@
+"""Matching a checkpoint's tensors with a model's modules, by their headers alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.formats import checks
+from hf_quant_plugin.formats.files import Stored
+from hf_quant_plugin.formats.layers import CompressedTensors, Dialect, Layer
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.targets import class_names
+from hf_quant_plugin.loading.ties import declared_ties, tied_layers
+from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
+from hf_quant_plugin.nn.linear import is_conv1d, is_packable
+from hf_quant_plugin.nn.ops import dense_weight
+from hf_quant_plugin.structure.names import MemoryNames
+
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
+
+
+@dataclass
+class Placement:
+    #: The layers to keep packed, by their names in the model. Tied ones may have the same Layer.
+    layers: dict[str, Layer] = field(default_factory=dict)
+    #: What transformers loads, under names that it resolves.
+    dense: dict[str, Stored] = field(default_factory=dict)
+    #: The quantized modules that no packed layer can stand for, and whose weights are in `dense`.
+    expanded: list[str] = field(default_factory=list)
+
+
+def is_same_class(model: Any) -> bool:
+    """Whether the checkpoint was saved from the model's class. Another class may lack a head, or add one."""
+    return type(model).__name__ in (model.config.architectures or ())
+
+
+def must_be_stored(model: Any, name: str) -> bool:
+    if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ()):
+        return False
+    return is_same_class(model) or _IN_A_BLOCK.search(name) is not None
+
+
+def _expand(layer: Layer, columns: int) -> Tensor:
+    return dense_weight(*layer.read(), columns)
+
+
+class _Placer:
+    def __init__(self, model: Any, dialect: Dialect, names: MemoryNames) -> None:
+        self.model, self.dialect, self.names, self.config = model, dialect, names, dialect.config
+        self.result = Placement(dense=dict(dialect.dense))
+        #: For each stored Linear of an expert that is not fused on loading, its name in the model.
+        self.routed = self._split_experts()
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+
+    def _split_experts(self) -> dict[str, str]:
+        """Split the experts that are packed, or stored one by one in a way that transformers cannot fuse."""
+        fused = {name for name, module in self.model.named_modules() if is_fused_experts(module)}
+        if not fused:
+            return {}
+        dense = [key.removesuffix(".weight") for key in self.dialect.dense if key.endswith(".weight")]
+        homes = {module: self.names.of_expert(module) for module in [*self.dialect.quantized, *dense]}
+        found = {module: home for module, home in homes.items() if home is not None and home[0] in fused}
+        apart = {
+            experts
+            for module, (experts, _) in found.items()
+            if module in self.dialect.quantized or self.names.of(f"{module}.weight")[0] is None
+        }
+        for pair in declared_ties(self.model).items():
+            owners = {name.rpartition(".")[0] for name in pair}
+            if owners & apart:
+                apart |= owners
+        split_experts(self.model, apart)
+        return {module: name for module, (experts, name) in found.items() if experts in apart}
+
+    def _scheme(self, stored: str, name: str, classes: Sequence[str]) -> tuple[Scheme | None, Scheme | None]:
+        """By the stored name, and by every name that a writer may have had in memory."""
+        prefix = self.model.base_model_prefix
+        names = [stored, name, f"{prefix}.{name}", f"{prefix}.{stored}"]
+        return self.config.scheme_for([stored], classes), self.config.scheme_for(names, classes)
+
+    def place_dense(self) -> None:
+        for key in self.dialect.dense:
+            module, _, leaf = key.rpartition(".")
+            if module in self.routed:
+                self.result.dense[f"{self.routed[module]}.{leaf}"] = self.result.dense.pop(key)
+                continue
+            held, converted = self.names.of(key, convert=not self.config.module_layout)
+            if held is not None and self.config.module_layout and self.names.of(key) != (held, False):
+                # Under its own name, a tensor that a conversion would misplace is taken as it is.
+                self.result.dense[held] = self.result.dense.pop(key)
+            name = (held or "").removesuffix(".weight")
+            if leaf == "weight" and not converted and name in self.modules and is_packable(self.modules[name]):
+                schemes = self._scheme(module, name, class_names(self.modules[name]))
+                if schemes[0] and schemes[1]:
+                    raise self._missing(module, schemes[0], f"{key} holds floats, although")
+
+    def _missing(self, module: str, scheme: Scheme, because: str) -> CheckpointError:
+        first, *others = (f"{module}.{leaf}" for leaf in self.dialect.missing(scheme))
+        along = f" (as is {', '.join(others)})" if others else ""
+        return checks.fault(first, f"is missing{along}: {because} the config targets that layer and does not ignore it")
+
+    def place_quantized(self, stored: str, found: Mapping[str, Stored]) -> None:
+        held, converted = self.names.of(f"{stored}.weight", convert=not self.config.module_layout)
+        if stored in self.routed:
+            held, converted = f"{self.routed[stored]}.weight", False
+        name = (held or "").removesuffix(".weight")
+        module = None if converted else self.modules.get(name)
+        if held is None or (stored in self.routed and module is None):
+            self._leave_out(stored, found)
+            return
+        classes = class_names(module) if module is not None else ()
+        if module is None or (module.weight.dim() == 2 and not isinstance(module, nn.Embedding)):
+            # Routers were Linears to older writers.
+            classes += ("Linear",)
+        by_disk, by_any = self._scheme(stored, name, classes)
+        if (scheme := by_disk or by_any) is None:
+            problem = "is unexpected: the config has that layer in `ignore`, or not in `targets`"
+            raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
+        # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
+        sideways = is_conv1d(module) and isinstance(self.dialect, CompressedTensors) and not self.config.module_layout
+        if module is not None and is_packable(module) and not sideways:
+            rows, columns = module.weight.shape[:: -1 if is_conv1d(module) else 1]
+            self.result.layers[name] = self.dialect.layer(stored, scheme, found, rows, columns)
+            self._place_bias(stored, name, module)
+        else:
+            matrix = module is not None and module.weight.dim() == 2
+            rows, columns = module.weight.shape if matrix else self.dialect.shape(stored)
+            read = partial(_expand, self.dialect.layer(stored, scheme, found, rows, columns), columns)
+            self.result.dense[f"{stored}.weight"] = Stored.computed((rows, columns), torch.float32, read)
+            self.result.expanded.append(stored)
+
+    def _place_bias(self, stored: str, name: str, module: Any) -> None:
+        keys = [key for key in (f"{stored}.bias", f"{name}.bias") if key in self.result.dense]
+        for key in keys[:1] if module.bias is None else ():
+            # Neural Compressor gives every layer one.
+            if self.result.dense.pop(key).read_once().any():
+                raise checks.fault(f"{stored}.bias", "is unexpected: the model's layer has no bias")
+
+    def _leave_out(self, stored: str, found: Mapping[str, Stored]) -> None:
+        """A layer that the model lacks. transformers lists its tensors, unless the class expects to drop them."""
+        config = self.model.config.get_text_config()
+        dropped = [*(self.model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)mtp"]
+        depth, extra = getattr(config, "num_hidden_layers", 0), getattr(config, "num_nextn_predict_layers", 0)
+        if isinstance(depth, int) and isinstance(extra, int):
+            dropped += [rf"layers\.{depth + index}\." for index in range(min(extra, 64))]
+        whole = bool(found.keys() & {"weight", "weight_packed", "qweight"})
+        expected = any(re.search(pattern, f"{stored}.weight") for pattern in dropped)
+        if not expected and (is_same_class(self.model) or not whole or stored in self.routed):
+            raise checks.fault(
+                f"{stored}.{min(found)}", f"is unexpected: {type(self.model).__name__} has no such layer"
+            )
+        self.result.dense.update({f"{stored}.{leaf}": tensor for leaf, tensor in found.items()})
+
+    def share_tied(self) -> None:
+        """A packed layer that is tied to another may be stored once."""
+        layers = self.result.layers
+        stored = {self.names.of(key)[0] or key for key in self.result.dense} if layers else set()
+        pairs = list(tied_layers(self.model).items())
+        for absent, present in [pair[::-1] for pair in pairs] + pairs:
+            lacking = absent not in layers and f"{absent}.weight" not in stored
+            if lacking and present in layers and is_packable(self.modules[absent]):
+                layers[absent] = layers[present]
+
+
+def place(model: Any, dialect: Dialect, names: MemoryNames) -> Placement:
+    """Decide where each tensor goes, and split the model's experts as needed. Contradictions raise CheckpointError."""
+    placer = _Placer(model, dialect, names)
+    for module, found in dialect.quantized.items():
+        placer.place_quantized(module, found)
+    placer.place_dense()
+    placer.share_tied()
+    return placer.result

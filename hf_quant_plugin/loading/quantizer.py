@@ -1,0 +1,97 @@
+"""The hooks that `from_pretrained`, `save_pretrained` and `dequantize` call.
+
+This module is imported along with transformers, so the modules that do the work are imported when they are needed.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
+
+if TYPE_CHECKING:
+    from hf_quant_plugin.loading.dialects import Settings
+    from hf_quant_plugin.loading.reading import Reading
+
+register_quantization_config(METHOD)(HfQuantConfig)
+
+
+@register_quantizer(METHOD)
+class PackedQuantizer(HfQuantizer):
+    """`settings` is what the checkpoint's config says, if it says anything."""
+
+    is_trainable = True
+    is_compileable = True
+    quantization_config: HfQuantConfig
+
+    def __init__(self, quantization_config: HfQuantConfig, settings: "Settings | None" = None, **_: Any) -> None:
+        super().__init__(quantization_config, pre_quantized=quantization_config.recipe is None)
+        #: Writes further files into a folder that `save_pretrained` has filled.
+        self.extras: Callable[[Path], None] | None = None
+        #: The tensors of a save in progress.
+        self.state_to_save: dict[str, Any] | None = None
+        self._settings = settings
+        self._files: list[str] | None = None
+        self._reading: Reading | None = None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
+        return self.state_to_save, {}
+
+    def preprocess_model(self, model: Any, checkpoint_files: list[str] | None = None, **_: Any) -> None:
+        self._files = checkpoint_files
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        # The first hook that knows how keys are renamed, and the last one before devices are assigned by size.
+        options = self.quantization_config
+        if options.checkpoint is None and options.recipe is not None:
+            from hf_quant_plugin.loading.dialects import refuse_quantized
+            from hf_quant_plugin.loading.quantizing import check_recipe
+
+            refuse_quantized(self._settings, self._files)
+            check_recipe(model, options.recipe, options.group_size)
+        elif options.checkpoint is None and self._files:
+            self._begin(model, weight_conversions, None)
+        return weight_conversions
+
+    def _begin(self, model: Any, conversions: list[Any], state_dict: Any) -> "Reading":
+        from hf_quant_plugin.loading.reading import Reading
+
+        self._reading = Reading(model, self._settings, self._files or [], state_dict, conversions)
+        return self._reading
+
+    def load_tensors(self, model: Any, state_dict: Any, files: Any, config: Any, proceed: Callable[..., Any]) -> Any:
+        """Stands around transformers' own loading, `proceed(state_dict, files)`. Adapters pass through here too."""
+        if not self.pre_quantized or self.quantization_config.checkpoint is not None:
+            return proceed(state_dict, files)
+        reading = self._reading or self._begin(model, config.weight_mapping or [], state_dict)
+        return reading.load_dense(model, config, proceed)
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        from hf_quant_plugin.loading.adopt import round_activations
+
+        options, reading = self.quantization_config, self._reading
+        self._settings = self._files = self._reading = None
+        del model.hf_quantizer
+        if reading is not None:
+            reading.finish(model, options)
+            # transformers loads an adapter with the quantizer that it began with.
+            self.quantization_config = model.config.quantization_config
+        elif options.recipe is not None:
+            from hf_quant_plugin.loading.quantizing import quantize
+
+            quantize(model, options.recipe, **options.run_options(), backend=options.backend)
+            if not options.quantize_activations:
+                round_activations(model, False)
+        else:
+            raise HfQuantError("This kind of checkpoint cannot be loaded packed; leave out HfQuantConfig.")
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        from hf_quant_plugin.loading.adopt import release
+
+        return release(model, dtype)

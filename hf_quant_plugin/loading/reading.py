@@ -1,0 +1,177 @@
+"""One `from_pretrained` of a quantized checkpoint.
+
+transformers loads the ordinary tensors. The packed ones are checked and handed to their layers afterwards, mapped from
+the file, so that nothing casts, copies or initialises them.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.formats import checks
+from hf_quant_plugin.formats.files import FLOATS, Stored, open_files
+from hf_quant_plugin.formats.layers import read_kv_scales
+from hf_quant_plugin.formats.neural_compressor import NeuralCompressor
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.loading import ties
+from hf_quant_plugin.loading.adopt import label
+from hf_quant_plugin.loading.config import HfQuantConfig
+from hf_quant_plugin.loading.describing import build_config
+from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
+from hf_quant_plugin.loading.dialects import Settings, open_dialect
+from hf_quant_plugin.loading.placing import must_be_stored, place
+from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.nn.kv_cache import attention_modules, quantize_kv_cache
+from hf_quant_plugin.nn.linear import PackedLinear, is_packable
+from hf_quant_plugin.structure.names import DiskNames, MemoryNames
+
+
+class Reading:
+    """Made on the meta model, whose layers it replaces. `load_dense` and `finish` follow."""
+
+    def __init__(
+        self,
+        model: Any,
+        settings: Settings | None,
+        files: Sequence[str],
+        state_dict: Mapping[str, Tensor] | None,
+        conversions: Sequence[Any],
+    ) -> None:
+        tensors = open_files(files) if state_dict is None else {k: Stored.of(t) for k, t in state_dict.items()}
+        self._held = model.state_dict()
+        self._names = MemoryNames(conversions, self._held.keys(), model.base_model_prefix)
+        dialect = open_dialect(settings, files, tensors, lambda key: self._names.of(key)[0] is not None)
+        self._dialect, self._placement = dialect, place(model, dialect, self._names)
+        self._kv = self._read_kv(model, conversions)
+        # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
+        verbatim = all(tensors.get(key) is stored for key, stored in self._placement.dense.items())
+        self._files = list(files) if verbatim and files else None
+        self._device_map: dict[str, Any] | None = None
+        self._mapped = True
+        self._replace_layers(model)
+
+    def _replace_layers(self, model: Any) -> None:
+        dense = {name: model.get_submodule(name) for name in self._placement.layers}
+        wide = model._get_dtype_plan(model.config.dtype)
+        for name, layer in self._placement.layers.items():
+            packed = PackedLinear.replacing(dense[name], layer.scheme, layer.placeholders)
+            packed.dense_dtype = next((wide[part] for part in wide if f".{part}." in f".{name}."), packed.dense_dtype)
+            model.set_submodule(name, packed)
+        declared = ties.declared_ties(model).items()
+        ties.set_ties(model, {t: s for t, s in declared if all(ties.parameter(model, n) is not None for n in (t, s))})
+        for module in model.modules():
+            # Its initialiser may reach for the fused Parameters.
+            if any(isinstance(child, SplitExperts) for child in module.children()) and not module._buffers:
+                module._is_hf_initialized = True
+
+    def _read_kv(self, model: Any, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
+        config, found = self._dialect.config, self._dialect.kv
+        if config.kv_cache_scheme is None:
+            for module, scales in found.items():
+                raise checks.fault(f"{module}.{min(scales)}", "is unexpected: the config has no kv_cache_scheme")
+            return {}
+        attentions, ignore = attention_modules(model), Matcher(config.ignore)
+        names = MemoryNames(conversions, {f"{name}.k_scale" for name in attentions}, model.base_model_prefix)
+        homes = {names.of(f"{module}.k_scale", convert=False)[0]: module for module in found}
+        scales = {}
+        for name in attentions:
+            stored = homes.get(f"{name}.k_scale", name)
+            if stored in found or ignore.best([name]) is None:
+                scales[name] = read_kv_scales(stored, config.kv_cache_scheme, found.get(stored, {}))
+        return scales
+
+    def _source(self, key: str, stored: Stored) -> Stored:
+        """Mapped pages would stay resident beside a converted copy."""
+        held, converted = self._names.of(key)
+        kept = held is not None and not converted and self._held[held].dtype == stored.dtype
+        if held is not None and self._held[held].is_floating_point() and stored.dtype not in FLOATS:
+            raise checks.fault(key, f"is {checks.describe(stored.shape, stored.dtype)}, but the model needs floats")
+        return stored if kept and self._mapped else replace(stored, read=stored.read_once)
+
+    def load_dense(self, model: Any, load_config: Any, proceed: Callable[..., Any]) -> Any:
+        self._device_map, self._mapped = load_config.device_map, not load_config.disable_mmap
+        for name in self._placement.layers:
+            model.get_submodule(name).set_tensors({})
+        dense = {key: self._source(key, stored) for key, stored in self._placement.dense.items()}
+        info, offload_index = proceed(dense, self._files)
+        self._refuse_gaps(model, info, load_config.ignore_mismatched_sizes)
+        # Neural Compressor's scaled head differs from the embedding that its config ties it to.
+        loaded = {t: s for t, s in model.all_tied_weights_keys.items() if not {t, s} & info.missing_keys}
+        apart = {t for t, s in loaded.items() if _differ(ties.parameter(model, t), ties.parameter(model, s))}
+        ties.set_ties(model, {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart})
+        return info, offload_index
+
+    def _refuse_gaps(self, model: Any, info: Any, ignore_sizes: bool) -> None:
+        """transformers would fill them with random numbers, and only log it."""
+        names = DiskNames(model)
+        for key, found, needed in sorted(info.mismatched_keys):
+            if not ignore_sizes or key.rpartition(".")[0] in self._placement.layers:
+                raise checks.fault(names.of(key), f"has shape {list(found)}, but the model needs {list(needed)}")
+        tied = model.all_tied_weights_keys
+        sources = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in info.missing_keys}
+        for key in sorted(info.missing_keys - {key for key in info.missing_keys if tied.get(key, key) in sources}):
+            path, _, leaf = key.rpartition(".")
+            module = model.get_submodule(path)
+            if isinstance(module, PackedLinear) or (leaf in module._parameters and must_be_stored(model, key)):
+                linear = leaf == "weight" and is_packable(module)
+                scheme = self._dialect.config.scheme_for([names.of(path), path], class_names(module))
+                leaves = self._dialect.missing(scheme) if linear and scheme else [leaf]
+                raise checks.fault(" or ".join(f"{names.of(path)}.{name}" for name in leaves), "is missing")
+
+    def finish(self, model: Any, options: HfQuantConfig) -> None:
+        self._fill_layers(model, options)
+        config = self._dialect.config
+        for name, scales in self._kv.items():
+            assert config.kv_cache_scheme is not None
+            device = home_of(name, self._device_map, running=True)
+            on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}
+            attention = model.get_submodule(name)
+            quantize_kv_cache(attention, config.kv_cache_scheme, on_device, options.quantize_activations)
+        if expanded := self._placement.expanded:
+            warnings.warn(
+                f"{len(expanded)} quantized modules, such as {expanded[0]}, are no plain Linear layers in this model. "
+                "Their weights were expanded to floats, and their inputs are not rounded.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        groups = [(group.targets, group.scheme) for group in config.groups]
+        if isinstance(self._dialect, NeuralCompressor):
+            groups = []
+        options.checkpoint = build_config(model, groups, config.kv_cache_scheme, config.ignore)
+        label(model, options)
+
+    def _fill_layers(self, model: Any, options: HfQuantConfig) -> None:
+        layers, sources = self._placement.layers, ties.tied_layers(model)
+        done: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
+        for name in sorted(layers, key=lambda name: name in sources):
+            layer, device = layers[name], home_of(name, self._device_map)
+            scheme, tensors = done.get(id(layer)) or layer.read()
+            tensors = {
+                leaf: tensor.to(device, copy=not self._mapped and id(layer) not in done)
+                for leaf, tensor in tensors.items()
+            }
+            if (twin := done.get(id(layers.get(sources.get(name, ""))))) is not None:
+                # Some writers store both halves of a tie.
+                same = [leaf for leaf in tensors.keys() & twin[1].keys() if _same(tensors[leaf], twin[1][leaf])]
+                tensors.update({leaf: twin[1][leaf] for leaf in same})
+            done[id(layer)] = scheme, tensors
+            packed = model.get_submodule(name)
+            packed.scheme, packed.quantize_activations = scheme, options.quantize_activations
+            packed.set_tensors(tensors)
+            keep_from_offloading(packed, name, self._device_map)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    if (a.dtype, a.device, a.shape) != (b.dtype, b.device, b.shape):
+        return False
+    return a is b or torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+
+
+def _differ(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not _same(a.data, b.data.to(a.device))
