@@ -51,7 +51,7 @@ def check_output(
             raise OutputError(f"{output} holds files that hf-quant did not write. Name a folder that is new or empty.")
         if not (overwrite or (work / "replacing").exists()):
             raise OutputError(f"{output} already holds a finished checkpoint. Pass --overwrite (overwrite=True).")
-    if os.path.lexists(work) and not (work.is_dir() and {item.name for item in work.iterdir()} <= set(_PARTS)):
+    if os.path.lexists(work) and not _is_work_folder(work):
         raise OutputError(
             f"{work} is needed for unfinished work, but holds other files. Move it, or rename the output."
         )
@@ -59,6 +59,14 @@ def check_output(
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
         raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
     return path
+
+
+def _is_work_folder(path: Path) -> bool:
+    try:
+        return all(item.name in _PARTS or item.name.startswith(".") for item in path.iterdir())
+    except OSError as error:
+        # Another run may just have finished.
+        return isinstance(error, FileNotFoundError) and not path.is_symlink()
 
 
 class Staging:

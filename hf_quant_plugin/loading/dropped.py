@@ -1,0 +1,78 @@
+"""Stored tensors that transformers has no place for, such as multi-token prediction layers. Servers use them."""
+
+import json
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from hf_quant_plugin.formats.files import Stored
+from hf_quant_plugin.loading import shards
+from hf_quant_plugin.loading.origin import Origin
+from hf_quant_plugin.loading.streaming import open_dense
+
+#: Buffers that older releases stored, and that every reader now computes.
+_COMPUTED = ("inv_freq", "position_ids", "masked_bias", "cos_cached", "sin_cached")
+
+
+def worth_keeping(unused: Mapping[str, Stored]) -> dict[str, Stored]:
+    def is_computed(name: str, stored: Stored) -> bool:
+        leaf = name.rpartition(".")[2]
+        return leaf in _COMPUTED or (leaf in ("bias", "causal_mask") and len(stored.shape) == 4)
+
+    return {name: stored for name, stored in unused.items() if not is_computed(name, stored)}
+
+
+def ignore_entries(dropped: Mapping[str, Stored]) -> list[str]:
+    """What tells a server that these layers are dense."""
+    entries = []
+    for name, stored in dropped.items():
+        module, _, leaf = name.rpartition(".")
+        if leaf == "weight" and len(stored.shape) == 2:
+            entries.append(module)
+        elif leaf.endswith("_proj") and len(stored.shape) == 3:
+            # Fused experts, which servers look up one by one.
+            entries.append(f"re:{re.escape(module)}\\..*")
+    return list(dict.fromkeys(entries))
+
+
+def describe(dropped: Mapping[str, Stored]) -> str:
+    return f"Copied {len(dropped)} tensors that transformers does not load, such as {min(dropped)}, unquantized."
+
+
+def with_ignored(config_text: str, dropped: Mapping[str, Stored]) -> str:
+    """The text of config.json, with the dropped layers added to `ignore`."""
+    config, entries = json.loads(config_text), ignore_entries(dropped)
+    if not entries or "quantization_config" not in config:
+        return config_text
+    settings = config["quantization_config"]
+    settings["ignore"] = list(dict.fromkeys([*settings["ignore"], *entries]))
+    return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+def add_dropped(folder: Path, source: str | PathLike[str], **hub_arguments: Any) -> list[str]:
+    """Give a folder that `save_pretrained` has just written the dropped tensors of its dense source, in a new shard.
+
+    Nothing is added if the saved model is of another class than the source's, such as its text half alone.
+    """
+    origin, saved = (
+        Origin(source, **hub_arguments),
+        Origin(folder, trust_remote_code=hub_arguments.get("trust_remote_code", False)),
+    )
+    if saved.config.architectures != origin.config.architectures:
+        return []
+    present = saved.tensors()
+    names = worth_keeping(open_dense(origin, values=False).unused).keys() - present.keys()
+    if not names:
+        return []
+    dropped = {name: stored for name, stored in origin.tensors().items() if name in names}
+    paths = [folder / name for name in shards.shard_names(len(saved.files) + 1)]
+    layout = {name: stored.placeholder() for name, stored in dropped.items()}
+    shards.write_files({paths[-1]: layout}, ((name, stored.read()) for name, stored in dropped.items()))
+    for old, new in zip(saved.files, paths, strict=False):
+        old.rename(new)
+    shards.write_index(folder, paths)
+    config = folder / "config.json"
+    config.write_text(with_ignored(config.read_text(encoding="utf-8"), dropped), encoding="utf-8")
+    return sorted(dropped)

@@ -1,0 +1,126 @@
+"""Opens a checkpoint so that only the block in use takes memory."""
+
+import re
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from hf_quant_plugin.calibration.evaluation import Streamed
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.formats import neural_compressor
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, StockFeatureError
+from hf_quant_plugin.formats.layers import Layer
+from hf_quant_plugin.loading.auto import fetch, load
+from hf_quant_plugin.loading.dialects import find_settings, read_settings
+from hf_quant_plugin.loading.origin import Origin
+from hf_quant_plugin.loading.reading import Reading
+from hf_quant_plugin.loading.skeleton import Opened, attach, build_skeleton
+from hf_quant_plugin.loading.source import FileSource, match_tensors
+from hf_quant_plugin.nn.experts import split_experts
+from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
+from hf_quant_plugin.structure.blocks import ancestors, find_blocks
+
+_QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
+
+
+def open_dense(origin: Origin, values: bool = True) -> Opened:
+    """Without `values`, no weight is downloaded or read: buffers stay on the meta device, and there is no source."""
+    remedy = "Start from the dense model that it was made from."
+    if _settings(origin)[0] is not None or (origin.folder / neural_compressor.WEIGHTS_FILE).is_file():
+        raise UnsupportedError(f"{origin.name} is already quantized. {remedy}")
+    tensors = origin.tensors() if values else origin.headers()
+    if marked := next(filter(_QUANTIZED.search, tensors or ()), None):
+        raise UnsupportedError(f"{origin.name} is already quantized, as its tensor {marked} shows. {remedy}")
+    model = build_skeleton(origin, tensors)
+    if tensors is None:
+        split_experts(model)
+        return Opened(model, FileSource({}, {}), {})
+    return attach(model, match_tensors(model, tensors), origin, values)
+
+
+def open_packed(origin: Origin, config: CompressedConfig) -> tuple[Opened, dict[str, Layer]]:
+    """A compressed-tensors checkpoint, and its packed layers, which hold tensors only while their block runs."""
+    tensors = origin.tensors()
+    model = build_skeleton(origin, {name: stored for name, stored in tensors.items() if name.endswith("weight")})
+    reading = Reading(model, config, [], tensors, get_model_conversion_mapping(model))
+    layers = reading.placement.layers
+    for name in layers:
+        model.get_submodule(name).set_tensors({})
+    opened = attach(model, match_tensors(model, reading.placement.dense), origin)
+    for name, scales in reading.kv.items():
+        assert config.kv_cache_scheme is not None
+        quantize_kv_cache(model.get_submodule(name), config.kv_cache_scheme, scales)
+    _Shelf(model, layers)
+    return opened, layers
+
+
+def open_streamed(
+    source: str | PathLike[str],
+    *,
+    base_model: str | PathLike[str] | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+) -> Streamed:
+    """Any checkpoint, for `calibration.evaluation.compare`. What cannot be read block by block is loaded whole."""
+    hub: dict[str, Any] = {"revision": revision, "token": token}
+    if fetch(source, neural_compressor.CONFIG_FILE, **hub) is None:
+        origin = Origin(source, revision, token, trust_remote_code)
+        raw, legacy = _settings(origin)
+        try:
+            settings = read_settings(raw, legacy)
+        except StockFeatureError:
+            settings = None
+        if raw is None or isinstance(settings, CompressedConfig):
+            opened = open_packed(origin, settings)[0] if isinstance(settings, CompressedConfig) else open_dense(origin)
+            if origin.is_pickled:
+                _report_whole(source)
+            return Streamed(opened.model, opened.source)
+    _report_whole(source)
+    return Streamed(load(source, base_model, trust_remote_code=trust_remote_code, **hub), None)
+
+
+def _report_whole(source: object) -> None:
+    warnings.warn(f"The format of {source} cannot be read block by block, so it is loaded whole.", FallbackWarning, 3)
+
+
+def _settings(origin: Origin) -> tuple[Any, bool]:
+    return find_settings([vars(origin.config), vars(origin.config.get_text_config(decoder=True))])
+
+
+class _Shelf:
+    """Fills the packed layers of a block when it is called, and empties those of the block before."""
+
+    def __init__(self, model: nn.Module, layers: dict[str, Layer]) -> None:
+        blocks = find_blocks(model)
+        units: dict[str, dict[Any, Layer]] = {}
+        for name, layer in layers.items():
+            unit = next((outer for outer in ancestors(name) if outer in blocks), name)
+            units.setdefault(unit, {})[model.get_submodule(name)] = layer
+        #: The last block, and the last layer outside the blocks.
+        self._filled: dict[bool, dict[Any, Layer]] = {True: {}, False: {}}
+        for unit, members in units.items():
+            module: Any = model.get_submodule(unit)
+            # A hook would run before the sweep has paused the batch at this block.
+            module.forward = self._filling(module.forward, members, unit in blocks)
+
+    def _filling(self, forward: Callable[..., Any], members: dict[Any, Layer], is_block: bool) -> Callable[..., Any]:
+        @wraps(forward)
+        def fill_and_call(*args: Any, **kwargs: Any) -> Any:
+            if self._filled[is_block] is not members:
+                device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+                for packed in self._filled[is_block]:
+                    packed.set_tensors({})
+                for packed, layer in members.items():
+                    packed.scheme, tensors = layer.read()
+                    packed.set_tensors({leaf: tensor.to(device) for leaf, tensor in tensors.items()})
+                self._filled[is_block] = members
+            return forward(*args, **kwargs)
+
+        return fill_and_call
