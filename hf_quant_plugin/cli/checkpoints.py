@@ -1,0 +1,130 @@
+"""`hf-quant inspect`, `eval` and `convert`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from hf_quant_plugin.cli import options
+from hf_quant_plugin.cli.options import general
+from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
+from hf_quant_plugin.errors import HfQuantError
+
+_WEIGHTS = (".safetensors", ".bin", ".pt")
+_RECIPES = (".yaml", ".yml", ".json")
+
+
+def inspect(
+    source: Annotated[str, options.argument("A checkpoint (folder or Hub id), a recipe file or a preset.")],
+    revision: options.SourceRevision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a checkpoint's schemes, real bits per weight and dense layers, or a recipe in full. Reads no weights."""
+    if _is_recipe(source):
+        return _inspect_recipe(source, as_json)
+
+    from hf_quant_plugin.hub.card import by_kind, megabytes
+    from hf_quant_plugin.loading.inspection import inspect_checkpoint
+
+    info = inspect_checkpoint(Path(source).parent if Path(source).is_file() else source, revision=revision)
+    if as_json:
+        return show_json(info.to_dict())
+    show(f"{info.architecture or 'Unknown architecture'}, {info.dialect}")
+    show(f"{info.parameters:,} parameters in {megabytes(info.file_bytes)}: {info.bits_per_weight:.2f} bits each")
+    if info.groups:
+        rows = [(g.scheme, g.format, len(g.layers), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in info.groups]
+        show_table(["Scheme", "Format", "Layers", "Weights", "Bits"], rows, numbers_from=2)
+    if info.groups and info.skipped:
+        show(f"Left dense: {by_kind(info.skipped)}")
+    if info.kv_cache:
+        show(f"Key-value cache: {info.kv_cache}")
+    return None
+
+
+def evaluate(
+    checkpoint: options.Checkpoint,
+    base_model: options.BaseModel = None,
+    dataset: Annotated[
+        str | None, general("A file or Hub id. Default: built-in passages.", "--dataset", "-d", metavar="DATA")
+    ] = None,
+    num_samples: Annotated[int | None, general("Rows. Default: 16.", metavar="N")] = None,
+    max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
+    max_kl: Annotated[float | None, general("Fail above this KL.", metavar="KL")] = None,
+    device: options.Device = None,
+    revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure KL, perplexity and top-1 agreement against the base model, one block at a time."""
+    from hf_quant_plugin.hub import evaluation
+    from hf_quant_plugin.hub.quality import check_limit
+
+    check_limit(max_kl)
+    if quiet:
+        hide_progress_bars()
+    quality = evaluation.evaluate(
+        checkpoint,
+        base_model,
+        dataset=dataset,
+        num_samples=num_samples,
+        max_length=max_length,
+        device=device,
+        progress=not quiet,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+    )
+    if as_json:
+        show_json(quality.model_dump(exclude={"digest"}))
+    else:
+        show(f"{quality}\nBase model: {quality.base_model}" if quality.base_model else quality)
+    if fault := quality.fault(max_kl):
+        raise HfQuantError(f"{checkpoint} failed its checks: {fault}.")
+
+
+def convert(
+    checkpoint: options.Checkpoint,
+    output: options.Output,
+    dense: Annotated[
+        bool | None, general("Default: Neural Compressor stays packed, others become dense.", "--dense/--packed")
+    ] = None,
+    dtype: options.Dtype = "auto",
+    overwrite: options.Overwrite = False,
+    base_model: options.BaseModel = None,
+    revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a dense model, or turn a Neural Compressor folder into safetensors."""
+    from hf_quant_plugin.loading import conversion
+
+    hide_progress_bars()
+    arguments = {"overwrite": overwrite, "revision": revision, "trust_remote_code": trust_remote_code}
+    done = conversion.convert(checkpoint, output, dense=dense, base_model=base_model, dtype=dtype, **arguments)
+    if as_json:
+        show_json({"output": str(done.output), "format": done.format, "portable": done.portable})
+    else:
+        readers = "" if done.portable else " Only this plugin reads it; --dense writes a model that all can read."
+        show(f"Saved to {output} ({done.format}).{readers}")
+
+
+def _is_recipe(source: str) -> bool:
+    from hf_quant_plugin.formats.presets import PRESETS
+
+    if os.path.isdir(source):  # noqa: PTH112 (False for text that cannot be a path)
+        names = [path.name for path in Path(source).iterdir()]
+        return not any(name.endswith(_WEIGHTS) for name in names) and bool({"recipe.yaml", "qconfig.json"} & {*names})
+    if os.path.isfile(source):  # noqa: PTH113
+        return not source.endswith((*_WEIGHTS, ".index.json"))
+    return source.upper() in PRESETS or source.lower().endswith(_RECIPES) or ":" in source[2:]
+
+
+def _inspect_recipe(source: str, as_json: bool) -> None:
+    import yaml
+
+    from hf_quant_plugin.recipes.reader import load_recipe
+
+    text = load_recipe(source).to_yaml()
+    if as_json:
+        show_json(yaml.safe_load(text))
+    else:
+        show(f"{text}# `hf-quant quantize MODEL --recipe RECIPE --dry-run` shows what this does to a model.")

@@ -1,0 +1,95 @@
+"""`hf-quant generate`."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+from hf_quant_plugin.cli import options
+from hf_quant_plugin.cli.options import general
+from hf_quant_plugin.cli.output import hide_progress_bars, printable, say, show_json
+from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+
+
+def generate(
+    checkpoint: options.Checkpoint,
+    prompt: Annotated[str, options.argument("The text to answer or continue; - reads standard input.")],
+    max_new_tokens: Annotated[int, general("The longest answer. Default: 128.", min=1, metavar="N")] = 128,
+    temperature: Annotated[float, general("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
+    seed: Annotated[int, general("The seed for sampling.", min=0, metavar="N")] = 0,
+    raw: Annotated[bool, general("Do not apply the chat template.", "--raw")] = False,
+    backend: Annotated[str, general("The kernel, such as reference. Default: the fastest.", metavar="NAME")] = "auto",
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+    base_model: options.BaseModel = None,
+    revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, and show the speed and the kernel."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt.strip():
+        raise HfQuantError("The prompt is empty; give some text.")
+
+    import torch
+
+    from hf_quant_plugin.calibration.options import Options
+    from hf_quant_plugin.hub.source import Source
+    from hf_quant_plugin.loading.auto import load
+
+    hide_progress_bars()
+    Options(device=device)  # refuses one that cannot be used
+    source = Source(checkpoint, revision, trust_remote_code=trust_remote_code)
+    settings = {"dtype": dtype, "device_map": device, "backend": backend}
+    model = load(checkpoint, base_model=base_model, **settings, **source.pinned_arguments)
+    if not model.can_generate():
+        raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
+    tokenizer = source.tokenizer() or (base_model and Source(base_model, None, None, trust_remote_code).tokenizer())
+    if not tokenizer:
+        raise HfQuantError(f"{checkpoint} has no tokenizer; name the model that has it with --base-model.")
+    if tokenizer.chat_template and not raw:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    torch.manual_seed(seed)
+    streamer = _streamer(tokenizer, echo=not as_json)
+    model.generate(**inputs.to(model.device), max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
+
+    times = streamer.times
+    result: dict[str, Any] = {
+        "text": streamer.text,
+        "prompt_tokens": inputs["input_ids"].shape[1],
+        "new_tokens": len(times) - 1,
+        "seconds_to_first_token": times[1] - times[0],
+        "tokens_per_second": (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None,
+        "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "scheme")}),
+        "bytes": model.get_memory_footprint(),
+    }
+    if as_json:
+        show_json(result)
+    else:
+        speed = f", then {result['tokens_per_second']:.1f} tokens/s" if result["tokens_per_second"] else ""
+        kernels = ", ".join(result["kernels"]) or "none (dense)"
+        first = f"First token after {result['seconds_to_first_token']:.2f} s"
+        say(f"{first}{speed}. Kernel: {kernels}. Weights: {result['bytes'] / 2**20:,.1f} MB.")
+
+
+def _streamer(tokenizer: Any, echo: bool) -> Any:
+    from transformers import TextStreamer
+
+    class Timed(TextStreamer):
+        """`times` starts with the arrival of the prompt."""
+
+        def put(self, value: Any) -> None:
+            self.times.append(time.perf_counter())
+            super().put(value)
+
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            self.text += text
+            if echo:
+                print(printable(text), end="\n" * stream_end, flush=True)
+
+    streamer = Timed(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer.times, streamer.text = [], ""
+    return streamer

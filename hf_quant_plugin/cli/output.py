@@ -1,0 +1,51 @@
+"""Results go to standard output; everything else goes to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+#: Names come from other people's files, and a terminal would obey these.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub("", str(text))
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def say(text: object) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def show(text: object) -> None:
+    print(printable(text))
+
+
+def show_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numbers_from: int) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index >= numbers_from else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(highlight=False).print(table)
+
+
+def hide_progress_bars() -> None:
+    """Those of transformers and the Hub client."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()

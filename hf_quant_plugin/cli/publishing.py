@@ -1,0 +1,178 @@
+"""`hf-quant quantize` and `hf-quant push`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from hf_quant_plugin.cli import options
+from hf_quant_plugin.cli.options import calibration, checking, general, pushing
+from hf_quant_plugin.cli.output import hide_progress_bars, say, show, show_json
+from hf_quant_plugin.errors import HfQuantError
+
+if TYPE_CHECKING:
+    from hf_quant_plugin.calibration.report import Report
+    from hf_quant_plugin.hub.publish import Published
+    from hf_quant_plugin.loading.folder_run import Job
+
+_RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
+_DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text that the model writes."
+
+
+def quantize(
+    model: Annotated[str, options.argument("A dense model: a folder or a Hub id.")],
+    output: Annotated[Path | None, general("The folder to write.", "--output", "-o", metavar="DIR")] = None,
+    recipe: Annotated[str | None, general(_RECIPE, "--recipe", "-r", metavar="RECIPE")] = None,
+    group_size: Annotated[int | None, general("Weights per scale; -1 for one per channel.", metavar="N")] = None,
+    dry_run: Annotated[bool, general("Show the plan and its costs; read no weights.", "--dry-run")] = False,
+    overwrite: options.Overwrite = False,
+    max_shard_size: Annotated[str, general("The largest weight file. Default: 5GB.", metavar="SIZE")] = "5GB",
+    model_revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    device: options.Device = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    dataset: Annotated[str | None, calibration(_DATASET, "--dataset", "-d", metavar="DATA")] = None,
+    num_samples: Annotated[int | None, calibration("Rows. Default: 128, or 32 written ones.", metavar="N")] = None,
+    max_length: Annotated[int | None, calibration("Tokens per row. Default: 512.", metavar="N")] = None,
+    shuffle: Annotated[bool, calibration("Take rows at random, not from the start.", "--shuffle")] = False,
+    seed: Annotated[int, calibration("Default: 0.", metavar="N")] = 0,
+    memory_budget: Annotated[str | None, calibration("Activations past this go to disk.", metavar="SIZE")] = None,
+    measure: Annotated[bool, checking("Reload and measure the result, as a push always does.", "--eval")] = False,
+    eval_dataset: options.EvalDataset = None,
+    max_kl: options.MaxKl = None,
+    repo_id: Annotated[str | None, pushing("Push to this Hub repository.", "--push", metavar="REPO")] = None,
+    private: options.Private = False,
+    revision: options.Branch = None,
+    create_pr: options.CreatePr = False,
+    commit_message: options.CommitMessage = None,
+) -> None:
+    """Quantize a model, block by block. After an interruption, the same command goes on where it stopped."""
+    if output is None and repo_id is None and not dry_run:
+        raise HfQuantError("Say where the result goes: --output DIR, --push REPO, or both.")
+    if repo_id is None and revision:
+        raise HfQuantError("--revision is the branch to push to, and needs --push; to read one, use --model-revision.")
+    if repo_id is None and (private or create_pr or commit_message):
+        raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
+
+    from hf_quant_plugin.calibration.options import Options
+    from hf_quant_plugin.hub import publish
+    from hf_quant_plugin.hub.finishing import Checks
+    from hf_quant_plugin.hub.quality import Quality
+    from hf_quant_plugin.hub.samples import Text
+    from hf_quant_plugin.hub.source import Source
+    from hf_quant_plugin.hub.upload import Destination
+
+    leads = os.environ.get("RANK", "0") == "0"
+    if quiet or not leads:
+        hide_progress_bars()
+    budget = None if memory_budget is None else _size(memory_budget, "--memory-budget")
+    rows = {"num_samples": num_samples, "max_length": max_length, "seed": seed, "shuffle": shuffle}
+    settings = Options(dataset, group_size=group_size, device=device, progress=not quiet, memory_budget=budget, **rows)
+    checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
+    source, destination = Source(model, model_revision, None, trust_remote_code), None
+    if repo_id is not None:
+        destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
+        destination.check(source.hub_id)
+    shard_size = _size(max_shard_size, "--max-shard-size")
+    job = publish.prepare(source, output, recipe, settings, destination, overwrite, shard_size)
+    if dry_run:
+        if leads:
+            _show_plan(job, as_json)
+        return job.check_room()
+
+    measure = measure or destination is not None or eval_dataset is not None or max_kl is not None
+    try:
+        report = publish.write(job, source, checks if measure else None, destination)
+    except KeyboardInterrupt:
+        say("Finished blocks are kept; run the same command to go on.")
+        raise
+    if report is None:
+        return None
+    quality = Quality.of(report)
+    if not as_json:
+        show("\n".join(map(str, filter(None, [report, quality, output and f"Saved to {output}"]))))
+    if destination is not None:
+        return _show_pushed(publish.send(job.output, report, checks, destination, output is not None), output, as_json)
+    if as_json:
+        _show_json(report, output, None)
+    if quality and (fault := checks.fault(quality, pushing=False)):
+        raise HfQuantError(f"The model failed its checks: {fault}. It is in {output}.")
+    return None
+
+
+def push(
+    folder: Annotated[Path, options.argument("A quantized checkpoint. It is only read.", exists=True, file_okay=False)],
+    repo_id: Annotated[str, options.argument("The Hub repository, as owner/name.", metavar="REPO")],
+    base_model: options.BaseModel = None,
+    trust_remote_code: options.TrustCode = False,
+    device: options.Device = None,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+    eval_dataset: options.EvalDataset = None,
+    max_kl: options.MaxKl = None,
+    private: options.Private = False,
+    revision: options.Branch = None,
+    create_pr: options.CreatePr = False,
+    commit_message: options.CommitMessage = None,
+) -> None:
+    """Check a quantized folder, and push it to the Hub with a model card, in one commit."""
+    from hf_quant_plugin.calibration.options import Options
+    from hf_quant_plugin.hub.finishing import Checks
+    from hf_quant_plugin.hub.publish import push_folder
+    from hf_quant_plugin.hub.quality import Quality
+    from hf_quant_plugin.hub.samples import Text
+    from hf_quant_plugin.hub.source import Source
+    from hf_quant_plugin.hub.upload import Destination
+
+    if quiet:
+        hide_progress_bars()
+    published = push_folder(
+        Source(str(folder), None, None, trust_remote_code),
+        Destination(repo_id, private or None, revision, create_pr, None, commit_message),
+        Source(base_model, None, None, trust_remote_code) if base_model else None,
+        Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
+    )
+    if not as_json:
+        show(Quality.of(published.report))
+    _show_pushed(published, folder, as_json)
+
+
+def _size(text: str, option: str) -> int:
+    from accelerate.utils import convert_file_size_to_int
+
+    try:
+        return convert_file_size_to_int(int(text) if text.isdecimal() else text)
+    except (ValueError, OverflowError):
+        raise HfQuantError(f"{option} is {text!r}; write a size such as 500MB or 2GB.") from None
+
+
+def _show_plan(job: "Job", as_json: bool) -> None:
+    from hf_quant_plugin.hub.serving import check_serving
+
+    plan, serving = job.plan, check_serving(job.skeleton, job.config)
+    if not as_json:
+        return show("\n".join([plan.describe(), str(job.estimate), "\n  ".join(serving.lines())]))
+    return show_json(
+        {
+            "layers": {name: str(layer.scheme) for name, layer in plan.layers.items()},
+            "dense": plan.dense,
+            "needs_data": plan.needs_data,
+            "notes": plan.notes,
+            "fallbacks": plan.fallbacks,
+            "quantization_config": job.config and job.config.to_dict(),
+            "estimate": job.estimate.to_dict(),
+            "vllm": asdict(serving),
+        }
+    )
+
+
+def _show_pushed(published: "Published", output: Path | None, as_json: bool) -> None:
+    if as_json:
+        _show_json(published.report, output, published.url)
+    else:
+        show(f"Pushed to {published.url}")
+
+
+def _show_json(report: "Report", output: Path | None, url: str | None) -> None:
+    show_json({**report.model_dump(mode="json"), "output": output and str(output), "url": url})

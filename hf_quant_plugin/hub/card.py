@@ -1,0 +1,119 @@
+"""The model card: README.md and its plot."""
+
+import hashlib
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from hf_quant_plugin.calibration.report import Report, hub_id
+from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
+from hf_quant_plugin.hub import contents, markdown, plot, snippets
+from hf_quant_plugin.hub.markdown import one_line
+from hf_quant_plugin.hub.quality import Quality
+from hf_quant_plugin.hub.serving import check_serving
+from hf_quant_plugin.loading.inspection import inspect_checkpoint
+from hf_quant_plugin.recipes.messages import some
+
+#: The last line of a card. While it matches the text above it, nobody has edited the card.
+_SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+#: Tags of a base model that speak of files that this one does not have.
+_OTHER_FORMATS = re.compile(r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch", re.IGNORECASE)
+
+
+def is_edited(folder: Path) -> bool:
+    """Whether the folder has a card that is not as we wrote it."""
+    if not (folder / contents.CARD).is_file():
+        return False
+    content = (folder / contents.CARD).read_text("utf-8", "replace")
+    return content != _sealed(content.rpartition("\n<!--")[0])
+
+
+def write_card(
+    folder: Path, name: str, report: Report, model: Any, tokenizer: Any, inherited: dict[str, Any], tags: list[str]
+) -> None:
+    """`name` is what users will pass to `from_pretrained`, `model` the skeleton of the checkpoint in `folder`."""
+    info = inspect_checkpoint(folder)
+    raw = contents.read_json(folder / "config.json").get("quantization_config")
+    config = CompressedConfig.from_dict(raw) if raw else None
+    if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
+        contents.replace_file(folder / contents.PLOT, plot.draw(series))
+    command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
+    data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    kinds = {"output": "output on the calibration data", "weight": "weight"}
+    text = markdown.render(
+        "card.md.jinja",
+        title=name.rpartition("/")[2],
+        base_id=data.base_model,
+        licence=data.license_name or (", ".join(data.license) if isinstance(data.license, list) else data.license),
+        report=report,
+        quality=Quality.of(report),
+        groups=info.groups,
+        schemes=" and ".join(dict.fromkeys(group.scheme for group in info.groups)),
+        size_before=megabytes(report.bytes_before) if report.bytes_before else "",
+        size_after=megabytes(info.file_bytes),
+        portable=config is None or not (config.module_layout or any(g.scheme.has_channel_scale for g in config.groups)),
+        python=snippets.usage(name, model, tokenizer),
+        serving=check_serving(model, config),
+        serve=snippets.serve(name, model),
+        calibration=_calibration(report),
+        dense=by_kind(info.skipped),
+        kv_cache=info.kv_cache,
+        plot=contents.PLOT if series else None,
+        measured_on=", or else its ".join(kinds[kind] for kind in sorted({la.measured_on for la in report.layers})),
+        command=command,
+        command_notes=command_notes,
+    )
+    card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
+    contents.replace_file(folder / contents.CARD, _sealed(card.content))
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 2**20:,.{2 if size < 10 * 2**20 else 0}f} MB"
+
+
+def by_kind(names: list[str]) -> str:
+    """Layer names with their indices folded away."""
+    kinds = Counter(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names)
+    only = {re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name): name for name in names}
+    return (
+        some((only[kind] if count == 1 else f"{kind} ({count})" for kind, count in kinds.items()), 8) if names else ""
+    )
+
+
+def _sealed(content: str) -> str:
+    return content + _SEAL.format(hashlib.sha256(content.encode()).hexdigest()[:12])
+
+
+def _words(value: Any) -> list[str]:
+    """The strings in a field of someone else's card."""
+    items = value if isinstance(value, list) else [value]
+    return [one_line(item)[:500] for item in items[:200] if isinstance(item, str) and one_line(item)]
+
+
+def _metadata(report: Report, model: Any, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
+    found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
+    fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
+    fields.setdefault("pipeline_tag", snippets.task_of(model)[1])
+    kept = [tag for tag in _words(inherited.get("tags")) if not _OTHER_FORMATS.fullmatch(tag)]
+    base = hub_id(report.base_model)
+    dataset = report.data.name if report.data and report.data.source == "hub" else None
+    return ModelCardData(
+        base_model=base,
+        base_model_relation="quantized" if base and packed else None,
+        library_name="transformers",
+        tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
+        datasets=_words(dataset) or None,
+        **fields,
+    )
+
+
+def _calibration(report: Report) -> str:
+    data = report.data
+    if data is None:
+        return "none"
+    kinds = {"hub": data.name, "file": f"the file {data.name}", "self-written": "text that the base model wrote"}
+    return f"{data.tokens:,} tokens in {data.rows} rows of {kinds.get(data.source, 'the data given')}"

@@ -1,0 +1,108 @@
+"""From saved weights to a folder that may be published: complete, measured, described, and free of private things."""
+
+import hashlib
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_quant_plugin.calibration.options import Options
+from hf_quant_plugin.calibration.report import REPORT_FILE, Report
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.formats.files import FLOATS, open_files
+from hf_quant_plugin.hub import card, contents
+from hf_quant_plugin.hub.evaluation import measure, open_model
+from hf_quant_plugin.hub.bases import remember_base
+from hf_quant_plugin.hub.quality import DEFAULT_MAX_KL, Quality, check_limit
+from hf_quant_plugin.hub.samples import Text
+from hf_quant_plugin.hub.source import Source
+from hf_quant_plugin.loading.auto import load
+from hf_quant_plugin.nn.experts import split_experts
+
+
+@dataclass
+class Checks:
+    """What to measure on, and the limit. With none given, a push applies DEFAULT_MAX_KL."""
+
+    text: Text = field(default_factory=Text)
+    max_kl: float | None = None
+    #: Its device and progress setting apply.
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        check_limit(self.max_kl)
+
+    def fault(self, quality: Quality, pushing: bool) -> str | None:
+        if not pushing or self.max_kl is not None:
+            return quality.fault(self.max_kl)
+        if quality.finite and quality.kl is None:
+            cause = "its base model is unknown; name it with --base-model" if quality.tokens else quality.text
+            warnings.warn(f"The model goes unchecked against its base: {cause}.", FallbackWarning, stacklevel=2)
+            return None
+        return quality.fault(DEFAULT_MAX_KL)
+
+
+def finish(
+    checkpoint: Source, name: str, report: Report, base: Source | None, checks: Checks | None, tags: list[str]
+) -> None:
+    """Complete the folder of `checkpoint` in place, and update `report`. The card calls the model `name`."""
+    folder = checkpoint.folder
+    if base is not None:
+        base.copy_companions(folder)
+        report.base_model, report.base_revision = base.hub_id or report.base_model, base.commit or report.base_revision
+        remember_base(report, base)
+    contents.scrub(folder)
+    model, tokenizer = open_model(checkpoint), checkpoint.tokenizer()
+    if checks is not None:
+        quality = _measure(folder, model, base, tokenizer, report, checks)
+        report.quality = quality.model_dump()
+    contents.replace_file(folder / REPORT_FILE, report.model_dump_json(indent=1))
+    if card.is_edited(folder):
+        warnings.warn(f"{contents.CARD} is not a card of ours, or was edited, so it stays as it is.", stacklevel=2)
+    else:
+        split_experts(model.model)
+        inherited = (base or checkpoint).card_data
+        card.write_card(folder, name, report, model.model, tokenizer, inherited, tags)
+
+
+def check_reload(model: Any, checkpoint: Source) -> None:
+    """Load what was saved as a user would, and compare every tensor with the model's."""
+    expected = model.state_dict()
+    found = load(checkpoint.name, dtype=model.dtype, **checkpoint.pinned_arguments).state_dict()
+    for name in sorted(expected.keys() | found.keys()):
+        if name not in expected or name not in found or not _same(expected[name], found[name]):
+            raise CheckpointError(
+                f"The saved model differs from the one in memory at {name}, so it was not pushed. "
+                "If modules were added or replaced after loading, undo that first."
+            )
+
+
+def _same(held: torch.Tensor, reloaded: torch.Tensor) -> bool:
+    if held.is_meta or held.shape != reloaded.shape:  # an offloaded tensor has only its shape to compare
+        return held.shape == reloaded.shape
+    return torch.equal(*(tensor.flatten().view(torch.uint8) for tensor in (held.to(reloaded), reloaded)))
+
+
+def is_measured(folder: Path, report: Report) -> bool:
+    """Whether the report's figures are those of these very files."""
+    quality = Quality.of(report)
+    return quality is not None and quality.digest == _digest(folder)
+
+
+def _measure(folder: Path, model: Any, base: Source | None, tokenizer: Any, report: Report, checks: Checks) -> Quality:
+    quality = measure(model, base and open_model(base), checks.text, tokenizer, report, checks.options)
+    # Text reaches neither every expert nor a vision tower. Infinities can be meant, as the bounds of a clip.
+    tensors = open_files(folder / name for name in contents.shards(folder)).values()
+    quality.finite &= not any(tensor.read_once().isnan().any() for tensor in tensors if tensor.dtype in FLOATS)
+    quality.digest = _digest(folder)
+    return quality
+
+
+def _digest(folder: Path) -> str:
+    total = hashlib.sha256()
+    for name in ("config.json", *contents.shards(folder)):
+        with (folder / name).open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()

@@ -1,0 +1,37 @@
+"""Rendering a Markdown template so that no value can turn into markup."""
+
+import re
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+#: An underscore inside a word means nothing; a list or a rule can only begin at the start.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
+
+
+class Verbatim(str):
+    """Markdown that is safe as it is."""
+
+
+def one_line(value: object) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
+
+
+def escape(value: object) -> str:
+    return value if isinstance(value, Verbatim) else _SPECIAL.sub(r"\\\g<0>", one_line(value))
+
+
+def fenced(code: str, language: str) -> Verbatim:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return Verbatim(f"{fence}{language}\n{code}\n{fence}")
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(finalize=escape, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters.update(verbatim=Verbatim, fenced=fenced, number=_number)
+    return environment.from_string(files(__package__).joinpath(template).read_text("utf-8")).render(values)
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "" if value is None else format(value, spec)

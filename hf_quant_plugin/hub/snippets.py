@@ -1,0 +1,82 @@
+"""The code on a card: how to run the model, and how to make it again."""
+
+import json
+import shlex
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from hf_quant_plugin.calibration.report import RECIPE_FILE, Report
+from hf_quant_plugin.hub.bases import has_own_code
+from hf_quant_plugin.hub.markdown import one_line
+
+#: The first that knows a class names its Auto class and its pipeline tag.
+_TASKS = (
+    ("SPEECH_SEQ_2_SEQ", "AutoModelForSpeechSeq2Seq", "automatic-speech-recognition"),
+    ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),
+    ("CAUSAL_LM", "AutoModelForCausalLM", "text-generation"),
+    ("SEQ_TO_SEQ_CAUSAL_LM", "AutoModelForSeq2SeqLM", "text-generation"),
+    ("MASKED_LM", "AutoModelForMaskedLM", "fill-mask"),
+    ("SEQUENCE_CLASSIFICATION", "AutoModelForSequenceClassification", "text-classification"),
+    ("TOKEN_CLASSIFICATION", "AutoModelForTokenClassification", "token-classification"),
+    ("QUESTION_ANSWERING", "AutoModelForQuestionAnswering", "question-answering"),
+    ("IMAGE_CLASSIFICATION", "AutoModelForImageClassification", "image-classification"),
+)
+_WRITE_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
+_CHAT = """\
+chat = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)"""
+_PLAIN = 'inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)'
+_GENERATE = """\
+output = model.generate(**inputs.to(model.device), max_new_tokens=64)
+print(tokenizer.decode(output[0], skip_special_tokens=True))"""
+
+
+def task_of(model: Any) -> tuple[str, str | None]:
+    """The class to load a model with, and its pipeline tag."""
+    name = type(model).__name__
+    auto_map = getattr(model.config, "auto_map", None) or {}
+    for mapping, auto_class, tag in _TASKS:
+        known = getattr(modeling_auto, f"MODEL_FOR_{mapping}_MAPPING_NAMES").get(model.config.model_type, ())
+        if name in ([known] if isinstance(known, str) else known) or str(auto_map.get(auto_class)).endswith(f".{name}"):
+            return auto_class, tag
+    return name if hasattr(transformers, name) else "AutoModel", None
+
+
+def usage(name: str, model: Any, tokenizer: Any) -> str:
+    auto_class, _ = task_of(model)
+    arguments = json.dumps(name) + ", trust_remote_code=True" * has_own_code(model)
+    writes = tokenizer is not None and auto_class in _WRITE_TEXT
+    lines = ["import hf_quant_plugin", f"from transformers import {auto_class}{', AutoTokenizer' * writes}", ""]
+    lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
+    if writes:
+        lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
+        lines += [_CHAT if tokenizer.chat_template else _PLAIN, _GENERATE]
+    return "\n".join(lines)
+
+
+def serve(name: str, model: Any) -> str:
+    return shlex.join(["vllm", "serve", one_line(name), *["--trust-remote-code"] * has_own_code(model)])
+
+
+def reproduce(report: Report, model: Any) -> tuple[str, str]:
+    """The command, and what to know about it."""
+    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", "quantized"]
+    words += ["--recipe", report.preset or RECIPE_FILE]
+    notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
+    if not report.base_model:
+        notes.append("BASE_MODEL stands for the dense model, which did not come from the Hub.")
+    if report.base_revision:
+        words += ["--model-revision", report.base_revision]
+    if report.preset and report.group_size is not None:
+        words += [f"--group-size={report.group_size}"]
+    if data := report.data:
+        if data.source != "self-written":
+            words += ["--dataset", data.name or "DATA"]
+        if data.source in ("file", "memory"):
+            notes.append(f"{data.name or 'DATA'} stands for the calibration data, which is not published here.")
+        words += ["--num-samples", str(data.rows), "--max-length", str(data.max_length), *["--shuffle"] * data.shuffle]
+    words += ["--seed", str(report.seed), *["--trust-remote-code"] * has_own_code(model)]
+    notes.append(f"Made with {', '.join(f'{package} {version}' for package, version in report.versions.items())}.")
+    return shlex.join(map(one_line, words)), " ".join(notes)
