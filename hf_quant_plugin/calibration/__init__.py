@@ -1,0 +1,1 @@
+"""Data, the one block-by-block runner, resume, ranks, evaluation and the report."""

@@ -1,0 +1,63 @@
+"""Finding the text or the chat in a record, whatever its columns are called."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Chat = list[dict[str, Any]]
+
+_CHATS = ("messages", "conversations", "conversation", "chat", "chosen")
+_TEXTS = ("text", "content", "document", "article", "sentence", "body", "code")
+_PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
+_ANSWERS = ("output", "completion", "response", "answer", "solution")
+KNOWN_COLUMNS = frozenset({"input_ids", *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def as_chat(value: Any) -> Chat | None:
+    """Messages with `role` and `content`, from these or from ShareGPT's `from` and `value`."""
+    if isinstance(value, str) and value.lstrip().startswith("[{"):  # a chat in a table's cell
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return None
+    if not (isinstance(value, list | tuple) and value and all(isinstance(turn, Mapping) for turn in value)):
+        return None
+    chat = []
+    for turn in value:
+        turn = {str(key).strip().lower(): item for key, item in turn.items() if item is not None}
+        role = str(turn.pop("role", None) or turn.pop("from", "")).strip().lower()
+        if not role:
+            return None
+        content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", "")
+        if isinstance(content, list):
+            content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+        chat.append({**turn, "role": _ROLES.get(role, role), "content": str(content)})
+    return chat
+
+
+class Columns:
+    """Picks by name. Failing that it takes the first record's longest text, keeps to that column, and says so."""
+
+    def __init__(self, notes: list[str]) -> None:
+        self._notes = notes
+        self._guess: str | None = None
+
+    def pick(self, record: Mapping[str, Any]) -> str | Chat | None:
+        fields = {str(key).strip().lower(): value for key, value in record.items()}
+        texts = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
+        turns = [as_chat(fields.get(key)) for key in ("prompt", "completion")]
+        if turns[0] and turns[1]:
+            return turns[0] + turns[1]
+        if chat := next(filter(None, (as_chat(fields.get(key)) for key in (*_CHATS, *fields))), None):
+            return chat
+        if key := next((key for key in _TEXTS if key in fields), None):
+            return texts.get(key)
+        prompt = "\n\n".join(texts[key] for key in _PROMPTS if key in texts)
+        answer = next((texts[key] for key in _ANSWERS if key in texts), None)
+        if prompt and answer:
+            return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        if texts and self._guess is None:
+            self._guess = max(texts, key=lambda key: len(texts[key]))
+            self._notes.append(f"The data has no 'text' or 'messages' column; its longest text was used: {self._guess[:30]!r}.")
+        return texts.get(self._guess or "")

@@ -1,0 +1,100 @@
+"""What the batches that wait at a stop say about how to round the layers there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.calibration.moments import Moments, RangeObserver, static_scales, usable_tokens
+from hf_quant_plugin.calibration.session import Session
+from hf_quant_plugin.calibration.sweep import Sweep, Task
+from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.recipes.modifiers import Nearest, Realign
+from hf_quant_plugin.recipes.plan import Layer
+from hf_quant_plugin.structure.residuals import Residual
+
+
+@dataclass
+class Evidence:
+    moments: Moments
+    #: The range of the inputs, where they get a static scale.
+    span: tuple[float, float] | None
+    peak: float
+    #: See `algorithms.realign`.
+    drifts: list[Tensor] | None = None
+
+
+def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], residual: Residual | None) -> Evidence:
+    """For layers with the same input, modifier and scheme."""
+    first, ranks, device = layers[0], session.ranks, session.workspace.device
+    modifier, inputs = first.modifier, first.scheme.input_activations
+    span, stored = None, {}
+    if inputs is not None and first.has_static_inputs:
+        observer = RangeObserver(inputs)
+        for x in sweep.inputs():
+            observer.add(x)
+        if span := observer.reduce(ranks):
+            stored = {name: t.to(device) for name, t in static_scales(inputs, span, first.dtype, "input").items()}
+    moments = Moments(first.shape[1], device, hessian=not isinstance(modifier, Nearest))
+    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if corrects(first) else None
+    peak = torch.zeros(1, device=device)
+    for task in sweep.tasks():
+        z = task.input.to(device).flatten(0, -2)
+        if first.dtype == torch.float16 and z.numel():
+            peak = torch.maximum(peak, z.abs().max().nan_to_num())
+        if not isinstance(modifier, Realign):
+            moments.add(z * session.input_scales[first] if first in session.input_scales else z)
+            continue
+        weight = _token_weights(task, z, residual) if modifier.weigh_tokens else None
+        z = z if inputs is None else round_activations(z, inputs, stored)
+        if drift is not None:
+            drift.add(task, z, weight, layers[0].name)
+        moments.add(z if weight is None else z * weight)
+    moments.reduce(ranks)
+    drifts = [ranks.sum_(total) for total in drift.totals()] if drift is not None and moments.count else None
+    return Evidence(moments, span, ranks.max_(peak).item(), drifts)
+
+
+def corrects(layer: Layer) -> bool:
+    """Whether rounding this layer needs the dense model's activations too."""
+    return isinstance(layer.modifier, Realign) and layer.modifier.correction > 0
+
+
+def _token_weights(task: Task, z: Tensor, residual: Residual | None) -> Tensor | None:
+    """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
+    if residual is None or residual.anchor not in task.seen:
+        return None
+    size = task.seen[residual.anchor].to(z.device).reshape(len(z), -1).square().mean(1, keepdim=True)
+    return (size + 1e-12).rsqrt()
+
+
+class _Drift:
+    def __init__(self, weights: list[Tensor], residual: Residual | None) -> None:
+        self.weights, self.residual = weights, residual
+        rows, width = sum(map(len, weights)), weights[0].shape[1]
+        # Summing `(X - Z)ᵀ Z` costs K² for a token, and going through the weights costs 2 N K.
+        self.through_weights = residual is not None or 2 * rows < width
+        self.total = weights[0].new_zeros(rows if self.through_weights else width, width)
+        self.stacked = torch.cat(weights) if self.through_weights else None
+
+    def add(self, task: Task, z: Tensor, weight: Tensor | None, name: str) -> None:
+        dense = task.partner
+        # Experts that the sweep cannot route alike get other tokens in the two models.
+        if dense is None or dense.input.shape != task.input.shape or (".experts." in name and not task.routing):
+            return
+        gap = dense.input.to(z.device).flatten(0, -2) - z
+        if self.stacked is not None:
+            gap = gap @ self.stacked.T
+        if (link := self.residual) is not None and link.anchor in task.seen:
+            lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
+            gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
+        if weight is not None:
+            gap *= weight.square()
+        if usable_tokens(gap) is None and usable_tokens(z) is None:
+            self.total.addmm_(gap.T, z)
+
+    def totals(self) -> list[Tensor]:
+        if self.through_weights:
+            return list(self.total.split([len(weight) for weight in self.weights]))
+        return [weight @ self.total for weight in self.weights]

@@ -1,0 +1,71 @@
+"""The results of a run, for whoever puts them into a model or a folder."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.calibration.journal import Journal
+from hf_quant_plugin.calibration.report import LayerReport, Report
+from hf_quant_plugin.calibration.rounding import CACHE_KEY, key_of
+from hf_quant_plugin.calibration.workspace import Workspace
+from hf_quant_plugin.formats.storage import tensor_specs
+from hf_quant_plugin.recipes.plan import Layer, Plan
+
+
+class Outcome:
+    def __init__(self, plan: Plan, journal: Journal, workspace: Workspace, report: Report) -> None:
+        self.plan, self.report, self._journal = plan, report, journal
+        self._slots = {
+            f"{prefix}.{leaf}".lstrip("."): workspace.slot(module, leaf)
+            for prefix, module in workspace.model.named_modules(remove_duplicate=False)
+            for leaf, parameter in module._parameters.items()
+            if parameter is not None
+        }
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """The stored tensors of a layer in `plan.layers`, bias aside, on the CPU."""
+        return self._journal.get(key_of(self.plan.layers[name])).tensors
+
+    def cache_tensors(self) -> dict[str, dict[str, Tensor]]:
+        """For each attention module, its `k_scale` and so on, if the plan has a kv_cache_scheme."""
+        found: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in (self._journal.get(CACHE_KEY).tensors if self.plan.kv_cache_scheme else {}).items():
+            name, _, leaf = key.rpartition(".")
+            found.setdefault(name, {})[leaf] = tensor
+        return found
+
+    def is_edited(self, name: str) -> bool:
+        return name in self._slots and bool(self._slots[name].edits)
+
+    def edited(self, name: str, tensor: Tensor) -> Tensor:
+        """The Parameter `name` after smoothing, given its original values. Most come back as they are."""
+        if not self.is_edited(name):
+            return tensor
+        value = tensor.detach().float()
+        for edit in self._slots[name].edits:
+            value = edit(value)
+        return value.to(tensor.dtype)
+
+    def info(self, layer: Layer) -> dict[str, Any]:
+        return self._journal.info(key_of(layer))
+
+    def layer_reports(self) -> list[LayerReport]:
+        return [
+            LayerReport(
+                name=layer.name,
+                scheme=str(layer.scheme),
+                method=layer.modifier.name,
+                error=float(f"{self.info(layer)['error']:.4g}"),
+                measured_on=self.info(layer)["measured_on"],
+            )
+            for layer in self.plan.weights
+        ]
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of all weights, before and after."""
+        packed = {f"{name}.weight" for name in self.plan.layers}
+        before = {id(slot.original): slot.original.nbytes for slot in self._slots.values()}
+        kept = {id(slot.original): slot.original.nbytes for name, slot in self._slots.items() if name not in packed}
+        specs = (s for layer in self.plan.weights for s in tensor_specs(layer.scheme, *layer.shape, layer.dtype).values())
+        return sum(before.values()), sum(kept.values()) + sum(torch.Size(s).numel() * d.itemsize for s, d in specs)

@@ -1,0 +1,205 @@
+"""The pass that quantizes: layers are rounded in the order of their calls, each on what the earlier ones put out."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.calibration.evidence import Evidence, corrects, gather_evidence
+from hf_quant_plugin.calibration.journal import Entry
+from hf_quant_plugin.calibration.moments import Moments, RangeObserver, static_scales, widest
+from hf_quant_plugin.calibration.progress import Advance
+from hf_quant_plugin.calibration.session import Session
+from hf_quant_plugin.calibration.solving import solve
+from hf_quant_plugin.calibration.sweep import Sweep, current_task
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.storage import decode
+from hf_quant_plugin.nn.experts import Expert
+from hf_quant_plugin.nn.kv_cache import attention_modules, observe_kv
+from hf_quant_plugin.recipes.messages import some
+from hf_quant_plugin.recipes.modifiers import Realign
+from hf_quant_plugin.recipes.plan import Layer
+from hf_quant_plugin.structure.residuals import Residual, find_residuals
+
+_IDLE = "Rounded to nearest, since no calibration token reached them"
+CACHE_KEY = "kv_cache"
+#: Without a sweep, results are committed after this many weights.
+_WEIGHTS_PER_COMMIT = 1 << 26
+
+
+def key_of(layer: Layer) -> str:
+    return f"layer.{layer.name}"
+
+
+def check_reach(session: Session) -> None:
+    """A static scale cannot be guessed, so a layer that needs one must be reached by the data."""
+    unreached = [
+        layer.name
+        for layer in session.plan.weights
+        if layer.has_static_inputs and ".experts." not in layer.name
+        if not any(session.module(name) in session.survey.site for name in layer.names)
+    ]
+    if unreached:
+        raise DataError(
+            f"The calibration data never reaches {some(unreached)}, whose inputs need a calibrated scale. "
+            "Add them to ignore, or add data that reaches them, such as images."
+        )
+
+
+class RoundingPass:
+    def __init__(self, session: Session) -> None:
+        self.session, self.journal, self.plan = session, session.journal, session.plan
+        self.layer_of = {session.module(name): layer for name, layer in self.plan.layers.items()}
+        self.idle: list[Layer] = []
+
+    def run(self) -> None:
+        session, layers = self.session, self.plan.weights
+        with session.progress.stage("Quantizing", sum(map(_size, layers))) as advance:
+            todo = [layer for layer in layers if key_of(layer) not in self.journal]
+            needs_cache = self.plan.kv_cache_scheme is not None and CACHE_KEY not in self.journal
+            if needs_cache or any(layer.needs_inputs for layer in todo):
+                self._sweep(advance)
+            self._round_unseen([layer for layer in layers if key_of(layer) not in self.journal], advance)
+
+    def _sweep(self, advance: Advance) -> None:
+        session, survey = self.session, self.session.survey
+        at: dict[nn.Module, list[Layer]] = {}
+        placed: set[Layer] = set()
+        for module in survey.order:
+            if (layer := self.layer_of.get(module)) is not None and layer not in placed:
+                at.setdefault(survey.site[module], []).append(layer)
+                placed.add(layer)
+        residuals = self._residuals()
+        options = {
+            "paired": any(map(corrects, placed)),
+            "watched": {residual.anchor for residual in residuals.values()},
+            "to_end": self.plan.kv_cache_scheme is not None,
+        }
+        with ExitStack() as stack:
+            for module, layer in self.layer_of.items():
+                session.workspace.override(module, partial(self._forward, module, layer, module.forward), stack)
+            observers = self._watch_cache(stack)
+            with session.sweep(at, session.batches, **options) as sweep:
+                for stop in sweep:
+                    if stop in survey.blocks:
+                        self._end_block()
+                    self._round_site(sweep, at.get(stop, []), residuals)
+                    advance(sum(map(_size, at.get(stop, []))))
+            self._record_cache(observers)
+        self._end_block()
+
+    def _residuals(self) -> dict[nn.Module, Residual]:
+        survey, found = self.session.survey, {}
+        wanted = {module for module, layer in self.layer_of.items() if isinstance(layer.modifier, Realign)}
+        for block in survey.order:
+            if block in survey.blocks and not wanted.isdisjoint(block.modules()):
+                found |= find_residuals(survey.replays[block], wanted)
+                self.session.workspace.evict()
+        return found
+
+    def _round_site(self, sweep: Sweep, layers: Iterable[Layer], residuals: dict[nn.Module, Residual]) -> None:
+        alike: dict[Any, list[Layer]] = {}
+        for layer in layers:
+            if key_of(layer) not in self.journal:
+                link = residuals.get(self.session.module(layer.name))
+                alone = link is not None or layer.scheme.has_channel_scale
+                alike.setdefault((id(layer.modifier), layer.scheme, link, alone and layer), []).append(layer)
+        for (_, _, link, _), group in alike.items():
+            evidence = gather_evidence(self.session, sweep, group, link) if group[0].needs_inputs else None
+            if evidence is not None and not evidence.moments.count:
+                self.idle += group
+            else:
+                self._record(group, solve(self.session, group, evidence))
+
+    def _record(self, layers: Sequence[Layer], entries: Sequence[Entry], *reasons: str) -> None:
+        for layer, entry in zip(layers, entries, strict=True):
+            entry.info["fallbacks"] += reasons
+            self.journal.put(key_of(layer), entry)
+
+    def _end_block(self) -> None:
+        for layer in self.idle:
+            self._round_blind(layer)
+        self.idle.clear()
+        self.journal.commit()
+
+    def _round_unseen(self, layers: Iterable[Layer], advance: Advance) -> None:
+        held = 0
+        for layer in layers:
+            self._round_blind(layer)
+            advance(_size(layer))
+            if (held := held + _size(layer)) >= _WEIGHTS_PER_COMMIT:
+                self.journal.commit()
+                held = 0
+        self.journal.commit()
+
+    def _round_blind(self, layer: Layer) -> None:
+        evidence = None
+        if layer.has_static_inputs:
+            moments = Moments(layer.shape[1], self.session.workspace.device, hessian=False)
+            evidence = Evidence(moments, self._borrowed_span(layer), 0.0)
+        self._record([layer], solve(self.session, [layer], evidence), *[_IDLE] * layer.needs_inputs)
+        self.session.workspace.evict()
+
+    def _borrowed_span(self, layer: Layer) -> tuple[float, float]:
+        """An expert that got no token takes the widest range among the same projections of the others."""
+        parent, _, leaf = layer.name.rpartition(".")
+        experts = parent.rpartition(".")[0]
+        is_expert = isinstance(self.session.module(parent), Expert) or "experts" in experts
+        siblings = (f"{experts}.{name}.{leaf}" for name, _ in self.session.module(experts).named_children())
+        keys = [key_of(self.plan.layers[name]) for name in siblings if is_expert and name in self.plan.layers]
+        spans = [self.journal.info(key)["span"] for key in keys if key in self.journal]
+        if (span := widest([span for span in spans if span])) is None:
+            raise DataError(f"No usable token reached {layer.name}, whose input needs a scale. Add data, or ignore it.")
+        return span
+
+    def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
+        session, task = self.session, current_task()
+        x = x * session.input_scales[layer] if layer in session.input_scales else x
+        if task is None or not task.quantized or key_of(layer) not in self.journal:
+            return dense(x)
+        scratch, device = session.workspace.scratch, session.workspace.device
+        if layer not in scratch:
+            tensors = {name: t.to(device) for name, t in self.journal.get(key_of(layer)).tensors.items()}
+            scratch[layer] = decode(layer.scheme, tensors, layer.shape[1]).dequantize(), tensors
+        weight, tensors = scratch[layer]
+        # GPTQ as published does not see the rounding of activations.
+        if isinstance(layer.modifier, Realign) and layer.scheme.input_activations is not None:
+            x = round_activations(x, layer.scheme.input_activations, tensors)
+        return torch.nn.functional.linear(x, weight, module.bias)
+
+    def _watch_cache(self, stack: ExitStack) -> dict[str, list[RangeObserver]]:
+        if (args := self.plan.kv_cache_scheme) is None:
+            return {}
+
+        def observe(pair: list[RangeObserver], *states: Tensor) -> None:
+            if (task := current_task()) is not None and task.quantized:
+                for observer, state in zip(pair, states, strict=True):
+                    observer.add(state)
+
+        observers = {}
+        for name, attention in attention_modules(self.session.workspace.model).items():
+            observers[name] = [RangeObserver(args), RangeObserver(args)]
+            stack.enter_context(observe_kv(attention, partial(observe, observers[name])))
+        return observers
+
+    def _record_cache(self, observers: dict[str, list[RangeObserver]]) -> None:
+        session, tensors = self.session, {}
+        for name, pair in observers.items():
+            attention = session.module(name)
+            holder = next(m for m in attention.modules() if m._parameters.get("weight") is not None)
+            for prefix, observer in zip("kv", pair, strict=True):
+                if (span := observer.reduce(session.ranks)) is None:
+                    span = (-1.0, 1.0)
+                    session.fallbacks.add(name, "The cache got a placeholder scale, since calibration never wrote to it")
+                dtype = session.workspace.slot(holder).original.dtype
+                tensors |= static_scales(observer.args, span, dtype, f"{name}.{prefix}")
+        if observers:
+            self.journal.put(CACHE_KEY, Entry(tensors))
+
+
+def _size(layer: Layer) -> int:
+    return layer.shape[0] * layer.shape[1]

@@ -1,0 +1,137 @@
+"""A recipe resolved against a model: which layer gets what. It needs shapes only, so it runs before any work."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.recipes.index import ModuleIndex
+from hf_quant_plugin.recipes.messages import some
+from hf_quant_plugin.recipes.modifiers import Mapping, Modifier, Nearest, Recipe, Rounding, Smoothing, Teq
+from hf_quant_plugin.structure.blocks import ancestors, find_blocks
+
+
+@dataclass(eq=False)
+class Layer:
+    """One weight to be quantized."""
+
+    #: Every module that holds this weight.
+    names: list[str]
+    shape: tuple[int, int]  # N, K
+    dtype: torch.dtype
+    scheme: Scheme
+    modifier: Rounding
+    #: The layers that a server fuses with this one, itself included.
+    fused: list["Layer"] = field(default_factory=list, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def has_static_inputs(self) -> bool:
+        inputs = self.scheme.input_activations
+        return inputs is not None and inputs.dynamic is not True
+
+    @property
+    def needs_inputs(self) -> bool:
+        """Whether rounding it looks at calibration data."""
+        weighted = self.scheme.weights.observer == "imatrix_mse"
+        return not isinstance(self.modifier, Nearest) or weighted or self.has_static_inputs
+
+
+@dataclass
+class Selection:
+    """The folds that a modifier may use."""
+
+    modifier: Modifier
+    ignored: set[str]
+    #: Each mapped producer, and the layers listed with it in the same block. None: all that the data flow shows.
+    mapped: dict[str, set[str]] | None
+
+
+def select_folds(modifier: Modifier, model: nn.Module, index: ModuleIndex) -> Selection:
+    mappings: list[Mapping] | None = getattr(modifier, "mappings", None)
+    ignored = set(index.select(modifier.ignore))
+    if mappings is None:
+        return Selection(modifier, ignored, None)
+    entries = [entry for mapping in mappings for entry in (mapping.smooth_layer, *mapping.balance_layers)]
+    blocks = find_blocks(model)
+    # Entry, then the enclosing block or expert.
+    hits: dict[str, dict[str, set[str]]] = {entry: {} for entry in entries}
+    for name, matches in index.select(entries).items():
+        for entry in matches:
+            hits[entry].setdefault(next((a for a in ancestors(name) if a in blocks), ""), set()).add(name)
+    if missing := [entry for entry in entries if not hits[entry]]:
+        raise index.unmatched(missing[0], f"{modifier.name}: the mapping entry")
+    mapped: dict[str, set[str]] = {}
+    for mapping in mappings:
+        paired = False
+        for block, producers in hits[mapping.smooth_layer].items():
+            if listed := {name for entry in mapping.balance_layers for name in hits[entry].get(block, ())}:
+                paired = True
+                for producer in producers:
+                    mapped[producer] = mapped[producer] | listed if producer in mapped else listed
+        if not paired:
+            raise RecipeError(
+                f"{modifier.name}: {mapping.smooth_layer!r} never shares a block with {some(mapping.balance_layers)}, "
+                "so no scale can move between them. Correct the mapping, or leave mappings out."
+            )
+    return Selection(modifier, ignored, mapped)
+
+
+@dataclass
+class Plan:
+    #: With group sizes and skipped layers written out, so that it reproduces the run.
+    recipe: Recipe
+    #: By the name of each module that gets packed. Modules that share a weight share a Layer.
+    layers: dict[str, Layer]
+    groups: list[tuple[list[str], Scheme]]
+    kv_cache_scheme: QuantArgs | None
+    #: In the order in which they run, which is before any rounding.
+    selections: list[Selection]
+    dense: list[str]
+    notes: list[str]
+    fallbacks: list[str]
+
+    @property
+    def weights(self) -> list[Layer]:
+        return list(dict.fromkeys(self.layers.values()))
+
+    @property
+    def ignore(self) -> list[str]:
+        """What the recipe's quantizers were told to skip."""
+        return [entry for m in self.recipe.modifiers if isinstance(m, Rounding) for entry in m.ignore]
+
+    @property
+    def needs_data(self) -> bool:
+        return bool(self.selections or self.kv_cache_scheme) or any(layer.needs_inputs for layer in self.weights)
+
+    @property
+    def needs_whole_model(self) -> bool:
+        """Whether the recipe cannot run block by block. Self-written text cannot either."""
+        return any(isinstance(modifier, Teq) for modifier in self.recipe.modifiers)
+
+    def describe(self) -> str:
+        lines = []
+        for selection in self.selections:
+            where = "found from the data flow" if selection.mapped is None else f"at {len(selection.mapped)} mapped layers"
+            verb = "Smooth" if isinstance(selection.modifier, Smoothing) else "Balance"
+            lines.append(f"{verb} with {selection.modifier.name}: folds {where}.")
+        kinds: dict[tuple[str, str], list[Layer]] = {}
+        for layer in self.weights:
+            kinds.setdefault((layer.modifier.name, str(layer.scheme)), []).append(layer)
+        for (method, scheme), layers in kinds.items():
+            leaves = Counter(layer.name.rpartition(".")[2] for layer in layers)
+            size = sum(layer.shape[0] * layer.shape[1] for layer in layers)
+            listed = some((f"{count} {leaf}" for leaf, count in leaves.items()), 12)
+            lines.append(f"Quantize {len(layers):,} layers, {size:,} weights, to {scheme} with {method}: {listed}.")
+        if self.kv_cache_scheme:
+            lines.append(f"Round the key-value cache to {self.kv_cache_scheme}.")
+        if self.dense:
+            lines.append(f"Leave dense: {some(self.dense)}.")
+        lines.append("Needs calibration data." if self.needs_data else "Needs no calibration data.")
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes] + [f"Fallback: {f}" for f in self.fallbacks])

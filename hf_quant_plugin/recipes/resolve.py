@@ -1,0 +1,158 @@
+"""From a recipe and a model to a Plan. Every mistake that names and shapes can show is raised here."""
+
+import copy
+
+from torch import nn
+
+from hf_quant_plugin.errors import RecipeError, UnsupportedError
+from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
+from hf_quant_plugin.nn.kv_cache import attention_modules
+from hf_quant_plugin.nn.linear import PackedLinear, is_packable
+from hf_quant_plugin.recipes import sizes
+from hf_quant_plugin.recipes.index import ModuleIndex
+from hf_quant_plugin.recipes.messages import some
+from hf_quant_plugin.recipes.modifiers import Awq, Group, Realign, Recipe, Rounding, Smoothing, Teq
+from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
+from hf_quant_plugin.structure.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
+from hf_quant_plugin.structure.fused import fused_sets
+
+
+def resolve(recipe: Recipe, model: nn.Module, group_size: int | None = None) -> Plan:
+    """`model` has its experts split, and may be on the meta device."""
+    return _Resolver(copy.deepcopy(recipe), model).resolve(group_size)
+
+
+class _Resolver:
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        if any(isinstance(module, PackedLinear) for module in model.modules()):
+            raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
+        self.model, self.index = model, ModuleIndex(model)
+        self.plan = Plan(recipe, {}, [], None, [], [], [], [])
+        self.quantizers = [modifier for modifier in recipe.modifiers if isinstance(modifier, Rounding)]
+        # torch's attention reads the weight of its output projection without calling it.
+        unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+        self.linears = {n: e.module for n, e in self.index.items() if is_packable(e.module) and e.module not in unreachable}
+        self.by_weight: dict[tuple[int, int, Scheme], Layer] = {}
+
+    def resolve(self, group_size: int | None) -> Plan:
+        plan = self.plan
+        if group_size is not None:
+            self._override(group_size)
+        for modifier in self.quantizers:
+            if plan.recipe.preset:
+                modifier.ignore += self._spared_by_presets()
+            self._assign(modifier)
+        for members in fused_sets(plan.layers):
+            for name in members:
+                plan.layers[name].fused = [plan.layers[member] for member in members]
+        plan.dense = [name for name in self.linears if name not in plan.layers]
+        plan.kv_cache_scheme = self._cache_scheme()
+        smoothers = [modifier for modifier in plan.recipe.modifiers if isinstance(modifier, Smoothing)]
+        balancers = [m for m in self.quantizers if isinstance(m, Teq) or (isinstance(m, Realign) and m.equalize)]
+        plan.selections = [select_folds(modifier, self.model, self.index) for modifier in (*smoothers, *balancers)]
+        if not plan.layers and any(isinstance(modifier, Awq) for modifier in smoothers):
+            plan.notes.append("The recipe has no quantizer, so AWQ searches for int4 in groups of 128.")
+        if self.quantizers and isinstance(plan.recipe.modifiers[-1], Smoothing):
+            plan.notes.append("Smoothing runs before rounding, although the recipe lists it last.")
+        return plan
+
+    def _override(self, size: int) -> None:
+        changed = False
+        for modifier in self.quantizers:
+            for label, group in modifier.config_groups.items():
+                if group.weights.type == "int" and group.weights.strategy == "group":
+                    if size < 0 and group.weights.actorder == "group":
+                        raise RecipeError("actorder 'group' needs groups; drop it, or use a positive group size.")
+                    modifier.config_groups[label], changed = sizes.with_group_size(group, size), True
+        if not changed:
+            raise RecipeError(f"A group size of {size} was given, but the recipe has no integer groups; leave it out.")
+
+    def _spared_by_presets(self) -> list[str]:
+        blocks, towers = find_blocks(self.model), find_towers(self.model)
+        routers = {router for block in blocks.values() for router in find_routers(block)}
+
+        def is_spared(name: str) -> bool:
+            path = set(ancestors(name))
+            outside = bool(blocks) and blocks.keys().isdisjoint(path)
+            return outside or not towers.isdisjoint(path) or self.linears[name] in routers
+
+        return list(filter(is_spared, self.linears))
+
+    def _members(self, modifier: Rounding) -> dict[str, list[str]]:
+        """The Linears of each group."""
+        label_of = {target: label for label, group in modifier.config_groups.items() for target in group.targets}
+        matched, ignored = self.index.select(label_of), self.index.select(modifier.ignore)
+        useful = {target for name, targets in matched.items() if name in self.linears for target in targets}
+        for target in label_of:
+            if target in useful:
+                continue
+            if other := next((name for name, targets in matched.items() if target in targets), None):
+                raise RecipeError(
+                    f"{modifier.name}: the target {target!r} matches no Linear layer, only modules such as {other} "
+                    f"({self.index[other].classes[0]}), which cannot be quantized. Remove it, or name the Linears."
+                )
+            raise self.index.unmatched(target, f"{modifier.name}: the target")
+        members: dict[str, list[str]] = {label: [] for label in modifier.config_groups}
+        special = []
+        for name, targets in matched.items():
+            if name in self.linears and name not in ignored:
+                members[label_of[targets[0]]].append(name)
+            elif name not in ignored and isinstance(self.index[name].module, nn.Linear | nn.Embedding):
+                special.append(name)
+        if special:
+            self.plan.fallbacks.append(f"Left dense, since they are not plain Linear layers: {some(special)}.")
+        return members
+
+    def _assign(self, modifier: Rounding) -> None:
+        count = len(self.plan.layers)
+        for label, names in self._members(modifier).items():
+            widths = {name: matrix(self.linears[name]).shape[1] for name in names}
+            group, names = self._fit(modifier, modifier.config_groups[label], widths)
+            modifier.config_groups[label] = group
+            scheme = group.scheme
+            if isinstance(modifier, Teq) and not modifier.folding:
+                scheme = Scheme(weights=scheme.weights, format=SCALED_PACKED_INT)
+            elif scheme.has_channel_scale:
+                raise RecipeError(f"The format {scheme.format} is for TEQModifier with folding: false; leave it out.")
+            if names:
+                self.plan.groups.append((group.targets, scheme))
+            for name in names:
+                self._add(name, scheme, modifier)
+        if modifier.config_groups and len(self.plan.layers) == count:
+            raise RecipeError(f"{modifier.name} quantizes nothing: ignore covers all its targets. Shorten ignore.")
+
+    def _fit(self, modifier: Rounding, group: Group, widths: dict[str, int]) -> tuple[Group, list[str]]:
+        lenient = group.fit_group_size or (self.plan.recipe.preset and group.weights.type != "int")
+        if group.fit_group_size:
+            group = sizes.fit(group, widths)
+            self.plan.notes.append(f"Group size {group.weights.group_size}: the largest of 128, 64 and 32 that fits.")
+        bad = sizes.misfits(group, widths, modifier.bypass_divisibility_checks)
+        if bad and (not lenient or len(bad) == len(widths)):
+            raise sizes.misfit_error(group, widths, bad)
+        if bad:
+            modifier.ignore += bad
+            self.plan.fallbacks.append(f"Left dense, since no usual group size divides their width: {some(bad)}.")
+        skipped = set(bad)
+        return group, [name for name in widths if name not in skipped]
+
+    def _add(self, name: str, scheme: Scheme, modifier: Rounding) -> None:
+        if earlier := self.plan.layers.get(name):
+            raise RecipeError(
+                f"{name} is a target of both {earlier.modifier.name} and {modifier.name}. "
+                "A layer is quantized once; add it to the ignore list of one of them."
+            )
+        module = self.linears[name]
+        rows, columns = matrix(module).shape
+        layer = Layer([], (rows, columns), matrix(module).dtype, scheme, modifier)
+        layer = self.by_weight.setdefault((id(module.weight), id(modifier), scheme), layer)
+        layer.names.append(name)
+        layer.fused = [layer]
+        self.plan.layers[name] = layer
+
+    def _cache_scheme(self) -> QuantArgs | None:
+        schemes = [modifier.kv_cache_scheme for modifier in self.quantizers if modifier.kv_cache_scheme]
+        if any(scheme != schemes[0] for scheme in schemes):
+            raise RecipeError("Two modifiers have different kv_cache_scheme settings; keep one.")
+        if schemes and not attention_modules(self.model):
+            raise RecipeError("The model has no key-value cache; remove kv_cache_scheme.")
+        return schemes[0] if schemes else None

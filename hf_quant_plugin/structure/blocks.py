@@ -1,0 +1,60 @@
+"""The repeated blocks of a model, and the layers that presets leave dense."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
+
+_TEXT_WORDS = ("text", "llm", "language", "decoder", "thinker")
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost members of module lists that hold Linears, by name."""
+    return dict(_blocks_under(model, ""))
+
+
+def _blocks_under(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        inner = (m for m in child.modules() if m is not child)
+        is_member = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
+        if is_member and any(isinstance(m, PackedLinear) or is_packable(m) for m in inner):
+            yield prefix + name, child
+        else:
+            yield from _blocks_under(child, f"{prefix}{name}.")
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """`a.b.c` gives `a.b.c`, `a.b` and `a`."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def matrix(layer: Any) -> Tensor:
+    """The weight of a Linear, a Conv1D or a router, as `[N, K]`."""
+    return layer.weight.T if is_conv1d(layer) else layer.weight
+
+
+def find_routers(block: nn.Module) -> set[nn.Module]:
+    """The Linears that choose or weigh experts. A small error there changes which weights are used at all."""
+    named = list(block.named_modules())
+    lists = [m for name, m in named if isinstance(m, nn.ModuleList | nn.ModuleDict) and name.endswith("experts")]
+    counts = {len(m) for m in lists} | {len(m) for _, m in named if isinstance(m, SplitExperts)}
+    return {
+        module
+        for name, module in named
+        if counts and is_packable(module) and len(matrix(module)) in {1, *counts}
+        if "router" in name or ("gate" in name and not name.endswith("gate_proj"))
+    }
+
+
+def find_towers(model: nn.Module) -> set[str]:
+    """The names of the image and audio encoders of a language model."""
+    config: Any = getattr(model, "config", None)
+    parts = {key: type(getattr(config, key, None)) for key in getattr(config, "sub_configs", {})}
+    text = {cls for key, cls in parts.items() if any(word in key for word in _TEXT_WORDS)}
+    others = {cls for key, cls in parts.items() if text and cls not in text and "encoder" not in key} - {type(None)}
+    return {name for name, module in model.named_modules() if type(module.__dict__.get("config")) in others}
