@@ -103,8 +103,8 @@ def _remote_headers(repo: str, shards: list[str], options: dict[str, Any]) -> di
     return tensors
 
 
-def _open(source: Source, options: dict[str, Any]) -> tuple[list[Path], dict[str, Stored]]:
-    """The weight files that are on this machine, and every tensor. Only pickles have to be downloaded."""
+def read_headers(source: Source, options: dict[str, Any]) -> tuple[list[Path], dict[str, Stored]]:
+    """The weight files that are on this machine, and every tensor. Remote safetensors cannot be `read`."""
     remote = not (Path(source).is_dir() or options.get("local_files_only") or is_offline_mode())
     for name in (_SAFETENSORS, _PICKLE, neural_compressor.WEIGHTS_FILE):
         shards = _shards(source, name, options)
@@ -177,7 +177,7 @@ def inspect_checkpoint(source: Source, **hub_options: Any) -> CheckpointInfo:
         raise UnsupportedError(
             f"{source} has quant_method {raw.get('quant_method')!r}, which this package does not read."
         )
-    files, tensors = _open(source, hub_options)
+    files, tensors = read_headers(source, hub_options)
     kind, dense, packed, kv = "dense", tensors, [], None
     if settings is not None or any(file.name == neural_compressor.WEIGHTS_FILE for file in files):
         dialect = open_dialect(settings, files, tensors)

@@ -4,19 +4,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats import checks
 from hf_quant_plugin.formats.files import Stored
-from hf_quant_plugin.formats.layers import CompressedTensors, Dialect, Layer
+from hf_quant_plugin.formats.layers import CompressedTensors, Dialect, Layer, read_kv_scales
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.targets import class_names
+from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.loading.dialects import Settings, open_dialect
 from hf_quant_plugin.loading.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
+from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
 from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.structure.names import MemoryNames
@@ -26,12 +30,17 @@ _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 
 @dataclass
 class Placement:
+    dialect: Dialect
+    #: From stored names to those of the dense model.
+    names: MemoryNames
     #: The layers to keep packed, by their names in the model. Tied ones may have the same Layer.
     layers: dict[str, Layer] = field(default_factory=dict)
     #: What transformers loads, under names that it resolves.
     dense: dict[str, Stored] = field(default_factory=dict)
     #: The quantized modules that no packed layer can stand for, and whose weights are in `dense`.
     expanded: list[str] = field(default_factory=list)
+    #: The checked scales of each attention module whose keys and values are rounded.
+    kv: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
 
 def is_same_class(model: Any) -> bool:
@@ -52,7 +61,7 @@ def _expand(layer: Layer, columns: int) -> Tensor:
 class _Placer:
     def __init__(self, model: Any, dialect: Dialect, names: MemoryNames) -> None:
         self.model, self.dialect, self.names, self.config = model, dialect, names, dialect.config
-        self.result = Placement(dense=dict(dialect.dense))
+        self.result = Placement(dialect, names, dense=dict(dialect.dense))
         #: For each stored Linear of an expert that is not fused on loading, its name in the model.
         self.routed = self._split_experts()
         self.modules = dict(model.named_modules(remove_duplicate=False))
@@ -167,11 +176,38 @@ class _Placer:
                 layers[absent] = layers[present]
 
 
-def place(model: Any, dialect: Dialect, names: MemoryNames) -> Placement:
+def _read_kv(model: Any, dialect: Dialect, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
+    config, found = dialect.config, dialect.kv
+    if config.kv_cache_scheme is None:
+        for module, scales in found.items():
+            raise checks.fault(f"{module}.{min(scales)}", "is unexpected: the config has no kv_cache_scheme")
+        return {}
+    attentions, ignore = attention_modules(model), Matcher(config.ignore)
+    names = MemoryNames(conversions, {f"{name}.k_scale" for name in attentions}, model.base_model_prefix)
+    homes = {names.of(f"{module}.k_scale", convert=False)[0]: module for module in found}
+    scales = {}
+    for name in attentions:
+        stored = homes.get(f"{name}.k_scale", name)
+        if stored in found or ignore.best([name]) is None:
+            scales[name] = read_kv_scales(stored, config.kv_cache_scheme, found.get(stored, {}))
+    return scales
+
+
+def place(
+    model: Any,
+    settings: Settings | None,
+    files: Sequence[str | Path],
+    tensors: Mapping[str, Stored],
+    conversions: Sequence[Any] | None = None,
+) -> Placement:
     """Decide where each tensor goes, and split the model's experts as needed. Contradictions raise CheckpointError."""
+    conversions = get_model_conversion_mapping(model) if conversions is None else conversions
+    names = MemoryNames(conversions, model.state_dict().keys(), model.base_model_prefix)
+    dialect = open_dialect(settings, files, tensors, lambda key: names.of(key)[0] is not None)
     placer = _Placer(model, dialect, names)
     for module, found in dialect.quantized.items():
         placer.place_quantized(module, found)
     placer.place_dense()
     placer.share_tied()
+    placer.result.kv = _read_kv(model, dialect, conversions)
     return placer.result

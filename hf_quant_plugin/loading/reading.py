@@ -15,21 +15,20 @@ from torch import Tensor
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats import checks
 from hf_quant_plugin.formats.files import FLOATS, Stored, open_files
-from hf_quant_plugin.formats.layers import read_kv_scales
 from hf_quant_plugin.formats.neural_compressor import NeuralCompressor
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.formats.targets import class_names
 from hf_quant_plugin.loading import ties
 from hf_quant_plugin.loading.adopt import label
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.loading.describing import build_config
 from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
-from hf_quant_plugin.loading.dialects import Settings, open_dialect
+from hf_quant_plugin.loading.dialects import Settings
 from hf_quant_plugin.loading.placing import must_be_stored, place
 from hf_quant_plugin.nn.experts import SplitExperts
-from hf_quant_plugin.nn.kv_cache import attention_modules, quantize_kv_cache
+from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
-from hf_quant_plugin.structure.names import DiskNames, MemoryNames
+from hf_quant_plugin.structure.names import DiskNames
 
 
 class Reading:
@@ -45,10 +44,8 @@ class Reading:
     ) -> None:
         tensors = open_files(files) if state_dict is None else {k: Stored.of(t) for k, t in state_dict.items()}
         self._held = model.state_dict()
-        self._names = MemoryNames(conversions, self._held.keys(), model.base_model_prefix)
-        dialect = open_dialect(settings, files, tensors, lambda key: self._names.of(key)[0] is not None)
-        self._dialect, self._placement = dialect, place(model, dialect, self._names)
-        self._kv = self._read_kv(model, conversions)
+        self._placement = place(model, settings, files, tensors, conversions)
+        self._dialect, self._names = self._placement.dialect, self._placement.names
         # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
         verbatim = all(tensors.get(key) is stored for key, stored in self._placement.dense.items())
         self._files = list(files) if verbatim and files else None
@@ -69,22 +66,6 @@ class Reading:
             # Its initialiser may reach for the fused Parameters.
             if any(isinstance(child, SplitExperts) for child in module.children()) and not module._buffers:
                 module._is_hf_initialized = True
-
-    def _read_kv(self, model: Any, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
-        config, found = self._dialect.config, self._dialect.kv
-        if config.kv_cache_scheme is None:
-            for module, scales in found.items():
-                raise checks.fault(f"{module}.{min(scales)}", "is unexpected: the config has no kv_cache_scheme")
-            return {}
-        attentions, ignore = attention_modules(model), Matcher(config.ignore)
-        names = MemoryNames(conversions, {f"{name}.k_scale" for name in attentions}, model.base_model_prefix)
-        homes = {names.of(f"{module}.k_scale", convert=False)[0]: module for module in found}
-        scales = {}
-        for name in attentions:
-            stored = homes.get(f"{name}.k_scale", name)
-            if stored in found or ignore.best([name]) is None:
-                scales[name] = read_kv_scales(stored, config.kv_cache_scheme, found.get(stored, {}))
-        return scales
 
     def _source(self, key: str, stored: Stored) -> Stored:
         """Mapped pages would stay resident beside a converted copy."""
@@ -127,7 +108,7 @@ class Reading:
     def finish(self, model: Any, options: HfQuantConfig) -> None:
         self._fill_layers(model, options)
         config = self._dialect.config
-        for name, scales in self._kv.items():
+        for name, scales in self._placement.kv.items():
             assert config.kv_cache_scheme is not None
             device = home_of(name, self._device_map, running=True)
             on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}

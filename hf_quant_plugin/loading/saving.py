@@ -30,7 +30,7 @@ def omitted_keys(model: Any) -> set[str]:
 
 
 def disk_state(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """All or part of `state_dict()`, under the names and in the forms of a checkpoint."""
+    """All or part of `state_dict()`, under the names and in the forms of a checkpoint. Tensors may be meta."""
     names, omitted = DiskNames(model), omitted_keys(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     # Projections that dense checkpoints fuse stay apart, packed or not, since some of them may be packed.
@@ -41,8 +41,6 @@ def disk_state(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         layer = modules.get(path)
         if key in omitted:
             continue
-        if tensor.is_meta:
-            tensor = load_offloaded_parameter(model, key)
         routed = isinstance(modules.get(path.rpartition(".")[0]), Expert)
         if (
             routed
@@ -77,7 +75,9 @@ def save(model: Any, folder: Any, original: Callable[..., Any], args: tuple[Any,
     options.checkpoint = build_config(model, groups, known.kv_cache_scheme, known.ignore)
     settle_ties(model)
     state, push = arguments.pop("state_dict", None), arguments.pop("push_to_hub", False)
-    quantizer.state_to_save = disk_state(model, model.state_dict() if state is None else state)
+    state = model.state_dict() if state is None else state
+    state = {key: load_offloaded_parameter(model, key) if tensor.is_meta else tensor for key, tensor in state.items()}
+    quantizer.state_to_save = disk_state(model, state)
     try:
         original(model, folder, **{**arguments, "save_original_format": False})
     finally:

@@ -1,4 +1,4 @@
-"""The packed product as a torch operator, for autograd and `torch.compile`. Plain inference calls the kernel directly."""
+"""The packed product as a torch operator, for autograd and `torch.compile`. Plain inference skips it."""
 
 import json
 from collections.abc import Iterable, Sequence
