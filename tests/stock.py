@@ -34,8 +34,12 @@ def _logits(folder: str, inputs: dict, dtype: torch.dtype) -> torch.Tensor:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
+    for group in getattr(config, "quantization_config", {}).get("config_groups", {}).values():
+        if (group.get("input_activations") or {}).get("dynamic") == "local":
+            # NVFP4's live scales are FP8. Old readers refuse this key, and new ones skip that rounding without it.
+            group["input_activations"].setdefault("scale_dtype", "torch.float8_e4m3fn")
     model, info = getattr(transformers, config.architectures[0]).from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, config=config, dtype=dtype, output_loading_info=True
     )
     if info["missing_keys"]:
         raise StockError(f"missing {sorted(info['missing_keys'])[:3]}")

@@ -14,9 +14,9 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher
 
 METHOD = "compressed-tensors"
-#: Put before a format's name when layers are stored as transformers holds them in memory, and dense checkpoints hold
-#: them otherwise (Conv1D, projections that are fused on loading). Other readers would silently misread or skip such
-#: layers, whereas an unknown format makes them raise.
+#: Put before a format's name when layers are stored as they multiply, `[N, K]`, while readers expect them in another
+#: form (Conv1D, projections that are permuted on loading). Other readers would silently misread such layers, whereas
+#: an unknown format makes them raise.
 MODULE_LAYOUT = "module-layout-"
 
 _FORMATS = (
@@ -53,6 +53,9 @@ class CompressedConfig:
     compressed: bool = True
     #: Written in 2024, when placeholder tensors were stored and all-zero ones left out.
     legacy: bool = False
+    #: False where layers are known to stay dense without a mention: auto-round omits the head, and a config that is
+    #: nested in `text_config` does not speak of the other towers.
+    ignore_is_complete: bool = True
 
     @cached_property
     def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme]]:
@@ -91,7 +94,7 @@ class CompressedConfig:
         return config
 
     @classmethod
-    def from_dict(cls, raw: Any, legacy: bool = False) -> "CompressedConfig":
+    def from_dict(cls, raw: Any, legacy: bool = False, nested: bool = False) -> "CompressedConfig":
         """Raises UnsupportedError for a feature that we lack, and CheckpointError for nonsense."""
         raw = _mapping(raw, "quantization_config")
         _check_sparsity(raw)
@@ -115,6 +118,7 @@ class CompressedConfig:
             module_layout=any(str(name).startswith(MODULE_LAYOUT) for name in names),
             compressed=status == "compressed",
             legacy=legacy or ("version" not in raw and isinstance(raw.get("global_compression_ratio"), float)),
+            ignore_is_complete=not nested and raw.get("provider") != "auto-round",
         )
         # Compiles the patterns, so that a bad one is refused before any download.
         config.scheme_for((), ())

@@ -95,7 +95,7 @@ def load(source: Source, base_model: Source | None = None, backend: str | None =
     if passed is None and backend not in (None, "auto") and not is_disabled():
         passed = HfQuantConfig(backend)
     if isinstance(passed, HfQuantConfig) and passed.recipe is None:
-        raw, _ = find_settings([vars(config), vars(config.get_text_config(decoder=True))])
+        raw, *_ = find_settings([vars(config), vars(config.get_text_config(decoder=True))])
         dense = raw is None and fetch(source, neural_compressor.CONFIG_FILE, **kwargs) is None
         passed = None if dense else passed
     if passed is not None:

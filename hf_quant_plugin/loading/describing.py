@@ -29,9 +29,9 @@ class _Seen:
     routed: bool = False
 
 
-def _is_stored_as_held(name: str, layer: PackedLinear, names: DiskNames) -> bool:
-    """Whether a layer cannot be stored in the form that dense checkpoints give its weight."""
-    return layer.transposed or (not layer.routed and names.is_converted(name))
+def _misleads_readers(name: str, layer: PackedLinear, names: DiskNames) -> bool:
+    """Whether other readers would transpose or permute a layer that we store as it multiplies."""
+    return layer.transposed or (not layer.routed and names.would_convert(f"{name}.weight"))
 
 
 def _survey(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
@@ -115,5 +115,5 @@ def build_config(
         groups=_groups([*(targets for targets, _ in groups), ["Linear"]], modules),
         ignore=tuple(dict.fromkeys(ignored)),
         kv_cache_scheme=kv_cache_scheme,
-        module_layout=any(_is_stored_as_held(name, layer, names) for name, layer in packed.items()),
+        module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),
     )

@@ -23,16 +23,16 @@ _LEGACY_KEY = "compression_config"
 _KEYS = ("quantization_config", _LEGACY_KEY)
 
 
-def find_settings(holders: Sequence[Mapping[str, Any]]) -> tuple[Any, bool]:
-    """What a config or its text config says about quantization, and whether it does so under the key of 2024."""
+def find_settings(holders: Sequence[Mapping[str, Any]]) -> tuple[Any, bool, bool]:
+    """What a config, or else its text config, says; whether under the key of 2024; and whether in the text config."""
     for key in _KEYS:
         for holder in holders:
             if (raw := holder.get(key)) not in (None, {}):
-                return raw.to_dict() if hasattr(raw, "to_dict") else raw, key == _LEGACY_KEY
-    return None, False
+                return raw.to_dict() if hasattr(raw, "to_dict") else raw, key == _LEGACY_KEY, holder is not holders[0]
+    return None, False, False
 
 
-def read_settings(raw: Any, legacy: bool) -> Settings | None:
+def read_settings(raw: Any, legacy: bool, nested: bool = False) -> Settings | None:
     """None if the checkpoint is dense, or belongs to another method."""
     if raw is None:
         return None
@@ -44,17 +44,17 @@ def read_settings(raw: Any, legacy: bool) -> Settings | None:
         unnamed = method in (None, "sparseml") and ("config_groups" in raw or "sparsity_config" in raw)
         if spelling != METHOD and not unnamed:
             return None
-    return CompressedConfig.from_dict(raw, legacy)
+    return CompressedConfig.from_dict(raw, legacy, nested)
 
 
 def choose(config: Any, passed: HfQuantConfig | None) -> PackedQuantizer | None:
     """Our quantizer, or None to leave the load to transformers. `config` is the load's own copy."""
     holders = [vars(config), vars(config.get_text_config(decoder=True))]
-    raw, legacy = find_settings(holders)
+    raw, legacy, nested = find_settings(holders)
     if passed is not None and passed.recipe is not None and raw is not None:
         raise _already_quantized()
     try:
-        settings = read_settings(raw, legacy)
+        settings = read_settings(raw, legacy, nested)
         if getattr(config, "distributed_config", None) is not None and (settings is not None or passed is not None):
             raise StockFeatureError("Packed layers cannot be sharded over ranks (tp_plan, distributed_config).")
     except StockFeatureError as error:

@@ -171,8 +171,10 @@ def inspect_checkpoint(source: Source, **hub_options: Any) -> CheckpointInfo:
     """Describe a folder or a Hub repository. No model is built, and no remote code is run."""
     path = fetch(source, "config.json", **hub_options)
     config = {} if path is None else _read_json(path)
-    raw, legacy = find_settings([holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)])
-    settings = read_settings(raw, legacy)
+    raw, legacy, nested = find_settings(
+        [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
+    )
+    settings = read_settings(raw, legacy, nested)
     if settings is None and raw is not None:
         raise UnsupportedError(
             f"{source} has quant_method {raw.get('quant_method')!r}, which this package does not read."

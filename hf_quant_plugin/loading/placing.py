@@ -98,14 +98,11 @@ class _Placer:
             if module in self.routed:
                 self.result.dense[f"{self.routed[module]}.{leaf}"] = self.result.dense.pop(key)
                 continue
-            held, converted = self.names.of(key, convert=not self.config.module_layout)
-            if held is not None and self.config.module_layout and self.names.of(key) != (held, False):
-                # Under its own name, a tensor that a conversion would misplace is taken as it is.
-                self.result.dense[held] = self.result.dense.pop(key)
+            held, converted = self.names.of(key)
             name = (held or "").removesuffix(".weight")
             if leaf == "weight" and not converted and name in self.modules and is_packable(self.modules[name]):
                 schemes = self._scheme(module, name, class_names(self.modules[name]))
-                if schemes[0] and schemes[1]:
+                if schemes[0] and schemes[1] and self.config.ignore_is_complete:
                     raise self._missing(module, schemes[0], f"{key} holds floats, although")
 
     def _missing(self, module: str, scheme: Scheme, because: str) -> CheckpointError:

@@ -39,24 +39,28 @@ class Reading:
         model: Any,
         settings: Settings | None,
         files: Sequence[str],
-        state_dict: Mapping[str, Tensor] | None,
+        state_dict: Mapping[str, Tensor | Stored] | None,
         conversions: Sequence[Any],
     ) -> None:
-        tensors = open_files(files) if state_dict is None else {k: Stored.of(t) for k, t in state_dict.items()}
+        tensors = (
+            open_files(files)
+            if state_dict is None
+            else {k: t if isinstance(t, Stored) else Stored.of(t) for k, t in state_dict.items()}
+        )
         self._held = model.state_dict()
-        self._placement = place(model, settings, files, tensors, conversions)
-        self._dialect, self._names = self._placement.dialect, self._placement.names
+        self.placement = place(model, settings, files, tensors, conversions)
+        self.dialect, self.kv, self._names = self.placement.dialect, self.placement.kv, self.placement.names
         # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
-        verbatim = all(tensors.get(key) is stored for key, stored in self._placement.dense.items())
+        verbatim = all(tensors.get(key) is stored for key, stored in self.placement.dense.items())
         self._files = list(files) if verbatim and files else None
         self._device_map: dict[str, Any] | None = None
         self._mapped = True
         self._replace_layers(model)
 
     def _replace_layers(self, model: Any) -> None:
-        dense = {name: model.get_submodule(name) for name in self._placement.layers}
+        dense = {name: model.get_submodule(name) for name in self.placement.layers}
         wide = model._get_dtype_plan(model.config.dtype)
-        for name, layer in self._placement.layers.items():
+        for name, layer in self.placement.layers.items():
             packed = PackedLinear.replacing(dense[name], layer.scheme, layer.placeholders)
             packed.dense_dtype = next((wide[part] for part in wide if f".{part}." in f".{name}."), packed.dense_dtype)
             model.set_submodule(name, packed)
@@ -77,9 +81,9 @@ class Reading:
 
     def load_dense(self, model: Any, load_config: Any, proceed: Callable[..., Any]) -> Any:
         self._device_map, self._mapped = load_config.device_map, not load_config.disable_mmap
-        for name in self._placement.layers:
+        for name in self.placement.layers:
             model.get_submodule(name).set_tensors({})
-        dense = {key: self._source(key, stored) for key, stored in self._placement.dense.items()}
+        dense = {key: self._source(key, stored) for key, stored in self.placement.dense.items()}
         info, offload_index = proceed(dense, self._files)
         self._refuse_gaps(model, info, load_config.ignore_mismatched_sizes)
         # Neural Compressor's scaled head differs from the embedding that its config ties it to.
@@ -92,7 +96,7 @@ class Reading:
         """transformers would fill them with random numbers, and only log it."""
         names = DiskNames(model)
         for key, found, needed in sorted(info.mismatched_keys):
-            if not ignore_sizes or key.rpartition(".")[0] in self._placement.layers:
+            if not ignore_sizes or key.rpartition(".")[0] in self.placement.layers:
                 raise checks.fault(names.of(key), f"has shape {list(found)}, but the model needs {list(needed)}")
         tied = model.all_tied_weights_keys
         sources = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in info.missing_keys}
@@ -101,20 +105,20 @@ class Reading:
             module = model.get_submodule(path)
             if isinstance(module, PackedLinear) or (leaf in module._parameters and must_be_stored(model, key)):
                 linear = leaf == "weight" and is_packable(module)
-                scheme = self._dialect.config.scheme_for([names.of(path), path], class_names(module))
-                leaves = self._dialect.missing(scheme) if linear and scheme else [leaf]
+                scheme = self.dialect.config.scheme_for([names.of(path), path], class_names(module))
+                leaves = self.dialect.missing(scheme) if linear and scheme else [leaf]
                 raise checks.fault(" or ".join(f"{names.of(path)}.{name}" for name in leaves), "is missing")
 
     def finish(self, model: Any, options: HfQuantConfig) -> None:
         self._fill_layers(model, options)
-        config = self._dialect.config
-        for name, scales in self._placement.kv.items():
+        config = self.dialect.config
+        for name, scales in self.kv.items():
             assert config.kv_cache_scheme is not None
             device = home_of(name, self._device_map, running=True)
             on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}
             attention = model.get_submodule(name)
             quantize_kv_cache(attention, config.kv_cache_scheme, on_device, options.quantize_activations)
-        if expanded := self._placement.expanded:
+        if expanded := self.placement.expanded:
             warnings.warn(
                 f"{len(expanded)} quantized modules, such as {expanded[0]}, are no plain Linear layers in this model. "
                 "Their weights were expanded to floats, and their inputs are not rounded.",
@@ -122,13 +126,13 @@ class Reading:
                 stacklevel=2,
             )
         groups = [(group.targets, group.scheme) for group in config.groups]
-        if isinstance(self._dialect, NeuralCompressor):
+        if isinstance(self.dialect, NeuralCompressor):
             groups = []
         options.checkpoint = build_config(model, groups, config.kv_cache_scheme, config.ignore)
         label(model, options)
 
     def _fill_layers(self, model: Any, options: HfQuantConfig) -> None:
-        layers, sources = self._placement.layers, ties.tied_layers(model)
+        layers, sources = self.placement.layers, ties.tied_layers(model)
         done: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
         for name in sorted(layers, key=lambda name: name in sources):
             layer, device = layers[name], home_of(name, self._device_map)

@@ -33,23 +33,18 @@ def disk_state(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """All or part of `state_dict()`, under the names and in the forms of a checkpoint. Tensors may be meta."""
     names, omitted = DiskNames(model), omitted_keys(model)
     modules = dict(model.named_modules(remove_duplicate=False))
-    # Projections that dense checkpoints fuse stay apart, packed or not, since some of them may be packed.
-    as_held = model.config.quantization_config.checkpoint.module_layout
+    packed = {name for name, module in modules.items() if isinstance(module, PackedLinear)}
+    routed = {name for name in modules if isinstance(modules.get(name.rpartition(".")[0]), Expert)}
+    # Projections that dense checkpoints fuse cannot be joined again once some of them are packed.
+    apart = any(names.is_converted(name) for name in packed - routed)
     stored, ordinary = {}, {}
-    for key, tensor in state.items():
+    for key in (key for key in state if key not in omitted):
         path, _, leaf = key.rpartition(".")
-        layer = modules.get(path)
-        if key in omitted:
-            continue
-        routed = isinstance(modules.get(path.rpartition(".")[0]), Expert)
-        if (
-            routed
-            or isinstance(layer, PackedLinear)
-            or (as_held and isinstance(layer, nn.Linear) and names.is_converted(path))
-        ):
-            stored[f"{names.of(path)}.{leaf}"] = tensor
+        sibling = apart and isinstance(modules.get(path), nn.Linear) and names.is_converted(path)
+        if path in routed or (path in packed and leaf != "bias") or (sibling and not names.would_convert(key)):
+            stored[f"{names.of(path)}.{leaf}"] = state[key]
         else:
-            ordinary[key] = tensor
+            ordinary[key] = state[key]
     stored.update(revert_weight_conversion(model, ordinary))
     seen = set()
     for key, tensor in stored.items():

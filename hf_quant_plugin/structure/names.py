@@ -45,6 +45,7 @@ class DiskNames:
         # Readers know experts by the architecture's names, even if this model came from fused tensors.
         known = get_model_conversion_mapping(model, add_legacy=False) if hasattr(model, "config") else []
         self._experts = [c.reverse_transform() for c in known if isinstance(c, WeightConverter) and _is_per_expert(c)]
+        self._on_loading = [c for c in known if isinstance(c, WeightConverter) and not _is_per_expert(c)]
         self._templates: dict[tuple[str, str], str | None] = {}
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
 
@@ -63,6 +64,10 @@ class DiskNames:
     def is_converted(self, module_name: str) -> bool:
         """Whether dense checkpoints hold this Linear in another form: fused with others, split or permuted."""
         return any(c._scoped_match(f"{module_name}.weight") for c in self._converters)
+
+    def would_convert(self, key: str) -> bool:
+        """Whether loading would rearrange a tensor that is stored as the model holds it."""
+        return any(c._scoped_match(key) for c in self._on_loading)
 
     def _is_module(self, name: str) -> bool:
         return name in self._modules or _EXPERT.fullmatch(f"{name}.weight") is not None
