@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# torch goes first, so that nothing else picks a build for it.
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints-dev.txt
+KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+$(VENV)/.torch: constraints-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	touch $@
+
+$(VENV)/.package: $(VENV)/.torch setup.cfg $(KERNELS)
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.torch setup.cfg $(KERNELS)
+	$(PIP) -e '.[dev]'
+	touch $@ $(VENV)/.package
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info hf_quant_plugin/kernels/*.so
