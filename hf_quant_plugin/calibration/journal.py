@@ -1,8 +1,10 @@
 """The finished results of a run, in memory or in a folder from which a killed run goes on."""
 
+import errno
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -126,12 +128,14 @@ class DiskJournal(Journal):
             save_file(tensors, draft, metadata={"entries": json.dumps(table)})
         except SafetensorError as error:
             draft.unlink(missing_ok=True)
-            raise OSError(f"{path} cannot be written: {error}") from None
+            # The library has the system's error number in its text only.
+            number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
+            raise OSError(number, os.strerror(number), str(path)) from error
         publish(draft, path)
 
     def _recover(self, identity: Mapping[str, Any]) -> int:
         """Keep the unbroken run of commits from the first, and remove whatever else a killed run left."""
-        check_identity(self._folder, identity)
+        _check_identity(self._folder, identity)
         self._folder.mkdir(parents=True, exist_ok=True)
         count = 0
         if (self._folder / _IDENTITY).is_file():
@@ -144,7 +148,7 @@ class DiskJournal(Journal):
         return count
 
 
-def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
+def _check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
     """Refuse a folder that holds finished work of another run."""
     if not any(folder.glob("*.entries")):
         return
@@ -154,7 +158,10 @@ def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
         saved = {}
     wanted = json.loads(json.dumps({"state format": _FORMAT, **identity}))
     if changed := [word for word in {**wanted, **saved} if saved.get(word) != wanted.get(word)]:
-        raise OtherRunError(f"The unfinished run in {folder.parent} differs in its {' and '.join(changed)}.")
+        raise OtherRunError(
+            f"{folder.parent} holds an unfinished run that differs from this one in its {' and '.join(changed)}. "
+            "Repeat that run's command to finish it, or delete that folder to start afresh."
+        )
 
 
 def publish(draft: Path, path: Path) -> None:

@@ -7,10 +7,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hf_quant_plugin.formats.files import Stored
+from hf_quant_plugin.formats import neural_compressor
+from hf_quant_plugin.formats.files import FLOATS, Stored
 from hf_quant_plugin.loading import shards
+from hf_quant_plugin.loading.auto import fetch
 from hf_quant_plugin.loading.origin import Origin
-from hf_quant_plugin.loading.streaming import open_dense
+from hf_quant_plugin.loading.streaming import open_checkpoint, open_dense, settings_of
 
 #: Buffers that older releases stored, and that every reader now computes.
 _COMPUTED = ("inv_freq", "position_ids", "masked_bias", "cos_cached", "sin_cached")
@@ -29,7 +31,7 @@ def ignore_entries(dropped: Mapping[str, Stored]) -> list[str]:
     entries = []
     for name, stored in dropped.items():
         module, _, leaf = name.rpartition(".")
-        if leaf == "weight" and len(stored.shape) == 2:
+        if leaf == "weight" and len(stored.shape) == 2 and stored.dtype in FLOATS:
             entries.append(module)
         elif leaf.endswith("_proj") and len(stored.shape) == 3:
             # Fused experts, which servers look up one by one.
@@ -52,18 +54,18 @@ def with_ignored(config_text: str, dropped: Mapping[str, Stored]) -> str:
 
 
 def add_dropped(folder: Path, source: str | PathLike[str], **hub_arguments: Any) -> list[str]:
-    """Give a folder that `save_pretrained` has just written the dropped tensors of its dense source, in a new shard.
+    """Give a folder that `save_pretrained` has just written the dropped tensors of its source, in a new shard.
 
     Nothing is added if the saved model is of another class than the source's, such as its text half alone.
     """
-    origin, saved = (
-        Origin(source, **hub_arguments),
-        Origin(folder, trust_remote_code=hub_arguments.get("trust_remote_code", False)),
-    )
+    if fetch(source, neural_compressor.CONFIG_FILE, **hub_arguments) is not None:
+        return []  # It was saved from a loaded model.
+    origin = Origin(source, **hub_arguments)
+    saved = Origin(folder, trust_remote_code=origin.trust_remote_code)
     if saved.config.architectures != origin.config.architectures:
         return []
-    present = saved.tensors()
-    names = worth_keeping(open_dense(origin, values=False).unused).keys() - present.keys()
+    opened = open_dense(origin, values=False) if settings_of(origin)[0] is None else open_checkpoint(origin)
+    names = worth_keeping(opened.unused if opened else {}).keys() - saved.tensors().keys()
     if not names:
         return []
     dropped = {name: stored for name, stored in origin.tensors().items() if name in names}

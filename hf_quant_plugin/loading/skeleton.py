@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from transformers.core_model_loading import build_glob_alternation
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats.files import FLOATS, Stored
+from hf_quant_plugin.formats.layers import Layer
 from hf_quant_plugin.loading.auto import model_class
 from hf_quant_plugin.loading.origin import Origin
 from hf_quant_plugin.loading.source import FileSource, Matched, expert_tensors
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
+from hf_quant_plugin.structure.blocks import ancestors
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Opened:
     source: FileSource
     #: The stored tensors that the model has no place for.
     unused: dict[str, Stored]
+    #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
+    layers: dict[str, Layer] = field(default_factory=dict)
 
 
 def build_skeleton(origin: Origin, tensors: Mapping[str, Stored] | None) -> Any:
@@ -126,15 +130,17 @@ def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
     """Read the stored buffers, and have the model compute whatever is not stored."""
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
-        if name in missing:
-            _replace(model, name, torch.zeros_like(tensor, device="cpu"))
-        elif name in matched.held and not isinstance(tensor, nn.Parameter):
+        if name in matched.held and not isinstance(tensor, nn.Parameter):
             _replace(model, name, matched.held[name].read().to(tensor.dtype))
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if name not in state:
-            _replace(model, name, torch.zeros_like(buffer, device="cpu"))
+    computed = [*missing, *(name for name, _ in model.named_buffers(remove_duplicate=False) if name not in state)]
+    for name in computed:
+        _replace(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = name not in missing
+    # Other initialisers have nothing to do, and may reach for Parameters that packing has replaced.
+    owners = {"", *(outer for name in computed for outer in ancestors(name))}
+    for name, module in model.named_modules():
+        module._is_hf_initialized = name not in owners
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model.initialize_weights()

@@ -3,27 +3,28 @@
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from os import PathLike
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.calibration.evaluation import Streamed
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats import neural_compressor
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, StockFeatureError
+from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.formats.layers import Layer
 from hf_quant_plugin.loading.auto import fetch, load
-from hf_quant_plugin.loading.dialects import find_settings, read_settings
+from hf_quant_plugin.loading.dialects import Settings, find_settings, read_settings
 from hf_quant_plugin.loading.origin import Origin
-from hf_quant_plugin.loading.reading import Reading
+from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.skeleton import Opened, attach, build_skeleton
 from hf_quant_plugin.loading.source import FileSource, match_tensors
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
+from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.structure.blocks import ancestors, find_blocks
 
 _QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
@@ -32,7 +33,7 @@ _QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_sc
 def open_dense(origin: Origin, values: bool = True) -> Opened:
     """Without `values`, no weight is downloaded or read: buffers stay on the meta device, and there is no source."""
     remedy = "Start from the dense model that it was made from."
-    if _settings(origin)[0] is not None or (origin.folder / neural_compressor.WEIGHTS_FILE).is_file():
+    if settings_of(origin)[0] is not None or (origin.folder / neural_compressor.WEIGHTS_FILE).is_file():
         raise UnsupportedError(f"{origin.name} is already quantized. {remedy}")
     tensors = origin.tensors() if values else origin.headers()
     if marked := next(filter(_QUANTIZED.search, tensors or ()), None):
@@ -44,20 +45,31 @@ def open_dense(origin: Origin, values: bool = True) -> Opened:
     return attach(model, match_tensors(model, tensors), origin, values)
 
 
-def open_packed(origin: Origin, config: CompressedConfig) -> tuple[Opened, dict[str, Layer]]:
-    """A compressed-tensors checkpoint, and its packed layers, which hold tensors only while their block runs."""
+def open_checkpoint(origin: Origin) -> Opened | None:
+    """A dense checkpoint, or one that stays packed. None for one that is the stock loader's."""
+    if settings_of(origin)[0] is None:
+        return open_dense(origin)
+    try:
+        settings = read_settings(*settings_of(origin))
+    except StockFeatureError:
+        return None
+    return None if settings is None else _open_packed(origin, settings)
+
+
+def _open_packed(origin: Origin, settings: Settings) -> Opened:
     tensors = origin.tensors()
     model = build_skeleton(origin, {name: stored for name, stored in tensors.items() if name.endswith("weight")})
-    reading = Reading(model, config, [], tensors, get_model_conversion_mapping(model))
-    layers = reading.placement.layers
-    for name in layers:
-        model.get_submodule(name).set_tensors({})
-    opened = attach(model, match_tensors(model, reading.placement.dense), origin)
-    for name, scales in reading.kv.items():
-        assert config.kv_cache_scheme is not None
-        quantize_kv_cache(model.get_submodule(name), config.kv_cache_scheme, scales)
-    _Shelf(model, layers)
-    return opened, layers
+    placement = place(model, settings, origin.files, tensors)
+    for name, layer in placement.layers.items():
+        packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)
+        packed.set_tensors({})
+        model.set_submodule(name, packed)
+    opened = attach(model, match_tensors(model, placement.dense), origin)
+    for name, scales in placement.kv.items():
+        assert placement.dialect.config.kv_cache_scheme is not None
+        quantize_kv_cache(model.get_submodule(name), placement.dialect.config.kv_cache_scheme, scales)
+    _Shelf(model, placement.layers)
+    return replace(opened, layers=placement.layers)
 
 
 def open_streamed(
@@ -72,13 +84,7 @@ def open_streamed(
     hub: dict[str, Any] = {"revision": revision, "token": token}
     if fetch(source, neural_compressor.CONFIG_FILE, **hub) is None:
         origin = Origin(source, revision, token, trust_remote_code)
-        raw, legacy = _settings(origin)
-        try:
-            settings = read_settings(raw, legacy)
-        except StockFeatureError:
-            settings = None
-        if raw is None or isinstance(settings, CompressedConfig):
-            opened = open_packed(origin, settings)[0] if isinstance(settings, CompressedConfig) else open_dense(origin)
+        if (opened := open_checkpoint(origin)) is not None:
             if origin.is_pickled:
                 _report_whole(source)
             return Streamed(opened.model, opened.source)
@@ -90,7 +96,7 @@ def _report_whole(source: object) -> None:
     warnings.warn(f"The format of {source} cannot be read block by block, so it is loaded whole.", FallbackWarning, 3)
 
 
-def _settings(origin: Origin) -> tuple[Any, bool]:
+def settings_of(origin: Origin) -> tuple[Any, bool, bool]:
     return find_settings([vars(origin.config), vars(origin.config.get_text_config(decoder=True))])
 
 
