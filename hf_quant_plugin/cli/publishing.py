@@ -74,8 +74,7 @@ def quantize(
     if repo_id is not None:
         destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
         destination.check(source.hub_id)
-    shard_size = _size(max_shard_size, "--max-shard-size")
-    job = publish.prepare(source, output, recipe, settings, destination, overwrite, shard_size)
+    job = publish.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
     if dry_run:
         if leads:
             _show_plan(job, as_json)
@@ -93,7 +92,9 @@ def quantize(
     if not as_json:
         show("\n".join(map(str, filter(None, [report, quality, output and f"Saved to {output}"]))))
     if destination is not None:
-        return _show_pushed(publish.send(job.output, report, checks, destination, output is not None), output, as_json)
+        return _show_pushed(
+            publish.send(publish.folder_of(job), report, checks, destination, output is not None), output, as_json
+        )
     if as_json:
         _show_json(report, output, None)
     if quality and (fault := checks.fault(quality, pushing=False)):

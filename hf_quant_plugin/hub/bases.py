@@ -1,35 +1,14 @@
-"""Finding the dense model that a checkpoint was made from.
+"""Finding the dense model that a checkpoint was made from."""
 
-A report never names a local folder. That is noted in this user's Hugging Face cache instead.
-"""
-
-import hashlib
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from huggingface_hub import constants
 
 from hf_quant_plugin.calibration.report import REPORT_FILE, Report, hub_id
 from hf_quant_plugin.hub import contents
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.dialects import find_settings
-
-
-def cache_folder(purpose: str) -> Path:
-    return Path(constants.HF_ASSETS_CACHE) / "hf-quant-plugin" / purpose
-
-
-def _note(report: Report) -> Path:
-    run = report.model_dump_json(include={"layers", "data", "seconds", "bytes_before"})
-    return cache_folder("bases") / hashlib.sha256(run.encode()).hexdigest()
-
-
-def remember_base(report: Report, base: Source) -> None:
-    if not base.hub_id:
-        with suppress(OSError):  # the user is then asked for it
-            contents.replace_file(_note(report), str(base.folder.resolve()))
+from hf_quant_plugin.loading.provenance import recall_base
 
 
 def read_report(checkpoint: Source) -> Report | None:
@@ -65,7 +44,7 @@ def find_base(checkpoint: Source) -> Source | None:
     report = read_report(checkpoint)
     if report is not None and hub_id(report.base_model):
         return replace(checkpoint, name=str(report.base_model), revision=report.base_revision)
-    if report is not None and _note(report).is_file() and Path(folder := _note(report).read_text("utf-8")).is_dir():
+    if report is not None and (folder := recall_base(report)):
         return replace(checkpoint, name=folder, revision=None)
     named = checkpoint.card_data.get("base_model")
     named = named[0] if isinstance(named, list) and len(named) == 1 else named

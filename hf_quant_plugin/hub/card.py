@@ -56,6 +56,7 @@ def write_card(
         size_before=megabytes(report.bytes_before) if report.bytes_before else "",
         size_after=megabytes(info.file_bytes),
         portable=config is None or not (config.module_layout or any(g.scheme.has_channel_scale for g in config.groups)),
+        has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         python=snippets.usage(name, model, tokenizer),
         serving=check_serving(model, config),
         serve=snippets.serve(name, model),
@@ -100,7 +101,7 @@ def _metadata(report: Report, model: Any, inherited: dict[str, Any], tags: list[
     fields.setdefault("pipeline_tag", snippets.task_of(model)[1])
     kept = [tag for tag in _words(inherited.get("tags")) if not _OTHER_FORMATS.fullmatch(tag)]
     base = hub_id(report.base_model)
-    dataset = report.data.name if report.data and report.data.source == "hub" else None
+    dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
     return ModelCardData(
         base_model=base,
         base_model_relation="quantized" if base and packed else None,

@@ -10,15 +10,15 @@ import torch
 
 from hf_quant_plugin.calibration.options import Options
 from hf_quant_plugin.calibration.report import REPORT_FILE, Report
-from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.files import FLOATS, open_files
 from hf_quant_plugin.hub import card, contents
-from hf_quant_plugin.hub.evaluation import measure, open_model
-from hf_quant_plugin.hub.bases import remember_base
+from hf_quant_plugin.hub.evaluation import measure, open_model, tokenizer_of
 from hf_quant_plugin.hub.quality import DEFAULT_MAX_KL, Quality, check_limit
 from hf_quant_plugin.hub.samples import Text
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.auto import load
+from hf_quant_plugin.loading.provenance import remember_base
 from hf_quant_plugin.nn.experts import split_experts
 
 
@@ -52,9 +52,9 @@ def finish(
     if base is not None:
         base.copy_companions(folder)
         report.base_model, report.base_revision = base.hub_id or report.base_model, base.commit or report.base_revision
-        remember_base(report, base)
+        remember_base(report, base.name)
     contents.scrub(folder)
-    model, tokenizer = open_model(checkpoint), checkpoint.tokenizer()
+    model, tokenizer = open_model(checkpoint), tokenizer_of(checkpoint, checks.options if checks else Options())
     if checks is not None:
         quality = _measure(folder, model, base, tokenizer, report, checks)
         report.quality = quality.model_dump()
@@ -92,7 +92,10 @@ def is_measured(folder: Path, report: Report) -> bool:
 
 
 def _measure(folder: Path, model: Any, base: Source | None, tokenizer: Any, report: Report, checks: Checks) -> Quality:
-    quality = measure(model, base and open_model(base), checks.text, tokenizer, report, checks.options)
+    try:
+        quality = measure(model, base, checks.text, tokenizer, report, checks.options)
+    except UnsupportedError as error:
+        quality = Quality(text=str(error).rstrip("."))
     # Text reaches neither every expert nor a vision tower. Infinities can be meant, as the bounds of a clip.
     tensors = open_files(folder / name for name in contents.shards(folder)).values()
     quality.finite &= not any(tensor.read_once().isnan().any() for tensor in tensors if tensor.dtype in FLOATS)

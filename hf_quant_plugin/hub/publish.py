@@ -11,12 +11,12 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 from torch import nn
-from transformers import PreTrainedModel
 
 from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.calibration.report import Report
+from hf_quant_plugin.calibration.report import REPORT_FILE, Report
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.hub import bases, contents
+from hf_quant_plugin.hub.evaluation import tokenizer_of
 from hf_quant_plugin.hub.finishing import Checks, check_reload, finish, is_measured
 from hf_quant_plugin.hub.quality import Quality
 from hf_quant_plugin.hub.samples import Text
@@ -24,7 +24,8 @@ from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.hub.upload import Destination, PushError
 from hf_quant_plugin.loading import folder_run
 from hf_quant_plugin.loading.dropped import add_dropped
-from hf_quant_plugin.loading.quantizing import quantize
+from hf_quant_plugin.loading.provenance import cache_folder
+from hf_quant_plugin.loading.quantizing import check_recipe, quantize
 from hf_quant_plugin.loading.staging import Staging, check_output
 from hf_quant_plugin.recipes.messages import some
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
@@ -79,11 +80,12 @@ def quantize_and_push(
         destination.check(source.hub_id)
         job = prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
         report = write(job, source, checks, destination)
-        return report and send(job.output, report, checks, destination, keep=output is not None)
+        return report and send(folder_of(job), report, checks, destination, keep=output is not None)
     recipe, base = load_recipe(recipe), bases.base_of_model(model, token, trust_remote_code)
     if output is not None:
         check_output(output, base and base.name, overwrite)
-    checks.text.check(settings.tokenizer or (base and base.tokenizer()))
+    check_recipe(model, recipe, settings.group_size)
+    checks.text.check(model, tokenizer_of(model, settings))
     destination.open(base and base.hub_id)
     quantize(model, recipe, **options)
     return _push_model(model, destination, base, checks, output, overwrite, max_shard_size)
@@ -108,8 +110,6 @@ def push_model(
     """A quantized model's `push_to_hub`. The last three arguments are ours; see `quantize_and_push`."""
     destination = Destination(repo_id, private, revision, create_pr, token, commit_message, commit_description)
     tags = [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
-    if getattr(model, "_hf_peft_config_loaded", False):  # what gets saved is the adapter
-        return PreTrainedModel.push_to_hub(model, **vars(destination), tags=tags)
     trusted = bases.has_own_code(model)  # it has been run already
     base = (
         Source(fspath(base_model), None, token, trusted) if base_model else bases.base_of_model(model, token, trusted)
@@ -171,15 +171,20 @@ def write(job: folder_run.Job, source: Source, checks: Checks | None, destinatio
     """Run a job into a complete folder, measured if there are `checks`. None on ranks that do not write."""
     job.check_room()
     if checks is not None:
-        checks.text.check(source.tokenizer())
+        checks.text.check(job.skeleton, tokenizer_of(source, checks.options))
     if destination is not None:
         destination.open(source.hub_id)
-    name = destination.repo_id if destination else job.output.name
+    name = destination.repo_id if destination else folder_of(job).name
 
     def complete(folder: Path, report: Report) -> None:
         finish(replace(source, name=str(folder), revision=None), name, report, source, checks, [])
 
     return folder_run.run(job, finish=complete, verify=checks is not None)
+
+
+def folder_of(job: folder_run.Job) -> Path:
+    assert job.output is not None, "a dry run has no folder"
+    return job.output
 
 
 def send(folder: Path, report: Report, checks: Checks, destination: Destination, keep: bool = True) -> Published:
@@ -209,7 +214,7 @@ def _send(
 
 def _cached_output(destination: Destination) -> Path:
     """The same for the same push, so that an interrupted one resumes."""
-    return bases.cache_folder("pushes") / destination.repo_id.replace("/", "--")
+    return cache_folder("pushes") / destination.repo_id.replace("/", "--")
 
 
 def _push_model(
@@ -226,6 +231,8 @@ def _push_model(
     with Staging(output or _cached_output(destination), base and base.name, overwrite or output is None) as staging:
         draft = Source(str(staging.draft()), None, destination.token, trusted)
         model.save_pretrained(draft.folder, max_shard_size=max_shard_size)
+        if not (draft.folder / REPORT_FILE).exists() and (extras := getattr(model, "quantization_extras", None)):
+            extras(draft.folder)  # a model that was only smoothed is saved like any dense one
         if home := bases.home_of(model, destination.token, trusted):
             home.copy_companions(draft.folder)
             if bases.is_quantized(home):

@@ -52,7 +52,7 @@ def usage(name: str, model: Any, tokenizer: Any) -> str:
     lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
     if writes:
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
-        lines += [_CHAT if tokenizer.chat_template else _PLAIN, _GENERATE]
+        lines += [_CHAT if getattr(tokenizer, "chat_template", None) else _PLAIN, _GENERATE]
     return "\n".join(lines)
 
 

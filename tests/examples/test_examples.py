@@ -1,0 +1,72 @@
+"""Every example, as a script, on a tiny model."""
+
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+
+from hf_quant_plugin import load
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_no_example_goes_untested():
+    tested = set(re.findall(r'example\("(\w+)"', Path(__file__).read_text()))
+    assert tested == {path.stem for path in EXAMPLES.glob("*.py")}
+
+
+def test_load(example, packed):
+    assert re.match(r"PackedLinear.*int4 group 64.*\nThe sky is blue because", example("load", packed))
+
+
+def test_quantize_while_loading(example, base, tmp_path):
+    example("quantize_while_loading", base, tmp_path / "out")
+    assert "int4" in repr(load(tmp_path / "out"))
+
+
+def test_quantize_and_push(example, hub, base, data):
+    assert f"{hub.url}/team/small/commit/" in example("quantize_and_push", base, "team/small", data)
+    assert hub.repos["team/small"].private
+
+
+def test_algorithms(example, base, data):
+    scores = {name: float(kl) for name, kl in re.findall(r"(\w+) +KL ([\d.]+)", example("algorithms", base, data))}
+    assert scores.keys() == {"awq", "gptq", "rtn", "smoothquant", "teq", "default"}
+    assert 0 < scores["smoothquant"] < min(scores["rtn"], scores["default"]) <= max(scores.values()) < 0.5
+
+
+def test_neural_compressor(example, shared, tmp_path):
+    original = shared / "checkpoints/teq_asym_g128_lm_head"
+    folder = shutil.copytree(original, tmp_path / "teq", ignore=shutil.ignore_patterns("config.json"))
+    assert "input scales" in example("neural_compressor", folder, original)
+
+
+def test_lora(example, packed, tmp_path):
+    from peft import PeftModel
+
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", example("lora", packed, tmp_path / "adapter"))]
+    assert losses[-1] < 0.9 * losses[0]
+    ids = tf.AutoTokenizer.from_pretrained(packed)("The harbour opens at six.", return_tensors="pt").input_ids
+    with torch.no_grad():
+        assert PeftModel.from_pretrained(load(packed), tmp_path / "adapter")(ids, labels=ids).loss < losses[-1]
+
+
+def test_demo(example, base, tmp_path):
+    out = example("demo", base, tmp_path / "out")
+    kernel = load(tmp_path / "out").model.layers[0].mlp.up_proj.kernel_name
+    assert re.search(rf"float32 .* torch .*\n.*W4A16 .* MB .* {kernel} ", out)

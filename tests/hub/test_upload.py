@@ -1,0 +1,136 @@
+"""The real Hub client against the loopback server."""
+
+import shlex
+import time
+
+import pytest
+from hub.loopback import DROP, DROP_AFTER, READER
+from hub.support import read_folder
+from huggingface_hub import constants
+
+from hf_quant_plugin.hub.upload import Destination, PushError
+
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "README.md": b"---\nlicense: mit\n---\nA card"}
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    return waits
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "a model"
+    folder.mkdir()
+    for name, content in FILES.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def push(folder, repo_id="team/small", **options):
+    destination = Destination(repo_id, **options)
+    destination.open()
+    return destination.upload(folder, list(FILES), destination.command(folder))
+
+
+def commits(hub, repo_id="team/small"):
+    return len(hub.repos[repo_id].commits) - 1
+
+
+def test_one_commit_replaces_an_earlier_model_and_keeps_other_files(hub, folder):
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "tokenizer.json"]
+    kept = {"LICENSE": b"x", "assets/logo.png": b"y", "onnx/model.safetensors": b"z", ".gitattributes": b""}
+    hub.add("team/small", dict.fromkeys(stale, b"old") | kept)
+    commit = push(folder, commit_message="Four bits")
+    assert hub.files("team/small") == FILES | kept
+    assert (commits(hub), hub.repos["team/small"].at(commit.oid).message) == (1, "Four bits")
+
+
+def test_a_bare_name_gets_its_owner_and_private_is_honoured(hub, folder):
+    push(folder, "small", private=True)
+    assert hub.repos["team/small"].private
+    assert hub.files("team/small").items() >= FILES.items()
+
+
+def test_private_refuses_a_public_repository(hub, folder):
+    hub.add("team/small")
+    with pytest.raises(PushError, match="is public"):
+        push(folder, private=True)
+    assert commits(hub) == 0
+
+
+@pytest.mark.parametrize("branch", ["int4", "release/int4"])
+def test_a_branch_is_created_and_main_stays(hub, folder, branch):
+    hub.add("team/small", {"pytorch_model.bin": b"dense"})
+    push(folder, revision=branch)
+    assert hub.files("team/small", branch) == FILES | {".gitattributes": b""}
+    assert "config.json" not in hub.files("team/small")
+
+
+def test_someone_elses_repository_takes_a_pull_request_only(hub, folder):
+    hub.add("other/small")
+    with pytest.raises(PushError, match=r"403.*pull request"):
+        Destination("other/small").open()
+    assert push(folder, "other/small", create_pr=True).pr_num == 1
+    assert hub.files("other/small", "refs/pr/1").items() >= FILES.items()
+    assert "config.json" not in hub.files("other/small")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(("token", "message"), [("expired", "401"), (READER, "403"), (False, "needs a token")])
+def test_bad_tokens_show_before_any_upload(hub, token, message, exists):
+    if exists:
+        hub.add("team/small")
+    with pytest.raises(PushError, match=message):
+        Destination("team/small", token=token).open()
+
+
+def test_the_base_models_main_branch_is_refused(hub):
+    for name in ("Team/Base", "base"):
+        with pytest.raises(PushError, match="is the base model"):
+            Destination(name).open("team/base")
+    Destination("team/base", revision="int4").open("team/base")
+    assert "int4" in hub.repos["team/base"].refs
+
+
+@pytest.mark.parametrize("name", ["a/b/c", "", "a b", "https://example.org/a", "./out"])
+def test_bad_ids_are_refused(name):
+    with pytest.raises(PushError, match="owner/name"):
+        Destination(name)
+
+
+@pytest.mark.parametrize("step", ["/commit/", "/blobs/", "/objects/batch"])
+@pytest.mark.parametrize("fault", [429, 500, DROP, DROP_AFTER])
+def test_a_passing_fault_still_gives_one_commit(hub, folder, waits, step, fault):
+    hub.fail(step, fault, times=1)
+    push(folder)
+    assert hub.files("team/small").items() >= FILES.items()
+    assert (commits(hub), len(waits)) == (1, 1)
+
+
+@pytest.mark.parametrize("step", ["/commit/", "/blobs/"])
+@pytest.mark.parametrize("fault", [401, 403, 412, 429, 500, DROP])
+def test_a_lasting_fault_changes_nothing_and_gives_the_command(hub, folder, step, fault):
+    hub.fail(step, fault)
+    with pytest.raises(PushError, match="connection failed" if fault == DROP else str(fault)) as caught:
+        push(folder, private=True, revision="int4")
+    command = shlex.split(str(caught.value).partition("To retry: ")[2])
+    assert command == ["hf-quant", "push", str(folder), "team/small", "--private", "--revision", "int4"]
+    assert (commits(hub), read_folder(folder)) == (0, FILES)
+
+
+def test_an_unanswered_pull_request_is_not_opened_twice(hub, folder):
+    hub.fail("/commit/", DROP_AFTER, times=1)
+    with pytest.raises(PushError, match="connection failed"):
+        push(folder, create_pr=True)
+    assert sorted(hub.repos["team/small"].refs) == ["main", "refs/pr/1"]
+
+
+def test_xet_sends_the_weights_in_the_same_single_commit(hub, folder, monkeypatch):
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    push(folder)
+    assert any("/v1/xorbs/" in request for request in hub.requests)
+    assert (commits(hub), hub.files("team/small")["model.safetensors"][:4]) == (1, b"xet:")
