@@ -78,6 +78,9 @@ def _groups(wishes: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tuple[
             found.append((targets, selected))
             for module in selected:
                 left.pop(module, None)
+    if left and len({module.scheme for module in modules} - {None}) == 1:
+        # One class says what the wishes and a list of names would.
+        found, left = [(["Linear"], [module for module in modules if module.scheme is not None])], {}
     by_scheme: dict[Any, list[_Seen]] = {}
     for module in left:
         by_scheme.setdefault(module.scheme, []).append(module)
@@ -112,7 +115,7 @@ def build_config(
         others = ((name, names.of(name)) for name in everything if name and name not in packed)
         ignored += [stored for name, stored in others if name in plain or stored in plain]
     return CompressedConfig(
-        groups=_groups([*(targets for targets, _ in groups), ["Linear"]], modules),
+        groups=_groups([targets for targets, _ in groups], modules),
         ignore=tuple(dict.fromkeys(ignored)),
         kv_cache_scheme=kv_cache_scheme,
         module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),

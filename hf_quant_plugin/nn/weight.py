@@ -16,8 +16,8 @@ _WRITES = {f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "div", "pow",
 
 def refuse_write() -> NoReturn:
     raise UnsupportedError(
-        "The weight of a packed layer cannot be changed, so an adapter cannot be merged into it. "
-        "Keep the adapter beside the model, or call model.dequantize() first and then merge."
+        "The weight of a packed layer cannot be changed. Call model.dequantize() first. "
+        "An adapter can also stay beside the packed model, unmerged."
     )
 
 

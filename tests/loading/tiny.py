@@ -72,7 +72,10 @@ def quantize_weight(weight, scheme):
 
 
 def pack(model, scheme=None, ignore=("lm_head",), targets=("Linear",), backend="reference", **options):
-    """Pack every Linear that `ignore` does not match. `scheme` may be a function of the name."""
+    """Pack every Linear that `ignore` does not match. `scheme` may be a function of the name.
+
+    `targets` only reach the config: a tuple for one group, or a list of tuples.
+    """
     split_experts(model)
     ignored, done = Matcher(ignore), {}
     for name, module in list(model.named_modules()):
@@ -82,7 +85,8 @@ def pack(model, scheme=None, ignore=("lm_head",), targets=("Linear",), backend="
             if id(weight) not in done:
                 done[id(weight)] = weight, quantize_weight(weight.T if is_conv1d(module) else weight, chosen)
             model.set_submodule(name, PackedLinear.replacing(module, chosen, done[id(weight)][1]))
-    adopt(model, [(targets, scheme)], backend=backend, ignore=ignore, **options)
+    groups = [(entries, scheme) for entries in ([targets] if isinstance(targets, tuple) else targets)]
+    adopt(model, groups, backend=backend, ignore=ignore, **options)
     return model
 
 

@@ -1,0 +1,89 @@
+"""Checkpoints that llm-compressor and Neural Compressor wrote, against the logits that they computed."""
+
+import json
+
+import pytest
+import torch
+from loading.tiny import FIXTURES, distance, output, packed_layers
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from hf_quant_plugin import HfQuantConfig
+
+NAMES = """
+fp8_block fp8_dynamic fp8_static inc_rtn inc_rtn_hf kv_cache_fp8 mixed mxfp4a16 nvfp4 nvfp4a16 qwen2_w4a16_fp16
+qwen3_moe_w4a16 teq_asym_g128_hf teq_asym_g128_lm_head teq_double_quant teq_sym_folded teq_sym_folded_hf w3a16
+w3a16_legacy_packing w4a16_actorder_group w4a16_actorder_weight w4a16_channel w4a16_g128_asym w4a16_g32_sym
+w4a16_lm_head w4a16_sharded w4a8 w8a16 w8a8_dynamic w8a8_static w8a8_static_asym
+"""
+PACKED = {"mixed": 13, "qwen3_moe_w4a16": 32, "teq_asym_g128_lm_head": 15, "w4a16_lm_head": 15}
+# The producers round expanded weights to 16 bits, and FP4 activations magnify that.
+TOLERANCE = {"nvfp4": 8e-2, "nvfp4a16": 3e-3, "qwen3_moe_w4a16": 3e-3}
+
+
+@pytest.fixture(params=NAMES.split())
+def folder(request):
+    own = FIXTURES / request.param
+    return own if own.is_dir() else request.getfixturevalue("shared") / "checkpoints" / request.param
+
+
+def test_logits_are_the_producers_and_saving_changes_nothing(folder, tmp_path):
+    expected = load_file(folder / "expected.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=HfQuantConfig(backend="reference")
+    )
+    assert len(packed_layers(model)) == PACKED.get(folder.name, 14)
+    logits = output(model, expected["input_ids"])
+    assert distance(logits, expected["logits"]) < TOLERANCE.get(folder.name, 5e-4)
+
+    model.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=HfQuantConfig(backend="reference"))
+    assert torch.equal(output(again, expected["input_ids"]), logits)
+    if not folder.name.startswith(("inc", "teq")):
+        original = {key: value for file in folder.glob("model*.safetensors") for key, value in load_file(file).items()}
+        assert saved.keys() == original.keys()
+        assert all(torch.equal(saved[key].double(), original[key].double()) for key in saved)
+    assert (
+        json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
+        == "compressed-tensors"
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_on_the_default_kernels(folder, dtype):
+    expected = load_file(folder / "expected.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    assert model.dtype == dtype
+    assert len(packed_layers(model)) == PACKED.get(folder.name, 14)
+    # Any noise moves some rounded activations to the next step.
+    noise = distance(expected["logits_unquantized"], expected["logits"]) if "logits_weight_only" in expected else 0
+    assert distance(output(model, expected["input_ids"]), expected["logits"]) < 0.01 + noise
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "kv_cache_fp8"])
+def test_activations_can_stay_unrounded(name):
+    expected = load_file(FIXTURES / name / "expected.safetensors")
+    options = HfQuantConfig(quantize_activations=False)
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, quantization_config=options)
+    assert distance(output(model, expected["input_ids"]), expected["logits_weight_only"]) < 3e-3
+    assert "not rounded" in repr(model)
+
+
+def test_nvfp4_activations_exactly_once_weights_are_rounded_as_the_producers(monkeypatch):
+    from hf_quant_plugin.formats.storage import QuantizedWeight
+
+    exact = QuantizedWeight.dequantize
+    monkeypatch.setattr(QuantizedWeight, "dequantize", lambda self: exact(self).bfloat16().float())
+    expected, options = load_file(FIXTURES / "nvfp4/expected.safetensors"), HfQuantConfig(backend="reference")
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "nvfp4", dtype=torch.float32, quantization_config=options)
+    assert distance(output(model, expected["input_ids"]), expected["logits"]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["kv_cache_fp8", "qwen3_moe_w4a16"])
+def test_cached_generation_equals_uncached(name):
+    options = HfQuantConfig(backend="reference")
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, quantization_config=options)
+    prompt = torch.tensor([[5, 6, 7]])
+    cached, uncached = (model.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=on) for on in (True, False))
+    assert torch.equal(cached, uncached)

@@ -1,0 +1,159 @@
+"""A loaded model behaves like any other model of transformers."""
+
+import copy
+import io
+
+import pytest
+import torch
+from loading.tiny import FIXTURES, IDS, distance, edited, output, packed_layers
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from hf_quant_plugin import HfQuantConfig, UnsupportedError
+
+KINDS = ["nvfp4", "kv_cache_fp8", "qwen3_moe_w4a16", "teq_asym_g128_lm_head"]
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(FIXTURES / folder, dtype=torch.float32, **options)
+
+
+def stored(model):
+    return {f"{n}.{leaf}": t.clone() for n, m in packed_layers(model).items() for leaf, t in m.stored_tensors().items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_casts_leave_packed_tensors_alone(kind):
+    model = load(kind)
+    before = stored(model)
+    for cast, dtype in [
+        (model.half, torch.float16),
+        (lambda: model.to("cpu", torch.bfloat16), torch.bfloat16),
+        (model.float, torch.float32),
+    ]:
+        assert cast()(IDS).logits.dtype == model.dtype == dtype
+    for key, tensor in stored(model).items():
+        assert tensor.dtype == before[key].dtype
+        assert torch.equal(tensor.double(), before[key].double())
+    assert all(tensor.is_meta for tensor in model.to("meta").state_dict().values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_copies_are_independent(kind):
+    model = load(kind)
+    expected, pickled = output(model), io.BytesIO()
+    torch.save(model, pickled)
+    copies = [copy.deepcopy(model), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)]
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    del model
+    assert all(torch.equal(output(other), expected) for other in copies)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("offload_buffers", [False, True])
+def test_offloading_to_disk(kind, offload_buffers, tmp_path):
+    expected = output(load(kind))
+    places = {f"model.{part}": "cpu" for part in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
+    places |= {"model.layers.1": "disk", "lm_head": "disk"}
+    model = load(kind, device_map=places, offload_folder=tmp_path / "offload", offload_buffers=offload_buffers)
+    assert torch.equal(output(model), expected)
+    with pytest.warns(UserWarning, match="offloaded"):
+        model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(output(load(tmp_path / "saved", device_map="auto")), expected)
+
+
+def test_footprint_is_the_files_and_repr_names_scheme_and_kernel(int4_folder):
+    model = AutoModelForCausalLM.from_pretrained(int4_folder, quantization_config=HfQuantConfig(backend="reference"))
+    output(model)
+    content = (int4_folder / "model.safetensors").read_bytes()
+    size = len(content) - 8 - int.from_bytes(content[:8], "little")
+    assert 0 <= model.get_memory_footprint() - size < 200
+    assert "scheme=int4 group 16 asymmetric, kernel=reference" in repr(model)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dequantize_gives_a_plain_model(kind, tmp_path):
+    model = load(kind, quantization_config=HfQuantConfig(backend="reference", quantize_activations=False))
+    expected = output(model)
+    assert model.dequantize() is model
+    assert not packed_layers(model)
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    again, info = load(tmp_path, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    assert distance(output(again), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["kv_cache_fp8", "qwen3_moe_w4a16"])
+def test_compiles_without_graph_breaks(kind):
+    model = load(kind, num_hidden_layers=2)
+    torch.compiler.reset()
+    with torch.no_grad():
+        logits = torch.compile(model, backend="eager", fullgraph=True)(IDS, use_cache=False).logits
+    assert distance(logits, output(model)) < 1e-4
+
+
+def test_other_heads(int4_folder):
+    hidden = output(AutoModelForCausalLM.from_pretrained(int4_folder).model)
+    base = AutoModel.from_pretrained(int4_folder)
+    classifier = AutoModelForSequenceClassification.from_pretrained(int4_folder)
+    assert len(packed_layers(base)) == len(packed_layers(classifier)) == 14
+    assert torch.equal(output(base), hidden) and torch.equal(output(classifier.model), hidden)
+    assert 0 < classifier.score.weight.std() < 0.1
+
+
+def test_saving_over_the_files_that_the_model_is_mapped_from(int4_folder, tmp_path):
+    folder = edited(int4_folder, tmp_path / "model")
+    model = load(folder)
+    expected = output(model)
+    model.save_pretrained(folder)
+    assert torch.equal(output(model), expected)
+    assert torch.equal(output(load(folder, disable_mmap=True)), expected)
+
+
+def test_shards_and_state_dicts(int4_folder, tmp_path):
+    model = load(int4_folder)
+    model.save_pretrained(tmp_path, max_shard_size="5KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    from_memory = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
+    assert torch.equal(output(load(tmp_path)), output(model))
+    assert torch.equal(output(from_memory), output(model))
+
+
+def with_lora(model, **options):
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options))
+
+
+def test_lora_gradients_are_those_of_the_dense_model(int4_folder):
+    packed, dense = with_lora(load(int4_folder)), with_lora(load(int4_folder).dequantize())
+    for model in (packed, dense):
+        model(IDS, labels=IDS).loss.backward()
+    pairs = [
+        (a.grad, b.grad)
+        for a, b in zip(*([p for p in m.parameters() if p.requires_grad] for m in (packed, dense)), strict=True)
+    ]
+    assert len(pairs) == 28
+    assert all(distance(found, expected) < 5e-3 for found, expected in pairs)
+
+
+def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
+    model = with_lora(load(int4_folder))
+    expected = output(model)
+    assert distance(output(load(int4_folder)), expected) > 0.01
+    model.save_pretrained(tmp_path)
+    assert torch.equal(output(PeftModel.from_pretrained(load(int4_folder), tmp_path)), expected)
+    direct = load(tmp_path)
+    assert torch.equal(output(direct), expected)
+    direct.save_pretrained(tmp_path / "again")
+    assert (tmp_path / "again/adapter_model.safetensors").is_file()
+    for safe_merge in (False, True):
+        with pytest.raises(UnsupportedError, match="dequantize"):
+            model.merge_and_unload(safe_merge=safe_merge)
+    with pytest.raises(UnsupportedError, match="adapter"):
+        model.get_base_model().save_pretrained(tmp_path / "base")
+    assert torch.equal(output(model), expected)
+    model.dequantize()
+    assert distance(output(model.merge_and_unload()), expected) < 1e-3

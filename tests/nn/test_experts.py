@@ -1,0 +1,48 @@
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from loading import zoo
+from loading.tiny import IDS, distance, output
+
+from hf_quant_plugin.nn.experts import SplitExperts, fuse_experts, split_experts
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM"])
+def test_splitting_and_fusing_keep_the_model(name):
+    model = zoo.make(name)
+    state, expected = copy.deepcopy(model.state_dict()), [output(model, ids) for ids in (IDS, IDS[:1, :1])]
+    split_experts(model)
+    model = copy.deepcopy(model)
+    assert sum(isinstance(module, SplitExperts) for module in model.modules()) == 2
+    assert all(
+        distance(output(model, ids), logits) < 1e-6 for ids, logits in zip((IDS, IDS[:1, :1]), expected, strict=True)
+    )
+    fuse_experts(model)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.fixture
+def experts():
+    return SplitExperts(zoo.make("MixtralForCausalLM").model.layers[0].mlp.experts)
+
+
+def test_experts_are_called_in_order_with_their_own_tokens(experts):
+    calls = []
+    for index in range(len(experts)):
+        experts[index].register_forward_pre_hook(lambda _, args, index=index: calls.append((index, len(args[0]))))
+    experts(torch.randn(3, 32), torch.tensor([[3, 0], [1, 3], [3, 4]]), torch.ones(3, 2))
+    assert calls == [(0, 1), (1, 1), (3, 3)]
+
+
+def test_dropped_experts_are_freed_without_the_garbage_collector():
+    experts = SplitExperts(zoo.make("GptOssForCausalLM").model.layers[0].mlp.experts)
+    weight = weakref.ref(experts[0].up_proj.weight)
+    gc.disable()
+    try:
+        del experts
+        assert weight() is None
+    finally:
+        gc.enable()
