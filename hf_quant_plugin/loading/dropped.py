@@ -43,14 +43,13 @@ def describe(dropped: Mapping[str, Stored]) -> str:
     return f"Copied {len(dropped)} tensors that transformers does not load, such as {min(dropped)}, unquantized."
 
 
-def with_ignored(config_text: str, dropped: Mapping[str, Stored]) -> str:
-    """The text of config.json, with the dropped layers added to `ignore`."""
-    config, entries = json.loads(config_text), ignore_entries(dropped)
-    if not entries or "quantization_config" not in config:
-        return config_text
-    settings = config["quantization_config"]
-    settings["ignore"] = list(dict.fromkeys([*settings["ignore"], *entries]))
-    return json.dumps(config, indent=2, sort_keys=True) + "\n"
+def ignore_in_config(folder: Path, dropped: Mapping[str, Stored]) -> None:
+    path, entries = folder / "config.json", ignore_entries(dropped)
+    config = json.loads(path.read_bytes())
+    if entries and (settings := config.get("quantization_config")):
+        settings["ignore"] = list(dict.fromkeys([*settings.get("ignore", ()), *entries]))
+        path.unlink()  # It may be a link.
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def add_dropped(folder: Path, source: str | PathLike[str], **hub_arguments: Any) -> list[str]:
@@ -74,7 +73,7 @@ def add_dropped(folder: Path, source: str | PathLike[str], **hub_arguments: Any)
     shards.write_files({paths[-1]: layout}, ((name, stored.read()) for name, stored in dropped.items()))
     for old, new in zip(saved.files, paths, strict=False):
         old.rename(new)
+    (folder / shards.INDEX).unlink(missing_ok=True)
     shards.write_index(folder, paths)
-    config = folder / "config.json"
-    config.write_text(with_ignored(config.read_text(encoding="utf-8"), dropped), encoding="utf-8")
+    ignore_in_config(folder, dropped)
     return sorted(dropped)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from hf_quant_plugin.calibration.outcome import Outcome
 from hf_quant_plugin.errors import CheckpointError
@@ -74,27 +74,16 @@ class FolderWriter:
 
     def write(self, folder: Path, max_shard_bytes: int) -> None:
         """config.json comes last: without it no loader takes the folder for a model."""
-        config = self._write_settings(folder)
-        copied = {name: stored.placeholder() for name, stored in self._dropped.items()}
-        write_shards(folder, {**layout(self._model), **copied}, self._tensors(), max_shard_bytes)
-        (folder / "config.json").write_text(dropped.with_ignored(config, self._dropped), encoding="utf-8")
-
-    def _write_settings(self, folder: Path) -> str:
-        """Write the generation config and any remote code, and give the text of config.json."""
-        model, refused = self._model, None
-        try:
-            if model.can_generate():
-                model.generation_config.validate(strict=True)
-        except ValueError:
-            # transformers loads settings that it will not save, such as a temperature without sampling.
-            refused, model.generation_config = model.generation_config, GenerationConfig()
-        model.save_pretrained(folder, state_dict={}, is_main_process=True)
-        config = (folder / "config.json").read_text(encoding="utf-8")
-        for path in (folder / "config.json", *folder.glob("*.safetensors")):
-            path.unlink()
-        if refused is not None:
-            refused.to_json_file(folder / "generation_config.json")
-        return config
+        model, copied = self._model, {name: stored.placeholder() for name, stored in self._dropped.items()}
+        write_shards(folder, {**layout(model), **copied}, self._tensors(), max_shard_bytes)
+        model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=model.config)
+        if model.can_generate():
+            # Its `save_pretrained` refuses settings that load, such as a temperature without sampling.
+            model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+        model.config.save_pretrained(folder)
+        dropped.ignore_in_config(folder, self._dropped)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         for keys in self._parts():

@@ -1,12 +1,11 @@
 """A skeleton and its source must hold exactly what `from_pretrained` loads."""
 
-import json
-
 import pytest
 import torch
 import transformers as tf
+from big.helpers import edit_json, rewrite
 from big.small_models import CONFIGS, VOCABULARY, build, saved
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from hf_quant_plugin import CheckpointError, UnsupportedError
 from hf_quant_plugin.loading import shards
@@ -33,14 +32,8 @@ def assert_opens_as_loaded(folder):
     return opened
 
 
-def rewrite(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(change(tensors) or tensors, folder / "model.safetensors", {"format": "pt"})
-
-
 def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    edit_json(folder / "config.json", **changes)
 
 
 def qwen3_vl_moe():
