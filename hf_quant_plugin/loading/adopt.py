@@ -84,6 +84,7 @@ def _expand(layer: PackedLinear, shared: dict[Any, nn.Parameter]) -> nn.Module:
 
 def release(model: Any, dtype: torch.dtype | None = None) -> Any:
     """Expand every packed layer in place. Activations are no longer rounded."""
+    accelerate_dense(model, "reference")
     if dtype is not None:
         model.to(dtype)
     shared: dict[Any, nn.Parameter] = {}

@@ -225,5 +225,6 @@ def fuse_experts(model: nn.Module) -> None:
     shared: _Cache = {}
     for name in [name for name, module in model.named_modules() if isinstance(module, SplitExperts)]:
         experts: Any = model.get_submodule(name)
-        if all(type(child) is nn.Linear for index in range(len(experts)) for child in experts[index].children()):
+        children = [child for index in range(len(experts)) for child in experts[index].children()]
+        if all(isinstance(child, nn.Linear) and not isinstance(child, PackedLinear) for child in children):
             model.set_submodule(name, experts.fuse(shared))

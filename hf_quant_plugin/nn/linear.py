@@ -1,5 +1,6 @@
 """A Linear whose weight stays in its stored form."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -29,7 +30,8 @@ def is_conv1d(module: nn.Module) -> bool:
 def is_packable(module: nn.Module) -> bool:
     """Whether a PackedLinear computes what `module` does. Some routers and heads subclass Linear to do more."""
     if isinstance(module, nn.Linear):
-        return type(module).forward is nn.Linear.forward or type(module).__name__ in _PLAIN_SUBCLASSES
+        plain = inspect.unwrap(type(module).forward) is nn.Linear.forward
+        return plain or type(module).__name__ in _PLAIN_SUBCLASSES
     return is_conv1d(module)
 
 

@@ -1,0 +1,46 @@
+"""Peak resident memory of loading a checkpoint and generating, above the imports, against the size of its files.
+
+python benchmarks/load_memory.py FOLDER [--dtype float32]
+
+Linux only. Mapped pages count as resident once they have been read.
+"""
+
+import argparse
+import re
+import time
+from pathlib import Path
+
+import torch
+
+from hf_quant_plugin.loading import reading  # noqa: F401 (it is imported on first use otherwise)
+from hf_quant_plugin.loading.auto import load, load_config, model_class
+
+
+def resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--dtype", default="auto")
+    arguments = parser.parse_args()
+    size = sum(file.stat().st_size for file in arguments.folder.iterdir() if file.suffix in (".safetensors", ".pt"))
+    model_class(load_config(arguments.folder))
+    imports, start = resident("VmRSS"), time.process_time()
+
+    def report(step: str) -> None:
+        peak = resident("VmHWM") - imports
+        print(
+            f"{step}: peak {peak / 2**20:,.0f} MB, {peak / size:.2f}x the files, {time.process_time() - start:.1f} CPU-s"
+        )
+
+    print(f"files: {size / 2**20:,.0f} MB")
+    model = load(arguments.folder, dtype=arguments.dtype)
+    report("loaded")
+    model.generate(torch.arange(3, 11)[None], min_new_tokens=8, max_new_tokens=8, do_sample=False)
+    report("generated")
+
+
+if __name__ == "__main__":
+    main()
