@@ -97,7 +97,7 @@ def prepare(
 def run(job: Job, *, finish: Callable[[Path, Report], None] | None = None, verify: bool = False) -> Report | None:
     """Quantize and write. Ranks other than the first help to calibrate, and then return None.
 
-    `verify` reads the result back. `finish` then gets the complete checkpoint, before it moves to `job.output`.
+    `finish` gets the complete checkpoint before it moves to `job.output`. `verify` then reads it back.
     """
     if job.output is None:
         raise OutputError("The job has no output folder. Name one.")
@@ -118,14 +118,13 @@ def run(job: Job, *, finish: Callable[[Path, Report], None] | None = None, verif
             return None
         writer, report, draft = FolderWriter(opened, outcome), outcome.report, staging.draft()
         writer.write(draft, job.max_shard_bytes)
-        if verify:
-            writer.check(draft, job.origin.trust_remote_code)
         (draft / RECIPE_FILE).write_text(outcome.plan.recipe.to_yaml(), encoding="utf-8")
         report.seconds = round(time.perf_counter() - started, 1)
         report.save(draft)
-        del writer, opened, outcome
         if finish is not None:
             finish(draft, report)
+        if verify:
+            writer.check(draft, job.origin.trust_remote_code)
         staging.publish()
     return report
 

@@ -46,8 +46,9 @@ def build_skeleton(origin: Origin, tensors: Mapping[str, Stored] | None) -> Any:
         if issubclass(cls, PreTrainedModel):
             model = cls._from_config(config, dtype=dtype)
         else:
-            remote = {"trust_remote_code": True, "code_revision": origin.commit} if origin.trust_remote_code else {}
-            model = cls.from_config(config, dtype=dtype, **remote)
+            # Once a class is registered, `code_revision` would be passed on to its constructor.
+            pinned = {} if type(config) in cls._model_mapping else {"code_revision": origin.commit}
+            model = cls.from_config(config, dtype=dtype, trust_remote_code=origin.trust_remote_code, **pinned)
     if wider := model._get_dtype_plan(model.config.dtype):
         pattern = build_glob_alternation(list(wider))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():

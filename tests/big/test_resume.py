@@ -104,11 +104,10 @@ def test_finished_blocks_are_not_solved_again(source, tmp_path, monkeypatch):
     assert len(report.layers) == 21 and any("Resumed" in note for note in report.notes)
 
 
+W8A8 = recipe(scheme="W8A8")["stage"]["default_modifiers"]
 RECIPES = {
     "static scales and cache": recipe("GPTQModifier", "FP8", kv_cache_scheme={"num_bits": 8, "type": "float"}),
-    "smoothing": {
-        "a": {"b_modifiers": {"SmoothQuantModifier": {}, **recipe(scheme="W8A8")["stage"]["default_modifiers"]}}
-    },
+    "smoothing": {"stage": {"default_modifiers": {"SmoothQuantModifier": {}, **W8A8}}},
     "teq": recipe("TEQModifier", steps=2),
 }
 
