@@ -30,10 +30,8 @@ def main() -> None:
     imports, start = resident("VmRSS"), time.process_time()
 
     def report(step: str) -> None:
-        peak = resident("VmHWM") - imports
-        print(
-            f"{step}: peak {peak / 2**20:,.0f} MB, {peak / size:.2f}x the files, {time.process_time() - start:.1f} CPU-s"
-        )
+        peak, seconds = resident("VmHWM") - imports, time.process_time() - start
+        print(f"{step}: peak {peak / 2**20:,.0f} MB, {peak / size:.2f}x the files, {seconds:.1f} CPU-s")
 
     print(f"files: {size / 2**20:,.0f} MB")
     model = load(arguments.folder, dtype=arguments.dtype)

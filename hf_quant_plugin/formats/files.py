@@ -1,6 +1,7 @@
 """The weight files of a checkpoint: names, shapes and dtypes at once, values on request."""
 
 import pickle
+import threading
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -132,12 +133,15 @@ def _load_pickle(path: Path, device: str) -> Mapping[str, Tensor]:
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
     values: dict[str, Tensor] = {}
+    # transformers reads from several threads, and each would load the whole file.
+    lock = threading.Lock()
 
     def take(name: str) -> Tensor:
-        # Handed over rather than kept, so that a repacked tensor frees its source.
-        if name not in values:
-            values.update(_load_pickle(path, "cpu"))
-        tensor = values.pop(name) if values[name].dim() > 1 else values[name]
+        with lock:
+            if name not in values:
+                values.update(_load_pickle(path, "cpu"))
+            # Handed over rather than kept, so that a repacked tensor frees its source.
+            tensor = values.pop(name) if values[name].dim() > 1 else values[name]
         return tensor.detach().contiguous()
 
     headers = _load_pickle(path, "meta")

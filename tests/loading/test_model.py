@@ -53,14 +53,18 @@ def test_copies_are_independent(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("offload_buffers", [False, True])
 def test_offloading_to_disk(kind, offload_buffers, tmp_path):
-    expected = output(load(kind))
+    # Offloaded norms take another kernel, and rounded activations would magnify the last bit.
+    options = {"quantization_config": HfQuantConfig(quantize_activations=False)}
+    expected = output(load(kind, **options))
     places = {f"model.{part}": "cpu" for part in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
-    model = load(kind, device_map=places, offload_folder=tmp_path / "offload", offload_buffers=offload_buffers)
-    assert torch.equal(output(model), expected)
+    model = load(
+        kind, device_map=places, offload_folder=tmp_path / "offload", offload_buffers=offload_buffers, **options
+    )
+    assert distance(output(model), expected) < 1e-4
     with pytest.warns(UserWarning, match="offloaded"):
         model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(output(load(tmp_path / "saved", device_map="auto")), expected)
+    assert torch.equal(output(load(tmp_path / "saved", device_map="auto", **options)), expected)
 
 
 def test_footprint_is_the_files_and_repr_names_scheme_and_kernel(int4_folder):
