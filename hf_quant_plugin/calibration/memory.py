@@ -9,7 +9,7 @@ import psutil
 import torch
 
 #: Spilled pages stay in the page cache while there is room, so a small budget costs a CPU run little.
-_CPU_BUDGET = 512 << 20
+_CPU_BUDGET = 128 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 
 

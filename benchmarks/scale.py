@@ -1,0 +1,163 @@
+"""Peak memory and time of `hf-quant quantize`, each run in a process of its own with one thread. Linux only.
+
+python benchmarks/scale.py growth                       10x the depth, and 10x the rows
+python benchmarks/scale.py cap                          a model larger than the memory that the process may take
+python benchmarks/scale.py model ID --text FILE         a real model: round to nearest, then the W4A16 preset
+python benchmarks/scale.py ranks ID --text FILE         one rank against two
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+NEAREST = Path(__file__).with_name("recipes") / "rtn_w4a16.yaml"
+MB = 2**20
+
+
+@dataclass
+class Cost:
+    peak_mb: int
+    cpu_s: float
+    wall_s: float
+    #: The wall time of the run itself, without starting Python and importing.
+    run_s: float
+
+
+def python(*arguments: object, cap_mb: int | None = None, quiet: bool = False) -> tuple[int, resource.struct_rusage]:
+    """This process never imports torch, since a child's peak starts at its parent's."""
+
+    def limit() -> None:
+        if cap_mb is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, (cap_mb * MB, cap_mb * MB))
+
+    child = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL if quiet else None,
+        preexec_fn=limit,
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    return os.waitstatus_to_exitcode(status), usage
+
+
+def make(statements: str) -> None:
+    if python("-c", f"from scale_models import *\n{statements}")[0]:
+        sys.exit("The inputs could not be made.")
+
+
+def quantize(model: object, output: Path, *options: object, ranks: int = 1, cap_mb: int | None = None) -> Cost:
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"] * (ranks > 1)
+    started = time.perf_counter()
+    command = ["-m", "hf_quant_plugin.cli", "quantize", model, "--output", output, "--quiet", *options]
+    status, usage = python(*launcher, *command, cap_mb=cap_mb)
+    if status:
+        sys.exit(f"hf-quant failed with status {status}.")
+    wall, report = time.perf_counter() - started, json.loads((output / "hf_quant_report.json").read_text())
+    return Cost(usage.ru_maxrss // 1024, usage.ru_utime + usage.ru_stime, wall, report["seconds"])
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(f"{c:,.0f}" if isinstance(c, int | float) else str(c) for c in cells) + " |", flush=True)
+
+
+def weights_mb(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / MB
+
+
+def growth(work: Path, args: argparse.Namespace) -> None:
+    depths, counts, rows = (2, 20), (8, 80), work / "rows.jsonl"
+    models = "; ".join(f"random_llama(Path({str(work / str(depth))!r}), {depth}, {args.width})" for depth in depths)
+    make(f"{models}; random_rows(Path({str(rows)!r}), {counts[1]}, 512)")
+    start = python("-m", "hf_quant_plugin.cli", "quantize", work / str(depths[0]), "--dry-run", "--dataset", rows)[1]
+    start_s = start.ru_utime + start.ru_stime
+    row("Blocks", "Rows of 512", "Model, MB", "Peak, MB", "CPU s past the start")
+    row(*["---"] * 5)
+    row("dry run", "", "", start.ru_maxrss // 1024, 0)
+    for depth, count in ((depths[0], counts[0]), (depths[1], counts[0]), (depths[0], counts[1])):
+        model = work / str(depth)
+        cost = quantize(model, work / f"{depth}-{count}", "--dataset", rows, "--num-samples", count)
+        row(depth, count, weights_mb(model), cost.peak_mb, cost.cpu_s - start_s)
+
+
+def cap(work: Path, args: argparse.Namespace) -> None:
+    model, rows, width = work / "model", work / "rows.jsonl", 1024
+    blocks = 2 * args.cap_mb * MB // (2 * 13 * width**2)
+    make(f"random_llama(Path({str(model)!r}), {blocks}, {width}); random_rows(Path({str(rows)!r}), 1, 64)")
+    whole = f"import hf_quant_plugin as q; q.load({str(model)!r})"
+    print(
+        "Loading it whole under the cap",
+        "fails." if python("-c", whole, cap_mb=args.cap_mb, quiet=True)[0] else "works.",
+    )
+    # Static activation scales make the run calibrate, at little more than the cost of rounding.
+    recipe = work / "fp8.yaml"
+    recipe.write_text(
+        "stage:\n  x_modifiers:\n    QuantizationModifier: {targets: Linear, ignore: lm_head, scheme: FP8}"
+    )
+    cost = quantize(model, work / "out", "--recipe", recipe, "--dataset", rows, cap_mb=args.cap_mb)
+    row("Model, MB", "Cap, MB", "Peak, MB", "CPU s")
+    row(*["---"] * 4)
+    row(weights_mb(model), args.cap_mb, cost.peak_mb, cost.cpu_s)
+
+
+def model(work: Path, args: argparse.Namespace) -> None:
+    runs = {
+        "nearest": ["--recipe", NEAREST],
+        "preset": ["--recipe", "W4A16", "--dataset", args.text, "--num-samples", args.rows, "--max-length", 512],
+    }
+    row("Recipe", "Peak, MB", "CPU s")
+    row(*["---"] * 3)
+    for name in args.only or runs:
+        cost = quantize(args.model, work / name, *runs[name])
+        row(name, cost.peak_mb, cost.cpu_s)
+        if args.keep:
+            shutil.move(work / name, args.keep / name)
+
+
+def ranks(work: Path, args: argparse.Namespace) -> None:
+    source = args.model
+    if args.blocks:
+        source = work / "source"
+        make(f"first_blocks({args.model!r}, Path({str(source)!r}), {args.blocks})")
+    options = ["--dataset", args.text, "--num-samples", args.rows, "--max-length", 512]
+    costs = {count: quantize(source, work / f"ranks{count}", *options, ranks=count) for count in (1, 2)}
+    row("Ranks", "Run, s", "Speed-up", "With start-up, s", "KL")
+    row(*["---"] * 5)
+    for count, cost in costs.items():
+        command = ["eval", work / f"ranks{count}", "--base-model", source, "--dataset", args.eval_text, "--json"]
+        scores = json.loads(subprocess.check_output([sys.executable, "-m", "hf_quant_plugin.cli", *command]))
+        row(count, f"{cost.run_s:.1f}", f"{costs[1].run_s / cost.run_s:.2f}", cost.wall_s, f"{scores['kl']:.4f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    parsers = {}
+    for function in (growth, cap, model, ranks):
+        parsers[function] = commands.add_parser(function.__name__)
+        parsers[function].set_defaults(function=function)
+    parsers[growth].add_argument("--width", type=int, default=512)
+    parsers[cap].add_argument("--cap-mb", type=int, default=1200, help="the model is twice as large")
+    for function, rows in ((model, 16), (ranks, 32)):
+        parsers[function].add_argument("model")
+        parsers[function].add_argument("--text", type=Path, required=True, help="calibration text")
+        parsers[function].add_argument("--rows", type=int, default=rows)
+    parsers[model].add_argument("--only", nargs="+", choices=["nearest", "preset"])
+    parsers[model].add_argument("--keep", type=Path, help="an existing folder for the checkpoints")
+    parsers[ranks].add_argument("--eval-text", type=Path, required=True)
+    parsers[ranks].add_argument("--blocks", type=int, help="cut the model to its first blocks")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as work:
+        args.function(Path(work), args)
+
+
+if __name__ == "__main__":
+    main()

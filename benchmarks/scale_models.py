@@ -1,0 +1,47 @@
+"""The inputs of scale.py: random Llama checkpoints of any depth, token rows for them, and shortened real models."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from hf_quant_plugin.loading.shards import write_shards
+
+VOCABULARY = 2048
+
+
+def random_llama(folder: Path, blocks: int, width: int) -> Path:
+    config = LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+        vocab_size=VOCABULARY,
+        num_hidden_layers=blocks,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_attention_heads=width // 64,
+    )
+    with torch.device("meta"):
+        layout = LlamaForCausalLM(config).bfloat16().state_dict()
+    torch.manual_seed(0)
+
+    def values(like: torch.Tensor) -> torch.Tensor:
+        return (torch.ones(like.shape) if like.dim() == 1 else torch.rand(like.shape).sub_(0.5).mul_(0.07)).bfloat16()
+
+    folder.mkdir()
+    write_shards(folder, layout, ((name, values(like)) for name, like in layout.items()), 5 * 10**9)
+    config.save_pretrained(folder)
+    return folder
+
+
+def random_rows(path: Path, rows: int, length: int) -> Path:
+    chance = random.Random(0)
+    lines = (json.dumps({"input_ids": chance.choices(range(VOCABULARY), k=length)}) for _ in range(rows))
+    path.write_text("\n".join(lines))
+    return path
+
+
+def first_blocks(name: str, folder: Path, blocks: int) -> None:
+    AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=blocks).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
