@@ -14,6 +14,7 @@ native = Extension(
     # The kernels unroll by hand what matters; -O3 and debug information only slow the build.
     extra_compile_args=["-std=gnu11", "-O2", "-g0", "-fno-strict-aliasing", "-fvisibility=hidden", "-pthread"],
     extra_link_args=["-pthread"],
+    libraries=["m"],
     py_limited_api=True,
     # Without a compiler the package still installs, and warns when it first runs the torch reference.
     optional=True,

@@ -33,16 +33,16 @@ def select_kernel(
     """The fastest kernel for these tensors, given under their stored names and dtypes, on their device."""
     device = tensors["weight_scale"].device
     if backend == "auto" and device.type == "cpu" and native.MISSING:
-        _warn_once("the C extension is not built. Install a C compiler, then reinstall hf-quant-plugin")
+        warn_once("the C extension is not built. Install a C compiler, then reinstall hf-quant-plugin")
     elif backend == "auto" and device.type == "cpu":
         isa = native.choose_isa()
         try:
             return native.NativeKernel(scheme, tensors, in_features, quantize_activations, isa)
         except ValueError as error:
-            _warn_once(f"the C kernels cannot read a layer of {scheme}: {error}")
+            warn_once(f"the C kernels cannot read a layer of {scheme}: {error}")
     return ReferenceKernel(scheme, tensors, quantize_activations)
 
 
 @cache
-def _warn_once(reason: str) -> None:
+def warn_once(reason: str) -> None:
     warnings.warn(f"Packed layers run on the slow torch reference: {reason}.", FallbackWarning, stacklevel=3)

@@ -20,7 +20,7 @@ from hf_quant_plugin.kernels.reference import ReferenceKernel
 ISA_VARIABLE = "HF_QUANT_ISA"
 
 try:
-    from hf_quant_plugin.kernels import _native
+    from hf_quant_plugin.kernels import _native as extension
 except ImportError as error:
     #: Why there are no native kernels, or None.
     MISSING: str | None = str(error)
@@ -28,7 +28,7 @@ else:
     MISSING = None
 
 _address = Tensor.data_ptr
-_is_tracing = torch._C._is_tracing
+_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 
 @cache
@@ -37,15 +37,18 @@ def share_torch_threads() -> None:
     if "parallel backend: OpenMP" in torch.__config__.parallel_info():
         # A library's handle also finds the symbols of its dependencies. LLVM's and Intel's runtimes have this one too.
         entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-        _native.use_openmp(0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0)
+        extension.use_openmp(0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0)
 
 
 def instruction_sets() -> tuple[str, ...]:
     """What this CPU runs, fastest first. Empty without the extension."""
-    return () if MISSING else _native.instruction_sets()
+    return () if MISSING else extension.instruction_sets()
 
 
+@cache
 def choose_isa() -> str:
+    """The instruction set of this process."""
+    share_torch_threads()
     supported, forced = instruction_sets(), os.environ.get(ISA_VARIABLE)
     if forced and forced not in supported:
         raise HfQuantError(f"{ISA_VARIABLE} is {forced!r}, but this CPU runs {', '.join(supported)}. Unset it.")
@@ -56,14 +59,13 @@ class Product:
     """`x @ weight.T + bias` by the C code, for plain CPU tensors. A layout that it cannot read raises ValueError."""
 
     def __init__(self, layout: Layout, isa: str) -> None:
-        share_torch_threads()
         self._layout, self.isa = layout, isa
         self._rows, self._columns = layout.numbers[:2]
         self._tensors = tuple(layout.tensors.values())
         self._bind()
 
     def _bind(self) -> None:
-        self._plan = _native.plan(self.isa, array("q", self._layout.fields()).tobytes())
+        self._plan = extension.plan(self.isa, array("q", self._layout.fields()).tobytes())
         self._addresses = [*map(_address, self._tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,7 +89,7 @@ class Product:
             bias = bias.contiguous() if bias.is_cpu and bias.dtype in FLOAT_TYPES else bias.to("cpu", torch.float32)
             bias_fields = bias.data_ptr(), bias.nbytes, FLOAT_TYPES[bias.dtype]
         if size := x.nbytes:
-            _native.linear(
+            extension.linear(
                 self._plan, x.data_ptr(), size, x_type, *bias_fields, out.data_ptr(), torch.get_num_threads()
             )
         return out
@@ -95,7 +97,7 @@ class Product:
 
 def is_plain(x: Tensor) -> bool:
     """Whether the C code may read `x`. A tracer or a tensor subclass has to see torch operators instead."""
-    return type(x) in (Tensor, torch.nn.Parameter) and not _is_tracing()
+    return type(x) in (Tensor, torch.nn.Parameter) and not (_is_tracing() or _dispatch_modes())
 
 
 class NativeKernel:

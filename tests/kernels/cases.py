@@ -3,9 +3,10 @@
 import torch
 
 from hf_quant_plugin.formats.grids import FP8, code_range, round_to_grid
+from hf_quant_plugin.formats.packing import unpack_fields
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, tile_counts
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, is_packed_int, tile_counts
 
 TOKENS = {"strategy": "token", "dynamic": True}
 
@@ -90,3 +91,30 @@ def error(actual, expected):
     assert actual.shape == expected.shape
     expected = expected.double()
     return ((actual.double() - expected).abs() / expected.abs().amax(-1, keepdim=True).clamp(min=1e-30)).max().item()
+
+
+def repack_in_whole_words(scheme, tensors, columns):
+    """The older packing, in which no field straddles two words."""
+    bits = scheme.weights.num_bits
+    if not is_packed_int(scheme) or 32 % bits == 0:
+        return tensors
+
+    def repack(words, count):
+        fields = torch.nn.functional.pad(unpack_fields(words, bits, count).long(), (0, -count % (32 // bits)))
+        return (fields.unflatten(1, (-1, 32 // bits)) << torch.arange(32 // bits) * bits).sum(-1).int()
+
+    changed = {"weight_packed": repack(tensors["weight_packed"], columns)}
+    if not scheme.weights.symmetric:
+        rows = len(tensors["weight_packed"])
+        changed["weight_zero_point"] = repack(tensors["weight_zero_point"].T, rows).T.contiguous()
+    return {**tensors, **changed}
+
+
+def attention_case(batch, heads, cache_heads, length, width, dtype, masked):
+    """Query, keys, values and mask for one new token, and torch's float32 result."""
+    generator = torch.Generator().manual_seed(length)
+    query = (3 * torch.randn(batch, heads, 1, width, generator=generator)).to(dtype)
+    key, value = torch.randn(2, batch, cache_heads, length, width, generator=generator).to(dtype)
+    mask = torch.rand(batch, 1, 1, length, generator=generator) > 0.4 if masked else None
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return query, key, value, mask, attention(query.float(), key.float(), value.float(), mask, enable_gqa=True)

@@ -2,7 +2,7 @@
 #include <float.h>
 
 /* Columns are padded with zeros to whole steps of the widest kernel. */
-INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 8 * LANES); }
+INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 16 * LANES); }
 
 /* Whether a token is integer codes under a single step, so that products with integer weights can be exact. */
 INLINE bool has_integer_inputs(const hfq_layer *l) { return l->rounding == ROUND_INT && !l->input_group; }
@@ -58,10 +58,10 @@ INLINE vf group_steps(const hfq_layer *l, grid g, const float *x, i64 count, i64
         lows[i] = low, highs[i] = high;
     }
     vf low = {0}, high = {0};
-    deinterleave(highs, LANES);
+    transpose(highs);
     for (int i = 0; i < LANES; i++) high = raise_absmax(high, highs[i]);
     if (!l->input_symmetric) {
-        deinterleave(lows, LANES);
+        transpose(lows);
         for (int i = 0; i < LANES; i++) low = at_most(low, lows[i]);
     }
     return dynamic_step(l, g, low, high, zero);
@@ -102,9 +102,9 @@ static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x
     return l->rounding == ROUND_NONE ? 1 : round_token(l, x, as_codes);
 }
 
-/* The step that maps `absmax` to the top of int16, and its inverse. The floor keeps the inverse finite. */
-INLINE vf int16_step(vf absmax, vf *inverse) {
+/* The step that maps `absmax` to `top`, and its inverse. The floor keeps the inverse finite. */
+INLINE vf integer_step(vf absmax, float top, vf *inverse) {
     absmax = at_least(absmax, splat(0x1p-100f));
-    *inverse = 32767 / absmax;
-    return absmax * (1.0f / 32767);
+    *inverse = top / absmax;
+    return absmax * (1 / top);
 }

@@ -1,6 +1,7 @@
 /* What the binding, the checks and the instruction sets share. Nothing here knows Python or torch. */
 #pragma once
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -11,6 +12,8 @@
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the stored layouts are read as little-endian"
 #endif
+
+_Static_assert(sizeof(void *) == 8, "addresses arrive as 64-bit integers");
 
 typedef int64_t i64;
 
@@ -47,15 +50,40 @@ typedef struct {
     i64 tokens, threads;
 } hfq_call;
 
+/* out = x / sqrt(mean(x * x) + epsilon) * (weight + offset), for each token of x[tokens, columns]. */
+typedef struct {
+    hfq_buffer x, weight;
+    uint8_t *out;
+    i64 threads;
+    float epsilon, offset;
+    i64 tokens, columns; /* derived by hfq_check_norm */
+} hfq_norm;
+
+/* out[batch, heads, width] = softmax(queries @ keys.T * scale) @ values, with one query for each head.
+ * Keys and values are [batch, cache_heads, length, width], with these strides in front of a contiguous matrix. */
+typedef struct {
+    hfq_buffer queries, keys, values;
+    hfq_buffer mask; /* [batch, length] bytes: whether a key may be seen */
+    i64 batch, heads, cache_heads, length, width, key_strides[2], value_strides[2];
+    uint8_t *out;
+    i64 threads;
+    float scale;
+} hfq_attention;
+
+/* The first three return false when out of memory. */
 typedef struct {
     const char *name;
-    bool (*linear)(const hfq_call *); /* false when out of memory */
+    bool (*linear)(const hfq_call *);
+    bool (*normalize)(const hfq_norm *);
+    bool (*attend)(const hfq_attention *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 
-/* layer.c: both return NULL, or what is wrong. The kernels rely on these checks alone. */
+/* checks.c: these return NULL, or what is wrong. The kernels rely on these checks alone. */
 const char *hfq_check_layer(hfq_layer *layer);
 const char *hfq_check_call(hfq_call *call);
+const char *hfq_check_norm(hfq_norm *norm);
+const char *hfq_check_attention(hfq_attention *attention);
 
 /* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */
 const hfq_isa *hfq_supported_isa(int index);

@@ -17,6 +17,8 @@ INLINE vi add_dot16(vi sum, vi a, vi b) {
     return sum;
 }
 
+INLINE vi16 dot8_pairs(vi w, vi x) { return (vi16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+
 INLINE vi lookup(const void *table, vi at) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)at);
 }

@@ -10,5 +10,7 @@ INLINE vi add_dot16(vi sum, vi a, vi b) {
     return sum;
 }
 
+INLINE vi16 dot8_pairs(vi w, vi x) { return (vi16)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+
 #include "kernels.h"
 #endif

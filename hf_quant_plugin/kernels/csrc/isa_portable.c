@@ -12,6 +12,10 @@ INLINE vi dot16(vi a, vi b) {
 
 INLINE vi add_dot16(vi sum, vi a, vi b) { return (vi)((vu)sum + (vu)dot16(a, b)); }
 
+INLINE vi16 dot8_pairs(vi w, vi x) {
+    return ((vi16)w & 0xFF) * ((vi16)((vu16)x << 8) >> 8) + ((vi16)w >> 8) * ((vi16)x >> 8);
+}
+
 static vi lookup_bytes(const uint8_t *table, vu8 at) {
     for (int i = 0; i < VECTOR_BYTES; i++) at[i] = table[at[i] & 15];
     return (vi)at;

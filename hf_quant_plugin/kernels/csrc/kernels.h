@@ -4,25 +4,28 @@
  *   FAST_DOT16  whether add_dot16 is faster than two float multiply-adds */
 
 // clang-format off
+#include "shuffles.h"
+#include "bytes.h"
 #include "numbers.h"
 #include "activations.h"
 #include "weights.h"
 #include "stream.h"
-#include "scattered.h"
+#include "stream_work.h"
 #include "stream_call.h"
+#include "sorted.h"
 #include "panel.h"
 #include "panel_call.h"
+#include "norm.h"
+#include "attention.h"
 // clang-format on
 
-/* The most tokens for which streaming the weights beats unpacking them into panels. */
-static i64 stream_tokens(const hfq_layer *l) {
-    stream_kind kind = choose_stream(l);
-    if (kind == STREAM_EXPANDED) return 4;
-    return LANES == 16 ? 8 : 6;
-}
-
+/* Streaming has no cost up front, and panels cost less for each token. The limits were measured with AVX2. */
 static bool linear(const hfq_call *call) {
-    return call->tokens <= stream_tokens(call->layer) ? stream_linear(call) : panel_linear(call);
+    const hfq_layer *l = call->layer;
+    if (is_packed(l, 4) && l->g_idx.data) return call->tokens <= 24 ? sorted_linear(call) : panel_linear(call);
+    stream_kind kind = choose_stream(l);
+    i64 limit = kind == STREAM_EXPANDED ? 2 : kind >= STREAM_F32 || is_exact(kind) || has_fp4(kind) ? 20 : 13;
+    return call->tokens <= limit ? stream_linear(call) : panel_linear(call);
 }
 
 /* The benchmark's bandwidth limit: the access pattern of stream.h with twice the streams, and no work. */
@@ -47,11 +50,12 @@ static void run_read(hfq_work *work, void *scratch) {
 static uint32_t read_lines(const uint8_t *data, i64 size, i64 threads) {
     read_job job = {data};
     uint8_t no_scratch;
-    hfq_run(&(hfq_work){run_read, &job, size / (2 * STREAMS * 64), 256, size, &no_scratch, 0, threads});
+    /* An odd number of lines keeps the bands out of each other's cache sets. */
+    hfq_run(&(hfq_work){run_read, &job, max(0, (size / (2 * STREAMS * 64) - 17) | 17), 256, size, &no_scratch, 0, threads});
     return job.sum;
 }
 
-#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, read_lines};
+#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, normalize, attend, read_lines};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
 EXPAND_AND_DEFINE_ISA(ISA)
 

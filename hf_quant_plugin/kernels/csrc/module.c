@@ -43,6 +43,12 @@ static PyObject *make_plan(PyObject *self, PyObject *args) {
     return capsule;
 }
 
+static PyObject *finish(PyThreadState *state, bool done) {
+    PyEval_RestoreThread(state);
+    if (!done) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 9) return fail("linear takes 9 arguments");
     const plan *p = PyCapsule_GetPointer(args[0], PLAN);
@@ -61,10 +67,40 @@ static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count)
     const char *problem = hfq_check_call(&call);
     if (problem) return fail(problem);
     PyThreadState *state = PyEval_SaveThread();
-    bool done = p->isa->linear(&call);
-    PyEval_RestoreThread(state);
-    if (!done) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    return finish(state, p->isa->linear(&call));
+}
+
+/* An address, a size and a type, for PyArg_ParseTuple. */
+#define BUFFER(b) &(b).data, &(b).size, &(b).type
+
+static PyObject *normalize(PyObject *self, PyObject *args) {
+    const char *name;
+    const hfq_isa *isa;
+    hfq_norm n = {0};
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)ffLL", &name, BUFFER(n.x), BUFFER(n.weight), &n.epsilon, &n.offset, &n.out,
+                          &n.threads) ||
+        !(isa = find_isa(name)))
+        return NULL;
+    const char *problem = hfq_check_norm(&n);
+    if (problem) return fail(problem);
+    PyThreadState *state = PyEval_SaveThread();
+    return finish(state, isa->normalize(&n));
+}
+
+static PyObject *attend(PyObject *self, PyObject *args) {
+    const char *name;
+    const hfq_isa *isa;
+    hfq_attention a = {0};
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLL)fLL", &name, BUFFER(a.queries), BUFFER(a.keys),
+                          &a.key_strides[0], &a.key_strides[1], BUFFER(a.values), &a.value_strides[0],
+                          &a.value_strides[1], BUFFER(a.mask), &a.batch, &a.heads, &a.cache_heads, &a.length, &a.width,
+                          &a.scale, &a.out, &a.threads) ||
+        !(isa = find_isa(name)))
+        return NULL;
+    const char *problem = hfq_check_attention(&a);
+    if (problem) return fail(problem);
+    PyThreadState *state = PyEval_SaveThread();
+    return finish(state, isa->attend(&a));
 }
 
 static PyObject *read_memory(PyObject *self, PyObject *args) {
@@ -101,6 +137,8 @@ static PyObject *use_openmp(PyObject *self, PyObject *address) {
 static PyMethodDef methods[] = {
     {"plan", make_plan, METH_VARARGS, "Check a layer's description and bind it to an instruction set."},
     {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, "Multiply by a planned layer."},
+    {"normalize", normalize, METH_VARARGS, "RMSNorm."},
+    {"attend", attend, METH_VARARGS, "Attention for one new token."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
     {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},

@@ -30,30 +30,54 @@ INLINE vf load_floats(const uint8_t *from, i64 type) {
     return (vf)(exponent << 23 | ((exponent == 0) & 0x400000));
 }
 
+/* 2 * LANES floats. FP8 comes divided by FP8_FACTOR. */
+INLINE void load_float_pair(i64 type, const uint8_t *from, vf *out) {
+    if (type == FP8) return load_fp8(from, out);
+    out[0] = load_floats(from, type), out[1] = load_floats(from + LANES * type_size(type), type);
+}
+
 /* The floats from `index` on, and zeros past the buffer's end. */
 INLINE vf floats_at(const hfq_buffer *b, i64 index) {
     vi spare;
     return load_floats(padded(b->data + index * type_size(b->type), VECTOR_BYTES, b->data + b->size, &spare), b->type);
 }
 
+/* Converts pairs of vectors for as long as they lie inside `count` floats. Returns how many that were. */
+INLINE i64 convert_pairs(const uint8_t *from, i64 type, i64 count, float *out) {
+    i64 i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        vf pair[2];
+        load_float_pair(type, from + i * type_size(type), pair);
+        UNROLL for (int p = 0; p < 2; p++) store(out + i + p * LANES, (vi)(type == FP8 ? pair[p] * FP8_FACTOR : pair[p]));
+    }
+    return i;
+}
+
 /* Converts `count` floats, rounded up to whole vectors. */
-INLINE void convert_floats(const hfq_buffer *b, i64 index, i64 count, float *out) {
-    const hfq_buffer source = *b;
-    for (i64 i = 0; i < count; i += LANES) store(out + i, (vi)floats_at(&source, index + i));
+static void convert_floats(const hfq_buffer *b, i64 index, i64 count, float *out) {
+    const uint8_t *from = b->data + index * type_size(b->type);
+    i64 i = b->type == BF16  ? convert_pairs(from, BF16, count, out)
+            : b->type == FP8 ? convert_pairs(from, FP8, count, out)
+                             : convert_pairs(from, b->type, count, out);
+    for (; i < count; i += LANES) store(out + i, (vi)floats_at(b, index + i));
+}
+
+/* Writes `count` floats, or LANES if that is fewer, rounded to `type`. */
+INLINE void store_floats(uint8_t *to, i64 type, i64 count, vf v) {
+    if (type == F32) {
+        vf copy = v;
+        count >= LANES ? store(to, (vi)v) : (void)memcpy(to, &copy, count * 4);
+        return;
+    }
+    vu bits = (vu)v;
+    vi brain = choose(v == v, (vi)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16), splat_int(0x7FC0));
+    vhalf h = type == F16 ? to_half(v) : __builtin_convertvector(brain, vhalf);
+    count >= LANES ? memcpy(to, &h, sizeof h) : memcpy(to, &h, count * 2);
 }
 
 /* Adds the bias to up to LANES sums, and writes them in the output's type. */
 INLINE void write_output(const hfq_call *call, i64 token, i64 row, vf sums) {
-    i64 type = call->x.type, count = call->layer->rows - row;
-    uint8_t *to = call->out + (token * call->layer->rows + row) * type_size(type);
+    const i64 type = call->x.type, rows = call->layer->rows;
     if (call->bias.data) sums += floats_at(&call->bias, row);
-    if (type == F32) {
-        vf copy = sums;
-        count >= LANES ? store(to, (vi)sums) : (void)memcpy(to, &copy, count * 4);
-        return;
-    }
-    vu bits = (vu)sums;
-    vi brain = choose(sums == sums, (vi)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16), splat_int(0x7FC0));
-    vhalf h = type == F16 ? to_half(sums) : __builtin_convertvector(brain, vhalf);
-    count >= LANES ? memcpy(to, &h, sizeof h) : memcpy(to, &h, count * 2);
+    store_floats(call->out + (token * rows + row) * type_size(type), type, rows - row, sums);
 }

@@ -25,44 +25,41 @@ typedef struct {
 
 typedef struct {
     int32_t weights[PANEL_ROWS][PANEL_WORDS];
-    float tables[]; /* scales and zeros, each [PANEL_ROWS][scale_stride]; then sums, [vectors][PANEL_ROWS] vectors */
+    float tables[]; /* scales and zeros, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
 } panel;
-
-INLINE vi broadcast(const int32_t *word) {
-    int32_t value;
-    memcpy(&value, word, sizeof value);
-    return splat_int(value);
-}
 
 /* `R` rows by `V` vectors of tokens, over the panel that starts at `first_word`. */
 INLINE void panel_tile(const panel_job *job, arithmetic kind, int R, int V, const int32_t *weights, const float *scales,
                        i64 first_word, i64 vector, vf *sums) {
-    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = scale_stride(job->call->layer);
+    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
     const i64 input_stride = job->input_stride, run_words = job->run_words, runs = job->runs;
     const vi *inputs = job->inputs + vector * input_stride + first_word;
     for (i64 w = 0, run = first_word / run_words; w < end; run++) {
+        /* One array for each type: GCC spills sums that are cast back and forth. */
         vi parts[STRIP][TILE_VECTORS];
+        vf floats[STRIP][TILE_VECTORS];
         UNROLL for (int v = 0; v < V; v++) {
             vi start = kind == BYTES ? job->run_starts[(vector + v) * runs + run] : (vi){0};
-            UNROLL for (int r = 0; r < R; r++) parts[r][v] = start;
+            UNROLL for (int r = 0; r < R; r++) parts[r][v] = start, floats[r][v] = splat(0);
         }
         i64 stop = min(w + run_words, end);
         _Pragma("GCC unroll 2") do {
             vi x[TILE_VECTORS];
             UNROLL for (int v = 0; v < V; v++) x[v] = inputs[v * input_stride + w];
             UNROLL for (int r = 0; r < R; r++) {
-                vi word = broadcast(weights + r * PANEL_WORDS + w);
-                UNROLL for (int v = 0; v < V; v++)
-                    parts[r][v] = kind == FLOATS   ? (vi)((vf)parts[r][v] + (vf)word * (vf)x[v])
-                                  : kind == SHORTS ? add_dot16(parts[r][v], word, x[v])
-                                                   : add_dot8(parts[r][v], word, x[v]);
+                const int32_t *word = weights + r * PANEL_WORDS + w;
+                UNROLL for (int v = 0; v < V; v++) {
+                    if (kind == FLOATS) floats[r][v] += *(const float *)word * (vf)x[v];
+                    else if (kind == SHORTS) parts[r][v] = add_dot16(parts[r][v], splat_int(*word), x[v]);
+                    else parts[r][v] = add_dot8(parts[r][v], splat_int(*word), x[v]);
+                }
             }
         } while (++w < stop);
         const float *scale = scales + job->run_group[run];
         UNROLL for (int v = 0; v < V; v++) {
             vf step = job->run_steps[(vector + v) * runs + run];
             UNROLL for (int r = 0; r < R; r++)
-                sums[v * PANEL_ROWS + r] += kind == FLOATS ? (vf)parts[r][v] : to_float(parts[r][v]) * step * scale[r * stride];
+                sums[v * PANEL_ROWS + r] += kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * step * scale[r * stride];
         }
     }
 }
@@ -74,7 +71,7 @@ INLINE void strip_as(const panel_job *job, arithmetic kind, const int32_t *weigh
         const int R = 2 * V <= TILE_VECTORS ? STRIP : STRIP / 2;
         if (count != V) continue;
         _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r += R)
-            panel_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * scale_stride(job->call->layer), first_word,
+            panel_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups, first_word,
                        vector, sums + r);
     }
 }
@@ -124,7 +121,7 @@ static void write_panel(const panel_job *job, i64 first, i64 count, const vf *su
         for (i64 r = 0; r < count; r += LANES) {
             vf block[LANES];
             UNROLL for (int i = 0; i < LANES; i++) block[i] = sums[vector * PANEL_ROWS + r + i] * factor;
-            deinterleave(block, LANES);
+            transpose(block);
             for (i64 i = 0; i < min(LANES, job->tokens - vector * LANES); i++)
                 write_output(job->call, job->first_token + vector * LANES + i, first + r, block[i]);
         }
@@ -133,16 +130,13 @@ static void write_panel(const panel_job *job, i64 first, i64 count, const vf *su
 static void run_panels(hfq_work *work, void *scratch) {
     const panel_job *job = work->job;
     const hfq_layer *l = job->call->layer;
-    const i64 stride = scale_stride(l);
+    const i64 stride = l->groups, size = table_size(l, PANEL_ROWS);
     panel *p = scratch;
-    float *scales = p->tables, *zeros = scales + PANEL_ROWS * stride;
-    vf *sums = (vf *)(zeros + PANEL_ROWS * stride);
+    float *scales = p->tables, *zeros = scales + size;
+    vf *sums = (vf *)(zeros + size);
     for (i64 first, end; hfq_claim(work, &first, &end);) {
         const i64 count = round_up(end - first, STRIP); /* the last row is repeated to fill its strip */
-        for (i64 r = 0; r < count; r++) {
-            load_scales(l, min(first + r, end - 1), scales + r * stride);
-            load_zeros(l, min(first + r, end - 1), zeros + r * stride);
-        }
+        load_tables(l, first, count, scales, zeros);
         memset(sums, 0, job->vectors * PANEL_ROWS * sizeof *sums);
         for (i64 word = 0; word < job->words; word += PANEL_WORDS)
             for (i64 vector = 0; vector < job->vectors; vector += TILE_VECTORS)

@@ -25,7 +25,7 @@ INLINE void pack_run(const panel_job *job, i64 vector, i64 run, const vf *column
     if (job->kind == SHORTS && !has_integer_inputs(job->call->layer)) {
         vf absmax = {0};
         for (i64 k = 0; k < 2 * words; k++) absmax = raise_absmax(absmax, columns[k]);
-        step *= int16_step(absmax, &inverse);
+        step *= integer_step(absmax, 32767, &inverse);
     }
     for (i64 w = 0; w < words; w++, columns += job->kind) {
         if (job->kind == FLOATS) {
@@ -63,7 +63,7 @@ static void run_packing(hfq_work *work, void *scratch) {
             for (i64 k = 0; k < words * job->kind; k += LANES) {
                 vf block[LANES];
                 UNROLL for (int i = 0; i < LANES; i++) block[i] = (vf)load(x + i * stride + word * job->kind + k);
-                deinterleave(block, LANES);
+                transpose(block);
                 UNROLL for (int i = 0; i < LANES; i++) columns[k + i] = block[i];
             }
             for (i64 w = 0; w < words; w += job->run_words)
@@ -81,7 +81,7 @@ static bool panel_linear(const hfq_call *call) {
     job.runs = ceil_div(job.words, job.run_words);
     const i64 vectors = ceil_div(ceil_div(call->tokens, ceil_div(call->tokens, BLOCK_TOKENS)), LANES);
     const i64 packing = 4 * PANEL_WORDS * VECTOR_BYTES + LANES * token_stride(l) * 4;
-    const i64 multiplying = sizeof(panel) + PANEL_ROWS * (2 * scale_stride(l) * 4 + vectors * VECTOR_BYTES);
+    const i64 multiplying = sizeof(panel) + 2 * table_size(l, PANEL_ROWS) * 4 + PANEL_ROWS * vectors * VECTOR_BYTES;
     const i64 scratch_size = round_up(max(packing, multiplying), 64);
 
     arena memory = {0};

@@ -1,61 +1,72 @@
-/* Few tokens: memory is the limit, so weights go from the stored layout straight into the multiplier.
+/* Few tokens: weights go from the stored layout straight into the multiplier.
  *
- * A step is one vector of stored codes, and a lane of it holds 8 or 4 neighbouring columns. Shifts split the
- * vector into planes of int16, and the input is laid out to match, with an int16 scale for each lane.
+ * A vector of stored codes has 8 or 4 neighbouring columns in each lane. It is split into planes, and the input is
+ * laid out to match, as 16-bit integers with a step for each lane. Nibbles stay bytes, and meet the input's high
+ * and low byte in turn: that takes fewer instructions than widening them.
  * A core reads several distant rows at once, because one sequential stream does not fill its memory queues. */
 
 #define STREAMS 4
-#define PREFETCH_BYTES 1024
+#define PREFETCH_BYTES 512
+#define TILE_TOKENS 4
 
 typedef enum {
-    STREAM_INT4,       /* several groups in a step */
-    STREAM_INT4_WHOLE, /* at most one */
+    STREAM_INT4,        /* several groups in a vector */
+    STREAM_INT4_SINGLE, /* one */
+    STREAM_INT4_DOUBLE, /* one in two vectors */
     STREAM_FP4,
+    STREAM_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
     STREAM_INT8,
+    STREAM_INT8_DOUBLE,
     STREAM_EXACT16, /* integer inputs and one scale per row: the whole sum stays in int32 */
     STREAM_EXACT8,
     STREAM_F32,
     STREAM_BF16,
     STREAM_F16,
     STREAM_FP8,
-    STREAM_EXPANDED,  /* anything else, through expand_floats */
-    STREAM_SCATTERED, /* int4 with g_idx: scattered.h */
+    STREAM_EXPANDED, /* anything else, through expand_floats */
 } stream_kind;
 
 typedef struct {
     const hfq_call *call;
     stream_kind kind;
-    i64 steps, width;  /* `width` is padded_columns */
-    uint8_t *inputs;   /* [tokens][token_bytes]: for each step its planes and then their scale, or plain floats */
+    i64 steps, width; /* a step is the one or two vectors that are scaled together; `width` is padded_columns */
+    uint8_t *inputs;  /* [tokens][token_bytes]: for each step its planes and then their scale, or plain floats */
     i64 token_bytes;
     float *token_step;   /* [tokens] */
     float *group_sums;   /* [tokens][scale_stride]: the input summed over each group, for the zero points */
     int32_t *step_group; /* [steps]: the group of a step's first column */
     int32_t *lane_group; /* [steps][LANES]: that of each lane, less the step's. Or the group of each column. */
-    float *sums;         /* [tokens][rows] */
 } stream_job;
 
-INLINE int planes_of(stream_kind kind) { return kind <= STREAM_FP4 ? 4 : kind == STREAM_EXACT8 ? 1 : 2; }
-INLINE bool is_exact(stream_kind kind) { return kind == STREAM_EXACT16 || kind == STREAM_EXACT8; }
+/* The rows of a tile. Their tables lie `stride` apart; `shifts` are what the zero points take from each weight. */
+typedef struct {
+    const uint8_t *codes[STREAMS];
+    const float *scales, *shifts;
+    i64 stride;
+} stream_rows;
 
-#ifndef DOT8_OFFSET
-#define DOT8_OFFSET 0
-#define HAS_DOT8 false
-INLINE vi add_dot8(vi sum, vi w, vi x) { __builtin_unreachable(); }
-#else
-#define HAS_DOT8 true
-#endif
+INLINE bool has_nibbles(stream_kind kind) { return kind <= STREAM_FP4_BYTES; }
+INLINE bool has_fp4(stream_kind kind) { return kind == STREAM_FP4 || kind == STREAM_FP4_BYTES; }
+INLINE bool is_exact(stream_kind kind) { return kind == STREAM_EXACT16 || kind == STREAM_EXACT8; }
+INLINE int lane_columns(stream_kind kind) { return has_nibbles(kind) ? 8 : 4; }
+INLINE int step_vectors(stream_kind kind) { return kind == STREAM_INT4_DOUBLE || kind == STREAM_INT8_DOUBLE ? 2 : 1; }
+
+/* Vectors of input that meet one vector of codes. */
+INLINE int input_planes(stream_kind kind) { return kind == STREAM_EXACT8 ? 1 : kind <= STREAM_FP4 ? 4 : 2; }
+INLINE int step_inputs(stream_kind kind) { return step_vectors(kind) * input_planes(kind) + !is_exact(kind); }
+
+/* What the planes hold more than the weight's code. */
+INLINE int code_offset(stream_kind kind) {
+    return has_fp4(kind) ? 12 : has_nibbles(kind) ? 8 : kind == STREAM_EXACT8 ? DOT8_OFFSET : 0;
+}
 
 /* `flip` is XORed into bytes to give them the signedness that the multiplier wants. */
 INLINE void split_planes(stream_kind kind, vi codes, vi flip, vi *planes) {
+    static const uint8_t fp4_raised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     vu16 w = (vu16)codes;
-    if (kind == STREAM_FP4) {
-        /* Each value lands in a high byte, so it is 256 times too large. */
-        vu16 even = (vu16)lookup(FP4_DOUBLED, (vi)(w & 0x0F0F)), odd = (vu16)lookup(FP4_DOUBLED, (vi)(w >> 4 & 0x0F0F));
-        planes[0] = (vi)(even << 8), planes[1] = (vi)(odd << 8);
-        planes[2] = (vi)(even & 0xFF00), planes[3] = (vi)(odd & 0xFF00);
-    } else if (kind <= STREAM_INT4_WHOLE) {
-        planes[0] = (vi)(w & 15), planes[1] = (vi)(w >> 4 & 15), planes[2] = (vi)(w >> 8 & 15), planes[3] = (vi)(w >> 12);
+    if (has_nibbles(kind)) {
+        planes[0] = (vi)(w & 0x0F0F), planes[1] = (vi)(w >> 4 & 0x0F0F);
+        if (has_fp4(kind)) planes[0] = lookup(fp4_raised, planes[0]), planes[1] = lookup(fp4_raised, planes[1]);
     } else if (kind == STREAM_EXACT8) {
         planes[0] = codes ^ flip;
     } else {
@@ -64,148 +75,90 @@ INLINE void split_planes(stream_kind kind, vi codes, vi flip, vi *planes) {
     }
 }
 
-/* `R` rows by `T` tokens of integer or FP4 codes. */
-INLINE void integer_tile(const stream_job *job, stream_kind kind, int R, int T, const i64 *rows, i64 token, float *scales) {
-    const hfq_layer *l = job->call->layer;
-    const int P = planes_of(kind), offset = kind <= STREAM_INT4_WHOLE ? 8 : kind == STREAM_EXACT8 ? DOT8_OFFSET : 0;
-    const i64 stride = scale_stride(l), token_bytes = job->token_bytes;
-    const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
-    const uint8_t *codes[STREAMS], *inputs = job->inputs + token * token_bytes;
-    vf sums[STREAMS][4];
-    UNROLL for (int r = 0; r < R; r++) {
-        codes[r] = weight_row(l, rows[r]);
-        load_scales(l, rows[r], scales + r * stride);
-        UNROLL for (int t = 0; t < T; t++) sums[r][t] = splat(0);
+/* The integer sums of one step. `planes` has two for each vector of codes. */
+INLINE vi step_dot(stream_kind kind, const vi *planes, const vi *x) {
+    const int count = 2 * step_vectors(kind);
+    if (!has_nibbles(kind)) {
+        vi dot = dot16(planes[0], x[0]);
+        UNROLL for (int p = 1; p < count; p++) dot = add_dot16(dot, planes[p], x[p]);
+        return dot;
     }
-    /* The last step may run into the next row, where the input is zero. Only the tensor's last rows need a copy. */
-    uint8_t *spare = (uint8_t *)(scales + 2 * STREAMS * stride);
-    UNROLL for (int r = 0; r < R; r++)
-        codes[r] = padded(codes[r], job->steps * VECTOR_BYTES, weight_end(l), spare + r * job->steps * VECTOR_BYTES);
+    if (kind == STREAM_FP4_BYTES) return widen_small(add_small(dot_small(planes[0], x[0]), planes[1], x[1]), 0);
+    vi low = dot_small(planes[0], x[0]), high = dot_small(planes[0], x[1]);
+    UNROLL for (int p = 1; p < count; p++) {
+        low = add_small(low, planes[p], x[2 * p]);
+        high = add_small(high, planes[p], x[2 * p + 1]);
+    }
+    return widen_small(low, 0) + widen_small(high, 8);
+}
 
-    for (i64 s = 0; s < job->steps; s++, inputs += (P + !is_exact(kind)) * VECTOR_BYTES) {
-        const float *step_scales = scales + job->step_group[s];
-        UNROLL for (int r = 0; r < R; r++) {
+/* Rows [first, first + R) by `T` tokens of integer or FP4 codes. The lanes of each sum are still to be added up. */
+INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int R, int T, const stream_rows *rows,
+                         i64 token, vf sums[STREAMS][TILE_TOKENS]) {
+    const hfq_layer *l = job->call->layer;
+    const int U = step_vectors(kind), offset = code_offset(kind);
+    const bool one_scale = U == 2 || kind == STREAM_INT4_SINGLE;
+    const i64 token_bytes = job->token_bytes, steps = job->steps;
+    const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
+    const uint8_t *inputs = job->inputs + token * token_bytes;
+    vi exact[STREAMS][TILE_TOKENS];
+    UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
+        sums[r][t] = splat(0), exact[r][t] = splat_int(0);
+
+    for (i64 s = 0; s < steps; s++, inputs += step_inputs(kind) * VECTOR_BYTES) {
+        const float *scales = rows->scales + job->step_group[s];
+        UNROLL for (int r = first; r < first + R; r++) {
+            const uint8_t *codes = rows->codes[r] + s * U * VECTOR_BYTES;
             vi planes[4];
-            prefetch(codes[r], s * VECTOR_BYTES + PREFETCH_BYTES);
-            split_planes(kind, load(codes[r] + s * VECTOR_BYTES), flip, planes);
-            vf scale = kind == STREAM_INT4_WHOLE || is_exact(kind)
-                           ? splat(step_scales[r * stride])
-                           : spread(step_scales + r * stride, load(job->lane_group + s * LANES));
+            UNROLL for (int at = 0; at < U * VECTOR_BYTES; at += 64) prefetch(codes, at + PREFETCH_BYTES);
+            UNROLL for (int u = 0; u < U; u++) split_planes(kind, load(codes + u * VECTOR_BYTES), flip, planes + 2 * u);
+            vf scale = is_exact(kind) ? splat(1)
+                       : one_scale    ? splat(scales[r * rows->stride])
+                                      : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
             UNROLL for (int t = 0; t < T; t++) {
                 const vi *x = (const vi *)(inputs + t * token_bytes);
-                if (kind == STREAM_EXACT8) {
-                    sums[r][t] = (vf)add_dot8((vi)sums[r][t], planes[0], x[0]);
-                    continue;
-                }
-                vi dot = is_exact(kind) ? add_dot16((vi)sums[r][t], planes[0], x[0]) : dot16(planes[0], x[0]);
-                UNROLL for (int p = 1; p < P; p++) dot = add_dot16(dot, planes[p], x[p]);
-                sums[r][t] = is_exact(kind) ? (vf)dot : sums[r][t] + to_float(dot) * (vf)x[P] * scale;
+                if (kind == STREAM_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
+                else if (is_exact(kind)) exact[r][t] = add_dot16(add_dot16(exact[r][t], planes[0], x[0]), planes[1], x[1]);
+                else sums[r][t] += to_float(step_dot(kind, planes, x)) * (scale * (vf)x[step_inputs(kind) - 1]);
             }
         }
     }
-
-    const float *group_sums = job->group_sums + token * stride;
-    UNROLL for (int r = 0; r < R; r++) {
-        if (!is_exact(kind) && kind != STREAM_FP4 && (offset || l->zero.data))
-            for (i64 g = 0; g < l->groups; g += LANES) {
-                vf zeros = l->zero.data ? zeros_at(l, rows[r], g) + (float)offset : splat(offset);
-                vf shift = zeros * (vf)load(scales + r * stride + g);
-                UNROLL for (int t = 0; t < T; t++) sums[r][t] -= shift * (vf)load(group_sums + t * stride + g);
-            }
-        UNROLL for (int t = 0; t < T; t++) {
-            float *sum = job->sums + (token + t) * l->rows + rows[r];
-            if (!is_exact(kind)) {
-                *sum = sum_lanes(sums[r][t]);
-                continue;
-            }
-            /* The offset may wrap the sum around; the true value fits. */
-            uint32_t total = -(uint32_t)offset * (uint32_t)(int32_t)group_sums[t * stride];
-            for (int i = 0; i < LANES; i++) total += ((vu)sums[r][t])[i];
-            *sum = (int32_t)total * scales[r * stride];
-        }
+    if (!is_exact(kind) && (offset || l->zero.data)) {
+        const i64 stride = scale_stride(l);
+        for (i64 g = 0; g < l->groups; g += LANES)
+            UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
+                sums[r][t] -= (vf)load(rows->shifts + r * rows->stride + g) * (vf)load(job->group_sums + (token + t) * stride + g);
     }
+    if (is_exact(kind))
+        UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = (vf)exact[r][t];
 }
 
-INLINE void load_float_pair(i64 type, const uint8_t *from, vf *out) {
-    if (type == FP8) return load_fp8(from, out);
-    out[0] = load_floats(from, type), out[1] = load_floats(from + LANES * type_size(type), type);
-}
+INLINE i64 float_type(stream_kind kind) { return kind == STREAM_EXPANDED ? F32 : F32 + (kind - STREAM_F32); }
 
-/* `R` rows by `T` tokens of floats. */
-INLINE void float_tile(const stream_job *job, stream_kind kind, int R, int T, const i64 *rows, i64 token, float *scales) {
+/* The same for floats. */
+INLINE void float_tile(const stream_job *job, stream_kind kind, int first, int R, int T, const stream_rows *rows,
+                       i64 token, vf sums[STREAMS][TILE_TOKENS]) {
     const hfq_layer *l = job->call->layer;
-    const i64 type = kind == STREAM_EXPANDED ? F32 : F32 + (kind - STREAM_F32), size = type_size(type);
-    const i64 stride = scale_stride(l), width = job->width, columns = round_up(l->columns, 2 * LANES);
+    const i64 type = float_type(kind), size = type_size(type);
+    const i64 width = job->width, columns = round_up(l->columns, 2 * LANES);
     const float *inputs = (const float *)job->inputs + token * width;
-    const uint8_t *weights[STREAMS];
-    vf sums[STREAMS][4], parts[STREAMS][4];
-    UNROLL for (int r = 0; r < R; r++) {
-        float *zeros = scales + STREAMS * stride, *spare = scales + 2 * STREAMS * stride + r * width;
-        const uint8_t *row = weight_row(l, rows[r]);
-        if (kind >= STREAM_FP8) load_scales(l, rows[r], scales + r * stride);
-        if (kind == STREAM_EXPANDED) {
-            for (i64 at = 0; at < l->row_bytes; at += 64) prefetch_far(row, l->row_bytes + at);
-            load_zeros(l, rows[r], zeros);
-            store(spare + columns - LANES, (vi){0});
-            row_grid grid = {scales + r * stride, zeros, groups_align(l, LANES) ? NULL : job->lane_group};
-            expand_floats(l, rows[r], 0, l->columns, grid, spare);
-            weights[r] = (const uint8_t *)spare;
-        } else {
-            weights[r] = padded(row, columns * size, row + l->row_bytes, spare);
-        }
-        UNROLL for (int t = 0; t < T; t++) sums[r][t] = splat(0);
-    }
+    vf parts[STREAMS][TILE_TOKENS];
+    UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = splat(0);
     for (i64 k = 0, g = 0; k < columns; g++) {
-        UNROLL for (int r = 0; r < R; r++) UNROLL for (int t = 0; t < T; t++) parts[r][t] = splat(0);
+        UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) parts[r][t] = splat(0);
         for (i64 stop = kind == STREAM_FP8 && g + 1 < l->groups ? k + l->group : columns; k < stop; k += 2 * LANES)
-            UNROLL for (int r = 0; r < R; r++) {
+            UNROLL for (int r = first; r < first + R; r++) {
                 vf w[2];
                 if (kind != STREAM_EXPANDED)
-                    UNROLL for (int at = 0; at < 2 * LANES * size; at += 64) prefetch(weights[r], k * size + at + PREFETCH_BYTES);
-                load_float_pair(type, weights[r] + k * size, w);
+                    UNROLL for (int at = 0; at < 2 * LANES * size; at += 64)
+                        prefetch(rows->codes[r], k * size + at + PREFETCH_BYTES);
+                load_float_pair(type, rows->codes[r] + k * size, w);
                 UNROLL for (int t = 0; t < T; t++) {
                     parts[r][t] += w[0] * (vf)load(inputs + t * width + k);
                     parts[r][t] += w[1] * (vf)load(inputs + t * width + k + LANES);
                 }
             }
-        UNROLL for (int r = 0; r < R; r++) UNROLL for (int t = 0; t < T; t++)
-            sums[r][t] += kind == STREAM_FP8 ? parts[r][t] * scales[r * stride + g] : parts[r][t];
+        UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
+            sums[r][t] += kind == STREAM_FP8 ? parts[r][t] * rows->scales[r * rows->stride + g] : parts[r][t];
     }
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int t = 0; t < T; t++)
-        job->sums[(token + t) * l->rows + rows[r]] = sum_lanes(sums[r][t]);
 }
-
-INLINE void stream_tile(const stream_job *job, stream_kind kind, int T, const i64 *rows, i64 token, float *scratch) {
-    const int R = T == 4 && REGISTERS < 32 ? STREAMS / 2 : STREAMS;
-    for (int r = 0; r < STREAMS; r += R)
-        if (kind < STREAM_F32) integer_tile(job, kind, R, T, rows + r, token, scratch);
-        else float_tile(job, kind, R, T, rows + r, token, scratch);
-}
-
-/* Item i of the work is row i of each of STREAMS bands of the matrix. A short last band repeats the item's first row. */
-INLINE void stream_as(hfq_work *work, stream_kind kind, float *scratch) {
-    const stream_job *job = work->job;
-    const i64 tokens = job->call->tokens, count = job->call->layer->rows;
-    for (i64 item, end; hfq_claim(work, &item, &end);)
-        for (; item < end; item++) {
-            i64 rows[STREAMS], token = 0;
-            for (int r = 0; r < STREAMS; r++) rows[r] = item + r * work->count < count ? item + r * work->count : item;
-            for (; token + 4 <= tokens; token += 4) stream_tile(job, kind, 4, rows, token, scratch);
-            if (tokens & 2) stream_tile(job, kind, 2, rows, token, scratch);
-            if (tokens & 1) stream_tile(job, kind, 1, rows, tokens - 1, scratch);
-        }
-}
-
-#define STREAM_WORKER(kind) \
-    static void run_##kind(hfq_work *work, void *scratch) { stream_as(work, STREAM_##kind, scratch); }
-STREAM_WORKER(INT4)
-STREAM_WORKER(INT4_WHOLE)
-STREAM_WORKER(FP4)
-STREAM_WORKER(INT8)
-STREAM_WORKER(EXACT16)
-STREAM_WORKER(EXACT8)
-STREAM_WORKER(F32)
-STREAM_WORKER(BF16)
-STREAM_WORKER(F16)
-STREAM_WORKER(FP8)
-STREAM_WORKER(EXPANDED)

@@ -1,4 +1,4 @@
-/* Few tokens: choosing the kernel, laying the input out for it, and writing its sums. */
+/* Few tokens: choosing the kernel, and laying the input out for it. */
 
 /* Beyond this many columns, a sum of byte products may not fit in int32. */
 #define EXACT_COLUMNS 65536
@@ -6,96 +6,121 @@
 static stream_kind choose_stream(const hfq_layer *l) {
     if (l->weight.type <= F16) return STREAM_F32 + l->weight.type;
     if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? STREAM_FP8 : STREAM_EXPANDED;
-    if (is_packed(l, 4) && l->g_idx.data) return STREAM_SCATTERED;
     if (!groups_align(l, 16)) return STREAM_EXPANDED;
-    if (l->weight.type == FP4) return STREAM_FP4;
-    if (is_packed(l, 4)) return groups_align(l, 8 * LANES) ? STREAM_INT4_WHOLE : STREAM_INT4;
+    if (l->weight.type == FP4) return l->rounding >= ROUND_NVFP4 ? STREAM_FP4_BYTES : STREAM_FP4;
+    if (is_packed(l, 4))
+        return groups_align(l, 16 * LANES) ? STREAM_INT4_DOUBLE : groups_align(l, 8 * LANES) ? STREAM_INT4_SINGLE : STREAM_INT4;
     if (!has_byte_codes(l)) return STREAM_EXPANDED;
-    if (!has_integer_inputs(l) || l->groups > 1 || l->zero.data || l->columns > EXACT_COLUMNS) return STREAM_INT8;
-    return HAS_DOT8 && l->input_symmetric ? STREAM_EXACT8 : STREAM_EXACT16;
+    if (has_integer_inputs(l) && l->groups == 1 && !l->zero.data && l->columns <= EXACT_COLUMNS)
+        return HAS_DOT8 && l->input_symmetric ? STREAM_EXACT8 : STREAM_EXACT16;
+    return groups_align(l, 8 * LANES) ? STREAM_INT8_DOUBLE : STREAM_INT8;
 }
 
-static void map_steps(const stream_job *job, int lane_columns) {
+static void map_steps(const stream_job *job) {
     const hfq_layer *l = job->call->layer;
+    const i64 columns = lane_columns(job->kind) * step_vectors(job->kind);
+    const int lanes = groups_align(l, columns * LANES) ? 1 : LANES;
     int32_t group = 0;
-    for (i64 s = 0, column = 0, boundary = l->group; s < job->steps; s++) {
-        for (int lane = 0; lane < LANES; lane++, column += lane_columns) {
-            if (column >= boundary && group + 1 < l->groups) group++, boundary += l->group;
+    for (i64 s = 0, boundary = l->group; s < job->steps; s++) {
+        store(job->lane_group + s * LANES, (vi){0});
+        for (int lane = 0; lane < lanes; lane++) {
+            if ((s * LANES + lane) * columns >= boundary && group + 1 < l->groups) group++, boundary += l->group;
             if (lane == 0) job->step_group[s] = group;
             job->lane_group[s * LANES + lane] = group - job->step_group[s];
         }
     }
 }
 
-/* Lays out one token for split_planes, whose lanes hold `n` columns. `x` is overwritten. */
+/* Four bytes in a lane: the low ones of the two int16 of `a` and of `b`, alternating. */
+INLINE vi low_bytes(vu16 a, vu16 b) { return (vi)((a & 0xFF) | b << 8); }
+
+/* Writes the planes for one vector of codes, from its `n` columns. Returns the sum in each lane. */
+INLINE vi write_planes(stream_kind kind, int n, const vf *columns, vf inverse, vi *out) {
+    vi total = {0};
+    vu16 pairs[4];
+    UNROLL for (int p = 0; p < n / 2; p++) {
+        pairs[p] = (vu16)pair16(columns[p] * inverse, columns[p + n / 2] * inverse);
+        total = add_dot16(total, (vi)pairs[p], splat_int(0x10001));
+    }
+    if (kind == STREAM_EXACT8) out[0] = low_bytes(pairs[0], pairs[1]);
+    else UNROLL for (int p = 0; p < 2; p++) {
+        if (n == 4) {
+            out[p] = (vi)pairs[p];
+        } else if (kind == STREAM_FP4_BYTES) {
+            out[p] = low_bytes(pairs[p], pairs[p + 2]);
+        } else {
+            /* The low byte is signed too, so the high one rounds to nearest. */
+            out[2 * p] = low_bytes(pairs[p], pairs[p + 2]);
+            out[2 * p + 1] = low_bytes((pairs[p] + 128) >> 8, (pairs[p + 2] + 128) >> 8);
+        }
+    }
+    return total;
+}
+
+/* Lays out one token for split_planes, whose lanes hold `n` columns. Leaves the sum of each lane of each step in `x`. */
 INLINE void arrange_token(const stream_job *job, int n, i64 token, float *x) {
-    const hfq_layer *l = job->call->layer;
+    const stream_kind kind = job->kind;
+    const bool rounds = !has_integer_inputs(job->call->layer);
+    const int vectors = step_vectors(kind);
+    /* Any FP4 value divides 120, so that a lane of them is held exactly. */
+    const float top = kind == STREAM_FP4_BYTES ? 120 : 127 * 256;
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
     for (i64 s = 0; s < job->steps; s++) {
-        vf v[8], absmax = {0}, step = splat(1), inverse = step;
-        UNROLL for (int i = 0; i < n; i++) v[i] = (vf)load(x + (s * n + i) * LANES);
-        deinterleave(v, n);
-        if (!has_integer_inputs(l)) {
-            UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[i]);
-            step = int16_step(absmax, &inverse);
+        vf v[2][8], absmax = {0}, step = splat(1), inverse = step;
+        vi total = {0};
+        for (int u = 0; u < vectors; u++) {
+            UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
+            deinterleave(v[u], n);
+            if (rounds) UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         }
-        vi total = {0}, planes[4];
-        UNROLL for (int p = 0; p < n / 2; p++) {
-            planes[p] = pair16(v[p] * inverse, v[p + n / 2] * inverse);
-            total = add_dot16(total, planes[p], splat_int(0x10001));
-        }
-        if (job->kind == STREAM_EXACT8) {
-            *out++ = (vi)(((vu)planes[0] & 0x00FF00FF) | ((vu)planes[1] & 0x00FF00FF) << 8);
-        } else {
-            UNROLL for (int p = 0; p < n / 2; p++) *out++ = planes[p];
-            if (!is_exact(job->kind)) *out++ = (vi)step;
-        }
+        if (rounds) step = integer_step(absmax, top, &inverse);
+        for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
+        if (!is_exact(kind)) *out++ = (vi)step;
         store(x + s * LANES, (vi)(to_float(total) * step));
-    }
-    if (job->kind == STREAM_FP4) return;
-    /* These sums cancel most of the kernel's, so their rounding errors would be magnified. */
-    i64 lanes = job->steps * LANES, per_group = l->groups > 1 ? l->group / n : lanes;
-    for (i64 g = 0; g < l->groups; g++) {
-        double total = 0;
-        for (i64 i = g * per_group; i < min((g + 1) * per_group, lanes); i++) total += x[i];
-        job->group_sums[token * scale_stride(l) + g] = total;
     }
 }
 
-static void prepare_stream(const stream_job *job, int lane_columns, float *x) {
+static void sum_groups(const stream_job *job, const float *lane_sums, float *out) {
+    const hfq_layer *l = job->call->layer;
+    const i64 lanes = job->steps * LANES, factor = l->zero.data ? 1 : code_offset(job->kind);
+    const i64 per_group = l->groups > 1 ? l->group / (lane_columns(job->kind) * step_vectors(job->kind)) : lanes;
+    memset(out, 0, scale_stride(l) * sizeof *out);
+    if (factor == 0) return;
+    for (i64 g = 0; g < l->groups; g++) {
+        /* These sums cancel most of the kernel's, so their rounding errors would be magnified. */
+        double total = 0;
+        for (i64 i = g * per_group; i < min((g + 1) * per_group, lanes); i++) total += lane_sums[i];
+        /* An exact sum is cast to an integer later, which a NaN must not be. The token's step carries that. */
+        out[g] = is_exact(job->kind) && !(total > -0x1p24 && total < 0x1p24) ? 0 : total * factor;
+    }
+}
+
+static void prepare_stream(const stream_job *job, float *x) {
     const hfq_call *call = job->call;
     const hfq_layer *l = call->layer;
     bool integer = job->kind < STREAM_F32;
-    memset(job->group_sums, 0, call->tokens * scale_stride(l) * sizeof(float));
-    if (integer) map_steps(job, lane_columns);
-    else if (job->kind >= STREAM_EXPANDED && !groups_align(l, LANES)) column_groups(l, job->width, job->lane_group);
+    if (integer) map_steps(job);
+    else if (job->kind == STREAM_EXPANDED && !groups_align(l, LANES)) column_groups(l, job->width, job->lane_group);
     for (i64 t = 0; t < call->tokens; t++) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
         job->token_step[t] = load_token(call, t, integer && has_integer_inputs(l), to);
-        if (integer) lane_columns == 8 ? arrange_token(job, 8, t, x) : arrange_token(job, 4, t, x);
-        if (job->kind == STREAM_SCATTERED) scatter_inputs(job, t);
+        if (!integer) continue;
+        has_nibbles(job->kind) ? arrange_token(job, 8, t, x) : arrange_token(job, 4, t, x);
+        sum_groups(job, x, job->group_sums + t * scale_stride(l));
     }
 }
 
 static bool stream_linear(const hfq_call *call) {
-    static void (*const workers[])(hfq_work *, void *) = {
-        run_INT4, run_INT4_WHOLE, run_FP4, run_INT8, run_EXACT16,  HAS_DOT8 ? run_EXACT8 : NULL,
-        run_F32,  run_BF16,       run_F16, run_FP8,  run_EXPANDED, run_SCATTERED,
-    };
     const hfq_layer *l = call->layer;
-    const i64 tokens = call->tokens, stride = scale_stride(l);
+    const i64 tokens = call->tokens;
     stream_job job = {call, choose_stream(l), .width = padded_columns(l)};
-    bool scattered = job.kind == STREAM_SCATTERED;
-    int lane_columns = job.kind <= STREAM_FP4 || scattered ? 8 : 4;
-    job.steps = ceil_div(l->columns, lane_columns * LANES);
-    job.token_bytes = job.kind < STREAM_F32 ? job.steps * (planes_of(job.kind) + 1) * VECTOR_BYTES : job.width * 4;
+    job.steps = ceil_div(l->columns, lane_columns(job.kind) * step_vectors(job.kind) * LANES);
+    job.token_bytes = job.kind < STREAM_F32 ? job.steps * step_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
 
-    /* A claim is at least 32 KB of weights; smaller layers are done before another thread would have started. */
-    i64 unit = ceil_div(32768, l->row_bytes * (scattered ? LANES : STREAMS));
-    hfq_work work = {workers[job.kind], &job, .threads = call->threads, .most = l->rows};
-    work.count = scattered ? l->rows : ceil_div(l->rows, STREAMS);
-    work.unit = scattered ? unit * LANES : unit;
-    work.scratch_size = round_up(4 * (scattered ? stride * (2 + tokens * LANES) : STREAMS * (2 * stride + job.width)), 64);
+    /* A claim is at least 16 KB of weights; smaller layers are done before another thread would have started. */
+    hfq_work work = {run_stream, &job, ceil_div(l->rows, STREAMS * LANES), .most = l->rows, .threads = call->threads};
+    work.unit = ceil_div(16384, l->row_bytes * STREAMS * LANES * tokens);
+    work.scratch_size = stream_scratch_size(call);
 
     arena memory = {0};
     void *block = NULL;
@@ -105,20 +130,13 @@ static bool stream_linear(const hfq_call *call) {
         x = take(&memory, job.width * 4);
         job.inputs = take(&memory, tokens * job.token_bytes);
         job.token_step = take(&memory, tokens * 4);
-        job.group_sums = take(&memory, tokens * stride * 4);
+        job.group_sums = take(&memory, tokens * scale_stride(l) * 4);
         job.step_group = take(&memory, job.steps * 4);
         job.lane_group = take(&memory, job.width * 4);
-        job.sums = take(&memory, (tokens * l->rows + LANES) * 4);
         work.scratch = take(&memory, work.threads * work.scratch_size);
     }
-    prepare_stream(&job, lane_columns, x);
-    store(job.sums + tokens * l->rows, (vi){0});
+    prepare_stream(&job, x);
     hfq_run(&work);
-
-    float factor = layer_factor(l) * (job.kind == STREAM_FP4 ? 1.0f / 256 : job.kind == STREAM_FP8 ? FP8_FACTOR : 1);
-    for (i64 t = 0; t < tokens; t++)
-        for (i64 row = 0; row < l->rows; row += LANES)
-            write_output(call, t, row, (vf)load(job.sums + t * l->rows + row) * (factor * job.token_step[t]));
     free(block);
     return true;
 }

@@ -35,8 +35,9 @@ INLINE vi16 widen_i8(const uint8_t *from);  /* 2 * LANES signed bytes to int16 *
 INLINE vf from_half(vhalf h);
 INLINE vhalf to_half(vf v);
 INLINE float sum_lanes(vf v);
-/* Optional: DOT8_OFFSET, with add_dot8(sum, w, x) adding four products of bytes to each lane.
- * The bytes of x are signed, and those of w hold the weight plus DOT8_OFFSET. */
+/* And one of these two, where the bytes of x are signed:
+ *   DOT8_OFFSET, with add_dot8(sum, w, x)   adds four products to each lane; w holds weights plus DOT8_OFFSET
+ *   dot8_pairs(w, x)                        the sum of two products in each int16; w is in [0, 31] */
 
 INLINE vi load(const void *from) {
     vi v;
@@ -65,33 +66,6 @@ INLINE vf raise_absmax(vf top, vf v) {
 INLINE vu round_low16(vf v) { return (vu)(v + 0x1.8p23f); }
 INLINE vi pair16(vf low, vf high) { return (vi)((round_low16(low) & 0xFFFF) | round_low16(high) << 16); }
 
-#if LANES == 4
-#define EVERY(step, i) i, step + i, 2 * step + i, 3 * step + i
-#elif LANES == 8
-#define EVERY(s, i) i, s + i, 2 * s + i, 3 * s + i, 4 * s + i, 5 * s + i, 6 * s + i, 7 * s + i
-#else
-#define EIGHT(s, i) i, s + i, 2 * s + i, 3 * s + i, 4 * s + i, 5 * s + i, 6 * s + i, 7 * s + i
-#define EVERY(s, i) EIGHT(s, i), EIGHT(s, 8 * s + i)
-#endif
-#define IOTA ((vi){EVERY(1, 0)})
-#if defined(__clang__)
-#define ALTERNATE(a, b, first) __builtin_shufflevector(a, b, EVERY(2, first))
-#else
-#define ALTERNATE(a, b, first) __builtin_shuffle(a, b, (vi){EVERY(2, first)})
-#endif
-
-/* Afterward v[i][j] is what was element j * count + i. With count == LANES this is a transpose. */
-INLINE void deinterleave(vf *v, int count) {
-    UNROLL for (int stage = 0; stage < __builtin_ctz(count); stage++) {
-        vf next[LANES > 8 ? LANES : 8];
-        UNROLL for (int i = 0; i < count / 2; i++) {
-            next[i] = ALTERNATE(v[2 * i], v[2 * i + 1], 0);
-            next[count / 2 + i] = ALTERNATE(v[2 * i], v[2 * i + 1], 1);
-        }
-        UNROLL for (int i = 0; i < count; i++) v[i] = next[i];
-    }
-}
-
 /* `from` if `size` bytes can be read there, and otherwise a copy in `spare` that ends in zeros. */
 INLINE const uint8_t *padded(const uint8_t *from, i64 size, const uint8_t *end, void *spare) {
     if (__builtin_expect(end - from >= size, 1)) return from;
@@ -115,6 +89,17 @@ INLINE void *take(arena *a, i64 size) {
 INLINE void *allocate(arena *a) {
     void *block = malloc(a->size + 63);
     *a = (arena){((uintptr_t)block + 63) & ~(uintptr_t)63, 0};
+    return block;
+}
+
+/* Runs work that needs no memory but `size` bytes for each thread. */
+static bool run_with_scratch(hfq_work *work, i64 size) {
+    work->scratch_size = round_up(size, 64);
+    arena memory = {0, work->threads * work->scratch_size};
+    void *block = allocate(&memory);
+    work->scratch = take(&memory, 0);
+    if (block) hfq_run(work);
+    free(block);
     return block;
 }
 

@@ -13,8 +13,8 @@ INLINE bool groups_align(const hfq_layer *l, i64 width) {
     return !l->g_idx.data && (l->groups == 1 || l->group % width == 0);
 }
 
-/* Floats to set aside for a row's scales; `spread` reads a vector from any of them. */
-INLINE i64 scale_stride(const hfq_layer *l) { return round_up(l->groups, LANES) + LANES; }
+/* Floats to set aside for one value per group. */
+INLINE i64 scale_stride(const hfq_layer *l) { return round_up(l->groups, LANES); }
 
 /* What multiplies every sum: it undoes the global scale, and the doubling of FP4. */
 INLINE float layer_factor(const hfq_layer *l) {
@@ -23,13 +23,6 @@ INLINE float layer_factor(const hfq_layer *l) {
 }
 
 INLINE i64 first_tile(const hfq_layer *l, i64 row) { return (l->height == 1 ? row : row / l->height) * l->groups; }
-
-INLINE void load_scales(const hfq_layer *l, i64 row, float *out) {
-    if (!l->scale.data) return store(out, (vi)splat(1));
-    i64 tile = first_tile(l, row), size = type_size(l->scale.type);
-    for (i64 at = 0; at < l->groups * size; at += 64) prefetch(l->scale.data, (tile + 2 * l->groups) * size + at + 128);
-    convert_floats(&l->scale, tile, l->groups, out);
-}
 
 INLINE i64 field_start(i64 index, i64 bits, i64 per_word) {
     if ((bits & (bits - 1)) == 0 || !per_word) return index * bits;
@@ -52,9 +45,28 @@ INLINE vf zeros_at(const hfq_layer *l, i64 row, i64 group) {
     return to_float(((vi)fields & ((1 << l->bits) - 1)) - (1 << (l->bits - 1)));
 }
 
-INLINE void load_zeros(const hfq_layer *l, i64 row, float *out) {
-    if (l->zero.data)
-        for (i64 g = 0; g < l->groups; g += LANES) store(out + g, (vi)zeros_at(l, row, g));
+/* Floats in a table of `count` rows of `groups`. A vector can be read from any of them. */
+INLINE i64 table_size(const hfq_layer *l, i64 count) { return round_up(count * l->groups, LANES) + LANES; }
+
+/* The scales and zero points of `count` rows. Past the last row, the tables hold zeros or other finite values. */
+static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *zeros) {
+    const i64 rows = min(count, l->rows - first), groups = l->groups, size = table_size(l, count);
+    for (i64 i = rows * groups / LANES * LANES; i < size; i += LANES) {
+        store(scales + i, (vi){0});
+        if (l->zero.data) store(zeros + i, (vi){0});
+    }
+    if (!l->scale.data) {
+        for (i64 r = 0; r < rows; r++) scales[r] = 1;
+    } else if (l->height == 1) {
+        const i64 bytes = groups * type_size(l->scale.type);
+        for (i64 at = 0; at < count * bytes; at += 64) prefetch(l->scale.data, (first + count) * bytes + at);
+        convert_floats(&l->scale, first * groups, rows * groups, scales);
+    } else {
+        for (i64 r = 0; r < rows; r++) convert_floats(&l->scale, first_tile(l, first + r), groups, scales + r * groups);
+    }
+    if (!l->zero.data) return;
+    for (i64 r = 0; r < rows; r++)
+        for (i64 g = 0; g < groups; g += LANES) store(zeros + r * groups + g, (vi)zeros_at(l, first + r, g));
 }
 
 /* The group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
@@ -85,18 +97,16 @@ INLINE field_map map_fields(int bits) {
     return (field_map){(start >> 3) * 0x101 + 0x100, start & 7};
 }
 
-/* The signed codes of LANES columns from `column` on. Past the row's end they are finite and meaningless. */
-INLINE vf codes_at(const hfq_layer *l, i64 type, const uint8_t *row, i64 column, field_map map) {
-    const uint8_t *end = type <= FP8 ? row + l->row_bytes : weight_end(l);
-    vi spare;
-    if (type <= FP8) return load_floats(padded(row + column * type_size(type), VECTOR_BYTES, end, &spare), type);
-    if (type == INT8 || (type == PACKED && l->bits == 8)) {
-        vi bytes = widen_u8(padded(row + column, VECTOR_BYTES, end, &spare));
-        return to_float((type == INT8 ? bytes ^ 128 : bytes) - 128);
-    }
-    int bits = type == FP4 ? 4 : l->bits;
+/* How codes are read. Fields that straddle words are the usual kind; the others are WORDS. */
+typedef enum { READ_BYTES, READ_FIELDS, READ_FP4, READ_WORDS } code_reader;
+
+/* The signed codes of LANES columns from `column` on, reading at most VECTOR_BYTES from where they start.
+ * Past the row's end they are finite and meaningless. */
+INLINE vf codes_at(const hfq_layer *l, code_reader how, const uint8_t *row, i64 column, field_map map) {
+    if (how == READ_BYTES) return to_float((widen_u8(row + column) ^ (l->weight.type == INT8 ? 128 : 0)) - 128);
+    int bits = how == READ_FP4 ? 4 : l->bits;
     vi fields;
-    if (type == PACKED && l->weight_fields && (bits & (bits - 1))) {
+    if (how == READ_WORDS) {
         for (int i = 0; i < LANES; i++) {
             i64 start = field_start(min(column + i, l->columns - 1), bits, l->weight_fields);
             uint32_t word;
@@ -105,12 +115,12 @@ INLINE vf codes_at(const hfq_layer *l, i64 type, const uint8_t *row, i64 column,
         }
     } else {
         /* Only four lanes can start inside a byte, and then at bit 4. */
-        i64 start = column * bits;
+        uint64_t start = column * bits;
         if (LANES == 4 && start % 8) map = (field_map){((IOTA * bits + 4) >> 3) * 0x101 + 0x100, (IOTA * bits + 4) & 7};
-        fields = lookup(padded(row + start / 8, 16, end, &spare), map.bytes) >> map.shifts;
+        fields = lookup(row + start / 8, map.bytes) >> map.shifts;
     }
     fields &= (1 << bits) - 1;
-    if (type == FP4) return to_float(lookup(FP4_DOUBLED, fields << 24) >> 24);
+    if (how == READ_FP4) return to_float(lookup(FP4_DOUBLED, (vi)((vu)fields << 24)) >> 24);
     return to_float(fields - (1 << (bits - 1)));
 }
 
@@ -120,32 +130,44 @@ typedef struct {
     const int32_t *column_group;
 } row_grid;
 
-INLINE void expand_as(const hfq_layer *layer, i64 type, i64 row, i64 begin, i64 end, row_grid grid, float *out) {
+INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 begin, i64 end, float *out) {
     const hfq_layer copy = *layer, *l = &copy; /* so that the stores below cannot alias it */
+    const int bits = how == READ_BYTES ? 8 : how == READ_FP4 ? 4 : l->bits;
     const uint8_t *codes = weight_row(l, row);
-    field_map map = map_fields(type == FP4 ? 4 : l->bits);
+    const field_map map = map_fields(bits);
+    /* Up to here whole vectors can be read. The tensor's last columns are copied, from a whole byte on. */
+    i64 k = begin, safe = how == READ_WORDS ? end : min(end, (weight_end(l) - codes - VECTOR_BYTES) * 8 / bits & -16);
+    _Pragma("GCC unroll 2") for (; k < safe; k += LANES) store(out + k - begin, (vi)codes_at(l, how, codes, k, map));
+    for (uint8_t spare[2 * VECTOR_BYTES]; k < end; k += LANES) {
+        const uint8_t *from = padded(codes + k / 8 * bits, sizeof spare, weight_end(l), spare);
+        store(out + k - begin, (vi)codes_at(l, how, from, k % 8, map));
+    }
+}
+
+static void scale_codes(const hfq_layer *l, i64 begin, i64 end, row_grid grid, float *out) {
+    const bool has_zeros = l->zero.data;
     if (grid.column_group) {
-        for (i64 k = begin; k < end; k += LANES) {
+        for (i64 k = begin; k < end; k += LANES, out += LANES) {
             vi at = load(grid.column_group + k);
-            vf v = codes_at(l, type, codes, k, map);
-            if (l->zero.data) v -= gather(grid.zeros, at);
-            store(out + k - begin, (vi)(v * gather(grid.scales, at)));
+            vf v = has_zeros ? (vf)load(out) - gather(grid.zeros, at) : (vf)load(out);
+            store(out, (vi)(v * gather(grid.scales, at)));
         }
         return;
     }
-    for (i64 k = begin, g = begin / l->group; k < end; g++) {
-        float scale = grid.scales[g], zero = l->zero.data ? grid.zeros[g] : 0;
-        for (i64 stop = min(end, (g + 1) * l->group); k < stop; k += LANES)
-            store(out + k - begin, (vi)((codes_at(l, type, codes, k, map) - zero) * scale));
+    for (i64 k = begin, width = l->group, g = (uint32_t)begin / (uint32_t)width; k < end; g++) {
+        float scale = grid.scales[g], zero = has_zeros ? grid.zeros[g] : 0;
+        _Pragma("GCC unroll 4") for (i64 stop = min(end, (g + 1) * width); k < stop; k += LANES, out += LANES)
+            store(out, (vi)(((vf)load(out) - zero) * scale));
     }
 }
 
 /* Columns [begin, end) of a row in any format as floats, but for layer_factor. It writes whole vectors. */
 static void expand_floats(const hfq_layer *l, i64 row, i64 begin, i64 end, row_grid grid, float *out) {
-    switch (l->weight.type) {
-    case BF16: return expand_as(l, BF16, row, begin, end, grid, out);
-    case FP8: return expand_as(l, FP8, row, begin, end, grid, out);
-    case PACKED: return expand_as(l, PACKED, row, begin, end, grid, out);
-    default: return expand_as(l, l->weight.type, row, begin, end, grid, out);
-    }
+    if (l->weight.type <= FP8)
+        convert_floats(&(hfq_buffer){weight_row(l, row), l->row_bytes, l->weight.type}, begin, end - begin, out);
+    else if (has_byte_codes(l)) expand_codes(l, READ_BYTES, row, begin, end, out);
+    else if (l->weight.type == FP4) expand_codes(l, READ_FP4, row, begin, end, out);
+    else if (l->weight_fields && (l->bits & (l->bits - 1))) expand_codes(l, READ_WORDS, row, begin, end, out);
+    else expand_codes(l, READ_FIELDS, row, begin, end, out);
+    if (l->scale.data) scale_codes(l, begin, end, grid, out);
 }

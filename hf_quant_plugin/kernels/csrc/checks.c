@@ -3,6 +3,9 @@
 
 #define MAX_SIDE (1 << 24)
 
+static bool is_side(i64 size) { return size >= 1 && size <= MAX_SIDE; }
+static i64 usable_threads(i64 threads) { return max(1, min(threads, 1024)); }
+
 static bool holds_floats(hfq_buffer buffer, i64 count) {
     return buffer.data && buffer.type >= F32 && buffer.type <= F16 && buffer.size == count * type_size(buffer.type);
 }
@@ -62,7 +65,7 @@ static const char *check_inputs(const hfq_layer *l) {
 }
 
 const char *hfq_check_layer(hfq_layer *l) {
-    if (l->rows < 1 || l->rows > MAX_SIDE || l->columns < 1 || l->columns > MAX_SIDE) return "unsupported shape";
+    if (!is_side(l->rows) || !is_side(l->columns)) return "unsupported shape";
     if (l->bits < 2 || l->bits > 8 || l->height < 1 || l->group < 1) return "unsupported bit width or group size";
     l->height = min(l->height, l->rows);
     l->group = min(l->group, l->columns);
@@ -77,6 +80,34 @@ const char *hfq_check_call(hfq_call *call) {
     if (call->tokens < 1 || call->tokens > INT32_MAX || !call->out || !holds_floats(call->x, call->tokens * l->columns))
         return "the input does not match the layer's shape";
     if (!absent_or(call->bias, holds_floats(call->bias, l->rows))) return "the bias does not match the layer's shape";
-    call->threads = max(1, min(call->threads, 1024));
+    call->threads = usable_threads(call->threads);
+    return NULL;
+}
+
+const char *hfq_check_norm(hfq_norm *n) {
+    n->columns = n->weight.size / type_size(n->weight.type);
+    if (!is_side(n->columns) || !holds_floats(n->weight, n->columns)) return "the norm's weight is not a vector of floats";
+    n->tokens = n->x.size / (n->columns * type_size(n->x.type));
+    if (n->tokens < 1 || !n->out || !holds_floats(n->x, n->tokens * n->columns)) return "the input does not match the norm";
+    n->threads = usable_threads(n->threads);
+    return NULL;
+}
+
+static bool holds_cache(const hfq_attention *a, hfq_buffer cache, const i64 strides[2]) {
+    if (!cache.data || cache.type != a->queries.type || strides[0] < 0 || strides[1] < 0) return false;
+    if (strides[0] >> 36 || strides[1] >> 36) return false;
+    i64 last = (a->batch - 1) * strides[0] + (a->cache_heads - 1) * strides[1] + a->length * a->width;
+    return last <= cache.size / type_size(cache.type);
+}
+
+const char *hfq_check_attention(hfq_attention *a) {
+    if (!is_side(a->batch) || !is_side(a->heads) || !is_side(a->cache_heads) || !is_side(a->length) ||
+        a->heads % a->cache_heads || a->width < 16 || a->width > 1024 || a->width % 16)
+        return "unsupported shape";
+    if (!a->out || !holds_floats(a->queries, a->batch * a->heads * a->width)) return "the queries do not match their shape";
+    if (!holds_cache(a, a->keys, a->key_strides) || !holds_cache(a, a->values, a->value_strides))
+        return "the keys or values do not match their shape";
+    if (!absent_or(a->mask, a->mask.size == a->batch * a->length)) return "the mask does not match the keys";
+    a->threads = usable_threads(a->threads);
     return NULL;
 }

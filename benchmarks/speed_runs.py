@@ -1,0 +1,121 @@
+"""The measurements of speed.py. Each runs in a fresh process, so that memory and thread pools are its own."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    prompt: int
+    new_tokens: int
+    repeats: int
+    seconds: float
+    device: str
+
+
+def _best(generate: Callable[[list[int], int], list[float]], settings: Settings, at_least: int = 1) -> dict:
+    """Tokens per second in the best repeat. `generate` gives the time of the start and of each new token."""
+    prompt = [10 + index * 37 % 200 for index in range(settings.prompt)]
+    for _ in range(at_least):
+        generate(prompt[:4], 3)
+    runs, deadline = [], time.perf_counter() + settings.seconds
+    while len(runs) < at_least or (len(runs) < settings.repeats * at_least and time.perf_counter() < deadline):
+        runs.append(generate(prompt, settings.new_tokens))
+    return {
+        "prompt": max(len(prompt) / (times[1] - times[0]) for times in runs),
+        "decode": max((len(times) - 2) / (times[-1] - times[1]) for times in runs),
+        "repeats": len(runs),
+    }
+
+
+class _Clock(list):
+    """A streamer for `generate`, which hands it the prompt and then each new token, on the CPU."""
+
+    def put(self, _: object) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _peak_bytes() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would count the parent's peak too
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def make_checkpoint(source: Path, target: Path, preset: str) -> None:
+    """Round to nearest: speed does not depend on the algorithm."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from hf_quant_plugin import quantize
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    modifier = {"QuantizationModifier": {"targets": ["Linear"], "scheme": preset, "ignore": ["lm_head"]}}
+    recipe = {"default_stage": {"default_modifiers": modifier}}
+    quantize(model, recipe, dataset=[torch.arange(10, 42)], progress=False)
+    model.save_pretrained(target)
+
+
+def time_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    import hf_quant_plugin.loading.quantizer  # noqa: F401
+
+    torch.set_num_threads(settings.threads)
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]  # imports the model's code
+    imports = _peak_bytes()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(settings.device)
+
+    def generate(prompt: list[int], count: int) -> list[float]:
+        ids, clock = torch.tensor([prompt], device=settings.device), _Clock()
+        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+        return clock
+
+    generate([10], 1)  # mapped weights count as memory only once they are read
+    peak = _peak_bytes() - imports
+    result = _best(generate, settings)
+    storages = {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in (*model.parameters(), *model.buffers())
+    }
+    kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
+    file_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    return {**result, "bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
+
+
+def make_gguf(source: Path, target: Path, kind: str) -> None:
+    from speed_peer import write_gguf
+
+    write_gguf(source, target, kind)
+
+
+def time_llama_cpp(path: Path, settings: Settings) -> dict:
+    from speed_peer import Peer
+
+    peer = Peer(path, settings.threads, settings.prompt + settings.new_tokens)
+    return {**_best(peer.generate, settings, at_least=len(peer.contexts)), "bytes": peer.bytes}
+
+
+def bandwidth(settings: Settings) -> float:
+    """Bytes per second that the device reads from memory, in the best of several passes over 1 GiB."""
+    import torch
+
+    from hf_quant_plugin.kernels import native
+
+    torch.set_num_threads(settings.threads)
+    native.share_torch_threads()
+    data, seconds = torch.ones(2**28, device=settings.device), []
+    for _ in range(30):
+        start = time.perf_counter()
+        native.extension.read(data.numpy(), settings.threads) if data.is_cpu else data.sum().item()
+        seconds.append(time.perf_counter() - start)
+    return data.nbytes / min(seconds)

@@ -1,0 +1,101 @@
+"""The C kernels for what is not quantized: a dense Linear, RMSNorm and attention.
+
+Each returns None where it does not apply, and the caller then runs torch's own operators.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.kernels.layout import FLOAT_TYPES, dense_layout
+
+#: From here on torch's matrix product wins, if it has a fast one for the dtype.
+_MANY_TOKENS = 17
+
+
+@cache
+def is_slow_in_torch(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies this dtype several times slower than float32 on this CPU."""
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and not native.extension.multiplies_bfloat16())
+
+
+def may_bypass_torch(x: Tensor, *others: Tensor) -> bool:
+    """Whether these are CPU floats of one dtype, and nothing in torch has to see the operation."""
+    if torch.compiler.is_compiling() or native.MISSING or torch.is_autocast_enabled("cpu"):
+        return False
+    dtype, recording = x.dtype, torch.is_grad_enabled()
+    for tensor in (x, *others):
+        if not native.is_plain(tensor) or not tensor.is_cpu or tensor.dtype != dtype:
+            return False
+        if recording and tensor.requires_grad:
+            return False
+    return dtype in FLOAT_TYPES and x.dim() > 0 and x.numel() > 0
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    if not (may_bypass_torch(x, weight) if bias is None else may_bypass_torch(x, weight, bias)):
+        return None
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or not weight.is_contiguous() or not weight.numel():
+        return None
+    if x.numel() >= _MANY_TOKENS * x.shape[-1] and not is_slow_in_torch(x.dtype):
+        return None
+    # Planned anew each time, so that nothing here keeps a replaced weight alive.
+    return native.Product(dense_layout(weight), native.choose_isa())(x, bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
+    """`x / sqrt(mean(x * x) + epsilon) * (weight + offset)`, computed in float32."""
+    if not may_bypass_torch(x, weight) or weight.shape != x.shape[-1:]:
+        return None
+    x, weight, kind = x.contiguous(), weight.contiguous(), FLOAT_TYPES[x.dtype]
+    out = torch.empty_like(x)
+    fields = (x.data_ptr(), x.nbytes, kind), (weight.data_ptr(), weight.nbytes, kind)
+    native.extension.normalize(native.choose_isa(), *fields, epsilon, offset, out.data_ptr(), torch.get_num_threads())
+    return out
+
+
+def _cache_fields(states: Tensor, kind: int) -> tuple[int, ...] | None:
+    strides, address, storage = states.stride(), states.data_ptr(), states.untyped_storage()
+    if strides[2:] != (states.shape[3], 1):
+        return None
+    return address, storage.data_ptr() + storage.nbytes() - address, kind, *strides[:2]
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor | None:
+    """`[B, heads, 1, D]` on a `[B, cache heads, S, D]` cache, giving `[B, 1, heads, D]`. `mask` is `[B, 1, 1, S]`."""
+    if query.dim() != 4 or key.dim() != 4 or not may_bypass_torch(query, key, value):
+        return None
+    (batch, heads, tokens, width), (_, cache_heads, length, _) = query.shape, key.shape
+    if not key.shape == value.shape == (batch, cache_heads, length, width) or not key.numel():
+        return None
+    if tokens != 1 or width % 16 or width > 1024 or heads % cache_heads:
+        return None
+    mask_fields = 0, 0, 0
+    if mask is not None:
+        if not native.is_plain(mask) or (mask.dtype, mask.is_cpu, mask.shape) != (
+            torch.bool,
+            True,
+            (batch, 1, 1, length),
+        ):
+            return None
+        mask = mask.contiguous()
+        mask_fields = mask.data_ptr(), mask.nbytes, 0
+    query, kind = query.contiguous(), FLOAT_TYPES[query.dtype]
+    keys, values = _cache_fields(key, kind), _cache_fields(value, kind)
+    if keys is None or values is None:
+        return None
+    out = query.new_empty((batch, 1, heads, width))
+    native.extension.attend(
+        native.choose_isa(),
+        (query.data_ptr(), query.nbytes, kind),
+        keys,
+        values,
+        mask_fields,
+        (batch, heads, cache_heads, length, width),
+        width**-0.5 if scale is None else scale,
+        out.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out

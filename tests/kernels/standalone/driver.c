@@ -1,0 +1,92 @@
+/* Runs the cases that test_standalone.py wrote on every instruction set of this CPU, without Python.
+ * Each tensor gets an allocation of its exact size at an odd address, so that a sanitizer sees any overrun. */
+#include "hfq.h"
+
+enum { END, LINEAR, NORM, ATTENTION, BUFFERS = 11 };
+
+typedef struct {
+    i64 kind, numbers[9];
+    double reals[2], tolerance;
+    i64 out_type, row_length, count; /* `count` expected floats follow the buffers */
+    i64 sizes[BUFFERS], types[BUFFERS];
+} header;
+
+void print(const char *text);
+
+static void print_number(i64 n) {
+    if (n >= 10) print_number(n / 10);
+    print((char[]){'0' + n % 10, 0});
+}
+
+static float float_at(const uint8_t *data, i64 type, i64 index) {
+    uint32_t bits = 0;
+    float value;
+    memcpy(&bits, data + index * type_size(type), type_size(type));
+    if (type == BF16) bits <<= 16;
+    if (type == F16) bits = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+    memcpy(&value, &bits, 4);
+    return type == F16 ? value * 0x1p112f : value;
+}
+
+static bool matches(const header *h, const uint8_t *out, const uint8_t *expected) {
+    for (i64 row = 0; row < h->count; row += h->row_length) {
+        float top = 0;
+        for (i64 i = row; i < row + h->row_length; i++)
+            if (__builtin_fabsf(float_at(expected, F32, i)) > top) top = __builtin_fabsf(float_at(expected, F32, i));
+        for (i64 i = row; i < row + h->row_length; i++) {
+            float want = float_at(expected, F32, i), got = float_at(out, h->out_type, i);
+            if (want != want ? got == got : !(__builtin_fabsf(got - want) <= h->tolerance * top)) return false;
+        }
+    }
+    return true;
+}
+
+static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_t *out, i64 threads) {
+    const i64 *n = h->numbers;
+    if (h->kind == NORM) {
+        hfq_norm norm = {b[0], b[1], out, threads, h->reals[0], h->reals[1]};
+        return !hfq_check_norm(&norm) && isa->normalize(&norm);
+    }
+    if (h->kind == ATTENTION) {
+        hfq_attention a = {b[0], b[1], b[2], b[3], n[0], n[1], n[2], n[3], n[4], {n[5], n[6]}, {n[7], n[8]}, out, threads, h->reals[0]};
+        return !hfq_check_attention(&a) && isa->attend(&a);
+    }
+    hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8]};
+    hfq_call call = {&layer, b[9], b[10], out, h->count / h->row_length, threads};
+    return !hfq_check_layer(&layer) && !hfq_check_call(&call) && isa->linear(&call);
+}
+
+static void run_all(const hfq_isa *isa, const uint8_t *data) {
+    i64 index = 0, failures = 0;
+    for (header h; memcpy(&h, data, sizeof h), h.kind != END; index++) {
+        hfq_buffer buffers[BUFFERS] = {0};
+        data += sizeof h;
+        for (int i = 0; i < BUFFERS; data += h.sizes[i++])
+            if (h.sizes[i]) buffers[i] = (hfq_buffer){memcpy(malloc(h.sizes[i] + 1) + 1, data, h.sizes[i]), h.sizes[i], h.types[i]};
+        uint8_t *out = memset(malloc(h.count * type_size(h.out_type) + 1), 0x7B, h.count * type_size(h.out_type) + 1);
+        if (!run(isa, &h, buffers, out + 1, 1 + index % 3) || !matches(&h, out + 1, data))
+            failures++, print("failed "), print(isa->name), print(" "), print_number(index), print("\n");
+        data += 4 * h.count;
+        free(out);
+        for (int i = BUFFERS; i--;)
+            if (buffers[i].data) free((void *)(buffers[i].data - 1));
+    }
+    print("passed "), print(isa->name), print(" "), print_number(index - failures), print("\n");
+}
+
+/* The first `sets` instruction sets. */
+void run_cases(const uint8_t *data, int sets) {
+    for (int i = 0; i < sets && hfq_supported_isa(i); i++) run_all(hfq_supported_isa(i), data);
+}
+
+#if __STDC_HOSTED__
+#include <stdio.h>
+
+void print(const char *text) { fputs(text, stdout); }
+
+int main(int count, char **arguments) {
+    static uint8_t data[64 << 20];
+    if (!fread(data, 1, sizeof data, stdin) || !feof(stdin)) return 1;
+    run_cases(data, 99);
+}
+#endif
