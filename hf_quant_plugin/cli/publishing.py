@@ -1,6 +1,5 @@
 """`hf-quant quantize` and `hf-quant push`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +11,7 @@ from hf_quant_plugin.errors import HfQuantError
 
 if TYPE_CHECKING:
     from hf_quant_plugin.calibration.report import Report
-    from hf_quant_plugin.hub.publish import Published
+    from hf_quant_plugin.hub.sending import Published
     from hf_quant_plugin.loading.folder_run import Job
 
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
@@ -56,14 +55,15 @@ def quantize(
         raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
 
     from hf_quant_plugin.calibration.options import Options
-    from hf_quant_plugin.hub import publish
+    from hf_quant_plugin.hub import jobs
     from hf_quant_plugin.hub.finishing import Checks
     from hf_quant_plugin.hub.quality import Quality
     from hf_quant_plugin.hub.samples import Text
+    from hf_quant_plugin.hub.sending import send
     from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.hub.upload import Destination
 
-    leads = os.environ.get("RANK", "0") == "0"
+    leads = jobs.is_first_rank()
     if quiet or not leads:
         hide_progress_bars()
     budget = None if memory_budget is None else _size(memory_budget, "--memory-budget")
@@ -73,8 +73,7 @@ def quantize(
     source, destination = Source(model, model_revision, None, trust_remote_code), None
     if repo_id is not None:
         destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
-        destination.check(source.hub_id)
-    job = publish.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
+    job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
     if dry_run:
         if leads:
             _show_plan(job, as_json)
@@ -82,7 +81,7 @@ def quantize(
 
     measure = measure or destination is not None or eval_dataset is not None or max_kl is not None
     try:
-        report = publish.write(job, source, checks if measure else None, destination)
+        report = jobs.write(job, source, checks if measure else None, destination)
     except KeyboardInterrupt:
         say("Finished blocks are kept; run the same command to go on.")
         raise
@@ -92,9 +91,7 @@ def quantize(
     if not as_json:
         show("\n".join(map(str, filter(None, [report, quality, output and f"Saved to {output}"]))))
     if destination is not None:
-        return _show_pushed(
-            publish.send(publish.folder_of(job), report, checks, destination, output is not None), output, as_json
-        )
+        return _show_pushed(send(jobs.folder_of(job), report, checks, destination, output is not None), output, as_json)
     if as_json:
         _show_json(report, output, None)
     if quality and (fault := checks.fault(quality, pushing=False)):

@@ -2,18 +2,22 @@
 
 import hashlib
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_quant_plugin.calibration.report import Report, hub_id
-from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
+from hf_quant_plugin.formats.compressed_tensors import METHOD
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
+from hf_quant_plugin.hub.bases import stored_config
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.hub.quality import Quality
 from hf_quant_plugin.hub.serving import check_serving
+from hf_quant_plugin.hub.source import Source
+from hf_quant_plugin.loading.companions import replace_file
 from hf_quant_plugin.loading.inspection import inspect_checkpoint
 from hf_quant_plugin.recipes.messages import some
 
@@ -21,7 +25,9 @@ from hf_quant_plugin.recipes.messages import some
 _SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 #: Tags of a base model that speak of files that this one does not have.
-_OTHER_FORMATS = re.compile(r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch", re.IGNORECASE)
+_OTHER_FORMATS = re.compile(
+    r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch|safetensors", re.IGNORECASE
+)
 
 
 def is_edited(folder: Path) -> bool:
@@ -33,14 +39,19 @@ def is_edited(folder: Path) -> bool:
 
 
 def write_card(
-    folder: Path, name: str, report: Report, model: Any, tokenizer: Any, inherited: dict[str, Any], tags: list[str]
+    checkpoint: Source,
+    name: str,
+    report: Report,
+    model: Any,
+    tokenizer: Any,
+    inherited: dict[str, Any],
+    tags: Sequence[str],
 ) -> None:
-    """`name` is what users will pass to `from_pretrained`, `model` the skeleton of the checkpoint in `folder`."""
+    """`name` is what users will pass to `from_pretrained`, `model` the skeleton of the checkpoint."""
+    folder, config = checkpoint.folder, stored_config(checkpoint)
     info = inspect_checkpoint(folder)
-    raw = contents.read_json(folder / "config.json").get("quantization_config")
-    config = CompressedConfig.from_dict(raw) if raw else None
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
-        contents.replace_file(folder / contents.PLOT, plot.draw(series))
+        replace_file(folder / contents.PLOT, plot.draw(series))
     command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
     data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
     kinds = {"output": "output on the calibration data", "weight": "weight"}
@@ -69,7 +80,7 @@ def write_card(
         command_notes=command_notes,
     )
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
-    contents.replace_file(folder / contents.CARD, _sealed(card.content))
+    replace_file(folder / contents.CARD, _sealed(card.content))
 
 
 def megabytes(size: int) -> str:
@@ -78,11 +89,11 @@ def megabytes(size: int) -> str:
 
 def by_kind(names: list[str]) -> str:
     """Layer names with their indices folded away."""
-    kinds = Counter(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names)
-    only = {re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name): name for name in names}
-    return (
-        some((only[kind] if count == 1 else f"{kind} ({count})" for kind, count in kinds.items()), 8) if names else ""
-    )
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        kinds[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
+    labels = [members[0] if len(members) == 1 else f"{kind} ({len(members)})" for kind, members in kinds.items()]
+    return some(labels, 8) if labels else ""
 
 
 def _sealed(content: str) -> str:

@@ -93,7 +93,7 @@ def measure(
     rows, phrase = text.choose(model.model, tokenizer, report)
     scores = compare(model, reference, to_batches(rows, model.model), options.device, Progress(options.progress))
     figures = {name: getattr(scores, name) for name in ("kl", "perplexity", "base_perplexity", "top1")}
-    kept = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
+    kept = {name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)}
     finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
     base_id = base.hub_id if isinstance(base, Source) else None
     return Quality(**kept, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase)

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from hf_quant_plugin.hub.quality import DEFAULT_MAX_KL, Quality, check_limit
 from hf_quant_plugin.hub.samples import Text
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.auto import load
+from hf_quant_plugin.loading.companions import copy_companions, replace_file
 from hf_quant_plugin.loading.provenance import remember_base
 from hf_quant_plugin.nn.experts import split_experts
 
@@ -45,26 +47,39 @@ class Checks:
 
 
 def finish(
-    checkpoint: Source, name: str, report: Report, base: Source | None, checks: Checks | None, tags: list[str]
+    checkpoint: Source,
+    name: str,
+    report: Report,
+    base: Source | None,
+    checks: Checks | None,
+    tags: Sequence[str] = (),
+    home: Source | None = None,
 ) -> None:
-    """Complete the folder of `checkpoint` in place, and update `report`. The card calls the model `name`."""
+    """Complete the folder of `checkpoint` in place, and update `report`.
+
+    The card calls the model `name`. It takes its licence from `base`, or else from `home`, where the model was loaded.
+    """
     folder = checkpoint.folder
     if base is not None:
-        base.copy_companions(folder)
+        copy_companions(base.folder, folder)
         report.base_model, report.base_revision = base.hub_id or report.base_model, base.commit or report.base_revision
         remember_base(report, base.name)
+    options = checks.options if checks else Options()
+    tokenizer = tokenizer_of(checkpoint, options)
+    if options.tokenizer is not None and hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(folder)
     contents.scrub(folder)
-    model, tokenizer = open_model(checkpoint), tokenizer_of(checkpoint, checks.options if checks else Options())
+    model = open_model(checkpoint)
     if checks is not None:
         quality = _measure(folder, model, base, tokenizer, report, checks)
         report.quality = quality.model_dump()
-    contents.replace_file(folder / REPORT_FILE, report.model_dump_json(indent=1))
+    replace_file(folder / REPORT_FILE, report.model_dump_json(indent=1))
     if card.is_edited(folder):
         warnings.warn(f"{contents.CARD} is not a card of ours, or was edited, so it stays as it is.", stacklevel=2)
     else:
         split_experts(model.model)
-        inherited = (base or checkpoint).card_data
-        card.write_card(folder, name, report, model.model, tokenizer, inherited, tags)
+        inherited = next((found.card_data for found in (base, home, checkpoint) if found and found.card_data), {})
+        card.write_card(checkpoint, name, report, model.model, tokenizer, inherited, tags)
 
 
 def check_reload(model: Any, checkpoint: Source) -> None:

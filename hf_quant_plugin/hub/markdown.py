@@ -1,13 +1,13 @@
 """Rendering a Markdown template so that no value can turn into markup."""
 
-import re
 from importlib.resources import files
 from typing import Any
 
+import regex
 from jinja2 import Environment, StrictUndefined
 
 #: An underscore inside a word means nothing; a list or a rule can only begin at the start.
-_SPECIAL = re.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
+_SPECIAL = regex.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d+)[.)](?= |$)")
 
 
 class Verbatim(str):
@@ -23,7 +23,7 @@ def escape(value: object) -> str:
 
 
 def fenced(code: str, language: str) -> Verbatim:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    fence = "`" * max([3, *(len(run) + 1 for run in regex.findall("`+", code))])
     return Verbatim(f"{fence}{language}\n{code}\n{fence}")
 
 

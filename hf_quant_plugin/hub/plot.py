@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from statistics import fmean
+from statistics import fmean, median
 
 MAX_LINES = 12
 _BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)\.(.+)")
@@ -33,7 +33,7 @@ def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
     """A PNG. Past MAX_LINES kinds, those with the least error are drawn in grey."""
     # pyplot would choose a backend for the whole process.
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+    from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
     figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
@@ -46,10 +46,12 @@ def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
             labels.append(kind[-48:].replace("$", r"\$"))
         else:
             axes.plot(list(points), list(points.values()), color="0.75", marker=".", linewidth=0.8, zorder=1)
-    axes.set(xlabel="Block", ylabel="Relative error", yscale="log")
-    low, high = axes.get_ylim()
-    axes.set_ylim(low / 1.3, high * 1.3)
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7) if high < 30 * low else (1,)))
+    axes.set(xlabel="Block", ylabel="Relative error")
+    errors = [error for points in series.values() for error in points.values()]
+    if max(errors) > 8 * median(errors):  # outliers would flatten the rest
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(0, 1.08 * max(errors))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value * 100:g}%"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -1,19 +1,20 @@
 """A model on the Hub or in a folder, as far as its small files go: tokenizer, processor, licence, code and card."""
 
 import os
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers import AutoTokenizer
 
-from hf_quant_plugin.calibration.report import hub_id
-from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.hub import contents
+from hf_quant_plugin.calibration.report import RECIPE_FILE, REPORT_FILE, hub_id
+from hf_quant_plugin.errors import FallbackWarning, HfQuantError
+from hf_quant_plugin.hub.contents import CARD
+from hf_quant_plugin.loading.companions import all_files, download_companions, matches
 from hf_quant_plugin.recipes import text
 
 _TOKENIZER_FILES = ("tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
@@ -45,9 +46,9 @@ class Source:
         """Where its small files are. They are downloaded on first use; weights are not."""
         if not self.hub_id:
             return Path(self.name)
-        patterns = [_in_any_case(pattern) for pattern in contents.SOURCE_PATTERNS]
+        records = (CARD, RECIPE_FILE, REPORT_FILE, "qconfig.json")
         try:
-            return Path(snapshot_download(self.name, revision=self.revision, token=self.token, allow_patterns=patterns))
+            return download_companions(self.name, records, revision=self.revision, token=self.token)
         except GatedRepoError:
             raise HfQuantError(f"{self.name} is gated; accept its terms on the Hub, then `hf auth login`.") from None
         except RepositoryNotFoundError:
@@ -62,34 +63,20 @@ class Source:
 
     def tokenizer(self) -> Any:
         """None if it has no tokenizer files. transformers would then make up an empty one."""
-        if not any(contents.matches(name, _TOKENIZER_FILES) for name in contents.all_files(self.folder)):
+        if not any(matches(name, _TOKENIZER_FILES) for name in all_files(self.folder)):
             return None
-        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-
-    def copy_companions(self, folder: Path) -> None:
-        """Add the files that `folder` lacks. A tokenizer that is there may have been changed, so it stays as it is."""
-        has_tokenizer = (folder / "tokenizer_config.json").exists()
-        for name in contents.companions(self.folder):
-            superseded = has_tokenizer and contents.matches(name, contents.TOKENIZER_SETTINGS)
-            if not (superseded or (folder / name).exists()):
-                contents.replace_file(folder / name, (self.folder / name).read_bytes())
-
-    def copy_records(self, folder: Path) -> None:
-        """Add the report, recipe and card of a quantized checkpoint, where `folder` has none."""
-        for name in contents.RECORDS:
-            if (self.folder / name).is_file() and not (folder / name).exists():
-                contents.replace_file(folder / name, (self.folder / name).read_bytes())
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except Exception as error:  # Each class fails in its own way, and a finished run must not be lost to that.
+            warnings.warn(f"The tokenizer cannot be loaded ({error!s:.300}).", FallbackWarning, stacklevel=2)
+            return None
 
     @cached_property
     def card_data(self) -> dict[str, Any]:
         """The metadata of its model card; empty if that is missing or unreadable."""
         try:
-            match = REGEX_YAML_BLOCK.search((self.folder / contents.CARD).read_text("utf-8-sig", "replace"))
+            match = REGEX_YAML_BLOCK.search((self.folder / CARD).read_text("utf-8-sig", "replace"))
             data = text.parse(match[2]) if match else None
         except (OSError, HfQuantError):
             return {}
         return data if isinstance(data, dict) else {}
-
-
-def _in_any_case(pattern: str) -> str:
-    return "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in pattern)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from lm_eval.models.huggingface import HFLM
-
 from hf_quant_plugin import HfQuantConfig
+from lm_eval.models.huggingface import HFLM
 
 
 class PackedLM(HFLM):

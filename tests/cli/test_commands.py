@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as tf
 import yaml
-from hub.support import NEAREST, byte_tokenizer, read_folder
+from hub.support import FIXTURES, NEAREST, byte_tokenizer, read_folder
 from safetensors.torch import load_file
 
 from hf_quant_plugin import load, quantize
@@ -180,10 +180,11 @@ def test_convert_writes_the_same_model_dense(packed, cli, tmp_path):
     torch.testing.assert_close(load(tmp_path / "dense")(ids).logits, load(packed, backend="reference")(ids).logits)
 
 
-def test_neural_compressor_folders_are_converted_before_a_push(shared, hub, cli, tmp_path):
-    folder = shutil.copytree(shared / "checkpoints/teq_asym_g128_lm_head", tmp_path / "teq")
+def test_neural_compressor_folders_are_converted_before_a_push(hub, cli, tmp_path):
+    folder = shutil.copytree(FIXTURES / "teq_asym_g128_lm_head", tmp_path / "teq")
     (folder / "expected.safetensors").unlink()
     assert "hf-quant convert" in cli("push", folder, "team/small").error
+    assert "hf-quant convert" in cli("push", FIXTURES / "teq_sym_folded_hf", "team/small").error
     assert "Only this plugin" in cli("convert", folder, "-o", tmp_path / "out").out
     assert cli("push", tmp_path / "out", "team/small").status == 0
     assert b"at run time" in hub.files("team/small")["README.md"]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
+from hub.support import FIXTURES
 
 from hf_quant_plugin import load
 
@@ -50,8 +51,8 @@ def test_algorithms(example, base, data):
     assert 0 < scores["smoothquant"] < min(scores["rtn"], scores["default"]) <= max(scores.values()) < 0.5
 
 
-def test_neural_compressor(example, shared, tmp_path):
-    original = shared / "checkpoints/teq_asym_g128_lm_head"
+def test_neural_compressor(example, tmp_path):
+    original = FIXTURES / "teq_asym_g128_lm_head"
     folder = shutil.copytree(original, tmp_path / "teq", ignore=shutil.ignore_patterns("config.json"))
     assert "input scales" in example("neural_compressor", folder, original)
 

@@ -6,17 +6,19 @@ import random
 import shutil
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
 import transformers as tf
+from hub.loopback import WRITER, Hub
 from huggingface_hub import constants
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hf_quant_plugin.cli import main
-from hub.loopback import WRITER, Hub
 
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 NEAREST = "QuantizationModifier: {scheme: W4A16, targets: [Linear], ignore: [lm_head]}"
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
 BASE_CARD = """\
@@ -112,7 +114,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
     monkeypatch.setattr(tf.utils.hub, "_hf_api", None, raising=False)
-    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(home / "modules"))
     yield server
     server.shutdown()
     server.server_close()

@@ -18,6 +18,7 @@ from matplotlib.image import imread
 from hf_quant_plugin.calibration.report import DataReport, Report
 from hf_quant_plugin.hub import markdown, plot
 from hf_quant_plugin.hub.card import write_card
+from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.streaming import open_streamed
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -45,7 +46,7 @@ def test_names_and_notes_cannot_change_the_cards_structure(packed):
         report.data = DataReport(source="file", name=text, rows=1, tokens=1, max_length=1, digest="")
         report.layers[0].name, report.quality = text, {"text": text, "tokens": 1, "rows": 1}
         inherited = {"license": text, "tags": [text, {"a": 1}, None], "language": 5, "base_model": "other/model"}
-        write_card(packed, text, report, open_streamed(packed).model, byte_tokenizer(), inherited, [text])
+        write_card(Source(str(packed)), text, report, open_streamed(packed).model, byte_tokenizer(), inherited, [text])
         return ModelCard.load(packed / "README.md")
 
     plain, nasty = card_with("plain"), card_with(NASTY)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers as tf
-from hub.support import NEAREST, byte_tokenizer, save_base, sentences, tiny_llama
+from hub.support import FIXTURES, NEAREST, byte_tokenizer, save_base, sentences, tiny_llama
 
 from hf_quant_plugin import FallbackWarning, HfQuantError, evaluate, quantize
 from hf_quant_plugin.calibration.options import Options
@@ -27,6 +27,7 @@ def test_the_figures_follow_the_formulas_from_disk_and_from_memory(base, packed)
         "base_perplexity": theirs.loss.exp(),
         "top1": (p.argmax(-1) == q.argmax(-1)).float().mean(),
     }
+    expected = {name: value.item() for name, value in expected.items()}
     for models in ((packed, base), (load(packed), load(base)), (str(packed), None)):
         quality = evaluate(*models, dataset=list(ids), progress=False)
         assert {name: getattr(quality, name) for name in expected} == pytest.approx(expected, rel=2e-3)
@@ -59,8 +60,8 @@ def test_a_wrong_or_missing_base_is_refused(packed, tmp_path):
             evaluate(packed, name)
 
 
-def test_neural_compressor_folders_take_their_config_from_the_base(shared, tmp_path):
-    folder = shutil.copytree(shared / "checkpoints/teq_sym_folded", tmp_path / "teq")
+def test_neural_compressor_folders_take_their_config_from_the_base(tmp_path):
+    folder = shutil.copytree(FIXTURES / "teq_asym_g128_lm_head", tmp_path / "teq")
     tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(folder)).save_pretrained(tmp_path / "base")
     (folder / "config.json").unlink()
     with pytest.warns(FallbackWarning, match="loaded whole"):

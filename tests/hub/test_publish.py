@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 import time
 
 import pytest
@@ -27,7 +28,8 @@ COMPLETE = {
 }
 MTP = {"mtp.fc.weight": torch.arange(12.0).reshape(3, 4), "mtp.norm.weight": torch.ones(4)}
 REMOTE_CODE = {
-    "configuration_odd.py": "from transformers import LlamaConfig\nclass OddConfig(LlamaConfig):\n    model_type = 'odd'\n",
+    "configuration_odd.py": "from transformers import LlamaConfig\n"
+    "class OddConfig(LlamaConfig):\n    model_type = 'odd'\n",
     "helpers.py": "from transformers import LlamaForCausalLM as Parent\n",
     "odd.py": "from .configuration_odd import OddConfig\nfrom .helpers import Parent\n"
     "class OddModel(Parent):\n    config_class = OddConfig\n",
@@ -129,7 +131,11 @@ def test_every_way_gives_a_complete_repository_with_nothing_private(hub, base, p
     assert not list((tmp_path / "hf-home").rglob("*.safetensors"))
 
 
-def test_remote_code_comes_along_with_what_it_imports(hub, base, push):
+def test_remote_code_comes_along_with_what_it_imports(hub, base, push, tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]
     for name, code in REMOTE_CODE.items():
         (base / name).write_text(code)
     classes = {"AutoConfig": "configuration_odd.OddConfig", "AutoModelForCausalLM": "odd.OddModel"}
@@ -237,6 +243,16 @@ def test_a_loaded_checkpoint_is_pushed_again_with_its_records(hub, base):
     assert tensors_of(second).keys() == tensors_of(first).keys()
     card = ModelCard(second["README.md"].decode())
     assert (card.data.base_model, "copied" in card.data.tags, '"team/copy"' in card.text) == ("team/base", True, True)
+
+
+def test_a_model_in_memory_is_compared_with_the_commit_that_it_came_from(hub, base, tmp_path):
+    hub.add("team/base", base)
+    repo = hub.repos["team/base"]
+    repo.refs["v1"] = repo.at().sha
+    repo.commit("main", read_folder(save_base(tmp_path / "retrained", tiny_llama(seed=1))), "Train again")
+    model = tf.AutoModelForCausalLM.from_pretrained("team/base", revision="v1")
+    report = quantize_and_push(model, "team/small", NEAREST).report
+    assert (report.base_revision, report.quality["kl"] < 0.1) == (repo.refs["v1"], True)
 
 
 def test_a_model_that_does_not_reload_as_it_is_stays_here(hub, base):
