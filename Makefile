@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-transformers lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The loading tests, on the oldest and the newest transformers that are supported.
+test-transformers: $(VENV)/.tools
+	sh tests/loading/across_versions.sh $(BIN)/python -n auto
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

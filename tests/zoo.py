@@ -10,8 +10,19 @@ _SIZES = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "hidden_size": 64, "
 _LLAMA = {**_SIZES, "intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
 _EXPERTS = {**_LLAMA, "num_experts_per_tok": 2}
 _IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_WHISPER = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 128))}
-_TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+_WHISPER = {
+    f"{half}_{key}": n
+    for half in ("encoder", "decoder")
+    for key, n in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 128))
+}
+_TOWER = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 8,
+}
 IMAGE_TOKEN = VOCAB_SIZE - 1
 
 _MODELS = {
@@ -26,11 +37,27 @@ _MODELS = {
     "bert": ("BertForMaskedLM", {**_SIZES, "intermediate_size": 128}),
     "t5": (
         "T5ForConditionalGeneration",
-        {"vocab_size": VOCAB_SIZE, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+        {
+            "vocab_size": VOCAB_SIZE,
+            "d_model": 64,
+            "d_kv": 16,
+            "d_ff": 128,
+            "num_layers": 2,
+            "num_heads": 4,
+            "decoder_start_token_id": 0,
+        },
     ),
     "whisper": (
         "WhisperForConditionalGeneration",
-        {"vocab_size": VOCAB_SIZE, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 16, "decoder_start_token_id": 1, **_WHISPER, **_IDS},
+        {
+            "vocab_size": VOCAB_SIZE,
+            "d_model": 64,
+            "num_mel_bins": 8,
+            "max_source_positions": 16,
+            "decoder_start_token_id": 1,
+            **_WHISPER,
+            **_IDS,
+        },
     ),
     "vit": ("ViTForImageClassification", _TOWER),
     "llava": (

@@ -18,6 +18,8 @@ class Job:
     text: Path | None
     rows: int
     length: int
+    dense: bool
+    group_size: int | None
 
     @classmethod
     def from_arguments(cls) -> "Job":
@@ -28,6 +30,8 @@ class Job:
         parser.add_argument("--text", type=Path, help="JSON lines with a 'text' field")
         parser.add_argument("--rows", type=int, default=32)
         parser.add_argument("--length", type=int, default=512)
+        parser.add_argument("--dense", action="store_true", help="save rounded floats, for Conv1D models")
+        parser.add_argument("--group-size", type=int, help="for a preset")
         return cls(**vars(parser.parse_args()))
 
     def texts(self) -> list[str] | None:

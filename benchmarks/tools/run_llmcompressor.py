@@ -10,6 +10,16 @@ from llmcompressor import oneshot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
+def conv1d_to_linear(model: torch.nn.Module) -> list[str]:
+    """The peer quantizes only Linears, so GPT-2's transposed ones are replaced."""
+    layers = {name: module for name, module in model.named_modules() if type(module).__name__ == "Conv1D"}
+    for name, layer in layers.items():
+        linear = torch.nn.Linear(*layer.weight.shape)
+        linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
+        model.set_submodule(name, linear)
+    return list(layers)
+
+
 def main() -> None:
     job = Job.from_arguments()
     if not torch.cuda.is_available():
@@ -18,14 +28,21 @@ def main() -> None:
     with job.measured():
         tokenizer = AutoTokenizer.from_pretrained(job.model)
         dataset = Dataset.from_dict(dict(tokenizer(job.texts(), truncation=True, max_length=job.length)))
+        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+        replaced = conv1d_to_linear(model)
         oneshot(
-            model=AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32),
+            model=model,
             dataset=dataset,
             recipe=job.recipe,
             max_seq_length=job.length,
             num_calibration_samples=job.rows,
-            output_dir=str(job.output),
+            output_dir=None if job.dense else str(job.output),
         )
+        if job.dense:  # GPTQ leaves the rounded values in `weight`
+            plain = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+            for name in replaced:
+                plain.get_submodule(name).weight.data.copy_(model.get_submodule(name).weight.T)
+            plain.save_pretrained(job.output)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from hf_quant_plugin.formats.storage import spread
 Tie = Callable[[Tensor], Tensor]
 
 
-def rounding_error(weight: Tensor, scale: Tensor, rule: GridRule) -> Tensor:
+def _rounding_error(weight: Tensor, scale: Tensor, rule: GridRule) -> Tensor:
     """What min-max rounding does to `weight` if its columns are multiplied by `scale` first."""
     scaled = weight * scale
     rule = replace(rule, args=rule.args.model_copy(update={"observer": None}))
@@ -29,7 +29,7 @@ def rounding_error(weight: Tensor, scale: Tensor, rule: GridRule) -> Tensor:
     return round_to_nearest(scaled, rule).dequantize().sub_(scaled).div_(scale)
 
 
-def relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) -> Tensor:
+def _relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) -> Tensor:
     """The mean of each column's magnitudes, as shares of their tiles' largest."""
     total = weights[0].new_zeros(weights[0].shape[1])
     for weight, rule in zip(weights, rules, strict=True):
@@ -56,14 +56,14 @@ def awq_scale(
     duo_scaling: bool | Literal["both"],
 ) -> Tensor:
     """The `[K]` divisor of the input that `[N, K]` weights share. It is never worse than no scaling."""
-    weight_magnitude = relative_magnitude(weights, rules)
+    weight_magnitude = _relative_magnitude(weights, rules)
     best, least = torch.ones_like(mean_magnitude), torch.inf
     for ratio, duo in _exponents(n_grid, duo_scaling):
         scale = mean_magnitude**ratio / (weight_magnitude ** (1 - ratio) + 1e-4 if duo else 1)
         scale = tie(scale.clamp(min=1e-4))
         scale = scale / (scale.max() * scale.min()).sqrt()
         pairs = zip(weights, rules, strict=True)
-        loss = sum(output_energy(rounding_error(weight, scale, rule), hessian).item() for weight, rule in pairs)
+        loss = sum(output_energy(_rounding_error(weight, scale, rule), hessian).item() for weight, rule in pairs)
         if loss < least:
             best, least = scale, loss
     return best

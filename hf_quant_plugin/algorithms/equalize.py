@@ -1,54 +1,93 @@
-"""The presets' smoothing: the balance between inputs and weights with the least rounding noise from both."""
+"""Balancing: the scale per input channel with the least rounding noise from weights and inputs together.
 
-import itertools
+A group's step follows its largest value, and each member's noise is that step times what its column costs. So a
+side's noise is `Σ_groups max(v² t) · Σ_k cost_k / t_k`, with `t = s²` for weights and `t = 1 / s²` for inputs.
+With a smooth maximum, setting the derivative to zero gives a fixed point that a few iterations reach.
+"""
+
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from hf_quant_plugin.algorithms.awq import Tie, relative_magnitude, rounding_error
-from hf_quant_plugin.algorithms.observers import GridRule
-from hf_quant_plugin.formats.grids import global_scale_for, round_activations, step_and_zero
+from hf_quant_plugin.algorithms.awq import Tie
+from hf_quant_plugin.algorithms.gptq import Curvature, add_gram, mirror
 from hf_quant_plugin.formats.scheme import QuantArgs
 
-#: Candidates are scored on about this many rows of each weight.
-_ROWS = 192
-#: The share of min-max rounding's weight error that Realign leaves; the inputs' error it cannot reduce.
-_WEIGHT_SHARE = 0.5
+#: The smooth maximum is the 4-norm of the squares.
+_NORM = 4
+_ITERATIONS = 10
+_ROWS, _TOKENS = 4096, 512
+
+
+@dataclass
+class _Side:
+    squares: Tensor  # [rows, K]
+    cost: Tensor  # [K], for one row
+    width: int
+
+    def slopes(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """How fast the noise rises with each `log t` through the steps, and falls through the column's own cost."""
+        columns = len(t)
+
+        def grouped(values: Tensor) -> Tensor:
+            return pad(values, (0, -columns % self.width)).unflatten(-1, (-1, self.width))
+
+        values, burden = grouped(self.squares * t), grouped(self.cost / t)
+        top = values.amax(-1, keepdim=True).clamp(min=1e-30)
+        shares = values.div_(top).square_().square_()
+        total = shares.sum(-1, keepdim=True).clamp(min=1)
+        reach = top * total ** (1 / _NORM)
+        rising = shares.mul_(reach / total).sum(0) * burden.sum(-1, keepdim=True)
+        return rising.flatten()[:columns], (reach.sum(0) * burden).flatten()[:columns]
+
+
+def _noise(args: QuantArgs) -> float:
+    """The variance of rounding, as a share of the square of a group's largest value."""
+    if args.type == "int":
+        return 1 / (3 * (2**args.num_bits - 1) ** 2)
+    return 2e-3 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
 
 
 def equalizing_scale(
-    weights: Sequence[Tensor], rules: Sequence[GridRule], inputs: QuantArgs | None, sample: Tensor, tie: Tie
+    weights: Sequence[Tensor], args: QuantArgs, inputs: QuantArgs | None, sample: Tensor, tie: Tie, compensated: bool
 ) -> Tensor:
-    """The `[K]` divisor of the input that `[N, K]` weights share. `sample` is `[tokens, K]`."""
-    power = sample.square().mean(0)
-    power = power + 0.01 * power.mean()
-    size, weight_size = power.sqrt(), relative_magnitude(weights, rules).clamp(min=1e-4)
-    sizes = [size] if inputs is None else [size, torch.maximum(sample.abs().amax(0), size)]
-    column_energy = torch.stack([weight.square().sum(0) for weight in weights]).sum(0)
-    strides = [max(len(weight) // _ROWS, 1) for weight in weights]
-    few_tokens = sample[:: max(len(sample) // _ROWS, 1)]
+    """The `[K]` divisor of the input that `[N, K]` weights share. `sample` is `[tokens, K]`.
 
-    def noise(scale: Tensor) -> float:
-        total = 0.0
-        for weight, rule, stride in zip(weights, rules, strides, strict=True):
-            error = rounding_error(weight[::stride], scale, rule)
-            total += _WEIGHT_SHARE * len(weight) * (error.square_().mean(0) @ power).item()
-        if inputs is not None:
-            error = _input_error(few_tokens / scale, inputs, sample.abs().amax(0) / scale) * scale
-            total += (error.square_().mean(0) @ column_energy).item()
-        return total
+    `compensated` says that GPTQ will follow, so that a column costs only what the others cannot absorb.
+    """
+    width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    t = sample.new_ones(width)
+    if not (_noise(args) or (inputs and _noise(inputs))) or not sample.any():
+        return t
+    # A few tokens are thousands of times larger than the rest, and would decide alone.
+    tamed = sample * (3 * norms.median() / norms).clamp(max=1)
+    # Each layer counts by its relative error.
+    stride = -(-sum(map(len, weights)) // _ROWS)
+    squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
+    sides = [_Side(squares, _noise(args) * _column_costs(tamed, compensated), args.tile(*squares.shape)[1])]
+    if inputs is not None:
+        per_tensor = inputs.strategy == "tensor"
+        tokens = sample.abs().amax(0, keepdim=True) if per_tensor else tamed[:: -(-len(tamed) // _TOKENS)]
+        cost = _noise(inputs) * squares.sum(0) * len(sample) / len(tokens)
+        sides.append(_Side(tokens.square(), cost, inputs.group_size or width))
+    for _ in range(_ITERATIONS):
+        rising, falling = sides[0].slopes(t)
+        for side in sides[1:]:
+            falling_too, rising_too = side.slopes(1 / t)
+            rising, falling = rising + rising_too, falling + falling_too
+        ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
+        t = t * tie(ratio) ** (1 / (_NORM + 1))
+    return (t / t.log().mean().exp()).sqrt()
 
-    exponents = itertools.product(sizes, (0.0, 0.15, 0.3, 0.45, 0.6, 0.75), (0.0, 0.5, 1.0))
-    scales = (tie(size**a / weight_size**b) for size, a, b in exponents)
-    return min((scale / scale.log().mean().exp() for scale in scales), key=noise)
 
-
-def _input_error(x: Tensor, args: QuantArgs, absmax: Tensor) -> Tensor:
-    peak, tensors = absmax.max().reshape(1), {}
-    if args.is_nvfp4:
-        tensors["input_global_scale"] = global_scale_for(peak)
-    elif not args.dynamic:
-        tensors["input_scale"], zero = step_and_zero(-peak, peak, args)
-        tensors["input_zero_point"] = torch.zeros_like(peak) if zero is None else zero
-    return round_activations(x, args, tensors) - x
+def _column_costs(x: Tensor, compensated: bool) -> Tensor:
+    power = x.square().sum(0)
+    ridge = 0.1 * (power + power[power > 0].median().nan_to_num(1.0))
+    if not compensated:
+        return power + ridge
+    hessian = x.new_zeros(len(power), len(power))
+    add_gram(hessian, x)
+    return Curvature.factor(mirror(hessian), 0.0, True, ridge).pivots()

@@ -47,21 +47,25 @@ class Curvature:
     damping: float  # more than was asked for if the Hessian was singular
 
     @classmethod
-    def factor(cls, hessian: Tensor, damping: float, by_activation: bool) -> "Curvature":
-        """`hessian` must be finite. `damping` is a share of its mean diagonal."""
+    def factor(cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> "Curvature":
+        """`hessian` must be finite. Its diagonal gains `ridge`, and `damping` times its mean."""
         diagonal = hessian.diagonal()
         order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
         order = order.flip(0).to(hessian.device)
         mean = diagonal.mean().item() or 1.0
         damped = hessian[order[:, None], order]
         # A dead channel is coupled to no other, so any positive entry makes it round to nearest.
-        undamped = torch.where(diagonal > 0, diagonal, mean * 0.01)[order]
+        undamped = torch.where(diagonal + ridge > 0, diagonal + ridge, mean * 0.01)[order]
         while True:
             damped.diagonal().copy_(undamped + damping * mean)
             lower, failed = torch.linalg.cholesky_ex(damped)
             if not failed and (lower.diagonal().square() > _LEAST_PIVOT * damped.diagonal()).all():
                 return cls(order, damped, lower, damping)
             damping = max(10 * damping, 0.01)
+
+    def pivots(self) -> Tensor:
+        """`[K]`, in the columns' own order: what an error costs once the later columns have absorbed what they can."""
+        return self.lower.diagonal().square()[self.order.argsort()]
 
 
 @dataclass
@@ -102,7 +106,9 @@ class Columns:
         per_group = [(step, None if self.zero is None else self.zero[g]) for g, step in enumerate(self.step)]
         return [per_group[g] for g in self.group.tolist()]
 
-    def unstack(self, codes: Tensor, order: Tensor, sizes: list[int], rules: Sequence[GridRule]) -> list[QuantizedWeight]:
+    def unstack(
+        self, codes: Tensor, order: Tensor, sizes: list[int], rules: Sequence[GridRule]
+    ) -> list[QuantizedWeight]:
         """Undo `stack` for the `[K, N]` codes."""
         restore, results, start = order.argsort(), [], 0
         g_idx = self.group[restore] if self.args.actorder == "group" else None
@@ -133,7 +139,11 @@ def sweep(columns: Columns, lower: Tensor, block_size: int = 128) -> Tensor:
 
 
 def gptq(
-    weights: Sequence[Tensor], rules: Sequence[GridRule], curvature: Curvature, importance: Tensor, block_size: int = 128
+    weights: Sequence[Tensor],
+    rules: Sequence[GridRule],
+    curvature: Curvature,
+    importance: Tensor,
+    block_size: int = 128,
 ) -> list[QuantizedWeight]:
     """Quantize `[N, K]` weights that read the same input and have the same `args`."""
 

@@ -2,8 +2,9 @@
 
 With X the dense model's inputs, Z the quantized model's and R what the residual stream has lost so far, the
 loss is `|Z Ŵᵀ - X Wᵀ - R|²`, as in GPTAQ (arXiv 2504.02692) and Qronos (arXiv 2505.11695). Its minimum over
-real weights is `W + D H⁻¹`, with `H = ZᵀZ` and the drift `D = ((X - Z) Wᵀ + R)ᵀ Z`. That target is rounded
-with GPTQ, then improved by turns: least-squares steps, and coordinate descent on the codes.
+real weights is `W + D H⁻¹`, with `H = ZᵀZ` and the drift `D = ((X - Z) Wᵀ + R)ᵀ Z`. Both are estimates from few
+tokens, so H is shrunk toward its diagonal, and only the part of D on which two halves of the data agree is used.
+That target is rounded with GPTQ, then improved by turns: least-squares steps, and coordinate descent on the codes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,22 +21,31 @@ from hf_quant_plugin.formats.storage import QuantizedWeight
 NVFP4_HEADROOM = 1.6
 
 
+def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
+    """What to add to the diagonal of a Hessian from this many tokens, so that it holds for other text too.
+
+    The unit is the median, since the mean belongs to a few huge channels.
+    """
+    typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
+    return 0.1 * diagonal + (0.05 + 1.5 * len(diagonal) / tokens) * typical
+
+
 def realign(
     weights: Sequence[Tensor],
     rules: Sequence[GridRule],
     curvature: Curvature,
     drifts: Sequence[Tensor] | None,
-    correction: float,
     search: bool,
     sweeps: int,
 ) -> list[QuantizedWeight]:
-    """Quantize `[N, K]` weights that read the same input and have the same `args`. `drifts` are `[N, K]` too."""
-    order, restore = curvature.order, curvature.order.argsort()
+    """Quantize `[N, K]` weights that read the same input and have the same `args`.
+
+    Each of `drifts` is `[2, N, K]`: the sums over two halves of the tokens.
+    """
+    order = curvature.order
     if drifts is not None:
-        moves = (_solve(curvature.lower, drift.T[order])[restore].T for drift in drifts)
-        weights = [weight + correction * move for weight, move in zip(weights, moves, strict=True)]
-    # What an error in a column costs once the later columns have absorbed what they can.
-    importance = curvature.lower.diagonal().square()[restore]
+        weights = [_correction(curvature, drift).add_(weight) for weight, drift in zip(weights, drifts, strict=True)]
+    importance = curvature.pivots()
 
     def grid_of(index: int, columns: Tensor) -> Grid:
         weight, rule = weights[index][:, columns], rules[index]
@@ -48,16 +58,30 @@ def realign(
     codes = sweep(columns, curvature.lower)
     if sweeps:
         slope = curvature.hessian @ (columns.target - columns.values(codes))
-        for _ in range(sweeps):
+        for left in reversed(range(sweeps)):
             if search and columns.args.strategy not in ("tensor", "block"):
                 _refit_steps(columns, codes, slope, curvature.hessian, sizes, rules)
-            _descend(columns, codes, slope, curvature.hessian)
+            _descend(columns, codes, slope, curvature.hessian, last=not left)
     return columns.unstack(codes, order, sizes, rules)
 
 
-def _solve(lower: Tensor, right: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(lower, right, upper=False)
-    return torch.linalg.solve_triangular(lower.T, half, upper=True)
+def _correction(curvature: Curvature, halves: Tensor) -> Tensor:
+    """`D H⁻¹`, less its noise.
+
+    Whitened by the Cholesky factor, the first coordinates span the inputs' strongest directions. In each band of
+    coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor.
+    """
+    lower, order = curvature.lower, curvature.order
+    whitened, other = (torch.linalg.solve_triangular(lower, half.T[order], upper=False) for half in halves)
+    start = 0
+    while start < len(lower):
+        band = slice(start, max(2 * start, 8))
+        signal = 4 * (whitened[band] * other[band]).sum()
+        total = whitened[band].add_(other[band])
+        total *= (signal / total.square().sum()).nan_to_num(0.0).clamp(0, 1)
+        start = band.stop
+    del other
+    return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
 
 
 def _candidates(low: Tensor, high: Tensor, rule: GridRule) -> Iterator[Grid]:
@@ -92,7 +116,7 @@ def _refit_steps(
         step.copy_(new)
 
 
-def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, block_size: int = 64) -> None:
+def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, last: bool, block_size: int = 64) -> None:
     """Give each column in turn its best codes, the others held. The loss never rises."""
     grids, values = columns.grids(), columns.values(codes)
     for stop in range(len(codes), 0, -block_size):
@@ -102,6 +126,9 @@ def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, bl
         undone = torch.zeros_like(wanted)
         for i in range(len(wanted) - 1, -1, -1):
             k = block.start + i
-            codes[k] = code = to_codes(wanted[i].addmv_(undone[i + 1 :].T, coupling[i, i + 1 :]), *grids[k], columns.args)
+            codes[k] = code = to_codes(
+                wanted[i].addmv_(undone[i + 1 :].T, coupling[i, i + 1 :]), *grids[k], columns.args
+            )
             torch.sub(values[k], from_codes(code, *grids[k]), out=undone[i])
-        slope.addmm_(hessian[block].T, undone)
+        needed = slice(block.start if last else None)
+        slope[needed].addmm_(hessian[block, needed].T, undone)

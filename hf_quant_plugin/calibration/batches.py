@@ -59,7 +59,9 @@ def _check_ids(row: Batch, model: nn.Module) -> None:
     size, ids = getattr(text_config(model), "vocab_size", None), row.get("input_ids")
     if size and ids is not None and not 0 <= ids.min() <= ids.max() < size:
         worst = ids.min() if ids.min() < 0 else ids.max()
-        raise DataError(f"The token id {worst} is outside the model's vocabulary of {size}. Use the model's own tokenizer.")
+        raise DataError(
+            f"The token id {worst} is outside the model's vocabulary of {size}. Use the model's own tokenizer."
+        )
 
 
 def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
@@ -91,7 +93,9 @@ def probes(batches: Sequence[Batch]) -> list[Batch]:
 
 def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
     """Run a model that computes in float32 on a batch, with no cache unless it needs one."""
-    inputs: dict[str, Any] = {k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()}
+    inputs: dict[str, Any] = {
+        k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()
+    }
     if "use_cache" in _parameters(type(model)) or hasattr(text_config(model), "use_cache"):  # type: ignore[arg-type]
         inputs["use_cache"] = False
     return model(**inputs) if hasattr(model, "config") else model(*(inputs[key] for key in batch))

@@ -31,7 +31,9 @@ def as_chat(value: Any) -> Chat | None:
             return None
         content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", "")
         if isinstance(content, list):
-            content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+            content = "".join(
+                str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content
+            )
         chat.append({**turn, "role": _ROLES.get(role, role), "content": str(content)})
     return chat
 
@@ -59,5 +61,7 @@ class Columns:
             return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
         if texts and self._guess is None:
             self._guess = max(texts, key=lambda key: len(texts[key]))
-            self._notes.append(f"The data has no 'text' or 'messages' column; its longest text was used: {self._guess[:30]!r}.")
+            self._notes.append(
+                f"The data has no 'text' or 'messages' column; its longest text was used: {self._guess[:30]!r}."
+            )
         return texts.get(self._guess or "")

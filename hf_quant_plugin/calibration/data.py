@@ -33,7 +33,9 @@ def find_tokenizer(model: nn.Module, options: Options) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False) if name else None
     except Exception as error:  # Each tokenizer class fails in its own way without its files.
         if given:
-            raise DataError(f"No tokenizer can be loaded from {given!r} ({str(error)[:200]}). Check the name.") from error
+            raise DataError(
+                f"No tokenizer can be loaded from {given!r} ({str(error)[:200]}). Check the name."
+            ) from error
         return None
     # Without its files, a tokenizer may come out with special tokens only.
     return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
@@ -121,7 +123,9 @@ class _Encoder:
                     raise DataError(f"{key} must hold numbers in rows of equal length, not {value!r:.60}.") from None
         for key in ("input_ids", "decoder_input_ids"):
             if key in row and row[key].numel() and (row[key].is_floating_point() or row[key].dim() not in (1, 2)):
-                raise DataError(f"{key} must be whole numbers in one or two dimensions, not {row[key].dtype} {row[key].shape}.")
+                raise DataError(
+                    f"{key} must be whole numbers in one or two dimensions, not {row[key].dtype} {row[key].shape}."
+                )
         if "input_ids" not in row and not has_media:
             raise DataError(f"input_ids must be a list of token ids, not {record['input_ids']!r:.60}.")
         row = {key: torch.atleast_2d(tensor).long() if key in TEXT_KEYS else tensor for key, tensor in row.items()}

@@ -38,6 +38,7 @@ def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], res
             stored = {name: t.to(device) for name, t in static_scales(inputs, span, first.dtype, "input").items()}
     moments = Moments(first.shape[1], device, hessian=not isinstance(modifier, Nearest))
     drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if corrects(first) else None
+    weigher = _TokenWeights(session.matrix(first.name), residual)
     peak = torch.zeros(1, device=device)
     for task in sweep.tasks():
         z = task.input.to(device).flatten(0, -2)
@@ -46,7 +47,7 @@ def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], res
         if not isinstance(modifier, Realign):
             moments.add(z * session.input_scales[first] if first in session.input_scales else z)
             continue
-        weight = _token_weights(task, z, residual) if modifier.weigh_tokens else None
+        weight = weigher(task, z) if modifier.weigh_tokens else None
         z = z if inputs is None else round_activations(z, inputs, stored)
         if drift is not None:
             drift.add(task, z, weight, layers[0].name)
@@ -58,15 +59,35 @@ def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], res
 
 def corrects(layer: Layer) -> bool:
     """Whether rounding this layer needs the dense model's activations too."""
-    return isinstance(layer.modifier, Realign) and layer.modifier.correction > 0
+    return isinstance(layer.modifier, Realign) and layer.modifier.correct_drift
 
 
-def _token_weights(task: Task, z: Tensor, residual: Residual | None) -> Tensor | None:
-    """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
-    if residual is None or residual.anchor not in task.seen:
-        return None
-    size = task.seen[residual.anchor].to(z.device).reshape(len(z), -1).square().mean(1, keepdim=True)
-    return (size + 1e-12).rsqrt()
+class _TokenWeights:
+    """`[tokens, 1]` factors for the inputs, by how much an error on each token matters."""
+
+    def __init__(self, weight: Tensor, residual: Residual | None) -> None:
+        self.weight, self.residual = weight, residual
+        self.column_power = weight.square().mean(0) if residual else None
+
+    def __call__(self, task: Task, z: Tensor) -> Tensor:
+        factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(task, z, self.residual)
+        if task.input.dim() == 3:
+            # All later tokens attend to the first, so an error in its key or value reaches the whole row.
+            rows, length = task.input.shape[:2]
+            factors.view(rows, length)[:, 0] *= max(length / (2 if self.residual is None else 32), 1) ** 0.5
+        return factors
+
+    def _relative(self, task: Task, z: Tensor, residual: Residual) -> Tensor:
+        """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
+        if residual.anchor not in task.seen:
+            return z.new_ones(len(z), 1)
+        before = task.seen[residual.anchor].to(z.device).reshape(len(z), -1)
+        added = z.square() @ self.column_power * residual.gain**2
+        size = before.square().mean(1) + added
+        # Huge outputs build the huge activations of attention sinks, or cancel them. Those few are computed exactly.
+        huge = added > 4 * added.nanmedian()
+        size[huge] = (before[huge] + residual.gain * z[huge] @ self.weight.T).square().mean(1)
+        return size.clamp(min=1e-12 + 0.01 * size.nanmedian()).rsqrt()[:, None]
 
 
 class _Drift:
@@ -75,8 +96,8 @@ class _Drift:
         rows, width = sum(map(len, weights)), weights[0].shape[1]
         # Summing `(X - Z)ᵀ Z` costs K² for a token, and going through the weights costs 2 N K.
         self.through_weights = residual is not None or 2 * rows < width
-        self.total = weights[0].new_zeros(rows if self.through_weights else width, width)
-        self.stacked = torch.cat(weights) if self.through_weights else None
+        self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
+        self.stacked = (torch.cat(weights) if weights[1:] else weights[0]) if self.through_weights else None
 
     def add(self, task: Task, z: Tensor, weight: Tensor | None, name: str) -> None:
         dense = task.partner
@@ -92,9 +113,10 @@ class _Drift:
         if weight is not None:
             gap *= weight.square()
         if usable_tokens(gap) is None and usable_tokens(z) is None:
-            self.total.addmm_(gap.T, z)
+            for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
+                total.addmm_(gaps.T, inputs)
 
     def totals(self) -> list[Tensor]:
         if self.through_weights:
-            return list(self.total.split([len(weight) for weight in self.weights]))
+            return list(self.total.split([len(weight) for weight in self.weights], 1))
         return [weight @ self.total for weight in self.weights]

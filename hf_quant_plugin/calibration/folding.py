@@ -101,7 +101,9 @@ class Folder:
         divisor = self._per_channel(fold, scale.to(workspace.device))
         slot = workspace.slot(producer)
         if fold.offset is None:
-            edits: dict[Slot, Edit] = {slot: partial(_times, 1 / (divisor if is_conv1d(producer) else divisor[:, None]))}
+            edits: dict[Slot, Edit] = {
+                slot: partial(_times, 1 / (divisor if is_conv1d(producer) else divisor[:, None]))
+            }
         else:
             # The readers get the scale that the norm's stored weight implies, which for `1 + w` can be far off.
             old = workspace.get(producer)
@@ -149,7 +151,9 @@ class Folder:
         """The readers' own outputs are included, since a residual stream can drown their error."""
         seen: list[Tensor] = []
         with ExitStack() as stack:
-            stack.enter_context(on_exit(readers, lambda _, __, output: seen.append(next(float_tensors(output)).clone())))
+            stack.enter_context(
+                on_exit(readers, lambda _, __, output: seen.append(next(float_tensors(output)).clone()))
+            )
             if self.workspace.model in scopes:
                 stack.enter_context(evicting(self.workspace, self.survey.blocks))
             for scope in scopes:

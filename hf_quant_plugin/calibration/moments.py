@@ -19,7 +19,7 @@ _LARGEST = 1e15
 def usable_tokens(x: Tensor) -> Tensor | None:
     """A mask of the `[tokens, K]` rows that are finite and can be squared, or None if all are."""
     low, high = torch.aminmax(x) if x.numel() else (0, 0)
-    return None if -_LARGEST < low and high < _LARGEST else (x.abs() < _LARGEST).all(1)
+    return None if low > -_LARGEST and high < _LARGEST else (x.abs() < _LARGEST).all(1)
 
 
 class Moments:

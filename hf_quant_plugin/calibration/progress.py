@@ -26,7 +26,9 @@ class Progress:
         elif console.is_terminal or console.is_jupyter:
             columns = (bars.TextColumn(title), bars.BarColumn(), bars.TaskProgressColumn())
             clock = bars.TimeRemainingColumn(elapsed_when_finished=True)
-            with bars.Progress(*columns, clock, console=console, speed_estimate_period=3600, refresh_per_second=2) as bar:
+            with bars.Progress(
+                *columns, clock, console=console, speed_estimate_period=3600, refresh_per_second=2
+            ) as bar:
                 task = bar.add_task(title, total=total)
                 yield lambda amount: bar.advance(task, amount)
                 bar.update(task, completed=total)

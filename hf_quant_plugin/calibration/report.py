@@ -91,7 +91,9 @@ class Report(_Record):
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-            raise CheckpointError(f"{path} is damaged or from a later release ({cause}); upgrade or remove it.") from None
+            raise CheckpointError(
+                f"{path} is damaged or from a later release ({cause}); upgrade or remove it."
+            ) from None
 
     def __str__(self) -> str:
         kinds = Counter((layer.scheme, layer.method) for layer in self.layers)

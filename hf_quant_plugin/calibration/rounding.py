@@ -194,7 +194,9 @@ class RoundingPass:
             for prefix, observer in zip("kv", pair, strict=True):
                 if (span := observer.reduce(session.ranks)) is None:
                     span = (-1.0, 1.0)
-                    session.fallbacks.add(name, "The cache got a placeholder scale, since calibration never wrote to it")
+                    session.fallbacks.add(
+                        name, "The cache got a placeholder scale, since calibration never wrote to it"
+                    )
                 dtype = session.workspace.slot(holder).original.dtype
                 tensors |= static_scales(observer.args, span, dtype, f"{name}.{prefix}")
         if observers:

@@ -45,7 +45,9 @@ class Data:
 def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any) -> Data:
     """Everything about the data that needs no weights, so that its mistakes show before any work."""
     if not plan.needs_data:
-        return Data(tokenizer, [], ["The recipe needs no calibration data, so none was read."] * (options.dataset is not None))
+        return Data(
+            tokenizer, [], ["The recipe needs no calibration data, so none was read."] * (options.dataset is not None)
+        )
     if options.dataset is None:
         check_can_write(model)
         return Data(tokenizer, None)
@@ -124,7 +126,13 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
     source, name = ("self-written", None) if options.dataset is None else describe(options.dataset)
     tokens = sum(map(count_tokens, batches))
     return DataReport(
-        source=source, name=name, rows=rows, tokens=tokens, max_length=length, shuffle=options.shuffle, digest=digest(batches)
+        source=source,
+        name=name,
+        rows=rows,
+        tokens=tokens,
+        max_length=length,
+        shuffle=options.shuffle,
+        digest=digest(batches),
     )
 
 

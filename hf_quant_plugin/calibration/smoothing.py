@@ -14,7 +14,7 @@ from hf_quant_plugin.algorithms.smoothquant import smoothquant_scale
 from hf_quant_plugin.calibration.batches import Batch, count_tokens
 from hf_quant_plugin.calibration.folding import INEXACT, Folder
 from hf_quant_plugin.calibration.journal import Entry
-from hf_quant_plugin.calibration.moments import Moments
+from hf_quant_plugin.calibration.moments import Moments, usable_tokens
 from hf_quant_plugin.calibration.session import Session
 from hf_quant_plugin.calibration.sweep import Sweep
 from hf_quant_plugin.errors import RecipeError
@@ -62,7 +62,9 @@ def choose_folds(session: Session, folder: Folder, selection: Selection) -> list
 
 def _voters(session: Session, selection: Selection, fold: Fold, names: list[str], listed: list[str]) -> list[str]:
     modifier, layers = selection.modifier, session.plan.layers
-    if not listed or (selection.ignored.issuperset(listed) and (selection.mapped is None or fold.producer in selection.ignored)):
+    if not listed or (
+        selection.ignored.issuperset(listed) and (selection.mapped is None or fold.producer in selection.ignored)
+    ):
         return []
     if not isinstance(modifier, Smoothing):
         return [name for name in names if name in layers and layers[name].modifier is modifier]
@@ -80,12 +82,13 @@ def few_batches(batches: Sequence[Batch]) -> list[Batch]:
 def balancing_scale(session: Session, sweep: Sweep, names: Sequence[str], tie: Tie) -> Tensor | None:
     """The scale that Realign folds, and that TEQ trains from. None if no token arrived."""
     parts = session.ranks.gather([x.clone() for x in sweep.inputs()])
-    if not (rows := [x[x.isfinite().all(1)] for part in parts for x in part]) or not len(sample := torch.cat(rows)):
+    rows = [x if (usable := usable_tokens(x)) is None else x[usable] for part in parts for x in part]
+    if not rows or not len(sample := torch.cat(rows)):
         return None
     layers = [session.plan.layers[name] for name in names]
     inputs = next(filter(None, (layer.scheme.input_activations for layer in layers)), None)
-    weights, rules = [session.matrix(name) for name in names], [session.rule(layer) for layer in layers]
-    return equalizing_scale(weights, rules, inputs, sample, tie)
+    weights, compensated = [session.matrix(name) for name in names], isinstance(layers[0].modifier, Realign)
+    return equalizing_scale(weights, layers[0].scheme.weights, inputs, sample, tie, compensated)
 
 
 def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_quant_plugin.algorithms.gptq import Curvature, gptq, output_energy
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
-from hf_quant_plugin.algorithms.realign import realign
+from hf_quant_plugin.algorithms.realign import realign, shrinking_ridge
 from hf_quant_plugin.calibration.evidence import Evidence
 from hf_quant_plugin.calibration.journal import Entry
 from hf_quant_plugin.calibration.moments import static_scales
@@ -60,21 +60,25 @@ def _solver(
     modifier = first.modifier
 
     def cut(tensors: Sequence[Tensor], rows: list[slice]) -> list[Tensor]:
-        return [tensor[part] for tensor, part in zip(tensors, rows, strict=True)]
+        return [tensor[..., part, :] for tensor, part in zip(tensors, rows, strict=True)]
 
     if isinstance(modifier, Nearest) or evidence is None or not evidence.moments.count:
         power = evidence.moments.power if evidence is not None and evidence.moments.count else None
         return lambda rows: [round_to_nearest(w, r, power) for w, r in zip(cut(weights, rows), rules, strict=True)], []
     assert isinstance(modifier, Gptq | Realign)
     moments, drifts, by_activation = evidence.moments, evidence.drifts, first.scheme.weights.actorder is not None
-    curvature = Curvature.factor(moments.hessian, modifier.dampening_frac, by_activation)
-    singular = curvature.damping > modifier.dampening_frac or moments.count < first.shape[1] or not moments.power.all()
+    if isinstance(modifier, Realign) and modifier.shrink_hessian:
+        damping, ridge = 0.0, shrinking_ridge(moments.power, moments.count)
+    else:
+        damping, ridge = getattr(modifier, "dampening_frac", 0.01), torch.zeros_like(moments.power)
+    curvature = Curvature.factor(moments.hessian, damping, by_activation, ridge)
+    singular = curvature.damping > damping or moments.count < first.shape[1] or not moments.power.all()
 
     def solver(rows: list[slice]) -> list[QuantizedWeight]:
         if isinstance(modifier, Gptq):
             return gptq(cut(weights, rows), rules, curvature, moments.power, modifier.block_size)
-        settings = (modifier.correction, modifier.search_scales, modifier.sweeps)
-        return realign(cut(weights, rows), rules, curvature, drifts and cut(drifts, rows), *settings)
+        own_drifts = drifts and cut(drifts, rows)
+        return realign(cut(weights, rows), rules, curvature, own_drifts, modifier.search_scales, modifier.sweeps)
 
     return solver, [_SINGULAR] * singular
 

@@ -61,7 +61,11 @@ def _from_mapping(data: Mapping[str, Any]) -> Any:
     if columns and len(set(map(len, columns.values()))) == 1 and not KNOWN_COLUMNS.isdisjoint(columns):
         first = next(iter(columns.values()))
         is_one_chat = bool(first) and isinstance(first[0], Mapping) and len(columns) == 1
-        return [data] if is_one_chat else [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return (
+            [data]
+            if is_one_chat
+            else [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        )
     lists = [value for value in data.values() if isinstance(value, Iterable) and not isinstance(value, str | Mapping)]
     return lists[0] if lists and KNOWN_COLUMNS.isdisjoint(data) else [data]
 
@@ -120,7 +124,9 @@ def _from_text(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
             else:
                 yield from (line.removesuffix("\n") for line in file)
     except (OSError, EOFError, csv.Error) as error:
-        raise DataError(f"{path} cannot be read ({getattr(error, 'strerror', None) or error}). Check the file.") from None
+        raise DataError(
+            f"{path} cannot be read ({getattr(error, 'strerror', None) or error}). Check the file."
+        ) from None
     except UnicodeError:
         raise DataError(f"{path} is not text in a known encoding; save it as UTF-8.") from None
 

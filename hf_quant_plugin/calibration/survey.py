@@ -58,7 +58,11 @@ def take_survey(workspace: Workspace, batches: Sequence[Batch]) -> Survey:
         recorder = _Recorder(survey, uncopied)
         watched = [m for m in survey.names if is_reader(m) or is_norm(m) or m in survey.blocks or m is model]
         try:
-            with on_entry(watched, recorder.enter), on_exit(watched, recorder.leave), evicting(workspace, survey.blocks):
+            with (
+                on_entry(watched, recorder.enter),
+                on_exit(watched, recorder.leave),
+                evicting(workspace, survey.blocks),
+            ):
                 survey.outputs.append(main_output(workspace, probe))
         except (HfQuantError, torch.OutOfMemoryError):
             raise
@@ -117,7 +121,9 @@ class _Recorder:
         replay = Replay(experts, (tokens[tokens.ne(0).any(-1)][:32],), {}, self.uncopied)
         for expert in (child for child in experts.children() if isinstance(child, Expert)):
             self.survey.replays.setdefault(expert, replay.of(expert))
-            *first, down = (expert._modules[leaf] for leaf in ("gate_proj", "up_proj", "down_proj") if leaf in expert._modules)
+            *first, down = (
+                expert._modules[leaf] for leaf in ("gate_proj", "up_proj", "down_proj") if leaf in expert._modules
+            )
             for layer in (*first, down):
                 assert layer is not None and first[0] is not None
                 self.order[layer] = None

@@ -44,7 +44,9 @@ def train_teq(session: Session, folder: Folder, selection: Selection, prefix: st
     if prefix not in journal:
         logs = _start(session, units)
         losses = _train(session, modifier, units, logs) if units else []
-        journal.put(prefix, Entry({unit.name: unit.tie(logs[unit].detach().exp()) for unit in units}, {"losses": losses}))
+        journal.put(
+            prefix, Entry({unit.name: unit.tie(logs[unit].detach().exp()) for unit in units}, {"losses": losses})
+        )
         journal.commit()
     entry = journal.get(prefix)
     if losses := entry.info["losses"]:
@@ -82,7 +84,10 @@ def _start(session: Session, units: Sequence[_Unit]) -> dict[_Unit, Tensor]:
     """The paper starts from ones and takes 1,000 steps. From balanced scales, a few dozen do."""
     at = {unit.first_reader: unit for unit in units}
     logs = {unit: torch.zeros(session.plan.layers[unit.layers[0]].shape[1]) for unit in units}
-    with session.sweep(at, few_batches(session.batches)) as sweep, session.progress.stage("Balancing", len(at)) as advance:
+    with (
+        session.sweep(at, few_batches(session.batches)) as sweep,
+        session.progress.stage("Balancing", len(at)) as advance,
+    ):
         for stop in sweep:
             if (unit := at.get(stop)) and (scale := balancing_scale(session, sweep, unit.layers, unit.tie)) is not None:
                 logs[unit] = scale.log().nan_to_num(0.0, 0.0, 0.0)
@@ -133,7 +138,9 @@ def _small_batches(batches: Sequence[Batch]) -> list[Batch]:
     for batch in batches:
         rows, length = batch["input_ids"].shape if batch.keys() <= TEXT_KEYS else (1, 0)
         size = max(_TOKENS_PER_STEP // length, 1) if length else None
-        small += [{k: t[start : size and start + size] for k, t in batch.items()} for start in range(0, rows, size or 1)]
+        small += [
+            {k: t[start : size and start + size] for k, t in batch.items()} for start in range(0, rows, size or 1)
+        ]
     return small
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.nn.linear import PackedLinear
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -98,12 +99,18 @@ class Workspace:
         for module in self.model.modules():
             self._undo.callback(setattr, module, "training", module.training)
             module.training = False
-            if buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
-                self._undo.callback(module._buffers.update, buffers)
-                module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
+            self._move_buffers(module)
             if "_old_forward" in module.__dict__:  # accelerate would move inputs to the weights' own devices
                 self.override(module, module._old_forward, self._undo)
         return self
+
+    def _move_buffers(self, module: nn.Module) -> None:
+        if isinstance(module, PackedLinear):  # its tensors keep their stored dtypes
+            self._undo.callback(module.set_tensors, module.stored_tensors())
+            module.set_tensors({name: tensor.to(self.device) for name, tensor in module.stored_tensors().items()})
+        elif buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
+            self._undo.callback(module._buffers.update, buffers)
+            module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
 
     def __exit__(self, *_: object) -> None:
         self.evict()

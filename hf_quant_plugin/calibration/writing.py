@@ -3,22 +3,17 @@
 import random
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.batches import Batch, longest_row, text_config
+from hf_quant_plugin.calibration.memory import free_memory
 from hf_quant_plugin.calibration.progress import Progress
 from hf_quant_plugin.calibration.workspace import Source, Workspace
 from hf_quant_plugin.errors import DataError
 
 # Left alone, a model writes much the same thing each time, so each row starts from a form and a topic.
-_TOPICS = (
-    "volcanoes, the Ottoman Empire, jazz, vaccines, chess, inflation, railways, coral reefs, a court case, bread, "
-    "telescopes, the 1998 World Cup, Buddhism, compilers, a naval battle, climate, opera, genetics, elections, "
-    "bridges, a television series, probability, rivers of Africa, poetry, databases, sleep, castles, batteries, "
-    "a hurricane, languages, farming, a video game, cryptography, medieval trade, birds, a famous painter"
-).split(", ")
+_TOPICS = ["volcanoes", "the Ottoman Empire", "jazz", "vaccines", "chess", "inflation", "railways", "coral reefs", "a court case", "bread", "telescopes", "the 1998 World Cup", "Buddhism", "compilers", "a naval battle", "climate", "opera", "genetics", "elections", "bridges", "a television series", "probability", "rivers of Africa", "poetry", "databases", "sleep", "castles", "batteries", "a hurricane", "languages", "farming", "a video game", "cryptography", "medieval trade", "birds", "a famous painter"]
 _DOCUMENTS = (
     "This encyclopedia article is about {}.\n\n",
     "{}: a history\n\nIn",
@@ -62,7 +57,8 @@ def write_rows(
     openers = _openers(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
     openers = [opener[: max(length // 2, 1)] for opener in openers]
     # 16-bit products are slow on most CPUs.
-    widen = device.type == "cpu" and 6 * sum(p.numel() for p in model.parameters()) < psutil.virtual_memory().available
+    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * min(count, _ROWS_AT_ONCE) * length
+    widen = device.type == "cpu" and 5 * values < free_memory(device)
     rows: list[Tensor] = []
     with (
         torch.no_grad(),
@@ -74,6 +70,15 @@ def write_rows(
         for start in range(0, count, _ROWS_AT_ONCE):
             rows += _continue(model, openers[start : start + _ROWS_AT_ONCE], length, device, advance)
     return [{"input_ids": row[None]} for row in rows]
+
+
+def _cache_values(model: nn.Module) -> int:
+    """Roughly, for one token."""
+    config = text_config(model)
+    layers, width, heads = (
+        getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
+    return 2 * layers * width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
 
 def _openers(model: nn.Module, tokenizer: Any, count: int, chance: random.Random) -> list[list[int]]:

@@ -41,7 +41,9 @@ def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = 
         straddle = words.shape[1] == packed_width(count, bits)
     if 8 % bits == 0:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
-        as_bytes = words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).reshape(words.shape[0], -1, 1)
+        as_bytes = (
+            words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).reshape(words.shape[0], -1, 1)
+        )
         return ((as_bytes >> shifts) & mask).flatten(1)[:, :count]
     index = torch.arange(count, device=words.device)
     start = index * bits if straddle else index // (32 // bits) * 32 + index % (32 // bits) * bits

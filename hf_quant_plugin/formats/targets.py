@@ -1,5 +1,7 @@
 """Matching module names against the `targets` and `ignore` lists of configs and recipes."""
 
+import itertools
+import time
 from collections.abc import Iterable, Sequence
 
 import regex
@@ -9,8 +11,14 @@ from hf_quant_plugin.errors import HfQuantError
 #: Patterns come from untrusted files. One that backtracks for longer than this on a name is refused.
 PATTERN_SECONDS = 1.0
 MAX_PATTERN_LENGTH = 10_000
+MAX_PATTERNS = 100_000
+#: What all patterns together may take on average, beyond a start-up allowance.
+_SECONDS_PER_NAME = 0.002
 #: `regex` unrolls counted repeats while compiling, so nested counts could exhaust memory.
 MAX_REPEAT_PRODUCT = 100_000
+#: Words, dots and wildcards: nothing that could make a part of the pattern optional.
+_SIMPLE = regex.compile(r"re:(?:[\w^$]|\\\.|\.\*?)*+")
+_KEY_SIZE = 2
 
 
 class Matcher:
@@ -22,7 +30,16 @@ class Matcher:
     def __init__(self, entries: Iterable[str]) -> None:
         self.entries = list(dict.fromkeys(entries))
         self._plain = {entry for entry in self.entries if not entry.startswith("re:")}
-        self._patterns = [(entry, _compile(entry)) for entry in sorted(self.entries) if entry.startswith("re:")]
+        patterns = sorted(set(self.entries) - self._plain)
+        # Recipes hold a pattern for each layer or expert. Each is filed under the numbers that it spells out,
+        # so that a name is tried against a few and not against all.
+        self._by_numbers: dict[frozenset[str], list[str]] = {}
+        for entry in patterns:
+            self._by_numbers.setdefault(_spelt_numbers(entry), []).append(entry)
+        if len(patterns) > MAX_PATTERNS or max(map(len, self._by_numbers.values()), default=0) > MAX_PATTERNS // 20:
+            raise HfQuantError(f"{len(patterns):,} patterns are too many; list plain names, or merge the patterns.")
+        self._compiled = {entry: _compile(entry) for entry in patterns}
+        self._seconds_left = 2 * PATTERN_SECONDS
 
     def best(self, names: Sequence[str], classes: Sequence[str] = ()) -> str | None:
         """The entry that wins: an exact name, else the alphabetically first pattern, else a class name."""
@@ -31,13 +48,31 @@ class Matcher:
     def matches(self, names: Sequence[str], classes: Sequence[str] = ()) -> Iterable[str]:
         """Every entry that matches, in order of precedence."""
         yield from (name for name in names if name in self._plain)
-        for entry, pattern in self._patterns:
+        if self._compiled:
+            yield from self._matching_patterns(names)
+        yield from (name for name in classes if name in self._plain)
+
+    def _matching_patterns(self, names: Sequence[str]) -> list[str]:
+        numbers = {part for name in names for part in name.split(".") if part.isdecimal()}
+        keys = (frozenset(key) for size in range(_KEY_SIZE + 1) for key in itertools.combinations(numbers, size))
+        found, started = [], time.thread_time()
+        for entry in sorted(entry for key in keys for entry in self._by_numbers.get(key, ())):
             try:
-                if any(pattern.match(name, timeout=PATTERN_SECONDS) for name in names):
-                    yield entry
+                if any(self._compiled[entry].match(name, timeout=PATTERN_SECONDS) for name in names):
+                    found.append(entry)
             except TimeoutError:
                 raise HfQuantError(f"The pattern {entry!r} takes too long on {names[0]!r}; simplify it.") from None
-        yield from (name for name in classes if name in self._plain)
+        self._seconds_left += _SECONDS_PER_NAME - (time.thread_time() - started)
+        if self._seconds_left < 0:
+            raise HfQuantError(f"Matching patterns such as {min(self._compiled)!r:.80} takes too long; simplify them.")
+        return found
+
+
+def _spelt_numbers(entry: str) -> frozenset[str]:
+    """Numbers that must be whole parts of any name that matches, such as 3 in `layers\\.3\\.mlp`."""
+    if not _SIMPLE.fullmatch(entry):
+        return frozenset()
+    return frozenset(regex.findall(r"(?<=\\\.)\d+(?=\\\.)", entry)[:_KEY_SIZE])
 
 
 def class_names(module: object) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from hf_quant_plugin.calibration.report import RECIPE_FILE, Report
 from hf_quant_plugin.calibration.runner import prepare_data, run
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.adopt import adopt
+from hf_quant_plugin.loading.provenance import remember_base
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear, check_backend
@@ -63,9 +64,9 @@ def quantize(
         outcome = run(model, plan, data, options)
         _install(model, outcome, backend)
     report = outcome.report
-    model.__dict__["quantization_report"] = report
+    extras = _Extras(plan.recipe.to_yaml(), report, data.tokenizer, getattr(model, "name_or_path", None))
+    model.__dict__.update(quantization_report=report, quantization_extras=extras)
     if plan.layers or plan.kv_cache_scheme:
-        extras = _Extras(plan.recipe.to_yaml(), report, data.tokenizer)
         adopt(model, plan.groups, plan.kv_cache_scheme, extras, backend, ignore=plan.ignore)
     if progress:
         print(report, file=sys.stderr)
@@ -96,7 +97,11 @@ def _planned(model: nn.Module, recipe: RecipeLike | None, group_size: int | None
 @torch.no_grad()
 def _install(model: nn.Module, outcome: Outcome, backend: str) -> None:
     plan = outcome.plan
-    kept = {p: name for name, p in model.named_parameters(remove_duplicate=False) if name.removesuffix(".weight") not in plan.layers}
+    kept = {
+        p: name
+        for name, p in model.named_parameters(remove_duplicate=False)
+        if name.removesuffix(".weight") not in plan.layers
+    }
     for parameter, name in kept.items():
         if outcome.is_edited(name):
             parameter.copy_(outcome.edited(name, parameter))
@@ -121,9 +126,11 @@ class _Extras:
     recipe: str
     report: Report
     tokenizer: Any
+    base: str | None
 
     def __call__(self, folder: Path) -> None:
         (folder / RECIPE_FILE).write_text(self.recipe, encoding="utf-8")
+        remember_base(self.report, self.base)
         self.report.save(folder)
         if hasattr(self.tokenizer, "save_pretrained"):
             self.tokenizer.save_pretrained(folder)

@@ -173,7 +173,9 @@ def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
     raw = fields.pop("observer", None)
     given = {"weights": raw} if isinstance(raw, str) else expect_mapping(raw, f"{where}.observer")
     if unknown := set(given) - {"weights", "input"}:
-        raise RecipeError(f"{where}.observer has the key {min(unknown)!r}. {suggest(min(unknown), ['weights', 'input'])}")
+        raise RecipeError(
+            f"{where}.observer has the key {min(unknown)!r}. {suggest(min(unknown), ['weights', 'input'])}"
+        )
     observers = {key.replace("input", "input_activations"): value for key, value in given.items()}
     return observers | {key: fields.pop(field) for field, key in _OBSERVER_KEYS.items() if field in fields}
 

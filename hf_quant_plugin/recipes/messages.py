@@ -30,7 +30,9 @@ def some(names: Iterable[str], limit: int = 4) -> str:
 def expect_mapping(value: Any, where: str) -> dict[str, Any]:
     """A copy of `value`, which must be a mapping or empty."""
     if value is not None and not isinstance(value, dict):
-        raise RecipeError(f"{where} must be a mapping of keys to values, not {str(value)[:60]!r}. Check the indentation.")
+        raise RecipeError(
+            f"{where} must be a mapping of keys to values, not {str(value)[:60]!r}. Check the indentation."
+        )
     return {str(key): item for key, item in (value or {}).items()}
 
 

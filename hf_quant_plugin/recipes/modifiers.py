@@ -165,11 +165,11 @@ class Gptq(Rounding):
 class Realign(Rounding):
     name = "RealignModifier"
     equalize: bool = True
-    correction: float = Field(0.5, ge=0, le=1)
+    correct_drift: bool = True
     weigh_tokens: bool = True
+    shrink_hessian: bool = True
     search_scales: bool = True
-    sweeps: int = Field(2, ge=0, le=100)
-    dampening_frac: float = Field(0.01, ge=0, le=1e6)
+    sweeps: int = Field(1, ge=0, le=100)
 
 
 MODIFIERS: dict[str, type[Modifier]] = {cls.name: cls for cls in (SmoothQuant, Awq, Nearest, Gptq, Teq, Realign)}

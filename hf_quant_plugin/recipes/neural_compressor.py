@@ -45,7 +45,9 @@ def read_qconfig(data: dict[str, Any]) -> list[Modifier]:
     alike: dict[tuple[str, str], tuple[_Options, list[str]]] = {}
     for key, entry in data.items():
         if not (match := KEY.fullmatch(key.strip())):
-            raise RecipeError(f"The qconfig key {key!r:.80} is not of the form \"('layer name', 'Linear')\"; correct it.")
+            raise RecipeError(
+                f"The qconfig key {key!r:.80} is not of the form \"('layer name', 'Linear')\"; correct it."
+            )
         name, entry = match[2], expect_mapping(entry, key)
         if list(entry) not in (["teq"], ["rtn"]):
             raise RecipeError(f"{name} asks for {' and '.join(entry) or 'nothing'}; a qconfig may use teq or rtn.")

@@ -118,7 +118,9 @@ class Plan:
     def describe(self) -> str:
         lines = []
         for selection in self.selections:
-            where = "found from the data flow" if selection.mapped is None else f"at {len(selection.mapped)} mapped layers"
+            where = (
+                "found from the data flow" if selection.mapped is None else f"at {len(selection.mapped)} mapped layers"
+            )
             verb = "Smooth" if isinstance(selection.modifier, Smoothing) else "Balance"
             lines.append(f"{verb} with {selection.modifier.name}: folds {where}.")
         kinds: dict[tuple[str, str], list[Layer]] = {}

@@ -31,7 +31,9 @@ class _Resolver:
         self.quantizers = [modifier for modifier in recipe.modifiers if isinstance(modifier, Rounding)]
         # torch's attention reads the weight of its output projection without calling it.
         unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-        self.linears = {n: e.module for n, e in self.index.items() if is_packable(e.module) and e.module not in unreachable}
+        self.linears = {
+            n: e.module for n, e in self.index.items() if is_packable(e.module) and e.module not in unreachable
+        }
         self.by_weight: dict[tuple[int, int, Scheme], Layer] = {}
 
     def resolve(self, group_size: int | None) -> Plan:

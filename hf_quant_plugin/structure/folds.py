@@ -5,6 +5,7 @@ multiplied by some of those factors is a reader, and gets its old input back. Th
 notices. So offset norms, grouped-query attention, fused projections and routers need no table.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -66,7 +67,7 @@ def reader_layers(name: str, reader: nn.Module) -> dict[str, nn.Module]:
     return {f"{name}.{n}": m for n, m in reader.named_modules() if n.endswith(("gate_proj", "up_proj"))}
 
 
-def divided(producer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
+def _divided(producer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
     """The producer's parameters with its outputs divided by `scale`."""
     if offset is not None:
         changed = {"weight": (producer.weight + offset) / scale - offset}
@@ -133,16 +134,16 @@ class _Attempt:
         self.untouched: set[nn.Module] = set()
 
     def run(self, replay: Replay, expected: list[Tensor]) -> tuple[list[nn.Module], Tensor] | None:
-        changed = divided(self.producer, 1 / self.factors, self.offset)
-        original = dict(self.producer._parameters)
-        self.producer._parameters.update(changed)
+        twin = copy.copy(self.producer)
+        twin._parameters = self.producer._parameters | _divided(self.producer, 1 / self.factors, self.offset)
+        scaled = self.producer.register_forward_hook(
+            lambda _, args, kwargs, __: type(twin).forward(twin, *args, **kwargs), with_kwargs=True, prepend=True
+        )
         try:
-            with on_entry(self.pending, self._compare):
+            with scaled, on_entry(self.pending, self._compare):
                 exact = distance(replay(), expected) < TOLERANCE
         except _Inexact:
             return None
-        finally:
-            self.producer._parameters.update(original)
         maps = list(self.maps.values())
         # A layer that is called twice cannot scale only one of its inputs.
         if not (exact and maps) or self.untouched & self.maps.keys() or self.producer in self.maps:

@@ -36,7 +36,9 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
         seen += [(replay.module, output) for output in replay()[:1]]
     found = {}
     for layer, (position, output) in outputs.items():
-        alike = [(i, m, x) for i, (m, x) in enumerate(seen) if (x.numel(), x.shape[-1]) == (output.numel(), output.shape[-1])]
+        alike = [
+            (i, m, x) for i, (m, x) in enumerate(seen) if (x.numel(), x.shape[-1]) == (output.numel(), output.shape[-1])
+        ]
         earlier = [(module, x) for index, module, x in alike if index < position]
         later = [x for index, _, x in alike if index >= position]
         gains = ((anchor, _gain(start, end, output)) for anchor, start in earlier for end in later)

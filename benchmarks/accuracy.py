@@ -1,0 +1,159 @@
+"""Accuracy and cost beside llm-compressor and AutoRound, and the ablation of the default. Prints Markdown tables.
+
+Each run is a process with one thread. Finished runs are kept in --work and are not repeated.
+The texts are JSON lines with a "text" field. Without --peer-python, the peers are skipped.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from accuracy_chart import draw
+from accuracy_texts import DOMAINS, ROWS, domain_file
+
+HERE = Path(__file__).resolve().parent
+SMALL, MEDIUM, GPT2 = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "openai-community/gpt2",
+)
+OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
+SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
+AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
+ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
+#: The chart's runs and their labels.
+CHARTED = {
+    "rtn_w4a16": "nearest",
+    "gptq_w4a16": "GPTQ",
+    "awq_w4a16": "AWQ",
+    "teq_w4a16": "TEQ",
+    "gptq_imatrix_w4a16": "GPTQ + imatrix",
+    "w4a16": "AutoRound",
+    "W4A16": "default",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    tool: str
+    name: str
+    #: Left out, `name` is a preset or a file in recipes/.
+    recipe: str = ""
+    model: str = SMALL
+    other_domains: bool = False
+    flags: tuple[str, ...] = ()
+
+    def folder(self, work: Path) -> Path:
+        return work / self.model.rpartition("/")[2] / self.tool / self.name
+
+
+def _default_without(option: str) -> str:
+    return json.dumps({"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", option: 0}})
+
+
+def _pair(name: str, other_domains: bool = False) -> list[Run]:
+    return [Run(PEER, name, other_domains=other_domains), Run(OURS, name)]
+
+
+TABLES = {
+    "Named recipes": [
+        *_pair("rtn_w4a16", True),
+        *_pair("gptq_w4a16", True),
+        *_pair("awq_w4a16", True),
+        *_pair("smoothquant_gptq_w8a8", True),
+        *_pair("smoothquant_gptq_nvfp4", True),
+        Run(OURS, "teq_w4a16"),
+    ],
+    "Presets": [
+        Run(PEER, "gptq_imatrix_w4a16", other_domains=True),
+        Run(AUTOROUND, "w4a16", json.dumps(AUTOROUND_BUDGET), other_domains=True),
+        *(Run(OURS, preset, other_domains=True) for preset in ("W4A16", "W8A8", "NVFP4")),
+        Run(OURS, "self-written", "W4A16", other_domains=True),
+    ],
+    "Other models and widths": [
+        Run(PEER, "gptq_imatrix_w3a16"),
+        Run(OURS, "W3A16"),
+        Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM),
+        Run(OURS, "W4A16", model=MEDIUM),
+        Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
+        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
+    ],
+    "Ablation": [Run(OURS, f"without-{option}", _default_without(option)) for option in ABLATIONS],
+}
+
+
+def quantize(run: Run, arguments: argparse.Namespace) -> None:
+    folder, python = run.folder(arguments.work), sys.executable if run.tool == OURS else arguments.peer_python
+    if (folder / "cost.json").exists() or python is None:
+        return
+    file = HERE / "recipes" / f"{run.name}.yaml"
+    recipe = run.recipe or (file if file.exists() else run.name)
+    text = () if run.name == "self-written" else ("--text", arguments.calibration)
+    folder.mkdir(parents=True, exist_ok=True)
+    print(f"Running {folder}", file=sys.stderr)
+    with folder.with_name(f"{run.name}.log").open("w") as log:
+        command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *run.flags]
+        subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True)
+
+
+def read(run: Run, work: Path, name: str) -> dict:
+    path = run.folder(work) / name
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def score(runs: list[Run], arguments: argparse.Namespace) -> None:
+    jobs: dict[str, dict[str, dict]] = {}
+    for run in runs:
+        done = read(run, arguments.work, "scores.json")
+        for name in ["evaluation", *(DOMAINS if run.other_domains else ())]:
+            if name not in done and read(run, arguments.work, "cost.json"):
+                text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
+                jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
+    for model, job in jobs.items():
+        subprocess.run([sys.executable, HERE / "tools" / "score.py", model, json.dumps(job, default=str)], check=True)
+
+
+def print_table(title: str, runs: list[Run], work: Path) -> None:
+    print(f"\n### {title}\n\n| Model | Tool | Recipe | KL | Perplexity | Chat | Code | Prose | CPU s |\n{'|---' * 9}|")
+    for run in runs:
+        if scores := read(run, work, "scores.json"):
+            others = [f"{scores[name]['kl']:.3g}" if name in scores else "" for name in DOMAINS]
+            main = [f"{scores['evaluation']['kl']:.3g}", f"{scores['evaluation']['perplexity']:.2f}"]
+            seconds = f"{read(run, work, 'cost.json')['cpu_s']:,.0f}"
+            print("|", " | ".join([run.model.rpartition("/")[2], run.tool, run.name, *main, *others, seconds]), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--evaluation", type=Path, required=True)
+    parser.add_argument("--peer-python", help="the Python of an environment with llmcompressor and auto-round")
+    parser.add_argument("--work", type=Path, default=Path("out/accuracy"))
+    parser.add_argument("--only", default="", help="a pattern for the runs to make, matched against model/tool/name")
+    parser.add_argument("--no-scores", action="store_true", help="quantize now, and score in a later call")
+    parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / "accuracy.png")
+    arguments = parser.parse_args()
+    runs = [run for table in TABLES.values() for run in table]
+    for run in runs:
+        if re.search(arguments.only, run.folder(Path()).as_posix()):
+            quantize(run, arguments)
+    if arguments.no_scores:
+        return
+    score(runs, arguments)
+    for title, table in TABLES.items():
+        print_table(title, table, arguments.work)
+    points = [
+        (run.tool, CHARTED[run.name], read(run, arguments.work, "cost.json")["cpu_s"], scores["evaluation"]["kl"])
+        for run in runs
+        if run.model == SMALL and run.name in CHARTED and (scores := read(run, arguments.work, "scores.json"))
+    ]
+    draw(points, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Evaluation text from other domains than the calibration's, made from what any Python installation has."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+from pydoc_data.topics import topics
+
+ROWS = 4
+#: A larger model than the one being scored, so that the chats are not that model's own words.
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_QUESTIONS = (
+    "My landlord has not returned my deposit. What can I do? Draft a letter for me.",
+    "Plan a week of cheap vegetarian dinners for two, with a shopping list.",
+    "I have a job interview tomorrow and I am nervous. How should I prepare tonight?",
+    "Why does my laptop get slow after a few hours? Walk me through finding the cause.",
+)
+
+
+def _code() -> list[str]:
+    sources = (
+        inspect.getsource(importlib.import_module(name)) for name in ("argparse", "tarfile", "logging", "smtplib")
+    )
+    return [source[source.index("\n    def ", len(source) // 2) + 1 :][:6000] for source in sources]
+
+
+def _prose() -> list[str]:
+    return [" ".join(topics[name].split())[:6000] for name in ("execmodel", "objects", "import", "specialnames")]
+
+
+def _chat() -> list[str]:
+    import torch
+    from transformers import pipeline
+
+    torch.manual_seed(0)
+    writer = pipeline("text-generation", CHAT_MODEL, dtype=torch.float32)
+    writer.tokenizer.padding_side = "left"
+    chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
+    answers = writer(chats, max_new_tokens=256, do_sample=True, temperature=0.8, batch_size=ROWS)
+    return [writer.tokenizer.apply_chat_template(answer[0]["generated_text"], tokenize=False) for answer in answers]
+
+
+DOMAINS = {"chat": _chat, "code": _code, "prose": _prose}
+
+
+def domain_file(name: str, folder: Path) -> Path:
+    path = folder / f"{name}.jsonl"
+    if not path.exists():
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in DOMAINS[name]()), encoding="utf-8")
+    return path

@@ -1,0 +1,8 @@
+default_stage:
+  default_modifiers:
+    TEQModifier:
+      config_groups:
+        group_0:
+          targets: [Linear]
+          weights: {num_bits: 4, type: int, symmetric: true, strategy: group, group_size: 64}
+      ignore: [lm_head]

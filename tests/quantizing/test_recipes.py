@@ -1,0 +1,172 @@
+"""Reading recipes as people write them."""
+
+import contextlib
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_quant_plugin import RecipeError
+from hf_quant_plugin.recipes import text
+from hf_quant_plugin.recipes.reader import load_recipe
+
+GPTQ = """\
+quant_stage:
+  quant_modifiers:
+    SmoothQuantModifier:
+      smoothing_strength: 0.7
+      mappings:
+      - !!python/tuple
+        - ['re:.*q_proj', 're:.*k_proj']
+        - re:.*input_layernorm
+    GPTQModifier:
+      targets: Linear
+      ignore: lm_head  # café
+      scheme: w8a8
+      offload_hessians: false
+"""
+AWQ = {"AWQModifier": {"scheme": "W4A16_ASYM", "ignore": ["lm_head"], "duo_scaling": "both"}}
+CONFIG = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}},
+    "ignore": ["lm_head"],
+}
+OPTIONS = {
+    "bits": 3,
+    "use_sym": False,
+    "group_size": 64,
+    "use_mse_search": True,
+    "folding": False,
+    "use_double_quant": True,
+}
+QCONFIG = {f"('{name}.orig_layer', 'Linear')": {"teq": OPTIONS} for name in ("model.layers.0.mlp.up_proj", "lm_head")}
+
+
+def test_a_recipe_says_what_it_says():
+    smooth, gptq = load_recipe(GPTQ).modifiers
+    assert (smooth.smoothing_strength, smooth.mappings[0].smooth_layer) == (0.7, "re:.*input_layernorm")
+    (group,) = gptq.config_groups.values()
+    assert (gptq.name, gptq.ignore, group.targets) == ("GPTQModifier", ["lm_head"], ["Linear"])
+    assert str(group.scheme) == "int8 channel, inputs int8 token dynamic"
+
+
+def test_old_awq_is_awq_and_then_rounding():
+    awq, nearest = load_recipe(AWQ).modifiers
+    assert (awq.duo_scaling, nearest.name, nearest.ignore) == ("both", "QuantizationModifier", ["lm_head"])
+
+
+def test_a_qconfig_keeps_its_options():
+    (teq,) = load_recipe(QCONFIG).modifiers
+    (group,) = teq.config_groups.values()
+    assert group.targets == ["model.layers.0.mlp.up_proj"]  # quant_lm_head is off
+    assert (str(group.weights), group.weights.observer) == ("int3 group 64 asymmetric", "mse")
+    assert (teq.folding, teq.double_quant.bits) == (False, 8)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("dtype", "nf4"), ("group_dim", 0), ("use_layer_wise", True), ("bits", 1), ("use_symm", True)]
+)
+def test_a_qconfig_option_that_cannot_be_honoured_is_named(key, value):
+    with pytest.raises(RecipeError, match=key):
+        load_recipe({"('a', 'Linear')": {"teq": {key: value}}})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "source", [GPTQ, json.dumps(CONFIG, indent=1), json.dumps(QCONFIG, indent=1)], ids=["yaml", "config", "qconfig"]
+)
+def test_files_from_windows(source, encoding, tmp_path):
+    (tmp_path / "recipe").write_bytes(source.replace("\n", "\r\n").encode(encoding))
+    assert load_recipe(tmp_path / "recipe") == load_recipe(source)
+
+
+@pytest.mark.parametrize(
+    "source", [GPTQ, AWQ, CONFIG, QCONFIG, "W4A16", "nvfp4", {"TEQModifier": {"scheme": "W4A16"}}], ids=range(7)
+)
+def test_what_is_written_is_plain_and_reads_back(source):
+    written = load_recipe(source).to_yaml()
+    assert isinstance(yaml.safe_load(written), dict)
+    assert load_recipe(written).to_yaml() == written
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("GPTQModifier: {scheme: W4A16, dampening_frak: 1}", "Did you mean 'dampening_frac'"),
+        ("GPTQModifer: {scheme: W4A16}", "Did you mean 'GPTQModifier'"),
+        ("GPTQModifier: {config_groups: {g: {weights: {num_bit: 4}}}}", "Did you mean 'num_bits'"),
+        ("W4A61", "Did you mean 'W4A16'"),
+        ("GPTQModifier: {scheme: W4A16, targets: 're:(('}", "not a valid pattern"),
+        ("GPTQModifier: {targets: Linear}", "no scheme"),
+        ("GPTQModifier: {scheme: W4A16, scheme: W8A8}", "scheme"),
+        ("SparseGPTModifier: {sparsity: 0.5}", "sparsity"),
+        ("AutoRoundModifier: {scheme: W4A16}", "AutoRound"),
+        ("", "empty"),
+        ("# nothing: here\n", "empty"),
+        ({}, "empty"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nest"),
+        (
+            "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(12)),
+            "values",
+        ),
+        ("a: &a [*a]", "nest|values|itself"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_mistakes_are_named(source, message):
+    with pytest.raises(RecipeError, match=message):
+        load_recipe(source)
+
+
+def test_no_tag_runs_anything(tmp_path):
+    with pytest.raises(RecipeError, match="tag"):
+        load_recipe(f"a: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]")
+    assert not (tmp_path / "made").exists()
+    assert text.parse("a: !!python/object/apply:torch.device [cpu]") == {"a": "cpu"}
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (tmp_path / "recipe.yaml").open("wb") as file:
+        file.truncate(text.MAX_BYTES + 1)
+    with pytest.raises(RecipeError, match="64 MB"):
+        load_recipe(tmp_path / "recipe.yaml")
+
+
+def _words(node):
+    if isinstance(node, dict):
+        return [word for key, value in node.items() for word in (key, *_words(value))]
+    return [word for item in node for word in _words(item)] if isinstance(node, list) else [node]
+
+
+_SAMPLES = [text.parse(GPTQ), AWQ, CONFIG, QCONFIG, yaml.safe_load(load_recipe(GPTQ).to_yaml())]
+_WORDS = st.sampled_from(
+    [word for word in _words(_SAMPLES) if isinstance(word, str)] + ["observer", "actorder", "bits", "kv_cache_scheme"]
+)
+_SCALARS = _WORDS | st.none() | st.booleans() | st.integers(-2, 300) | st.floats() | st.text(max_size=5)
+_VALUES = st.recursive(
+    _SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_WORDS | st.integers(0, 1), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def _mutated(node, draw):
+    if not (isinstance(node, dict) and node) or draw(st.integers(0, 7)) == 0:
+        return draw(_VALUES)
+    key = draw(st.sampled_from(sorted(node))) if draw(st.integers(0, 3)) else draw(_WORDS)
+    return {**node, key: _mutated(node.get(key), draw)}
+
+
+@pytest.mark.parametrize("sample", _SAMPLES, ids=range(len(_SAMPLES)))
+@given(st.data())
+def test_damaged_recipes_raise_nothing_but_recipe_errors(sample, data):
+    with contextlib.suppress(RecipeError):
+        assert load_recipe(load_recipe(_mutated(sample, data.draw)).to_yaml()).modifiers
+
+
+@given(st.integers(0, len(GPTQ)), st.text(max_size=4))
+def test_damaged_text_raises_nothing_but_recipe_errors(place, insert):
+    with contextlib.suppress(RecipeError):
+        assert load_recipe(GPTQ[:place] + insert + GPTQ[place + 1 :]).modifiers
