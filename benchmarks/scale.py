@@ -93,15 +93,11 @@ def cap(work: Path, args: argparse.Namespace) -> None:
     blocks = 2 * args.cap_mb * MB // (2 * 13 * width**2)
     make(f"random_llama(Path({str(model)!r}), {blocks}, {width}); random_rows(Path({str(rows)!r}), 1, 64)")
     whole = f"import hf_quant_plugin as q; q.load({str(model)!r})"
-    print(
-        "Loading it whole under the cap",
-        "fails." if python("-c", whole, cap_mb=args.cap_mb, quiet=True)[0] else "works.",
-    )
+    status, _ = python("-c", whole, cap_mb=args.cap_mb, quiet=True)
+    print("Loading it whole under the cap", "fails." if status else "works.")
     # Static activation scales make the run calibrate, at little more than the cost of rounding.
     recipe = work / "fp8.yaml"
-    recipe.write_text(
-        "stage:\n  x_modifiers:\n    QuantizationModifier: {targets: Linear, ignore: lm_head, scheme: FP8}"
-    )
+    recipe.write_text("a:\n  b_modifiers:\n    QuantizationModifier: {targets: Linear, ignore: lm_head, scheme: FP8}")
     cost = quantize(model, work / "out", "--recipe", recipe, "--dataset", rows, cap_mb=args.cap_mb)
     row("Model, MB", "Cap, MB", "Peak, MB", "CPU s")
     row(*["---"] * 4)

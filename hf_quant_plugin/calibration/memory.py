@@ -1,12 +1,13 @@
 """How much memory this process may still take."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
+
+from hf_quant_plugin.calibration.ranks import ranks_on_this_machine
 
 #: Spilled pages stay in the page cache while there is room, so a small budget costs a CPU run little.
 _CPU_BUDGET = 128 << 20
@@ -23,7 +24,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     shared = min([psutil.virtual_memory().available, *_container_room()])
-    return max(min([shared // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), *_process_room()]), 0)
+    return max(min([shared // ranks_on_this_machine(), *_process_room()]), 0)
 
 
 def _container_room() -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate.utils.environment import CPUInformation, get_cpu_distributed_information
 from torch import Tensor
 
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
@@ -18,7 +20,9 @@ T = TypeVar("T")
 
 #: A rank that dies closes its sockets, which the others see at once. This only ends the wait for one that hangs.
 _TIMEOUT = timedelta(hours=2)
+_JOINING_TIMEOUT = timedelta(minutes=15)
 _ALIGNMENT = 64
+_groups = itertools.count()
 
 
 class RankError(HfQuantError):
@@ -40,26 +44,18 @@ class Ranks:
     @classmethod
     def from_environment(cls, device: str | torch.device | None = None) -> Self:
         """Join the processes that the launcher started, if any. Tensors travel by gloo, or by NCCL from a GPU."""
-        device = torch.device(device or "cpu")
+        device, launch = own_device(device), _launch()
         started = dist.is_available() and dist.is_initialized()
-        size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE") or 1)
-        if size <= 1:
+        # WORLD_SIZE=1 lets one process of a training job quantize by itself.
+        if os.environ.get("WORLD_SIZE") == "1" or (dist.get_world_size() if started else launch.world_size) <= 1:
             return cls(0, 1, device)
         if device.type == "cuda":
-            if device.index is None:
-                device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             torch.cuda.set_device(device)
         elif device.type != "cpu":
             raise UnsupportedError(f"Several ranks run on cpu or cuda, not on {device.type}. Start one process.")
         if not started:
-            try:
-                dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-            except (RuntimeError, ValueError) as error:
-                raise RankError(
-                    f"WORLD_SIZE is {size}, but the other ranks cannot be joined ({_first_line(error)}). "
-                    "Start the command with torchrun or accelerate launch, or unset WORLD_SIZE."
-                ) from error
-        return cls(dist.get_rank(), size, device, owns_group=not started)
+            _join(launch, "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        return cls(dist.get_rank(), dist.get_world_size(), device, owns_group=not started)
 
     def __enter__(self) -> Self:
         return self
@@ -136,6 +132,38 @@ class Ranks:
                 f"Rank {self.rank} lost another rank ({_first_line(error)}). "
                 "Look for that rank's error, then run the same command again to resume."
             ) from error
+
+
+def own_device(device: str | torch.device | None) -> torch.device:
+    """Under a launcher, "cuda" means this rank's GPU."""
+    device = torch.device(device or "cpu")
+    if device.type == "cuda" and device.index is None and _launch().world_size > 1 and torch.cuda.is_available():
+        return torch.device("cuda", _launch().local_rank % torch.cuda.device_count())
+    return device
+
+
+def ranks_on_this_machine() -> int:
+    return max(_launch().local_world_size, 1)
+
+
+def _launch() -> CPUInformation:
+    """On CPUs accelerate launches with MPI. Without an address, MPI's variables are a cluster's, and not for us."""
+    is_launched = "WORLD_SIZE" in os.environ or "MASTER_ADDR" in os.environ
+    return get_cpu_distributed_information() if is_launched else CPUInformation()
+
+
+def _join(launch: CPUInformation, backend: str) -> None:
+    try:
+        store, rank, size = next(dist.rendezvous("env://", launch.rank, launch.world_size, timeout=_JOINING_TIMEOUT))
+        # torchrun's store outlives a group, and the addresses of an earlier one are still in it.
+        prefix = f"hf-quant/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}"
+        store = dist.PrefixStore(prefix, store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        raise RankError(
+            f"The environment speaks of {launch.world_size} ranks, but they cannot be joined ({_first_line(error)}). "
+            "Start the command with torchrun or accelerate launch, or set WORLD_SIZE=1."
+        ) from error
 
 
 def _first_line(error: Exception) -> str:

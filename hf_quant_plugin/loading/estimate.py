@@ -16,6 +16,7 @@ from hf_quant_plugin.calibration.batches import count_tokens, longest_row, text_
 from hf_quant_plugin.calibration.evidence import corrects
 from hf_quant_plugin.calibration.memory import default_budget, free_memory
 from hf_quant_plugin.calibration.options import Options
+from hf_quant_plugin.calibration.ranks import own_device
 from hf_quant_plugin.calibration.runner import Data
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.storage import tensor_specs
@@ -92,7 +93,7 @@ _ALTERNATIVES = {
 
 def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int) -> Estimate:
     """`model` is the dense skeleton."""
-    device, length = torch.device(options.device or "cpu"), longest_row(model, options.length)
+    device, length = own_device(options.device), longest_row(model, options.length)
     tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
     shapes = _Shapes(model, plan, tokens)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
@@ -103,12 +104,12 @@ def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Option
     working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
     host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
     flops, passes, calls = shapes.work(writes=data.rows is None)
-    rates = _rates(device)
+    rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))
     return Estimate(
         memory_bytes=working + host * (device.type == "cpu"),
         output_bytes=output_bytes,
         scratch_bytes=sum(map(_packed_bytes, plan.weights)) + max(activations - budget, 0),
-        download_bytes=0 if origin.is_here() else shapes.dense_bytes,
+        download_bytes=0 if origin.is_here() else max(shapes.dense_bytes - fetched, 0),
         seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
         device=str(device),
         whole_model_step=step,

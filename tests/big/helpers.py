@@ -24,6 +24,11 @@ def recipe(modifier="QuantizationModifier", scheme="W8A16", **more):
     return {"stage": {"default_modifiers": {modifier: settings}}}
 
 
+def smoothed(then=None):
+    later = then["stage"]["default_modifiers"] if then else {}
+    return {"stage": {"default_modifiers": {"SmoothQuantModifier": {}, **later}}}
+
+
 NEAREST = recipe()
 
 

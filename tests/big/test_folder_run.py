@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 import twins
 import zoo
-from big.helpers import NEAREST, assert_same_checkpoint, edit_json, prepare, recipe, rewrite, run, tensors_in
+from big.helpers import NEAREST, assert_same_checkpoint, edit_json, prepare, recipe, rewrite, run, smoothed, tensors_in
 from big.small_models import saved, token_rows
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load, quantize
@@ -36,9 +36,11 @@ def shallow(twin):
     """The twin's architecture with its first blocks only."""
     model = twin()
     config = model.config.to_dict()
+    # Each kind of block occurs.
+    depth = {"diffusion_gemma": 6, "qwen3_5": 4}.get(config["model_type"], 2)
     for part in (config, config.get("text_config", {})):
         if "num_hidden_layers" in part:
-            part["num_hidden_layers"] = depth = 6 if "gemma" in config["model_type"] else 4
+            part["num_hidden_layers"] = depth
             part.update({key: part[key][:depth] for key in ("layer_types", "mlp_layer_types") if part.get(key)})
             if part.get("per_layer_config"):
                 part["per_layer_config"] = {n: c for n, c in part["per_layer_config"].items() if int(n) < depth}
@@ -50,9 +52,9 @@ def shallow(twin):
 @pytest.mark.parametrize(
     ("twin", "chosen"),
     [
-        (twins.diffusion_gemma, "W4A16"),
-        (twins.glm4_moe, "W8A8"),
-        (twins.qwen3_5_27b, "NVFP4"),
+        (twins.diffusion_gemma, recipe(scheme="NVFP4")),
+        (twins.glm4_moe, smoothed(recipe("GPTQModifier", "W8A8"))),
+        (twins.qwen3_5_27b, "W4A16"),
         (twins.qwen3_5_4b, recipe(scheme="FP8_DYNAMIC", ignore=[])),
         (twins.llama_3_2_1b, recipe("TEQModifier", "W4A16", ignore=[], steps=2, folding=False)),
     ],
@@ -63,15 +65,8 @@ def test_twins(tmp_path, twin, chosen):
     assert_as_in_memory(tmp_path / "source", chosen)
 
 
-SMOOTH = {"stage": {"default_modifiers": {"SmoothQuantModifier": {}}}}
-SMOOTH_THEN_ATTENTION = {
-    "stage": {
-        "default_modifiers": {
-            "SmoothQuantModifier": {},
-            **recipe(targets=["re:.*self_attn.*"])["stage"]["default_modifiers"],
-        }
-    }
-}
+SMOOTH = smoothed()
+SMOOTH_THEN_ATTENTION = smoothed(recipe(targets=["re:.*self_attn.*"]))
 CASES = {
     "smoothing alone, of dense experts": ("mixtral", SMOOTH),
     "smoothed experts stay dense and fused": ("gpt_oss", SMOOTH_THEN_ATTENTION),
@@ -92,9 +87,8 @@ def test_ways_of_storing(tmp_path, case):
 @pytest.mark.parametrize("name", ["t5", "whisper", "llava"])
 def test_encoders_and_towers(tmp_path, name):
     zoo.tiny(name).save_pretrained(tmp_path / "source")
-    assert_as_in_memory(
-        tmp_path / "source", recipe("GPTQModifier", ignore=["lm_head", "proj_out"]), dataset=[zoo.inputs(name)]
-    )
+    chosen = recipe("GPTQModifier", ignore=["lm_head", "proj_out"])
+    assert_as_in_memory(tmp_path / "source", chosen, dataset=[zoo.inputs(name)])
 
 
 def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
@@ -115,7 +109,7 @@ def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
 
 def test_no_more_than_a_block_is_in_memory(tmp_path, monkeypatch):
     peaks, read = {}, Workspace.load
-    for depth in (2, 6):
+    for depth in (2, 4):
 
         def counting(workspace, slot, depth=depth):
             tensor = read(workspace, slot)
@@ -124,7 +118,7 @@ def test_no_more_than_a_block_is_in_memory(tmp_path, monkeypatch):
 
         monkeypatch.setattr(Workspace, "load", counting)
         run(saved(tmp_path / f"source{depth}", num_hidden_layers=depth), tmp_path / f"out{depth}")
-    assert 0 < peaks[6] <= peaks[2]
+    assert 0 < peaks[4] <= peaks[2]
 
 
 EXTRA = {

@@ -1,5 +1,6 @@
 """Several processes on loopback, as torchrun would start them."""
 
+import os
 import signal
 
 import pytest
@@ -86,11 +87,23 @@ def test_every_rank_hears_of_a_refusal(source, tmp_path):
     different_data = on_ranks(2, lambda rank: run(source, tmp_path / "out", dataset=token_rows(seed=rank)))
     different_disks = on_ranks(2, lambda rank: run(source, tmp_path / str(rank) / "out"))
     for errors, message in ((different_data, "different data"), (different_disks, "file system that all share")):
-        assert all(isinstance(error, HfQuantError) and message in str(error) for error in errors)
+        assert all(isinstance(error, HfQuantError) and message in str(error) for error in errors), errors
 
 
 def test_a_stray_world_size_is_explained(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.delenv("RANK", raising=False)
-    with pytest.raises(RankError, match="unset WORLD_SIZE"):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(RankError, match="set WORLD_SIZE=1"):
         Ranks.from_environment("cpu")
+    monkeypatch.delenv("WORLD_SIZE")
+    monkeypatch.setenv("PMI_SIZE", "2")
+    assert Ranks.from_environment("cpu").size == 1
+
+
+def test_ranks_that_accelerate_starts_with_mpi():
+    def work(_):
+        os.environ.update(PMI_SIZE=os.environ.pop("WORLD_SIZE"), PMI_RANK=os.environ.pop("RANK"))
+        with Ranks.from_environment("cpu") as ranks:
+            return ranks.gather(ranks.rank)
+
+    assert on_ranks(2, work) == [[0, 1]] * 2

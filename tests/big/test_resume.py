@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from big.helpers import KILLED, NEAREST, Child, assert_same_checkpoint, recipe, rewrite, run, signal_at
+from big.helpers import KILLED, NEAREST, Child, assert_same_checkpoint, recipe, rewrite, run, signal_at, smoothed
 from big.small_models import token_rows
 
 from hf_quant_plugin import HfQuantError
@@ -104,10 +104,9 @@ def test_finished_blocks_are_not_solved_again(source, tmp_path, monkeypatch):
     assert len(report.layers) == 21 and any("Resumed" in note for note in report.notes)
 
 
-W8A8 = recipe(scheme="W8A8")["stage"]["default_modifiers"]
 RECIPES = {
     "static scales and cache": recipe("GPTQModifier", "FP8", kv_cache_scheme={"num_bits": 8, "type": "float"}),
-    "smoothing": {"stage": {"default_modifiers": {"SmoothQuantModifier": {}, **W8A8}}},
+    "smoothing": smoothed(recipe(scheme="W8A8")),
     "teq": recipe("TEQModifier", steps=2),
 }
 
