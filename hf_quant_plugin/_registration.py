@@ -9,7 +9,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_TRIGGER = "transformers.modeling_utils"
+#: Each module of another library, and the function of `loading.seams` to call once it has been imported.
+_TRIGGERS = {
+    "transformers.modeling_utils": "register",
+    "peft.utils.transformers_weight_conversion": "register_with_peft",
+}
 
 
 def is_disabled() -> bool:
@@ -22,9 +26,9 @@ def push_model(model: Any, *args: Any, **kwargs: Any) -> Any:
     return import_module("hf_quant_plugin.hub.publish").push_model(model, *args, **kwargs)
 
 
-def _register() -> None:
+def _register(trigger: str) -> None:
     # This module imports nothing else of ours, so it is safe while one of our modules is importing transformers.
-    import_module("hf_quant_plugin.loading.seams").register()
+    getattr(import_module("hf_quant_plugin.loading.seams"), _TRIGGERS[trigger])(sys.modules[trigger])
 
 
 class _ThenRegister(Loader):
@@ -38,7 +42,7 @@ class _ThenRegister(Loader):
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _register()
+        _register(module.__name__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -46,7 +50,7 @@ class _ThenRegister(Loader):
 
 class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _TRIGGER:
+        if name not in _TRIGGERS:
             return None
         for finder in sys.meta_path:
             if not isinstance(finder, _Finder) and (spec := finder.find_spec(name, path, target)) is not None:
@@ -56,7 +60,6 @@ class _Finder(MetaPathFinder):
 
 
 def register_when_imported() -> None:
-    if _TRIGGER in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder())
+    for trigger in _TRIGGERS.keys() & sys.modules.keys():
+        _register(trigger)

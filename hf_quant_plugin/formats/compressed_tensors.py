@@ -153,7 +153,7 @@ def _names(value: Any, field: str) -> tuple[str, ...]:
     return tuple(value)
 
 
-def _validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model:
+def validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model:
     try:
         return model.model_validate(dict(data))
     except ValidationError as error:
@@ -174,7 +174,7 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
         raise StockFeatureError(f"{field} has strategy {strategy!r}, which is not supported for it.")
     # Other keys describe how the scales were found, not what they mean.
     known = {key: value for key, value in raw.items() if key in QuantArgs.model_fields}
-    return _validate(QuantArgs, known, field)
+    return validate(QuantArgs, known, field)
 
 
 def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
@@ -204,7 +204,7 @@ def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
     if stored not in (*_FORMATS, _MIXED, ""):
         raise StockFeatureError(f"The format {stored!r} of {field} is not supported.")
     scheme = {"weights": weights, "input_activations": inputs, "format": "" if stored == _MIXED else stored}
-    return Group(_names(entry.get("targets"), f"{field}.targets"), _validate(Scheme, scheme, field))
+    return Group(_names(entry.get("targets"), f"{field}.targets"), validate(Scheme, scheme, field))
 
 
 def _check_sparsity(raw: Mapping[str, Any]) -> None:

@@ -178,7 +178,10 @@ def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, 
     """Round a weight that was saved as floats beside its scales (status `frozen`)."""
     args = scheme.weights
     if args.is_fp4:
-        raise CheckpointError(f"{module}.weight is not packed yet (quantization_status); compress it with its writer.")
+        raise CheckpointError(
+            f"{module}.weight is not packed yet (quantization_status). Compress it with its writer, or pass "
+            "quantization_config=CompressedTensorsConfig() to use the stock loader."
+        )
     unpacked = scheme.model_copy(update={"format": "naive-quantized"})
     forms = {**checks.layer_forms(unpacked, rows, columns), "weight": [((rows, columns), checks.ANY_FLOAT)]}
     checks.check_headers(module, found, forms, f"a [{rows}, {columns}] layer of {scheme}")

@@ -13,11 +13,12 @@ from typing import Any
 
 import regex
 import torch
+from pydantic import AliasChoices, BaseModel, Field
 from torch import Tensor
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats import checks
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, validate
 from hf_quant_plugin.formats.files import FLOATS, Stored
 from hf_quant_plugin.formats.layers import Layer
 from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
@@ -36,14 +37,28 @@ def is_huggingface_format(raw: Any) -> bool:
     return isinstance(raw, Mapping) and raw.get("quant_method") == "gptq" and raw.get("damp_percent") == 0
 
 
-def _grid(bits: Any, group_size: Any, symmetric: Any, where: str) -> QuantArgs:
-    if type(bits) is not int or not 2 <= bits <= 8:
-        raise CheckpointError(f"{where}: bits is {bits!r}, but must be 2 to 8.")
-    if type(group_size) is not int or (group_size < 1 and group_size != -1):
-        raise CheckpointError(f"{where}: group_size is {group_size!r}, but must be positive or -1.")
-    if not isinstance(symmetric, bool):
-        raise CheckpointError(f"{where}: use_sym (sym) is {symmetric!r}, but must be true or false.")
-    return QuantArgs.model_validate({"num_bits": bits, "group_size": group_size, "symmetric": symmetric})
+class _Options(BaseModel):
+    """The options that say how a layer is stored. The others say how its values were found."""
+
+    bits: int = Field(4, ge=2, le=8)
+    group_size: int = Field(32, ge=-1)
+    use_sym: bool = Field(True, validation_alias=AliasChoices("use_sym", "sym"))
+    group_dim: int = 1
+
+
+def _grid(raw: Mapping[str, Any], where: str) -> QuantArgs | None:
+    """None for a layer that is not quantized."""
+    dtype = str(raw.get("dtype", "int")).strip().lower()
+    if dtype in ("fp32", "fp16", "bf16"):
+        return None
+    width = regex.fullmatch(r"int([2-8]?)", dtype)
+    if not width:
+        raise UnsupportedError(f"{where}: dtype {raw['dtype']!r} is not supported; only integer weights are.")
+    options = validate(_Options, raw, where)
+    if options.group_dim != 1:
+        raise UnsupportedError(f"{where}: group_dim {options.group_dim} is not supported; only 1 is.")
+    grid = {"num_bits": int(width[1] or options.bits), "group_size": options.group_size, "symmetric": options.use_sym}
+    return validate(QuantArgs, grid, where)
 
 
 def read_qconfig(path: Path) -> dict[str, QuantArgs]:
@@ -51,7 +66,7 @@ def read_qconfig(path: Path) -> dict[str, QuantArgs]:
     try:
         if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise ValueError("it is larger than 64 MB")
-        entries = json.loads(path.read_text(encoding="utf-8-sig"))
+        entries = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} cannot be read ({error}); {WEIGHTS_FILE} needs it.") from None
     if not isinstance(entries, dict):
@@ -59,22 +74,14 @@ def read_qconfig(path: Path) -> dict[str, QuantArgs]:
     grids = {}
     for key, entry in entries.items():
         match, where = _KEY.fullmatch(key), f"{CONFIG_FILE}, {key}"
-        if not match or not isinstance(entry, dict) or len(entry) != 1 or not isinstance(*entry.values(), dict):  # type: ignore[call-arg,arg-type]
+        algorithm, options = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (None, None)
+        if not match or not isinstance(options, dict):
             raise CheckpointError(f"{where}: expected \"('name', 'Linear')\" and the options of one algorithm.")
-        ((algorithm, options),) = entry.items()
-        dtype = options.get("dtype", "int")
-        if dtype in ("fp32", "fp16", "bf16"):
+        if (grid := _grid(options, where)) is None:
             continue
         if algorithm not in ("teq", "rtn", "awq", "gptq"):
             raise UnsupportedError(f"{where}: the algorithm {algorithm!r} is not supported; TEQ and RTN are.")
-        width = regex.fullmatch(r"int([2-8]?)", str(dtype))
-        if not width:
-            raise UnsupportedError(f"{where}: dtype {dtype!r} is not supported; only integer weights are.")
-        if options.get("group_dim", 1) != 1:
-            raise UnsupportedError(f"{where}: group_dim {options['group_dim']!r} is not supported; only 1 is.")
-        bits = int(width[1]) if width[1] else options.get("bits", 4)
-        grid = _grid(bits, options.get("group_size", 32), options.get("use_sym", True), where)
-        if algorithm == "teq" and bits < 4:
+        if algorithm == "teq" and (bits := grid.num_bits) < 4:
             raise CheckpointError(
                 f"{where}: bits is {bits}, but Neural Compressor's TEQ rounds to 4 bits whatever it packs, so these "
                 "weights are corrupt. Quantize again with bits 4."
@@ -114,8 +121,8 @@ class NeuralCompressor:
         if isinstance(settings, Path):
             grids = read_qconfig(settings)
         else:
-            grid = _grid(settings.get("bits"), settings.get("group_size"), settings.get("sym"), "quantization_config")
-            grids = dict.fromkeys(self.quantized, grid)
+            grid = _grid({**settings, "dtype": "int"}, "quantization_config")
+            grids = {module: grid for module in self.quantized if grid}
         self.config = CompressedConfig(self._groups(grids))
 
     def _groups(self, grids: Mapping[str, QuantArgs]) -> tuple[Group, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from hf_quant_plugin._registration import is_disabled
@@ -87,7 +87,8 @@ def load(source: Source, base_model: Source | None = None, backend: str | None =
 
     `base_model` supplies config.json where the checkpoint has none. Other arguments go to `from_pretrained`.
     """
-    config = kwargs.get("config") or load_config(source, base_model, **kwargs)
+    if not isinstance(config := kwargs.get("config"), PreTrainedConfig):
+        config = load_config(config or source, base_model, **kwargs)
     if fetch(source, "config.json", **kwargs) is None:
         kwargs["config"] = config
         kwargs.setdefault("generation_config", _generation_config(config, source, base_model, kwargs))

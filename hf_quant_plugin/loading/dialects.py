@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError, RecipeError, UnsupportedError
 from hf_quant_plugin.formats import neural_compressor
@@ -27,8 +28,12 @@ def find_settings(holders: Sequence[Mapping[str, Any]]) -> tuple[Any, bool, bool
     """What a config, or else its text config, says; whether under the key of 2024; and whether in the text config."""
     for key in _KEYS:
         for holder in holders:
-            if (raw := holder.get(key)) not in (None, {}):
-                return raw.to_dict() if hasattr(raw, "to_dict") else raw, key == _LEGACY_KEY, holder is not holders[0]
+            raw = holder.get(key)
+            # The old key is a common enough name for other things.
+            ours = isinstance(raw, Mapping) and bool(raw.keys() & {"config_groups", "sparsity_config"})
+            if ours or (key != _LEGACY_KEY and raw not in (None, {})):
+                content = raw.to_dict() if isinstance(raw, QuantizationConfigMixin) else raw
+                return content, key == _LEGACY_KEY, holder is not holders[0]
     return None, False, False
 
 
@@ -66,7 +71,7 @@ def choose(config: Any, passed: HfQuantConfig | None) -> PackedQuantizer | None:
         method = raw.get("quant_method")
         raise UnsupportedError(f"This checkpoint's quant_method is {method!r}; leave out HfQuantConfig to load it.")
     for holder in holders:
-        for key in _KEYS:
+        for key in _KEYS if settings is not None else ():
             holder.pop(key, None)
     options = copy.copy(passed or HfQuantConfig())
     options.checkpoint = None

@@ -49,13 +49,13 @@ class PackedQuantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         # The first hook that knows how keys are renamed, and the last one before devices are assigned by size.
         options = self.quantization_config
-        if options.checkpoint is None and options.recipe is not None:
+        if options.recipe is not None:
             from hf_quant_plugin.loading.dialects import refuse_quantized
             from hf_quant_plugin.loading.quantizing import check_recipe
 
             refuse_quantized(self._settings, self._files)
             check_recipe(model, options.recipe, options.group_size)
-        elif options.checkpoint is None and self._files:
+        elif self._files:
             self._begin(model, weight_conversions, None)
         return weight_conversions
 
@@ -66,8 +66,8 @@ class PackedQuantizer(HfQuantizer):
         return self._reading
 
     def load_tensors(self, model: Any, state_dict: Any, files: Any, config: Any, proceed: Callable[..., Any]) -> Any:
-        """Stands around transformers' own loading, `proceed(state_dict, files)`. Adapters pass through here too."""
-        if not self.pre_quantized or self.quantization_config.checkpoint is not None:
+        """Stands around transformers' own loading, `proceed(state_dict, files)`."""
+        if not self.pre_quantized:
             return proceed(state_dict, files)
         reading = self._reading or self._begin(model, config.weight_mapping or [], state_dict)
         return reading.load_dense(model, config, proceed)
@@ -80,8 +80,6 @@ class PackedQuantizer(HfQuantizer):
         del model.hf_quantizer
         if reading is not None:
             reading.finish(model, options)
-            # transformers loads an adapter with the quantizer that it began with.
-            self.quantization_config = model.config.quantization_config
         elif options.recipe is not None:
             from hf_quant_plugin.loading.quantizing import quantize
 

@@ -51,11 +51,17 @@ class Reading:
         self.placement = place(model, settings, files, tensors, conversions)
         self.dialect, self.kv, self._names = self.placement.dialect, self.placement.kv, self.placement.names
         # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
-        verbatim = all(tensors.get(key) is stored for key, stored in self.placement.dense.items())
-        self._files = list(files) if verbatim and files else None
+        rewritten = [key for key, stored in self.placement.dense.items() if tensors.get(key) is not stored]
+        self._files = list(files) if files and not rewritten else None
         self._device_map: dict[str, Any] | None = None
         self._mapped = True
         self._replace_layers(model)
+        # Neural Compressor's scaled head is no longer the embedding that its config ties it to.
+        untied = {self._names.of(key)[0] for key in rewritten}
+        held = {t: s for t, s in ties.declared_ties(model).items() if t not in untied}
+        ties.set_ties(
+            model, {t: s for t, s in held.items() if all(ties.parameter(model, n) is not None for n in (t, s))}
+        )
 
     def _replace_layers(self, model: Any) -> None:
         dense = {name: model.get_submodule(name) for name in self.placement.layers}
@@ -64,8 +70,6 @@ class Reading:
             packed = PackedLinear.replacing(dense[name], layer.scheme, layer.placeholders)
             packed.dense_dtype = next((wide[part] for part in wide if f".{part}." in f".{name}."), packed.dense_dtype)
             model.set_submodule(name, packed)
-        declared = ties.declared_ties(model).items()
-        ties.set_ties(model, {t: s for t, s in declared if all(ties.parameter(model, n) is not None for n in (t, s))})
         for module in model.modules():
             # Its initialiser may reach for the fused Parameters.
             if any(isinstance(child, SplitExperts) for child in module.children()) and not module._buffers:
@@ -86,7 +90,7 @@ class Reading:
         dense = {key: self._source(key, stored) for key, stored in self.placement.dense.items()}
         info, offload_index = proceed(dense, self._files)
         self._refuse_gaps(model, info, load_config.ignore_mismatched_sizes)
-        # Neural Compressor's scaled head differs from the embedding that its config ties it to.
+        # Where a file holds two different tensors for one tie, both count.
         loaded = {t: s for t, s in model.all_tied_weights_keys.items() if not {t, s} & info.missing_keys}
         apart = {t for t, s in loaded.items() if _differ(ties.parameter(model, t), ties.parameter(model, s))}
         ties.set_ties(model, {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart})

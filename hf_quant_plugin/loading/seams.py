@@ -4,15 +4,15 @@ This module is imported the moment `transformers.modeling_utils` is, perhaps fro
 so the rest of the package is imported inside the wrappers.
 """
 
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
 from hf_quant_plugin._registration import is_disabled, push_model
+from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 
-METHOD = "hf_quant"
 _INC_FILES = ("quantized_weight.pt", "qconfig.json")
 
 
@@ -30,6 +30,8 @@ def _choose_quantizer(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_hf_quantizer(
         config: Any, passed: Any, device_map: Any, weights_only: Any, user_agent: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if isinstance(passed, dict) and passed.get("quant_method") == METHOD:
+            passed = HfQuantConfig.from_dict(passed)
         asked = is_ours(passed)
         if not kwargs.get("gguf_file") and (asked or (passed is None and not is_disabled())):
             holders = (config, config.get_text_config(decoder=True))
@@ -90,11 +92,20 @@ def _retry_as_ours(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(cls, *args, **kwargs)
         except _FoundNeuralCompressor:
             pass
-        from hf_quant_plugin.loading.config import HfQuantConfig
-
         return original(cls, *args, **{**kwargs, "quantization_config": HfQuantConfig(), "weights_only": True})
 
     return from_pretrained
+
+
+def _for_adapter(model: Any, conversions: list[Any]) -> list[Any]:
+    """PEFT would stack the adapters of split experts for fused Parameters that are not there, and so lose them."""
+    from transformers.core_model_loading import WeightConverter
+
+    from hf_quant_plugin.nn.experts import SplitExperts
+
+    if not any(isinstance(module, SplitExperts) for module in model.modules()):
+        return conversions
+    return [c for c in conversions if not (isinstance(c, WeightConverter) and "experts.*" in c.source_patterns[0])]
 
 
 def _load_tensors(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,7 +114,10 @@ def _load_tensors(original: Callable[..., Any]) -> Callable[..., Any]:
         def proceed(tensors: Any, files: Any) -> Any:
             return original(model, tensors, files, load_config, *args, **kwargs)
 
-        if is_ours(load_config.hf_quantizer):
+        if _is_packed(model):
+            # Only an adapter is loaded into a model that is packed already.
+            load_config = replace(load_config, weight_mapping=_for_adapter(model, load_config.weight_mapping or []))
+        elif is_ours(load_config.hf_quantizer):
             return load_config.hf_quantizer.load_tensors(model, state_dict, checkpoint_files, load_config, proceed)
         return proceed(state_dict, checkpoint_files)
 
@@ -158,11 +172,8 @@ def _if_ours(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable
     return method
 
 
-def register() -> None:
+def register(utils: Any) -> None:
     """Make `from_pretrained` keep the checkpoints that we support packed. Calling it again does nothing."""
-    if "transformers.modeling_utils" not in sys.modules:
-        import transformers.modeling_utils  # noqa: F401
-    utils: Any = sys.modules["transformers.modeling_utils"]
     model = utils.PreTrainedModel
     if getattr(utils, "_hf_quant_registered", False):
         return
@@ -178,3 +189,15 @@ def register() -> None:
     model.half = _if_ours(model.half, utils.nn.Module.half)
     model.float = _if_ours(model.float, utils.nn.Module.float)
     import_module("hf_quant_plugin.loading.quantizer")
+
+
+def register_with_peft(conversions: Any) -> None:
+    if (original := getattr(conversions, "get_model_conversion_mapping", None)) is None:
+        return
+
+    @wraps(original)
+    def mapping(model: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(model, *args, **kwargs)
+        return _for_adapter(model, found) if _is_packed(model) else found
+
+    conversions.get_model_conversion_mapping = mapping

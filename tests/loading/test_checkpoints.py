@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from loading.tiny import FIXTURES, distance, output, packed_layers
+from loading.tiny import FIXTURES, distance, edited, output, packed_layers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -87,3 +87,20 @@ def test_cached_generation_equals_uncached(name):
     prompt = torch.tensor([[5, 6, 7]])
     cached, uncached = (model.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=on) for on in (True, False))
     assert torch.equal(cached, uncached)
+
+
+@pytest.mark.parametrize("device", ["cpu", "disk"])
+def test_scaled_dense_head_is_not_tied_again(device, tmp_path):
+    def dense_head(state):
+        for key in [key for key in state if key.startswith("lm_head.linear.")]:
+            del state[key]
+        state["lm_head.linear.weight"] = state["model.embed_tokens.weight"]
+
+    folder = edited(FIXTURES / "teq_asym_g128_lm_head", tmp_path / "model", dense_head)
+    layers = json.loads((folder / "qconfig.json").read_text())
+    (folder / "qconfig.json").write_text(json.dumps({k: v for k, v in layers.items() if "lm_head" not in k}), "utf-16")
+    state, places = torch.load(folder / "quantized_weight.pt"), {"model": "cpu", "lm_head": device}
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offload")
+    model.tie_weights()
+    expected = (output(model.model) * state["lm_head.input_scale"]) @ state["model.embed_tokens.weight"].T
+    assert distance(output(model), expected) < 1e-5

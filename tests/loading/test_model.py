@@ -92,7 +92,7 @@ def test_dequantize_gives_a_plain_model(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["kv_cache_fp8", "qwen3_moe_w4a16"])
 def test_compiles_without_graph_breaks(kind):
-    model = load(kind, num_hidden_layers=2)
+    model = load(kind)
     torch.compiler.reset()
     with torch.no_grad():
         logits = torch.compile(model, backend="eager", fullgraph=True)(IDS, use_cache=False).logits
@@ -161,3 +161,13 @@ def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
     assert torch.equal(output(model), expected)
     model.dequantize()
     assert distance(output(model.merge_and_unload()), expected) < 1e-3
+
+
+def test_adapters_on_packed_experts_reload(tmp_path):
+    model = with_lora(load("qwen3_moe_w4a16"))
+    assert any("experts.3.up_proj.lora_A" in name for name, _ in model.named_parameters())
+    model.save_pretrained(tmp_path)
+    later = load("qwen3_moe_w4a16")
+    later.load_adapter(str(tmp_path))
+    for again in (PeftModel.from_pretrained(load("qwen3_moe_w4a16"), tmp_path), load(tmp_path), later):
+        assert torch.equal(output(again), output(model))
