@@ -34,6 +34,7 @@ $(VENV)/.package: $(VENV)/.torch setup.cfg $(KERNELS)
 
 $(VENV)/.tools: $(VENV)/.torch setup.cfg $(KERNELS)
 	$(PIP) -e '.[dev]'
+	$(PIP) --no-deps --upgrade --target build/compressed-tensors-0.11 compressed-tensors==0.11.0 frozendict
 	touch $@ $(VENV)/.package
 
 clean:

@@ -24,10 +24,7 @@ class _ScaledRounding(torch.autograd.Function):
         scaled = weight * scale
         rounded = round_to_nearest(scaled, rule).dequantize().div_(scale)
         tiled = tiles(scaled, rule.args)
-        if rule.args.symmetric:
-            extremes = [tiled.abs().max(-1)]
-        else:
-            extremes = [tiled.max(-1), tiled.neg().max(-1)]
+        extremes = [tiled.abs().max(-1)] if rule.args.symmetric else [tiled.max(-1), tiled.neg().max(-1)]
         reach = torch.stack([extreme.values.clamp(min=0) for extreme in extremes])
         width = rule.args.tile(*weight.shape)[1]
         first_columns = torch.arange(tiled.shape[1], device=weight.device) * width

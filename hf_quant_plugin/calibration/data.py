@@ -20,17 +20,20 @@ _MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds"
 _PATIENCE = 100_000
 
 
-def find_tokenizer(model: nn.Module, options: Options) -> Any:
-    """The tokenizer or processor that was given or named, or else the one stored with the model, or None."""
+def find_tokenizer(model: nn.Module, options: Options, **hub_arguments: Any) -> Any:
+    """The tokenizer or processor that was given or named, or else the one stored with the model, or None.
+
+    `hub_arguments` (revision, token, trust_remote_code) are those that the model was opened with.
+    """
     from transformers import AutoTokenizer
 
     given = options.tokenizer
     if given is not None and (callable(given) or hasattr(given, "save_pretrained")):
         return given
     name = given or getattr(model, "name_or_path", None)
-    revision = None if given else getattr(getattr(model, "config", None), "_commit_hash", None)
+    arguments = {"trust_remote_code": False, **hub_arguments, **({"revision": None} if given else {})}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False) if name else None
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments) if name else None
     except Exception as error:  # Each tokenizer class fails in its own way without its files.
         if given:
             raise DataError(

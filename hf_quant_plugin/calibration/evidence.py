@@ -67,7 +67,7 @@ class _TokenWeights:
 
     def __init__(self, weight: Tensor, residual: Residual | None) -> None:
         self.weight, self.residual = weight, residual
-        self.column_power = weight.square().mean(0) if residual else None
+        self.column_power = weight.square().mean(0)
 
     def __call__(self, task: Task, z: Tensor) -> Tensor:
         factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(task, z, self.residual)

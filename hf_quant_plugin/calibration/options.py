@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hf_quant_plugin.calibration.ranks import own_device
 from hf_quant_plugin.errors import HfQuantError
 
 DATASET_ROWS = 128
@@ -38,7 +39,7 @@ class Options:
             raise HfQuantError(f"group_size must be a positive whole number, or -1 for per channel, not {size!r}.")
         if self.device is not None:
             try:
-                torch.zeros(1, device=self.device).item()
+                torch.zeros(1, device=own_device(self.device)).item()
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 cause = str(error).partition("\n")[0][:120]
                 raise HfQuantError(f"The device {self.device!r} cannot be used ({cause}); try 'cpu'.") from None

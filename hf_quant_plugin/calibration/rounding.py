@@ -93,7 +93,7 @@ class RoundingPass:
         self._end_block()
 
     def _residuals(self) -> dict[nn.Module, Residual]:
-        survey, found = self.session.survey, {}
+        survey, found = self.session.survey, dict[nn.Module, Residual]()
         wanted = {module for module, layer in self.layer_of.items() if isinstance(layer.modifier, Realign)}
         for block in survey.order:
             if block in survey.blocks and not wanted.isdisjoint(block.modules()):
@@ -187,7 +187,7 @@ class RoundingPass:
         return observers
 
     def _record_cache(self, observers: dict[str, list[RangeObserver]]) -> None:
-        session, tensors = self.session, {}
+        session, tensors = self.session, dict[str, Tensor]()
         for name, pair in observers.items():
             attention = session.module(name)
             holder = next(m for m in attention.modules() if m._parameters.get("weight") is not None)

@@ -81,7 +81,6 @@ def run(
     batches = to_batches(rows, model, tokens)
     report = Report(
         base_model=hub_id(getattr(model, "name_or_path", None)),
-        base_revision=getattr(getattr(model, "config", None), "_commit_hash", None),
         preset=plan.recipe.preset,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
         group_size=options.group_size,
@@ -123,7 +122,7 @@ def _written(
 
 
 def _describe(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:
-    source, name = ("self-written", None) if options.dataset is None else describe(options.dataset)
+    source, name = describe(options.dataset)
     tokens = sum(map(count_tokens, batches))
     return DataReport(
         source=source,

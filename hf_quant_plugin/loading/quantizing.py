@@ -114,7 +114,7 @@ def _install(model: nn.Module, outcome: Outcome, backend: str) -> None:
             model.set_submodule(name, packed[dense])
     for name, tensors in outcome.cache_tensors().items():
         attention = model.get_submodule(name)
-        device = next((t.device for t in (*attention.buffers(), *attention.parameters())), None)
+        device = next(t.device for t in (*attention.buffers(), *attention.parameters()))
         assert plan.kv_cache_scheme is not None
         quantize_kv_cache(attention, plan.kv_cache_scheme, {key: tensor.to(device) for key, tensor in tensors.items()})
 

@@ -32,7 +32,7 @@ class _Options(Strict):
     double_quant_use_sym: bool = True
     double_quant_group_size: int = 256
     quant_lm_head: bool = False
-    absorb_to_layer: dict[str, Names] = {}
+    absorb_to_layer: dict[str, Names] = Field(default_factory=dict)
     folding: bool = True
     # The producer's bookkeeping.
     model_path: Any = Field(None, exclude=True)

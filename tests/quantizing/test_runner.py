@@ -112,7 +112,7 @@ def test_an_expert_that_gets_no_token(method, scheme):
 def test_a_tower_that_text_never_reaches():
     report = quantize(zoo.tiny("llava"), recipe("GPTQModifier"), dataset=zoo.tokens(), progress=False)
     assert any("no calibration token" in line and "vision_tower" in line for line in report.fallbacks)
-    with pytest.raises(DataError, match="never reaches .*vision_tower"):
+    with pytest.raises(DataError, match=r"never reaches .*vision_tower"):
         quantize(zoo.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=zoo.tokens())
     mixed = [*zoo.tokens(), zoo.inputs("llava")]
     report = quantize(zoo.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=mixed, progress=False)
