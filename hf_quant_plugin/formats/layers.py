@@ -183,7 +183,8 @@ def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, 
             "quantization_config=CompressedTensorsConfig() to use the stock loader."
         )
     unpacked = scheme.model_copy(update={"format": "naive-quantized"})
-    forms = {**checks.layer_forms(unpacked, rows, columns), "weight": [((rows, columns), checks.ANY_FLOAT)]}
+    forms = checks.layer_forms(unpacked, rows, columns)
+    forms["weight"] = [((rows, columns), checks.ANY_FLOAT)]
     checks.check_headers(module, found, forms, f"a [{rows}, {columns}] layer of {scheme}")
     tensors = {leaf: stored.read_once() for leaf, stored in found.items()}
     checks.check_layer_values(module, scheme, tensors, rows, columns)

@@ -47,8 +47,8 @@ def model_class(config: Any) -> Any:
     """The class that a checkpoint was saved from, or else the Auto class that fits it best."""
     saved, remote = getattr(config, "architectures", None) or [], getattr(config, "auto_map", None) or {}
     for name in saved:
-        cls = getattr(transformers, str(name), None)
-        if isinstance(cls, type) and issubclass(cls, PreTrainedModel) and cls.config_class is type(config):
+        cls: Any = getattr(transformers, str(name), None)
+        if getattr(cls, "config_class", None) is type(config) and issubclass(cls, PreTrainedModel):
             return cls
     exact = [auto for auto, path in remote.items() if str(path).rpartition(".")[2] in saved]
     for name in [*exact, *(auto for auto in _AUTO_CLASSES if auto in remote)]:

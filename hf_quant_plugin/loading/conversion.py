@@ -1,37 +1,18 @@
 """Rewriting a quantized checkpoint as a dense one, or a Neural Compressor folder as safetensors."""
 
 import json
-import shutil
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.auto import Source, hub_options, load
+from hf_quant_plugin.loading.companions import copy_companions, download_companions
 from hf_quant_plugin.loading.inspection import inspect_checkpoint
 from hf_quant_plugin.loading.staging import Staging, check_output
 
 #: Marks a folder as ours, and so as one that may be overwritten.
 RECORD_FILE = "hf_quant_conversion.json"
-#: What a model needs beside its weights and configs.
-_COMPANIONS = (
-    "*token*.json",
-    "*processor*.json",
-    "*vocab*",
-    "*.model",
-    "*.tiktoken",
-    "chat_template.*",
-    "merges.txt",
-    "normalizer.json",
-    "tekken.json",
-    "tokenization_*.py",
-    "*processing_*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
 
 
 @dataclass(frozen=True)
@@ -44,15 +25,11 @@ class Conversion:
 
 
 def _copy_companions(source: Source, folder: Path, options: dict[str, Any]) -> None:
-    home, subfolder = Path(source), options.get("subfolder", "")
-    if not home.is_dir():
-        accepted = {key: value for key, value in options.items() if key not in ("subfolder", "proxies")}
-        patterns = [(Path(subfolder) / pattern).as_posix() for pattern in _COMPANIONS]
-        home = Path(snapshot_download(str(source), allow_patterns=patterns, **accepted))
-    for file in (home / subfolder).glob("*"):
-        wanted = file.is_file() and any(fnmatch(file.name, pattern) for pattern in _COMPANIONS)
-        if wanted and not (folder / file.name).exists():
-            shutil.copyfile(file, folder / file.name)
+    if Path(source).is_dir():
+        home = Path(source, options.get("subfolder", ""))
+    else:
+        home = download_companions(str(source), **{key: value for key, value in options.items() if key != "proxies"})
+    copy_companions(home, folder)
 
 
 def _describe(model: Any, output: Path) -> Conversion:

@@ -200,6 +200,6 @@ def inspect_checkpoint(source: Source, **hub_options: Any) -> CheckpointInfo:
         bits_per_weight=8 * size / max(count, 1),
         groups=_groups(packed),
         skipped=[layer.name for layer in skipped],
-        kv_cache=kv and str(kv),
+        kv_cache=None if kv is None else str(kv),
         layers=packed + skipped,
     )

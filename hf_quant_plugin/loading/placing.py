@@ -115,7 +115,7 @@ class _Placer:
         if stored in self.routed:
             held, converted = f"{self.routed[stored]}.weight", False
         name = (held or "").removesuffix(".weight")
-        module = None if converted else self.modules.get(name)
+        module: Any = None if converted else self.modules.get(name)
         if held is None or (stored in self.routed and module is None):
             self._leave_out(stored, found)
             return
@@ -176,8 +176,8 @@ class _Placer:
 def _read_kv(model: Any, dialect: Dialect, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
     config, found = dialect.config, dialect.kv
     if config.kv_cache_scheme is None:
-        for module, scales in found.items():
-            raise checks.fault(f"{module}.{min(scales)}", "is unexpected: the config has no kv_cache_scheme")
+        for module, surplus in found.items():
+            raise checks.fault(f"{module}.{min(surplus)}", "is unexpected: the config has no kv_cache_scheme")
         return {}
     attentions, ignore = attention_modules(model), Matcher(config.ignore)
     names = MemoryNames(conversions, {f"{name}.k_scale" for name in attentions}, model.base_model_prefix)

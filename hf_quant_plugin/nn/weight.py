@@ -38,7 +38,7 @@ class WeightView(Tensor):
         view._expand = expand
         return view
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"WeightView(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
