@@ -39,6 +39,9 @@ def _root(
 def main(arguments: Sequence[str] | None = None, prog: str = "hf-quant") -> int:
     """Run a command, and return its exit status: 1 after an error, 2 for bad usage, 130 after Ctrl-C."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if sys.platform == "linux" and "torch" not in sys.modules:
+        # torch then takes large tensors as huge pages, which more than halves the cost of touching a fresh one.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {one_line(message)}")
         try:

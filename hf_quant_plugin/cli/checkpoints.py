@@ -98,8 +98,8 @@ def convert(
     from hf_quant_plugin.loading import conversion
 
     hide_progress_bars()
-    arguments = {"overwrite": overwrite, "revision": revision, "trust_remote_code": trust_remote_code}
-    done = conversion.convert(checkpoint, output, dense=dense, base_model=base_model, dtype=dtype, **arguments)
+    arguments = {"dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
+    done = conversion.convert(checkpoint, output, dense, base_model, overwrite, **arguments)
     if as_json:
         show_json({"output": str(done.output), "format": done.format, "portable": done.portable})
     else:

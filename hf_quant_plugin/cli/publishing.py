@@ -67,8 +67,7 @@ def quantize(
     if quiet or not leads:
         hide_progress_bars()
     budget = None if memory_budget is None else _size(memory_budget, "--memory-budget")
-    rows = {"num_samples": num_samples, "max_length": max_length, "seed": seed, "shuffle": shuffle}
-    settings = Options(dataset, group_size=group_size, device=device, progress=not quiet, memory_budget=budget, **rows)
+    settings = Options(dataset, None, num_samples, max_length, seed, shuffle, group_size, device, not quiet, budget)
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = Source(model, model_revision, None, trust_remote_code), None
     if repo_id is not None:

@@ -49,7 +49,7 @@ def evaluate(
     if isinstance(checkpoint, nn.Module):
         model: Source | nn.Module = checkpoint
         home = bases.home_of(checkpoint, token, trust_remote_code)
-        report = getattr(checkpoint, "quantization_report", None) or (home and bases.read_report(home))
+        report = getattr(checkpoint, "quantization_report", None) or (bases.read_report(home) if home else None)
         base = None if base_model is not None else bases.base_of_model(checkpoint, token, trust_remote_code)
     else:
         model = Source(fspath(checkpoint), revision, token, trust_remote_code)
@@ -93,7 +93,9 @@ def measure(
     rows, phrase = text.choose(model.model, tokenizer, report)
     scores = compare(model, reference, to_batches(rows, model.model), options.device, Progress(options.progress))
     figures = {name: getattr(scores, name) for name in ("kl", "perplexity", "base_perplexity", "top1")}
-    kept = {name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)}
+    kept: dict[str, Any] = {
+        name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)
+    }
     finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
     base_id = base.hub_id if isinstance(base, Source) else None
     return Quality(**kept, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase)

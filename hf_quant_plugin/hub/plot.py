@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean, median
+from typing import Any
 
 MAX_LINES = 12
 _BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)\.(.+)")
@@ -38,7 +39,8 @@ def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
     figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
     worst = sorted(series, key=lambda kind: -max(series[kind].values()))[:MAX_LINES]
-    lines, labels = [], []
+    lines: list[Any] = []
+    labels = []
     for kind, points in series.items():
         if kind in worst:
             marker = _MARKERS[len(lines)]

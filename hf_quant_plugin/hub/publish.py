@@ -65,13 +65,15 @@ def quantize_and_push(
         source = Source(fspath(model), model_revision, token, trust_remote_code)
         job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
         report = jobs.write(job, source, checks, destination)
-        return report and send(jobs.folder_of(job), report, checks, destination, keep=output is not None)
+        if report is None:
+            return None
+        return send(jobs.folder_of(job), report, checks, destination, keep=output is not None)
     recipe, base = load_recipe(recipe), bases.base_of_model(model, token, trust_remote_code)
     if output is not None:
-        check_output(output, base and base.name, overwrite)
+        check_output(output, base.name if base else None, overwrite)
     check_recipe(model, recipe, settings.group_size)
     checks.text.check(model, tokenizer_of(model, settings))
-    destination.open(base and base.hub_id)
+    destination.open(base.hub_id if base else None)
     options.pop("memory_budget", None)  # a model in memory spills nothing
     quantize(model, recipe, backend=backend, **options)
     return _push_model(model, destination, base, checks, output, overwrite, max_shard_size)
@@ -100,7 +102,7 @@ def push_model(
     given = Source(fspath(base_model), None, token, trusted) if base_model else None
     base = given or bases.base_of_model(model, token, trusted)
     checks = Checks(Text(eval_dataset), max_kl, Options(device=None if model.device.type == "meta" else model.device))
-    destination.open(base and base.hub_id)
+    destination.open(base.hub_id if base else None)
     return _push_model(model, destination, base, checks, None, False, max_shard_size or MAX_SHARD_SIZE, tags).commit
 
 
@@ -139,7 +141,9 @@ def _push_model(
     tags: Sequence[str] = (),
 ) -> Published:
     trusted = bases.has_own_code(model) or (base is not None and base.trust_remote_code)
-    with Staging(output or cached_output(destination), base and base.name, overwrite or output is None) as staging:
+    with Staging(
+        output or cached_output(destination), base.name if base else None, overwrite or output is None
+    ) as staging:
         draft = Source(str(staging.draft()), None, destination.token, trusted)
         model.save_pretrained(draft.folder, max_shard_size=max_shard_size)
         if not (draft.folder / REPORT_FILE).exists() and (extras := getattr(model, "quantization_extras", None)):

@@ -62,7 +62,7 @@ def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
     problems = [*_layout(config), *_schemes(layers), *_fusions(layers), *misread]
     heads = _heads(model.config)
     shapes = {(layer.leaf, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
-    sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, *heads) and all(_splits(layer, n) for layer in shapes)]
+    sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, heads) and all(_splits(layer, n) for layer in shapes)]
     return Serving(problems, [*overlaps, *_slow_paths(layers)], [] if problems else sizes)
 
 
@@ -176,15 +176,19 @@ def _slow_paths(layers: list[_Layer]) -> Iterator[str]:
             yield f"The Marlin kernel does not take {scheme}; whether another does depends on the GPU."
 
 
-def _heads(config: Any) -> tuple[int | None, int | None]:
-    text = config.get_text_config()
-    heads, kv_heads = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-    return heads if isinstance(heads, int) else None, kv_heads if isinstance(kv_heads, int) else None
+def _heads(config: Any) -> set[tuple[int, int]]:
+    """The counts of query heads and of key and value heads, which may differ from block to block."""
+    text, found = config.get_text_config(), set()
+    for block in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
+        heads, kv_heads = (getattr(block, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+        if isinstance(heads, int):
+            found.add((heads, kv_heads if isinstance(kv_heads, int) and kv_heads > 0 else heads))
+    return found
 
 
-def _divides(size: int, heads: int | None, kv_heads: int | None) -> bool:
+def _divides(size: int, counts: set[tuple[int, int]]) -> bool:
     """Key and value heads are shared out, or else repeated."""
-    return not (heads and heads % size) and not (kv_heads and kv_heads % size and size % kv_heads)
+    return all(heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0) for heads, kv_heads in counts)
 
 
 def _splits(layer: _Layer, size: int) -> bool:

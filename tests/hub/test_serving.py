@@ -74,6 +74,12 @@ def test_each_problem_is_named(groups, more, words):
     assert (serving.tensor_parallel, "cannot load" in serving.lines()[0]) == ([], True)
 
 
+def test_every_blocks_own_head_counts_must_divide():
+    model = skeleton()
+    model.config.per_layer_config = {1: {"num_attention_heads": 12, "num_key_value_heads": 6}}
+    assert check(INT4, model=model).tensor_parallel == [1, 2]
+
+
 def test_cautions_do_not_block():
     serving = check(("re:.*down_proj", PRESETS["W3A16"]), INT4)
     assert not serving.problems
