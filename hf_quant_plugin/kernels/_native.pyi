@@ -9,6 +9,17 @@ def linear(
 def normalize(
     isa: str, x: _Fields, weight: _Fields, epsilon: float, offset: float, out: int, threads: int, /
 ) -> None: ...
+def rotate(
+    isa: str,
+    queries: _Fields,
+    keys: _Fields,
+    cosines: _Fields,
+    sines: _Fields,
+    shape: _Fields,
+    out: _Fields,
+    threads: int,
+    /,
+) -> None: ...
 def attend(
     isa: str,
     queries: _Fields,

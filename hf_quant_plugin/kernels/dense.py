@@ -1,4 +1,4 @@
-"""The C kernels for what is not quantized: a dense Linear, RMSNorm and attention.
+"""The C kernels for what is not quantized: a dense Linear, RMSNorm, the rotary embedding and attention.
 
 Each returns None where it does not apply, and the caller then runs torch's own operators.
 """
@@ -6,10 +6,13 @@ Each returns None where it does not apply, and the caller then runs torch's own 
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.layout import FLOAT_TYPES, dense_layout
+from hf_quant_plugin.kernels.native import PLAIN_TYPES
 
 #: From here on torch's matrix product wins, if it has a fast one for the dtype.
 _MANY_TOKENS = 17
@@ -23,37 +26,64 @@ def is_slow_in_torch(dtype: torch.dtype) -> bool:
 
 def may_bypass_torch(x: Tensor, *others: Tensor) -> bool:
     """Whether these are CPU floats of one dtype, and nothing in torch has to see the operation."""
-    if torch.compiler.is_compiling() or native.MISSING or torch.is_autocast_enabled("cpu"):
+    if is_compiling() or native.MISSING or native.is_traced() or torch.is_autocast_enabled("cpu"):
         return False
     dtype, recording = x.dtype, torch.is_grad_enabled()
     for tensor in (x, *others):
-        if not native.is_plain(tensor) or not tensor.is_cpu or tensor.dtype != dtype:
+        if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.dtype != dtype:
             return False
         if recording and tensor.requires_grad:
             return False
-    return dtype in FLOAT_TYPES and x.dim() > 0 and x.numel() > 0
+    return dtype in FLOAT_TYPES and x.numel() > 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     if not (may_bypass_torch(x, weight) if bias is None else may_bypass_torch(x, weight, bias)):
         return None
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or not weight.is_contiguous() or not weight.numel():
+    if weight.dim() != 2 or weight.shape[1:] != x.shape[-1:] or not weight.is_contiguous() or not weight.numel():
         return None
     if x.numel() >= _MANY_TOKENS * x.shape[-1] and not is_slow_in_torch(x.dtype):
         return None
     # Planned anew each time, so that nothing here keeps a replaced weight alive.
-    return native.Product(dense_layout(weight), native.choose_isa())(x, bias)
+    return native.Product(dense_layout(weight), native.choose_isa(), lambda x, bias: F.linear(x, weight, bias))(x, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
     """`x / sqrt(mean(x * x) + epsilon) * (weight + offset)`, computed in float32."""
-    if not may_bypass_torch(x, weight) or weight.shape != x.shape[-1:]:
+    if not may_bypass_torch(x, weight) or weight.dim() != 1 or weight.shape != x.shape[-1:]:
         return None
     x, weight, kind = x.contiguous(), weight.contiguous(), FLOAT_TYPES[x.dtype]
     out = torch.empty_like(x)
     fields = (x.data_ptr(), x.nbytes, kind), (weight.data_ptr(), weight.nbytes, kind)
     native.extension.normalize(native.choose_isa(), *fields, epsilon, offset, out.data_ptr(), torch.get_num_threads())
     return out
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`x * cos + rotate_half(x) * sin` for `[B, heads, T, D]` views of `[B, T, heads, D]`, and `[B or 1, T, D]` angles."""
+    if not may_bypass_torch(query, key, cos, sin) or not query.dim() == key.dim() == 4 or not key.numel():
+        return None
+    (batch, _, tokens, width), angles = query.shape, cos.shape
+    if width % 2 or angles != sin.shape or angles not in ((1, tokens, width), (batch, tokens, width)):
+        return None
+    if key.shape != (batch, key.shape[1], tokens, width):
+        return None
+    for x in (query, key):
+        if not (x if tokens == 1 else x.transpose(1, 2)).is_contiguous():
+            return None
+    cos, sin, kind = cos.contiguous(), sin.contiguous(), FLOAT_TYPES[query.dtype]
+    new_query, new_key = torch.empty_like(query), torch.empty_like(key)
+    native.extension.rotate(
+        native.choose_isa(),
+        (query.data_ptr(), query.nbytes, kind),
+        (key.data_ptr(), key.nbytes, kind),
+        (cos.data_ptr(), cos.nbytes, kind),
+        (sin.data_ptr(), sin.nbytes, kind),
+        (batch * tokens, width),
+        (new_query.data_ptr(), new_key.data_ptr()),
+        torch.get_num_threads(),
+    )
+    return new_query, new_key
 
 
 def _cache_fields(states: Tensor, kind: int) -> tuple[int, ...] | None:
@@ -74,7 +104,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         return None
     mask_fields = 0, 0, 0
     if mask is not None:
-        if not native.is_plain(mask) or (mask.dtype, mask.is_cpu, mask.shape) != (
+        if type(mask) not in PLAIN_TYPES or (mask.dtype, mask.is_cpu, mask.shape) != (
             torch.bool,
             True,
             (batch, 1, 1, length),

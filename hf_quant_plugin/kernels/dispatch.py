@@ -37,7 +37,7 @@ def select_kernel(
     elif backend == "auto" and device.type == "cpu":
         isa = native.choose_isa()
         try:
-            return native.NativeKernel(scheme, tensors, in_features, quantize_activations, isa)
+            return native.native_kernel(scheme, tensors, in_features, quantize_activations, isa)
         except ValueError as error:
             warn_once(f"the C kernels cannot read a layer of {scheme}: {error}")
     return ReferenceKernel(scheme, tensors, quantize_activations)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import round_activations
-from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.kernels.layout import FLOAT_TYPES, Layout, packed_layout, rounds_inside
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
@@ -27,7 +27,10 @@ except ImportError as error:
 else:
     MISSING = None
 
-_address = Tensor.data_ptr
+#: A subclass, such as a fake or a distributed tensor, may have no memory of its own.
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_address, _threads = Tensor.data_ptr, torch.get_num_threads
 _is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 
@@ -56,65 +59,67 @@ def choose_isa() -> str:
 
 
 class Product:
-    """`x @ weight.T + bias` by the C code, for plain CPU tensors. A layout that it cannot read raises ValueError."""
+    """`x @ weight.T + bias` by the C code. A layout that it cannot read raises ValueError.
 
-    def __init__(self, layout: Layout, isa: str) -> None:
-        self._layout, self.isa = layout, isa
+    The weights have pushed the interpreter out of the caches, so each step of a call costs about a microsecond.
+    """
+
+    def __init__(self, layout: Layout, isa: str, in_torch: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+        self._layout, self.name, self._in_torch = layout, isa, in_torch
         self._rows, self._columns = layout.numbers[:2]
         self._tensors = tuple(layout.tensors.values())
         self._bind()
 
     def _bind(self) -> None:
-        self._plan = extension.plan(self.isa, array("q", self._layout.fields()).tobytes())
+        self._plan = extension.plan(self.name, array("q", self._layout.fields()).tobytes())
         self._addresses = [*map(_address, self._tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Product, (self._layout, self.isa)
+        return Product, (self._layout, self.name, self._in_torch)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if type(x) not in PLAIN_TYPES or _is_tracing() or _dispatch_modes():
+            return self._in_torch(x, bias)
         # Sending a tensor to another process, or assigning its `data`, moves it without telling its module.
         if [*map(_address, self._tensors)] != self._addresses:
             self._bind()
-        *leading, columns = x.shape
-        x_type = FLOAT_TYPES.get(x.dtype)
-        if columns != self._columns or not x.is_cpu or (x_type is None and not x.is_floating_point()):
+        *shape, columns = x.shape
+        kind = FLOAT_TYPES.get(x.dtype)
+        if columns != self._columns or not x.is_cpu or (kind is None and not x.is_floating_point()):
             raise RuntimeError(f"Expected floats [..., {self._columns}] on the CPU, got {x.type()} {list(x.shape)}.")
-        if x_type is None:
+        if kind is None:
             return self(x.float(), bias).to(x.dtype)
-        x = x.contiguous()
-        out = x.new_empty((*leading, self._rows))
-        if bias is None:
-            bias_fields = 0, 0, 0
-        else:
+        if bias is not None:
             bias = bias.contiguous() if bias.is_cpu and bias.dtype in FLOAT_TYPES else bias.to("cpu", torch.float32)
-            bias_fields = bias.data_ptr(), bias.nbytes, FLOAT_TYPES[bias.dtype]
+        x = x.contiguous()
+        out = x.new_empty((*shape, self._rows))
         if size := x.nbytes:
-            extension.linear(
-                self._plan, x.data_ptr(), size, x_type, *bias_fields, out.data_ptr(), torch.get_num_threads()
-            )
+            added = (0, 0, 0) if bias is None else (bias.data_ptr(), bias.nbytes, FLOAT_TYPES[bias.dtype])
+            extension.linear(self._plan, x.data_ptr(), size, kind, *added, out.data_ptr(), _threads())
         return out
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether the C code may read `x`. A tracer or a tensor subclass has to see torch operators instead."""
-    return type(x) in (Tensor, torch.nn.Parameter) and not (_is_tracing() or _dispatch_modes())
+def is_traced() -> bool:
+    """Whether something in torch records or replaces operators, and would miss what the C code does."""
+    return _is_tracing() or _dispatch_modes() > 0
 
 
-class NativeKernel:
-    """A packed Linear on the CPU."""
+class _RoundedFirst:
+    """For the few grids of activations that the C code lacks."""
 
-    def __init__(
-        self, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, isa: str
-    ) -> None:
-        self.name = isa
-        self._reference = ReferenceKernel(scheme, tensors, quantize_activations)
-        inputs = self._reference.inputs
-        self._rounded_first = inputs if inputs is not None and not rounds_inside(inputs) else None
-        self._product = Product(packed_layout(scheme, tensors, columns, None if self._rounded_first else inputs), isa)
+    def __init__(self, product: Product, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
+        self.name, self._product, self._inputs, self._tensors = product.name, product, inputs, tensors
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_plain(x):
-            return self._reference(x, bias)
-        if self._rounded_first is None:
-            return self._product(x, bias)
-        return self._product(round_activations(x, self._rounded_first, self._reference.tensors), bias).to(x.dtype)
+        return self._product(round_activations(x, self._inputs, self._tensors), bias).to(x.dtype)
+
+
+def native_kernel(
+    scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, isa: str
+) -> Product | _RoundedFirst:
+    inputs = scheme.input_activations if quantize_activations else None
+    if inputs is None or rounds_inside(inputs):
+        reference = ReferenceKernel(scheme, tensors, quantize_activations)
+        return Product(packed_layout(scheme, tensors, columns, inputs), isa, reference)
+    product = Product(packed_layout(scheme, tensors, columns, None), isa, ReferenceKernel(scheme, tensors, False))
+    return _RoundedFirst(product, inputs, tensors)

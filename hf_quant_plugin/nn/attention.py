@@ -1,24 +1,47 @@
-"""Attention on a CPU: a C kernel for each new token, float32 for prompts, and a cache that grows in place."""
+"""Attention on a CPU: C kernels for the rotary embedding and for each new token, and float32 for prompts.
 
-from collections.abc import Iterator
-from functools import cache, partial
+transformers looks both functions up by name for each call, so they are wrapped for the whole process. The wrappers act
+only during the forward pass of one of our models, and hand everything else to the original.
+"""
+
+import inspect
+import threading
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers import AttentionInterface
-from transformers.cache_utils import DynamicLayer
 
 from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.nn.cache import lend_update, take_back_update
 
-#: Set on the attention modules of our models. Those of other models in the process are passed through.
-_MARK = "_hf_quant_attention"
-#: Set on the newest view of a cache's states, and holds the longer tensor behind it.
-_ROOM = "_hf_quant_room"
-#: Arguments that change the result, and that the C kernel lacks.
+_ROTARY = "apply_rotary_pos_emb"
+#: Arguments of attention that change the result, and that the C kernel lacks.
 _EXTRAS = ("dropout", "position_bias", "softcap", "output_attentions")
 _HOOK_TABLES = [f"_forward_{kind}hooks{table}" for kind in ("", "pre_") for table in ("", "_with_kwargs")]
 _HOOK_TABLES += ["_forward_hooks_always_called"]
+
+
+class _Pass(threading.local):
+    #: Whether this thread is inside one of our models, and records no gradient.
+    is_ours = False
+
+
+_pass = _Pass()
+
+
+def _enter(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if not (is_compiling() or torch.is_grad_enabled()):
+        _pass.is_ours = True
+        lend_update(kwargs)
+
+
+def _leave(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if not is_compiling():
+        _pass.is_ours = False
+        take_back_update(kwargs)
 
 
 @cache
@@ -27,14 +50,15 @@ def _wrap_sdpa() -> None:
     stock = AttentionInterface()["sdpa"]
 
     def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(module, _MARK, False) or len(args) > 1 or not dense.may_bypass_torch(query, key, value):
+        if is_compiling() or not _pass.is_ours or len(args) > 1 or not query.is_cpu:
             return stock(module, query, key, value, *args, **kwargs)
         mask = args[0] if args else kwargs.pop("attention_mask", None)
         if not any(isinstance(extra, Tensor) or extra for extra in map(kwargs.get, _EXTRAS)):
             output = dense.attend(query, key, value, mask, kwargs.get("scaling"))
             if output is not None:
                 return output, None
-        if not dense.is_slow_in_torch(query.dtype) or kwargs.get("position_bias") is not None:
+        is_slow = dense.may_bypass_torch(query, key, value) and dense.is_slow_in_torch(query.dtype)
+        if not is_slow or kwargs.get("position_bias") is not None:
             return stock(module, query, key, value, mask, **kwargs)
         if mask is not None and mask.is_floating_point():
             mask = mask.float()
@@ -44,62 +68,51 @@ def _wrap_sdpa() -> None:
     AttentionInterface.register("sdpa", attention)
 
 
-def _append(old: Tensor, new: Tensor) -> Tensor:
-    """`torch.cat([old, new], 2)`, mostly without copying `old`. Nothing that any view shows is ever overwritten."""
-    (batch, heads, length, width), count = old.shape, new.shape[2]
-    # A cropped or reordered cache is another tensor, and a second copy of this one finds the room taken.
-    room = old.__dict__.pop(_ROOM, None)
-    if room is None or room.data_ptr() != old.data_ptr() or room.shape[2] < length + count:
-        # Not an inference tensor, which could not be written outside inference mode.
-        with torch.inference_mode(False):
-            room = torch.empty((batch, heads, length + count + 64 + length // 8, width), dtype=old.dtype, device="cpu")
-        room.narrow(2, 0, length).copy_(old)
-    room.narrow(2, length, count).copy_(new)
-    joined = room.narrow(2, 0, length + count)
-    joined.__dict__[_ROOM] = room
-    return joined
+def _rotates_halves(function: Any) -> bool:
+    """Models use one name for several rotations, so each is tried on numbers."""
+    options: Any = {"generator": torch.Generator("cpu").manual_seed(0), "device": "cpu", "dtype": torch.float32}
+    query, key = (torch.randn(2, 3, heads, 16, **options).transpose(1, 2) for heads in (4, 2))
+    cos, sin = torch.randn(2, 2, 3, 16, **options)
+    try:
+        expected, actual = function(query, key, cos, sin), dense.rotate(query, key, cos, sin)
+        torch.testing.assert_close(actual, expected)
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
 
 
-def _continues(old: Tensor, new: Tensor) -> bool:
-    return old.dim() == new.dim() == 4 and old.shape[:2] == new.shape[:2] and old.shape[3] == new.shape[3]
+def _rotate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    return None if is_compiling() or not _pass.is_ours or len(args) != 4 or kwargs else dense.rotate(*args)
 
 
-def _update(layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    fits = layer.is_initialized and dense.may_bypass_torch(keys, values, layer.keys, layer.values)
-    if not (fits and _continues(layer.keys, keys) and _continues(layer.values, values)):
-        return DynamicLayer.update(layer, keys, values, *args, **kwargs)
-    layer.keys, layer.values = _append(layer.keys, keys), _append(layer.values, values)
-    return layer.keys, layer.values
+def _wrap_rotary(namespace: dict[str, Any]) -> None:
+    stock = namespace[_ROTARY]
+    if getattr(stock, "is_ours", False) or not _rotates_halves(stock):
+        return
+    if inspect.isfunction(stock):
+        namespace[_ROTARY] = wraps(stock)(lambda *args, **kwargs: _rotate(args, kwargs) or stock(*args, **kwargs))
+        namespace[_ROTARY].is_ours = True
+    elif isinstance(stock, nn.Module):
+        # The `kernels` package makes the function a module, which it finds again by its identity.
+        original = type(stock)
 
+        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return _rotate(args, kwargs) or original.forward(self, *args, **kwargs)
 
-def _growing_layers(kwargs: dict[str, Any]) -> Iterator[Any]:
-    if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
-        for name in ("cache", "past_key_values"):
-            yield from (layer for layer in getattr(kwargs.get(name), "layers", ()) if type(layer) is DynamicLayer)
-
-
-def _lend_update(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """The stock layer copies all of its states for each token. Ours stands in for one pass; the class stays."""
-    for layer in _growing_layers(kwargs):
-        layer.__dict__.setdefault("update", partial(_update, layer))
-
-
-def _take_back_update(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    for layer in _growing_layers(kwargs):
-        if getattr(layer.update, "func", None) is _update:
-            del layer.update
+        stock.__class__ = type(original.__name__, (original,), {"forward": forward, "is_ours": True})
 
 
 def accelerate_attention(model: nn.Module, enabled: bool) -> None:
-    for module in model.modules():
-        module.__dict__.pop(_MARK, None)
-        if enabled and any(word in type(module).__name__ for word in ("Attention", "Attn", "MLA")):
-            module.__dict__[_MARK] = True
     for key, hook in [*model._forward_pre_hooks.items(), *model._forward_hooks.items()]:
-        if hook in (_lend_update, _take_back_update):
+        if hook in (_enter, _leave):
             for name in _HOOK_TABLES:
                 getattr(model, name).pop(key, None)
-    if enabled:
-        _wrap_sdpa()
-        model.register_forward_pre_hook(_lend_update, with_kwargs=True)
-        model.register_forward_hook(_take_back_update, with_kwargs=True, always_call=True)
+    if not enabled:
+        return
+    _wrap_sdpa()
+    for kind in {type(module) for module in model.modules()}:
+        forward = inspect.unwrap(kind.forward)
+        if inspect.isfunction(forward) and _ROTARY in forward.__code__.co_names and _ROTARY in forward.__globals__:
+            _wrap_rotary(forward.__globals__)
+    model.register_forward_pre_hook(_enter, with_kwargs=True)
+    model.register_forward_hook(_leave, with_kwargs=True, always_call=True)

@@ -118,3 +118,13 @@ def attention_case(batch, heads, cache_heads, length, width, dtype, masked):
     mask = torch.rand(batch, 1, 1, length, generator=generator) > 0.4 if masked else None
     attention = torch.nn.functional.scaled_dot_product_attention
     return query, key, value, mask, attention(query.float(), key.float(), value.float(), mask, enable_gqa=True)
+
+
+def rotary_case(positions, tokens, width, dtype):
+    """Queries, keys, cosines and sines for a batch of 3, and the float32 results of transformers."""
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    generator = torch.Generator().manual_seed(width)
+    states = [torch.randn(3, tokens, heads, width, generator=generator).to(dtype).transpose(1, 2) for heads in (4, 2)]
+    inputs = [*states, *torch.randn(2, positions, tokens, width, generator=generator).to(dtype)]
+    return *inputs, apply_rotary_pos_emb(*[tensor.float() for tensor in inputs])

@@ -16,7 +16,7 @@ from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.formats.storage import decode
 from hf_quant_plugin.kernels import dispatch, native, select_kernel
 from hf_quant_plugin.kernels.layout import packed_layout
-from hf_quant_plugin.kernels.native import NativeKernel
+from hf_quant_plugin.kernels.native import native_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
 from .cases import SCHEMES, error, random_input, random_layer, repack_in_whole_words
@@ -36,7 +36,7 @@ def _one_thread():
 
 
 def both(scheme, tensors, columns, isa=None, rounds=True):
-    kernel = NativeKernel(scheme, tensors, columns, rounds, isa or native.choose_isa())
+    kernel = native_kernel(scheme, tensors, columns, rounds, isa or native.choose_isa())
     return kernel, ReferenceKernel(scheme, tensors, rounds)
 
 

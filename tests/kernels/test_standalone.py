@@ -15,7 +15,7 @@ import torch
 from hf_quant_plugin.kernels import layout
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
-from .cases import SCHEMES, attention_case, random_input, random_layer, repack_in_whole_words
+from .cases import SCHEMES, attention_case, random_input, random_layer, repack_in_whole_words, rotary_case
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
 
@@ -23,7 +23,7 @@ HERE = Path(__file__).parent / "standalone"
 SOURCES = Path(layout.__file__).parent / "csrc"
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
-LINEAR, NORM, ATTENTION = 1, 2, 3
+LINEAR, NORM, ATTENTION, ROTARY = 1, 2, 3, 4
 DTYPES = list(layout.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
@@ -82,6 +82,10 @@ def other_cases():
         numbers = [2, 4, 2, length, width, *key.stride()[:2], *value.stride()[:2]]
         buffers = [fields(tensor) for tensor in (query, key, value, mask)]
         yield f"attention {length} {dtype}", encode(ATTENTION, numbers, buffers, expected, dtype, (width**-0.5, 0))
+    for dtype, width in itertools.product(DTYPES, (2, 38, 64)):
+        *inputs, results = rotary_case(1, 5, width, dtype)
+        expected = torch.cat([result.transpose(1, 2).reshape(-1, width) for result in results])
+        yield f"rotary {width} {dtype}", encode(ROTARY, [15, width], [*map(fields, inputs)], expected, dtype)
 
 
 @pytest.fixture(scope="module")

@@ -93,6 +93,22 @@ const char *hfq_check_norm(hfq_norm *n) {
     return NULL;
 }
 
+static bool holds_rows(hfq_buffer buffer, i64 width) {
+    i64 rows = buffer.size / (width * type_size(buffer.type));
+    return rows > 0 && holds_floats(buffer, rows * width);
+}
+
+const char *hfq_check_rotary(hfq_rotary *r) {
+    if (r->tokens < 1 || r->tokens > INT32_MAX || !is_side(r->width) || r->width % 2) return "unsupported shape";
+    for (int i = 0; i < 2; i++)
+        if (!r->out[i] || !holds_rows(r->states[i], r->tokens * r->width)) return "the states do not match their shape";
+    if (!holds_rows(r->cosines, r->width) || !r->sines.data || r->sines.size != r->cosines.size ||
+        r->sines.type != r->cosines.type)
+        return "the angles do not match the states";
+    r->threads = usable_threads(r->threads);
+    return NULL;
+}
+
 static bool holds_cache(const hfq_attention *a, hfq_buffer cache, const i64 strides[2]) {
     if (!cache.data || cache.type != a->queries.type || strides[0] < 0 || strides[1] < 0) return false;
     if (strides[0] >> 36 || strides[1] >> 36) return false;

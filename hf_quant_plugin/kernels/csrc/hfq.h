@@ -70,11 +70,20 @@ typedef struct {
     float scale;
 } hfq_attention;
 
-/* The first three return false when out of memory. */
+/* out = x * cosines + [-second half of x, first half of x] * sines, for queries and keys of [tokens, heads, width].
+ * Cosines and sines are [positions, width], and repeat along the tokens. */
+typedef struct {
+    hfq_buffer states[2], cosines, sines;
+    uint8_t *out[2];
+    i64 tokens, width, threads;
+} hfq_rotary;
+
+/* The first four return false when out of memory. */
 typedef struct {
     const char *name;
     bool (*linear)(const hfq_call *);
     bool (*normalize)(const hfq_norm *);
+    bool (*rotate)(const hfq_rotary *);
     bool (*attend)(const hfq_attention *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
@@ -83,6 +92,7 @@ typedef struct {
 const char *hfq_check_layer(hfq_layer *layer);
 const char *hfq_check_call(hfq_call *call);
 const char *hfq_check_norm(hfq_norm *norm);
+const char *hfq_check_rotary(hfq_rotary *rotary);
 const char *hfq_check_attention(hfq_attention *attention);
 
 /* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */

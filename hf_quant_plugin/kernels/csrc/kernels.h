@@ -16,6 +16,7 @@
 #include "panel.h"
 #include "panel_call.h"
 #include "norm.h"
+#include "rotary.h"
 #include "attention.h"
 // clang-format on
 
@@ -55,7 +56,7 @@ static uint32_t read_lines(const uint8_t *data, i64 size, i64 threads) {
     return job.sum;
 }
 
-#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, normalize, attend, read_lines};
+#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, normalize, rotate, attend, read_lines};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
 EXPAND_AND_DEFINE_ISA(ISA)
 

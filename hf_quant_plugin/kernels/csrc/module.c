@@ -87,6 +87,20 @@ static PyObject *normalize(PyObject *self, PyObject *args) {
     return finish(state, isa->normalize(&n));
 }
 
+static PyObject *rotate(PyObject *self, PyObject *args) {
+    const char *name;
+    const hfq_isa *isa;
+    hfq_rotary r = {0};
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)(LLL)(LLL)(LL)(LL)L", &name, BUFFER(r.states[0]), BUFFER(r.states[1]),
+                          BUFFER(r.cosines), BUFFER(r.sines), &r.tokens, &r.width, &r.out[0], &r.out[1], &r.threads) ||
+        !(isa = find_isa(name)))
+        return NULL;
+    const char *problem = hfq_check_rotary(&r);
+    if (problem) return fail(problem);
+    PyThreadState *state = PyEval_SaveThread();
+    return finish(state, isa->rotate(&r));
+}
+
 static PyObject *attend(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
@@ -138,6 +152,7 @@ static PyMethodDef methods[] = {
     {"plan", make_plan, METH_VARARGS, "Check a layer's description and bind it to an instruction set."},
     {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, "Multiply by a planned layer."},
     {"normalize", normalize, METH_VARARGS, "RMSNorm."},
+    {"rotate", rotate, METH_VARARGS, "The rotary embedding."},
     {"attend", attend, METH_VARARGS, "Attention for one new token."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},

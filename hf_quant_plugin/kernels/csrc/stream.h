@@ -111,7 +111,7 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
             const uint8_t *codes = rows->codes[r] + s * U * VECTOR_BYTES;
             vi planes[4];
             UNROLL for (int at = 0; at < U * VECTOR_BYTES; at += 64) prefetch(codes, at + PREFETCH_BYTES);
-            UNROLL for (int u = 0; u < U; u++) split_planes(kind, load(codes + u * VECTOR_BYTES), flip, planes + 2 * u);
+            UNROLL for (int u = 0; u < U; u++) split_planes(kind, load_once(codes + u * VECTOR_BYTES), flip, planes + 2 * u);
             vf scale = is_exact(kind) ? splat(1)
                        : one_scale    ? splat(scales[r * rows->stride])
                                       : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));

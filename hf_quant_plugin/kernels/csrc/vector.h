@@ -45,6 +45,15 @@ INLINE vi load(const void *from) {
     return v;
 }
 
+/* On x86, GCC would otherwise read the memory again for each use. */
+INLINE vi load_once(const void *from) {
+    vi v = load(from);
+#if defined(__x86_64__)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 INLINE void store(void *to, vi v) { memcpy(to, &v, sizeof v); }
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }

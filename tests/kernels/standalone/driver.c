@@ -2,7 +2,7 @@
  * Each tensor gets an allocation of its exact size at an odd address, so that a sanitizer sees any overrun. */
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, BUFFERS = 11 };
+enum { END, LINEAR, NORM, ATTENTION, ROTARY, BUFFERS = 11 };
 
 typedef struct {
     i64 kind, numbers[9];
@@ -46,6 +46,10 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
     if (h->kind == NORM) {
         hfq_norm norm = {b[0], b[1], out, threads, h->reals[0], h->reals[1]};
         return !hfq_check_norm(&norm) && isa->normalize(&norm);
+    }
+    if (h->kind == ROTARY) {
+        hfq_rotary r = {{b[0], b[1]}, b[2], b[3], {out, out + b[0].size}, n[0], n[1], threads};
+        return !hfq_check_rotary(&r) && isa->rotate(&r);
     }
     if (h->kind == ATTENTION) {
         hfq_attention a = {b[0], b[1], b[2], b[3], n[0], n[1], n[2], n[3], n[4], {n[5], n[6]}, {n[7], n[8]}, out, threads, h->reals[0]};
