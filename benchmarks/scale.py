@@ -104,25 +104,30 @@ def cap(work: Path, args: argparse.Namespace) -> None:
     row(weights_mb(model), args.cap_mb, cost.peak_mb, cost.cpu_s)
 
 
+def real_model(work: Path, args: argparse.Namespace) -> str | Path:
+    if not args.blocks:
+        return args.model
+    make(f"first_blocks({args.model!r}, Path({str(work / 'source')!r}), {args.blocks})")
+    return work / "source"
+
+
 def model(work: Path, args: argparse.Namespace) -> None:
     runs = {
         "nearest": ["--recipe", NEAREST],
         "preset": ["--recipe", "W4A16", "--dataset", args.text, "--num-samples", args.rows, "--max-length", 512],
     }
+    source = real_model(work, args)
     row("Recipe", "Peak, MB", "CPU s")
     row(*["---"] * 3)
     for name in args.only or runs:
-        cost = quantize(args.model, work / name, *runs[name])
+        cost = quantize(source, work / name, *runs[name])
         row(name, cost.peak_mb, cost.cpu_s)
         if args.keep:
             shutil.move(work / name, args.keep / name)
 
 
 def ranks(work: Path, args: argparse.Namespace) -> None:
-    source = args.model
-    if args.blocks:
-        source = work / "source"
-        make(f"first_blocks({args.model!r}, Path({str(source)!r}), {args.blocks})")
+    source = real_model(work, args)
     options = ["--dataset", args.text, "--num-samples", args.rows, "--max-length", 512]
     costs = {count: quantize(source, work / f"ranks{count}", *options, ranks=count) for count in (1, 2)}
     row("Ranks", "Run, s", "Speed-up", "With start-up, s", "KL")
@@ -145,11 +150,11 @@ def main() -> None:
     for function, rows in ((model, 16), (ranks, 32)):
         parsers[function].add_argument("model")
         parsers[function].add_argument("--text", type=Path, required=True, help="calibration text")
+        parsers[function].add_argument("--blocks", type=int, help="cut the model to its first blocks")
         parsers[function].add_argument("--rows", type=int, default=rows)
     parsers[model].add_argument("--only", nargs="+", choices=["nearest", "preset"])
     parsers[model].add_argument("--keep", type=Path, help="an existing folder for the checkpoints")
     parsers[ranks].add_argument("--eval-text", type=Path, required=True)
-    parsers[ranks].add_argument("--blocks", type=int, help="cut the model to its first blocks")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         args.function(Path(work), args)

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, logging
 
 from hf_quant_plugin.loading.shards import write_shards
 
@@ -43,5 +43,7 @@ def random_rows(path: Path, rows: int, length: int) -> Path:
 
 
 def first_blocks(name: str, folder: Path, blocks: int) -> None:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=blocks).save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)

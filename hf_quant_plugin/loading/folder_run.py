@@ -84,7 +84,8 @@ def prepare(
         check_output(folder, origin.folder, overwrite)
     opened = open_dense(origin, values=False)
     plan = resolve(parsed, opened.model, options.group_size)
-    data = runner.prepare_data(opened.model, plan, options, find_tokenizer(opened.model, options))
+    tokenizer = find_tokenizer(opened.model, options, **origin.hub_arguments, trust_remote_code=trust_remote_code)
+    data = runner.prepare_data(opened.model, plan, options, tokenizer)
     packed, copied = packed_skeleton(opened.model, plan), dropped.worth_keeping(opened.unused)
     config = getattr(getattr(packed.config, "quantization_config", None), "checkpoint", None)
     if config is not None:

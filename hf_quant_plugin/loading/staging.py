@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from hf_quant_plugin.calibration.journal import publish
 from hf_quant_plugin.errors import HfQuantError
 
-#: Only a folder with this file is ever replaced.
-_REPORT = "hf_quant_report.json"
+#: Only a folder with one of our records is ever replaced.
+_RECORDS = ("hf_quant_report.json", "hf_quant_conversion.json")
 #: All that a work folder holds, in the order of removal. While `replacing` is there, a rerun may replace the output.
 _PARTS = ("draft", "activations", "replaced", "journal", "replacing", "lock")
 
@@ -47,7 +47,7 @@ def check_output(
     if path.exists() and not path.is_dir():
         raise OutputError(f"{output} is a file. Name a folder that is new or empty.")
     if path.exists() and any(path.iterdir()):
-        if not (path / _REPORT).is_file():
+        if not any((path / name).is_file() for name in _RECORDS):
             raise OutputError(f"{output} holds files that hf-quant did not write. Name a folder that is new or empty.")
         if not (overwrite or (work / "replacing").exists()):
             raise OutputError(f"{output} already holds a finished checkpoint. Pass --overwrite (overwrite=True).")
