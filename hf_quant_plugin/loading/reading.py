@@ -87,27 +87,39 @@ class Reading:
         self._device_map, self._mapped = load_config.device_map, not load_config.disable_mmap
         for name in self.placement.layers:
             model.get_submodule(name).set_tensors({})
-        dense = {key: self._source(key, stored) for key, stored in self.placement.dense.items()}
+        shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+        dense, resized = {}, set()
+        for key, stored in self.placement.dense.items():
+            held, converted = self._names.of(key)
+            name = held or key
+            # Older releases of transformers check no shapes once there is a quantizer.
+            if converted or shapes.get(name, stored.shape) == stored.shape:
+                dense[key] = self._source(key, stored)
+            elif load_config.ignore_mismatched_sizes and name.rpartition(".")[0] not in self.placement.layers:
+                resized.add(name)
+            else:
+                raise _misshapen(key, stored.shape, shapes[name])
         info, offload_index = proceed(dense, self._files)
-        self._refuse_gaps(model, info, load_config.ignore_mismatched_sizes)
+        found = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+        for key, shape in [*found.items(), *(mismatch[:2] for mismatch in info.mismatched_keys)]:
+            if tuple(shape) != shapes[key]:
+                raise _misshapen(key, shape, shapes[key])
+        self._refuse_gaps(model, info.missing_keys - resized)
         # Where a file holds two different tensors for one tie, both count.
         loaded = {t: s for t, s in model.all_tied_weights_keys.items() if not {t, s} & info.missing_keys}
         apart = {t for t, s in loaded.items() if _differ(ties.parameter(model, t), ties.parameter(model, s))}
         ties.set_ties(model, {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart})
         return info, offload_index
 
-    def _refuse_gaps(self, model: Any, info: Any, ignore_sizes: bool) -> None:
+    def _refuse_gaps(self, model: Any, missing: set[str]) -> None:
         """transformers would fill them with random numbers, and only log it."""
-        names = DiskNames(model)
-        for key, found, needed in sorted(info.mismatched_keys):
-            if not ignore_sizes or key.rpartition(".")[0] in self.placement.layers:
-                raise checks.fault(names.of(key), f"has shape {list(found)}, but the model needs {list(needed)}")
         tied = model.all_tied_weights_keys
-        sources = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in info.missing_keys}
-        for key in sorted(info.missing_keys - {key for key in info.missing_keys if tied.get(key, key) in sources}):
+        sources = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in missing}
+        for key in sorted(key for key in missing if tied.get(key, key) not in sources):
             path, _, leaf = key.rpartition(".")
             module = model.get_submodule(path)
             if isinstance(module, PackedLinear) or (leaf in module._parameters and must_be_stored(model, key)):
+                names = DiskNames(model)
                 linear = leaf == "weight" and is_packable(module)
                 scheme = self.dialect.config.scheme_for([names.of(path), path], class_names(module))
                 leaves = self.dialect.missing(scheme) if linear and scheme else [leaf]
@@ -154,6 +166,10 @@ class Reading:
             packed.scheme, packed.quantize_activations = scheme, options.quantize_activations
             packed.set_tensors(tensors)
             keep_from_offloading(packed, name, self._device_map)
+
+
+def _misshapen(name: str, found: Sequence[int], needed: Sequence[int]) -> Exception:
+    return checks.fault(name, f"has shape {list(found)}, but the model needs {list(needed)}")
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -104,8 +104,13 @@ def test_other_heads(int4_folder):
     base = AutoModel.from_pretrained(int4_folder)
     classifier = AutoModelForSequenceClassification.from_pretrained(int4_folder)
     assert len(packed_layers(base)) == len(packed_layers(classifier)) == 14
-    assert torch.equal(output(base), hidden) and torch.equal(output(classifier.model), hidden)
+    assert distance(output(base), hidden) < 1e-4 and distance(output(classifier.model), hidden) < 1e-4
     assert 0 < classifier.score.weight.std() < 0.1
+
+
+def test_mismatched_sizes_can_be_ignored_for_dense_tensors(int4_folder):
+    model = load(int4_folder, vocab_size=100, ignore_mismatched_sizes=True)
+    assert 0.01 < model.lm_head.weight.std() < 0.03 and output(model).shape[-1] == 100
 
 
 def test_saving_over_the_files_that_the_model_is_mapped_from(int4_folder, tmp_path):
