@@ -56,13 +56,13 @@ def generate(
     streamer = _streamer(tokenizer, echo=not as_json)
     model.generate(**inputs.to(model.device), max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
 
-    times = streamer.times
+    times, counts = streamer.times, streamer.counts
     result: dict[str, Any] = {
         "text": streamer.text,
         "prompt_tokens": inputs["input_ids"].shape[1],
-        "new_tokens": len(times) - 1,
+        "new_tokens": sum(counts[1:]),
         "seconds_to_first_token": times[1] - times[0],
-        "tokens_per_second": (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None,
+        "tokens_per_second": sum(counts[2:]) / (times[-1] - times[1]) if len(times) > 2 else None,
         "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "scheme")}),
         "bytes": model.get_memory_footprint(),
     }
@@ -79,10 +79,11 @@ def _streamer(tokenizer: Any, echo: bool) -> Any:
     from transformers import TextStreamer
 
     class Timed(TextStreamer):
-        """`times` starts with the arrival of the prompt."""
+        """`times` and `counts` start with the prompt. Diffusion models deliver many tokens at once."""
 
         def put(self, value: Any) -> None:
             self.times.append(time.perf_counter())
+            self.counts.append(value.numel())
             super().put(value)
 
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -91,5 +92,5 @@ def _streamer(tokenizer: Any, echo: bool) -> Any:
                 print(printable(text), end="\n" * stream_end, flush=True)
 
     streamer = Timed(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    streamer.times, streamer.text = [], ""
+    streamer.times, streamer.counts, streamer.text = [], [], ""
     return streamer
