@@ -66,7 +66,7 @@ def print_table(report: dict) -> None:
     heads += ["Prompt, tokens/s", "Over dense", "Over llama.cpp", "Weights, MB", "Of bfloat16", "Peak over file size"]
     print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
     for name, result in results.items():
-        cells = [label(name)]
+        cells = [result["label"]]
         for measure in ("decode", "prompt"):
             cells += [f"{result[measure]:.1f}", ratio(name, measure, DENSE), ratio(name, measure, [SCHEMES.get(name)])]
         cells.insert(4, f"{report['bandwidth'] / result['bytes']:.1f}")
@@ -124,14 +124,14 @@ def main() -> None:
         return
     report = {"version": 1, "model": Path(args.model).name, "hardware": hardware(settings), "settings": vars(settings)}
     report["bandwidth"] = apart(runs.bandwidth, settings)
-    report["results"] = {name: measure(name, path, settings) for name, path in paths.items()}
+    report["results"] = {name: {"label": label(name), **measure(name, path, settings)} for name, path in paths.items()}
     work.mkdir(parents=True, exist_ok=True)
     (work / "results.json").write_text(json.dumps(report, indent=2))
     print_table(report)
     if args.chart:
         from speed_chart import draw
 
-        draw(report, {name: label(name) for name in names}, args.chart)
+        draw(report, args.chart)
 
 
 if __name__ == "__main__":

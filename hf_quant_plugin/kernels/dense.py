@@ -60,7 +60,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
-    """`x * cos + rotate_half(x) * sin` for `[B, heads, T, D]` views of `[B, T, heads, D]`, and `[B or 1, T, D]` angles."""
+    """`x * cos + rotate_half(x) * sin` for transposed `[B, T, heads, D]` states and `[B or 1, T, D]` angles."""
     if not may_bypass_torch(query, key, cos, sin) or not query.dim() == key.dim() == 4 or not key.numel():
         return None
     (batch, _, tokens, width), angles = query.shape, cos.shape

@@ -1,16 +1,14 @@
 """Choosing the kernel for a layer."""
 
-import warnings
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
-from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels import native
-from hf_quant_plugin.kernels.reference import ReferenceKernel
+from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
 BACKENDS = ("auto", "reference")
 
@@ -31,18 +29,33 @@ def select_kernel(
     quantize_activations: bool = True,
 ) -> Kernel:
     """The fastest kernel for these tensors, given under their stored names and dtypes, on their device."""
-    device = tensors["weight_scale"].device
-    if backend == "auto" and device.type == "cpu" and native.MISSING:
-        warn_once("the C extension is not built. Install a C compiler, then reinstall hf-quant-plugin")
-    elif backend == "auto" and device.type == "cpu":
-        isa = native.choose_isa()
+    device = tensors["weight_scale"].device.type
+    if backend == "auto" and device != "meta":
         try:
-            return native.native_kernel(scheme, tensors, in_features, quantize_activations, isa)
-        except ValueError as error:
-            warn_once(f"the C kernels cannot read a layer of {scheme}: {error}")
+            return _fast_kernel(device, scheme, tensors, in_features, quantize_activations)
+        except _Unavailable as error:
+            warn_of_reference(str(error))
     return ReferenceKernel(scheme, tensors, quantize_activations)
 
 
-@cache
-def warn_once(reason: str) -> None:
-    warnings.warn(f"Packed layers run on the slow torch reference: {reason}.", FallbackWarning, stacklevel=3)
+class _Unavailable(Exception):
+    pass
+
+
+def _fast_kernel(device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, rounds: bool) -> Kernel:
+    build: Callable[..., Kernel]
+    if device == "cpu":
+        if native.MISSING:
+            raise _Unavailable(f"the C extension is not built ({native.MISSING}). Install a C compiler, then reinstall")
+        build = partial(native.native_kernel, isa=native.choose_isa())
+    elif device == "cuda":
+        try:
+            from hf_quant_plugin.kernels.triton_kernel import TritonKernel as build
+        except ImportError:
+            raise _Unavailable("Triton is missing. Run pip install 'hf-quant-plugin[triton]'") from None
+    else:
+        raise _Unavailable(f"there are no kernels for the device {device!r}")
+    try:
+        return build(scheme, tensors, columns, rounds)
+    except ValueError as error:
+        raise _Unavailable(f"the kernels cannot read a layer of {scheme}: {error}") from None

@@ -1,13 +1,22 @@
 """The definition of a packed Linear, in plain torch. Every fast kernel is tested against it."""
 
+import warnings
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.grids import round_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
+
+
+@cache
+def warn_of_reference(reason: str) -> None:
+    """Once for each reason."""
+    warnings.warn(f"Packed layers run on the slow torch reference: {reason}.", FallbackWarning, stacklevel=3)
 
 
 class ReferenceKernel:

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.formats.storage import decode
-from hf_quant_plugin.kernels import dispatch, native, select_kernel
+from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.kernels.layout import packed_layout
 from hf_quant_plugin.kernels.native import native_kernel
-from hf_quant_plugin.kernels.reference import ReferenceKernel
+from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
 from .cases import SCHEMES, error, random_input, random_layer, repack_in_whole_words
 
@@ -219,7 +219,7 @@ print(ours - before, count() - ours)
 
 def test_without_the_extension_it_warns_once(monkeypatch):
     monkeypatch.setattr(native, "MISSING", "No module")
-    dispatch.warn_once.cache_clear()
+    warn_of_reference.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         names = [select_kernel(INT4, random_layer(INT4, 16, 64), 64).name for _ in range(2)]
@@ -230,7 +230,7 @@ def test_without_the_extension_it_warns_once(monkeypatch):
 def test_an_unreadable_layer_falls_back_with_the_reason():
     tensors = random_layer(INT4, 16, 64)
     tensors["weight_scale"] = tensors["weight_scale"].double()
-    dispatch.warn_once.cache_clear()
+    warn_of_reference.cache_clear()
     with pytest.warns(FallbackWarning, match="weight_scale"):
         assert select_kernel(INT4, tensors, 64).name == "reference"
 

@@ -1,0 +1,153 @@
+"""Time per call for one Linear and for one mixture of experts, from one row to many. Weights are random.
+
+python benchmarks/speed_layers.py [--device cuda]
+"""
+
+import argparse
+import copy
+import itertools
+import os
+import time
+
+import torch
+from torch import nn
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.storage import tensor_specs
+from hf_quant_plugin.nn.dense import accelerate_dense
+from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.nn.linear import PackedLinear
+
+INT4 = PRESETS["W4A16"].weights
+SCHEMES = {
+    "W4A16": PRESETS["W4A16"],
+    "W4A16, group 32, zero points": Scheme(weights=INT4.replace(group_size=32, symmetric=False)),
+    "W4A16, g_idx": Scheme(weights=INT4.replace(actorder="group")),
+    **{name: PRESETS[name] for name in ("W8A8", "W8A16", "NVFP4", "NVFP4A16", "FP8_DYNAMIC", "W3A16")},
+}
+#: Layers are used in turn until they fill this much, so that weights come from memory as they do in a model.
+ROTATION_BYTES = 160e6
+
+
+def random_layer(scheme: Scheme, rows: int, columns: int) -> PackedLinear:
+    tensors = {}
+    for name, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.bfloat16).items():
+        if name == "weight_g_idx":
+            tensors[name] = (torch.randperm(columns) // scheme.weights.group_size).int()
+        elif "scale" in name or name == "weight_shape":
+            tensors[name] = torch.ones(shape).to(dtype)
+        else:
+            # Without the lowest bit, no byte is an FP8 NaN.
+            tensor = torch.empty(shape, dtype=dtype)
+            row = torch.randint(0, 128, (tensor.nbytes // shape[0],), dtype=torch.uint8) * 2
+            tensors[name] = tensor.view(torch.uint8).copy_(row).view(dtype)
+    return PackedLinear(scheme, tensors, columns)
+
+
+def rotation(layer: nn.Module) -> list[nn.Module]:
+    size = sum(tensor.nbytes for tensor in layer.state_dict().values())
+    return [layer, *(copy.deepcopy(layer) for _ in range(min(int(ROTATION_BYTES // size), 63)))]
+
+
+def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
+    """The median call. On a GPU, a sample is ten calls, launched without waiting."""
+    turns, samples, first = itertools.cycle(layers), [], make_arguments()[0]
+    calls, deadline = 10 if first.is_cuda else 1, time.perf_counter() + budget
+    while len(samples) < 2 or time.perf_counter() < deadline:
+        arguments, start = make_arguments(), time.perf_counter()
+        for _ in range(calls):
+            next(turns)(*arguments)
+        if first.is_cuda:
+            torch.cuda.synchronize()
+        samples.append((time.perf_counter() - start) / calls)
+    return 1e3 * sorted(samples)[(len(samples) - 1) // 2]
+
+
+def print_row(name: str, cells: list) -> None:
+    texts = [
+        f"{cell:.{2 if cell < 10 else 1 if cell < 100 else 0}f}" if isinstance(cell, float) else str(cell)
+        for cell in cells
+    ]
+    print(f"| {name} | {' | '.join(texts)} |", flush=True)
+
+
+def print_head(title: str, counts: list[int]) -> None:
+    print(f"\n{title}\n")
+    print_row("Rows", counts)
+    print("|---" * (len(counts) + 1) + "|")
+
+
+def time_linears(args: argparse.Namespace) -> None:
+    rows, columns = args.shape
+    print_head(f"Milliseconds for a Linear of {rows} x {columns}", args.rows)
+
+    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
+        layers, cells = rotation(layer.to(args.device)), []
+        for count in args.rows:
+            x = torch.randn(count, columns, dtype=dtype, device=args.device)
+            cells.append(milliseconds(layers, lambda x=x: [x], args.seconds) if count <= most else "")
+        print_row(name, cells)
+
+    dense = nn.Linear(columns, rows, bias=False)
+    row("torch, float32", dense, torch.float32)
+    # Without bfloat16 instructions, the rest would take most of the run.
+    row("torch, bfloat16", dense.bfloat16(), most=64 if args.device == "cpu" else float("inf"))
+    accelerate_dense(dense, "auto")
+    row("Unquantized bfloat16", dense)
+    for name, scheme in SCHEMES.items():
+        row(name, random_layer(scheme, rows, columns))
+
+
+def time_experts(args: argparse.Namespace) -> None:
+    """The width and routing of Qwen3-30B-A3B, with a quarter of its 128 experts."""
+    config = Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=32, num_experts_per_tok=8)
+    counts = [count for count in args.rows if count <= 512]
+    print_head("Milliseconds for 8 of 32 experts of 2048 x 768", counts)
+
+    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
+        def route(count: int) -> list[torch.Tensor]:
+            weights, chosen = torch.rand(count, config.num_experts, device=args.device).topk(config.num_experts_per_tok)
+            return [torch.randn(count, config.hidden_size, dtype=dtype, device=args.device), chosen, weights.to(dtype)]
+
+        layers = rotation(layer.to(args.device))
+        print_row(name, [milliseconds(layers, lambda n=n: route(n), args.seconds) if n <= most else "" for n in counts])
+
+    fused = Qwen3MoeExperts(config)
+    for parameter in fused.parameters():
+        parameter.fill_(0.01)
+    row("transformers, float32", fused, torch.float32)
+    row("transformers, bfloat16", fused.bfloat16(), most=16 if args.device == "cpu" else float("inf"))
+    for name in ("W4A16", "W8A8", "NVFP4"):
+        experts = SplitExperts(fused)
+        for path, linear in list(experts.named_modules()):
+            if isinstance(linear, nn.Linear):
+                experts.set_submodule(path, random_layer(SCHEMES[name], *linear.weight.shape))
+        row(name, experts)
+
+
+def time_overhead(args: argparse.Namespace) -> None:
+    x, options = torch.ones(1, 128, dtype=torch.bfloat16, device=args.device), {"dtype": torch.bfloat16, "bias": False}
+    layers = {"W4A16": random_layer(SCHEMES["W4A16"], 8, 128), "torch": nn.Linear(128, 8, **options)}
+    times = {name: milliseconds([layer.to(args.device)], lambda: [x], args.seconds) for name, layer in layers.items()}
+    print("\nMicroseconds for a call of 8 x 128:", ", ".join(f"{name} {1e3 * ms:.1f}" for name, ms in times.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--shape", type=int, nargs=2, default=[8192, 2048], metavar=("OUT", "IN"))
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 512, 2048])
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each cell, which takes at least two calls")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    with torch.no_grad():
+        time_linears(args)
+        time_experts(args)
+        time_overhead(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+# mypy: ignore-errors
+# ruff: noqa: SIM108, SIM109, SIM300
+"""The Triton programs. triton_kernel.py launches them.
+
+Weights are read as bytes in their stored layout. FP8 is decoded with integer operations, since sm_80 lacks the type.
+"""
+
+import triton
+import triton.language as tl
+
+#: How a weight's codes are stored.
+INT4, INT8, OFFSET_INT8, FP4, FP8 = (tl.constexpr(index) for index in range(5))
+#: How its scales are.
+FLOAT, E4M3, E8M0 = (tl.constexpr(index) for index in range(3))
+#: How its zero points are.
+NO_ZEROS, BYTE_ZEROS, PACKED_ZEROS = (tl.constexpr(index) for index in range(3))
+
+
+@triton.jit
+def _from_e4m3(byte):
+    bits = byte.to(tl.int32)
+    size = ((bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return tl.where(bits >= 128, -size, size)
+
+
+@triton.jit
+def _from_e2m1(nibble):
+    size = ((nibble & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    return tl.where(nibble >= 8, -size, size)
+
+
+@triton.jit
+def _codes(weight, n, first, N, K, row_bytes, CODES: tl.constexpr, BLOCK_K: tl.constexpr):
+    """The codes of rows `n` and BLOCK_K columns: int32 or float32, and finite outside the matrix."""
+    rows = weight + n.to(tl.int64)[:, None] * row_bytes
+    if CODES == INT4 or CODES == FP4:
+        at = first // 2 + tl.arange(0, BLOCK_K // 2)
+        pairs = tl.load(rows + at[None, :], (n < N)[:, None] & (2 * at < K)[None, :], other=0).to(tl.int32)
+        nibbles = tl.interleave(pairs & 15, pairs >> 4)
+        codes = _from_e2m1(nibbles) if CODES == FP4 else nibbles - 8
+    else:
+        at = first + tl.arange(0, BLOCK_K)
+        stored = tl.load(rows + at[None, :], (n < N)[:, None] & (at < K)[None, :], other=0).to(tl.int32)
+        codes = _from_e4m3(stored) if CODES == FP8 else (stored ^ 128 if CODES == INT8 else stored) - 128
+    return codes
+
+
+@triton.jit
+def _grid(scale, zero, n, group, N, height, groups, CODES: tl.constexpr, SCALES: tl.constexpr, ZEROS: tl.constexpr):
+    """Scales and zero points, for rows `n` and groups that broadcast against each other."""
+    n, group = tl.minimum(n, N - 1), tl.minimum(tl.maximum(group, 0), groups - 1)
+    tile = (n // height).to(tl.int64) * groups + group
+    stored = tl.load(scale + tile)
+    if SCALES == E4M3:
+        step = _from_e4m3(stored)
+    elif SCALES == E8M0:
+        step = tl.where(stored == 0, 0x400000, stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        step = stored.to(tl.float32)
+    if ZEROS == PACKED_ZEROS:
+        BITS: tl.constexpr = 4 if CODES == INT4 else 8
+        word = tl.load(zero + (n // (32 // BITS)).to(tl.int64) * groups + group)
+        shift = ((word >> n % (32 // BITS) * BITS) & ((1 << BITS) - 1)) - (1 << (BITS - 1))
+    elif ZEROS == BYTE_ZEROS:
+        shift = tl.load(zero + tile).to(tl.int32)
+    else:
+        shift = 0
+    return step, shift
+
+
+@triton.jit
+def _column_groups(g_idx, k, K, group_size):
+    if g_idx is None:
+        groups = k // group_size
+    else:
+        groups = tl.load(g_idx + k, k < K, other=0)
+    return groups
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["M"])
+def multiply(
+    x, token_step, divisor, bias, out, M, span,
+    weight, scale, zero, g_idx, N, K, row_bytes, height, group_size, groups,
+    CODES: tl.constexpr, SCALES: tl.constexpr, ZEROS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, ALIGNED: tl.constexpr,
+):
+    # fmt: on
+    """`out[split] = (x @ weight.T) * token_step / divisor + bias` over the split's `span` of columns.
+
+    Where each block of columns is ALIGNED inside one group, the codes are multiplied exactly and scaled afterward.
+    An int8 `x` is multiplied in integers.
+    """
+    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    split = tl.program_id(2)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for offset in range(0, span, BLOCK_K):
+        first = split * span + offset
+        k = first + tl.arange(0, BLOCK_K)
+        tokens = tl.load(x + m.to(tl.int64)[:, None] * K + k[None, :], (m < M)[:, None] & (k < K)[None, :], other=0)
+        codes = _codes(weight, n, first, N, K, row_bytes, CODES, BLOCK_K)
+        if ALIGNED:
+            step, shift = _grid(scale, zero, n, first // group_size, N, height, groups, CODES, SCALES, ZEROS)
+            if ZEROS != NO_ZEROS:
+                codes -= shift[:, None]
+            if tokens.dtype == tl.int8:
+                product = tl.dot(tokens, tl.trans(codes.to(tl.int8)), out_dtype=tl.int32).to(tl.float32)
+            else:
+                product = tl.dot(tokens, tl.trans(codes.to(tl.float32).to(tokens.dtype)), input_precision="ieee")
+            total += product * step[None, :]
+        else:
+            group = _column_groups(g_idx, k, K, group_size)[None, :]
+            step, shift = _grid(scale, zero, n[:, None], group, N, height, groups, CODES, SCALES, ZEROS)
+            values = ((codes - shift) * step).to(tokens.dtype)
+            total = tl.dot(tokens, tl.trans(values), total, input_precision="ieee")
+    if token_step is not None:
+        total *= tl.load(token_step + m, m < M, other=0)[:, None]
+    if divisor is not None:
+        total /= tl.load(divisor).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + n, n < tl.where(split == 0, N, 0), other=0).to(tl.float32)[None, :]
+    at = (split * M + m).to(tl.int64)[:, None] * N + n[None, :]
+    tl.store(out + at, total, (m < M)[:, None] & (n < N)[None, :])
+
+
+# fmt: off
+@triton.jit
+def expand(
+    out, divisor,
+    weight, scale, zero, g_idx, N, K, row_bytes, height, group_size, groups,
+    CODES: tl.constexpr, SCALES: tl.constexpr, ZEROS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    # fmt: on
+    """The dense `[N, K]` weight, over `divisor`."""
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first = tl.program_id(0) * BLOCK_K
+    k = first + tl.arange(0, BLOCK_K)
+    group = _column_groups(g_idx, k, K, group_size)[None, :]
+    step, shift = _grid(scale, zero, n[:, None], group, N, height, groups, CODES, SCALES, ZEROS)
+    values = (_codes(weight, n, first, N, K, row_bytes, CODES, BLOCK_K) - shift) * step
+    if divisor is not None:
+        values /= tl.load(divisor).to(tl.float32)
+    tl.store(out + n.to(tl.int64)[:, None] * K + k[None, :], values, (n < N)[:, None] & (k < K)[None, :])
+
+
+@triton.jit
+def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr, magic: tl.constexpr):
+    """The nearest code. Adding `magic` times the value's power of two pushes out the bits that the grid lacks."""
+    x = tl.where(x < bottom, bottom, tl.where(x > top, top, x))
+    power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    shift = tl.maximum(power, first_power) * magic
+    return (x + shift) - shift
+
+
+@triton.jit
+def round_to_int8(x, codes, token_step, stored_step, K, BLOCK_K: tl.constexpr):
+    """One token's symmetric int8 codes and their step, which is dynamic unless it is stored."""
+    token = tl.program_id(0).to(tl.int64)
+    absmax, invalid = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
+    for first in range(0, K, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)
+        values = tl.load(x + token * K + k, k < K, other=0).to(tl.float32)
+        absmax = tl.maximum(absmax, tl.abs(values))
+        invalid += tl.where(values == values, 0.0, values)
+    if stored_step is None:
+        step = tl.maximum(tl.div_rn(tl.max(absmax), 127.5), 1.1754944e-38)
+    else:
+        step = tl.load(stored_step).to(tl.float32)
+    for first in range(0, K, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)
+        values = tl.load(x + token * K + k, k < K, other=0).to(tl.float32)
+        rounded = _round(tl.div_rn(values, step), -128.0, 127.0, 256.0, 49152.0)
+        tl.store(codes + token * K + k, rounded.to(tl.int8), k < K)
+    # An integer cannot hold a NaN, so the step carries it.
+    tl.store(token_step + token, step + tl.sum(invalid))
+
+
+@triton.jit
+def round_to_nvfp4(x, out, global_scale, K, BLOCK_K: tl.constexpr):
+    """A block of one token as codes times their FP8 scales, which any 16-bit float holds exactly."""
+    k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K // 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    at = tl.program_id(0).to(tl.int64) * K + k
+    values, divisor = tl.load(x + at, k < K, other=0).to(tl.float32), tl.load(global_scale).to(tl.float32)
+    scales = _round(tl.div_rn(tl.max(tl.abs(values), 1), 6.0) * divisor, -448.0, 448.0, 0.015625, 1572864.0)
+    scales = tl.where(scales == 0, 0.125, scales)[:, None]
+    codes = _round(tl.div_rn(values, tl.div_rn(scales, divisor)), -6.0, 6.0, 1.0, 6291456.0)
+    tl.store(out + at, codes * scales, k < K)
