@@ -25,7 +25,7 @@ SMALL, MEDIUM, GPT2 = (
 OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
 SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
-ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
+ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales+sweeps")
 #: The chart's runs and their labels.
 CHARTED = {
     "rtn_w4a16": "nearest",
@@ -52,8 +52,9 @@ class Run:
         return work / self.model.rpartition("/")[2] / self.tool / self.name
 
 
-def _default_without(option: str) -> str:
-    return json.dumps({"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", option: 0}})
+def _default_without(options: str) -> str:
+    off = dict.fromkeys(options.split("+"), 0)
+    return json.dumps({"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", **off}})
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:

@@ -25,7 +25,7 @@ from hf_quant_plugin.calibration.sources import describe
 from hf_quant_plugin.calibration.spill import Spill
 from hf_quant_plugin.calibration.survey import Survey, take_survey
 from hf_quant_plugin.calibration.training import train_teq
-from hf_quant_plugin.calibration.workspace import Source, Workspace
+from hf_quant_plugin.calibration.workspace import Source, Workspace, isolated
 from hf_quant_plugin.calibration.writing import check_can_write, write_rows
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.recipes.modifiers import Teq
@@ -87,8 +87,7 @@ def run(
         seed=options.seed,
         data=_describe(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
     )
-    with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), workspace:
-        torch.manual_seed(options.seed)
+    with isolated(device, options.seed), workspace:
         survey = take_survey(workspace, batches) if batches else Survey({}, set())
         session = Session(workspace, plan, survey, batches, journal, ranks, spill or Spill(), progress)
         check_reach(session)

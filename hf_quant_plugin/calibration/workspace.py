@@ -5,8 +5,8 @@ tensor, from the model or from disk, as a float32 copy on the working device wit
 The model's own tensors are never written, so a run that fails leaves the model as it was.
 """
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -18,6 +18,19 @@ from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.nn.linear import PackedLinear
 
 Edit = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def isolated(device: torch.device, seed: int) -> Iterator[None]:
+    """No gradients and no autocast, whatever the caller has set, and random numbers of our own."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+    ):
+        torch.manual_seed(seed)
+        yield
 
 
 class Source(Protocol):
@@ -140,6 +153,7 @@ class Workspace:
         if slot not in self._loaded:
             stored = slot.original.detach() if self.source is None else self.source.read(slot.name)
             tensor = stored.to(self.device, self._working_dtype(slot.original))
+            tensor = tensor.clone() if tensor.is_inference() else tensor
             if tensor.dim() == 2 and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise CheckpointError(f"{slot.name} holds NaN or infinity. Start from an undamaged checkpoint.")
             for edit in slot.edits:

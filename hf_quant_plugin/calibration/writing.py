@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hf_quant_plugin.calibration.batches import Batch, longest_row, text_config
 from hf_quant_plugin.calibration.memory import free_memory
 from hf_quant_plugin.calibration.progress import Progress
-from hf_quant_plugin.calibration.workspace import Source, Workspace
+from hf_quant_plugin.calibration.workspace import Source, Workspace, isolated
 from hf_quant_plugin.errors import DataError
 
 # Left alone, a model writes much the same thing each time, so each row starts from a form and a topic.
@@ -67,12 +67,10 @@ def write_rows(
     widen = device.type == "cpu" and 5 * values < free_memory(device)
     rows: list[Tensor] = []
     with (
-        torch.no_grad(),
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        isolated(device, seed),
         Workspace(model, device, source, torch.float32 if widen else None),
         (progress or Progress(False)).stage("Writing calibration text", count * length) as advance,
     ):
-        torch.manual_seed(seed)
         for start in range(0, count, _ROWS_AT_ONCE):
             rows += _continue(model, openers[start : start + _ROWS_AT_ONCE], length, device, advance)
     return [{"input_ids": row[None]} for row in rows]

@@ -139,6 +139,16 @@ def test_an_interrupted_run_leaves_the_model_as_it_was(error):
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("settings", ["W4A16", recipe("TEQModifier", steps=2)], ids=["default", "teq"])
+def test_the_callers_modes_change_nothing(settings):
+    plain = zoo.tiny()
+    quantize(plain, settings, dataset=zoo.tokens(), progress=False)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        model = zoo.tiny()
+        quantize(model, settings, dataset=zoo.tokens(), progress=False)
+    assert same_state(model, plain)
+
+
 def test_bad_models_and_options_are_named():
     model = zoo.tiny()
     for options, message in (
