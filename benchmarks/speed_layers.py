@@ -103,6 +103,7 @@ def time_linears(args: argparse.Namespace) -> None:
 def time_experts(args: argparse.Namespace) -> None:
     """The width and routing of Qwen3-30B-A3B, with a quarter of its 128 experts."""
     config = Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=32, num_experts_per_tok=8)
+    config._experts_implementation = "eager"
     counts = [count for count in args.rows if count <= 512]
     print_head("Milliseconds for 8 of 32 experts of 2048 x 768", counts)
 

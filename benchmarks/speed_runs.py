@@ -74,11 +74,12 @@ def time_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
     AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]  # imports the model's code
     imports = _peak_bytes()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(settings.device)
+    model.generation_config.eos_token_id = None  # every run is as long as the others
 
     def generate(prompt: list[int], count: int) -> list[float]:
         ids, clock = torch.tensor([prompt], device=settings.device), _Clock()
-        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=count, do_sample=False)
+        assert len(clock) == count + 1
         return clock
 
     generate([10], 1)  # mapped weights count as memory only once they are read

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-# ruff: noqa: SIM108, SIM109, SIM300
+# ruff: noqa: SIM108, SIM109
 """The Triton programs. triton_kernel.py launches them.
 
 Weights are read as bytes in their stored layout. FP8 is decoded with integer operations, since sm_80 lacks the type.

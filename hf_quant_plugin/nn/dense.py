@@ -35,7 +35,7 @@ def _offset_norm(module: Any, x: Tensor) -> Tensor | None:
     return dense.rms_norm(x, module.weight, _epsilon(module), 1.0)
 
 
-def _blank(original: type[nn.Module], fast: _Fast) -> nn.Module:
+def _blank(original: Any, fast: _Fast) -> nn.Module:
     return object.__new__(_subclass(original, fast))
 
 
@@ -93,8 +93,10 @@ def accelerate_dense(model: nn.Module, backend: str) -> None:
     """Use the C kernels for the model's unquantized parts, or with the reference backend stop using them."""
     enabled = backend != "reference" and not native.MISSING
     for module in model.modules():
-        module.__class__ = original = type(module).__dict__.get("_unaccelerated", type(module))
-        fast = None
+        original = type(module).__dict__.get("_unaccelerated", type(module))
+        if original is not type(module):
+            module.__class__ = original
+        fast: _Fast | None = None
         if enabled and original is nn.Linear:
             fast = _linear
         elif enabled and original.__name__.endswith(("RMSNorm", "T5LayerNorm")):

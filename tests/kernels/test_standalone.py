@@ -126,8 +126,7 @@ BOCHS = """
 megs: 128
 cpu: model=corei7_icelake_u, reset_on_triple_fault=0
 romimage: file=rom
-optramimage1: file=program, address=0x100000
-optramimage2: file=cases, address=0x1000000
+optramimage1: file=image, address=0x100000
 port_e9_hack: enabled=1
 display_library: term
 sound: driver=dummy
@@ -138,11 +137,22 @@ log: log
 def test_avx512_in_bochs(cases, tmp_path):
     """QEMU does not emulate AVX-512."""
     run("bochs", "--help", check=False)
-    bare = ["-ffreestanding", "-fno-math-errno", "-fno-stack-protector", "-fno-pie", "-nostdlib", "-static"]
+    bare = [
+        "-ffreestanding",
+        "-fbuiltin",
+        "-fno-math-errno",
+        "-fno-stack-protector",
+        "-fno-pie",
+        "-nostdlib",
+        "-static",
+    ]
+    # Bochs 2.7 cannot decode a gather whose indices are in one of the upper registers.
+    bare += [f"-ffixed-xmm{register}" for register in range(16, 32)]
     run("gcc", *COMPILE, *bare, HERE / "bare.c", f"-T{HERE / 'bare.ld'}", "-lgcc", "-o", "program", cwd=tmp_path)
     run("as", HERE / "rom.s", "-o", "rom.o", cwd=tmp_path)
     run("objcopy", "-O", "binary", "-j", ".text", "rom.o", "rom", cwd=tmp_path)
-    (tmp_path / "cases").write_bytes(cases[1])
+    # bare.c expects the cases at 16 MiB.
+    (tmp_path / "image").write_bytes((tmp_path / "program").read_bytes().ljust(15 << 20, b"\0") + cases[1])
     (tmp_path / "config").write_text(BOCHS)
     options = {"cwd": tmp_path, "env": {**os.environ, "TERM": "vt100"}, "input": b"continue\nquit\n"}
     output = run("bochs", "-q", "-f", "config", check=False, **options)

@@ -17,7 +17,8 @@ static const grid FP8_GRID = {-448, 448, 0x1p-6f, 0x1.8p20f}, FP4_GRID = {-6, 6,
 
 INLINE grid input_grid(const hfq_layer *l) {
     float half = 1 << (l->input_bits - 1);
-    return l->rounding == ROUND_INT ? (grid){-half, half - 1, 256, 0x1.8p15f} : l->rounding == ROUND_FP8 ? FP8_GRID : FP4_GRID;
+    if (l->rounding == ROUND_INT) return (grid){-half, half - 1, 256, 0x1.8p15f};
+    return l->rounding == ROUND_FP8 ? FP8_GRID : FP4_GRID;
 }
 
 INLINE vf round_to_grid(vf v, grid g) {
@@ -97,7 +98,8 @@ static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x
     const hfq_layer *l = call->layer;
     convert_floats(&call->x, token * l->columns, l->columns, x);
     if (l->channel_scale.data)
-        for (i64 k = 0; k < l->columns; k += LANES) store(x + k, (vi)((vf)load(x + k) * floats_at(&l->channel_scale, k)));
+        for (i64 k = 0; k < l->columns; k += LANES)
+            store(x + k, (vi)((vf)load(x + k) * floats_at(&l->channel_scale, k)));
     memset(x + l->columns, 0, (padded_columns(l) - l->columns) * sizeof *x);
     return l->rounding == ROUND_NONE ? 1 : round_token(l, x, as_codes);
 }

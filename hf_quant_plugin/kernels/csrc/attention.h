@@ -19,7 +19,8 @@ INLINE void score_keys(const hfq_attention *a, i64 type, const float *query, con
         for (i64 at = first * row_bytes; at < (first + LANES) * row_bytes; at += 64)
             prefetch(keys, at + 2048), prefetch_far(values, at);
         for (i64 k = 0; k < width; k += LANES)
-            UNROLL for (int i = 0; i < LANES; i++) sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(query + k);
+            UNROLL for (int i = 0; i < LANES; i++)
+                sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(query + k);
         store(scores + first, (vi)(sum_each(sums, false) * a->scale));
     }
 }
@@ -43,7 +44,8 @@ static float soften(const hfq_attention *a, const uint8_t *mask, float *scores) 
 }
 
 /* `V` vectors of the output. */
-INLINE void mix_values(const hfq_attention *a, i64 type, int V, const uint8_t *values, const float *weights, float factor,
+INLINE void mix_values(const hfq_attention *a, i64 type, int V, const uint8_t *values, const float *weights,
+                       float factor,
                        uint8_t *out) {
     const i64 length = a->length, row_bytes = a->width * type_size(type), bytes = LANES * type_size(type);
     vf sums[8] = {0};
@@ -62,7 +64,8 @@ INLINE void attend_as(const hfq_attention *a, i64 type, i64 item, float *query) 
     score_keys(a, type, query, keys, values, scores);
     float factor = soften(a, a->mask.data ? a->mask.data + batch * a->length : NULL, scores);
     i64 k = 0;
-    for (; k + 8 * LANES <= a->width; k += 8 * LANES) mix_values(a, type, 8, values + k * size, scores, factor, out + k * size);
+    for (; k + 8 * LANES <= a->width; k += 8 * LANES)
+        mix_values(a, type, 8, values + k * size, scores, factor, out + k * size);
     for (; k < a->width; k += LANES) mix_values(a, type, 1, values + k * size, scores, factor, out + k * size);
 }
 

@@ -12,7 +12,7 @@ static bool holds_floats(hfq_buffer buffer, i64 count) {
 
 static bool absent_or(hfq_buffer buffer, bool valid) { return buffer.data ? valid : buffer.size == 0; }
 
-/* Which of the two packings of `count` fields takes `size` bytes in `lines` lines: see weight_fields. -1 for neither. */
+/* Which packing of `count` fields takes `size` bytes in `lines` lines: see weight_fields. -1 for neither. */
 static i64 fields_per_word(i64 size, i64 lines, i64 count, i64 bits) {
     if (size == lines * 4 * ceil_div(count * bits, 32)) return 32 % bits ? 0 : 32 / bits;
     return size == lines * 4 * ceil_div(count, 32 / bits) ? 32 / bits : -1;
@@ -86,9 +86,11 @@ const char *hfq_check_call(hfq_call *call) {
 
 const char *hfq_check_norm(hfq_norm *n) {
     n->columns = n->weight.size / type_size(n->weight.type);
-    if (!is_side(n->columns) || !holds_floats(n->weight, n->columns)) return "the norm's weight is not a vector of floats";
+    if (!is_side(n->columns) || !holds_floats(n->weight, n->columns))
+        return "the norm's weight is not a vector of floats";
     n->tokens = n->x.size / (n->columns * type_size(n->x.type));
-    if (n->tokens < 1 || !n->out || !holds_floats(n->x, n->tokens * n->columns)) return "the input does not match the norm";
+    if (n->tokens < 1 || !n->out || !holds_floats(n->x, n->tokens * n->columns))
+        return "the input does not match the norm";
     n->threads = usable_threads(n->threads);
     return NULL;
 }
@@ -120,7 +122,8 @@ const char *hfq_check_attention(hfq_attention *a) {
     if (!is_side(a->batch) || !is_side(a->heads) || !is_side(a->cache_heads) || !is_side(a->length) ||
         a->heads % a->cache_heads || a->width < 16 || a->width > 1024 || a->width % 16)
         return "unsupported shape";
-    if (!a->out || !holds_floats(a->queries, a->batch * a->heads * a->width)) return "the queries do not match their shape";
+    if (!a->out || !holds_floats(a->queries, a->batch * a->heads * a->width))
+        return "the queries do not match their shape";
     if (!holds_cache(a, a->keys, a->key_strides) || !holds_cache(a, a->values, a->value_strides))
         return "the keys or values do not match their shape";
     if (!absent_or(a->mask, a->mask.size == a->batch * a->length)) return "the mask does not match the keys";

@@ -52,7 +52,8 @@ static uint32_t read_lines(const uint8_t *data, i64 size, i64 threads) {
     read_job job = {data};
     uint8_t no_scratch;
     /* An odd number of lines keeps the bands out of each other's cache sets. */
-    hfq_run(&(hfq_work){run_read, &job, max(0, (size / (2 * STREAMS * 64) - 17) | 17), 256, size, &no_scratch, 0, threads});
+    i64 lines = max(0, (size / (2 * STREAMS * 64) - 17) | 17);
+    hfq_run(&(hfq_work){run_read, &job, lines, 256, size, &no_scratch, 0, threads});
     return job.sum;
 }
 

@@ -48,7 +48,8 @@ INLINE i64 convert_pairs(const uint8_t *from, i64 type, i64 count, float *out) {
     for (; i + 2 * LANES <= count; i += 2 * LANES) {
         vf pair[2];
         load_float_pair(type, from + i * type_size(type), pair);
-        UNROLL for (int p = 0; p < 2; p++) store(out + i + p * LANES, (vi)(type == FP8 ? pair[p] * FP8_FACTOR : pair[p]));
+        UNROLL for (int p = 0; p < 2; p++)
+            store(out + i + p * LANES, (vi)(type == FP8 ? pair[p] * FP8_FACTOR : pair[p]));
     }
     return i;
 }

@@ -59,7 +59,8 @@ INLINE void panel_tile(const panel_job *job, arithmetic kind, int R, int V, cons
         UNROLL for (int v = 0; v < V; v++) {
             vf step = job->run_steps[(vector + v) * runs + run];
             UNROLL for (int r = 0; r < R; r++)
-                sums[v * PANEL_ROWS + r] += kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * step * scale[r * stride];
+                sums[v * PANEL_ROWS + r] +=
+                    kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * step * scale[r * stride];
         }
     }
 }
@@ -111,7 +112,8 @@ INLINE void unpack_row(const panel_job *job, i64 row, i64 first_word, row_grid g
     if (!l->zero.data) return;
     for (i64 w = 0, run = first_word / job->run_words; w < words; run++) {
         int16_t zero = grid.zeros[job->run_group[run]];
-        for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES) store(out + w, (vi)((vi16)load(out + w) - zero));
+        for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES)
+            store(out + w, (vi)((vi16)load(out + w) - zero));
     }
 }
 

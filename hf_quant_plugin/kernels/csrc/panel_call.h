@@ -55,7 +55,8 @@ static void run_packing(hfq_work *work, void *scratch) {
         vf step = {0};
         for (i64 i = 0, token = vector * LANES; i < LANES; i++, token++) {
             bool as_codes = job->kind != FLOATS && has_integer_inputs(l);
-            if (token < job->tokens) step[i] = load_token(job->call, job->first_token + token, as_codes, x + i * stride);
+            if (token < job->tokens)
+                step[i] = load_token(job->call, job->first_token + token, as_codes, x + i * stride);
             else memset(x + i * stride, 0, stride * sizeof *x);
         }
         for (i64 word = 0; word < job->words; word += PANEL_WORDS) {
@@ -67,7 +68,8 @@ static void run_packing(hfq_work *work, void *scratch) {
                 UNROLL for (int i = 0; i < LANES; i++) columns[k + i] = block[i];
             }
             for (i64 w = 0; w < words; w += job->run_words)
-                pack_run(job, vector, (word + w) / job->run_words, columns + w * job->kind, min(job->run_words, words - w), step);
+                pack_run(job, vector, (word + w) / job->run_words, columns + w * job->kind,
+                         min(job->run_words, words - w), step);
         }
     }
 }

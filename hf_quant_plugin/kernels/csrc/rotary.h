@@ -1,6 +1,7 @@
 /* The rotary embedding, which costs torch sixteen operators for each layer. */
 
-static void rotate_heads(const hfq_rotary *r, int which, i64 token, const float *cosines, const float *sines, float *x) {
+static void rotate_heads(const hfq_rotary *r, int which, i64 token, const float *cosines, const float *sines,
+                         float *x) {
     const hfq_buffer *states = &r->states[which];
     const i64 width = r->width, half = width / 2, size = type_size(states->type);
     const i64 heads = states->size / (r->tokens * width * size);

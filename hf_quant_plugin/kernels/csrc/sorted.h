@@ -28,7 +28,8 @@ static void transpose_block(const hfq_layer *l, i64 first, vi *out) {
             }
             transpose(block);
             /* The top nibble will be read as signed, and this takes its offset away. */
-            UNROLL for (int i = 0; i < LANES; i++) out[(word + i) * SORTED_VECTORS + v] = (vi)((vu)block[i] ^ 0x80000000);
+            UNROLL for (int i = 0; i < LANES; i++)
+                out[(word + i) * SORTED_VECTORS + v] = (vi)((vu)block[i] ^ 0x80000000);
         }
 }
 

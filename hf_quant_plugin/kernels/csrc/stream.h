@@ -111,14 +111,16 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
             const uint8_t *codes = rows->codes[r] + s * U * VECTOR_BYTES;
             vi planes[4];
             UNROLL for (int at = 0; at < U * VECTOR_BYTES; at += 64) prefetch(codes, at + PREFETCH_BYTES);
-            UNROLL for (int u = 0; u < U; u++) split_planes(kind, load_once(codes + u * VECTOR_BYTES), flip, planes + 2 * u);
+            UNROLL for (int u = 0; u < U; u++)
+                split_planes(kind, load_once(codes + u * VECTOR_BYTES), flip, planes + 2 * u);
             vf scale = is_exact(kind) ? splat(1)
                        : one_scale    ? splat(scales[r * rows->stride])
                                       : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
             UNROLL for (int t = 0; t < T; t++) {
                 const vi *x = (const vi *)(inputs + t * token_bytes);
                 if (kind == STREAM_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
-                else if (is_exact(kind)) exact[r][t] = add_dot16(add_dot16(exact[r][t], planes[0], x[0]), planes[1], x[1]);
+                else if (is_exact(kind))
+                    exact[r][t] = add_dot16(add_dot16(exact[r][t], planes[0], x[0]), planes[1], x[1]);
                 else sums[r][t] += to_float(step_dot(kind, planes, x)) * (scale * (vf)x[step_inputs(kind) - 1]);
             }
         }
@@ -127,7 +129,8 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
         const i64 stride = scale_stride(l);
         for (i64 g = 0; g < l->groups; g += LANES)
             UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
-                sums[r][t] -= (vf)load(rows->shifts + r * rows->stride + g) * (vf)load(job->group_sums + (token + t) * stride + g);
+                sums[r][t] -=
+                    (vf)load(rows->shifts + r * rows->stride + g) * (vf)load(job->group_sums + (token + t) * stride + g);
     }
     if (is_exact(kind))
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = (vf)exact[r][t];

@@ -9,7 +9,9 @@ static stream_kind choose_stream(const hfq_layer *l) {
     if (!groups_align(l, 16)) return STREAM_EXPANDED;
     if (l->weight.type == FP4) return l->rounding >= ROUND_NVFP4 ? STREAM_FP4_BYTES : STREAM_FP4;
     if (is_packed(l, 4))
-        return groups_align(l, 16 * LANES) ? STREAM_INT4_DOUBLE : groups_align(l, 8 * LANES) ? STREAM_INT4_SINGLE : STREAM_INT4;
+        return groups_align(l, 16 * LANES)  ? STREAM_INT4_DOUBLE
+               : groups_align(l, 8 * LANES) ? STREAM_INT4_SINGLE
+                                            : STREAM_INT4;
     if (!has_byte_codes(l)) return STREAM_EXPANDED;
     if (has_integer_inputs(l) && l->groups == 1 && !l->zero.data && l->columns <= EXACT_COLUMNS)
         return HAS_DOT8 && l->input_symmetric ? STREAM_EXACT8 : STREAM_EXACT16;
@@ -57,7 +59,7 @@ INLINE vi write_planes(stream_kind kind, int n, const vf *columns, vf inverse, v
     return total;
 }
 
-/* Lays out one token for split_planes, whose lanes hold `n` columns. Leaves the sum of each lane of each step in `x`. */
+/* Lays out one token for split_planes, whose lanes hold `n` columns. Leaves the sum of each lane in `x`. */
 INLINE void arrange_token(const stream_job *job, int n, i64 token, float *x) {
     const stream_kind kind = job->kind;
     const bool rounds = !has_integer_inputs(job->call->layer);

@@ -22,7 +22,8 @@ static void load_band(const stream_job *job, const stream_block *block, int band
     load_tables(l, block->first[band], LANES, scales, shifts);
     if (!l->zero.data || job->kind == STREAM_EXPANDED) return;
     float offset = code_offset(job->kind);
-    for (i64 i = 0; i < size; i += LANES) store(shifts + i, (vi)(((vf)load(shifts + i) + offset) * (vf)load(scales + i)));
+    for (i64 i = 0; i < size; i += LANES)
+        store(shifts + i, (vi)(((vf)load(shifts + i) + offset) * (vf)load(scales + i)));
 }
 
 /* The bytes that a tile reads from each row. */
@@ -65,14 +66,16 @@ INLINE void stream_tile(const stream_job *job, stream_kind kind, int T, const st
 }
 
 /* The whole block by `T` tokens, `repeats` times. */
-INLINE void multiply_tokens(const stream_job *job, stream_kind kind, int T, const stream_block *block, i64 token, i64 repeats) {
+INLINE void multiply_tokens(const stream_job *job, stream_kind kind, int T, const stream_block *block,
+                            i64 token, i64 repeats) {
     const hfq_layer *l = job->call->layer;
     const i64 row_bytes = l->row_bytes, groups = l->groups;
     /* Without zero points a shift is the scale times the offset, which is then part of `group_sums`. */
     stream_rows rows = {{0}, block->scales, l->zero.data ? block->shifts : block->scales, table_size(l, LANES)};
     UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] = weight_row(l, block->first[r]);
     for (int i = 0; i < LANES; i++, rows.scales += groups, rows.shifts += groups) {
-        if (__builtin_expect(!block->readable, 0)) UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] = copy_row(job, block, r, i);
+        if (__builtin_expect(!block->readable, 0))
+            UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] = copy_row(job, block, r, i);
         for (i64 n = 0; n < repeats; n++) stream_tile(job, kind, T, &rows, token + n * T, block->sums + i);
         UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] += row_bytes;
     }
@@ -105,7 +108,9 @@ static void write_band(const stream_job *job, const stream_block *block, int ban
 typedef void (*block_function)(const stream_job *, const stream_block *);
 
 #define BLOCK_FUNCTION(kind) \
-    static void multiply_##kind(const stream_job *job, const stream_block *block) { multiply_block(job, STREAM_##kind, block); }
+    static void multiply_##kind(const stream_job *job, const stream_block *block) { \
+        multiply_block(job, STREAM_##kind, block); \
+    }
 BLOCK_FUNCTION(INT4)
 BLOCK_FUNCTION(INT4_SINGLE)
 BLOCK_FUNCTION(INT4_DOUBLE)

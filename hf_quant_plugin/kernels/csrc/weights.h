@@ -29,20 +29,27 @@ INLINE i64 field_start(i64 index, i64 bits, i64 per_word) {
     return index / per_word * 32 + index % per_word * bits;
 }
 
-/* The signed zero points of LANES groups. Packed ones run down the rows. */
-INLINE vf zeros_at(const hfq_layer *l, i64 row, i64 group) {
+/* The signed zero points of one row, in whole vectors. Packed ones run down the rows. */
+INLINE void load_zeros(const hfq_layer *l, i64 row, float *out) {
     const uint8_t *end = l->zero.data + l->zero.size;
+    const i64 groups = l->groups;
     vi spare;
     if (l->zero.type == INT8) {
-        vi bytes = widen_u8(padded(l->zero.data + first_tile(l, row) + group, VECTOR_BYTES, end, &spare));
-        return to_float((bytes ^ 128) - 128);
+        const uint8_t *bytes = l->zero.data + first_tile(l, row);
+        for (i64 g = 0; g < groups; g += LANES)
+            store(out + g, (vi)to_float((widen_u8(padded(bytes + g, VECTOR_BYTES, end, &spare)) ^ 128) - 128));
+        return;
     }
-    i64 start = field_start(row, l->bits, l->zero_fields);
-    int shift = start & 31;
-    const uint8_t *words = l->zero.data + 4 * ((start >> 5) * l->groups + group);
-    vu fields = (vu)load(padded(words, VECTOR_BYTES, end, &spare)) >> shift;
-    if (shift + l->bits > 32) fields |= (vu)load(padded(words + 4 * l->groups, VECTOR_BYTES, end, &spare)) << (32 - shift);
-    return to_float(((vi)fields & ((1 << l->bits) - 1)) - (1 << (l->bits - 1)));
+    const i64 start = field_start(row, l->bits, l->zero_fields);
+    const int bits = l->bits, shift = start & 31;
+    const uint8_t *words = l->zero.data + 4 * (start >> 5) * groups;
+    for (i64 g = 0; g < groups; g += LANES, words += VECTOR_BYTES) {
+        if (shift == 0) prefetch(words, 2 * 4 * groups);
+        vu fields = (vu)load(padded(words, VECTOR_BYTES, end, &spare)) >> shift;
+        if (__builtin_expect(shift + bits > 32, 0))
+            fields |= (vu)load(padded(words + 4 * groups, VECTOR_BYTES, end, &spare)) << (32 - shift);
+        store(out + g, (vi)to_float(((vi)fields & ((1 << bits) - 1)) - (1 << (bits - 1))));
+    }
 }
 
 /* Floats in a table of `count` rows of `groups`. A vector can be read from any of them. */
@@ -64,9 +71,8 @@ static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales,
     } else {
         for (i64 r = 0; r < rows; r++) convert_floats(&l->scale, first_tile(l, first + r), groups, scales + r * groups);
     }
-    if (!l->zero.data) return;
-    for (i64 r = 0; r < rows; r++)
-        for (i64 g = 0; g < groups; g += LANES) store(zeros + r * groups + g, (vi)zeros_at(l, first + r, g));
+    if (l->zero.data)
+        for (i64 r = 0; r < rows; r++) load_zeros(l, first + r, zeros + r * groups);
 }
 
 /* The group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
@@ -85,7 +91,9 @@ INLINE vi16 widen_nibbles(const uint8_t *from) {
     return (vi16)((bytes | bytes << 12) & 0x000F000F);
 }
 
-INLINE vi16 widen_fp4(const uint8_t *from) { return (vi16)lookup(FP4_DOUBLED, (vi)((vu16)widen_nibbles(from) << 8)) >> 8; }
+INLINE vi16 widen_fp4(const uint8_t *from) {
+    return (vi16)lookup(FP4_DOUBLED, (vi)((vu16)widen_nibbles(from) << 8)) >> 8;
+}
 
 /* Where LANES consecutive fields lie: the two bytes that hold each, and the shift within them. */
 typedef struct {

@@ -52,10 +52,12 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
         return !hfq_check_rotary(&r) && isa->rotate(&r);
     }
     if (h->kind == ATTENTION) {
-        hfq_attention a = {b[0], b[1], b[2], b[3], n[0], n[1], n[2], n[3], n[4], {n[5], n[6]}, {n[7], n[8]}, out, threads, h->reals[0]};
+        hfq_attention a = {b[0], b[1], b[2], b[3], n[0], n[1], n[2], n[3], n[4], {n[5], n[6]}, {n[7], n[8]},
+                           out, threads, h->reals[0]};
         return !hfq_check_attention(&a) && isa->attend(&a);
     }
-    hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4], b[5], b[6], b[7], b[8]};
+    hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4],
+                       b[5], b[6], b[7], b[8]};
     hfq_call call = {&layer, b[9], b[10], out, h->count / h->row_length, threads};
     return !hfq_check_layer(&layer) && !hfq_check_call(&call) && isa->linear(&call);
 }
@@ -66,7 +68,8 @@ static void run_all(const hfq_isa *isa, const uint8_t *data) {
         hfq_buffer buffers[BUFFERS] = {0};
         data += sizeof h;
         for (int i = 0; i < BUFFERS; data += h.sizes[i++])
-            if (h.sizes[i]) buffers[i] = (hfq_buffer){memcpy(malloc(h.sizes[i] + 1) + 1, data, h.sizes[i]), h.sizes[i], h.types[i]};
+            if (h.sizes[i])
+                buffers[i] = (hfq_buffer){memcpy(malloc(h.sizes[i] + 1) + 1, data, h.sizes[i]), h.sizes[i], h.types[i]};
         uint8_t *out = memset(malloc(h.count * type_size(h.out_type) + 1), 0x7B, h.count * type_size(h.out_type) + 1);
         if (!run(isa, &h, buffers, out + 1, 1 + index % 3) || !matches(&h, out + 1, data))
             failures++, print("failed "), print(isa->name), print(" "), print_number(index), print("\n");

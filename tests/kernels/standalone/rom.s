@@ -2,6 +2,23 @@
     .org 0x10000
     .code16
 reset:
+    lgdtl %cs:table - reset     # protected mode, with a data segment of 4 GiB
+    mov $0x23, %eax
+    mov %eax, %cr0
+    mov $16, %ax
+    mov %ax, %ds
+
+    mov $0x100000, %ebx         # Bochs 2.7 loads a RAM image into blocks that it only assigns as they are touched
+1:  mov (%ebx), %eax
+    add $0x1000, %ebx
+    cmp $0x8000000, %ebx
+    jne 1b
+
+    mov $0x1000, %di
+1:  movb $0, (%di)
+    inc %di
+    cmp $0x4000, %di
+    jne 1b
     mov $0x2003, %eax           # three levels of page tables map the first GiB as it is
     mov %eax, 0x1000
     movl $0x3003, 0x2000
@@ -20,8 +37,7 @@ reset:
     rdmsr
     or $0x100, %eax
     wrmsr
-    lgdtl %cs:table - reset
-    mov $0x80000023, %eax       # paging and protection
+    mov $0x80000023, %eax       # paging
     mov %eax, %cr0
     ljmpl $8, $0xF0000 + long - reset
 
@@ -36,9 +52,9 @@ long:
     hlt
 
 segments:
-    .quad 0, 0x00209B0000000000
+    .quad 0, 0x00209B0000000000, 0x00CF93000000FFFF
 table:
-    .word 15
+    .word 23
     .long 0xF0000 + segments - reset
 
     .org 0x1FFF0
