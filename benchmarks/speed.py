@@ -6,6 +6,7 @@ Checkpoints are made on the first run and kept under --work. docs/speed.md expla
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import platform
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,13 @@ SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "NVFP4": None}
 PEERS = [kind for kind in SCHEMES.values() if kind]
 
 
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def apart(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+    with new_process() as process:
+        return process.submit(function, *args).result()
 
 
 def prepare(name: str, source: Path, work: Path) -> Path:
@@ -43,11 +49,31 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     return target
 
 
-def measure(name: str, path: Path, settings: runs.Settings) -> dict:
-    print(f"Timing {name}", file=sys.stderr)
-    if name in PEERS:
-        return apart(runs.time_llama_cpp, path, settings)
-    return apart(runs.time_transformers, path, name if name in DENSE else "bfloat16", settings)
+def measure(paths: dict[str, Path], settings: runs.Settings, repeats: int) -> dict:
+    """The best repeat of each model. They take turns, so that a change in the machine's speed reaches all of them."""
+    print(f"Timing {' and '.join(paths)}", file=sys.stderr)
+    with ExitStack() as stack:
+        processes, results = {name: stack.enter_context(new_process()) for name in paths}, {}
+        for name, path in paths.items():
+            dtype = name if name in DENSE else "bfloat16"
+            load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype)
+            results[name] = {"label": label(name), **processes[name].submit(*load, settings).result()}
+        for _, name in itertools.product(range(repeats), paths):
+            for key, rate in processes[name].submit(runs.time_once, settings).result().items():
+                results[name][key] = max(rate, results[name].get(key, 0))
+    return results
+
+
+def measure_all(paths: dict[str, Path], settings: runs.Settings) -> dict:
+    results: dict = {}
+    for name in paths:
+        if name not in results:
+            group = {other: paths[other] for other in (name, SCHEMES.get(name)) if other in paths}
+            # Without bfloat16 instructions, one dense prompt takes as long as all the packed models together.
+            results |= measure(
+                group, settings, 1 if name == "bfloat16" and settings.device == "cpu" else settings.repeats
+            )
+    return results
 
 
 def label(name: str) -> str:
@@ -96,9 +122,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", default="cpu")
     add("--threads", type=int, default=os.cpu_count())
     add("--prompt", type=int, default=256, help="tokens")
-    add("--new-tokens", type=int, default=33)
-    add("--repeats", type=int, default=3, help="at most, for each row")
-    add("--seconds", type=float, default=20, help="after this long, a row starts no further repeat")
+    add("--new-tokens", type=int, default=25)
+    add("--repeats", type=int, default=2, help="llama.cpp uses flash attention in every other one")
     add("--work", type=Path, default=Path("out/speed"), help="where checkpoints and results.json are kept")
     add("--prepare", action="store_true", help="make the checkpoints and stop")
     add("--chart", type=Path, help="draw the results in this PNG file")
@@ -110,7 +135,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.seconds, args.device)
+    settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.device)
     names = args.only or [*DENSE, *(name for pair in SCHEMES.items() for name in pair if name)]
     if set(names) & set(PEERS) and not (find_spec("llama_cpp") and find_spec("gguf") and args.device == "cpu"):
         print("Leaving out llama.cpp: it is timed on the CPU, with llama-cpp-python and gguf.", file=sys.stderr)
@@ -122,9 +147,12 @@ def main() -> None:
     paths = {name: prepare(name, source, work) for name in names}
     if args.prepare:
         return
+    # One core for each thread, in torch and llama.cpp alike. Otherwise a busy machine may put two on one.
+    os.environ.setdefault("OMP_PROC_BIND", "true")
     report = {"version": 1, "model": Path(args.model).name, "hardware": hardware(settings), "settings": vars(settings)}
     report["bandwidth"] = apart(runs.bandwidth, settings)
-    report["results"] = {name: {"label": label(name), **measure(name, path, settings)} for name, path in paths.items()}
+    report["results"] = measure_all(paths, settings)
+    report["bandwidth"] = max(report["bandwidth"], apart(runs.bandwidth, settings))
     work.mkdir(parents=True, exist_ok=True)
     (work / "results.json").write_text(json.dumps(report, indent=2))
     print_table(report)

@@ -47,7 +47,7 @@ class Peer:
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
         self.bytes = llama_cpp.llama_model_size(self.model)
-        #: Without and with flash attention. Each measure takes the faster.
+        #: Without and with flash attention. They take turns.
         self.contexts = []
         for flash in (0, 1):
             options = llama_cpp.llama_context_default_params()
@@ -57,8 +57,9 @@ class Peer:
 
     def generate(self, prompt: list[int], new_tokens: int) -> list[float]:
         """The time of the start and of each new token."""
-        self.contexts.reverse()
         context, tokens = self.contexts[0], prompt
+        if new_tokens > 2:  # not a warm-up
+            self.contexts.reverse()
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
         times = [time.perf_counter()]
         for _ in range(new_tokens):

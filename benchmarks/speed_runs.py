@@ -1,4 +1,4 @@
-"""The measurements of speed.py. Each runs in a fresh process, so that memory and thread pools are its own."""
+"""The measurements of speed.py. Each model has a fresh process, so that memory and thread pools are its own."""
 
 import resource
 import sys
@@ -14,23 +14,19 @@ class Settings:
     prompt: int
     new_tokens: int
     repeats: int
-    seconds: float
     device: str
 
 
-def _best(generate: Callable[[list[int], int], list[float]], settings: Settings, at_least: int = 1) -> dict:
-    """Tokens per second in the best repeat. `generate` gives the time of the start and of each new token."""
+#: This process's model: it takes a prompt and a count, and gives the time of the start and of each new token.
+_generate: Callable[[list[int], int], list[float]]
+
+
+def time_once(settings: Settings) -> dict[str, float]:
+    """Tokens per second of the model that this process has loaded."""
     prompt = [10 + index * 37 % 200 for index in range(settings.prompt)]
-    for _ in range(at_least):
-        generate(prompt[:4], 3)
-    runs, deadline = [], time.perf_counter() + settings.seconds
-    while len(runs) < at_least or (len(runs) < settings.repeats * at_least and time.perf_counter() < deadline):
-        runs.append(generate(prompt, settings.new_tokens))
-    return {
-        "prompt": max(len(prompt) / (times[1] - times[0]) for times in runs),
-        "decode": max((len(times) - 2) / (times[-1] - times[1]) for times in runs),
-        "repeats": len(runs),
-    }
+    _generate(prompt[:2], 2)  # wakes the threads, and reads any weights that have been paged out
+    times = _generate(prompt, settings.new_tokens)
+    return {"prompt": len(prompt) / (times[1] - times[0]), "decode": (len(times) - 2) / (times[-1] - times[1])}
 
 
 class _Clock(list):
@@ -64,7 +60,8 @@ def make_checkpoint(source: Path, target: Path, preset: str) -> None:
     model.save_pretrained(target)
 
 
-def time_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
+def load_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
+    global _generate
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -84,13 +81,13 @@ def time_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
 
     generate([10], 1)  # mapped weights count as memory only once they are read
     peak = _peak_bytes() - imports
-    result = _best(generate, settings)
+    _generate = generate
     storages = {
         t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in (*model.parameters(), *model.buffers())
     }
     kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
     file_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    return {**result, "bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
+    return {"bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
 
 
 def make_gguf(source: Path, target: Path, kind: str) -> None:
@@ -99,11 +96,13 @@ def make_gguf(source: Path, target: Path, kind: str) -> None:
     write_gguf(source, target, kind)
 
 
-def time_llama_cpp(path: Path, settings: Settings) -> dict:
+def load_llama_cpp(path: Path, settings: Settings) -> dict:
+    global _generate
     from speed_peer import Peer
 
     peer = Peer(path, settings.threads, settings.prompt + settings.new_tokens)
-    return {**_best(peer.generate, settings, at_least=len(peer.contexts)), "bytes": peer.bytes}
+    _generate = peer.generate
+    return {"bytes": peer.bytes}
 
 
 def bandwidth(settings: Settings) -> float:

@@ -129,8 +129,8 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
         const i64 stride = scale_stride(l);
         for (i64 g = 0; g < l->groups; g += LANES)
             UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
-                sums[r][t] -=
-                    (vf)load(rows->shifts + r * rows->stride + g) * (vf)load(job->group_sums + (token + t) * stride + g);
+                sums[r][t] -= (vf)load(rows->shifts + r * rows->stride + g) *
+                              (vf)load(job->group_sums + (token + t) * stride + g);
     }
     if (is_exact(kind))
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = (vf)exact[r][t];
