@@ -38,7 +38,7 @@ class WeightView(Tensor):
         view._expand = expand
         return view
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod
