@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-transformers lint clean
+.PHONY: demo test test-kernels test-transformers lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test: lint
 # The loading tests, on the oldest and the newest transformers that are supported.
 test-transformers: $(VENV)/.tools
 	sh tests/loading/across_versions.sh $(BIN)/python -n auto
+
+# Sanitizers, emulated CPUs and Triton's compiler. Each test skips if its tool is missing.
+test-kernels: $(VENV)/.tools
+	HF_QUANT_SLOW_TESTS=1 $(BIN)/python -m pytest -q -rs tests/kernels
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -46,6 +46,8 @@ class Run:
     recipe: str = ""
     model: str = SMALL
     other_domains: bool = False
+    #: 8 rows to calibrate and 8 to score, instead of 32 and 16.
+    short: bool = False
     flags: tuple[str, ...] = ()
 
     def folder(self, work: Path) -> Path:
@@ -77,14 +79,17 @@ TABLES = {
         Run(OURS, "self-written", "W4A16", other_domains=True),
     ],
     "Other models and widths": [
-        Run(PEER, "gptq_imatrix_w3a16"),
-        Run(OURS, "W3A16"),
-        Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM),
-        Run(OURS, "W4A16", model=MEDIUM),
-        Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
-        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
+        Run(PEER, "gptq_imatrix_w3a16", short=True),
+        Run(OURS, "W3A16", short=True),
+        Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM, short=True),
+        Run(OURS, "W4A16", model=MEDIUM, short=True),
+        Run(PEER, "gptq_imatrix_w4a16", model=GPT2, short=True, flags=("--dense",)),
+        Run(OURS, "W4A16", model=GPT2, short=True, flags=("--dense", "--group-size", "64")),
     ],
-    "Ablation": [Run(OURS, f"without-{option}", _default_without(option)) for option in ABLATIONS],
+    "Ablation": [
+        Run(OURS, "with-everything", "W4A16", short=True),
+        *(Run(OURS, f"without-{options}", _default_without(options), short=True) for options in ABLATIONS),
+    ],
 }
 
 
@@ -95,10 +100,11 @@ def quantize(run: Run, arguments: argparse.Namespace) -> None:
     file = HERE / "recipes" / f"{run.name}.yaml"
     recipe = run.recipe or (file if file.exists() else run.name)
     text = () if run.name == "self-written" else ("--text", arguments.calibration)
+    rows = ("--rows", "8" if run.short else "32")
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Running {folder}", file=sys.stderr)
     with folder.with_name(f"{run.name}.log").open("w") as log:
-        command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *run.flags]
+        command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *rows, *run.flags]
         subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True)
 
 
@@ -113,7 +119,7 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
         done = read(run, arguments.work, "scores.json")
         for name in ["evaluation", *(DOMAINS if run.other_domains else ())]:
             if name not in done and read(run, arguments.work, "cost.json"):
-                text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
+                text = (arguments.evaluation, 8 if run.short else 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
     for model, job in jobs.items():
         subprocess.run([sys.executable, HERE / "tools" / "score.py", model, json.dumps(job, default=str)], check=True)

@@ -27,7 +27,7 @@ def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
     The unit is the median, since the mean belongs to a few huge channels.
     """
     typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
-    return 0.1 * diagonal + (0.05 + 1.5 * len(diagonal) / tokens) * typical
+    return 0.1 * diagonal + (0.05 + 2.5 * len(diagonal) / tokens) * typical
 
 
 def realign(

@@ -1,11 +1,10 @@
 """The pass that quantizes: layers are rounded in the order of their calls, each on what the earlier ones put out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.evidence import Evidence, corrects, gather_evidence
@@ -16,10 +15,10 @@ from hf_quant_plugin.calibration.session import Session
 from hf_quant_plugin.calibration.solving import solve
 from hf_quant_plugin.calibration.sweep import Sweep, current_task
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.formats.grids import round_activations
-from hf_quant_plugin.formats.storage import decode
+from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.nn.kv_cache import attention_modules, observe_kv
+from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.recipes.messages import some
 from hf_quant_plugin.recipes.modifiers import Realign
 from hf_quant_plugin.recipes.plan import Layer
@@ -158,18 +157,21 @@ class RoundingPass:
 
     def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
         session, task = self.session, current_task()
-        x = x * session.input_scales[layer] if layer in session.input_scales else x
         if task is None or not task.quantized or key_of(layer) not in self.journal:
-            return dense(x)
-        scratch, device = session.workspace.scratch, session.workspace.device
-        if layer not in scratch:
-            tensors = {name: t.to(device) for name, t in self.journal.get(key_of(layer)).tensors.items()}
-            scratch[layer] = decode(layer.scheme, tensors, layer.shape[1]).dequantize(), tensors
-        weight, tensors = scratch[layer]
+            return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
+        products = session.workspace.scratch
+        if layer not in products:
+            products[layer] = self._product(layer)
+        return products[layer](x, None if module.bias is None else session.workspace.get(module, "bias"))
+
+    def _product(self, layer: Layer) -> Callable[[Tensor, Tensor | None], Tensor]:
+        device = self.session.workspace.device
+        tensors = {name: tensor.to(device) for name, tensor in self.journal.get(key_of(layer)).tensors.items()}
         # GPTQ as published does not see the rounding of activations.
         if isinstance(layer.modifier, Realign) and layer.scheme.input_activations is not None:
-            x = round_activations(x, layer.scheme.input_activations, tensors)
-        return torch.nn.functional.linear(x, weight, module.bias)
+            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto" if device.type == "cpu" else "reference")
+        weight = dense_weight(layer.scheme, tensors, layer.shape[1])
+        return lambda x, bias: nn.functional.linear(x, weight, bias)
 
     def _watch_cache(self, stack: ExitStack) -> dict[str, list[RangeObserver]]:
         if (args := self.plan.kv_cache_scheme) is None:

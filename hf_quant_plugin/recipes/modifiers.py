@@ -169,7 +169,7 @@ class Realign(Rounding):
     weigh_tokens: bool = True
     shrink_hessian: bool = True
     search_scales: bool = True
-    sweeps: int = Field(1, ge=0, le=100)
+    sweeps: int = Field(2, ge=0, le=100)
 
 
 MODIFIERS: dict[str, type[Modifier]] = {cls.name: cls for cls in (SmoothQuant, Awq, Nearest, Gptq, Teq, Realign)}
