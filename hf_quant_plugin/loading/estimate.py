@@ -155,7 +155,7 @@ class _Shapes:
             if isinstance(layer.modifier, Nearest):
                 return 4 * 6 * rows * columns
             together = sum(member.shape[0] for member in layer.fused)
-            return 4 * (3 * columns**2 + (10 if isinstance(layer.modifier, Realign) else 6) * together * columns)
+            return 4 * (3 * columns**2 + (11 if isinstance(layer.modifier, Realign) else 6) * together * columns)
 
         # A model's first call takes whole blocks, and the head.
         running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
@@ -184,7 +184,8 @@ class _Shapes:
             flops += (1.1 * tokens * k**2 + k**3 / 3) / len(layer.fused) + n * k**2
             calls += 12 * k * (1 + sweeps) / len(layer.fused)
             if isinstance(modifier, Realign):
-                flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 4 * sweeps) * n * k**2
+                flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 3 * sweeps) * n * k**2
+                flops += modifier.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / len(layer.fused)
                 passes += (100 * modifier.search_scales + 20 * sweeps) * n * k
         for modifier in (selection.modifier for selection in self.plan.selections):
             few = isinstance(modifier, Realign | Teq)

@@ -150,10 +150,10 @@ def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
     report = outcome.report
     report.base_revision = origin.commit
     report.fallbacks += [_PICKLED] * origin.is_pickled
-    report.notes += [f"Resumed an interrupted run after {resumed} saved steps; the time is for the rest."] * bool(
-        resumed
-    )
-    report.notes += [f"Calibrated on {ranks.size} ranks."] * (ranks.size > 1)
+    if resumed:
+        report.notes.append(f"Resumed an interrupted run after {resumed} saved steps; the time is for the rest.")
+    if ranks.size > 1:
+        report.notes.append(f"Calibrated on {ranks.size} ranks.")
     if copied := dropped.worth_keeping(opened.unused):
         report.notes.append(dropped.describe(copied))
     return opened, outcome

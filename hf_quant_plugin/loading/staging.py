@@ -50,7 +50,10 @@ def check_output(
         if not any((path / name).is_file() for name in _RECORDS):
             raise OutputError(f"{output} holds files that hf-quant did not write. Name a folder that is new or empty.")
         if not (overwrite or (work / "replacing").exists()):
-            raise OutputError(f"{output} already holds a finished checkpoint. Pass --overwrite (overwrite=True).")
+            raise OutputError(
+                f"{output} already holds a finished checkpoint. Use it as it is (`hf-quant push` publishes it), "
+                "or replace it with --overwrite (overwrite=True)."
+            )
     if os.path.lexists(work) and not _is_work_folder(work):
         raise OutputError(
             f"{work} is needed for unfinished work, but holds other files. Move it, or rename the output."

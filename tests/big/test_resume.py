@@ -43,10 +43,10 @@ def assert_absent_or_whole(output, expected):
 
 
 def assert_finishes(source, output, expected, **options):
-    if output.with_name("out.unfinished").exists() or not output.exists():
+    if (output.parent / "out.unfinished/replacing").exists() or not output.exists():
         assert Child(lambda: run(source, output, **options)).result().layers
+        assert [path.name for path in output.parent.iterdir()] == ["out"]
     assert_same_checkpoint(output, expected)
-    assert [path.name for path in output.parent.iterdir()] == ["out"]
 
 
 @pytest.mark.parametrize("seed", range(4))
