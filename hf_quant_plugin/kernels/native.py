@@ -20,7 +20,7 @@ from hf_quant_plugin.kernels.reference import ReferenceKernel
 ISA_VARIABLE = "HF_QUANT_ISA"
 
 try:
-    from hf_quant_plugin.kernels import _native as extension
+    import hf_quant_plugin.kernels._native as extension
 except ImportError as error:
     #: Why there are no native kernels, or None.
     MISSING: str | None = str(error)
