@@ -9,6 +9,7 @@ import itertools
 import os
 import time
 
+import speed_runs
 import torch
 from torch import nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
@@ -46,9 +47,12 @@ def random_layer(scheme: Scheme, rows: int, columns: int) -> PackedLinear:
     return PackedLinear(scheme, tensors, columns)
 
 
+def size_of(layer: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in layer.state_dict().values())
+
+
 def rotation(layer: nn.Module) -> list[nn.Module]:
-    size = sum(tensor.nbytes for tensor in layer.state_dict().values())
-    return [layer, *(copy.deepcopy(layer) for _ in range(min(int(ROTATION_BYTES // size), 63)))]
+    return [layer, *(copy.deepcopy(layer) for _ in range(min(int(ROTATION_BYTES // size_of(layer)), 63)))]
 
 
 def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
@@ -73,7 +77,7 @@ def print_row(name: str, cells: list) -> None:
     print(f"| {name} | {' | '.join(texts)} |", flush=True)
 
 
-def print_head(title: str, counts: list[int]) -> None:
+def print_head(title: str, counts: list) -> None:
     print(f"\n{title}\n")
     print_row("Rows", counts)
     print("|---" * (len(counts) + 1) + "|")
@@ -81,14 +85,14 @@ def print_head(title: str, counts: list[int]) -> None:
 
 def time_linears(args: argparse.Namespace) -> None:
     rows, columns = args.shape
-    print_head(f"Milliseconds for a Linear of {rows} x {columns}", args.rows)
+    print_head(f"Milliseconds for a Linear of {rows} x {columns}", [*args.rows, "GB/s in the first column"])
 
     def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
         layers, cells = rotation(layer.to(args.device)), []
         for count in args.rows:
             x = torch.randn(count, columns, dtype=dtype, device=args.device)
             cells.append(milliseconds(layers, lambda x=x: [x], args.seconds) if count <= most else "")
-        print_row(name, cells)
+        print_row(name, [*cells, size_of(layer) / cells[0] / 1e6 if cells[0] else ""])
 
     dense = nn.Linear(columns, rows, bias=False)
     row("torch, float32", dense, torch.float32)
@@ -144,6 +148,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.1, help="for each cell, which takes at least two calls")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    settings = speed_runs.Settings(args.threads, 0, 0, 0, args.device)
+    print(f"Memory is read at {speed_runs.bandwidth(settings) / 1e9:.1f} GB/s")
     with torch.no_grad():
         time_linears(args)
         time_experts(args)
