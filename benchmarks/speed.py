@@ -22,7 +22,7 @@ from typing import Any
 import speed_runs as runs
 from huggingface_hub import snapshot_download
 
-DENSE = ("float32", "bfloat16")
+DENSE = ("bfloat16", "float32")
 #: Each scheme, and llama.cpp's nearest format.
 SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "NVFP4": None}
 PEERS = [kind for kind in SCHEMES.values() if kind]

@@ -1,6 +1,6 @@
 """Faster versions of what stays unquantized: the head and other Linears, RMSNorm, and attention.
 
-With packed Linears, these are half of a token's time on a CPU. Modules keep their tensors, names and hooks. They get
+With packed Linears, these are much of a token's time on a CPU. Modules keep their tensors, names and hooks. They get
 a subclass whose `forward` tries the C kernel, and otherwise (another device, gradients, tracing) is the original.
 """
 
