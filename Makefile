@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# torch goes first, so that nothing else picks a build for it.
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints-dev.txt
+# Compiling every installed module takes minutes, so only those that get imported are compiled, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
 .PHONY: demo test test-kernels test-transformers lint clean
@@ -27,6 +28,7 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
+# torch goes first, so that nothing else picks a build for it.
 $(VENV)/.torch: constraints-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch

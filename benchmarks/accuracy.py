@@ -119,7 +119,11 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
         done = read(run, arguments.work, "scores.json")
         for name in ["evaluation", *(DOMAINS if run.other_domains else ())]:
             if name not in done and read(run, arguments.work, "cost.json"):
-                text = (arguments.evaluation, 8 if run.short else 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
+                text = (
+                    (arguments.evaluation, 8 if run.short else 16)
+                    if name == "evaluation"
+                    else (domain_file(name, arguments.work), ROWS)
+                )
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
     for model, job in jobs.items():
         subprocess.run([sys.executable, HERE / "tools" / "score.py", model, json.dumps(job, default=str)], check=True)
