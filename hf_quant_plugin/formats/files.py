@@ -97,18 +97,19 @@ def _damaged(path: Path, cause: object) -> CheckpointError:
 
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     try:
-        mapped = safe_open(path, framework="pt")
+        unmapped = safe_open(path, framework="pt", backend="pread")
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from None
-    unmapped = cache(partial(safe_open, path, framework="pt", backend="pread"))
+    # A mapping counts in full against limits on memory, even if only the headers are wanted.
+    mapped = cache(partial(safe_open, path, framework="pt"))
 
-    def read_once(name: str) -> Tensor:
-        return unmapped().get_tensor(name)
+    def read(name: str) -> Tensor:
+        return mapped().get_tensor(name)
 
-    slices = {name: mapped.get_slice(name) for name in mapped.keys()}  # noqa: SIM118 (not a dict)
+    slices = {name: unmapped.get_slice(name) for name in unmapped.keys()}  # noqa: SIM118 (not a dict)
     return {
         name: stored_from_header(
-            name, piece.get_dtype(), piece.get_shape(), partial(mapped.get_tensor, name), partial(read_once, name)
+            name, piece.get_dtype(), piece.get_shape(), partial(read, name), partial(unmapped.get_tensor, name)
         )
         for name, piece in slices.items()
     }
