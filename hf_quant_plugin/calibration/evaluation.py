@@ -158,8 +158,9 @@ class _Totals:
         for rows in scored.flatten().nonzero().flatten().split(max(_CHUNK // shape[-1], 1)):
             own, *base = logs = [each.flatten(0, -2)[rows].float().log_softmax(-1) for each in logits]
             self.tokens += len(rows)
-            for index, log in enumerate(logs) if labels is not None else ():
-                self.surprise[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
+            if labels is not None:
+                for index, log in enumerate(logs):
+                    self.surprise[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
             for wanted in base:
                 # Some models forbid tokens outright.
                 terms = torch.where(wanted == -torch.inf, 0.0, wanted.exp() * (wanted - own))
@@ -170,7 +171,8 @@ class _Totals:
         if not self.tokens:
             raise DataError("No row of the text has two tokens, so there is nothing to predict. Give longer rows.")
         means = torch.tensor(self.surprise, dtype=torch.float64) / self.tokens
-        own, base, *_ = [*(means.exp().tolist() if self.next_token else ()), None, None]
+        perplexities = means.exp().tolist() if self.next_token else []
+        own, base, *_ = [*perplexities, None, None]
         if len(self.surprise) == 1:
             return Scores(None, own, None, None, self.tokens)
         return Scores(self.kl / self.tokens, own, base, self.agreed / self.tokens, self.tokens)

@@ -85,7 +85,7 @@ class Spill:
         self._away.pop(task, None)
 
     def _is_filed(self, storage: UntypedStorage) -> bool:
-        return storage.device.type == "cpu" and bool(storage.filename) and Path(storage.filename).parent == self._folder
+        return storage.device.type == "cpu" and Path(storage.filename or "").parent == self._folder
 
     def _file(self, storage: UntypedStorage) -> UntypedStorage:
         if self._folder is None:
@@ -96,7 +96,7 @@ class Spill:
         host = storage.cpu()
         # Writing through the mapping would turn a full disk into SIGBUS.
         path.write_bytes((ctypes.c_char * host.nbytes()).from_address(host.data_ptr()))
-        filed = UntypedStorage.from_file(str(path), True, host.nbytes())
+        filed: Any = UntypedStorage.from_file(str(path), True, host.nbytes())
         if sys.platform != "win32":
             path.unlink()
         if _needs_return(storage):
@@ -181,7 +181,7 @@ def _rebind(group: list[Tensor], storage: UntypedStorage) -> None:
     for tensor in group:
         with torch.inference_mode(tensor.is_inference()):
             moved = torch.empty(0, dtype=tensor.dtype, device=storage.device)
-            moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+            moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
             moved = moved.conj() if tensor.is_conj() else moved
             tensor.data = moved._neg_view() if tensor.is_neg() else moved
 

@@ -187,14 +187,14 @@ class _Shapes:
                 flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 3 * sweeps) * n * k**2
                 flops += modifier.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / len(layer.fused)
                 passes += (100 * modifier.search_scales + 20 * sweeps) * n * k
-        for modifier in (selection.modifier for selection in self.plan.selections):
-            few = isinstance(modifier, Realign | Teq)
+        for scaler in (selection.modifier for selection in self.plan.selections):
+            few = isinstance(scaler, Realign | Teq)
             flops += 2.0 * self.active * (min(self.tokens, 2048) if few else self.tokens)
-            if isinstance(modifier, Awq):
-                flops += self.active * (self.tokens + 2 * modifier.n_grid * self.hidden)
-            elif isinstance(modifier, Teq):
-                flops += 8.0 * self.active * 512 * modifier.steps
-                passes += 20.0 * self.count * modifier.steps
+            if isinstance(scaler, Awq):
+                flops += self.active * (self.tokens + 2 * scaler.n_grid * self.hidden)
+            elif isinstance(scaler, Teq):
+                flops += 8.0 * self.active * 512 * scaler.steps
+                passes += 20.0 * self.count * scaler.steps
         return flops, passes, calls
 
 

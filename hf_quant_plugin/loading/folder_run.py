@@ -90,7 +90,7 @@ def prepare(
     config = getattr(getattr(packed.config, "quantization_config", None), "checkpoint", None)
     if config is not None:
         config = replace(config, ignore=tuple(dict.fromkeys([*config.ignore, *dropped.ignore_entries(copied)])))
-    size = sum(tensor.nbytes for tensor in (*layout(packed).values(), *copied.values()))
+    size = sum(t.nbytes for t in layout(packed).values()) + sum(stored.nbytes for stored in copied.values())
     costs = estimate(origin, opened.model, plan, data, options, size)
     return Job(origin, folder, parsed, options, opened.model, plan, data, config, costs, overwrite, max_shard_bytes)
 
