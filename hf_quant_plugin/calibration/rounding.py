@@ -167,9 +167,13 @@ class RoundingPass:
     def _product(self, layer: Layer) -> Callable[[Tensor, Tensor | None], Tensor]:
         device = self.session.workspace.device
         tensors = {name: tensor.to(device) for name, tensor in self.journal.get(key_of(layer)).tensors.items()}
-        # GPTQ as published does not see the rounding of activations.
-        if isinstance(layer.modifier, Realign) and layer.scheme.input_activations is not None:
-            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto" if device.type == "cpu" else "reference")
+        if layer.scheme.input_activations is not None:
+            # GPTQ as published does not see the rounding of activations.
+            rounds_inputs, backend = (
+                isinstance(layer.modifier, Realign),
+                "auto" if device.type == "cpu" else "reference",
+            )
+            return select_kernel(layer.scheme, tensors, layer.shape[1], backend, rounds_inputs)
         weight = dense_weight(layer.scheme, tensors, layer.shape[1])
         return lambda x, bias: nn.functional.linear(x, weight, bias)
 

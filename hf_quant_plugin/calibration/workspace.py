@@ -119,8 +119,11 @@ class Workspace:
 
     def _move_buffers(self, module: nn.Module) -> None:
         if isinstance(module, PackedLinear):  # its tensors keep their stored dtypes
-            self._undo.callback(module.set_tensors, module.stored_tensors())
-            module.set_tensors({name: tensor.to(self.device) for name, tensor in module.stored_tensors().items()})
+            stored = module.stored_tensors()
+            moved = {name: tensor.to(self.device) for name, tensor in stored.items()}
+            if any(moved[name] is not stored[name] for name in stored):
+                self._undo.callback(module.set_tensors, stored)
+                module.set_tensors(moved)
         elif buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
             self._undo.callback(module._buffers.update, buffers)
             module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})

@@ -52,7 +52,7 @@ def shallow(twin):
 @pytest.mark.parametrize(
     ("twin", "chosen"),
     [
-        (twins.diffusion_gemma, recipe(scheme="NVFP4")),
+        (twins.diffusion_gemma, recipe(scheme="NVFP4", ignore=["lm_head", "re:.*vision.*"])),
         (twins.glm4_moe, smoothed(recipe("GPTQModifier", "W8A8"))),
         (twins.qwen3_5_27b, "W4A16"),
         (twins.qwen3_5_4b, recipe(scheme="FP8_DYNAMIC", ignore=[])),

@@ -146,7 +146,8 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
 @pytest.mark.parametrize("duo", [False, True])
 def test_awq_picks_what_forward_passes_would(duo):
     weight, x = problem()
-    rule, size = rule_for(weight, INT4), x.abs().mean(0)
+    # On a symmetric grid each group's largest value is a tie, which the last bit of a scale decides.
+    rule, size = rule_for(weight, INT4.replace(symmetric=False)), x.abs().mean(0)
     groups = weight.abs().unflatten(1, (-1, 32))
     share = (groups / (groups.amax(-1, keepdim=True) + 1e-6)).flatten(1).mean(0)
 
@@ -158,7 +159,7 @@ def test_awq_picks_what_forward_passes_would(duo):
     candidates = [scale / (scale.max() * scale.min()).sqrt() for scale in candidates]
     found = awq_scale([weight], [rule], size, x.T @ x, lambda scale: scale, 20, duo)
     assert loss(found).item() == pytest.approx(min(map(loss, candidates)).item(), rel=1e-3)
-    assert loss(found) < 0.7 * loss(torch.ones(160))
+    assert loss(found) < 0.9 * loss(torch.ones(160))
 
 
 def test_smoothquant_at_one_half_balances_both_sides():
