@@ -5,7 +5,7 @@ side's noise is `Σ_groups max(v² t) · Σ_k cost_k / t_k`, with `t = s²` for 
 With a smooth maximum, setting the derivative to zero gives a fixed point that a few iterations reach.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,11 +52,19 @@ def _noise(args: QuantArgs) -> float:
 
 
 def equalizing_scale(
-    weights: Sequence[Tensor], args: QuantArgs, inputs: QuantArgs | None, sample: Tensor, tie: Tie, compensated: bool
+    weights: Sequence[Tensor],
+    args: QuantArgs,
+    inputs: QuantArgs | None,
+    sample: Tensor,
+    tie: Tie,
+    compensated: bool,
+    share: slice = slice(None),
+    total: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> Tensor:
     """The `[K]` divisor of the input that `[N, K]` weights share. `sample` is `[tokens, K]`.
 
     `compensated` says that GPTQ will follow, so that a column costs only what the others cannot absorb.
+    Several processes each take a `share` of the rows and tokens, and `total` sums a tensor over them.
     """
     width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
     t = sample.new_ones(width)
@@ -67,27 +75,27 @@ def equalizing_scale(
     # Each layer counts by its relative error.
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
-    sides = [_Side(squares, _noise(args) * _column_costs(tamed, compensated), args.tile(*squares.shape)[1])]
+    power = tamed.square().sum(0)
+    ridge = 0.1 * (power + power[power > 0].median().nan_to_num(1.0))
+    if compensated:
+        hessian = tamed.new_zeros(width, width)
+        add_gram(hessian, tamed[share].contiguous())
+        cost = Curvature.factor(mirror(total(hessian)), 0.0, True, ridge).pivots()
+        del hessian
+    else:
+        cost = power + ridge
+    sides = [_Side(squares[share], _noise(args) * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"
         tokens = sample.abs().amax(0, keepdim=True) if per_tensor else tamed[:: -(-len(tamed) // _TOKENS)]
         cost = _noise(inputs) * squares.sum(0) * len(sample) / len(tokens)
-        sides.append(_Side(tokens.square(), cost, inputs.group_size or width))
+        sides.append(_Side(tokens[share].square(), cost, inputs.group_size or width))
     for _ in range(_ITERATIONS):
         rising, falling = sides[0].slopes(t)
         for side in sides[1:]:
             falling_too, rising_too = side.slopes(1 / t)
             rising, falling = rising + rising_too, falling + falling_too
+        rising, falling = total(torch.stack([rising, falling]))
         ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
         t = t * tie(ratio) ** (1 / (_NORM + 1))
     return (t / t.log().mean().exp()).sqrt()
-
-
-def _column_costs(x: Tensor, compensated: bool) -> Tensor:
-    power = x.square().sum(0)
-    ridge = 0.1 * (power + power[power > 0].median().nan_to_num(1.0))
-    if not compensated:
-        return power + ridge
-    hessian = x.new_zeros(len(power), len(power))
-    add_gram(hessian, x)
-    return Curvature.factor(mirror(hessian), 0.0, True, ridge).pivots()

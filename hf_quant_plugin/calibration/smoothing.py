@@ -88,7 +88,8 @@ def balancing_scale(session: Session, sweep: Sweep, names: Sequence[str], tie: T
     layers = [session.plan.layers[name] for name in names]
     inputs = next(filter(None, (layer.scheme.input_activations for layer in layers)), None)
     weights, compensated = [session.matrix(name) for name in names], isinstance(layers[0].modifier, Realign)
-    return equalizing_scale(weights, layers[0].scheme.weights, inputs, sample, tie, compensated)
+    share, args = slice(session.ranks.rank, None, session.ranks.size), layers[0].scheme.weights
+    return equalizing_scale(weights, args, inputs, sample, tie, compensated, share, session.ranks.sum_)
 
 
 def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) -> None:
