@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -20,6 +21,7 @@ from hf_quant_plugin.formats.encoding import GUESSED_ENCODING, sniff_encoding
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".text")
 #: Shuffling draws from this many records at the start of a stream.
 _SHUFFLE_WINDOW = 10_000
+_TITLE_LINES = 8
 
 
 def describe(dataset: Any) -> tuple[Literal["hub", "file", "memory", "self-written"], str | None]:
@@ -161,9 +163,16 @@ def _json(file: IO[str], path: Path) -> Iterator[Any]:
     yield from _from_mapping(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
 
 
+def _is_header(line: str) -> bool:
+    cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t|]", line)]
+    return not KNOWN_COLUMNS.isdisjoint(cells) and all(len(cell.split()) <= 3 for cell in cells)
+
+
 def _table(file: IO[str], path: Path, suffix: str) -> Iterator[dict[str, str]]:
-    lines = itertools.dropwhile(lambda line: not line.strip(), file)
-    header = next(lines, "")
+    top = list(itertools.islice(itertools.dropwhile(lambda line: not line.strip(), file), _TITLE_LINES))
+    # Titles and comments may stand above the header, which a known column name gives away.
+    start = next((index for index, line in enumerate(top) if _is_header(line)), 0)
+    header, lines = "".join(top[start : start + 1]), itertools.chain(top[start + 1 :], file)
     delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=header.count)
     if header.lower().startswith("sep=") and len(header.strip("\r\n")) == 5:  # Excel's hint
         delimiter, header = header[4], next(lines, "")
@@ -174,5 +183,7 @@ def _table(file: IO[str], path: Path, suffix: str) -> Iterator[dict[str, str]]:
         if len(names) == 1:  # commas in the text need no quotes then
             row = [(", " if delimiter == "," else delimiter).join(row)]
         if any(row[len(names) :]):
-            raise DataError(f"Line {reader.line_num} of {path} has more fields than the header. Quote the text.")
+            raise DataError(
+                f"Line {start + reader.line_num} of {path} has more fields than the header. Quote the text."
+            )
         yield dict(zip(names, row, strict=False))

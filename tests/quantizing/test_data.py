@@ -76,6 +76,7 @@ WRITERS = {
     "a.txt": lambda file: file.write("\r\n\r\n".join(TEXTS)),
     "comma.csv": lambda file: write_table(file, ","),
     "semicolon.CSV": lambda file: write_table(file, ";"),
+    "titled.csv": lambda file: (file.write("My export\n# made, by hand\n\n"), write_table(file, ";")),
     "a.tsv": lambda file: write_table(file, "\t"),
 }
 
