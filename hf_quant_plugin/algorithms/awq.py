@@ -20,15 +20,6 @@ from hf_quant_plugin.formats.storage import spread
 Tie = Callable[[Tensor], Tensor]
 
 
-def tame(x: Tensor) -> Tensor:
-    """`[tokens, K]` with no token over three times the median length.
-
-    A few tokens are thousands of times larger than the rest. They would decide a search alone, and matter far less.
-    """
-    norms = x.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    return x * (3 * norms.median() / norms).clamp(max=1)
-
-
 def _rounding_error(weight: Tensor, scale: Tensor, rule: GridRule) -> Tensor:
     """What min-max rounding does to `weight` if its columns are multiplied by `scale` first."""
     scaled = weight * scale

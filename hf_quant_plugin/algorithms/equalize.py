@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_quant_plugin.algorithms.awq import Tie, tame
+from hf_quant_plugin.algorithms.awq import Tie
 from hf_quant_plugin.algorithms.gptq import Curvature, add_gram, mirror
 from hf_quant_plugin.formats.scheme import QuantArgs
 
@@ -66,11 +66,12 @@ def equalizing_scale(
     `compensated` says that GPTQ will follow, so that a column costs only what the others cannot absorb.
     Several processes each take a `share` of the rows and tokens, and `total` sums a tensor over them.
     """
-    width = sample.shape[1]
+    width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
     t = sample.new_ones(width)
     if not (_noise(args) or (inputs and _noise(inputs))) or not sample.any():
         return t
-    tamed = tame(sample)
+    # A few tokens are thousands of times larger than the rest, and would decide alone.
+    tamed = sample * (3 * norms.median() / norms).clamp(max=1)
     # Each layer counts by its relative error.
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.awq import tame
 from hf_quant_plugin.algorithms.gptq import add_gram, mirror
 from hf_quant_plugin.algorithms.observers import search_options, shrink_factors
 from hf_quant_plugin.calibration.ranks import Ranks
@@ -24,19 +23,14 @@ def usable_tokens(x: Tensor) -> Tensor | None:
 
 
 class Moments:
-    """`power` is always kept; `hessian` and the per-channel `low`, `high` and `magnitude` on request.
+    """`power` is always kept; `hessian` and the per-channel `low`, `high` and `magnitude` on request."""
 
-    `tamed` shortens huge tokens in the sums, but not in the range.
-    """
-
-    def __init__(
-        self, width: int, device: torch.device, hessian: bool, channels: bool = False, tamed: bool = False
-    ) -> None:
+    def __init__(self, width: int, device: torch.device, hessian: bool, channels: bool = False) -> None:
         self.count, self.dropped = 0, 0
         self.hessian = torch.zeros((width, width) if hessian else (0, 0), device=device)
         self.power, self.magnitude = torch.zeros(2, width, device=device)
         self.low, self.high = (torch.full((width,), bound, device=device) for bound in (torch.inf, -torch.inf))
-        self._channels, self._tamed = channels, tamed
+        self._channels = channels
 
     def add(self, x: Tensor) -> None:
         if (usable := usable_tokens(x)) is not None:
@@ -45,15 +39,13 @@ class Moments:
         if not len(x):
             return
         self.count += len(x)
-        if self._channels:
-            self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
-        x = tame(x) if self._tamed else x
         if len(self.hessian):
             add_gram(self.hessian, x)
         else:
             self.power += x.square().sum(0)
         if self._channels:
             self.magnitude += x.abs().sum(0)
+            self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
 
     def reduce(self, ranks: Ranks) -> None:
         """Call once, after the last `add`."""

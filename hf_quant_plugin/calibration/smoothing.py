@@ -120,8 +120,7 @@ def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) 
 
 def _solve(session: Session, folder: Folder, sweep: Sweep, modifier: Modifier, fold: Fold, names: list[str]) -> Entry:
     width, tie = len(fold.channels), partial(folder.tie, fold)
-    searches = isinstance(modifier, Awq)
-    moments = Moments(width, session.workspace.device, hessian=searches, channels=True, tamed=searches)
+    moments = Moments(width, session.workspace.device, hessian=isinstance(modifier, Awq), channels=True)
     for x in sweep.inputs():
         moments.add(x)
     moments.reduce(session.ranks)
