@@ -16,7 +16,7 @@ from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, til
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.storage import spread
 
-#: Makes equal the entries of a `[K]` scale that one producer channel feeds, as under grouped-query attention.
+#: The nearest `[K]` scale that can be folded: under grouped-query attention, one channel feeds several columns.
 Tie = Callable[[Tensor], Tensor]
 
 
@@ -60,8 +60,8 @@ def awq_scale(
     best, least = torch.ones_like(mean_magnitude), torch.inf
     for ratio, duo in _exponents(n_grid, duo_scaling):
         scale = mean_magnitude**ratio / (weight_magnitude ** (1 - ratio) + 1e-4 if duo else 1)
-        scale = tie(scale.clamp(min=1e-4))
-        scale = scale / (scale.max() * scale.min()).sqrt()
+        scale = scale.clamp(min=1e-4)
+        scale = tie(scale / (scale.max() * scale.min()).sqrt())
         pairs = zip(weights, rules, strict=True)
         loss = sum(output_energy(_rounding_error(weight, scale, rule), hessian).item() for weight, rule in pairs)
         if loss < least:

@@ -96,6 +96,21 @@ class Folder:
         limited = scale.clamp(low, high)
         return limited, [] if torch.equal(limited, scale) else [_CLAMPED]
 
+    def storable(self, fold: Fold, scale: Tensor) -> Tensor:
+        """The `[K]` scale that folding this one really applies, so that a search scores what will be stored."""
+        divisor = self._per_channel(fold, scale)
+        return (divisor if fold.offset is None else self._divide_norm(fold, divisor, True)[1])[fold.channels]
+
+    def _divide_norm(self, fold: Fold, divisor: Tensor, rounded: bool) -> tuple[Tensor, Tensor]:
+        """The norm's new weight, and the divisor that it implies once stored, which for `1 + w` can be far off."""
+        producer, offset = self.session.module(fold.producer), fold.offset or 0.0
+        old = self.workspace.get(producer)
+        new = (old + offset) / divisor - offset
+        new = new.to(self.workspace.slot(producer).original.dtype).float() if rounded else new
+        implied = (old + offset) / (new + offset)
+        usable = implied.isfinite() & (implied > 0)
+        return torch.where(usable, new, old), torch.where(usable, implied, 1.0)
+
     def _edits(self, fold: Fold, scale: Tensor, rounded: bool) -> dict[Slot, Edit]:
         workspace, producer = self.workspace, self.session.module(fold.producer)
         divisor = self._per_channel(fold, scale.to(workspace.device))
@@ -105,14 +120,8 @@ class Folder:
                 slot: partial(_times, 1 / (divisor if is_conv1d(producer) else divisor[:, None]))
             }
         else:
-            # The readers get the scale that the norm's stored weight implies, which for `1 + w` can be far off.
-            old = workspace.get(producer)
-            new = (old + fold.offset) / divisor - fold.offset
-            new = new.to(slot.original.dtype).float() if rounded else new
-            implied = (old + fold.offset) / (new + fold.offset)
-            usable = implied.isfinite() & (implied > 0)
-            divisor = torch.where(usable, implied, 1.0)
-            edits = {slot: partial(_become, torch.where(usable, new, old))}
+            new, divisor = self._divide_norm(fold, divisor, rounded)
+            edits = {slot: partial(_become, new)}
         if producer._parameters.get("bias") is not None:
             edits[workspace.slot(producer, "bias")] = partial(_times, 1 / divisor)
         columns = divisor[fold.channels]

@@ -121,8 +121,12 @@ def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) 
 def _solve(session: Session, folder: Folder, sweep: Sweep, modifier: Modifier, fold: Fold, names: list[str]) -> Entry:
     width, tie = len(fold.channels), partial(folder.tie, fold)
     moments = Moments(width, session.workspace.device, hessian=isinstance(modifier, Awq), channels=True)
-    for x in sweep.inputs():
-        moments.add(x)
+    for task in sweep.tasks():
+        x = task.input.to(session.workspace.device)
+        moments.add(x.flatten(0, -2))
+        if isinstance(modifier, Awq) and x.dim() == 3:
+            # All later tokens attend to the first, which a loss on a layer's own output does not see.
+            moments.emphasize(x[:, 0], x.shape[1] / 16)
     moments.reduce(session.ranks)
     if not moments.count:
         return Entry(info={"fallbacks": [_IDLE] if isinstance(modifier, Smoothing) else []})
@@ -132,7 +136,8 @@ def _solve(session: Session, folder: Folder, sweep: Sweep, modifier: Modifier, f
         scale = smoothquant_scale(moments.high - moments.low, weights, modifier.smoothing_strength, logarithmic)
     elif isinstance(modifier, Awq):
         rules, mean = _rules(session, names), moments.magnitude / moments.count
-        scale = awq_scale(weights, rules, mean, moments.hessian, tie, modifier.n_grid, modifier.duo_scaling)
+        storable = partial(folder.storable, fold)
+        scale = awq_scale(weights, rules, mean, moments.hessian, storable, modifier.n_grid, modifier.duo_scaling)
     else:
         balanced = balancing_scale(session, sweep, names, tie)
         assert balanced is not None
