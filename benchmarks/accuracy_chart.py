@@ -14,6 +14,8 @@ def draw(points: list[tuple[str, str, float, float]], path: Path) -> None:
     axes = figure.subplots()
     for tool, colour in _COLOURS.items():
         own = [point[1:] for point in points if point[0] == tool]
+        if not own:
+            continue
         axes.scatter([seconds for _, seconds, _ in own], [kl for *_, kl in own], color=colour, label=tool, zorder=3)
         for label, seconds, kl in own:
             above = tool != "hf-quant-plugin"
