@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe
-from hf_quant_plugin.formats.grids import from_codes, to_codes
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight
+from hf_quant_plugin.kernels.turns import MOST_TURNS, round_in_turn
 
 #: A pivot below this share of its diagonal entry is rounding noise, and would blow the updates up.
 _LEAST_PIVOT = 1e-5
@@ -98,13 +98,10 @@ class Columns:
         group = (position.flip(0) if regrouped else order) // width
         return cls(args, target, torch.cat(steps, 1), torch.cat(zeros, 1) if zeros else None, group)
 
-    def values(self, codes: Tensor) -> Tensor:
-        return from_codes(codes, self.step[self.group], None if self.zero is None else self.zero[self.group])
-
-    def grids(self) -> list[Grid]:
-        """The step and zero of each column."""
-        per_group = [(step, None if self.zero is None else self.zero[g]) for g, step in enumerate(self.step)]
-        return [per_group[g] for g in self.group.tolist()]
+    def grid(self, block: slice = slice(None)) -> Grid:
+        """The step and zero of each value in these columns."""
+        groups = self.group[block]
+        return self.step[groups], None if self.zero is None else self.zero[groups]
 
     def unstack(
         self, codes: Tensor, order: Tensor, sizes: list[int], rules: Sequence[GridRule]
@@ -121,20 +118,16 @@ class Columns:
         return results
 
 
-def sweep(columns: Columns, lower: Tensor, block_size: int = 128) -> Tensor:
+def sweep(columns: Columns, lower: Tensor, block_size: int = MOST_TURNS) -> Tensor:
     """GPTQ's pass over the columns; returns `[K, N]` codes. Updates across blocks are batched."""
-    target, grids = columns.target, columns.grids()
+    target, block_size = columns.target, min(block_size, MOST_TURNS)
     codes, errors = torch.empty_like(target), torch.empty_like(target)
     for stop in range(len(target), 0, -block_size):
-        start = max(stop - block_size, 0)
-        feedback = (lower[start:, start:stop] / lower.diagonal()[start:stop]).T.contiguous()
-        size = stop - start
-        wanted = torch.addmm(target[start:stop], feedback[:, size:], errors[stop:])
-        for i in range(size - 1, -1, -1):
-            k = start + i
-            value = wanted[i].addmv_(errors[k + 1 : stop].T, feedback[i, i + 1 : size])
-            codes[k] = code = to_codes(value, *grids[k], columns.args)
-            torch.sub(target[k], from_codes(code, *grids[k]), out=errors[k])
+        block = slice(max(stop - block_size, 0), stop)
+        feedback = (lower[block.start :, block] / lower.diagonal()[block]).T
+        within, across = feedback.split([len(feedback), len(target) - stop], 1)
+        wanted = torch.addmm(target[block], across, errors[stop:])
+        codes[block], errors[block] = round_in_turn(wanted, target[block], within, *columns.grid(block), columns.args)
     return codes
 
 

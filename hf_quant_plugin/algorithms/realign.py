@@ -14,8 +14,9 @@ from torch import Tensor
 
 from hf_quant_plugin.algorithms.gptq import Columns, Curvature, sweep
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, search_grid
-from hf_quant_plugin.formats.grids import from_codes, storable_step, to_codes
+from hf_quant_plugin.formats.grids import from_codes, storable_step
 from hf_quant_plugin.formats.storage import QuantizedWeight
+from hf_quant_plugin.kernels.turns import MOST_TURNS, round_in_turn
 
 #: NVFP4's global scale leaves this much room above the largest group, so that any group can take a wider step.
 NVFP4_HEADROOM = 1.6
@@ -57,7 +58,7 @@ def realign(
     sizes = [len(weight) for weight in weights]
     codes = sweep(columns, curvature.lower)
     if sweeps:
-        slope = curvature.hessian @ (columns.target - columns.values(codes))
+        slope = curvature.hessian @ (columns.target - from_codes(codes, *columns.grid()))
         for left in reversed(range(sweeps)):
             if search and columns.args.strategy not in ("tensor", "block"):
                 _refit_steps(columns, codes, slope, curvature.hessian, sizes, rules)
@@ -116,19 +117,13 @@ def _refit_steps(
         step.copy_(new)
 
 
-def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, last: bool, block_size: int = 64) -> None:
+def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, last: bool) -> None:
     """Give each column in turn its best codes, the others held. The loss never rises."""
-    grids, values = columns.grids(), columns.values(codes)
-    for stop in range(len(codes), 0, -block_size):
-        block = slice(max(stop - block_size, 0), stop)
-        diagonal = hessian.diagonal()[block, None]
-        coupling, wanted = hessian[block, block] / diagonal, values[block] + slope[block] / diagonal
-        undone = torch.zeros_like(wanted)
-        for i in range(len(wanted) - 1, -1, -1):
-            k = block.start + i
-            codes[k] = code = to_codes(
-                wanted[i].addmv_(undone[i + 1 :].T, coupling[i, i + 1 :]), *grids[k], columns.args
-            )
-            torch.sub(values[k], from_codes(code, *grids[k]), out=undone[i])
+    for stop in range(len(codes), 0, -MOST_TURNS):
+        block = slice(max(stop - MOST_TURNS, 0), stop)
+        diagonal, grid = hessian.diagonal()[block, None], columns.grid(block)
+        values = from_codes(codes[block], *grid)
+        coupling, wanted = hessian[block, block] / diagonal, values + slope[block] / diagonal
+        codes[block], undone = round_in_turn(wanted, values, coupling, *grid, columns.args)
         needed = slice(block.start if last else None)
         slope[needed].addmm_(hessian[block, needed].T, undone)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.kernels.reference import full_precision
 from hf_quant_plugin.nn.linear import PackedLinear
 
 Edit = Callable[[Tensor], Tensor]
@@ -22,11 +23,11 @@ Edit = Callable[[Tensor], Tensor]
 
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
-    """No gradients and no autocast, whatever the caller has set, and random numbers of our own."""
+    """No gradients and true float32, whatever the caller has set, and random numbers of our own."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
+        full_precision(device),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
     ):
         torch.manual_seed(seed)

@@ -24,6 +24,15 @@ def code_range(args: QuantArgs) -> tuple[float, float]:
     return -top, top
 
 
+def rounding_constants(args: QuantArgs) -> tuple[float, ...]:
+    """For compiled code: the range, the power of two up to which codes are evenly spaced, and a magic factor.
+
+    Adding that factor times a value's power of two pushes out the bits that the grid lacks.
+    """
+    first_power, bits = (256.0, 8) if args.type == "int" else (1.0, 1) if args.is_fp4 else (2.0**-6, 3)
+    return *code_range(args), first_power, 1.5 * 2 ** (23 - bits)
+
+
 def round_to_grid(x: Tensor, args: QuantArgs) -> Tensor:
     """The nearest code; ties go to the even one."""
     x = x.clamp(*code_range(args))
@@ -64,14 +73,19 @@ def step_and_zero(
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
     bottom, top = code_range(args)
     if not args.symmetric:
-        step = storable_step((high - low) / (top - bottom), args, dtype)
+        step = storable_step(_over(high - low, top - bottom), args, dtype)
         return step, (bottom - low / step).clamp(bottom, top).round()
     absmax = torch.maximum(-low, high)
     if args.is_mxfp4:
         # Adding a quarter to the mantissa carries into the exponent from 1.75 upward.
         exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + 0x200000) >> 23
         return torch.exp2((exponent - 2).clamp(0, 254).float() - 127), None
-    return storable_step(absmax / ((top - bottom) / 2), args, dtype, global_scale), None
+    return storable_step(_over(absmax, (top - bottom) / 2), args, dtype, global_scale), None
+
+
+def _over(x: Tensor, divisor: float) -> Tensor:
+    """CUDA multiplies by a plain number's reciprocal. The last bit matters, since a range's end lands on a tie."""
+    return x / (divisor if x.is_cpu else x.new_full((), divisor))
 
 
 def to_codes(x: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs) -> Tensor:

@@ -1,8 +1,10 @@
 """The definition of a packed Linear, in plain torch. Every fast kernel is tested against it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,19 @@ from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
 def warn_of_reference(reason: str) -> None:
     """Once for each reason."""
     warnings.warn(f"Packed layers run on the slow torch reference: {reason}.", FallbackWarning, stacklevel=3)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 means float32, even if the caller has turned on autocast or TF32."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        for setting in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+            if setting.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
+        yield
 
 
 class ReferenceKernel:

@@ -1,7 +1,6 @@
 """A packed Linear on a GPU. Importing this needs Triton."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,19 +8,20 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from hf_quant_plugin.formats.grids import FP8, round_activations
-from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.grids import FP8, round_activations, rounding_constants
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tile_counts
 from hf_quant_plugin.kernels import triton_programs as programs
 from hf_quant_plugin.kernels.layout import FLOAT_TYPES
 from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
-from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
+from hf_quant_plugin.kernels.reference import ReferenceKernel, full_precision, warn_of_reference
 
 #: From here on, expanding the weight once for the dense product costs less than decoding it for each block of tokens.
-MANY_TOKENS = 129
+MANY_TOKENS = 17
+#: Up to here, each token streams through the weight by itself.
+FEW_TOKENS = 2
 _BLOCK_N = 64
-#: Triton warns where this is left to its default.
-_OPTIONS = {"enable_fp_fusion": True}
+_EACH = {"BLOCK_N": 4, "BLOCK_K": 2048}
 
 #: Whether a configuration has matched the reference. Layers of one scheme and shape share it.
 _verdicts: dict[tuple[Any, ...], bool] = {}
@@ -61,8 +61,33 @@ def _describe(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> di
         **{"weight": weight.view(torch.uint8), "scale": scale.view(torch.uint8) if scale.dtype == FP8 else scale},
         **{"zero": zero, "g_idx": g_idx, "N": rows, "K": columns, "row_bytes": weight.nbytes // rows},
         **{"height": height, "group_size": group_size, "groups": groups},
-        **{"CODES": codes.value, "SCALES": scales.value, "ZEROS": zeros.value, "BLOCK_N": _BLOCK_N},
+        **{"CODES": codes.value, "SCALES": scales.value, "ZEROS": zeros.value},
+        "divisor": tensors.get("weight_global_scale"),
     }
+
+
+def _is_one_step_per_token(inputs: QuantArgs) -> bool:
+    return inputs.num_bits == 8 and inputs.symmetric and inputs.strategy == ("token" if inputs.dynamic else "tensor")
+
+
+class _Launcher:
+    """A program with its last arguments bound, for first arguments that keep their types and alignment.
+
+    Triton's own dispatch takes several times as long as a layer's product for one token.
+    """
+
+    def __init__(self, program: Any, **bound: Any) -> None:
+        self._program = program
+        self._bound = [bound[name] for name in program.arg_names if name in bound]
+        self._compiled: Any = None
+
+    def __call__(self, grid: tuple[int, int, int], first: Tensor, *others: Any) -> None:
+        if not first.is_cuda:  # the interpreter
+            self._program[grid](first, *others, *self._bound, **programs.OPTIONS)
+            return
+        if self._compiled is None:
+            self._compiled = self._program.warmup(first, *others, *self._bound, grid=grid, **programs.OPTIONS)
+        self._compiled[grid](first, *others, *self._bound)
 
 
 class TritonKernel:
@@ -75,108 +100,125 @@ class TritonKernel:
         self._rows, self._columns, inputs = weight["N"], columns, self._reference.inputs
         fitting = [size for size in (64, 32) if weight["groups"] == 1 or weight["group_size"] % size == 0]
         self._aligned, self._block_k = bool(fitting) and weight["g_idx"] is None, (*fitting, 64)[0]
-        self._in_integers = (
-            inputs is not None
-            and (inputs.type, inputs.num_bits, inputs.symmetric) == ("int", 8, True)
-            and inputs.strategy == ("token" if inputs.dynamic else "tensor")
-            and scheme.weights.type == "int"
-            and scheme.weights.symmetric
-            and self._aligned
-        )
-        self._in_nvfp4 = inputs is not None and inputs.is_nvfp4
+        #: The program that rounds the inputs, where there is one.
+        self._rounder, self._in_integers = None, False
+        if inputs is not None and inputs.is_nvfp4:
+            self._rounder = "round_to_nvfp4"
+        elif inputs is not None and _is_one_step_per_token(inputs):
+            self._rounder = "round_token"
+            self._in_integers = (
+                inputs.type == scheme.weights.type == "int" and scheme.weights.symmetric and self._aligned
+            )
+        runs = [size for size in (32, 16) if weight["groups"] == 1 or weight["group_size"] % size == 0]
+        self._run = runs[0] if runs and weight["g_idx"] is None else None
+        self._device = weight["weight"].device
+        # A few tokens give too few blocks to occupy the device, so their columns are split.
+        self._splits = max(1, min(cdiv(4 * _processors(self._device), cdiv(self._rows, _BLOCK_N)), 16, columns // 256))
         self._key = str(scheme), scheme.format, inputs is None, self._rows, columns, tensors["weight_scale"].dtype
+        self._launchers: dict[tuple[Any, ...], _Launcher] = {}
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        device = self._weight["weight"].device
+        device = self._device
         if type(x) not in PLAIN_TYPES or is_traced() or x.dtype not in FLOAT_TYPES or not x.numel():
             return self._reference(x, bias)
         if x.device != device or x.shape[-1] != self._columns:
             raise RuntimeError(f"Expected [..., {self._columns}] on {device}, got {list(x.shape)} on {x.device}.")
         if bias is not None and (bias.device, bias.shape) != (device, (self._rows,)):
             raise RuntimeError(f"Expected a bias of [{self._rows}] on {device}, got {list(bias.shape)}.")
-        tokens = x.reshape(-1, self._columns).contiguous()
-        with torch.cuda.device(device) if x.is_cuda else nullcontext():
-            if not self._is_trusted(tokens, bias):
-                return self._reference(x, bias)
-            return self.run(tokens, bias).view(*x.shape[:-1], self._rows)
+        if x.is_cuda and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(x, bias)
+        return self.run(x, bias) if self._is_trusted(x, bias) else self._reference(x, bias)
 
     def _is_trusted(self, x: Tensor, bias: Tensor | None) -> bool:
-        key = self._key, x.device, x.dtype, bias is None, self._tiling(len(x))
-        if key not in _verdicts:
+        key = self._key, self._device, x.dtype, bias is None, self._block_m(x.numel() // self._columns)
+        if (verdict := _verdicts.get(key)) is None:
             if x.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False  # a check has to wait for the device
             problem = self._check(x, bias)
-            _verdicts[key] = problem is None
+            verdict = _verdicts[key] = problem is None
             if problem:
                 warn_of_reference(f"the Triton kernel for {self._scheme} {problem}")
-        if not _verdicts[key]:
+        if not verdict:
             self.name = "reference"
-        return _verdicts[key]
+        return verdict
 
     def _check(self, like: Tensor, bias: Tensor | None) -> str | None:
-        values = torch.randn(like.shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
-        x = values.to(like.device, like.dtype)
-        expected = self._reference(x.float(), bias)
+        shape = min(like.numel() // self._columns, MANY_TOKENS), self._columns
+        x = torch.randn(shape, generator=torch.Generator("cpu").manual_seed(0), device="cpu").to(like)
         try:
-            error = (self.run(x, bias).float() - expected).norm() / expected.norm().clamp(min=1e-30)
+            with full_precision(self._device):
+                expected = self._reference(x.float(), bias)
+                error = (self.run(x, bias).float() - expected).norm() / expected.norm().clamp(min=1e-30)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # Triton's errors share no base class
             return f"failed ({type(failure).__name__}: {str(failure)[:200]})"
         return None if error <= max(2e-3, 2 * torch.finfo(x.dtype).eps) else f"differs from it by {float(error):.1e}"
 
-    def _tiling(self, tokens: int) -> tuple[int, int] | None:
-        """Tokens in a block, and the parts that the columns are split into. None means the dense product."""
-        if tokens >= MANY_TOKENS and not self._in_integers:
-            return None
-        if tokens > 16:
-            return 64, 1
-        # A few tokens give too few blocks to occupy the device.
-        wanted = cdiv(4 * _processors(self._weight["weight"].device), cdiv(self._rows, _BLOCK_N))
-        return 16, max(1, min(wanted, 16, self._columns // 256))
+    def _block_m(self, tokens: int) -> int | None:
+        """The tokens that one program takes. None means the dense product."""
+        if tokens <= FEW_TOKENS and self._run:
+            return 1
+        return 16 if tokens < MANY_TOKENS else 64 if self._in_integers else None
 
-    def _round(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The input as it is multiplied, and the float32 factor that the product still needs, per token or for all."""
-        tensors, inputs, columns = self._tensors, self._reference.inputs, self._columns
+    def _launcher(self, name: str, *kinds: Any) -> _Launcher:
+        """`kinds` is a number of tokens in a block, or the dtypes, or anything else that changes the compiled code."""
+        if (launcher := self._launchers.get(key := (name, *kinds))) is None:
+            launcher = self._launchers[key] = _Launcher(getattr(programs, name), **self._bound(name, kinds[0]))
+        return launcher
+
+    def _bound(self, name: str, block_m: int) -> dict[str, Any]:
+        tensors, inputs, columns, block_k = self._tensors, self._reference.inputs, self._columns, self._block_k
+        if name == "round_token":
+            assert inputs is not None
+            grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), rounding_constants(inputs), strict=True))
+            stored = None if inputs.dynamic else tensors["input_scale"]
+            return {"stored_step": stored, "K": columns, "BLOCK_K": 2048, **grid}
+        if name == "round_to_nvfp4":
+            return {"global_scale": tensors["input_global_scale"], "K": columns, "BLOCK_K": 1024}
+        if name == "expand":
+            return {**self._weight, "BLOCK_N": _BLOCK_N, "BLOCK_K": 128}
+        if name == "multiply_each":
+            return {**self._weight, **_EACH, "RUN": self._run}
+        if self._in_integers and self._weight["groups"] == 1:
+            block_k = 128
+        span = cdiv(columns, (self._splits if block_m == 16 else 1) * block_k) * block_k
+        tile = {"BLOCK_M": block_m, "BLOCK_N": _BLOCK_N, "BLOCK_K": block_k}
+        return {**self._weight, **tile, "span": span, "ALIGNED": self._aligned}
+
+    def _round(self, x: Tensor, tokens: int) -> tuple[Tensor, Tensor | None]:
+        """The input as it is multiplied, and each token's float32 factor that the product still needs."""
+        tensors, inputs = self._tensors, self._reference.inputs
         if self._scheme.has_channel_scale:
             x = (x * tensors[CHANNEL_SCALE]).to(x.dtype)
-        if self._in_integers:
-            codes, steps = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-            stored = None if inputs is None or inputs.dynamic else tensors["input_scale"]
-            programs.round_to_int8[(len(x),)](x, codes, steps, stored, columns, BLOCK_K=1024, **_OPTIONS)
-            return codes, steps
-        if self._in_nvfp4:
-            rounded, divisor = torch.empty_like(x), tensors["input_global_scale"]
-            programs.round_to_nvfp4[(len(x), cdiv(columns, 1024))](
-                x, rounded, divisor, columns, BLOCK_K=1024, **_OPTIONS
-            )
-            return rounded, 1 / divisor.float()
-        return (x if inputs is None else round_activations(x, inputs, tensors).to(x.dtype).contiguous()), None
+        if inputs is not None and self._rounder is None:
+            x = round_activations(x, inputs, tensors).to(x.dtype)
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        if self._rounder is None:
+            return x, None
+        rounded = torch.empty_like(x, dtype=torch.int8 if self._in_integers else x.dtype)
+        steps = x.new_empty(tokens, dtype=torch.float32)
+        parts = 1 if self._rounder == "round_token" else -(-self._columns // 1024)
+        self._launcher(self._rounder, x.dtype)((tokens, parts, 1), x, rounded, steps)
+        return rounded, steps
 
     def run(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The unchecked product for a contiguous `[tokens, K]`."""
-        rounded, factor = self._round(x)
-        divisor, tiling = self._tensors.get("weight_global_scale"), self._tiling(len(x))
-        if tiling is None:
-            rounded = rounded if factor is None else (rounded * factor).to(x.dtype)
-            dense, grid = x.new_empty(self._rows, self._columns), (cdiv(self._columns, 128), cdiv(self._rows, _BLOCK_N))
-            programs.expand[grid](dense, divisor, **self._weight, BLOCK_K=128, **_OPTIONS)
+        """The unchecked product."""
+        rows, tokens, shape = self._rows, x.numel() // self._columns, (*x.shape[:-1], self._rows)
+        (rounded, steps), block_m = self._round(x, tokens), self._block_m(tokens)
+        if block_m is None:
+            if steps is not None:
+                rounded.mul_(steps.view(*x.shape[:-1], 1))
+            dense = x.new_empty(rows, self._columns)
+            self._launcher("expand", x.dtype)((-(-self._columns // 128), -(-rows // _BLOCK_N), 1), dense)
             return torch.nn.functional.linear(rounded, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
-        (block_m, splits), block_k = tiling, self._block_k
-        out = x.new_empty(splits, len(x), self._rows, dtype=x.dtype if splits == 1 else torch.float32)
-        programs.multiply[(cdiv(len(x), block_m), cdiv(self._rows, _BLOCK_N), splits)](
-            x=rounded,
-            token_step=None if factor is None else factor.expand(len(x)).contiguous(),
-            divisor=divisor,
-            bias=None if bias is None else bias.contiguous(),
-            out=out,
-            M=len(x),
-            span=cdiv(self._columns, splits * block_k) * block_k,
-            **self._weight,
-            BLOCK_K=block_k,
-            BLOCK_M=block_m,
-            ALIGNED=self._aligned,
-            **_OPTIONS,
-        )
+        bias, bias_type = (None, None) if bias is None else (bias.contiguous(), bias.dtype)
+        name, height = ("multiply_each", _EACH["BLOCK_N"]) if block_m == 1 else ("multiply", _BLOCK_N)
+        splits = self._splits if block_m == 16 else 1
+        out = x.new_empty(shape) if splits == 1 else x.new_empty((splits, *shape), dtype=torch.float32)
+        grid = -(-tokens // block_m), -(-rows // height), splits
+        self._launcher(name, block_m, x.dtype, bias_type)(grid, rounded, steps, bias, out, tokens)
         # Partial sums rather than atomic additions, which would make results vary from run to run.
-        return out[0] if splits == 1 else out.sum(0).to(x.dtype)
+        return out if splits == 1 else out.sum(0).to(x.dtype)

@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: SIM108, SIM109
-"""The Triton programs. triton_kernel.py launches them.
+"""The Triton programs. triton_kernel.py and turns.py launch them.
 
 Weights are read as bytes in their stored layout. FP8 is decoded with integer operations, since sm_80 lacks the type.
 """
@@ -8,6 +8,8 @@ Weights are read as bytes in their stored layout. FP8 is decoded with integer op
 import triton
 import triton.language as tl
 
+#: Triton warns where this is left to its default.
+OPTIONS = {"enable_fp_fusion": True}
 #: How a weight's codes are stored.
 INT4, INT8, OFFSET_INT8, FP4, FP8 = (tl.constexpr(index) for index in range(5))
 #: How its scales are.
@@ -77,10 +79,50 @@ def _column_groups(g_idx, k, K, group_size):
     return groups
 
 
+@triton.jit
+def _finish(total, m, n, token_step, divisor, bias, M, N):
+    """`total * token_step / divisor + bias`, for tokens `m` and rows `n` that broadcast against each other."""
+    if token_step is not None:
+        total *= tl.load(token_step + m, m < M, other=0)
+    if divisor is not None:
+        total /= tl.load(divisor).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + n, n < N, other=0).to(tl.float32)
+    return total
+
+
 # fmt: off
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias"])
+def multiply_each(
+    x, token_step, bias, out, M, divisor,
+    weight, scale, zero, g_idx, N, K, row_bytes, height, group_size, groups,
+    CODES: tl.constexpr, SCALES: tl.constexpr, ZEROS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    RUN: tl.constexpr,
+):
+    # fmt: on
+    """As `multiply`, one token at a time and without the matrix units. Each RUN of columns lies inside one group."""
+    m = tl.program_id(0)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    for first in range(0, K, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)
+        token = tl.load(x + m * K + k, k < K, other=0).to(tl.float32)
+        codes = _codes(weight, n, first, N, K, row_bytes, CODES, BLOCK_K)
+        if codes.dtype == tl.int32:  # quicker than a conversion
+            codes = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+        sums = tl.sum(tl.reshape(codes * token[None, :], (BLOCK_N, BLOCK_K // RUN, RUN)), 2)
+        group = (first + RUN * tl.arange(0, BLOCK_K // RUN)) // group_size
+        step, shift = _grid(scale, zero, n[:, None], group[None, :], N, height, groups, CODES, SCALES, ZEROS)
+        if ZEROS != NO_ZEROS:
+            sums -= shift * tl.sum(tl.reshape(token, (BLOCK_K // RUN, RUN)), 1)[None, :]
+        total += sums * step
+    tl.store(out + m * N + n, _finish(tl.sum(total, 1), m, n, token_step, divisor, bias, M, N), n < N)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["bias"])
 def multiply(
-    x, token_step, divisor, bias, out, M, span,
+    x, token_step, bias, out, M, span, divisor,
     weight, scale, zero, g_idx, N, K, row_bytes, height, group_size, groups,
     CODES: tl.constexpr, SCALES: tl.constexpr, ZEROS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, ALIGNED: tl.constexpr,
@@ -114,12 +156,7 @@ def multiply(
             step, shift = _grid(scale, zero, n[:, None], group, N, height, groups, CODES, SCALES, ZEROS)
             values = ((codes - shift) * step).to(tokens.dtype)
             total = tl.dot(tokens, tl.trans(values), total, input_precision="ieee")
-    if token_step is not None:
-        total *= tl.load(token_step + m, m < M, other=0)[:, None]
-    if divisor is not None:
-        total /= tl.load(divisor).to(tl.float32)
-    if bias is not None:
-        total += tl.load(bias + n, n < tl.where(split == 0, N, 0), other=0).to(tl.float32)[None, :]
+    total = _finish(total, m[:, None], n[None, :], token_step, divisor, bias, M, tl.where(split == 0, N, 0))
     at = (split * M + m).to(tl.int64)[:, None] * N + n[None, :]
     tl.store(out + at, total, (m < M)[:, None] & (n < N)[None, :])
 
@@ -146,16 +183,21 @@ def expand(
 
 @triton.jit
 def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr, magic: tl.constexpr):
-    """The nearest code. Adding `magic` times the value's power of two pushes out the bits that the grid lacks."""
+    """The nearest code. See `grids.rounding_constants`."""
     x = tl.where(x < bottom, bottom, tl.where(x > top, top, x))
     power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     shift = tl.maximum(power, first_power) * magic
     return (x + shift) - shift
 
 
+# fmt: off
 @triton.jit
-def round_to_int8(x, codes, token_step, stored_step, K, BLOCK_K: tl.constexpr):
-    """One token's symmetric int8 codes and their step, which is dynamic unless it is stored."""
+def round_token(
+    x, codes, token_step, stored_step, K, BLOCK_K: tl.constexpr,
+    BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
+):
+    # fmt: on
+    """One token's symmetric int8 or FP8 codes and their step, which is dynamic unless it is stored."""
     token = tl.program_id(0).to(tl.int64)
     absmax, invalid = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
     for first in range(0, K, BLOCK_K):
@@ -164,20 +206,20 @@ def round_to_int8(x, codes, token_step, stored_step, K, BLOCK_K: tl.constexpr):
         absmax = tl.maximum(absmax, tl.abs(values))
         invalid += tl.where(values == values, 0.0, values)
     if stored_step is None:
-        step = tl.maximum(tl.div_rn(tl.max(absmax), 127.5), 1.1754944e-38)
+        step = tl.maximum(tl.div_rn(tl.max(absmax), (TOP - BOTTOM) / 2), 1.1754944e-38)
     else:
         step = tl.load(stored_step).to(tl.float32)
     for first in range(0, K, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)
         values = tl.load(x + token * K + k, k < K, other=0).to(tl.float32)
-        rounded = _round(tl.div_rn(values, step), -128.0, 127.0, 256.0, 49152.0)
-        tl.store(codes + token * K + k, rounded.to(tl.int8), k < K)
+        rounded = _round(tl.div_rn(values, step), BOTTOM, TOP, FIRST_POWER, MAGIC)
+        tl.store(codes + token * K + k, rounded, k < K)
     # An integer cannot hold a NaN, so the step carries it.
     tl.store(token_step + token, step + tl.sum(invalid))
 
 
 @triton.jit
-def round_to_nvfp4(x, out, global_scale, K, BLOCK_K: tl.constexpr):
+def round_to_nvfp4(x, out, token_step, global_scale, K, BLOCK_K: tl.constexpr):
     """A block of one token as codes times their FP8 scales, which any 16-bit float holds exactly."""
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K // 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     at = tl.program_id(0).to(tl.int64) * K + k
@@ -186,3 +228,29 @@ def round_to_nvfp4(x, out, global_scale, K, BLOCK_K: tl.constexpr):
     scales = tl.where(scales == 0, 0.125, scales)[:, None]
     codes = _round(tl.div_rn(values, tl.div_rn(scales, divisor)), -6.0, 6.0, 1.0, 6291456.0)
     tl.store(out + at, codes * scales, k < K)
+    tl.store(token_step + tl.program_id(0), tl.div_rn(1.0, divisor), tl.program_id(1) == 0)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["B"])
+def round_in_turn(
+    wanted, reference, feedback, step, zero, codes, errors, B, N,
+    BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
+    BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
+):
+    # fmt: on
+    """See `turns.round_in_turn`. All B columns of BLOCK_N rows stay in registers."""
+    b, n = tl.arange(0, BLOCK_B), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tile = tl.load(wanted + b.to(tl.int64)[:, None] * N + n[None, :], (b < B)[:, None] & (n < N)[None, :], other=0)
+    for done in range(B):
+        i = B - 1 - done
+        at = (tl.zeros((BLOCK_N,), tl.int64) + i) * N + n
+        size, shift = tl.load(step + at, n < N, other=1), 0.0
+        if zero is not None:
+            shift = tl.load(zero + at, n < N, other=0)
+        value = tl.sum(tl.where(b[:, None] == i, tile, 0.0), 0)
+        code = _round(tl.div_rn(value, size) + shift, BOTTOM, TOP, FIRST_POWER, MAGIC)
+        error = tl.load(reference + at, n < N, other=0) - (code - shift) * size
+        tl.store(codes + at, code, n < N)
+        tl.store(errors + at, error, n < N)
+        tile += tl.load(feedback + b * B + i, b < i, other=0)[:, None] * error[None, :]

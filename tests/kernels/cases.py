@@ -128,3 +128,16 @@ def rotary_case(positions, tokens, width, dtype):
     states = [torch.randn(3, tokens, heads, width, generator=generator).to(dtype).transpose(1, 2) for heads in (4, 2)]
     inputs = [*states, *torch.randn(2, positions, tokens, width, generator=generator).to(dtype)]
     return *inputs, apply_rotary_pos_emb(*[tensor.float() for tensor in inputs])
+
+
+GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "FP8"]
+
+
+def random_turns(preset, columns, rows, device="cpu"):
+    """Arguments for `round_in_turn`. Each column takes one error, whole, so that the order of sums cannot matter."""
+    args, noise = PRESETS[preset].weights, torch.Generator().manual_seed(columns * rows)
+    step = 2.0 ** torch.randint(-3, 3, (columns, rows), generator=noise)
+    wanted, reference = torch.randint(-300, 300, (2, columns, rows), generator=noise) / 32
+    feedback = torch.eye(columns)[torch.randperm(columns, generator=noise)]
+    zero = None if args.symmetric else torch.randint(-8, 8, (columns, rows), generator=noise).float().to(device)
+    return wanted.to(device), reference.to(device), feedback.to(device), step.to(device), zero, args

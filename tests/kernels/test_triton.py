@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.kernels import select_kernel
+from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.kernels import select_kernel, turns
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
-from .cases import SCHEMES, error, random_input, random_layer
+from .cases import GRIDS, SCHEMES, error, random_input, random_layer, random_turns
 
 triton_kernel = pytest.importorskip("hf_quant_plugin.kernels.triton_kernel")
 pytestmark = pytest.mark.filterwarnings("error::hf_quant_plugin.errors.FallbackWarning")
@@ -40,10 +41,8 @@ class TestKernels:
 
     @pytest.mark.parametrize("name", [name for name in SCHEMES if name not in ODD_WIDTHS])
     def test_every_scheme_on_each_path(self, name):
-        # Split columns, one block of tokens, and the dense product.
-        for rows, columns, tokens in [(21, 530, 2), (70, 98, 19), (9, 162, triton_kernel.MANY_TOKENS)]:
-            if tokens > 100 and DEVICE == "cpu" and name.lower().startswith(("w8a8", "w4a8")):
-                continue  # these have no dense path, and the interpreter is slow
+        # Token by token, split columns, and the dense or the integer product.
+        for rows, columns, tokens in [(7, 2090, 2), (21, 530, 5), (70, 162, triton_kernel.MANY_TOKENS)]:
             kernel, reference = layer(name, rows, columns)
             x, bias = random_input(tokens, columns).to(DEVICE), torch.linspace(-1, 1, rows, device=DEVICE)
             assert error(kernel.run(x, bias), reference(x, bias)) < 1e-4, tokens
@@ -76,12 +75,35 @@ class TestKernels:
             assert torch.equal(kernel(x, None), reference(x, None))
         assert torch.equal(kernel(x, None), reference(x, None)) and kernel.name == "reference"
 
+    @pytest.mark.parametrize("grid", GRIDS)
+    def test_rounding_in_turn(self, grid):
+        for columns, rows in [(5, 11), (turns.MOST_TURNS, 200) if DEVICE == "cuda" else (1, 1)]:
+            arguments = random_turns(grid, columns, rows, DEVICE)
+            assert all(map(torch.equal, turns.in_triton(*arguments), turns.in_torch(*arguments)))
+
+    @pytest.mark.parametrize("name", ["int4-g64", "W8A8", "NVFP4"])
+    def test_later_calls_may_differ_in_alignment_and_strides(self, name):
+        kernel, reference = layer(name, 16, 128)
+        values, biases = random_input(16, 257).to(DEVICE), torch.linspace(-1, 1, 17, device=DEVICE)
+        for tokens in (1, 3, 16, 7):
+            shifted = values.flatten()[1 : 1 + tokens * 128].view(-1, 128)
+            for x, bias in [(shifted.clone(), biases[:16]), (shifted, biases[1:]), (values[:tokens, 1::2], None)]:
+                assert error(kernel.run(x, bias), reference(x, bias)) < 1e-4
+
     def test_what_it_cannot_read_is_refused(self):
         with pytest.raises(ValueError, match="4 or 8 bits"):
             layer("int3-zeros", 9, 64)
         tensors = random_layer(SCHEMES["int4-g32"], 9, 64)
         with pytest.raises(ValueError, match="do not match"):
             triton_kernel.TritonKernel(SCHEMES["int4-g32"], tensors, 128, True)
+
+    @on_gpu
+    @pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.input_activations])
+    def test_the_reference_rounds_inputs_as_on_the_cpu(self, name):
+        scheme, x = SCHEMES[name], random_input(200, 128)
+        tensors = random_layer(scheme, 9, 128)
+        there = round_activations(x.cuda(), scheme.input_activations, {k: v.cuda() for k, v in tensors.items()})
+        assert torch.equal(there.cpu(), round_activations(x, scheme.input_activations, tensors))
 
     @on_gpu
     @pytest.mark.parametrize("name", ["int4-g128", "W8A8", "NVFP4"])
@@ -98,18 +120,17 @@ class Compiler:
     """Stands in for a program, and compiles what would have been launched."""
 
     def __init__(self, program, built):
-        self.program, self.built = program, built
+        self.program, self.built, self.arg_names = program, built, program.arg_names
 
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, *args, **kwargs):
+    def compile(self, *args, **options):
         import triton
         from triton.backends.compiler import GPUTarget
         from triton.runtime.jit import mangle_type
 
-        names, options = self.program.arg_names, {"enable_fp_fusion": kwargs.pop("enable_fp_fusion")}
-        values = dict(zip(names, args, strict=False)) | kwargs
+        names, values = self.arg_names, dict(zip(self.arg_names, args, strict=True))
         # As at a launch, None and 1 become constants, and the compiler learns what is a multiple of 16.
         types, hints = {}, {}
         for index, parameter in enumerate(self.program.params):
@@ -128,12 +149,13 @@ class Compiler:
 
 
 @pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
+@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile and run it")
 @pytest.mark.parametrize("name", ["int4-g128", "int4-g_idx-zeros", "W8A8", "NVFP4", "MXFP4A16", "fp8-weights"])
 def test_it_compiles_for_sm_80_and_sm_90(monkeypatch, name):
     built, programs = [], triton_kernel.programs
-    for program in ("multiply", "expand", "round_to_int8", "round_to_nvfp4"):
+    for program in ("multiply_each", "multiply", "expand", "round_token", "round_to_nvfp4"):
         monkeypatch.setattr(programs, program, Compiler(getattr(programs, program), built))
     kernel, _ = layer(name, 128, 512, torch.bfloat16)
-    for tokens in (1, 64, triton_kernel.MANY_TOKENS):
+    for tokens in (1, 8, triton_kernel.MANY_TOKENS):
         kernel.run(torch.zeros(tokens, 512, dtype=torch.bfloat16, device=DEVICE), None)
-    assert sum("mma" in ptx and (".s8.s8" if name == "W8A8" else ".bf16.bf16") in ptx for ptx in built) >= 4
+    assert sum("mma" in ptx and (".s8.s8" if name == "W8A8" else ".bf16.bf16") in ptx for ptx in built) >= 2

@@ -130,3 +130,18 @@ const char *hfq_check_attention(hfq_attention *a) {
     a->threads = usable_threads(a->threads);
     return NULL;
 }
+
+static bool holds_f32(hfq_buffer buffer, i64 count) {
+    return buffer.type == F32 && holds_floats(buffer, count) && (uintptr_t)buffer.data % 4 == 0;
+}
+
+const char *hfq_check_turns(hfq_turns *t) {
+    if (!is_side(t->columns) || !is_side(t->rows)) return "unsupported shape";
+    const hfq_buffer matrices[] = {t->wanted, t->reference, t->step, t->codes, t->errors};
+    bool valid = holds_f32(t->feedback, t->columns * t->columns);
+    for (int i = 0; i < 5; i++) valid &= holds_f32(matrices[i], t->columns * t->rows);
+    if (!valid || !absent_or(t->zero, holds_f32(t->zero, t->columns * t->rows)))
+        return "the columns do not match their shape";
+    t->threads = usable_threads(t->threads);
+    return NULL;
+}

@@ -78,13 +78,21 @@ typedef struct {
     i64 tokens, width, threads;
 } hfq_rotary;
 
-/* The first four return false when out of memory. */
+/* The arguments and results of round_in_turn in turns.py: float32 [columns, rows], but feedback [columns, columns]. */
+typedef struct {
+    hfq_buffer wanted, reference, feedback, step, zero, codes, errors;
+    i64 columns, rows, threads;
+    float bottom, top, first_power, magic;
+} hfq_turns;
+
+/* The first five return false when out of memory. */
 typedef struct {
     const char *name;
     bool (*linear)(const hfq_call *);
     bool (*normalize)(const hfq_norm *);
     bool (*rotate)(const hfq_rotary *);
     bool (*attend)(const hfq_attention *);
+    bool (*round_in_turn)(const hfq_turns *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 
@@ -94,6 +102,7 @@ const char *hfq_check_call(hfq_call *call);
 const char *hfq_check_norm(hfq_norm *norm);
 const char *hfq_check_rotary(hfq_rotary *rotary);
 const char *hfq_check_attention(hfq_attention *attention);
+const char *hfq_check_turns(hfq_turns *turns);
 
 /* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */
 const hfq_isa *hfq_supported_isa(int index);

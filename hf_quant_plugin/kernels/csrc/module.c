@@ -117,6 +117,22 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     return finish(state, isa->attend(&a));
 }
 
+static PyObject *round_in_turn(PyObject *self, PyObject *args) {
+    const char *name;
+    const hfq_isa *isa;
+    hfq_turns t = {0};
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL)LL(ffff)L", &name, BUFFER(t.wanted),
+                          BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.step), BUFFER(t.zero), BUFFER(t.codes),
+                          BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top, &t.first_power, &t.magic,
+                          &t.threads) ||
+        !(isa = find_isa(name)))
+        return NULL;
+    const char *problem = hfq_check_turns(&t);
+    if (problem) return fail(problem);
+    PyThreadState *state = PyEval_SaveThread();
+    return finish(state, isa->round_in_turn(&t));
+}
+
 static PyObject *read_memory(PyObject *self, PyObject *args) {
     Py_buffer view;
     int threads;
@@ -154,6 +170,7 @@ static PyMethodDef methods[] = {
     {"normalize", normalize, METH_VARARGS, "RMSNorm."},
     {"rotate", rotate, METH_VARARGS, "The rotary embedding."},
     {"attend", attend, METH_VARARGS, "Attention for one new token."},
+    {"round_in_turn", round_in_turn, METH_VARARGS, "The inner loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
     {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},
