@@ -45,9 +45,9 @@ def in_c(
     wanted: Tensor, reference: Tensor, feedback: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
     tensors = _with_outputs(wanted, reference, feedback, step, zero)
-    buffers = [(0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, F32) for t in tensors]
+    buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, F32) for t in tensors)
     native.extension.round_in_turn(
-        native.choose_isa(), *buffers, *wanted.shape, rounding_constants(args), torch.get_num_threads()
+        native.choose_isa(), buffers, tuple(wanted.shape), rounding_constants(args), torch.get_num_threads()
     )
     return tensors[-2], tensors[-1]
 

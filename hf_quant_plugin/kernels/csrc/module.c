@@ -121,7 +121,7 @@ static PyObject *round_in_turn(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_turns t = {0};
-    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL)LL(ffff)L", &name, BUFFER(t.wanted),
+    if (!PyArg_ParseTuple(args, "s((LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL))(LL)(ffff)L", &name, BUFFER(t.wanted),
                           BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.step), BUFFER(t.zero), BUFFER(t.codes),
                           BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top, &t.first_power, &t.magic,
                           &t.threads) ||
