@@ -47,11 +47,6 @@ class Moments:
             self.magnitude += x.abs().sum(0)
             self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
 
-    def emphasize(self, x: Tensor, times: float) -> None:
-        """Count these tokens so many more times in the Hessian."""
-        if usable_tokens(x) is None:
-            add_gram(self.hessian, x * times**0.5)
-
     def reduce(self, ranks: Ranks) -> None:
         """Call once, after the last `add`."""
         self.count, self.dropped = ranks.sum_(torch.tensor([self.count, self.dropped])).tolist()

@@ -121,12 +121,8 @@ def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) 
 def _solve(session: Session, folder: Folder, sweep: Sweep, modifier: Modifier, fold: Fold, names: list[str]) -> Entry:
     width, tie = len(fold.channels), partial(folder.tie, fold)
     moments = Moments(width, session.workspace.device, hessian=isinstance(modifier, Awq), channels=True)
-    for task in sweep.tasks():
-        x = task.input.to(session.workspace.device)
-        moments.add(x.flatten(0, -2))
-        if isinstance(modifier, Awq) and x.dim() == 3:
-            # All later tokens attend to the first, which a loss on a layer's own output does not see.
-            moments.emphasize(x[:, 0], x.shape[1] / 16)
+    for x in sweep.inputs():
+        moments.add(x)
     moments.reduce(session.ranks)
     if not moments.count:
         return Entry(info={"fallbacks": [_IDLE] if isinstance(modifier, Smoothing) else []})
