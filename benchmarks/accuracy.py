@@ -25,7 +25,7 @@ SMALL, MEDIUM, GPT2 = (
 OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
 SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
-ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales+sweeps")
+ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
 #: The chart's runs and their labels.
 CHARTED = {
     "rtn_w4a16": "nearest",
@@ -46,17 +46,15 @@ class Run:
     recipe: str = ""
     model: str = SMALL
     other_domains: bool = False
-    #: 8 rows to calibrate and 8 to score, instead of 32 and 16.
-    short: bool = False
     flags: tuple[str, ...] = ()
 
     def folder(self, work: Path) -> Path:
         return work / self.model.rpartition("/")[2] / self.tool / self.name
 
 
-def _default_without(options: str) -> str:
-    off = dict.fromkeys(options.split("+"), 0)
-    return json.dumps({"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", **off}})
+def _without(step: str) -> Run:
+    recipe = {"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", step: 0}}
+    return Run(OURS, f"without-{step}", json.dumps(recipe), other_domains=True)
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
@@ -79,16 +77,16 @@ TABLES = {
         Run(OURS, "self-written", "W4A16", other_domains=True),
     ],
     "Other models and widths": [
-        Run(PEER, "gptq_imatrix_w3a16", short=True),
-        Run(OURS, "W3A16", short=True),
-        Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM, short=True),
-        Run(OURS, "W4A16", model=MEDIUM, short=True),
-        Run(PEER, "gptq_imatrix_w4a16", model=GPT2, short=True, flags=("--dense",)),
-        Run(OURS, "W4A16", model=GPT2, short=True, flags=("--dense", "--group-size", "64")),
+        Run(PEER, "gptq_imatrix_w3a16"),
+        Run(OURS, "W3A16"),
+        Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM),
+        Run(OURS, "W4A16", model=MEDIUM),
+        Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
+        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
     ],
     "Ablation": [
-        Run(OURS, "with-everything", "W4A16", short=True),
-        *(Run(OURS, f"without-{options}", _default_without(options), short=True) for options in ABLATIONS),
+        Run(OURS, "with-everything", "W4A16", other_domains=True),
+        *map(_without, ABLATIONS),
     ],
 }
 
@@ -100,11 +98,11 @@ def quantize(run: Run, arguments: argparse.Namespace) -> None:
     file = HERE / "recipes" / f"{run.name}.yaml"
     recipe = run.recipe or (file if file.exists() else run.name)
     text = () if run.name == "self-written" else ("--text", arguments.calibration)
-    rows = ("--rows", "8" if run.short else "32")
+    device = ("--device", arguments.device) if run.tool == OURS else ()
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Running {folder}", file=sys.stderr)
     with folder.with_name(f"{run.name}.log").open("w") as log:
-        command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *rows, *run.flags]
+        command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *device, *run.flags]
         subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdout=log, stderr=log, check=True)
 
 
@@ -119,14 +117,11 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
         done = read(run, arguments.work, "scores.json")
         for name in ["evaluation", *(DOMAINS if run.other_domains else ())]:
             if name not in done and read(run, arguments.work, "cost.json"):
-                text = (
-                    (arguments.evaluation, 8 if run.short else 16)
-                    if name == "evaluation"
-                    else (domain_file(name, arguments.work), ROWS)
-                )
+                text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
     for model, job in jobs.items():
-        subprocess.run([sys.executable, HERE / "tools" / "score.py", model, json.dumps(job, default=str)], check=True)
+        command = [HERE / "tools" / "score.py", model, json.dumps(job, default=str), arguments.device]
+        subprocess.run([sys.executable, *command], check=True)
 
 
 def print_table(title: str, runs: list[Run], work: Path) -> None:
@@ -146,16 +141,14 @@ def main() -> None:
     parser.add_argument("--peer-python", help="the Python of an environment with llmcompressor and auto-round")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy"))
     parser.add_argument("--only", default="", help="a pattern for the runs to make, matched against model/tool/name")
-    parser.add_argument("--no-scores", action="store_true", help="quantize now, and score in a later call")
+    parser.add_argument("--device", default="cpu", help="where the plugin calibrates, and where all are scored")
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / "accuracy.png")
     arguments = parser.parse_args()
     runs = [run for table in TABLES.values() for run in table]
-    for run in runs:
-        if re.search(arguments.only, run.folder(Path()).as_posix()):
-            quantize(run, arguments)
-    if arguments.no_scores:
-        return
-    score(runs, arguments)
+    chosen = [run for run in runs if re.search(arguments.only, run.folder(Path()).as_posix())]
+    for run in chosen:
+        quantize(run, arguments)
+    score(chosen, arguments)
     for title, table in TABLES.items():
         print_table(title, table, arguments.work)
     points = [
@@ -163,7 +156,8 @@ def main() -> None:
         for run in runs
         if run.model == SMALL and run.name in CHARTED and (scores := read(run, arguments.work, "scores.json"))
     ]
-    draw(points, arguments.chart)
+    if points:
+        draw(points, arguments.chart)
 
 
 if __name__ == "__main__":

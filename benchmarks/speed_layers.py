@@ -69,9 +69,22 @@ def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> floa
     return 1e3 * sorted(samples)[(len(samples) - 1) // 2]
 
 
+def graph_milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
+    """The same without Python's share: all layers are replayed from one CUDA graph."""
+    arguments, graph = make_arguments(), torch.cuda.CUDAGraph()
+    for layer in layers:
+        layer(*arguments)
+    with torch.cuda.graph(graph):
+        for layer in layers:
+            layer(*arguments)
+    return milliseconds([lambda _: graph.replay()], make_arguments, budget) / len(layers)
+
+
 def print_row(name: str, cells: list) -> None:
     texts = [
-        f"{cell:.{2 if cell < 10 else 1 if cell < 100 else 0}f}" if isinstance(cell, float) else str(cell)
+        f"{cell:.{3 if cell < 0.2 else 2 if cell < 10 else 1 if cell < 100 else 0}f}"
+        if isinstance(cell, float)
+        else str(cell)
         for cell in cells
     ]
     print(f"| {name} | {' | '.join(texts)} |", flush=True)
@@ -83,15 +96,16 @@ def print_head(title: str, counts: list) -> None:
     print("|---" * (len(counts) + 1) + "|")
 
 
-def time_linears(args: argparse.Namespace) -> None:
-    rows, columns = args.shape
-    print_head(f"Milliseconds for a Linear of {rows} x {columns}", [*args.rows, "GB/s in the first column"])
+def time_linears(args: argparse.Namespace, in_graph: bool = False) -> None:
+    (rows, columns), timer = args.shape, graph_milliseconds if in_graph else milliseconds
+    title = f"Milliseconds for a Linear of {rows} x {columns}{', in a CUDA graph' * in_graph}"
+    print_head(title, [*args.rows, "GB/s in the first column"])
 
     def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
         layers, cells = rotation(layer.to(args.device)), []
         for count in args.rows:
             x = torch.randn(count, columns, dtype=dtype, device=args.device)
-            cells.append(milliseconds(layers, lambda x=x: [x], args.seconds) if count <= most else "")
+            cells.append(timer(layers, lambda x=x: [x], args.seconds) if count <= most else "")
         print_row(name, [*cells, size_of(layer) / cells[0] / 1e6 if cells[0] else ""])
 
     dense = nn.Linear(columns, rows, bias=False)
@@ -101,7 +115,8 @@ def time_linears(args: argparse.Namespace) -> None:
     accelerate_dense(dense, "auto")
     row("Unquantized bfloat16", dense)
     for name, scheme in SCHEMES.items():
-        row(name, random_layer(scheme, rows, columns))
+        if args.device == "cpu" or scheme.weights.num_bits in (4, 8):
+            row(name, random_layer(scheme, rows, columns))
 
 
 def time_experts(args: argparse.Namespace) -> None:
@@ -152,6 +167,8 @@ def main() -> None:
     print(f"Memory is read at {speed_runs.bandwidth(settings) / 1e9:.1f} GB/s")
     with torch.no_grad():
         time_linears(args)
+        if args.device != "cpu":
+            time_linears(args, in_graph=True)
         time_experts(args)
         time_overhead(args)
 

@@ -102,4 +102,4 @@ def logits(model, batch):
 
 
 def distance(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
+    return ((actual.float() - expected).norm() / expected.norm()).item()

@@ -20,6 +20,7 @@ class Job:
     length: int
     dense: bool
     group_size: int | None
+    device: str
 
     @classmethod
     def from_arguments(cls) -> "Job":
@@ -32,6 +33,7 @@ class Job:
         parser.add_argument("--length", type=int, default=512)
         parser.add_argument("--dense", action="store_true", help="save rounded floats, for Conv1D models")
         parser.add_argument("--group-size", type=int, help="for a preset")
+        parser.add_argument("--device", default="cpu", help="for the plugin")
         return cls(**vars(parser.parse_args()))
 
     def texts(self) -> list[str] | None:

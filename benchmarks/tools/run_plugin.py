@@ -11,7 +11,7 @@ def main() -> None:
     with job.measured():
         model = AutoModelForCausalLM.from_pretrained(job.model)
         options = {"num_samples": job.rows, "max_length": job.length, "group_size": job.group_size}
-        quantize(model, job.recipe, dataset=job.texts(), **options)
+        quantize(model, job.recipe, dataset=job.texts(), device=job.device, **options)
         if job.dense:
             model.dequantize()
         model.save_pretrained(job.output)

@@ -1,8 +1,8 @@
 """Score checkpoints against their base model with stock transformers, in a process without the plugin.
 
-Arguments: the base model, and a JSON object that maps each checkpoint to its texts, {name: [path, rows]}. Adds the
-mean KL divergence in nats per token, perplexity and top-1 agreement on 512 tokens of each row to the checkpoint's
-scores.json. Both models run in float32.
+Arguments: the base model, a JSON object that maps each checkpoint to its texts, {name: [path, rows]}, and optionally
+a device. Adds the mean KL divergence in nats per token, perplexity and top-1 agreement on 512 tokens of each row to
+the checkpoint's scores.json. Both models run in float32.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 
-def load(checkpoint: str) -> torch.nn.Module:
+def load(checkpoint: str, device: str) -> torch.nn.Module:
     config = AutoConfig.from_pretrained(checkpoint)
     for group in getattr(config, "quantization_config", {}).get("config_groups", {}).values():
         if (group.get("input_activations") or {}).get("dynamic") == "local":
@@ -25,21 +25,21 @@ def load(checkpoint: str) -> torch.nn.Module:
     # The first call decompresses. NVFP4 comes out as bfloat16, so that call then fails on mixed dtypes.
     with contextlib.suppress(RuntimeError):
         model(torch.ones(1, 2, dtype=torch.long))
-    return torch.nn.Module.float(model)
+    return torch.nn.Module.to(model, device, torch.float32)
 
 
 @torch.no_grad()
-def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]]) -> None:
-    tokenizer, base = AutoTokenizer.from_pretrained(base_name), load(base_name)
+def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
+    tokenizer, base = AutoTokenizer.from_pretrained(base_name), load(base_name, device)
 
     @functools.cache
     def reference(path: str, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         texts = [json.loads(line)["text"] for line in Path(path).read_text(encoding="utf-8").splitlines()[:rows]]
-        encoded = (tokenizer(text, return_tensors="pt").input_ids[:, :512] for text in texts)
+        encoded = (tokenizer(text, return_tensors="pt").input_ids[:, :512].to(device) for text in texts)
         return [(ids, base(ids).logits[0, :-1].log_softmax(-1)) for ids in encoded]
 
     for checkpoint, texts in jobs.items():
-        model, path = load(checkpoint), Path(checkpoint, "scores.json")
+        model, path = load(checkpoint, device), Path(checkpoint, "scores.json")
         scores = json.loads(path.read_text()) if path.exists() else {}
         for name, text in texts.items():
             kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in reference(*text)], 1).double().mean(1)
@@ -54,4 +54,4 @@ def _per_token(model: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    main(sys.argv[1], json.loads(sys.argv[2]), *sys.argv[3:])

@@ -6,20 +6,25 @@ With a smooth maximum, setting the derivative to zero gives a fixed point that a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from hf_quant_plugin.algorithms.awq import Tie
 from hf_quant_plugin.algorithms.gptq import Curvature, add_gram, mirror
+from hf_quant_plugin.formats.grids import global_scale_for, round_activations
 from hf_quant_plugin.formats.scheme import QuantArgs
 
-#: The smooth maximum is the 4-norm of the squares.
-_NORM = 4
+#: The smooth maximum is the 8-norm of the squares.
+_NORM = 8
 _ITERATIONS = 10
 _ROWS, _TOKENS = 4096, 512
+#: What `_try_factors` tries on `t`, for how many channels of each group, and on how many of the weights' rows.
+_FACTORS, _TRIED_CHANNELS, _TRIED_ROWS = (1, 4, 2, 1 / 2, 1 / 4, 1 / 9, 1 / 25), 3, 256
+
+Total = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -37,7 +42,7 @@ class _Side:
 
         values, burden = grouped(self.squares * t), grouped(self.cost / t)
         top = values.amax(-1, keepdim=True).clamp(min=1e-30)
-        shares = values.div_(top).square_().square_()
+        shares = values.div_(top).clamp_(min=1e-3).square_().square_().square_()
         total = shares.sum(-1, keepdim=True).clamp(min=1)
         reach = top * total ** (1 / _NORM)
         rising = shares.mul_(reach / total).sum(0) * burden.sum(-1, keepdim=True)
@@ -45,10 +50,10 @@ class _Side:
 
 
 def _noise(args: QuantArgs) -> float:
-    """The variance of rounding, as a share of the square of a group's largest value."""
+    """The variance of rounding that follows a group's largest value, as a share of that value's square."""
     if args.type == "int":
         return 1 / (3 * (2**args.num_bits - 1) ** 2)
-    return 2e-3 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
+    return 6e-4 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
 
 
 def equalizing_scale(
@@ -59,7 +64,7 @@ def equalizing_scale(
     tie: Tie,
     compensated: bool,
     share: slice = slice(None),
-    total: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    total: Total = lambda tensor: tensor,
 ) -> Tensor:
     """The `[K]` divisor of the input that `[N, K]` weights share. `sample` is `[tokens, K]`.
 
@@ -76,7 +81,7 @@ def equalizing_scale(
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
     power = tamed.square().sum(0)
-    ridge = 0.1 * (power + power[power > 0].median().nan_to_num(1.0))
+    ridge = 0.05 * power + 0.3 * power[power > 0].median().nan_to_num(1.0)
     if compensated:
         hessian = tamed.new_zeros(width, width)
         add_gram(hessian, tamed[share].contiguous())
@@ -88,8 +93,10 @@ def equalizing_scale(
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"
         tokens = sample.abs().amax(0, keepdim=True) if per_tensor else tamed[:: -(-len(tamed) // _TOKENS)]
-        cost = _noise(inputs) * squares.sum(0) * len(sample) / len(tokens)
-        sides.append(_Side(tokens[share].square(), cost, inputs.group_size or width))
+        input_cost = squares.sum(0) * len(sample) / len(tokens)
+        # Small FP4 inputs round to zero, which no scale changes.
+        noise = _noise(inputs) / (2 if inputs.is_fp4 else 1)
+        sides.append(_Side(tokens[share].square(), noise * input_cost, inputs.group_size or width))
     for _ in range(_ITERATIONS):
         rising, falling = sides[0].slopes(t)
         for side in sides[1:]:
@@ -98,4 +105,35 @@ def equalizing_scale(
         rising, falling = total(torch.stack([rising, falling]))
         ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
         t = t * tie(ratio) ** (1 / (_NORM + 1))
+    if inputs is not None and inputs.is_fp4 and sides[0].width == sides[1].width and not width % sides[0].width:
+        distinct = torch.linspace(1, 2, width, device=t.device)
+        if torch.allclose(tie(distinct), distinct):
+            t = _try_factors(t, sides[0], replace(sides[1], cost=input_cost), inputs, total)
     return (t / t.log().mean().exp()).sqrt()
+
+
+def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, total: Total) -> Tensor:
+    """Refine `t` on the real rounding of FP4 inputs, in all groups at once.
+
+    A group's largest input is stored almost exactly, and the rest with an error of a tenth. So it can pay to make a
+    costly channel the largest, which the smooth model cannot see.
+    """
+    groups, stride = (-1, weights.width), max(len(weights.squares) // _TRIED_ROWS, 1)
+    rows, sizes = weights.squares[::stride].unflatten(1, groups), tokens.squares.sqrt().unflatten(1, groups)
+    # The search for steps and GPTQ remove more than half of the weights' noise.
+    weight_cost, input_cost, t = 0.4 * stride * weights.cost.view(groups), tokens.cost.view(groups), t.view(groups)
+    peak = (sizes / t.sqrt()).max() if len(sizes) else t.new_ones(())
+    stored = {"input_global_scale": global_scale_for(peak / min(_FACTORS) ** 0.5)}
+
+    def noise(t: Tensor) -> Tensor:
+        scaled = sizes * t.rsqrt()
+        error = round_activations(scaled, inputs, stored).sub_(scaled).square_().sum(0)
+        return (error * t * input_cost).sum(1) + (rows * t).amax(2).sum(0) * (weight_cost / t).sum(1)
+
+    costliest = (input_cost * total(tokens.squares.sum(0)).view(groups)).argsort(dim=1, descending=True, stable=True)
+    for channel in costliest.T[:_TRIED_CHANNELS]:
+        chosen = one_hot(channel, weights.width)
+        trials = torch.stack([t * factor**chosen for factor in _FACTORS])
+        best = total(torch.stack([noise(trial) for trial in trials])).argmin(0)
+        t = trials[best, torch.arange(len(t), device=t.device)]
+    return t.flatten()

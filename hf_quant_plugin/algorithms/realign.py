@@ -19,7 +19,7 @@ from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.kernels.turns import MOST_TURNS, round_in_turn
 
 #: NVFP4's global scale leaves this much room above the largest group, so that any group can take a wider step.
-NVFP4_HEADROOM = 1.6
+NVFP4_HEADROOM = 1.8
 
 
 def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
@@ -28,7 +28,7 @@ def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
     The unit is the median, since the mean belongs to a few huge channels.
     """
     typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
-    return 0.1 * diagonal + (0.05 + 2.5 * len(diagonal) / tokens) * typical
+    return 0.12 * diagonal + (0.3 + 6 * len(diagonal) / tokens) * typical
 
 
 def realign(
@@ -70,7 +70,8 @@ def _correction(curvature: Curvature, halves: Tensor) -> Tensor:
     """`D H⁻¹`, less its noise.
 
     Whitened by the Cholesky factor, the first coordinates span the inputs' strongest directions. In each band of
-    coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor.
+    coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor. Its root is
+    taken, since the ridge has shrunk the band already.
     """
     lower, order = curvature.lower, curvature.order
     whitened, other = (torch.linalg.solve_triangular(lower, half.T[order], upper=False) for half in halves)
@@ -79,7 +80,7 @@ def _correction(curvature: Curvature, halves: Tensor) -> Tensor:
         band = slice(start, max(2 * start, 8))
         signal = 4 * (whitened[band] * other[band]).sum()
         total = whitened[band].add_(other[band])
-        total *= (signal / total.square().sum()).nan_to_num(0.0).clamp(0, 1)
+        total *= (signal / total.square().sum()).nan_to_num(0.0).clamp(0, 1).sqrt()
         start = band.stop
     del other
     return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
@@ -90,7 +91,7 @@ def _candidates(low: Tensor, high: Tensor, rule: GridRule) -> Iterator[Grid]:
     if args.is_mxfp4:
         factors = [1.0, 0.5, 2.0]
     elif args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
-        factors = [1.07**power for power in range(-3, 8)]
+        factors = [1.07**power for power in range(-2, 10)]
     elif args.type == "float":
         factors = [1.0]
     else:

@@ -44,7 +44,7 @@ def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 
     batches: list[list[Batch]] = []
     open_batch: dict[Any, list[Batch]] = {}
     for row in rows:
-        _check_ids(row, model)
+        check_ids(row, model)
         row = _with_decoder_ids(row, model)
         form = tuple((key, tensor.shape) for key, tensor in row.items())
         room = tokens_per_batch // row["input_ids"].numel() if row.keys() <= TEXT_KEYS else 0
@@ -55,7 +55,7 @@ def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 
     return [{key: torch.cat([row[key] for row in group]) for key in group[0]} for group in batches]
 
 
-def _check_ids(row: Batch, model: nn.Module) -> None:
+def check_ids(row: Batch, model: nn.Module) -> None:
     size, ids = getattr(text_config(model), "vocab_size", None), row.get("input_ids")
     if size and ids is not None and not 0 <= ids.min() <= ids.max() < size:
         worst = ids.min() if ids.min() < 0 else ids.max()

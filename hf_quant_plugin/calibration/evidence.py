@@ -1,6 +1,6 @@
 """What the batches that wait at a stop say about how to round the layers there."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,8 +21,8 @@ class Evidence:
     #: The range of the inputs, where they get a static scale.
     span: tuple[float, float] | None
     peak: float
-    #: See `algorithms.realign`.
-    drifts: list[Tensor] | None = None
+    #: For the given rows of each weight. See `algorithms.realign`.
+    drifts: Callable[[list[slice]], list[Tensor]] | None = None
 
 
 def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], residual: Residual | None) -> Evidence:
@@ -35,6 +35,9 @@ def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], res
         for x in sweep.inputs():
             observer.add(x)
         if span := observer.reduce(ranks):
+            if inputs.is_nvfp4 and isinstance(modifier, Realign):
+                # Other text has larger values, which would be clipped. The scales are floats, so room costs little.
+                span = 2 * span[0], 2 * span[1]
             stored = {name: t.to(device) for name, t in static_scales(inputs, span, first.dtype, "input").items()}
     moments = Moments(first.shape[1], device, hessian=not isinstance(modifier, Nearest))
     drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if corrects(first) else None
@@ -53,8 +56,9 @@ def gather_evidence(session: Session, sweep: Sweep, layers: Sequence[Layer], res
             drift.add(task, z, weight, layers[0].name)
         moments.add(z if weight is None else z * weight)
     moments.reduce(ranks)
-    drifts = [ranks.sum_(total) for total in drift.totals()] if drift is not None and moments.count else None
-    return Evidence(moments, span, ranks.max_(peak).item(), drifts)
+    if drift is not None and moments.count:
+        ranks.sum_(drift.total)
+    return Evidence(moments, span, ranks.max_(peak).item(), None if drift is None else drift.totals)
 
 
 def corrects(layer: Layer) -> bool:
@@ -74,7 +78,7 @@ class _TokenWeights:
         if task.input.dim() == 3:
             # All later tokens attend to the first, so an error in its key or value reaches the whole row.
             rows, length = task.input.shape[:2]
-            factors.view(rows, length)[:, 0] *= max(length / (2 if self.residual is None else 32), 1) ** 0.5
+            factors.view(rows, length)[:, 0] *= max(length / 16, 1) ** 0.5
         return factors
 
     def _relative(self, task: Task, z: Tensor, residual: Residual) -> Tensor:
@@ -116,7 +120,8 @@ class _Drift:
             for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
                 total.addmm_(gaps.T, inputs)
 
-    def totals(self) -> list[Tensor]:
+    def totals(self, rows: list[slice]) -> list[Tensor]:
         if self.through_weights:
-            return list(self.total.split([len(weight) for weight in self.weights], 1))
-        return [weight @ self.total for weight in self.weights]
+            parts = self.total.split([len(weight) for weight in self.weights], 1)
+            return [part[:, own] for part, own in zip(parts, rows, strict=True)]
+        return [weight[own] @ self.total for weight, own in zip(self.weights, rows, strict=True)]

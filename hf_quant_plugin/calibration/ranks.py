@@ -142,6 +142,11 @@ def own_device(device: str | torch.device | None) -> torch.device:
     return device
 
 
+def is_first_rank() -> bool:
+    """Under a launcher, only this process prints, writes and pushes."""
+    return _launch().rank == 0 or _launch().world_size <= 1 or os.environ.get("WORLD_SIZE") == "1"
+
+
 def ranks_on_this_machine() -> int:
     return max(_launch().local_world_size, 1)
 

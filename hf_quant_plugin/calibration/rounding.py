@@ -15,7 +15,7 @@ from hf_quant_plugin.calibration.session import Session
 from hf_quant_plugin.calibration.solving import solve
 from hf_quant_plugin.calibration.sweep import Sweep, current_task
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.kernels import select_kernel
+from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.nn.kv_cache import attention_modules, observe_kv
 from hf_quant_plugin.nn.ops import dense_weight
@@ -167,13 +167,12 @@ class RoundingPass:
     def _product(self, layer: Layer) -> Callable[[Tensor, Tensor | None], Tensor]:
         device = self.session.workspace.device
         tensors = {name: tensor.to(device) for name, tensor in self.journal.get(key_of(layer)).tensors.items()}
-        if layer.scheme.input_activations is not None:
-            # GPTQ as published does not see the rounding of activations.
-            rounds_inputs, backend = (
-                isinstance(layer.modifier, Realign),
-                "auto" if device.type == "cpu" else "reference",
-            )
-            return select_kernel(layer.scheme, tensors, layer.shape[1], backend, rounds_inputs)
+        # GPTQ as published does not see the rounding of activations.
+        rounds_inputs = layer.scheme.input_activations is not None and isinstance(layer.modifier, Realign)
+        if device.type == "cpu" and not native.MISSING:
+            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto", rounds_inputs)
+        if rounds_inputs:
+            return select_kernel(layer.scheme, tensors, layer.shape[1], "reference")
         weight = dense_weight(layer.scheme, tensors, layer.shape[1])
         return lambda x, bias: nn.functional.linear(x, weight, bias)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quant_plugin.calibration.batches import Batch, count_tokens, digest, longest_row, to_batches
+from hf_quant_plugin.calibration.batches import Batch, check_ids, count_tokens, digest, longest_row, to_batches
 from hf_quant_plugin.calibration.data import read_rows
 from hf_quant_plugin.calibration.folding import Folder, scale_columns
 from hf_quant_plugin.calibration.journal import Entry, Journal
@@ -53,7 +53,8 @@ def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any)
         return Data(tokenizer, None)
     notes: list[str] = []
     rows = read_rows(model, options, tokenizer, notes)
-    to_batches(rows, model)
+    for row in rows:
+        check_ids(row, model)
     if options.num_samples and len(rows) < options.num_samples:
         notes.append(f"The data has only {len(rows)} of the {options.num_samples} rows asked for.")
     return Data(tokenizer, rows, notes)

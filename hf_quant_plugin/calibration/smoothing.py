@@ -79,12 +79,15 @@ def few_batches(batches: Sequence[Batch]) -> list[Batch]:
     return [batch for _, kind in kinds for batch in list(kind)[:: max(total // _BALANCING_TOKENS, 1)]]
 
 
-def balancing_scale(session: Session, sweep: Sweep, names: Sequence[str], tie: Tie) -> Tensor | None:
-    """The scale that Realign folds, and that TEQ trains from. None if no token arrived."""
+def balancing_sample(session: Session, sweep: Sweep) -> Tensor:
+    """The usable `[tokens, K]` inputs that all ranks have at this stop."""
     parts = session.ranks.gather([x.clone() for x in sweep.inputs()])
     rows = [x if (usable := usable_tokens(x)) is None else x[usable] for part in parts for x in part]
-    if not rows or not len(sample := torch.cat(rows)):
-        return None
+    return torch.cat(rows) if rows else torch.empty(0)
+
+
+def balancing_scale(session: Session, sample: Tensor, names: Sequence[str], tie: Tie) -> Tensor:
+    """The scale that Realign folds, and that TEQ trains from."""
     layers = [session.plan.layers[name] for name in names]
     inputs = next(filter(None, (layer.scheme.input_activations for layer in layers)), None)
     weights, compensated = [session.matrix(name) for name in names], isinstance(layers[0].modifier, Realign)
@@ -119,27 +122,33 @@ def smooth(session: Session, folder: Folder, selection: Selection, prefix: str) 
 
 
 def _solve(session: Session, folder: Folder, sweep: Sweep, modifier: Modifier, fold: Fold, names: list[str]) -> Entry:
-    width, tie = len(fold.channels), partial(folder.tie, fold)
-    moments = Moments(width, session.workspace.device, hessian=isinstance(modifier, Awq), channels=True)
-    for x in sweep.inputs():
-        moments.add(x)
-    moments.reduce(session.ranks)
-    if not moments.count:
-        return Entry(info={"fallbacks": [_IDLE] if isinstance(modifier, Smoothing) else []})
+    if isinstance(modifier, Smoothing):
+        moments = Moments(len(fold.channels), session.workspace.device, isinstance(modifier, Awq), channels=True)
+        for x in sweep.inputs():
+            moments.add(x)
+        moments.reduce(session.ranks)
+        if not moments.count:
+            return Entry(info={"fallbacks": [_IDLE]})
+        scale, peaks = (
+            _published_scale(session, modifier, names, moments, partial(folder.storable, fold)),
+            moments.peaks,
+        )
+    elif len(sample := balancing_sample(session, sweep)):
+        scale, peaks = balancing_scale(session, sample, names, partial(folder.tie, fold)), sample.abs().amax(0)
+    else:
+        return Entry(info={"fallbacks": []})
+    scale, reasons = folder.limit(fold, scale, peaks)
+    return Entry({"scale": scale}, {"fallbacks": reasons})
+
+
+def _published_scale(session: Session, modifier: Smoothing, names: list[str], moments: Moments, tie: Tie) -> Tensor:
     weights = [session.matrix(name) for name in names]
     if isinstance(modifier, SmoothQuant):
         logarithmic = modifier.algorithm == "log_equalization"
-        scale = smoothquant_scale(moments.high - moments.low, weights, modifier.smoothing_strength, logarithmic)
-    elif isinstance(modifier, Awq):
-        rules, mean = _rules(session, names), moments.magnitude / moments.count
-        storable = partial(folder.storable, fold)
-        scale = awq_scale(weights, rules, mean, moments.hessian, storable, modifier.n_grid, modifier.duo_scaling)
-    else:
-        balanced = balancing_scale(session, sweep, names, tie)
-        assert balanced is not None
-        scale = balanced
-    scale, reasons = folder.limit(fold, scale, moments.peaks)
-    return Entry({"scale": scale}, {"fallbacks": reasons})
+        return smoothquant_scale(moments.high - moments.low, weights, modifier.smoothing_strength, logarithmic)
+    assert isinstance(modifier, Awq)
+    rules, mean = _rules(session, names), moments.magnitude / moments.count
+    return awq_scale(weights, rules, mean, moments.hessian, tie, modifier.n_grid, modifier.duo_scaling)
 
 
 def _rules(session: Session, names: Iterable[str]) -> list[GridRule]:

@@ -60,7 +60,7 @@ def _solver(
     modifier = first.modifier
 
     def cut(tensors: Sequence[Tensor], rows: list[slice]) -> list[Tensor]:
-        return [tensor[..., part, :] for tensor, part in zip(tensors, rows, strict=True)]
+        return [tensor[part] for tensor, part in zip(tensors, rows, strict=True)]
 
     if isinstance(modifier, Nearest) or evidence is None or not evidence.moments.count:
         power = evidence.moments.power if evidence is not None and evidence.moments.count else None
@@ -77,7 +77,7 @@ def _solver(
     def solver(rows: list[slice]) -> list[QuantizedWeight]:
         if isinstance(modifier, Gptq):
             return gptq(cut(weights, rows), rules, curvature, moments.power, modifier.block_size)
-        own_drifts = drifts and cut(drifts, rows)
+        own_drifts = None if drifts is None else drifts(rows)
         return realign(cut(weights, rows), rules, curvature, own_drifts, modifier.search_scales, modifier.sweeps)
 
     return solver, [_SINGULAR] * singular

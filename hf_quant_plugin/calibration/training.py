@@ -16,7 +16,7 @@ from hf_quant_plugin.calibration.batches import TEXT_KEYS, Batch, call
 from hf_quant_plugin.calibration.folding import INEXACT, Folder
 from hf_quant_plugin.calibration.journal import Entry
 from hf_quant_plugin.calibration.session import Session
-from hf_quant_plugin.calibration.smoothing import balancing_scale, choose_folds, few_batches
+from hf_quant_plugin.calibration.smoothing import balancing_sample, balancing_scale, choose_folds, few_batches
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.recipes.modifiers import Teq
 from hf_quant_plugin.recipes.plan import Layer, Selection
@@ -89,8 +89,8 @@ def _start(session: Session, units: Sequence[_Unit]) -> dict[_Unit, Tensor]:
         session.progress.stage("Balancing", len(at)) as advance,
     ):
         for stop in sweep:
-            if (unit := at.get(stop)) and (scale := balancing_scale(session, sweep, unit.layers, unit.tie)) is not None:
-                logs[unit] = scale.log().nan_to_num(0.0, 0.0, 0.0)
+            if (unit := at.get(stop)) and len(sample := balancing_sample(session, sweep)):
+                logs[unit] = balancing_scale(session, sample, unit.layers, unit.tie).log().nan_to_num(0.0, 0.0, 0.0)
             advance(stop in at)
     return {unit: log.to(session.workspace.device).requires_grad_() for unit, log in logs.items()}
 

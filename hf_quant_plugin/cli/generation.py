@@ -39,7 +39,8 @@ def generate(
     hide_progress_bars()
     Options(device=device)  # refuses one that cannot be used
     source = Source(checkpoint, revision, trust_remote_code=trust_remote_code)
-    settings = {"dtype": dtype, "device_map": device, "backend": backend}
+    # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
+    settings = {"dtype": dtype, "device_map": device, "backend": backend, "use_kernels": False}
     model = load(checkpoint, base_model=base_model, **settings, **source.pinned_arguments)
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")

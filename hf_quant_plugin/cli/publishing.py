@@ -55,6 +55,7 @@ def quantize(
         raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
 
     from hf_quant_plugin.calibration.options import Options
+    from hf_quant_plugin.calibration.ranks import is_first_rank
     from hf_quant_plugin.hub import jobs
     from hf_quant_plugin.hub.finishing import Checks
     from hf_quant_plugin.hub.quality import Quality
@@ -62,11 +63,12 @@ def quantize(
     from hf_quant_plugin.hub.sending import send
     from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.hub.upload import Destination
+    from hf_quant_plugin.loading.folder_run import size_in_bytes
 
-    leads = jobs.is_first_rank()
+    leads = is_first_rank()
     if quiet or not leads:
         hide_progress_bars()
-    budget = None if memory_budget is None else _size(memory_budget, "--memory-budget")
+    budget = None if memory_budget is None else size_in_bytes(memory_budget, "--memory-budget")
     settings = Options(dataset, None, num_samples, max_length, seed, shuffle, group_size, device, not quiet, budget)
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = Source(model, model_revision, None, trust_remote_code), None
@@ -133,15 +135,6 @@ def push(
     if not as_json:
         show(Quality.of(published.report))
     _show_pushed(published, folder, as_json)
-
-
-def _size(text: str, option: str) -> int:
-    from accelerate.utils import convert_file_size_to_int
-
-    try:
-        return convert_file_size_to_int(int(text) if text.isdecimal() else text)
-    except (ValueError, OverflowError):
-        raise HfQuantError(f"{option} is {text!r}; write a size such as 500MB or 2GB.") from None
 
 
 def _show_plan(job: "Job", as_json: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from hf_quant_plugin.calibration.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.errors import CheckpointError, HfQuantError
 from hf_quant_plugin.loading.companions import LOADED, SETTINGS, all_files, companions, matches, read_json, replace_file
-from hf_quant_plugin.loading.shards import INDEX, SINGLE
+from hf_quant_plugin.loading.shards import INDEX, SINGLE, listed_shards
 
 CARD = "README.md"
 PLOT = "layer_error.png"
@@ -37,9 +37,7 @@ def shards(folder: Path) -> list[str]:
         return [SINGLE]
     if not (folder / INDEX).is_file():
         raise CheckpointError(f"{folder} has no safetensors weights. `hf-quant convert` writes them.")
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-    if not names:
+    if not (names := listed_shards(folder / INDEX)):
         raise CheckpointError(f"{folder / INDEX} lists no shard. Write the checkpoint again.")
     if missing := set(names) - set(all_files(folder)):
         raise CheckpointError(f"{folder} lacks {min(missing)}, which {INDEX} lists. Write the checkpoint again.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hf_quant_plugin.calibration.options import Options
+from hf_quant_plugin.calibration.ranks import is_first_rank
 from hf_quant_plugin.calibration.report import Report
 from hf_quant_plugin.hub.evaluation import tokenizer_of
 from hf_quant_plugin.hub.finishing import Checks, finish
@@ -14,11 +15,6 @@ from hf_quant_plugin.hub.upload import Destination
 from hf_quant_plugin.loading import folder_run
 from hf_quant_plugin.loading.companions import companions
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
-
-
-def is_first_rank() -> bool:
-    """Under torchrun or accelerate launch, only this process prints, writes and pushes."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def prepare(

@@ -182,7 +182,7 @@ class _Shapes:
                 continue
             sweeps = modifier.sweeps if isinstance(modifier, Realign) else 0
             flops += (1.1 * tokens * k**2 + k**3 / 3) / len(layer.fused) + n * k**2
-            calls += 12 * k * (1 + sweeps) / len(layer.fused)
+            calls += (200 + k / 8) * (1 + sweeps) / len(layer.fused)
             if isinstance(modifier, Realign):
                 flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 3 * sweeps) * n * k**2
                 flops += modifier.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / len(layer.fused)

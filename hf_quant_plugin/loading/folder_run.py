@@ -77,7 +77,8 @@ def prepare(
     max_shard_size: int | str = "5GB",
 ) -> Job:
     """Read the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing written."""
-    options, parsed, max_shard_bytes = options or Options(), load_recipe(recipe), _bytes(max_shard_size)
+    options, parsed = options or Options(), load_recipe(recipe)
+    max_shard_bytes = size_in_bytes(max_shard_size, "The shard size", least=1)
     folder = None if output is None else check_output(output, model, overwrite)
     origin = Origin(model, revision, token, trust_remote_code)
     if folder is not None:
@@ -159,13 +160,13 @@ def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
     return opened, outcome
 
 
-def _bytes(size: int | str) -> int:
+def size_in_bytes(size: int | str, what: str, least: int = 0) -> int:
     try:
         count = convert_file_size_to_int(int(size) if isinstance(size, str) and size.isdecimal() else size)
     except (ValueError, AttributeError, OverflowError):
-        count = 0
-    if count < 1:
-        raise HfQuantError(f"The shard size {size!r} is not a size. Give a number of bytes, or text such as '5GB'.")
+        count = -1
+    if count < least:
+        raise HfQuantError(f"{what} {size!r} is not a size. Give a number of bytes, or text such as 500MB or 5GB.")
     return count
 
 

@@ -1,6 +1,5 @@
 """What a checkpoint holds, from its config and the headers of its files."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,9 +15,11 @@ from hf_quant_plugin.formats.files import Stored, open_files, stored_from_header
 from hf_quant_plugin.formats.layers import CompressedTensors, Dialect
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.loading.auto import Source, fetch
+from hf_quant_plugin.loading.companions import read_json
 from hf_quant_plugin.loading.dialects import find_settings, open_dialect, read_settings
+from hf_quant_plugin.loading.shards import SINGLE, listed_shards
 
-_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+_PICKLE = "pytorch_model.bin"
 #: Without the model, only its name tells an embedding from a Linear.
 _EMBEDDINGS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 _UNCOUNTED = ("scale_bf16_to_fp8", "weight_shape")
@@ -69,26 +70,6 @@ class CheckpointInfo:
         return {**vars(self), "groups": [asdict(group) for group in self.groups], "layers": layers}
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}); correct it.") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object; correct it.")
-    return content
-
-
-def _shards(source: Source, name: str, options: dict[str, Any]) -> list[str]:
-    index = fetch(source, f"{name}.index.json", **options)
-    if index is None:
-        return [name]
-    shards = _read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(s, str) and Path(s).name == s for s in shards.values()):
-        raise CheckpointError(f"{index}: weight_map must map tensors to files in the same folder; correct it.")
-    return sorted(set(shards.values()))
-
-
 def _remote_headers(repo: str, shards: list[str], options: dict[str, Any]) -> dict[str, Stored] | None:
     api, tensors = HfApi(token=options.get("token")), {}
     for shard in shards:
@@ -106,9 +87,10 @@ def _remote_headers(repo: str, shards: list[str], options: dict[str, Any]) -> di
 def read_headers(source: Source, options: dict[str, Any]) -> tuple[list[Path], dict[str, Stored]]:
     """The weight files that are on this machine, and every tensor. Remote safetensors cannot be `read`."""
     remote = not (Path(source).is_dir() or options.get("local_files_only") or is_offline_mode())
-    for name in (_SAFETENSORS, _PICKLE, neural_compressor.WEIGHTS_FILE):
-        shards = _shards(source, name, options)
-        if remote and name == _SAFETENSORS and (tensors := _remote_headers(str(source), shards, options)):
+    for name in (SINGLE, _PICKLE, neural_compressor.WEIGHTS_FILE):
+        index = fetch(source, f"{name}.index.json", **options)
+        shards = [name] if index is None else listed_shards(index)
+        if remote and name == SINGLE and (tensors := _remote_headers(str(source), shards, options)):
             return [], tensors
         files = {shard: fetch(source, shard, **options) for shard in shards}
         if name == neural_compressor.WEIGHTS_FILE:
@@ -117,7 +99,7 @@ def read_headers(source: Source, options: dict[str, Any]) -> tuple[list[Path], d
             return found, open_files(found)
         if shards != [name]:
             raise CheckpointError(f"{source} lacks the shard {next(s for s in shards if not files[s])}.")
-    raise CheckpointError(f"{source} has no {_SAFETENSORS}, {_PICKLE} or {neural_compressor.WEIGHTS_FILE}.")
+    raise CheckpointError(f"{source} has no {SINGLE}, {_PICKLE} or {neural_compressor.WEIGHTS_FILE}.")
 
 
 def _packed_layer(dialect: Dialect, name: str, found: Mapping[str, Stored], local: bool) -> LayerInfo:
@@ -170,7 +152,7 @@ def _groups(layers: list[LayerInfo]) -> list[GroupInfo]:
 def inspect_checkpoint(source: Source, **hub_options: Any) -> CheckpointInfo:
     """Describe a folder or a Hub repository. No model is built, and no remote code is run."""
     path = fetch(source, "config.json", **hub_options)
-    config = {} if path is None else _read_json(path)
+    config = {} if path is None else read_json(path)
     raw, legacy, nested = find_settings(
         [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     )

@@ -1,12 +1,11 @@
 """Where a checkpoint's weights are: a folder, or one commit of a Hub repository."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable
 from functools import cached_property
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, try_to_load_from_cache
@@ -15,7 +14,7 @@ from transformers.utils import cached_file
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.files import Stored, open_files, stored_from_header
 from hf_quant_plugin.loading.auto import load_config
-from hf_quant_plugin.loading.shards import INDEX, SINGLE, read_shards
+from hf_quant_plugin.loading.shards import INDEX, SINGLE, inside, listed_shards, read_shards
 
 #: In the order in which transformers looks for them.
 _ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -98,13 +97,13 @@ class Origin:
 
     def _resolve(self, find: Callable[[str], Path | None]) -> list[Path] | None:
         named = getattr(self.config, "transformers_weights", None)
-        entries = [self._inside(named)] if named else _ENTRIES
+        entries = [inside(self.name, named)] if named else _ENTRIES
         entry = next(filter(None, map(find, entries)), None)
         if entry is None:
             return None
         files = [entry]
         if entry.suffix == ".json":
-            found = {name: find(name) for name in self._listed(entry)}
+            found = {name: find(name) for name in listed_shards(entry)}
             if missing := [name for name, path in found.items() if path is None]:
                 if find == self._cached:
                     return None
@@ -112,15 +111,3 @@ class Origin:
             files = list(filter(None, found.values()))
         extra = filter(None, map(find, getattr(type(self.config), "extra_files", ())))
         return list(dict.fromkeys([*files, *extra]))
-
-    def _listed(self, index: Path) -> list[str]:
-        try:
-            return sorted({self._inside(name) for name in json.loads(index.read_bytes())["weight_map"].values()})
-        except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{index} is damaged ({error!r}). Download it again.") from None
-
-    def _inside(self, name: str) -> str:
-        path = PurePosixPath(name.replace("\\", "/"))
-        if path.is_absolute() or ".." in path.parts or ":" in name:
-            raise CheckpointError(f"{self.name} names the weight file {name!r}, which lies outside it.")
-        return name

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -17,6 +17,22 @@ from hf_quant_plugin.formats.files import Stored, stored_from_header
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+
+
+def listed_shards(index: Path) -> list[str]:
+    """The files that an index names."""
+    try:
+        return sorted({inside(index, name) for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (OSError, json.JSONDecodeError, UnicodeError, RecursionError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is damaged ({error!r}). Download or write it again.") from None
+
+
+def inside(source: object, name: str) -> str:
+    """`name`, if that file would lie in the checkpoint that names it."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in name:
+        raise CheckpointError(f"{source} names the weight file {name!r}, which lies outside the checkpoint.")
+    return name
 
 
 @dataclass(frozen=True)

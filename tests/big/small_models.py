@@ -2,24 +2,13 @@
 
 import torch
 import transformers as tf
+from loading.tiny import TEXT
 
-VOCABULARY = 96
-_TEXT = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_EXPERTS = {**_TEXT, "num_experts_per_tok": 2}
+VOCABULARY = TEXT["vocab_size"]
+_EXPERTS = {**TEXT, "num_experts_per_tok": 2}
 
 CONFIGS = {
-    "llama": lambda **more: tf.LlamaConfig(**{**_TEXT, "tie_word_embeddings": True, **more}),
+    "llama": lambda **more: tf.LlamaConfig(**{**TEXT, "tie_word_embeddings": True, **more}),
     # Experts stored one by one, under other names.
     "mixtral": lambda: tf.MixtralConfig(**_EXPERTS, num_local_experts=11),
     # A stored buffer, kept in float32.
@@ -32,7 +21,7 @@ CONFIGS = {
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2
     ),
     # A computed buffer beside the embedding.
-    "gemma3": lambda: tf.Gemma3TextConfig(**_TEXT),
+    "gemma3": lambda: tf.Gemma3TextConfig(**TEXT),
 }
 
 

@@ -10,7 +10,7 @@ from big.small_models import saved, token_rows
 
 from hf_quant_plugin import HfQuantError, load
 from hf_quant_plugin.calibration.journal import DiskJournal, Entry
-from hf_quant_plugin.calibration.ranks import RankError, Ranks
+from hf_quant_plugin.calibration.ranks import RankError, Ranks, is_first_rank
 
 
 def kl(folder, base):
@@ -34,10 +34,11 @@ def test_collectives():
     assert on_ranks(3, work) == [([[0, 18], [6, 24], [12, 30]], [2, 0], seen, 0)] * 3
 
 
-def test_two_ranks_are_as_accurate_as_one(source, tmp_path):
+@pytest.mark.parametrize("preset", ["W4A16", "NVFP4"])
+def test_two_ranks_are_as_accurate_as_one(source, tmp_path, preset):
     rows = token_rows(8, 48)
-    run(source, tmp_path / "one", dataset=rows)
-    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", dataset=rows))
+    run(source, tmp_path / "one", preset, dataset=rows)
+    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", preset, dataset=rows))
     assert other is None and report.data.rows == 8 and "Calibrated on 2 ranks." in report.notes
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
     assert kl(tmp_path / "two", source) == pytest.approx(kl(tmp_path / "one", source), rel=0.1)
@@ -104,6 +105,6 @@ def test_ranks_that_accelerate_starts_with_mpi():
     def work(_):
         os.environ.update(PMI_SIZE=os.environ.pop("WORLD_SIZE"), PMI_RANK=os.environ.pop("RANK"))
         with Ranks.from_environment("cpu") as ranks:
-            return ranks.gather(ranks.rank)
+            return ranks.gather((ranks.rank, is_first_rank()))
 
-    assert on_ranks(2, work) == [[0, 1]] * 2
+    assert on_ranks(2, work) == [[(0, True), (1, False)]] * 2

@@ -6,10 +6,11 @@ import pytest
 import torch
 import twins
 from loading import zoo
-from loading.tiny import IDS, distance, edited, int_scheme, llama, output, pack, packed_layers
+from loading.tiny import IDS, edited, int_scheme, llama, output, pack, packed_layers
 from safetensors.torch import load_file
 from stock import StockError, stock_logits
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, T5EncoderModel
+from zoo import distance
 
 from hf_quant_plugin import HfQuantConfig, load
 from hf_quant_plugin.formats.presets import PRESETS

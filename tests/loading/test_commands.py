@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 from hub.support import hub  # noqa: F401
-from loading.tiny import FIXTURES, distance, edited, llama, output, packed_layers
+from loading.tiny import FIXTURES, edited, llama, output, packed_layers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from zoo import distance
 
 from hf_quant_plugin import CheckpointError, HfQuantError, load
 from hf_quant_plugin.loading.conversion import convert

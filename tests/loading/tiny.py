@@ -100,10 +100,6 @@ def output(model, ids=IDS):
     return model(input_ids=ids, **({"decoder_input_ids": ids} if two_sided else {}))[0].float()
 
 
-def distance(found, expected):
-    return float((found.float() - expected).norm() / expected.norm())
-
-
 def edited(source, folder, tensors=None, config=None):
     """A copy of a checkpoint. The two functions change its tensors and its config.json in place."""
     shutil.copytree(source, folder, copy_function=shutil.copyfile)

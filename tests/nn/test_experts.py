@@ -5,7 +5,8 @@ import weakref
 import pytest
 import torch
 from loading import zoo
-from loading.tiny import IDS, distance, output
+from loading.tiny import IDS, output
+from zoo import distance
 
 from hf_quant_plugin.nn.experts import SplitExperts, fuse_experts, split_experts
 

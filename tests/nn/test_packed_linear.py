@@ -2,7 +2,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from loading.tiny import distance, int_scheme, quantize_weight
+from loading.tiny import int_scheme, quantize_weight
+from zoo import distance
 
 from hf_quant_plugin import UnsupportedError
 from hf_quant_plugin.formats.presets import PRESETS

@@ -8,6 +8,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_quant_plugin.algorithms import equalize
 from hf_quant_plugin.algorithms.awq import awq_scale
 from hf_quant_plugin.algorithms.equalize import equalizing_scale
 from hf_quant_plugin.algorithms.gptq import Curvature, add_gram, gptq, mirror, output_energy
@@ -141,6 +142,22 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
 
     scale = equalizing_scale([weight], scheme.weights, scheme.input_activations, x, lambda scale: scale, False)
     assert error(scale) < 0.85 * error(1)
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4"])
+def test_trying_factors_lowers_the_error_of_fp4_inputs_on_other_tokens(preset, monkeypatch):
+    (weight, x), scheme = problem(rows=96, width=256, tokens=2000), PRESETS[preset]
+    x[:, ::16] += 4 * x.std()  # as in the output of a norm, where a few channels are large on all tokens
+
+    def error():
+        scale = equalizing_scale([weight], scheme.weights, scheme.input_activations, x[:1000], lambda s: s, True)
+        inputs, scaled = x[1000:] / scale, weight * scale
+        stored = {"input_global_scale": global_scale_for(inputs.abs().max())}
+        return ((round_activations(inputs, scheme.input_activations, stored) - inputs) @ scaled.T).norm()
+
+    refined = error()
+    monkeypatch.setattr(equalize, "_TRIED_CHANNELS", 0)
+    assert refined < 0.97 * error()
 
 
 @pytest.mark.parametrize("duo", [False, True])
