@@ -26,6 +26,7 @@ OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
 SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
 ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
+FEW_ROWS = ("--rows", "8")
 #: The chart's runs and their labels.
 CHARTED = {
     "rtn_w4a16": "nearest",
@@ -54,7 +55,7 @@ class Run:
 
 def _without(step: str) -> Run:
     recipe = {"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", step: 0}}
-    return Run(OURS, f"without-{step}", json.dumps(recipe), other_domains=True)
+    return Run(OURS, f"without-{step}", json.dumps(recipe), flags=FEW_ROWS)
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
@@ -85,7 +86,7 @@ TABLES = {
         Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
     ],
     "Ablation": [
-        Run(OURS, "with-everything", "W4A16", other_domains=True),
+        Run(OURS, "with-everything", "W4A16", flags=FEW_ROWS),
         *map(_without, ABLATIONS),
     ],
 }

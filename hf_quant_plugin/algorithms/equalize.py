@@ -105,7 +105,7 @@ def equalizing_scale(
         rising, falling = total(torch.stack([rising, falling]))
         ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
         t = t * tie(ratio) ** (1 / (_NORM + 1))
-    if inputs is not None and inputs.is_fp4 and sides[0].width == sides[1].width and not width % sides[0].width:
+    if inputs is not None and inputs.is_nvfp4 and sides[0].width == sides[1].width and not width % sides[0].width:
         distinct = torch.linspace(1, 2, width, device=t.device)
         if torch.allclose(tie(distinct), distinct):
             t = _try_factors(t, sides[0], replace(sides[1], cost=input_cost), inputs, total)
@@ -113,7 +113,7 @@ def equalizing_scale(
 
 
 def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, total: Total) -> Tensor:
-    """Refine `t` on the real rounding of FP4 inputs, in all groups at once.
+    """Refine `t` on the real rounding of NVFP4 inputs, in all groups at once.
 
     A group's largest input is stored almost exactly, and the rest with an error of a tenth. So it can pay to make a
     costly channel the largest, which the smooth model cannot see.

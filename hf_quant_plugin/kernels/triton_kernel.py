@@ -162,10 +162,10 @@ class TritonKernel:
             return 1
         return 16 if tokens < MANY_TOKENS else 64 if self._in_integers else None
 
-    def _launcher(self, name: str, *kinds: Any) -> _Launcher:
-        """`kinds` is a number of tokens in a block, or the dtypes, or anything else that changes the compiled code."""
-        if (launcher := self._launchers.get(key := (name, *kinds))) is None:
-            launcher = self._launchers[key] = _Launcher(getattr(programs, name), **self._bound(name, kinds[0]))
+    def _launcher(self, name: str, *dtypes: torch.dtype | None, block_m: int = 1) -> _Launcher:
+        """One for each program, block of tokens and combination of dtypes."""
+        if (launcher := self._launchers.get(key := (name, block_m, dtypes))) is None:
+            launcher = self._launchers[key] = _Launcher(getattr(programs, name), **self._bound(name, block_m))
         return launcher
 
     def _bound(self, name: str, block_m: int) -> dict[str, Any]:
@@ -219,6 +219,6 @@ class TritonKernel:
         splits = self._splits if block_m == 16 else 1
         out = x.new_empty(shape) if splits == 1 else x.new_empty((splits, *shape), dtype=torch.float32)
         grid = -(-tokens // block_m), -(-rows // height), splits
-        self._launcher(name, block_m, x.dtype, bias_type)(grid, rounded, steps, bias, out, tokens)
+        self._launcher(name, x.dtype, bias_type, block_m=block_m)(grid, rounded, steps, bias, out, tokens)
         # Partial sums rather than atomic additions, which would make results vary from run to run.
         return out if splits == 1 else out.sum(0).to(x.dtype)

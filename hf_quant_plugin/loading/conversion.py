@@ -8,6 +8,7 @@ from typing import Any
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.auto import Source, hub_options, load
 from hf_quant_plugin.loading.companions import copy_companions, download_companions
+from hf_quant_plugin.loading.dropped import add_dropped
 from hf_quant_plugin.loading.inspection import inspect_checkpoint
 from hf_quant_plugin.loading.staging import Staging, check_output
 
@@ -65,6 +66,9 @@ def convert(
         result, draft = _describe(model, staging.output), staging.draft()
         model.save_pretrained(draft)
         _copy_companions(source, draft, options)
+        if dialect == "compressed-tensors" and "subfolder" not in options:
+            access = {key: kwargs[key] for key in ("revision", "token", "trust_remote_code") if key in kwargs}
+            add_dropped(draft, source, **access)
         if base_model is not None:
             _copy_companions(
                 base_model, draft, {k: v for k, v in options.items() if k not in ("revision", "subfolder")}

@@ -2,11 +2,13 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats import neural_compressor
 from hf_quant_plugin.formats.files import FLOATS, Stored
 from hf_quant_plugin.loading import shards
@@ -65,6 +67,10 @@ def add_dropped(folder: Path, source: str | PathLike[str], **hub_arguments: Any)
         return []
     opened = open_dense(origin, values=False) if settings_of(origin)[0] is None else open_checkpoint(origin)
     names = worth_keeping(opened.unused if opened else {}).keys() - saved.tensors().keys()
+    if settings_of(saved)[0] is None and any(name.endswith(".weight_scale") for name in names):
+        lost = f"{len(names)} tensors that transformers does not load, such as {min(names)}"
+        warnings.warn(f"The dense model lacks {lost}, since they are quantized.", FallbackWarning, stacklevel=2)
+        return []
     if not names:
         return []
     dropped = {name: stored for name, stored in origin.tensors().items() if name in names}

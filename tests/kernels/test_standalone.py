@@ -12,10 +12,21 @@ from pathlib import Path
 import pytest
 import torch
 
+from hf_quant_plugin.formats.grids import rounding_constants
 from hf_quant_plugin.kernels import layout
 from hf_quant_plugin.kernels.reference import ReferenceKernel
+from hf_quant_plugin.kernels.turns import in_torch
 
-from .cases import SCHEMES, attention_case, random_input, random_layer, repack_in_whole_words, rotary_case
+from .cases import (
+    GRIDS,
+    SCHEMES,
+    attention_case,
+    random_input,
+    random_layer,
+    random_turns,
+    repack_in_whole_words,
+    rotary_case,
+)
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
 
@@ -23,7 +34,7 @@ HERE = Path(__file__).parent / "standalone"
 SOURCES = Path(layout.__file__).parent / "csrc"
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
-LINEAR, NORM, ATTENTION, ROTARY = 1, 2, 3, 4
+LINEAR, NORM, ATTENTION, ROTARY, TURNS = 1, 2, 3, 4, 5
 DTYPES = list(layout.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
@@ -86,6 +97,11 @@ def other_cases():
         *inputs, results = rotary_case(1, 5, width, dtype)
         expected = torch.cat([result.transpose(1, 2).reshape(-1, width) for result in results])
         yield f"rotary {width} {dtype}", encode(ROTARY, [15, width], [*map(fields, inputs)], expected, dtype)
+    for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
+        *inputs, args = random_turns(grid, *shape)
+        (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))
+        numbers, buffers = [*shape, int(bottom), int(top)], [*map(fields, inputs)]
+        yield f"turns {grid} {shape}", encode(TURNS, numbers, buffers, expected, torch.float32, reals)
 
 
 @pytest.fixture(scope="module")

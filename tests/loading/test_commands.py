@@ -4,13 +4,14 @@ import json
 
 import pytest
 import torch
+from big.helpers import tensors_in
 from hub.support import hub  # noqa: F401
 from loading.tiny import FIXTURES, edited, llama, output, packed_layers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from zoo import distance
 
-from hf_quant_plugin import CheckpointError, HfQuantError, load
+from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load
 from hf_quant_plugin.loading.conversion import convert
 from hf_quant_plugin.loading.inspection import inspect_checkpoint
 
@@ -107,3 +108,20 @@ def test_hub_ids(hub, bare_and_base, int4_folder, tmp_path):  # noqa: F811
     assert error(AutoModelForCausalLM.from_pretrained("team/teq", **cache), TEQ) < 5e-4
     assert error(load("team/bare", base_model="team/base", **cache), TEQ) < 5e-4
     assert (convert("team/bare", tmp_path / "out", base_model="team/base", **cache).output / "tokenizer.json").is_file()
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_convert_keeps_tensors_that_transformers_does_not_load(int4_folder, tmp_path, dense):
+    extra = {"mtp.fc.weight": torch.arange(12.0).reshape(3, 4)}
+    convert(edited(int4_folder, tmp_path / "source", lambda state: state.update(extra)), tmp_path / "out", dense)
+    assert torch.equal(tensors_in(tmp_path / "out")["mtp.fc.weight"], extra["mtp.fc.weight"])
+
+
+def test_convert_reports_such_tensors_if_it_cannot_expand_them(int4_folder, tmp_path):
+    def add(state):
+        layer = "model.layers.0.mlp.up_proj."
+        state.update({k.replace(layer, "mtp.fc."): v.clone() for k, v in state.items() if k.startswith(layer)})
+
+    with pytest.warns(FallbackWarning, match="lacks 4 tensors"):
+        convert(edited(int4_folder, tmp_path / "source", add), tmp_path / "out")
+    assert not any(name.startswith("mtp") for name in tensors_in(tmp_path / "out"))

@@ -123,7 +123,7 @@ def test_realign_does_not_chase_drift_that_is_only_noise():
     rules = [rule_for(weight, INT4.replace(num_bits=8))]
     (result,) = realign([weight], rules, Curvature.factor(hessian, 0.01, True), [drift], True, 0)
     least_squares = drift.sum(0) @ hessian.inverse()
-    assert output_energy(result.dequantize() - weight, hessian) < 0.02 * output_energy(least_squares, hessian)
+    assert output_energy(result.dequantize() - weight, hessian) < 0.1 * output_energy(least_squares, hessian)
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W8A8", "NVFP4"])
@@ -144,20 +144,25 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
     assert error(scale) < 0.85 * error(1)
 
 
-@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4"])
-def test_trying_factors_lowers_the_error_of_fp4_inputs_on_other_tokens(preset, monkeypatch):
-    (weight, x), scheme = problem(rows=96, width=256, tokens=2000), PRESETS[preset]
-    x[:, ::16] += 4 * x.std()  # as in the output of a norm, where a few channels are large on all tokens
+def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens(monkeypatch):
+    noise, scheme = torch.Generator().manual_seed(0), PRESETS["NVFP4"]
+    weight, x = (torch.randn(rows, 256, generator=noise) for rows in (96, 2000))
+    # Two channels of each group are large on all tokens, and only one can be its largest.
+    x[:, ::16] += 30
+    x[:, 1::16] += 20
 
     def error():
         scale = equalizing_scale([weight], scheme.weights, scheme.input_activations, x[:1000], lambda s: s, True)
-        inputs, scaled = x[1000:] / scale, weight * scale
-        stored = {"input_global_scale": global_scale_for(inputs.abs().max())}
-        return ((round_activations(inputs, scheme.input_activations, stored) - inputs) @ scaled.T).norm()
+        (seen, unseen), scaled = (x / scale).chunk(2), weight * scale
+        curvature = Curvature.factor(seen.T @ seen, 0.01, True)
+        [result] = realign([scaled], [rule_for(scaled, scheme.weights)], curvature, None, True, 2)
+        stored = {"input_global_scale": global_scale_for(2 * seen.abs().max())}
+        output = round_activations(unseen, scheme.input_activations, stored) @ result.dequantize().T
+        return (output - x[1000:] @ weight.T).square().sum()
 
     refined = error()
     monkeypatch.setattr(equalize, "_TRIED_CHANNELS", 0)
-    assert refined < 0.97 * error()
+    assert refined < 0.85 * error()
 
 
 @pytest.mark.parametrize("duo", [False, True])

@@ -210,3 +210,11 @@ def test_teq_training_lowers_the_error(folding):
         errors.append(zoo.distance(zoo.logits(model, {"input_ids": ids}), dense))
     assert errors[2] < 0.98 * errors[1] < errors[0]
     assert {m.scheme.has_channel_scale for m in model.modules() if isinstance(m, PackedLinear)} == {not folding}
+
+
+def test_the_nvfp4_preset_leaves_room_for_larger_inputs():
+    model, ids = zoo.tiny(), zoo.tokens()
+    quantize(model, "NVFP4", dataset=ids, progress=False)
+    block = model.model.layers[0]
+    peak = block.input_layernorm(model.model.embed_tokens(ids)).abs().max().item()
+    assert block.self_attn.q_proj.input_global_scale.item() == pytest.approx(448 * 6 / (2 * peak), rel=1e-3)

@@ -131,9 +131,7 @@ const char *hfq_check_attention(hfq_attention *a) {
     return NULL;
 }
 
-static bool holds_f32(hfq_buffer buffer, i64 count) {
-    return buffer.type == F32 && holds_floats(buffer, count) && (uintptr_t)buffer.data % 4 == 0;
-}
+static bool holds_f32(hfq_buffer buffer, i64 count) { return buffer.type == F32 && holds_floats(buffer, count); }
 
 const char *hfq_check_turns(hfq_turns *t) {
     if (!is_side(t->columns) || !is_side(t->rows)) return "unsupported shape";

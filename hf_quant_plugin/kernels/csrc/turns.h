@@ -6,15 +6,17 @@
 static void run_turns(hfq_work *work, void *scratch) {
     const hfq_turns *t = work->job;
     const grid g = {.bottom = t->bottom, .top = t->top, .first_power = t->first_power, .magic = t->magic};
-    const float *feedback = (const float *)t->feedback.data;
     float *errors = scratch; /* [columns, TURN_ROWS] */
     for (i64 tile, end; hfq_claim(work, &tile, &end);)
         for (; tile < end; tile++)
             for (i64 i = t->columns - 1; i >= 0; i--) {
                 vf sums[TURN_VECTORS] = {0};
-                for (i64 j = t->columns - 1; j > i; j--)
+                for (i64 j = t->columns - 1; j > i; j--) {
+                    float share;
+                    memcpy(&share, t->feedback.data + 4 * (i * t->columns + j), 4);
                     UNROLL for (int v = 0; v < TURN_VECTORS; v++)
-                        sums[v] += (vf)load(errors + j * TURN_ROWS + v * LANES) * feedback[i * t->columns + j];
+                        sums[v] += (vf)load(errors + j * TURN_ROWS + v * LANES) * share;
+                }
                 UNROLL for (int v = 0; v < TURN_VECTORS; v++) {
                     const i64 row = tile * TURN_ROWS + v * LANES, at = i * t->rows + row;
                     vf error = {0};
