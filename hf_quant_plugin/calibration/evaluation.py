@@ -14,7 +14,7 @@ from hf_quant_plugin.calibration.progress import Progress
 from hf_quant_plugin.calibration.spill import Spill
 from hf_quant_plugin.calibration.survey import evicting
 from hf_quant_plugin.calibration.sweep import Sweep
-from hf_quant_plugin.calibration.workspace import Source, Workspace
+from hf_quant_plugin.calibration.workspace import Source, Workspace, isolated
 from hf_quant_plugin.errors import CheckpointError, DataError, UnsupportedError
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.structure.blocks import find_blocks
@@ -44,7 +44,6 @@ class Scores:
     tokens: int
 
 
-@torch.no_grad()
 def compare(
     model: nn.Module | Streamed,
     base: nn.Module | Streamed | None,
@@ -61,7 +60,7 @@ def compare(
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
     totals = _Totals(_predicts_next_token(sides[0].model), len(sides))
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+        stack.enter_context(isolated(device, seed=0))
         spill = stack.enter_context(Spill(default_budget(device)))
         # A model that is compared with itself can be open only once.
         distinct = {id(side.model): side for side in sides}

@@ -101,3 +101,10 @@ def test_refusals():
     for batches in ([], BATCHES[2:]):
         with pytest.raises(DataError):
             compare(build(), None, batches)
+
+
+def test_autocast_does_not_reach_the_scores():
+    model, base = build(seed=1), build()
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = compare(model, base, BATCHES)
+    assert inside == compare(model, base, BATCHES)
