@@ -26,7 +26,6 @@ OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
 SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
 ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
-FEW_ROWS = ("--rows", "8")
 #: The chart's runs and their labels.
 CHARTED = {
     "rtn_w4a16": "nearest",
@@ -55,7 +54,7 @@ class Run:
 
 def _without(step: str) -> Run:
     recipe = {"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", step: 0}}
-    return Run(OURS, f"without-{step}", json.dumps(recipe), flags=FEW_ROWS)
+    return Run(OURS, f"without-{step}", json.dumps(recipe), other_domains=True)
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
@@ -85,10 +84,7 @@ TABLES = {
         Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
         Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
     ],
-    "Ablation": [
-        Run(OURS, "with-everything", "W4A16", flags=FEW_ROWS),
-        *map(_without, ABLATIONS),
-    ],
+    "Ablation": [Run(OURS, "W4A16", other_domains=True), *map(_without, ABLATIONS)],
 }
 
 
@@ -145,7 +141,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="where the plugin calibrates, and where all are scored")
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / "accuracy.png")
     arguments = parser.parse_args()
-    runs = [run for table in TABLES.values() for run in table]
+    runs = list(dict.fromkeys(run for table in TABLES.values() for run in table))
     chosen = [run for run in runs if re.search(arguments.only, run.folder(Path()).as_posix())]
     for run in chosen:
         quantize(run, arguments)

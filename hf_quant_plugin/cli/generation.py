@@ -40,8 +40,9 @@ def generate(
     Options(device=device)  # refuses one that cannot be used
     source = Source(checkpoint, revision, trust_remote_code=trust_remote_code)
     # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
-    settings = {"dtype": dtype, "device_map": device, "backend": backend, "use_kernels": False}
-    model = load(checkpoint, base_model=base_model, **settings, **source.pinned_arguments)
+    model = load(
+        checkpoint, base_model, backend, dtype=dtype, device_map=device, use_kernels=False, **source.pinned_arguments
+    )
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
     tokenizer = source.tokenizer() or (base_model and Source(base_model, None, None, trust_remote_code).tokenizer())

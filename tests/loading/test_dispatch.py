@@ -10,7 +10,6 @@ from loading import zoo
 from loading.tiny import (
     FIXTURES,
     IDS,
-    distance,
     edited,
     int_scheme,
     llama,
@@ -20,6 +19,7 @@ from loading.tiny import (
     quantize_weight,
 )
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from zoo import distance
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
 from hf_quant_plugin.formats.presets import PRESETS
