@@ -8,6 +8,7 @@ Checkpoints are made on the first run and kept under --work. docs/speed.md expla
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -26,6 +27,8 @@ DENSE = ("bfloat16", "float32")
 #: Each scheme, and llama.cpp's nearest format.
 SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "NVFP4": None}
 PEERS = [kind for kind in SCHEMES.values() if kind]
+#: A model this slow, as dense bfloat16 is without instructions for it, is timed once.
+SLOW_PROMPT_SECONDS = 30
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -49,7 +52,7 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     return target
 
 
-def measure(paths: dict[str, Path], settings: runs.Settings, repeats: int) -> dict:
+def measure(paths: dict[str, Path], settings: runs.Settings) -> dict:
     """The best repeat of each model. They take turns, so that a change in the machine's speed reaches all of them."""
     print(f"Timing {' and '.join(paths)}", file=sys.stderr)
     with ExitStack() as stack:
@@ -58,7 +61,9 @@ def measure(paths: dict[str, Path], settings: runs.Settings, repeats: int) -> di
             dtype = name if name in DENSE else "bfloat16"
             load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype)
             results[name] = {"label": label(name), **processes[name].submit(*load, settings).result()}
-        for _, name in itertools.product(range(repeats), paths):
+        for _, name in itertools.product(range(settings.repeats), paths):
+            if results[name].get("prompt", math.inf) < settings.prompt / SLOW_PROMPT_SECONDS:
+                continue
             for key, rate in processes[name].submit(runs.time_once, settings).result().items():
                 results[name][key] = max(rate, results[name].get(key, 0))
     return results
@@ -69,10 +74,7 @@ def measure_all(paths: dict[str, Path], settings: runs.Settings) -> dict:
     for name in paths:
         if name not in results:
             group = {other: paths[other] for other in (name, SCHEMES.get(name)) if other in paths}
-            # Without bfloat16 instructions, one dense prompt takes as long as all the packed models together.
-            results |= measure(
-                group, settings, 1 if name == "bfloat16" and settings.device == "cpu" else settings.repeats
-            )
+            results |= measure(group, settings)
     return results
 
 

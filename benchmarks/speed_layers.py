@@ -101,17 +101,16 @@ def time_linears(args: argparse.Namespace, in_graph: bool = False) -> None:
     title = f"Milliseconds for a Linear of {rows} x {columns}{', in a CUDA graph' * in_graph}"
     print_head(title, [*args.rows, "GB/s in the first column"])
 
-    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
+    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         layers, cells = rotation(layer.to(args.device)), []
         for count in args.rows:
             x = torch.randn(count, columns, dtype=dtype, device=args.device)
-            cells.append(timer(layers, lambda x=x: [x], args.seconds) if count <= most else "")
-        print_row(name, [*cells, size_of(layer) / cells[0] / 1e6 if cells[0] else ""])
+            cells.append(timer(layers, lambda x=x: [x], args.seconds))
+        print_row(name, [*cells, size_of(layer) / cells[0] / 1e6])
 
     dense = nn.Linear(columns, rows, bias=False)
     row("torch, float32", dense, torch.float32)
-    # Without bfloat16 instructions, the rest would take most of the run.
-    row("torch, bfloat16", dense.bfloat16(), most=64 if args.device == "cpu" else float("inf"))
+    row("torch, bfloat16", dense.bfloat16())
     accelerate_dense(dense, "auto")
     row("Unquantized bfloat16", dense)
     for name, scheme in SCHEMES.items():
@@ -126,19 +125,19 @@ def time_experts(args: argparse.Namespace) -> None:
     counts = [count for count in args.rows if count <= 512]
     print_head("Milliseconds for 8 of 32 experts of 2048 x 768", counts)
 
-    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16, most: float = float("inf")) -> None:
+    def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         def route(count: int) -> list[torch.Tensor]:
             weights, chosen = torch.rand(count, config.num_experts, device=args.device).topk(config.num_experts_per_tok)
             return [torch.randn(count, config.hidden_size, dtype=dtype, device=args.device), chosen, weights.to(dtype)]
 
         layers = rotation(layer.to(args.device))
-        print_row(name, [milliseconds(layers, lambda n=n: route(n), args.seconds) if n <= most else "" for n in counts])
+        print_row(name, [milliseconds(layers, lambda n=n: route(n), args.seconds) for n in counts])
 
     fused = Qwen3MoeExperts(config)
     for parameter in fused.parameters():
         parameter.fill_(0.01)
     row("transformers, float32", fused, torch.float32)
-    row("transformers, bfloat16", fused.bfloat16(), most=16 if args.device == "cpu" else float("inf"))
+    row("transformers, bfloat16", fused.bfloat16())
     for name in ("W4A16", "W8A8", "NVFP4"):
         experts = SplitExperts(fused)
         for path, linear in list(experts.named_modules()):
