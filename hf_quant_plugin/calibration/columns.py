@@ -59,8 +59,9 @@ class Columns:
         answer = next((texts[key] for key in _ANSWERS if key in texts), None)
         if prompt and answer:
             return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-        if texts and self._guess is None:
-            self._guess = max(texts, key=lambda key: len(texts[key]))
+        # A table's ids and dates arrive as strings too.
+        if self._guess is None and (worded := [key for key, text in texts.items() if any(map(str.isalpha, text))]):
+            self._guess = max(worded, key=lambda key: len(texts[key]))
             self._notes.append(
                 f"The data has no 'text' or 'messages' column; its longest text was used: {self._guess[:30]!r}."
             )

@@ -37,6 +37,8 @@ class QuantArgs(BaseModel):
     def _accept_old_spellings(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
+        if blank := [key for key in ("num_bits", "type", "symmetric") if raw.get(key, "") is None]:
+            raise ValueError(f"{blank[0]} has no value; give one")
         # The two dtypes follow from the other fields.
         data = {k: v for k, v in raw.items() if v is not None and k not in ("scale_dtype", "zp_dtype")}
         for key in ("type", "strategy", "dynamic", "actorder"):

@@ -149,6 +149,7 @@ def test_rows_are_taken_in_order_and_cut():
         ("a.jsonl", '{"text": "one"}\n{"text": ', "Line 2"),
         ("a.jsonl", '{"score": 1}\n', "'score'.*column named 'text'"),
         ("a.csv", "id,text\n1,one,two\n", "Line 2.*more fields"),
+        ("a.csv", "id,day\n1,2024-01-02\n", "'day'.*column named 'text'"),
         ("a.parquet", "junk", "cannot be read"),
     ],
 )

@@ -97,6 +97,7 @@ def test_what_is_written_is_plain_and_reads_back(source):
         ("GPTQModifier: {scheme: W4A16, dampening_frak: 1}", "Did you mean 'dampening_frac'"),
         ("GPTQModifer: {scheme: W4A16}", "Did you mean 'GPTQModifier'"),
         ("GPTQModifier: {config_groups: {g: {weights: {num_bit: 4}}}}", "Did you mean 'num_bits'"),
+        ("GPTQModifier: {config_groups: {g: {weights: {num_bits: null}}}}", "num_bits has no value"),
         ("W4A61", "Did you mean 'W4A16'"),
         ("GPTQModifier: {scheme: W4A16, targets: 're:(('}", "not a valid pattern"),
         ("GPTQModifier: {targets: Linear}", "no scheme"),
