@@ -25,7 +25,8 @@ SMALL, MEDIUM, GPT2 = (
 OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
 SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
-ABLATIONS = ("equalize", "correct_drift", "weigh_tokens", "shrink_hessian", "search_scales", "sweeps")
+#: The steps whose worth depends on whether inputs are rounded.
+INPUT_STEPS = ("equalize", "weigh_tokens")
 #: The chart's runs and their labels.
 CHARTED = {
     "rtn_w4a16": "nearest",
@@ -52,9 +53,12 @@ class Run:
         return work / self.model.rpartition("/")[2] / self.tool / self.name
 
 
-def _without(step: str) -> Run:
-    recipe = {"RealignModifier": {"scheme": "W4A16", "ignore": "lm_head", step: 0}}
-    return Run(OURS, f"without-{step}", json.dumps(recipe), other_domains=True)
+def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
+    def without(step: str) -> Run:
+        recipe = {"RealignModifier": {"scheme": scheme, "ignore": "lm_head", step: 0}}
+        return Run(OURS, f"{scheme}-without-{step}", json.dumps(recipe), other_domains=True)
+
+    return [Run(OURS, scheme, other_domains=True), *map(without, steps)]
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
@@ -84,7 +88,11 @@ TABLES = {
         Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
         Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
     ],
-    "Ablation": [Run(OURS, "W4A16", other_domains=True), *map(_without, ABLATIONS)],
+    "Ablation": [
+        *_ablation("W4A16", ("correct_drift", "shrink_hessian", "search_scales", "sweeps", *INPUT_STEPS)),
+        *_ablation("W8A8", INPUT_STEPS),
+        *_ablation("NVFP4", INPUT_STEPS),
+    ],
 }
 
 
