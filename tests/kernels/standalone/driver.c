@@ -2,7 +2,7 @@
  * Each tensor gets an allocation of its exact size at an odd address, so that a sanitizer sees any overrun. */
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, ROTARY, TURNS, BUFFERS = 11, TURNS };
+enum { END, LINEAR, NORM, ATTENTION, ROTARY, TURNS, BUFFERS = 11 };
 
 typedef struct {
     i64 kind, numbers[9];
