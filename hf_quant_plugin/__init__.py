@@ -14,11 +14,11 @@ from hf_quant_plugin.errors import (
 )
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.hub.evaluation import evaluate
+    from hf_quant_plugin.evaluation.measure import evaluate
     from hf_quant_plugin.hub.publish import quantize_and_push
     from hf_quant_plugin.loading.auto import load
     from hf_quant_plugin.loading.config import HfQuantConfig
-    from hf_quant_plugin.loading.quantizing import quantize
+    from hf_quant_plugin.oneshot.in_memory import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,9 +38,9 @@ __all__ = [
 #: These need torch, so they are imported on first use.
 _HOMES = {
     "HfQuantConfig": "loading.config",
-    "evaluate": "hub.evaluation",
+    "evaluate": "evaluation.measure",
     "load": "loading.auto",
-    "quantize": "loading.quantizing",
+    "quantize": "oneshot.in_memory",
     "quantize_and_push": "hub.publish",
 }
 

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-#: Each module of another library, and the function of `loading.seams` to call once it has been imported.
+#: Each module of another library, and the function of `patches` to call once it has been imported.
 _TRIGGERS = {
     "transformers.modeling_utils": "register",
     "peft.utils.transformers_weight_conversion": "register_with_peft",
@@ -28,7 +28,7 @@ def push_model(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _register(trigger: str) -> None:
     # This module imports nothing else of ours, so it is safe while one of our modules is importing transformers.
-    getattr(import_module("hf_quant_plugin.loading.seams"), _TRIGGERS[trigger])(sys.modules[trigger])
+    getattr(import_module("hf_quant_plugin.patches"), _TRIGGERS[trigger])(sys.modules[trigger])
 
 
 class _ThenRegister(Loader):

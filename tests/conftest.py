@@ -3,10 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import settings
+from support import packing
+from support.runs import Child, run
+from support.small_models import saved
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+transformers.logging.disable_progress_bar()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers and the processes they start would otherwise fight over the cores.
@@ -21,3 +26,27 @@ def shared():
     if not folder.is_dir():
         pytest.skip("set HF_QUANT_TEST_DATA to run the tests on third-party files")
     return folder
+
+
+@pytest.fixture(scope="session")
+def int4_folder(tmp_path_factory):
+    """A two-layer Llama with asymmetric int4 weights and attention biases. Do not change it."""
+    folder = tmp_path_factory.mktemp("int4") / "model"
+    packing.pack(packing.llama(attention_bias=True), packing.int_scheme(symmetric=False)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A dense model of three blocks. Tests must not change it."""
+    return saved(tmp_path_factory.mktemp("source"), num_hidden_layers=3)
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(source, tmp_path_factory):
+    """What the default recipe makes of it on one thread."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    # Children then inherit everything that a run imports.
+    run(source, folder / "warm")
+    assert Child(lambda: run(source, folder / "model")).result().layers
+    return folder / "model"

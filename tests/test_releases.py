@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from hf_quant_plugin import evaluate, load
-from hf_quant_plugin.calibration.report import Report
+from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.cli import main
 
 STORED = sorted(path.parent for path in Path(__file__).parent.glob("fixtures/releases/*/*/recipe.yaml"))

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from hf_quant_plugin.algorithms.awq import Tie
-from hf_quant_plugin.algorithms.gptq import Curvature, add_gram, mirror
-from hf_quant_plugin.formats.grids import global_scale_for, round_activations
+from hf_quant_plugin.algorithms.gptq import HessianFactor, add_gram, mirror
+from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs
 
 #: The smooth maximum is the 8-norm of the squares.
@@ -85,7 +85,7 @@ def equalizing_scale(
     if compensated:
         hessian = tamed.new_zeros(width, width)
         add_gram(hessian, tamed[share].contiguous())
-        cost = Curvature.factor(mirror(total(hessian)), 0.0, True, ridge).pivots()
+        cost = HessianFactor.factor(mirror(total(hessian)), 0.0, True, ridge).pivots()
         del hessian
     else:
         cost = power + ridge
@@ -127,7 +127,7 @@ def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, to
 
     def noise(t: Tensor) -> Tensor:
         scaled = sizes * t.rsqrt()
-        error = round_activations(scaled, inputs, stored).sub_(scaled).square_().sum(0)
+        error = fake_quantize_activations(scaled, inputs, stored).sub_(scaled).square_().sum(0)
         return (error * t * input_cost).sum(1) + (rows * t).amax(2).sum(0) * (weight_cost / t).sum(1)
 
     costliest = (input_cost * total(tokens.squares.sum(0)).view(groups)).argsort(dim=1, descending=True, stable=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight
-from hf_quant_plugin.kernels.turns import MOST_TURNS, round_in_turn
+from hf_quant_plugin.kernels.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 
 #: A pivot below this share of its diagonal entry is rounding noise, and would blow the updates up.
 _LEAST_PIVOT = 1e-5
@@ -38,7 +38,7 @@ def mirror(lower: Tensor) -> Tensor:
 
 
 @dataclass
-class Curvature:
+class HessianFactor:
     """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""
 
     order: Tensor  # [K]; the last column is rounded first
@@ -47,7 +47,9 @@ class Curvature:
     damping: float  # more than was asked for if the Hessian was singular
 
     @classmethod
-    def factor(cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> "Curvature":
+    def factor(
+        cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0
+    ) -> "HessianFactor":
         """`hessian` must be finite. Its diagonal gains `ridge`, and `damping` times its mean."""
         diagonal = hessian.diagonal()
         order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
@@ -74,8 +76,8 @@ class Columns:
 
     args: QuantArgs
     target: Tensor  # [K, N] in the curvature's order
-    step: Tensor  # [groups, N]
-    zero: Tensor | None
+    scale: Tensor  # [groups, N]
+    zero_point: Tensor | None
     group: Tensor  # [K], the group of each column of `target`
 
     @classmethod
@@ -87,21 +89,21 @@ class Columns:
         position = torch.arange(len(order), device=order.device)
         # With actorder "group", neighbours in the order of rounding share a scale.
         regrouped = args.actorder == "group"
-        steps, zeros = [], []
+        scales, zeros = [], []
         for index, weight in enumerate(weights):
-            step, zero = grid_of(index, order.flip(0) if regrouped else position)
+            scale, zero_point = grid_of(index, order.flip(0) if regrouped else position)
             height = args.tile(*weight.shape)[0]
-            steps.append(step.repeat_interleave(height, 0)[: len(weight)].T)
-            if zero is not None:
-                zeros.append(zero.repeat_interleave(height, 0)[: len(weight)].T)
+            scales.append(scale.repeat_interleave(height, 0)[: len(weight)].T)
+            if zero_point is not None:
+                zeros.append(zero_point.repeat_interleave(height, 0)[: len(weight)].T)
         target = torch.cat([weight.T for weight in weights], 1)[order]
         group = (position.flip(0) if regrouped else order) // width
-        return cls(args, target, torch.cat(steps, 1), torch.cat(zeros, 1) if zeros else None, group)
+        return cls(args, target, torch.cat(scales, 1), torch.cat(zeros, 1) if zeros else None, group)
 
     def grid(self, block: slice = slice(None)) -> Grid:
         """The step and zero of each value in these columns."""
         groups = self.group[block]
-        return self.step[groups], None if self.zero is None else self.zero[groups]
+        return self.scale[groups], None if self.zero_point is None else self.zero_point[groups]
 
     def unstack(
         self, codes: Tensor, order: Tensor, sizes: list[int], rules: Sequence[GridRule]
@@ -111,30 +113,34 @@ class Columns:
         g_idx = self.group[restore] if self.args.actorder == "group" else None
         for size, rule in zip(sizes, rules, strict=True):
             tile_rows = slice(start, start + size, self.args.tile(size, len(order))[0])
-            zero = None if self.zero is None else self.zero[:, tile_rows].T
+            zero_point = None if self.zero_point is None else self.zero_point[:, tile_rows].T
             own = codes[restore, start : start + size].T.contiguous()
-            results.append(QuantizedWeight(self.args, own, self.step[:, tile_rows].T, zero, rule.global_scale, g_idx))
+            results.append(
+                QuantizedWeight(self.args, own, self.scale[:, tile_rows].T, zero_point, rule.global_scale, g_idx)
+            )
             start += size
         return results
 
 
-def sweep(columns: Columns, lower: Tensor, block_size: int = MOST_TURNS) -> Tensor:
+def column_loop(columns: Columns, lower: Tensor, block_size: int = MAX_BLOCK_COLUMNS) -> Tensor:
     """GPTQ's pass over the columns; returns `[K, N]` codes. Updates across blocks are batched."""
-    target, block_size = columns.target, min(block_size, MOST_TURNS)
+    target, block_size = columns.target, min(block_size, MAX_BLOCK_COLUMNS)
     codes, errors = torch.empty_like(target), torch.empty_like(target)
     for stop in range(len(target), 0, -block_size):
         block = slice(max(stop - block_size, 0), stop)
         feedback = (lower[block.start :, block] / lower.diagonal()[block]).T
         within, across = feedback.split([len(feedback), len(target) - stop], 1)
         wanted = torch.addmm(target[block], across, errors[stop:])
-        codes[block], errors[block] = round_in_turn(wanted, target[block], within, *columns.grid(block), columns.args)
+        codes[block], errors[block] = quantize_columns(
+            wanted, target[block], within, *columns.grid(block), columns.args
+        )
     return codes
 
 
 def gptq(
     weights: Sequence[Tensor],
     rules: Sequence[GridRule],
-    curvature: Curvature,
+    hessian_factor: HessianFactor,
     importance: Tensor,
     block_size: int = 128,
 ) -> list[QuantizedWeight]:
@@ -143,9 +149,9 @@ def gptq(
     def grid_of(index: int, order: Tensor) -> Grid:
         return observe(weights[index][:, order], rules[index], importance[order])
 
-    columns = Columns.stack(weights, rules[0].args, curvature.order, grid_of)
-    codes = sweep(columns, curvature.lower, block_size)
-    return columns.unstack(codes, curvature.order, [len(weight) for weight in weights], rules)
+    columns = Columns.stack(weights, rules[0].args, hessian_factor.order, grid_of)
+    codes = column_loop(columns, hessian_factor.lower, block_size)
+    return columns.unstack(codes, hessian_factor.order, [len(weight) for weight in weights], rules)
 
 
 def output_energy(weight: Tensor, hessian: Tensor) -> Tensor:

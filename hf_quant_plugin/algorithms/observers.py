@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_quant_plugin.formats.grids import code_range, fake_quantize, step_and_zero, storable_step, to_codes
+from hf_quant_plugin.formats.grids import code_range, fake_quantize, scale_and_zero_point, storable_scale, to_codes
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight, spread
 
@@ -45,10 +45,10 @@ class GridRule:
     def grid(self, low: Tensor, high: Tensor) -> Grid:
         """The grid that covers `[low, high]`."""
         if self.full_range is None or self.args.type != "int" or not self.args.symmetric:
-            return step_and_zero(low, high, self.args, self.dtype, self.global_scale)
+            return scale_and_zero_point(low, high, self.args, self.dtype, self.global_scale)
         bottom, top = code_range(self.args)
-        step = torch.maximum(high / top, low / (bottom if self.full_range else -top))
-        return storable_step(step.clamp(min=0), self.args, self.dtype), None
+        scale = torch.maximum(high / top, low / (bottom if self.full_range else -top))
+        return storable_scale(scale.clamp(min=0), self.args, self.dtype), None
 
 
 def search_options(args: QuantArgs) -> dict[str, float] | None:
@@ -87,29 +87,35 @@ def search_grid(
         height = args.tile(*weight.shape)[0]
         importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
     per_slice = max(_SLICE // tiled[0].numel(), 1) if weight.is_cpu else len(tiled)
-    steps, zeros = [], []
+    scales, zeros = [], []
     for part in tiled.split(per_slice):
         low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
         # Relative errors, so that high powers of small weights do not underflow.
         unit = torch.maximum(-low, high).clamp(min=1e-30)
-        least, best_step, best_zero = torch.full_like(low, torch.inf), torch.ones_like(low), torch.zeros_like(low)
-        for step, zero in candidates(low, high):
-            error = fake_quantize(part, step, zero, args).sub_(part)
+        least, best_scale, best_zero_point = (
+            torch.full_like(low, torch.inf),
+            torch.ones_like(low),
+            torch.zeros_like(low),
+        )
+        for scale, zero_point in candidates(low, high):
+            error = fake_quantize(part, scale, zero_point, args).sub_(part)
             error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
             loss = (error if importance is None else error.mul_(importance)).sum(-1, keepdim=True)
             better = loss < least
-            least, best_step = torch.where(better, loss, least), torch.where(better, step, best_step)
-            best_zero = best_zero if zero is None else torch.where(better, zero, best_zero)
-        steps.append(best_step)
-        zeros.append(best_zero)
-    return torch.cat(steps)[..., 0], None if args.symmetric else torch.cat(zeros)[..., 0]
+            least, best_scale = torch.where(better, loss, least), torch.where(better, scale, best_scale)
+            best_zero_point = (
+                best_zero_point if zero_point is None else torch.where(better, zero_point, best_zero_point)
+            )
+        scales.append(best_scale)
+        zeros.append(best_zero_point)
+    return torch.cat(scales)[..., 0], None if args.symmetric else torch.cat(zeros)[..., 0]
 
 
 def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
     """The grid that the scheme's observer picks. Only `imatrix_mse` uses `importance`, the mean square input."""
     if (options := search_options(rule.args)) is None:
         tiled = tiles(weight, rule.args)
-        step, zero = rule.grid(tiled.amin(-1), tiled.amax(-1))
+        scale, zero_point = rule.grid(tiled.amin(-1), tiled.amax(-1))
     else:
         factors = shrink_factors(options)
 
@@ -117,29 +123,29 @@ def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) ->
             return (rule.grid(low * factor, high * factor) for factor in factors)
 
         importance = importance if rule.args.observer == "imatrix_mse" else None
-        step, zero = search_grid(weight, rule.args, shrunk, importance, options["norm"])
+        scale, zero_point = search_grid(weight, rule.args, shrunk, importance, options["norm"])
     if rule.double_quant:
-        step = storable_step(_round_steps(step, rule.double_quant), rule.args, rule.dtype)
-    return step, zero
+        scale = storable_scale(_quantize_scales(scale, rule.double_quant), rule.args, rule.dtype)
+    return scale, zero_point
 
 
 def round_to_nearest(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> QuantizedWeight:
     args, (rows, columns) = rule.args, weight.shape
-    step, zero = observe(weight, rule, importance)
-    zeros = None if zero is None else spread(zero, args, rows, columns)
-    codes = to_codes(weight, spread(step, args, rows, columns), zeros, args)
+    scale, zero_point = observe(weight, rule, importance)
+    zeros = None if zero_point is None else spread(zero_point, args, rows, columns)
+    codes = to_codes(weight, spread(scale, args, rows, columns), zeros, args)
     g_idx = None
     if args.actorder == "group":  # the format promises the tensor, whoever rounds
         g_idx = torch.arange(columns, device=weight.device) // args.tile(rows, columns)[1]
-    return QuantizedWeight(args, codes, step, zero, rule.global_scale, g_idx)
+    return QuantizedWeight(args, codes, scale, zero_point, rule.global_scale, g_idx)
 
 
-def _round_steps(step: Tensor, double: DoubleQuant) -> Tensor:
-    flat = step.flatten()
+def _quantize_scales(scale: Tensor, double: DoubleQuant) -> Tensor:
+    flat = scale.flatten()
     runs = torch.cat([flat, flat[-1].expand(-len(flat) % double.group_size)]).view(-1, double.group_size)
     low = torch.zeros_like(runs[:, :1]) if double.symmetric else runs.amin(1, keepdim=True)
     levels = 2 ** (double.bits - double.symmetric) - 1
     unit = ((runs.amax(1, keepdim=True) - low) / levels).clamp(min=torch.finfo(torch.float32).tiny)
     # A step must not round to zero.
     rounded = low + ((runs - low) / unit).round().clamp(min=int(double.symmetric)) * unit
-    return rounded.flatten()[: len(flat)].view_as(step)
+    return rounded.flatten()[: len(flat)].view_as(scale)

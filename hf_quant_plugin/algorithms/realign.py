@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.gptq import Columns, Curvature, sweep
+from hf_quant_plugin.algorithms.gptq import Columns, HessianFactor, column_loop
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, search_grid
-from hf_quant_plugin.formats.grids import from_codes, storable_step
+from hf_quant_plugin.formats.grids import from_codes, storable_scale
 from hf_quant_plugin.formats.storage import QuantizedWeight
-from hf_quant_plugin.kernels.turns import MOST_TURNS, round_in_turn
+from hf_quant_plugin.kernels.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 
 #: NVFP4's global scale leaves this much room above the largest group, so that any group can take a wider step.
 NVFP4_HEADROOM = 1.8
@@ -34,7 +34,7 @@ def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
 def realign(
     weights: Sequence[Tensor],
     rules: Sequence[GridRule],
-    curvature: Curvature,
+    hessian_factor: HessianFactor,
     drifts: Sequence[Tensor] | None,
     search: bool,
     sweeps: int,
@@ -43,10 +43,12 @@ def realign(
 
     Each of `drifts` is `[2, N, K]`: the sums over two halves of the tokens.
     """
-    order = curvature.order
+    order = hessian_factor.order
     if drifts is not None:
-        weights = [_correction(curvature, drift).add_(weight) for weight, drift in zip(weights, drifts, strict=True)]
-    importance = curvature.pivots()
+        weights = [
+            _correction(hessian_factor, drift).add_(weight) for weight, drift in zip(weights, drifts, strict=True)
+        ]
+    importance = hessian_factor.pivots()
 
     def grid_of(index: int, columns: Tensor) -> Grid:
         weight, rule = weights[index][:, columns], rules[index]
@@ -56,24 +58,24 @@ def realign(
 
     columns = Columns.stack(weights, rules[0].args, order, grid_of)
     sizes = [len(weight) for weight in weights]
-    codes = sweep(columns, curvature.lower)
+    codes = column_loop(columns, hessian_factor.lower)
     if sweeps:
-        slope = curvature.hessian @ (columns.target - from_codes(codes, *columns.grid()))
+        slope = hessian_factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
         for left in reversed(range(sweeps)):
             if search and columns.args.strategy not in ("tensor", "block"):
-                _refit_steps(columns, codes, slope, curvature.hessian, sizes, rules)
-            _descend(columns, codes, slope, curvature.hessian, last=not left)
+                _refit_scales(columns, codes, slope, hessian_factor.hessian, sizes, rules)
+            _descend(columns, codes, slope, hessian_factor.hessian, last=not left)
     return columns.unstack(codes, order, sizes, rules)
 
 
-def _correction(curvature: Curvature, halves: Tensor) -> Tensor:
+def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
     """`D H⁻¹`, less its noise.
 
     Whitened by the Cholesky factor, the first coordinates span the inputs' strongest directions. In each band of
     coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor. Its root is
     taken, since the ridge has shrunk the band already.
     """
-    lower, order = curvature.lower, curvature.order
+    lower, order = hessian_factor.lower, hessian_factor.order
     whitened, other = (torch.linalg.solve_triangular(lower, half.T[order], upper=False) for half in halves)
     start = 0
     while start < len(lower):
@@ -102,29 +104,29 @@ def _candidates(low: Tensor, high: Tensor, rule: GridRule) -> Iterator[Grid]:
     return (rule.grid(low * factor, high * factor) for factor in factors)
 
 
-def _refit_steps(
+def _refit_scales(
     columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, sizes: list[int], rules: Sequence[GridRule]
 ) -> None:
     """Move each group's step to its least-squares value. `slope` is `H (target - values)`, and is kept so."""
-    for group, step in enumerate(columns.step):
+    for group, scale in enumerate(columns.scale):
         members = (columns.group == group).nonzero()[:, 0]
-        levels = codes[members] if columns.zero is None else codes[members] - columns.zero[group]
+        levels = codes[members] if columns.zero_point is None else codes[members] - columns.zero_point[group]
         coupling = hessian[members]
         bend = (coupling[:, members] @ levels).mul_(levels).sum(0)
-        wanted = step + (slope[members] * levels).sum(0) / bend.clamp(min=1e-30)
-        parts = zip(wanted.clamp(step / 2, step * 2).split(sizes), rules, strict=True)
-        new = torch.cat([storable_step(part, rule.args, rule.dtype, rule.global_scale) for part, rule in parts])
-        slope.addmm_(coupling.T, levels * (step - new))
-        step.copy_(new)
+        wanted = scale + (slope[members] * levels).sum(0) / bend.clamp(min=1e-30)
+        parts = zip(wanted.clamp(scale / 2, scale * 2).split(sizes), rules, strict=True)
+        new = torch.cat([storable_scale(part, rule.args, rule.dtype, rule.global_scale) for part, rule in parts])
+        slope.addmm_(coupling.T, levels * (scale - new))
+        scale.copy_(new)
 
 
 def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, last: bool) -> None:
     """Give each column in turn its best codes, the others held. The loss never rises."""
-    for stop in range(len(codes), 0, -MOST_TURNS):
-        block = slice(max(stop - MOST_TURNS, 0), stop)
+    for stop in range(len(codes), 0, -MAX_BLOCK_COLUMNS):
+        block = slice(max(stop - MAX_BLOCK_COLUMNS, 0), stop)
         diagonal, grid = hessian.diagonal()[block, None], columns.grid(block)
         values = from_codes(codes[block], *grid)
         coupling, wanted = hessian[block, block] / diagonal, values + slope[block] / diagonal
-        codes[block], undone = round_in_turn(wanted, values, coupling, *grid, columns.args)
+        codes[block], undone = quantize_columns(wanted, values, coupling, *grid, columns.args)
         needed = slice(block.start if last else None)
         slope[needed].addmm_(hessian[block, needed].T, undone)

@@ -1,1 +1,1 @@
-"""Data, the one block-by-block runner, resume, ranks, evaluation and the report."""
+"""Running a plan on a model: the engine moves batches and weights, and the passes compute."""

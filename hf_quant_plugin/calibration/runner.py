@@ -3,33 +3,36 @@
 import time
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quant_plugin.calibration.batches import Batch, check_ids, count_tokens, digest, longest_row, to_batches
-from hf_quant_plugin.calibration.data import read_rows
-from hf_quant_plugin.calibration.folding import Folder, scale_columns
-from hf_quant_plugin.calibration.journal import Entry, Journal
-from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.calibration.outcome import Outcome
-from hf_quant_plugin.calibration.progress import Progress
-from hf_quant_plugin.calibration.ranks import Ranks
-from hf_quant_plugin.calibration.report import DataReport, Report, hub_id
-from hf_quant_plugin.calibration.rounding import RoundingPass, check_reach
-from hf_quant_plugin.calibration.session import Session
-from hf_quant_plugin.calibration.smoothing import smooth
-from hf_quant_plugin.calibration.solving import OVERFLOW
-from hf_quant_plugin.calibration.sources import describe
-from hf_quant_plugin.calibration.spill import Spill
-from hf_quant_plugin.calibration.survey import Survey, take_survey
-from hf_quant_plugin.calibration.training import train_teq
-from hf_quant_plugin.calibration.workspace import Source, Workspace, isolated
-from hf_quant_plugin.calibration.writing import check_can_write, write_rows
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.calibration.engine.resume import Entry, ResumeState
+from hf_quant_plugin.calibration.engine.session import Session
+from hf_quant_plugin.calibration.engine.spill import Spill
+from hf_quant_plugin.calibration.engine.trace import Trace, trace_model
+from hf_quant_plugin.calibration.passes.folding import ScaleFolder, scale_columns
+from hf_quant_plugin.calibration.passes.outcome import Outcome
+from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, check_reach
+from hf_quant_plugin.calibration.passes.self_generated import check_can_generate, generate_rows
+from hf_quant_plugin.calibration.passes.smoothing import smooth
+from hf_quant_plugin.calibration.passes.solving import OVERFLOW
+from hf_quant_plugin.calibration.passes.training import train_teq
+from hf_quant_plugin.checkpoint.report import DataReport, Report
+from hf_quant_plugin.data.batches import Batch, check_ids, count_tokens, digest, longest_row, to_batches
+from hf_quant_plugin.data.records import describe
+from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.recipes.modifiers import Teq
 from hf_quant_plugin.recipes.plan import Plan
+from hf_quant_plugin.utils.memory import default_budget
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.ranks import Ranks
+from hf_quant_plugin.utils.text import hub_id
 
 _FEW_TOKENS = 2048
 
@@ -49,7 +52,7 @@ def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any)
             tokenizer, [], ["The recipe needs no calibration data, so none was read."] * (options.dataset is not None)
         )
     if options.dataset is None:
-        check_can_write(model)
+        check_can_generate(model)
         return Data(tokenizer, None)
     notes: list[str] = []
     rows = read_rows(model, options, tokenizer, notes)
@@ -65,18 +68,21 @@ def run(
     plan: Plan,
     data: Data,
     options: Options,
-    source: Source | None = None,
-    journal: Journal | None = None,
+    source: WeightReader | None = None,
+    resume_state: ResumeState | None = None,
     ranks: Ranks | None = None,
-    spill: Spill | None = None,
+    spill_folder: Path | None = None,
 ) -> Outcome:
-    """`model` has its experts split. With a `source`, it may be a skeleton on the meta device."""
+    """`model` has its experts split. With a `source`, it may be on the meta device.
+
+    Activations past the memory budget go to `spill_folder`, or else to a temporary folder.
+    """
     started = time.perf_counter()
-    journal, ranks = Journal() if journal is None else journal, ranks or Ranks.alone()
+    resume_state, ranks = ResumeState() if resume_state is None else resume_state, ranks or Ranks.alone()
     device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
     progress = Progress(options.progress and ranks.rank == 0)
-    workspace = Workspace(model, device, source, untied={model.get_submodule(name) for name in plan.layers})
-    rows = _written(workspace, data, options, journal, ranks, progress) if data.rows is None else data.rows
+    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.layers})
+    rows = _written(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
     batches = to_batches(rows, model, tokens)
@@ -88,13 +94,14 @@ def run(
         seed=options.seed,
         data=_describe(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
     )
-    with isolated(device, options.seed), workspace:
-        survey = take_survey(workspace, batches) if batches else Survey({}, set())
-        session = Session(workspace, plan, survey, batches, journal, ranks, spill or Spill(), progress)
+    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
+    with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+        trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())
+        session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress)
         check_reach(session)
         _smooth(session, report)
-        RoundingPass(session).run()
-    outcome = Outcome(plan, journal, workspace, report)
+        QuantizationPass(session).run()
+    outcome = Outcome(plan, resume_state, lazy_weights, report)
     _complete(report, session, outcome, data)
     report.seconds = round(time.perf_counter() - started, 1)
     if report.fallbacks and ranks.rank == 0:
@@ -108,16 +115,16 @@ def _home(model: nn.Module) -> torch.device:
 
 
 def _written(
-    workspace: Workspace, data: Data, options: Options, journal: Journal, ranks: Ranks, progress: Progress
+    lazy_weights: LazyWeights, data: Data, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
 ) -> list[Batch]:
-    if "text" not in journal:
+    if "text" not in resume_state:
         count, seed = len(range(ranks.rank, options.rows, ranks.size)), options.seed + 7919 * ranks.rank
-        model, device = workspace.model, workspace.device
-        own = write_rows(model, data.tokenizer, count, options.length, seed, device, workspace.source, progress)
+        model, device = lazy_weights.model, lazy_weights.device
+        own = generate_rows(model, data.tokenizer, count, options.length, seed, device, lazy_weights.source, progress)
         rows = [row for share in ranks.gather(own) for row in share]
-        journal.put("text", Entry({str(index): row["input_ids"] for index, row in enumerate(rows)}))
-        journal.commit()
-    stored = journal.get("text").tensors
+        resume_state.put("text", Entry({str(index): row["input_ids"] for index, row in enumerate(rows)}))
+        resume_state.commit()
+    stored = resume_state.get("text").tensors
     return [{"input_ids": stored[str(index)]} for index in range(len(stored))]
 
 
@@ -136,7 +143,7 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
 
 
 def _smooth(session: Session, report: Report) -> None:
-    folder = Folder(session)
+    folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
         step = train_teq if isinstance(selection.modifier, Teq) else smooth
         step(session, folder, selection, f"scales{index}.")
@@ -145,17 +152,17 @@ def _smooth(session: Session, report: Report) -> None:
     # These weights are only right together with their input scales, which the rounding pass applies.
     for layer, scale in session.input_scales.items():
         module = session.module(layer.name)
-        session.workspace.edit(session.workspace.slot(module), scale_columns(module, 1 / scale))
+        session.lazy_weights.edit(session.lazy_weights.slot(module), scale_columns(module, 1 / scale))
 
 
 def _complete(report: Report, session: Session, outcome: Outcome, data: Data) -> None:
-    plan, fallbacks, survey = session.plan, session.fallbacks, session.survey
+    plan, fallbacks, trace = session.plan, session.fallbacks, session.trace
     for layer in plan.weights:
         fallbacks.add(layer.name, *outcome.info(layer)["fallbacks"])
-    for module, peak in survey.peaks.items():
+    for module, peak in trace.peaks.items():
         weight: Tensor | None = module._parameters.get("weight")
         if weight is not None and weight.dtype == torch.float16 and peak > 65504:
-            fallbacks.add(survey.names[module], OVERFLOW)
+            fallbacks.add(trace.names[module], OVERFLOW)
     report.layers, (report.bytes_before, report.bytes_after) = outcome.layer_reports(), outcome.sizes()
     report.notes = [*plan.notes, *data.notes, *session.notes]
     if report.data and 0 < report.data.tokens < _FEW_TOKENS and all("input_ids" in batch for batch in session.batches):

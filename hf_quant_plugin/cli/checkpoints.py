@@ -22,8 +22,8 @@ def inspect(
     if _is_recipe(source):
         return _inspect_recipe(source, as_json)
 
+    from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
     from hf_quant_plugin.hub.card import by_kind, megabytes
-    from hf_quant_plugin.loading.inspection import inspect_checkpoint
 
     info = inspect_checkpoint(Path(source).parent if Path(source).is_file() else source, revision=revision)
     if as_json:
@@ -56,13 +56,13 @@ def evaluate(
     quiet: options.Quiet = False,
 ) -> None:
     """Measure KL, perplexity and top-1 agreement against the base model, one block at a time."""
-    from hf_quant_plugin.hub import evaluation
-    from hf_quant_plugin.hub.quality import check_limit
+    from hf_quant_plugin.evaluation import measure
+    from hf_quant_plugin.evaluation.quality import check_limit
 
     check_limit(max_kl)
     if quiet:
         hide_progress_bars()
-    quality = evaluation.evaluate(
+    quality = measure.evaluate(
         checkpoint,
         base_model,
         dataset=dataset,

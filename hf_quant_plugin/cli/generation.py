@@ -32,9 +32,9 @@ def generate(
 
     import torch
 
-    from hf_quant_plugin.calibration.options import Options
     from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.loading.auto import load
+    from hf_quant_plugin.utils.options import Options
 
     hide_progress_bars()
     Options(device=device)  # refuses one that cannot be used

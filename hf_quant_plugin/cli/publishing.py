@@ -10,9 +10,9 @@ from hf_quant_plugin.cli.output import hide_progress_bars, say, show, show_json
 from hf_quant_plugin.errors import HfQuantError
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.calibration.report import Report
+    from hf_quant_plugin.checkpoint.report import Report
     from hf_quant_plugin.hub.sending import Published
-    from hf_quant_plugin.loading.folder_run import Job
+    from hf_quant_plugin.oneshot.streamed import Job
 
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
 _DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text that the model writes."
@@ -54,16 +54,15 @@ def quantize(
     if repo_id is None and (private or create_pr or commit_message):
         raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
 
-    from hf_quant_plugin.calibration.options import Options
-    from hf_quant_plugin.calibration.ranks import is_first_rank
+    from hf_quant_plugin.evaluation.quality import Quality
+    from hf_quant_plugin.evaluation.samples import Text
     from hf_quant_plugin.hub import jobs
     from hf_quant_plugin.hub.finishing import Checks
-    from hf_quant_plugin.hub.quality import Quality
-    from hf_quant_plugin.hub.samples import Text
     from hf_quant_plugin.hub.sending import send
     from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.hub.upload import Destination
-    from hf_quant_plugin.loading.folder_run import size_in_bytes
+    from hf_quant_plugin.utils.options import Options, size_in_bytes
+    from hf_quant_plugin.utils.ranks import is_first_rank
 
     leads = is_first_rank()
     if quiet or not leads:
@@ -116,13 +115,13 @@ def push(
     commit_message: options.CommitMessage = None,
 ) -> None:
     """Check a quantized folder, and push it to the Hub with a model card, in one commit."""
-    from hf_quant_plugin.calibration.options import Options
+    from hf_quant_plugin.evaluation.quality import Quality
+    from hf_quant_plugin.evaluation.samples import Text
     from hf_quant_plugin.hub.finishing import Checks
     from hf_quant_plugin.hub.publish import push_folder
-    from hf_quant_plugin.hub.quality import Quality
-    from hf_quant_plugin.hub.samples import Text
     from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.hub.upload import Destination
+    from hf_quant_plugin.utils.options import Options
 
     if quiet:
         hide_progress_bars()

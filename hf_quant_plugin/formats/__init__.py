@@ -1,1 +1,1 @@
-"""Schemes, number grids, packing, and the on-disk dialects."""
+"""Quantization schemes, number grids and packing."""

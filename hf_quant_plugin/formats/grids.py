@@ -52,35 +52,35 @@ def global_scale_for(absmax: Tensor) -> Tensor:
     return torch.where(scale.isfinite(), scale, 1.0)
 
 
-def storable_step(step: Tensor, args: QuantArgs, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
+def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
     """The nearest positive step that the format can hold; `dtype` is that of ordinary scales."""
     if args.is_mxfp4:
-        return torch.exp2(step.log2().round().clamp(-127, 127))
+        return torch.exp2(scale.log2().round().clamp(-127, 127))
     if args.is_nvfp4:
         assert global_scale is not None
-        stored = (step * global_scale).clamp(max=FP8_MAX).to(FP8).float()
+        stored = (scale * global_scale).clamp(max=FP8_MAX).to(FP8).float()
         return stored.masked_fill(stored == 0, 0.125) / global_scale
-    stored = step.clamp(max=torch.finfo(dtype).max).to(dtype).float()
+    stored = scale.clamp(max=torch.finfo(dtype).max).to(dtype).float()
     # A step that underflows in float16 becomes its smallest; only an empty range gets the customary epsilon.
     stored = stored.clamp(min=2.0**-24 if dtype == torch.float16 else torch.finfo(torch.float32).tiny)
-    return stored.masked_fill(step == 0, torch.finfo(dtype).eps)
+    return stored.masked_fill(scale == 0, torch.finfo(dtype).eps)
 
 
-def step_and_zero(
+def scale_and_zero_point(
     low: Tensor, high: Tensor, args: QuantArgs, dtype: torch.dtype = torch.float32, global_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """The min-max grid for values in `[low, high]`, widened to hold 0. Symmetric grids have no zero."""
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
     bottom, top = code_range(args)
     if not args.symmetric:
-        step = storable_step(_over(high - low, top - bottom), args, dtype)
-        return step, (bottom - low / step).clamp(bottom, top).round()
+        scale = storable_scale(_over(high - low, top - bottom), args, dtype)
+        return scale, (bottom - low / scale).clamp(bottom, top).round()
     absmax = torch.maximum(-low, high)
     if args.is_mxfp4:
         # Adding a quarter to the mantissa carries into the exponent from 1.75 upward.
         exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + 0x200000) >> 23
         return torch.exp2((exponent - 2).clamp(0, 254).float() - 127), None
-    return storable_step(_over(absmax, (top - bottom) / 2), args, dtype, global_scale), None
+    return storable_scale(_over(absmax, (top - bottom) / 2), args, dtype, global_scale), None
 
 
 def _over(x: Tensor, divisor: float) -> Tensor:
@@ -88,20 +88,22 @@ def _over(x: Tensor, divisor: float) -> Tensor:
     return x / (divisor if x.is_cpu else x.new_full((), divisor))
 
 
-def to_codes(x: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs) -> Tensor:
-    return round_to_grid(x / step if zero is None else x / step + zero, args)
+def to_codes(x: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs) -> Tensor:
+    return round_to_grid(x / scale if zero_point is None else x / scale + zero_point, args)
 
 
-def from_codes(codes: Tensor, step: Tensor, zero: Tensor | None) -> Tensor:
-    return (codes if zero is None else codes - zero) * step
+def from_codes(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return (codes if zero_point is None else codes - zero_point) * scale
 
 
-def fake_quantize(x: Tensor, step: Tensor, zero: Tensor | None, args: QuantArgs) -> Tensor:
+def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs) -> Tensor:
     """`x` moved to the nearest value that the grid can express."""
-    return from_codes(to_codes(x, step, zero, args), step, zero)
+    return from_codes(to_codes(x, scale, zero_point, args), scale, zero_point)
 
 
-def round_activations(x: Tensor, args: QuantArgs, tensors: Mapping[str, Tensor], prefix: str = "input") -> Tensor:
+def fake_quantize_activations(
+    x: Tensor, args: QuantArgs, tensors: Mapping[str, Tensor], prefix: str = "input"
+) -> Tensor:
     """Round `[..., K]` activations and scale them back, in float32.
 
     `tensors` holds what the checkpoint stores: `<prefix>_scale`, `<prefix>_zero_point`, `<prefix>_global_scale`.
@@ -119,5 +121,5 @@ def round_activations(x: Tensor, args: QuantArgs, tensors: Mapping[str, Tensor],
         low, high = groups.min(), groups.max()
     else:
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    step, zero = step_and_zero(low, high, args, global_scale=tensors.get(f"{prefix}_global_scale"))
-    return fake_quantize(groups, step, zero, args).flatten(-2)[..., :columns]
+    scale, zero_point = scale_and_zero_point(low, high, args, global_scale=tensors.get(f"{prefix}_global_scale"))
+    return fake_quantize(groups, scale, zero_point, args).flatten(-2)[..., :columns]

@@ -22,8 +22,8 @@ class QuantizedWeight:
 
     args: QuantArgs
     codes: Tensor  # [N, K]
-    step: Tensor  # one per tile: [ceil(N / height), ceil(K / width)]
-    zero: Tensor | None = None  # as `step`
+    scale: Tensor  # one per tile: [ceil(N / height), ceil(K / width)]
+    zero_point: Tensor | None = None  # as `step`
     global_scale: Tensor | None = None  # [1]; `step` is already divided by it
     g_idx: Tensor | None = None  # [K], the group of each column
 
@@ -32,8 +32,8 @@ class QuantizedWeight:
         return spread(per_tile, self.args, self.codes.shape[0], self.codes.shape[1], self.g_idx)
 
     def dequantize(self) -> Tensor:
-        zero = None if self.zero is None else self.spread(self.zero)
-        return from_codes(self.codes, self.spread(self.step), zero)
+        zero_point = None if self.zero_point is None else self.spread(self.zero_point)
+        return from_codes(self.codes, self.spread(self.scale), zero_point)
 
 
 def spread(per_tile: Tensor, args: QuantArgs, rows: int, columns: int, g_idx: Tensor | None = None) -> Tensor:
@@ -95,7 +95,7 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
     """The `weight*` tensors of `tensor_specs`. Packed integers carry an offset of `2 ** (bits - 1)`."""
     args, (rows, columns) = scheme.weights, weight.codes.shape
     offset = 2 ** (args.num_bits - 1)
-    values = {"weight_scale": weight.step}
+    values = {"weight_scale": weight.scale}
     if args.is_fp4:
         values["weight_packed"] = pack_fp4(weight.codes)
     elif is_packed_int(scheme):
@@ -104,14 +104,16 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
     else:
         values["weight"] = weight.codes
     if weight.global_scale is not None:
-        values["weight_scale"] = weight.step * weight.global_scale
+        values["weight_scale"] = weight.scale * weight.global_scale
         values["weight_global_scale"] = weight.global_scale.clone()
     elif args.is_mxfp4:
-        values["weight_scale"] = weight.step.log2().round() + 127
-    if weight.zero is not None:
+        values["weight_scale"] = weight.scale.log2().round() + 127
+    if weight.zero_point is not None:
         # Zero points are packed down the rows.
         packed = _packs_zeros(scheme)
-        values["weight_zero_point"] = pack_fields(weight.zero.T + offset, args.num_bits).T if packed else weight.zero
+        values["weight_zero_point"] = (
+            pack_fields(weight.zero_point.T + offset, args.num_bits).T if packed else weight.zero_point
+        )
     if weight.g_idx is not None:
         values["weight_g_idx"] = weight.g_idx.clone()
     specs = tensor_specs(scheme, rows, columns, dtype)
@@ -129,15 +131,15 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     else:
         codes = tensors["weight"].float()
     tiles = tile_counts(args, codes.shape[0], columns)
-    step = tensors["weight_scale"].float().reshape(tiles)
+    scale = tensors["weight_scale"].float().reshape(tiles)
     global_scale = tensors.get("weight_global_scale")
     if global_scale is not None:
-        step = step / global_scale
+        scale = scale / global_scale
     elif args.is_mxfp4:
-        step = torch.exp2(step - 127)
-    zero = tensors.get("weight_zero_point")
-    if zero is not None and zero.dtype == torch.int32:
-        zero = unpack_fields(zero.T, args.num_bits, codes.shape[0]).T.float() - offset
-    elif zero is not None:
-        zero = zero.float().reshape(tiles)
-    return QuantizedWeight(args, codes, step, zero, global_scale, tensors.get("weight_g_idx"))
+        scale = torch.exp2(scale - 127)
+    zero_point = tensors.get("weight_zero_point")
+    if zero_point is not None and zero_point.dtype == torch.int32:
+        zero_point = unpack_fields(zero_point.T, args.num_bits, codes.shape[0]).T.float() - offset
+    elif zero_point is not None:
+        zero_point = zero_point.float().reshape(tiles)
+    return QuantizedWeight(args, codes, scale, zero_point, global_scale, tensors.get("weight_g_idx"))

@@ -1,0 +1,1 @@
+"""Writing the model card, and pushing a folder."""

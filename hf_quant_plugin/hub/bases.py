@@ -8,13 +8,14 @@ from typing import Any
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
-from hf_quant_plugin.calibration.report import REPORT_FILE, Report, hub_id
+from hf_quant_plugin.checkpoint.provenance import recall_base
+from hf_quant_plugin.checkpoint.readers.table import find_settings, read_settings
+from hf_quant_plugin.checkpoint.report import REPORT_FILE, Report
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.hub.source import Source
-from hf_quant_plugin.loading.companions import read_json
-from hf_quant_plugin.loading.dialects import find_settings, read_settings
-from hf_quant_plugin.loading.provenance import recall_base
+from hf_quant_plugin.utils.files import read_json
+from hf_quant_plugin.utils.text import hub_id
 
 
 def read_report(checkpoint: Source) -> Report | None:

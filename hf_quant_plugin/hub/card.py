@@ -9,17 +9,17 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from hf_quant_plugin.calibration.report import Report, hub_id
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.formats.compressed_tensors import METHOD
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.bases import stored_config
 from hf_quant_plugin.hub.markdown import one_line
-from hf_quant_plugin.hub.quality import Quality
 from hf_quant_plugin.hub.serving import check_serving
 from hf_quant_plugin.hub.source import Source
-from hf_quant_plugin.loading.companions import replace_file
-from hf_quant_plugin.loading.inspection import inspect_checkpoint
-from hf_quant_plugin.recipes.messages import some
+from hf_quant_plugin.utils.files import replace_file
+from hf_quant_plugin.utils.text import hub_id, some
 
 #: The last line of a card. While it matches the text above it, nobody has edited the card.
 _SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"

@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hf_quant_plugin.calibration.report import RECIPE_FILE, REPORT_FILE
+from hf_quant_plugin.checkpoint.auxiliary import LOADED, SETTINGS, all_files, companions, matches
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
+from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, listed_shards
 from hf_quant_plugin.errors import CheckpointError, HfQuantError
-from hf_quant_plugin.loading.companions import LOADED, SETTINGS, all_files, companions, matches, read_json, replace_file
-from hf_quant_plugin.loading.shards import INDEX, SINGLE, listed_shards
+from hf_quant_plugin.utils.files import read_json, replace_file
 
 CARD = "README.md"
 PLOT = "layer_error.png"

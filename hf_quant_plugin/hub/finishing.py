@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.calibration.report import REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.auxiliary import copy_auxiliary_files
+from hf_quant_plugin.checkpoint.provenance import remember_base
+from hf_quant_plugin.checkpoint.report import REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.tensors import FLOATS, open_files
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
-from hf_quant_plugin.formats.files import FLOATS, open_files
+from hf_quant_plugin.evaluation.measure import measure, open_model, tokenizer_of
+from hf_quant_plugin.evaluation.quality import DEFAULT_MAX_KL, Quality, check_limit
+from hf_quant_plugin.evaluation.samples import Text
 from hf_quant_plugin.hub import card, contents
-from hf_quant_plugin.hub.evaluation import measure, open_model, tokenizer_of
-from hf_quant_plugin.hub.quality import DEFAULT_MAX_KL, Quality, check_limit
-from hf_quant_plugin.hub.samples import Text
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.auto import load
-from hf_quant_plugin.loading.companions import copy_companions, replace_file
-from hf_quant_plugin.loading.provenance import remember_base
 from hf_quant_plugin.nn.experts import split_experts
+from hf_quant_plugin.utils.files import replace_file
+from hf_quant_plugin.utils.options import Options
 
 
 @dataclass
@@ -61,7 +62,7 @@ def finish(
     """
     folder = checkpoint.folder
     if base is not None:
-        copy_companions(base.folder, folder)
+        copy_auxiliary_files(base.folder, folder)
         report.base_model, report.base_revision = base.hub_id or report.base_model, base.commit or report.base_revision
         remember_base(report, base.name)
     options = checks.options if checks else Options()

@@ -4,17 +4,17 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.calibration.ranks import is_first_rank
-from hf_quant_plugin.calibration.report import Report
-from hf_quant_plugin.hub.evaluation import tokenizer_of
+from hf_quant_plugin.checkpoint.auxiliary import companions
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.evaluation.measure import tokenizer_of
 from hf_quant_plugin.hub.finishing import Checks, finish
 from hf_quant_plugin.hub.sending import cached_output
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.hub.upload import Destination
-from hf_quant_plugin.loading import folder_run
-from hf_quant_plugin.loading.companions import companions
+from hf_quant_plugin.oneshot import streamed
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.ranks import is_first_rank
 
 
 def prepare(
@@ -25,7 +25,7 @@ def prepare(
     destination: Destination | None,
     overwrite: bool,
     max_shard_size: int | str,
-) -> folder_run.Job:
+) -> streamed.Job:
     """Plan a run without reading weights. With a destination and no output, the files go to the cache."""
     recipe = load_recipe(recipe)
     if destination is not None and is_first_rank():
@@ -33,7 +33,7 @@ def prepare(
     companions(source.folder)  # a damaged one would otherwise show only after calibration
     if output is None and destination is not None:
         output, overwrite = cached_output(destination), True
-    return folder_run.prepare(
+    return streamed.prepare(
         source.name,
         output,
         recipe,
@@ -44,7 +44,7 @@ def prepare(
     )
 
 
-def write(job: folder_run.Job, source: Source, checks: Checks | None, destination: Destination | None) -> Report | None:
+def write(job: streamed.Job, source: Source, checks: Checks | None, destination: Destination | None) -> Report | None:
     """Run a job into a complete folder, measured if there are `checks`. None on ranks that do not write."""
     if checks is not None and is_first_rank():
         checks.text.check(job.skeleton, tokenizer_of(source, checks.options))
@@ -56,9 +56,9 @@ def write(job: folder_run.Job, source: Source, checks: Checks | None, destinatio
     def complete(folder: Path, report: Report) -> None:
         finish(replace(source, name=str(folder), revision=None), name, report, source, checks)
 
-    return folder_run.run(job, finish=complete, verify=checks is not None)
+    return streamed.run(job, finish=complete, verify=checks is not None)
 
 
-def folder_of(job: folder_run.Job) -> Path:
+def folder_of(job: streamed.Job) -> Path:
     assert job.output is not None, "a dry run has no folder"
     return job.output

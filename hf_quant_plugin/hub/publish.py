@@ -11,22 +11,22 @@ from typing import Any
 from huggingface_hub import CommitInfo
 from torch import nn
 
-from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.calibration.report import RECIPE_FILE, REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.auxiliary import all_files, copy_auxiliary_files
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.staging import Staging, check_output
+from hf_quant_plugin.checkpoint.unused import add_dropped
 from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.evaluation.measure import tokenizer_of
+from hf_quant_plugin.evaluation.samples import Text
 from hf_quant_plugin.hub import bases, contents, jobs
-from hf_quant_plugin.hub.evaluation import tokenizer_of
 from hf_quant_plugin.hub.finishing import Checks, check_reload, finish, is_measured
-from hf_quant_plugin.hub.samples import Text
 from hf_quant_plugin.hub.sending import Published, cached_output, send, send_draft
 from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.hub.upload import Destination
-from hf_quant_plugin.loading.companions import all_files, copy_companions
-from hf_quant_plugin.loading.dropped import add_dropped
-from hf_quant_plugin.loading.quantizing import check_recipe, quantize
-from hf_quant_plugin.loading.staging import Staging, check_output
-from hf_quant_plugin.recipes.messages import some
+from hf_quant_plugin.oneshot.in_memory import check_recipe, quantize
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.text import some
 
 MAX_SHARD_SIZE = "5GB"
 PathArgument = str | PathLike[str]
@@ -149,7 +149,7 @@ def _push_model(
         if not (draft.folder / REPORT_FILE).exists() and (extras := getattr(model, "quantization_extras", None)):
             extras(draft.folder)  # a model that was only smoothed is saved like any dense one
         if home := bases.home_of(model, destination.token, trusted):
-            copy_companions(home.folder, draft.folder)
+            copy_auxiliary_files(home.folder, draft.folder)
             records = [name for name in (RECIPE_FILE, REPORT_FILE) if (home.folder / name).is_file()]
             contents.mirror(home.folder, records if bases.is_quantized(home) else [], draft.folder)
         if origin := home or base:

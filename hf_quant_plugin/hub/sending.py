@@ -6,13 +6,13 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo
 
-from hf_quant_plugin.calibration.report import Report
+from hf_quant_plugin.checkpoint.provenance import cache_folder
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.hub import contents
 from hf_quant_plugin.hub.finishing import Checks
-from hf_quant_plugin.hub.quality import Quality
 from hf_quant_plugin.hub.upload import Destination, PushError
-from hf_quant_plugin.loading.companions import read_json
-from hf_quant_plugin.loading.provenance import cache_folder
+from hf_quant_plugin.utils.files import read_json
 
 
 @dataclass(frozen=True)

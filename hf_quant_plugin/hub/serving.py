@@ -14,9 +14,9 @@ from torch import nn
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.modeling.fused import fused_sets
+from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
-from hf_quant_plugin.structure.fused import fused_sets
-from hf_quant_plugin.structure.names import DiskNames
 
 VLLM_VERSION = "0.35"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from hf_quant_plugin.calibration.report import RECIPE_FILE, Report
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
 from hf_quant_plugin.hub.bases import has_own_code
 from hf_quant_plugin.hub.markdown import one_line
 

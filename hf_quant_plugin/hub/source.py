@@ -11,11 +11,12 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from transformers import AutoTokenizer
 
-from hf_quant_plugin.calibration.report import RECIPE_FILE, REPORT_FILE, hub_id
+from hf_quant_plugin.checkpoint.auxiliary import all_files, download_companions, matches
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.hub.contents import CARD
-from hf_quant_plugin.loading.companions import all_files, download_companions, matches
 from hf_quant_plugin.recipes import text
+from hf_quant_plugin.utils.text import hub_id
 
 _TOKENIZER_FILES = ("tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.kernels.layout import FLOAT_TYPES, Layout, packed_layout, rounds_inside
 from hf_quant_plugin.kernels.reference import ReferenceKernel
@@ -111,7 +111,7 @@ class _RoundedFirst:
         self.name, self._product, self._inputs, self._tensors = product.name, product, inputs, tensors
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self._product(round_activations(x, self._inputs, self._tensors), bias).to(x.dtype)
+        return self._product(fake_quantize_activations(x, self._inputs, self._tensors), bias).to(x.dtype)
 
 
 def native_kernel(

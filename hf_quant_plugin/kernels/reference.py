@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
 
@@ -48,6 +48,6 @@ class ReferenceKernel:
         if self.scheme.has_channel_scale:
             rows = rows * self.tensors[CHANNEL_SCALE]
         if self.inputs is not None:
-            rows = round_activations(rows, self.inputs, self.tensors)
+            rows = fake_quantize_activations(rows, self.inputs, self.tensors)
         weight = decode(self.scheme, self.tensors, x.shape[-1]).dequantize()
         return torch.nn.functional.linear(rows, weight, None if bias is None else bias.float()).to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from hf_quant_plugin.formats.grids import FP8, round_activations, rounding_constants
+from hf_quant_plugin.formats.grids import FP8, fake_quantize_activations, rounding_constants
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tile_counts
 from hf_quant_plugin.kernels import triton_programs as programs
@@ -193,7 +193,7 @@ class TritonKernel:
         if self._scheme.has_channel_scale:
             x = (x * tensors[CHANNEL_SCALE]).to(x.dtype)
         if inputs is not None and self._rounder is None:
-            x = round_activations(x, inputs, tensors).to(x.dtype)
+            x = fake_quantize_activations(x, inputs, tensors).to(x.dtype)
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         if self._rounder is None:

@@ -233,13 +233,13 @@ def round_to_nvfp4(x, out, token_step, global_scale, K, BLOCK_K: tl.constexpr):
 
 # fmt: off
 @triton.jit(do_not_specialize=["B"])
-def round_in_turn(
+def quantize_columns(
     wanted, reference, feedback, step, zero, codes, errors, B, N,
     BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
     BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     # fmt: on
-    """See `turns.round_in_turn`. All B columns of BLOCK_N rows stay in registers."""
+    """See `turns.quantize_columns`. All B columns of BLOCK_N rows stay in registers."""
     b, n = tl.arange(0, BLOCK_B), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tile = tl.load(wanted + b.to(tl.int64)[:, None] * N + n[None, :], (b < B)[:, None] & (n < N)[None, :], other=0)
     for done in range(B):

@@ -9,10 +9,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import cached_file
 
 from hf_quant_plugin._registration import is_disabled
+from hf_quant_plugin.checkpoint.readers import neural_compressor
+from hf_quant_plugin.checkpoint.readers.table import find_settings
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
-from hf_quant_plugin.formats import neural_compressor
 from hf_quant_plugin.loading.config import HfQuantConfig
-from hf_quant_plugin.loading.dialects import find_settings
 
 #: The arguments of `from_pretrained` that say where files come from.
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")

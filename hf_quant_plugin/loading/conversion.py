@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_quant_plugin.checkpoint.auxiliary import copy_auxiliary_files, download_companions
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.staging import Staging, check_output
+from hf_quant_plugin.checkpoint.unused import add_dropped
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.auto import Source, hub_options, load
-from hf_quant_plugin.loading.companions import copy_companions, download_companions
-from hf_quant_plugin.loading.dropped import add_dropped
-from hf_quant_plugin.loading.inspection import inspect_checkpoint
-from hf_quant_plugin.loading.staging import Staging, check_output
 
 #: Marks a folder as ours, and so as one that may be overwritten.
 RECORD_FILE = "hf_quant_conversion.json"
@@ -30,7 +30,7 @@ def _copy_companions(source: Source, folder: Path, options: dict[str, Any]) -> N
         home = Path(source, options.get("subfolder", ""))
     else:
         home = download_companions(str(source), **{key: value for key, value in options.items() if key != "proxies"})
-    copy_companions(home, folder)
+    copy_auxiliary_files(home, folder)
 
 
 def _describe(model: Any, output: Path) -> Conversion:

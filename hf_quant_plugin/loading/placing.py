@@ -11,26 +11,27 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.base import FormatReader, Layer
+from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors, read_kv_scales
+from hf_quant_plugin.checkpoint.readers.table import Settings, open_reader
+from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError
-from hf_quant_plugin.formats import checks
-from hf_quant_plugin.formats.files import Stored
-from hf_quant_plugin.formats.layers import CompressedTensors, Dialect, Layer, read_kv_scales
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
-from hf_quant_plugin.loading.dialects import Settings, open_dialect
-from hf_quant_plugin.loading.ties import declared_ties, tied_layers
+from hf_quant_plugin.modeling.names import MemoryNames
+from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
 from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
 from hf_quant_plugin.nn.ops import dense_weight
-from hf_quant_plugin.structure.names import MemoryNames
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 
 
 @dataclass
 class Placement:
-    dialect: Dialect
+    dialect: FormatReader
     #: From stored names to those of the dense model.
     names: MemoryNames
     #: The layers to keep packed, by their names in the model. Tied ones may have the same Layer.
@@ -59,7 +60,7 @@ def _expand(layer: Layer, columns: int) -> Tensor:
 
 
 class _Placer:
-    def __init__(self, model: Any, dialect: Dialect, names: MemoryNames) -> None:
+    def __init__(self, model: Any, dialect: FormatReader, names: MemoryNames) -> None:
         self.model, self.dialect, self.names, self.config = model, dialect, names, dialect.config
         self.result = Placement(dialect, names, dense=dict(dialect.dense))
         #: For each stored Linear of an expert that is not fused on loading, its name in the model.
@@ -173,7 +174,7 @@ class _Placer:
                 layers[absent] = layers[present]
 
 
-def _read_kv(model: Any, dialect: Dialect, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
+def _read_kv(model: Any, dialect: FormatReader, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
     config, found = dialect.config, dialect.kv
     if config.kv_cache_scheme is None:
         for module, surplus in found.items():
@@ -200,7 +201,7 @@ def place(
     """Decide where each tensor goes, and split the model's experts as needed. Contradictions raise CheckpointError."""
     conversions = get_model_conversion_mapping(model) if conversions is None else conversions
     names = MemoryNames(conversions, model.state_dict().keys(), model.base_model_prefix)
-    dialect = open_dialect(settings, files, tensors, lambda key: names.of(key)[0] is not None)
+    dialect = open_reader(settings, files, tensors, lambda key: names.of(key)[0] is not None)
     placer = _Placer(model, dialect, names)
     for module, found in dialect.quantized.items():
         placer.place_quantized(module, found)

@@ -13,7 +13,7 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.loading.dialects import Settings
+    from hf_quant_plugin.checkpoint.readers.table import Settings
     from hf_quant_plugin.loading.reading import Reading
 
 register_quantization_config(METHOD)(HfQuantConfig)
@@ -50,8 +50,8 @@ class PackedQuantizer(HfQuantizer):
         # The first hook that knows how keys are renamed, and the last one before devices are assigned by size.
         options = self.quantization_config
         if options.recipe is not None:
-            from hf_quant_plugin.loading.dialects import refuse_quantized
-            from hf_quant_plugin.loading.quantizing import check_recipe
+            from hf_quant_plugin.checkpoint.readers.table import refuse_quantized
+            from hf_quant_plugin.oneshot.in_memory import check_recipe
 
             refuse_quantized(self._settings, self._files)
             check_recipe(model, options.recipe, options.group_size)
@@ -73,7 +73,7 @@ class PackedQuantizer(HfQuantizer):
         return reading.load_dense(model, config, proceed)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        from hf_quant_plugin.loading.adopt import round_activations
+        from hf_quant_plugin.loading.marking import round_activations
 
         options, reading = self.quantization_config, self._reading
         self._settings = self._files = self._reading = None
@@ -81,7 +81,7 @@ class PackedQuantizer(HfQuantizer):
         if reading is not None:
             reading.finish(model, options)
         elif options.recipe is not None:
-            from hf_quant_plugin.loading.quantizing import quantize
+            from hf_quant_plugin.oneshot.in_memory import quantize
 
             quantize(model, options.recipe, **options.run_options(), backend=options.backend)
             if not options.quantize_activations:
@@ -90,6 +90,6 @@ class PackedQuantizer(HfQuantizer):
             raise HfQuantError("This kind of checkpoint cannot be loaded packed; leave out HfQuantConfig.")
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from hf_quant_plugin.loading.adopt import release
+        from hf_quant_plugin.loading.marking import release
 
         return release(model, dtype)

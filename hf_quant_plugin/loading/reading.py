@@ -12,23 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.quantization_config import build_config
+from hf_quant_plugin.checkpoint.readers.neural_compressor import NeuralCompressor
+from hf_quant_plugin.checkpoint.readers.table import Settings
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats import checks
-from hf_quant_plugin.formats.files import FLOATS, Stored, open_files
-from hf_quant_plugin.formats.neural_compressor import NeuralCompressor
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import class_names
-from hf_quant_plugin.loading import ties
-from hf_quant_plugin.loading.adopt import label
 from hf_quant_plugin.loading.config import HfQuantConfig
-from hf_quant_plugin.loading.describing import build_config
 from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
-from hf_quant_plugin.loading.dialects import Settings
+from hf_quant_plugin.loading.marking import label
 from hf_quant_plugin.loading.placing import must_be_stored, place
+from hf_quant_plugin.modeling import ties
+from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
-from hf_quant_plugin.structure.names import DiskNames
 
 
 class Reading:

@@ -10,12 +10,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from hf_quant_plugin._registration import push_model
+from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.loading.describing import build_config
-from hf_quant_plugin.loading.ties import settle_ties, shared_packed_layers
+from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.modeling.ties import settle_ties, shared_packed_layers
 from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.nn.linear import PackedLinear
-from hf_quant_plugin.structure.names import DiskNames
 
 
 def omitted_keys(model: Any) -> set[str]:

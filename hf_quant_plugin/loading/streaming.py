@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_quant_plugin.calibration.evaluation import Streamed
+from hf_quant_plugin.checkpoint.readers import neural_compressor
+from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.readers.table import Settings, find_settings, read_settings
+from hf_quant_plugin.checkpoint.source import Origin
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
-from hf_quant_plugin.formats import neural_compressor
+from hf_quant_plugin.evaluation.scores import Streamed
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
-from hf_quant_plugin.formats.layers import Layer
 from hf_quant_plugin.loading.auto import fetch, load
-from hf_quant_plugin.loading.dialects import Settings, find_settings, read_settings
-from hf_quant_plugin.loading.origin import Origin
+from hf_quant_plugin.loading.meta_model import Opened, attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
-from hf_quant_plugin.loading.skeleton import Opened, attach, build_skeleton
-from hf_quant_plugin.loading.source import FileSource, match_tensors
+from hf_quant_plugin.loading.weight_reader import FileWeightReader, match_tensors
+from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear
-from hf_quant_plugin.structure.blocks import ancestors, find_blocks
 
 _QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
 
@@ -38,10 +38,10 @@ def open_dense(origin: Origin, values: bool = True) -> Opened:
     tensors = origin.tensors() if values else origin.headers()
     if marked := next(filter(_QUANTIZED.search, tensors or ()), None):
         raise UnsupportedError(f"{origin.name} is already quantized, as its tensor {marked} shows. {remedy}")
-    model = build_skeleton(origin, tensors)
+    model = build_meta_model(origin, tensors)
     if tensors is None:
         split_experts(model)
-        return Opened(model, FileSource({}, {}), {})
+        return Opened(model, FileWeightReader({}, {}), {})
     return attach(model, match_tensors(model, tensors), origin, values)
 
 
@@ -58,7 +58,7 @@ def open_checkpoint(origin: Origin) -> Opened | None:
 
 def _open_packed(origin: Origin, settings: Settings) -> Opened:
     tensors = origin.tensors()
-    model = build_skeleton(origin, {name: stored for name, stored in tensors.items() if name.endswith("weight")})
+    model = build_meta_model(origin, {name: stored for name, stored in tensors.items() if name.endswith("weight")})
     placement = place(model, settings, origin.files, tensors)
     for name, layer in placement.layers.items():
         packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)

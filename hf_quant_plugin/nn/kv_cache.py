@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_quant_plugin.errors import UnsupportedError
-from hf_quant_plugin.formats.grids import round_activations
+from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs
 
 _Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -86,8 +86,8 @@ def _round(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if not attention.round_kv_cache:
         return key, value
     args, tensors = attention.kv_cache_scheme, attention._buffers
-    rounded_key = round_activations(key, args, tensors, "k").to(key.dtype)
-    return rounded_key, round_activations(value, args, tensors, "v").to(value.dtype)
+    rounded_key = fake_quantize_activations(key, args, tensors, "k").to(key.dtype)
+    return rounded_key, fake_quantize_activations(value, args, tensors, "v").to(value.dtype)
 
 
 def quantize_kv_cache(attention: Any, args: QuantArgs, tensors: Mapping[str, Tensor], enabled: bool = True) -> None:

@@ -7,9 +7,9 @@ from torch import nn
 
 from hf_quant_plugin.errors import HfQuantError, RecipeError
 from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.recipes.messages import suggest
-from hf_quant_plugin.structure.names import DiskNames
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,6 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Use one of: {', '.join(by_case.values())}."
 
 
-def some(names: Iterable[str], limit: int = 4) -> str:
-    """The first few names, and how many more there are."""
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
-
-
 def expect_mapping(value: Any, where: str) -> dict[str, Any]:
     """A copy of `value`, which must be a mapping or empty."""
     if value is not None and not isinstance(value, dict):

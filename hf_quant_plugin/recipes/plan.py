@@ -8,10 +8,10 @@ from torch import nn
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.recipes.index import ModuleIndex
-from hf_quant_plugin.recipes.messages import some
 from hf_quant_plugin.recipes.modifiers import Mapping, Modifier, Nearest, Recipe, Rounding, Smoothing, Teq
-from hf_quant_plugin.structure.blocks import ancestors, find_blocks
+from hf_quant_plugin.utils.text import some
 
 
 @dataclass(eq=False)

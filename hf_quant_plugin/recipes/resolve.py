@@ -6,15 +6,15 @@ from torch import nn
 
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
+from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
+from hf_quant_plugin.modeling.fused import fused_sets
 from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
 from hf_quant_plugin.recipes import sizes
 from hf_quant_plugin.recipes.index import ModuleIndex
-from hf_quant_plugin.recipes.messages import some
 from hf_quant_plugin.recipes.modifiers import Awq, Group, Realign, Recipe, Rounding, Smoothing, Teq
 from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
-from hf_quant_plugin.structure.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
-from hf_quant_plugin.structure.fused import fused_sets
+from hf_quant_plugin.utils.text import some
 
 
 def resolve(recipe: Recipe, model: nn.Module, group_size: int | None = None) -> Plan:

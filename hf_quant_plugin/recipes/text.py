@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.formats.encoding import sniff_encoding
+from hf_quant_plugin.utils.encoding import sniff_encoding
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32

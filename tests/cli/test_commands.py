@@ -10,8 +10,8 @@ import pytest
 import torch
 import transformers as tf
 import yaml
-from hub.support import FIXTURES, NEAREST, byte_tokenizer, read_folder
 from safetensors.torch import load_file
+from support.hub import FIXTURES, NEAREST, byte_tokenizer, read_folder
 
 from hf_quant_plugin import load, quantize
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hub.support import byte_tokenizer
+from support.hub import byte_tokenizer
 
 from hf_quant_plugin import load
 from hf_quant_plugin.nn.linear import PackedLinear

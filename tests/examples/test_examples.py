@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from hub.support import FIXTURES
+from support.hub import FIXTURES
 
 from hf_quant_plugin import load
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin import HfQuantError, UnsupportedError
+from hf_quant_plugin.checkpoint.readers.table import find_settings, read_settings
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading.dialects import find_settings, read_settings
 
 #: The fields that compressed-tensors 0.11 accepts. It refuses any other.
 OLD_FIELDS = {

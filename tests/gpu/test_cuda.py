@@ -4,15 +4,14 @@ import copy
 
 import pytest
 import torch
-import twins
-import zoo
-from big.helpers import recipe, smoothed
+from support import twins, zoo
+from support.runs import recipe, smoothed
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import quantize
-from hf_quant_plugin.calibration.options import Options
-from hf_quant_plugin.loading import folder_run
 from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.oneshot import streamed
+from hf_quant_plugin.utils.options import Options
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -97,7 +96,7 @@ def test_a_folder_run_that_spills(name, dataset, tmp_path):
     dense, batch = zoo.tiny(name), zoo.inputs(name)
     dense.save_pretrained(tmp_path / "dense")
     options = Options(dataset, num_samples=8, max_length=48, device="cuda", progress=False, memory_budget=0)
-    folder_run.run(folder_run.prepare(tmp_path / "dense", tmp_path / "out", "W8A8", options), verify=True)
+    streamed.run(streamed.prepare(tmp_path / "dense", tmp_path / "out", "W8A8", options), verify=True)
     assert zoo.distance(zoo.logits(load(tmp_path / "out"), batch), zoo.logits(dense, batch)) < 0.1
 
 

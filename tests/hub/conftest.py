@@ -1,1 +1,1 @@
-from hub.support import base, cli, data, hub, packed  # noqa: F401
+from support.hub import base, cli, data, hub, packed  # noqa: F401

@@ -8,14 +8,14 @@ import shlex
 import pytest
 import transformers as tf
 import yaml
-from hub.support import NEAREST, byte_tokenizer, read_folder, save_base
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
+from support.hub import NEAREST, byte_tokenizer, read_folder, save_base
 
-from hf_quant_plugin.calibration.report import DataReport, Report
+from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.hub import markdown, plot
 from hf_quant_plugin.hub.card import write_card
 from hf_quant_plugin.hub.source import Source

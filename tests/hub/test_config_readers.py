@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from hub.support import tiny_llama
+from support.hub import tiny_llama
 
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading.folder_run import prepare
+from hf_quant_plugin.oneshot.streamed import prepare
 
 #: `make test` installs it there.
 OLD_RELEASE = Path(__file__).resolve().parents[2] / "build/compressed-tensors-0.11"

@@ -6,9 +6,9 @@ import pytest
 from huggingface_hub import constants
 
 from hf_quant_plugin import CheckpointError, FallbackWarning
+from hf_quant_plugin.checkpoint.auxiliary import all_files, companions, copy_auxiliary_files
 from hf_quant_plugin.hub import contents
 from hf_quant_plugin.hub.source import Source
-from hf_quant_plugin.loading.companions import all_files, companions, copy_companions
 
 WANTED = {
     "config.json": json.dumps({"auto_map": {"AutoModel": "net.Net", "AutoTokenizer": [None, "a/b--words.Words"]}}),
@@ -42,7 +42,7 @@ def test_a_saved_tokenizer_is_not_mixed_with_the_bases(tmp_path):
         ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "spiece.model"], "{}"
     )
     new = write(tmp_path / "new", {"tokenizer_config.json": '{"changed": 1}'})
-    copy_companions(write(tmp_path / "old", old), new)
+    copy_auxiliary_files(write(tmp_path / "old", old), new)
     assert all_files(new) == ["spiece.model", "tokenizer_config.json"]
     assert "changed" in (new / "tokenizer_config.json").read_text()
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers as tf
 import yaml
-from hub.loopback import READER, WRITER
-from hub.support import NEAREST, WORDS, read_folder, save_base, tiny_llama
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load, load_file, save_file
-from stock import stock_logits
+from support.hub import NEAREST, WORDS, read_folder, save_base, tiny_llama
+from support.loopback import READER, WRITER
+from support.stock import stock_logits
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, quantize, quantize_and_push
 from hf_quant_plugin.hub.upload import PushError
@@ -149,7 +149,7 @@ def test_remote_code_comes_along_with_what_it_imports(hub, base, push, tmp_path,
 
 @pytest.mark.parametrize("way", [from_folder, from_memory])
 def test_access_and_inputs_are_checked_before_calibration(hub, base, way, monkeypatch, tmp_path):
-    for target in ("hf_quant_plugin.calibration.runner.run", "hf_quant_plugin.loading.quantizing.run"):
+    for target in ("hf_quant_plugin.calibration.runner.run", "hf_quant_plugin.oneshot.in_memory.run"):
         monkeypatch.setattr(target, lambda *_: pytest.fail("calibration started"))
     with pytest.raises(PushError, match="403"):
         way(base, token=READER)

@@ -4,9 +4,9 @@ import shlex
 import time
 
 import pytest
-from hub.loopback import DROP, DROP_AFTER, READER
-from hub.support import read_folder
 from huggingface_hub import constants
+from support.hub import read_folder
+from support.loopback import DROP, DROP_AFTER, READER
 
 from hf_quant_plugin.hub.upload import Destination, PushError
 

@@ -62,9 +62,9 @@ def random_layer(scheme, rows, columns, dtype=torch.bfloat16, seed=0):
         weight.codes = round_to_grid(weight.codes * uniform(rows, columns) ** (args.num_bits / 4), args)
     if args.is_nvfp4:
         weight.global_scale = torch.tensor([1234.5])
-        weight.step = (weight.step * weight.global_scale).to(FP8).float() / weight.global_scale
+        weight.scale = (weight.scale * weight.global_scale).to(FP8).float() / weight.global_scale
     if not args.symmetric:
-        weight.zero = codes(*tiles)
+        weight.zero_point = codes(*tiles)
     if args.actorder == "group":
         weight.g_idx = torch.randperm(columns, generator=generator) // args.group_size
     tensors = encode(scheme, weight, dtype)
@@ -134,7 +134,7 @@ GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "FP8"]
 
 
 def random_turns(preset, columns, rows, device="cpu"):
-    """Arguments for `round_in_turn`. Each column takes one error, whole, so that the order of sums cannot matter."""
+    """Arguments for `quantize_columns`. Each column takes one error, whole, so that the order of sums cannot matter."""
     args, noise = PRESETS[preset].weights, torch.Generator().manual_seed(columns * rows)
     step = 2.0 ** torch.randint(-3, 3, (columns, rows), generator=noise)
     wanted, reference = torch.randint(-300, 300, (2, columns, rows), generator=noise) / 32

@@ -14,8 +14,8 @@ import torch
 
 from hf_quant_plugin.formats.grids import rounding_constants
 from hf_quant_plugin.kernels import layout
+from hf_quant_plugin.kernels.column_loop import in_torch
 from hf_quant_plugin.kernels.reference import ReferenceKernel
-from hf_quant_plugin.kernels.turns import in_torch
 
 from .cases import (
     GRIDS,

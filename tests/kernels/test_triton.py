@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats.grids import round_activations
-from hf_quant_plugin.kernels import select_kernel, turns
+from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.kernels import column_loop, select_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
 from .cases import GRIDS, SCHEMES, error, random_input, random_layer, random_turns
@@ -77,9 +77,9 @@ class TestKernels:
 
     @pytest.mark.parametrize("grid", GRIDS)
     def test_rounding_in_turn(self, grid):
-        for columns, rows in [(5, 11), (turns.MOST_TURNS, 200) if DEVICE == "cuda" else (1, 1)]:
+        for columns, rows in [(5, 11), (column_loop.MAX_BLOCK_COLUMNS, 200) if DEVICE == "cuda" else (1, 1)]:
             arguments = random_turns(grid, columns, rows, DEVICE)
-            assert all(map(torch.equal, turns.in_triton(*arguments), turns.in_torch(*arguments)))
+            assert all(map(torch.equal, column_loop.in_triton(*arguments), column_loop.in_torch(*arguments)))
 
     @pytest.mark.parametrize("name", ["int4-g64", "W8A8", "NVFP4"])
     def test_later_calls_may_differ_in_alignment_and_strides(self, name):
@@ -102,8 +102,8 @@ class TestKernels:
     def test_the_reference_rounds_inputs_as_on_the_cpu(self, name):
         scheme, x = SCHEMES[name], random_input(200, 128)
         tensors = random_layer(scheme, 9, 128)
-        there = round_activations(x.cuda(), scheme.input_activations, {k: v.cuda() for k, v in tensors.items()})
-        assert torch.equal(there.cpu(), round_activations(x, scheme.input_activations, tensors))
+        there = fake_quantize_activations(x.cuda(), scheme.input_activations, {k: v.cuda() for k, v in tensors.items()})
+        assert torch.equal(there.cpu(), fake_quantize_activations(x, scheme.input_activations, tensors))
 
     @on_gpu
     @pytest.mark.parametrize("name", ["int4-g128", "W8A8", "NVFP4"])

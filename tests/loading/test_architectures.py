@@ -4,13 +4,12 @@ import json
 
 import pytest
 import torch
-import twins
-from loading import zoo
-from loading.tiny import IDS, edited, int_scheme, llama, output, pack, packed_layers
 from safetensors.torch import load_file
-from stock import StockError, stock_logits
+from support import architectures, twins
+from support.packing import IDS, edited, int_scheme, llama, output, pack, packed_layers
+from support.stock import StockError, stock_logits
+from support.zoo import distance
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, T5EncoderModel
-from zoo import distance
 
 from hf_quant_plugin import HfQuantConfig, load
 from hf_quant_plugin.formats.presets import PRESETS
@@ -33,11 +32,11 @@ def round_trip(model, folder):
     return again
 
 
-@pytest.mark.parametrize("name", zoo.ARCHITECTURES)
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 @pytest.mark.parametrize("ignore", [HEADS, SOME], ids=["dense head", "packed head"])
 def test_round_trip(name, ignore, tmp_path):
-    dense = output(zoo.make(name))
-    model = pack(zoo.make(name), int_scheme(8), ignore)
+    dense = output(architectures.make(name))
+    model = pack(architectures.make(name), int_scheme(8), ignore)
     assert 0 < distance(output(model), dense) < 0.15  # a token may change its experts
     again = round_trip(model, tmp_path / "first")
     again.tie_weights()
@@ -49,7 +48,7 @@ def test_round_trip(name, ignore, tmp_path):
 
 @pytest.mark.parametrize("preset", ["W8A8", "NVFP4"])
 def test_experts_are_stored_one_by_one(preset, tmp_path):
-    round_trip(pack(zoo.make("MixtralForCausalLM"), PRESETS[preset]), tmp_path)
+    round_trip(pack(architectures.make("MixtralForCausalLM"), PRESETS[preset]), tmp_path)
     assert "model.layers.1.block_sparse_moe.experts.3.w3.weight_scale" in load_file(tmp_path / "model.safetensors")
 
 
@@ -60,13 +59,13 @@ def test_odd_shapes_and_ragged_groups(bits, symmetric, tmp_path):
 
 
 def test_any_auto_class(tmp_path):
-    llava = pack(zoo.make("LlavaForConditionalGeneration"), ignore=("lm_head", "re:.*vision.*fc1"))
+    llava = pack(architectures.make("LlavaForConditionalGeneration"), ignore=("lm_head", "re:.*vision.*fc1"))
     llava.save_pretrained(tmp_path / "llava")
     base = AutoModel.from_pretrained(tmp_path / "llava", quantization_config=REFERENCE)
     image = {"input_ids": torch.tensor([[5, 95, 95, 95, 95, 6]]), "pixel_values": torch.ones(1, 3, 8, 8)}
     assert torch.equal(base(**image)[0], llava.model(**image)[0])
 
-    t5 = pack(zoo.make("T5ForConditionalGeneration"))
+    t5 = pack(architectures.make("T5ForConditionalGeneration"))
     t5.save_pretrained(tmp_path / "t5")
     encoder = T5EncoderModel.from_pretrained(tmp_path / "t5", quantization_config=REFERENCE)
     assert torch.equal(encoder(IDS)[0], t5.encoder(IDS)[0])
@@ -142,15 +141,15 @@ PORTABLE = {
     "kv cache": _with_kv_cache,
     "mixed": lambda: pack(llama(), _mixed, targets=[("re:.*self_attn.*",), ("Linear",)]),
     "tied head": lambda: pack(llama(tie_word_embeddings=True), ignore=()),
-    "bert head": lambda: pack(zoo.make("BertForMaskedLM"), ignore=()),
-    "llava": lambda: pack(zoo.make("LlavaForConditionalGeneration"), ignore=("lm_head", "re:.*up_proj")),
-    "llama 4": lambda: pack(zoo.make("Llama4ForCausalLM"), ignore=("lm_head", r"re:.*0\..*experts")),
-    "split qkv": lambda: pack(zoo.make("NomicBertModel"), ignore=SOME),
-    "mixtral": lambda: pack(zoo.make("MixtralForCausalLM")),
+    "bert head": lambda: pack(architectures.make("BertForMaskedLM"), ignore=()),
+    "llava": lambda: pack(architectures.make("LlavaForConditionalGeneration"), ignore=("lm_head", "re:.*up_proj")),
+    "llama 4": lambda: pack(architectures.make("Llama4ForCausalLM"), ignore=("lm_head", r"re:.*0\..*experts")),
+    "split qkv": lambda: pack(architectures.make("NomicBertModel"), ignore=SOME),
+    "mixtral": lambda: pack(architectures.make("MixtralForCausalLM")),
 }
 PLUGIN_ONLY = {
     "unfolded teq": lambda: pack(llama(), TEQ),
-    "conv1d": lambda: pack(zoo.make("GPT2LMHeadModel")),
+    "conv1d": lambda: pack(architectures.make("GPT2LMHeadModel")),
 }
 #: Stock transformers expands NVFP4 weights in bfloat16, and FP4 activations magnify that.
 TOLERANCE = {"NVFP4A16": 5e-3, "NVFP4": 8e-2}

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from loading.tiny import FIXTURES, edited, output, packed_layers
 from safetensors.torch import load_file
+from support.packing import FIXTURES, edited, output, packed_layers
+from support.zoo import distance
 from transformers import AutoModelForCausalLM
-from zoo import distance
 
 from hf_quant_plugin import HfQuantConfig
 

@@ -4,16 +4,16 @@ import json
 
 import pytest
 import torch
-from big.helpers import tensors_in
-from hub.support import hub  # noqa: F401
-from loading.tiny import FIXTURES, edited, llama, output, packed_layers
 from safetensors.torch import load_file
+from support.hub import hub  # noqa: F401
+from support.packing import FIXTURES, edited, llama, output, packed_layers
+from support.runs import tensors_in
+from support.zoo import distance
 from transformers import AutoModelForCausalLM
-from zoo import distance
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.loading.conversion import convert
-from hf_quant_plugin.loading.inspection import inspect_checkpoint
 
 TEQ = FIXTURES / "teq_asym_g128_lm_head"
 

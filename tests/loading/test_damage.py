@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from loading.tiny import FIXTURES, edited
+from support.packing import FIXTURES, edited
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import CheckpointError, HfQuantError, UnsupportedError

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from loading import zoo
-from loading.tiny import (
+from support import architectures
+from support.packing import (
     FIXTURES,
     IDS,
     edited,
@@ -18,12 +18,12 @@ from loading.tiny import (
     packed_layers,
     quantize_weight,
 )
+from support.zoo import distance
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
-from zoo import distance
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
+from hf_quant_plugin.checkpoint.readers import table
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading import dialects
 
 
 def top(**changes):
@@ -63,7 +63,7 @@ def test_forms_of_config(form, int4_folder, tmp_path):
 
 
 def test_config_nested_in_text_config_leaves_the_other_towers_dense(tmp_path):
-    model = pack(zoo.make("LlavaForConditionalGeneration"), ignore=("re:(?!model.language)",))
+    model = pack(architectures.make("LlavaForConditionalGeneration"), ignore=("re:(?!model.language)",))
     model.save_pretrained(tmp_path / "top")
 
     def nest(config):
@@ -122,7 +122,7 @@ def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatc
     folder = edited(int4_folder, tmp_path / "model", config=round_outputs)
     with pytest.warns(FallbackWarning, match="output_activations"):
         assert AutoModelForCausalLM.from_pretrained(folder).quantization_method == "compressed-tensors"
-    monkeypatch.setattr(dialects, "find_spec", lambda name: None)
+    monkeypatch.setattr(table, "find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match="Install compressed-tensors"):
         AutoModelForCausalLM.from_pretrained(folder)
 

@@ -5,10 +5,10 @@ import io
 
 import pytest
 import torch
-from loading.tiny import FIXTURES, IDS, edited, output, packed_layers
 from peft import LoraConfig, PeftModel, get_peft_model
+from support.packing import FIXTURES, IDS, edited, output, packed_layers
+from support.zoo import distance
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
-from zoo import distance
 
 from hf_quant_plugin import HfQuantConfig, UnsupportedError
 

@@ -4,16 +4,16 @@ import weakref
 
 import pytest
 import torch
-from loading import zoo
-from loading.tiny import IDS, output
-from zoo import distance
+from support import architectures
+from support.packing import IDS, output
+from support.zoo import distance
 
 from hf_quant_plugin.nn.experts import SplitExperts, fuse_experts, split_experts
 
 
 @pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM"])
 def test_splitting_and_fusing_keep_the_model(name):
-    model = zoo.make(name)
+    model = architectures.make(name)
     state, expected = copy.deepcopy(model.state_dict()), [output(model, ids) for ids in (IDS, IDS[:1, :1])]
     split_experts(model)
     model = copy.deepcopy(model)
@@ -27,7 +27,7 @@ def test_splitting_and_fusing_keep_the_model(name):
 
 @pytest.fixture
 def experts():
-    return SplitExperts(zoo.make("MixtralForCausalLM").model.layers[0].mlp.experts)
+    return SplitExperts(architectures.make("MixtralForCausalLM").model.layers[0].mlp.experts)
 
 
 def test_experts_are_called_in_order_with_their_own_tokens(experts):
@@ -39,7 +39,7 @@ def test_experts_are_called_in_order_with_their_own_tokens(experts):
 
 
 def test_dropped_experts_are_freed_without_the_garbage_collector():
-    experts = SplitExperts(zoo.make("GptOssForCausalLM").model.layers[0].mlp.experts)
+    experts = SplitExperts(architectures.make("GptOssForCausalLM").model.layers[0].mlp.experts)
     weight = weakref.ref(experts[0].up_proj.weight)
     gc.disable()
     try:

@@ -78,7 +78,7 @@ typedef struct {
     i64 tokens, width, threads;
 } hfq_rotary;
 
-/* The arguments and results of round_in_turn in turns.py: float32 [columns, rows], but feedback [columns, columns]. */
+/* The arguments and results of quantize_columns in turns.py: float32 [columns, rows], but feedback [columns, columns]. */
 typedef struct {
     hfq_buffer wanted, reference, feedback, step, zero, codes, errors;
     i64 columns, rows, threads;
@@ -92,7 +92,7 @@ typedef struct {
     bool (*normalize)(const hfq_norm *);
     bool (*rotate)(const hfq_rotary *);
     bool (*attend)(const hfq_attention *);
-    bool (*round_in_turn)(const hfq_turns *);
+    bool (*quantize_columns)(const hfq_turns *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 

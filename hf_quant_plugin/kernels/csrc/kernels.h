@@ -58,7 +58,7 @@ static uint32_t read_lines(const uint8_t *data, i64 size, i64 threads) {
     return job.sum;
 }
 
-#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, normalize, rotate, attend, round_in_turn, read_lines};
+#define DEFINE_ISA(name) const hfq_isa hfq_##name = {#name, linear, normalize, rotate, attend, quantize_columns, read_lines};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
 EXPAND_AND_DEFINE_ISA(ISA)
 

@@ -117,7 +117,7 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     return finish(state, isa->attend(&a));
 }
 
-static PyObject *round_in_turn(PyObject *self, PyObject *args) {
+static PyObject *quantize_columns(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_turns t = {0};
@@ -130,7 +130,7 @@ static PyObject *round_in_turn(PyObject *self, PyObject *args) {
     const char *problem = hfq_check_turns(&t);
     if (problem) return fail(problem);
     PyThreadState *state = PyEval_SaveThread();
-    return finish(state, isa->round_in_turn(&t));
+    return finish(state, isa->quantize_columns(&t));
 }
 
 static PyObject *read_memory(PyObject *self, PyObject *args) {
@@ -170,7 +170,7 @@ static PyMethodDef methods[] = {
     {"normalize", normalize, METH_VARARGS, "RMSNorm."},
     {"rotate", rotate, METH_VARARGS, "The rotary embedding."},
     {"attend", attend, METH_VARARGS, "Attention for one new token."},
-    {"round_in_turn", round_in_turn, METH_VARARGS, "The inner loop of GPTQ."},
+    {"quantize_columns", quantize_columns, METH_VARARGS, "The inner loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
     {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},

@@ -32,7 +32,7 @@ static void run_turns(hfq_work *work, void *scratch) {
             }
 }
 
-static bool round_in_turn(const hfq_turns *t) {
+static bool quantize_columns(const hfq_turns *t) {
     i64 tiles = ceil_div(t->rows, TURN_ROWS);
     hfq_work work = {run_turns, t, tiles, 2, tiles, .threads = t->threads};
     return run_with_scratch(&work, t->columns * TURN_ROWS * 4);

@@ -1,0 +1,1 @@
+"""Moving batches and weights through a model within a memory budget."""

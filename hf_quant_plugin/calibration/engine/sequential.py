@@ -1,0 +1,159 @@
+"""Taking many batches through a model together, one stop at a time.
+
+Each batch runs the model's own `forward` in a greenlet, which pauses when it enters a module that is a stop.
+So nothing is traced or replayed, whatever the model does between its blocks; a layer sees inputs from earlier
+layers that are already quantized; and only the weights between two stops are in memory.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
+from hf_quant_plugin.calibration.engine.spill import Spill
+from hf_quant_plugin.modeling.replay import first_tensor, on_entry
+from hf_quant_plugin.nn.experts import SplitExperts
+
+
+class Task(greenlet):
+    """One batch on its way through the model."""
+
+    #: Whether this goes through the layers quantized so far, or through the dense model.
+    quantized = True
+    #: For a quantized task, the same batch in the dense model, if that is being run too.
+    partner: "Task | None" = None
+    #: The batch's place in the sweep.
+    number = 0
+    #: What the module at the present stop is about to get.
+    input: Tensor
+    #: The inputs of the watched modules in the present block.
+    seen: dict[nn.Module, Tensor]
+    #: The experts that this task chose last, and their weights.
+    routing: tuple[Any, ...] = ()
+
+
+def current_task() -> Task | None:
+    task = getcurrent()
+    return task if isinstance(task, Task) else None
+
+
+class SequentialPass:
+    """Iterating gives each stop in turn, while `tasks()` gives the batches that wait there.
+
+    `stops` are in the order of their calls. `forward(batch)` is only run to its end if `to_end` is set.
+    `paired` runs each batch through the dense model too. `watched` modules have their inputs kept in `Task.seen`.
+    """
+
+    def __init__(
+        self,
+        lazy_weights: LazyWeights,
+        pause_points: Sequence[nn.Module],
+        batches: Sequence[Any],
+        forward: Callable[[Any], object],
+        spill: Spill | None = None,
+        *,
+        to_end: bool = False,
+        paired: bool = False,
+        blocks: Collection[nn.Module] = (),
+        watched: Collection[nn.Module] = (),
+    ) -> None:
+        self._lazy_weights, self._pause_points, self._spill, self._to_end = (
+            lazy_weights,
+            pause_points,
+            spill or Spill(),
+            to_end,
+        )
+        self._order = {module: index for index, module in enumerate(pause_points)}
+        self._blocks, self._watched, self._paired = blocks, watched, paired
+        self._cursor = -1
+        self._tasks: list[Task] = []
+        for number, batch in enumerate(batches):
+            dense = None
+            for quantized in (False, True) if paired else (True,):
+                task = Task(partial(forward, batch))
+                task.quantized, task.partner, task.number, task.seen = quantized, dense, number, {}
+                self._tasks.append(dense := task)
+        self._waiting: dict[int, list[Task]] = {-1: list(self._tasks)}
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> Self:
+        experts = [m for m in self._lazy_weights.model.modules() if isinstance(m, SplitExperts) and self._paired]
+        self._hooks.enter_context(on_entry({*self._pause_points, *self._watched, *self._blocks}, self._arrive))
+        self._hooks.enter_context(on_entry(experts, self._share_routing))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.throw()
+            self._spill.release(task)
+        self._tasks.clear()
+        self._waiting.clear()
+        self._hooks.close()
+        self._lazy_weights.evict()
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        for index, pause_point in enumerate(self._pause_points):
+            self._advance()
+            self._cursor = index
+            yield pause_point
+        if self._to_end:
+            self._advance()
+
+    def tasks(self) -> Iterator[Task]:
+        """The quantized tasks at the present stop. One whose partner is not there too has none from then on."""
+        waiting = self._waiting.get(self._cursor, [])
+        present = set(waiting)
+        for task in waiting:
+            if task.quantized:
+                if task.partner not in present:
+                    task.partner = None
+                yield task
+                for read in filter(None, (task, task.partner)):
+                    self._park(read)
+
+    def inputs(self) -> Iterator[Tensor]:
+        """The `[tokens, K]` inputs of the present stop."""
+        return (task.input.to(self._lazy_weights.device).flatten(0, -2) for task in self.tasks())
+
+    def _park(self, task: Task) -> None:
+        self._spill.park(task, [task.input, *task.seen.values()])
+
+    def _advance(self) -> None:
+        # A dense task goes before its partner, which takes its routing.
+        for task in sorted(self._waiting.pop(self._cursor, []), key=lambda task: (task.number, task.quantized)):
+            index = task.switch()
+            if task.dead:
+                task.__dict__.pop("input", None)
+                task.seen.clear()
+                self._spill.release(task)
+            else:
+                self._waiting.setdefault(index, []).append(task)
+                self._park(task)
+        self._lazy_weights.evict()
+
+    def _arrive(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        task, x = current_task(), first_tensor(args, kwargs)
+        if task is None or x is None:
+            return
+        if module in self._blocks:
+            task.seen.clear()
+        if module in self._watched:
+            task.seen[module] = x
+        if self._order.get(module, -1) > self._cursor:
+            task.input = x
+            assert task.parent is not None
+            task.parent.switch(self._order[module])
+
+    def _share_routing(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Both models send the same tokens to each expert, so that their inputs can be compared."""
+        if (task := current_task()) is None:
+            return None
+        task.routing = tuple(args[1:]) or tuple(kwargs[k] for k in ("top_k_index", "top_k_weights") if k in kwargs)
+        if task.partner is None or len(task.partner.routing) != 2 or len(args) not in (1, 3):
+            return None
+        task.routing = tuple(tensor.to(args[0].device) for tensor in task.partner.routing)
+        return (args[0], *task.routing), {}

@@ -1,0 +1,91 @@
+"""What the passes of one run share."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_quant_plugin.algorithms.observers import GridRule
+from hf_quant_plugin.algorithms.realign import NVFP4_HEADROOM
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
+from hf_quant_plugin.calibration.engine.resume import ResumeState
+from hf_quant_plugin.calibration.engine.sequential import SequentialPass
+from hf_quant_plugin.calibration.engine.spill import Spill
+from hf_quant_plugin.calibration.engine.trace import Trace
+from hf_quant_plugin.data.batches import Batch, call
+from hf_quant_plugin.formats.grids import global_scale_for
+from hf_quant_plugin.nn.linear import is_conv1d
+from hf_quant_plugin.recipes.modifiers import Nearest, Realign
+from hf_quant_plugin.recipes.plan import Layer, Plan
+from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.ranks import Ranks
+from hf_quant_plugin.utils.text import some
+
+
+class Fallbacks(dict[str, dict[str, None]]):
+    """For each sentence about something that went another way than asked, the layers it is true of."""
+
+    def add(self, name: str, *reasons: str) -> None:
+        for reason in reasons:
+            self.setdefault(reason, {})[name] = None
+
+    def lines(self) -> list[str]:
+        return [f"{reason}: {some(names, 3)}." for reason, names in self.items()]
+
+
+@dataclass
+class Session:
+    lazy_weights: LazyWeights
+    plan: Plan
+    trace: Trace
+    #: All ranks have all of them.
+    batches: list[Batch]
+    resume_state: ResumeState
+    ranks: Ranks
+    spill: Spill
+    progress: Progress
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
+    notes: list[str] = field(default_factory=list)
+    #: For unfolded TEQ, the `[K]` factor of each layer's input.
+    input_scales: dict[Layer, Tensor] = field(default_factory=dict)
+
+    def module(self, name: str) -> Any:
+        return self.lazy_weights.model.get_submodule(name)
+
+    def matrix(self, name: str) -> Tensor:
+        """The present `[N, K]` weight of a layer."""
+        module = self.module(name)
+        weight = self.lazy_weights.get(module)
+        return weight.T if is_conv1d(module) else weight
+
+    def rule(self, layer: Layer) -> GridRule:
+        args, modifier, global_scale = layer.scheme.weights, layer.modifier, None
+        if args.is_nvfp4:
+            peak = max(self.matrix(member.name).abs().max() for member in layer.fused)
+            searches = any(isinstance(m.modifier, Realign) and m.modifier.search_scales for m in layer.fused)
+            global_scale = global_scale_for(peak * (NVFP4_HEADROOM if searches else 1))
+        if isinstance(modifier, Nearest):
+            return GridRule(args, layer.dtype, global_scale, modifier.use_full_range, modifier.double_quant)
+        return GridRule(args, layer.dtype, global_scale)
+
+    def own(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """This rank's share."""
+        return batches[self.ranks.rank :: self.ranks.size]
+
+    @contextmanager
+    def sequential(
+        self, wanted: Collection[nn.Module], batches: Sequence[Batch], **options: Any
+    ) -> Iterator[SequentialPass]:
+        """This rank's share of the batches, stopping at the wanted modules and at each block."""
+        lazy_weights, trace = self.lazy_weights, self.trace
+        pause_points = trace.pause_points({*wanted, *trace.blocks} if options.get("to_end") else wanted)
+
+        def forward(batch: Batch) -> None:
+            call(lazy_weights.model, batch, lazy_weights.device)
+
+        with SequentialPass(
+            lazy_weights, pause_points, self.own(batches), forward, self.spill, blocks=trace.blocks, **options
+        ) as sequential:
+            yield sequential

@@ -1,0 +1,1 @@
+"""What is computed on the way through a model: statistics, smoothing scales and quantized weights."""

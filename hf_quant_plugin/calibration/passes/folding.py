@@ -1,0 +1,183 @@
+"""Moving a scale from one layer into others, and checking on real activations that nothing changed."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.calibration.engine.lazy_weights import Edit, Slot
+from hf_quant_plugin.calibration.engine.session import Session
+from hf_quant_plugin.calibration.engine.trace import evicting, main_output
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.modeling.folds import TOLERANCE, Fold, find_folds, own_modules, probing_factors, reader_layers
+from hf_quant_plugin.modeling.replay import distance, float_tensors, on_exit
+from hf_quant_plugin.nn.linear import is_conv1d
+
+INEXACT = "Not smoothed, since the model's output would change"
+_CLAMPED = "The smoothing scale was limited, since float16 would overflow"
+#: Half of float16's largest value.
+_FLOAT16_ROOM = 32_000.0
+
+
+def scale_columns(module: nn.Module, scale: Tensor) -> Edit:
+    return partial(_times, scale[:, None] if is_conv1d(module) else scale)
+
+
+def _times(factor: Tensor, tensor: Tensor) -> Tensor:
+    return tensor * factor.to(tensor.device)
+
+
+def _become(value: Tensor, tensor: Tensor) -> Tensor:
+    return value.to(tensor.device)
+
+
+class ScaleFolder:
+    """Finds and applies the folds of a session's model."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.lazy_weights, self.trace = session, session.lazy_weights, session.trace
+        self.applied = 0
+        self._by_form: dict[Any, list[Fold]] = {}
+
+    def find(self, outside: Iterable[str]) -> list[Fold]:
+        """The folds in all blocks and experts, and those of the named producers outside them."""
+        folds = []
+        for scope, replay in self.trace.replays.items():
+            if name := self.trace.names[scope]:
+                # Blocks that are built alike are searched once. Each fold is checked when it is applied.
+                form = tuple((n, type(m), *(p.shape for p in m.parameters(False))) for n, m in own_modules(scope))
+                if not self._by_form.get(form):
+                    self._by_form[form] = find_folds(replay)
+                    self.lazy_weights.evict()
+                folds += [fold.under(f"{name}.") for fold in self._by_form[form]]
+        if outside := [name for name in outside if len(self._scopes(name)) == 1]:
+            with evicting(self.lazy_weights, self.trace.blocks):
+                folds += find_folds(self.trace.replays[self.lazy_weights.model], outside)
+        self.lazy_weights.evict()
+        return folds
+
+    def layers(self, fold: Fold) -> dict[str, nn.Module]:
+        """Every module whose weight takes the scale."""
+        found = (reader_layers(name, self.session.module(name)) for name in fold.readers)
+        return {name: module for layers in found for name, module in layers.items()}
+
+    def tie(self, fold: Fold, scale: Tensor) -> Tensor:
+        """Give the columns that one producer channel feeds the geometric mean of their scales."""
+        channels = fold.channels.to(scale.device)
+        return self._per_channel(fold, scale)[channels]
+
+    def _per_channel(self, fold: Fold, scale: Tensor) -> Tensor:
+        producer = self.session.module(fold.producer)
+        logs = scale.new_zeros(producer.weight.shape[-1 if is_conv1d(producer) else 0])
+        return logs.scatter_reduce_(0, fold.channels.to(scale.device), scale.log(), "mean", include_self=False).exp()
+
+    def _scopes(self, name: str) -> list[nn.Module]:
+        """What can be replayed around a module, from the outside in: the model, a block, an expert."""
+        modules = (self.session.module(ancestor) for ancestor in ancestors(name.rpartition(".")[0]))
+        return [self.lazy_weights.model, *reversed([module for module in modules if module in self.trace.replays])]
+
+    def limit(self, fold: Fold, scale: Tensor, peak_input: Tensor | None = None) -> tuple[Tensor, list[str]]:
+        """A `[K]` scale that is safe to fold, and the reasons for any change that matters."""
+        # Dead channels give 0, infinity or NaN.
+        scale = torch.where(scale.isfinite() & (scale > 0), scale, 1.0).clamp(1e-5, 1e5)
+        producer = self.session.module(fold.producer)
+        if self.lazy_weights.slot(producer).original.dtype != torch.float16:
+            return scale, []
+        made = self.session.matrix(fold.producer).abs()
+        least = (made if made.dim() == 1 else made.amax(1))[fold.channels]
+        least = least if peak_input is None else torch.maximum(least, peak_input)
+        read = torch.stack([self.session.matrix(name).abs().amax(0) for name in self.layers(fold)]).amax(0)
+        # The fixed bounds keep small weights out of float16's subnormal range.
+        low, high = (least / _FLOAT16_ROOM).clamp(2**-10, 1), (_FLOAT16_ROOM / read).clamp(1, 2**10)
+        limited = scale.clamp(low, high)
+        return limited, [] if torch.equal(limited, scale) else [_CLAMPED]
+
+    def storable(self, fold: Fold, scale: Tensor) -> Tensor:
+        """The `[K]` scale that folding this one really applies, so that a search scores what will be stored."""
+        divisor = self._per_channel(fold, scale)
+        return (divisor if fold.offset is None else self._divide_norm(fold, divisor, True)[1])[fold.channels]
+
+    def _divide_norm(self, fold: Fold, divisor: Tensor, rounded: bool) -> tuple[Tensor, Tensor]:
+        """The norm's new weight, and the divisor that it implies once stored, which for `1 + w` can be far off."""
+        producer, offset = self.session.module(fold.producer), fold.offset or 0.0
+        old = self.lazy_weights.get(producer)
+        new = (old + offset) / divisor - offset
+        new = new.to(self.lazy_weights.slot(producer).original.dtype).float() if rounded else new
+        implied = (old + offset) / (new + offset)
+        usable = implied.isfinite() & (implied > 0)
+        return torch.where(usable, new, old), torch.where(usable, implied, 1.0)
+
+    def _edits(self, fold: Fold, scale: Tensor, rounded: bool) -> dict[Slot, Edit]:
+        lazy_weights, producer = self.lazy_weights, self.session.module(fold.producer)
+        divisor = self._per_channel(fold, scale.to(lazy_weights.device))
+        slot = lazy_weights.slot(producer)
+        if fold.offset is None:
+            edits: dict[Slot, Edit] = {
+                slot: partial(_times, 1 / (divisor if is_conv1d(producer) else divisor[:, None]))
+            }
+        else:
+            new, divisor = self._divide_norm(fold, divisor, rounded)
+            edits = {slot: partial(_become, new)}
+        if producer._parameters.get("bias") is not None:
+            edits[lazy_weights.slot(producer, "bias")] = partial(_times, 1 / divisor)
+        columns = divisor[fold.channels]
+        return edits | {lazy_weights.slot(m): scale_columns(m, columns) for m in self.layers(fold).values()}
+
+    def apply(self, fold: Fold, scale: Tensor, checked: bool = False) -> bool:
+        """Fold a `[K]` scale in, unless that changes what a block computes. `checked`: this is known to be exact."""
+        if checked:
+            for slot, edit in self._edits(fold, scale, rounded=True).items():
+                self.lazy_weights.edit(slot, edit)
+        elif not self._try(fold, self._edits(fold, scale, rounded=True), keep=True):
+            return False
+        self.applied += 1
+        return True
+
+    def is_exact(self, fold: Fold) -> bool:
+        scale = 1 / probing_factors(len(fold.channels), self.lazy_weights.device)
+        return self._try(fold, self._edits(fold, scale, rounded=False), keep=False)
+
+    def _try(self, fold: Fold, edits: dict[Slot, Edit], keep: bool) -> bool:
+        # A weight that another block shares changes that block too.
+        holders = [module for slot in edits for module, _ in slot.owners]
+        depth = len(self._scopes(fold.producer))
+        scopes = list(dict.fromkeys(self._scopes(self.trace.names[module])[:depth][-1] for module in holders))
+        readers = [module for layer in self.layers(fold).values() for module, _ in self.lazy_weights.slot(layer).owners]
+        before = self._observe(scopes, readers)
+        for slot, edit in edits.items():
+            self.lazy_weights.edit(slot, edit)
+        exact = distance(self._observe(scopes, readers), before) < TOLERANCE
+        if not (exact and keep):
+            for slot in edits:
+                self.lazy_weights.undo_edit(slot)
+        return exact
+
+    def _observe(self, scopes: Sequence[nn.Module], readers: Sequence[nn.Module]) -> list[Tensor]:
+        """The readers' own outputs are included, since a residual stream can drown their error."""
+        seen: list[Tensor] = []
+        with ExitStack() as stack:
+            stack.enter_context(
+                on_exit(readers, lambda _, __, output: seen.append(next(float_tensors(output)).clone()))
+            )
+            if self.lazy_weights.model in scopes:
+                stack.enter_context(evicting(self.lazy_weights, self.trace.blocks))
+            for scope in scopes:
+                seen += self.trace.replays[scope]()
+        return seen
+
+    def check_model(self) -> float:
+        """How far all folds together have moved the model's output. The survey must be of the unsmoothed model."""
+        with evicting(self.lazy_weights, self.trace.blocks):
+            outputs = [main_output(self.lazy_weights, probe) for probe in self.trace.probes]
+        self.lazy_weights.evict()
+        # Each fold was exact in its block, so this only fails if something outside the blocks reads their insides.
+        if (error := distance(outputs, self.trace.outputs)) > 10 * TOLERANCE:
+            raise HfQuantError(
+                f"Smoothing would change the model's output by {error:.1e}, so nothing was changed. Give mappings "
+                "that name fewer layers, or quantize without smoothing (RealignModifier with equalize: false)."
+            )
+        return error

@@ -1,0 +1,129 @@
+"""What the batches that wait at a stop say about how to round the layers there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.calibration.engine.sequential import SequentialPass, Task
+from hf_quant_plugin.calibration.engine.session import Session
+from hf_quant_plugin.calibration.passes.moments import Moments, RangeObserver, static_scales, usable_tokens
+from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.modeling.residuals import Residual
+from hf_quant_plugin.recipes.modifiers import Nearest, Realign
+from hf_quant_plugin.recipes.plan import Layer
+
+
+@dataclass
+class InputStatistics:
+    moments: Moments
+    #: The range of the inputs, where they get a static scale.
+    span: tuple[float, float] | None
+    peak: float
+    #: For the given rows of each weight. See `algorithms.realign`.
+    drifts: Callable[[list[slice]], list[Tensor]] | None = None
+
+
+def collect_statistics(
+    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None
+) -> InputStatistics:
+    """For layers with the same input, modifier and scheme."""
+    first, ranks, device = layers[0], session.ranks, session.lazy_weights.device
+    modifier, inputs = first.modifier, first.scheme.input_activations
+    span, stored = None, {}
+    if inputs is not None and first.has_static_inputs:
+        observer = RangeObserver(inputs)
+        for x in sequential.inputs():
+            observer.add(x)
+        if span := observer.reduce(ranks):
+            if inputs.is_nvfp4 and isinstance(modifier, Realign):
+                # Other text has larger values, which would be clipped. The scales are floats, so room costs little.
+                span = 2 * span[0], 2 * span[1]
+            stored = {name: t.to(device) for name, t in static_scales(inputs, span, first.dtype, "input").items()}
+    moments = Moments(first.shape[1], device, hessian=not isinstance(modifier, Nearest))
+    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if corrects(first) else None
+    weigher = _TokenWeights(session.matrix(first.name), residual)
+    peak = torch.zeros(1, device=device)
+    for task in sequential.tasks():
+        z = task.input.to(device).flatten(0, -2)
+        if first.dtype == torch.float16 and z.numel():
+            peak = torch.maximum(peak, z.abs().max().nan_to_num())
+        if not isinstance(modifier, Realign):
+            moments.add(z * session.input_scales[first] if first in session.input_scales else z)
+            continue
+        weight = weigher(task, z) if modifier.weigh_tokens else None
+        z = z if inputs is None else fake_quantize_activations(z, inputs, stored)
+        if drift is not None:
+            drift.add(task, z, weight, layers[0].name)
+        moments.add(z if weight is None else z * weight)
+    moments.reduce(ranks)
+    if drift is not None and moments.count:
+        ranks.sum_(drift.total)
+    return InputStatistics(moments, span, ranks.max_(peak).item(), None if drift is None else drift.totals)
+
+
+def corrects(layer: Layer) -> bool:
+    """Whether rounding this layer needs the dense model's activations too."""
+    return isinstance(layer.modifier, Realign) and layer.modifier.correct_drift
+
+
+class _TokenWeights:
+    """`[tokens, 1]` factors for the inputs, by how much an error on each token matters."""
+
+    def __init__(self, weight: Tensor, residual: Residual | None) -> None:
+        self.weight, self.residual = weight, residual
+        self.column_power = weight.square().mean(0)
+
+    def __call__(self, task: Task, z: Tensor) -> Tensor:
+        factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(task, z, self.residual)
+        if task.input.dim() == 3:
+            # All later tokens attend to the first, so an error in its key or value reaches the whole row.
+            rows, length = task.input.shape[:2]
+            factors.view(rows, length)[:, 0] *= max(length / 16, 1) ** 0.5
+        return factors
+
+    def _relative(self, task: Task, z: Tensor, residual: Residual) -> Tensor:
+        """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
+        if residual.anchor not in task.seen:
+            return z.new_ones(len(z), 1)
+        before = task.seen[residual.anchor].to(z.device).reshape(len(z), -1)
+        added = z.square() @ self.column_power * residual.gain**2
+        size = before.square().mean(1) + added
+        # Huge outputs build the huge activations of attention sinks, or cancel them. Those few are computed exactly.
+        huge = added > 4 * added.nanmedian()
+        size[huge] = (before[huge] + residual.gain * z[huge] @ self.weight.T).square().mean(1)
+        return size.clamp(min=1e-12 + 0.01 * size.nanmedian()).rsqrt()[:, None]
+
+
+class _Drift:
+    def __init__(self, weights: list[Tensor], residual: Residual | None) -> None:
+        self.weights, self.residual = weights, residual
+        rows, width = sum(map(len, weights)), weights[0].shape[1]
+        # Summing `(X - Z)ᵀ Z` costs K² for a token, and going through the weights costs 2 N K.
+        self.through_weights = residual is not None or 2 * rows < width
+        self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
+        self.stacked = (torch.cat(weights) if weights[1:] else weights[0]) if self.through_weights else None
+
+    def add(self, task: Task, z: Tensor, weight: Tensor | None, name: str) -> None:
+        dense = task.partner
+        # Experts that the sweep cannot route alike get other tokens in the two models.
+        if dense is None or dense.input.shape != task.input.shape or (".experts." in name and not task.routing):
+            return
+        gap = dense.input.to(z.device).flatten(0, -2) - z
+        if self.stacked is not None:
+            gap = gap @ self.stacked.T
+        if (link := self.residual) is not None and link.anchor in task.seen:
+            lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
+            gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
+        if weight is not None:
+            gap *= weight.square()
+        if usable_tokens(gap) is None and usable_tokens(z) is None:
+            for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
+                total.addmm_(gaps.T, inputs)
+
+    def totals(self, rows: list[slice]) -> list[Tensor]:
+        if self.through_weights:
+            parts = self.total.split([len(weight) for weight in self.weights], 1)
+            return [part[:, own] for part, own in zip(parts, rows, strict=True)]
+        return [weight[own] @ self.total for weight, own in zip(self.weights, rows, strict=True)]

@@ -1,0 +1,1 @@
+"""Finding, reading and writing a model's files."""

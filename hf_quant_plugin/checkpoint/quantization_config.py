@@ -1,0 +1,122 @@
+"""The `quantization_config` that describes a model's packed layers to other readers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.experts import Expert, is_fused_experts, layout_of
+from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
+
+_LINEAR = ("Linear", "Module")
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """A module as readers see it. Servers go by its name on disk, and stock transformers by the one in memory."""
+
+    names: tuple[str, ...]
+    classes: tuple[str, ...]
+    scheme: Scheme | None = None
+    #: Whether some reader takes it for a Linear. Servers do so with routers and experts.
+    linear: bool = True
+    routed: bool = False
+
+
+def _misleads_readers(name: str, layer: PackedLinear, names: DiskNames) -> bool:
+    """Whether other readers would transpose or permute a layer that we store as it multiplies."""
+    return layer.transposed or (not layer.routed and names.would_convert(f"{name}.weight"))
+
+
+def _survey(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        weight = module._parameters.get("weight")
+        if isinstance(module, nn.Linear) or is_conv1d(module):
+            routed = isinstance(modules[name.rpartition(".")[0]], Expert)
+            known = (names.of(name),) if routed else tuple(dict.fromkeys([names.of(name), name]))
+            if isinstance(module, PackedLinear):
+                yield _Seen(known, _LINEAR + ("Conv1D",) * module.transposed, module.scheme, routed=routed)
+            else:
+                yield _Seen(known, class_names(module))
+        elif is_fused_experts(module):
+            parts = [part for parts in layout_of(module).values() for part in parts]
+            for index in range(len(module.get_parameter("down_proj"))):
+                yield from (_Seen((names.of(f"{name}.{index}.{part}"),), _LINEAR) for part in parts)
+        elif weight is not None:
+            router = weight.dim() == 2 and not isinstance(module, nn.Embedding) and "Norm" not in type(module).__name__
+            yield _Seen((names.of(name),), class_names(module), linear=router)
+
+
+def _selection(targets: Sequence[str], modules: Sequence[_Seen]) -> list[_Seen]:
+    """The packed layers that `targets` select, or nothing if readers would disagree or select more."""
+    matcher, selected = Matcher(targets), []
+    for module in modules:
+        if module.scheme is None and module.linear:
+            continue
+        hits = {matcher.best([name], module.classes) is not None for name in module.names}
+        if True in hits:
+            if False in hits or module.scheme is None:
+                return []
+            selected.append(module)
+    return selected
+
+
+def _groups(wishes: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tuple[Group, ...]:
+    """Disjoint groups that cover the packed layers. What no wish selects is listed by name."""
+    left = dict.fromkeys(module for module in modules if module.scheme is not None)
+    found: list[tuple[Sequence[str], list[_Seen]]] = []
+    for targets in wishes:
+        selected = _selection(targets, modules)
+        if len({module.scheme for module in selected}) == 1 and all(module in left for module in selected):
+            found.append((targets, selected))
+            for module in selected:
+                left.pop(module, None)
+    if left and len({module.scheme for module in modules} - {None}) == 1:
+        # One class says what the wishes and a list of names would.
+        found, left = [(["Linear"], [module for module in modules if module.scheme is not None])], {}
+    by_scheme: dict[Any, list[_Seen]] = {}
+    for module in left:
+        by_scheme.setdefault(module.scheme, []).append(module)
+    found += [([name for module in members for name in module.names], members) for members in by_scheme.values()]
+    # Stock transformers takes the first group for that of the experts.
+    found.sort(key=lambda pair: not any(module.routed for module in pair[1]))
+    return tuple(Group(tuple(targets), members[0].scheme) for targets, members in found if members[0].scheme)
+
+
+def build_config(
+    model: nn.Module,
+    groups: Sequence[tuple[Sequence[str], Scheme]],
+    kv_cache_scheme: QuantArgs | None = None,
+    ignore: Sequence[str] = (),
+) -> CompressedConfig:
+    """Describe the model's packed layers, which may be on the meta device. The model is not changed.
+
+    The targets of `groups` are kept where they select layers of one scheme. Every dense Linear is ignored by name,
+    and so are the other modules that `ignore` names in full.
+    """
+    names = DiskNames(model)
+    everything = dict(model.named_modules(remove_duplicate=False))
+    packed = {name: module for name, module in everything.items() if isinstance(module, PackedLinear)}
+    for name in (name for name in packed if name.endswith(".base_layer")):
+        raise UnsupportedError(
+            f"{name.removesuffix('.base_layer')} is wrapped in an adapter. Save the adapter with the PEFT model's "
+            "save_pretrained, or unload it to save the base model."
+        )
+    modules = list(_survey(model, names))
+    ignored = [name for module in modules if module.scheme is None and module.linear for name in module.names]
+    if plain := {entry for entry in ignore if not entry.startswith("re:")}:
+        others = ((name, names.of(name)) for name in everything if name and name not in packed)
+        ignored += [stored for name, stored in others if name in plain or stored in plain]
+    return CompressedConfig(
+        groups=_groups([targets for targets, _ in groups], modules),
+        ignore=tuple(dict.fromkeys(ignored)),
+        kv_cache_scheme=kv_cache_scheme,
+        module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),
+    )

@@ -1,0 +1,1 @@
+"""One reader for each checkpoint format. `table` chooses among them."""

@@ -1,0 +1,174 @@
+"""The tensors of a compressed-tensors checkpoint, from any release of its writers."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
+from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.grids import to_codes
+from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, is_packed_int, tensor_specs
+
+KV_LEAVES = frozenset(f"{which}_{kind}" for which in "kv" for kind in ("scale", "zero_point"))
+_LEAVES = frozenset(
+    {f"{base}_{kind}" for base in ("weight", "input", "output") for kind in ("scale", "zero_point", "global_scale")}
+    | {"weight_packed", "weight_shape", "weight_g_idx", CHANNEL_SCALE}
+)
+
+
+class CompressedTensors:
+    """`is_own` tells the model's own tensors, should any be named like a scale."""
+
+    def __init__(
+        self, config: CompressedConfig, tensors: Mapping[str, Stored], is_own: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self.config = config
+        self.dense: dict[str, Stored] = {}
+        self.quantized: dict[str, dict[str, Stored]] = {}
+        self.kv: dict[str, dict[str, Stored]] = {}
+        for key, stored in tensors.items():
+            module, _, leaf = key.rpartition(".")
+            parent, _, child = module.rpartition(".")
+            if config.kv_cache_scheme and child in ("k_proj", "v_proj") and leaf.startswith("output_"):
+                # Where the first releases kept the scales of the cache.
+                self.kv.setdefault(parent, {})[leaf.replace("output", child[0])] = stored
+            elif leaf in KV_LEAVES and not is_own(key):
+                self.kv.setdefault(module, {})[leaf] = stored
+            elif (leaf in _LEAVES and not is_own(key)) or (leaf == "weight" and stored.dtype not in FLOATS):
+                self.quantized.setdefault(module, {})[leaf] = stored
+            else:
+                self.dense[key] = stored
+        for module, found in self.quantized.items():
+            if f"{module}.weight" in self.dense:
+                found["weight"] = self.dense.pop(f"{module}.weight")
+        zeros = [found["weight_zero_point"] for found in self.quantized.values() if "weight_zero_point" in found]
+        self._omits_zeros = config.legacy and not any(zero_point.dtype == torch.int32 for zero_point in zeros)
+        #: What `layer` has seen of the two packings of 3, 5, 6 and 7 bits.
+        self._packings: set[str] = set()
+
+    def shape(self, module: str) -> tuple[int, int]:
+        found = self.quantized[module]
+        if "weight_shape" in found and found["weight_shape"].shape == (2,):
+            rows, columns = found["weight_shape"].read().long().tolist()
+        else:
+            codes = found.get("weight_packed") or found.get("weight")
+            if codes is None or len(codes.shape) != 2 or codes.dtype == torch.int32:
+                raise checks.fault(
+                    f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen"
+                )
+            rows, columns = codes.shape[0], codes.shape[1] * (2 if "weight_packed" in found else 1)
+        if min(rows, columns) < 1:
+            raise checks.fault(f"{module}.weight_shape", f"says [{rows}, {columns}]")
+        return rows, columns
+
+    def missing(self, scheme: Scheme) -> Sequence[str]:
+        return sorted(tensor_specs(scheme, 32, 32, torch.float32).keys() - {"weight"})
+
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
+        found = dict(found)
+        needed = tensor_specs(scheme, rows, columns, torch.float32)
+        if self.config.legacy or not self.config.compressed:
+            self._tidy(found, needed)
+            if self._omits_zeros and "weight_scale" in found and "weight_zero_point" in needed:
+                found.setdefault(
+                    "weight_zero_point", Stored.of(torch.zeros(needed["weight_scale"][0], dtype=torch.int8))
+                )
+            if self._omits_zeros and "input_zero_point" in needed:
+                found.setdefault("input_zero_point", Stored.of(torch.zeros(1, dtype=torch.int8)))
+        if not self.config.compressed and "weight" in found and found["weight"].dtype in FLOATS:
+            found = _compress(module, scheme, found, rows, columns)
+        checks.check_layer_headers(module, scheme, found, rows, columns)
+        for leaf, count, words in _packed_fields(scheme, found, rows, columns):
+            widths = [packed_width(count, scheme.weights.num_bits, straddle) for straddle in (True, False)]
+            self._packings.add("either" if widths[0] == widths[1] else "new" if words == widths[0] else "old")
+            if {"new", "old"} <= self._packings:
+                raise checks.fault(f"{module}.{leaf}", "is packed in another way than the other layers")
+        placeholders = {leaf: stored.placeholder() for leaf, stored in found.items()}
+        return Layer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
+
+    @staticmethod
+    def _tidy(found: dict[str, Stored], needed: Collection[str]) -> None:
+        """Drop the placeholders that were stored for what the scheme does not use."""
+        for leaf in found.keys() - needed:
+            blank = {"weight_zero_point": 0, "input_zero_point": 0, "weight_g_idx": -1}.get(leaf)
+            if blank is not None and (found[leaf].read().float() == blank).all():
+                del found[leaf]
+
+    def _read(
+        self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        tensors = {leaf: stored.read() for leaf, stored in found.items()}
+        checks.check_layer_values(module, scheme, tensors, rows, columns)
+        for leaf, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.float32).items():
+            if tensors[leaf].dim() == 0:
+                tensors[leaf] = tensors[leaf].reshape(shape)
+            if leaf.endswith(("global_scale", "g_idx", "shape")):
+                tensors[leaf] = tensors[leaf].to(dtype)
+        if {"old", "either"} <= self._packings:
+            # Narrow tensors do not show their packing, and would be read as the present one.
+            bits = scheme.weights.num_bits
+            for leaf, count, _ in _packed_fields(scheme, found, rows, columns):
+                words = tensors[leaf] if leaf == "weight_packed" else tensors[leaf].T
+                words = pack_fields(unpack_fields(words, bits, count, straddle=False), bits)
+                tensors[leaf] = words if leaf == "weight_packed" else words.T.contiguous()
+        return scheme, tensors
+
+
+def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored]) -> dict[str, Tensor]:
+    """The checked tensors of one attention module."""
+    forms = {"scale": checks.ANY_FLOAT} if args.symmetric else {"scale": checks.ANY_FLOAT, "zero_point": torch.int8}
+    wanted = {f"{which}_{kind}": dtype for which in "kv" for kind, dtype in forms.items() if not args.dynamic}
+    blank = [leaf for leaf in found.keys() - wanted if "zero" in leaf and not found[leaf].read().float().any()]
+    kept = {leaf: stored for leaf, stored in found.items() if leaf not in blank}
+    allowed = {leaf: checks.with_scalars([((1,), dtype)]) for leaf, dtype in wanted.items()}
+    checks.check_headers(module, kept, allowed, f"a kv_cache_scheme of {args}")
+    tensors = {leaf: stored.read_once().reshape(1) for leaf, stored in kept.items()}
+    for which in "kv":
+        checks.check_activation_values(module, args, tensors, which)
+    return tensors
+
+
+def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> list[tuple[str, int, int]]:
+    """Name, number of fields and number of words of each tensor that can be packed in two ways."""
+    if not is_packed_int(scheme) or 32 % scheme.weights.num_bits == 0:
+        return []
+    fields = [("weight_packed", columns, found["weight_packed"].shape[1])]
+    zero_point = found.get("weight_zero_point")
+    return (
+        [*fields, ("weight_zero_point", rows, zero_point.shape[0])]
+        if zero_point and zero_point.dtype == torch.int32
+        else fields
+    )
+
+
+def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, columns: int) -> dict[str, Stored]:
+    """Round a weight that was saved as floats beside its scales (status `frozen`)."""
+    args = scheme.weights
+    if args.is_fp4:
+        raise CheckpointError(
+            f"{module}.weight is not packed yet (quantization_status). Compress it with its writer, or pass "
+            "quantization_config=CompressedTensorsConfig() to use the stock loader."
+        )
+    unpacked = scheme.model_copy(update={"format": "naive-quantized"})
+    forms = checks.layer_forms(unpacked, rows, columns)
+    forms["weight"] = [((rows, columns), checks.ANY_FLOAT)]
+    checks.check_headers(module, found, forms, f"a [{rows}, {columns}] layer of {scheme}")
+    tensors = {leaf: stored.read_once() for leaf, stored in found.items()}
+    checks.check_layer_values(module, scheme, tensors, rows, columns)
+    scale, zero_point = tensors["weight_scale"].float(), tensors.get("weight_zero_point")
+    checks.check_finite(f"{module}.weight_scale", scale, positive=True)
+    scale, zero_point = torch.atleast_2d(scale), None if zero_point is None else torch.atleast_2d(zero_point.float())
+    weight = QuantizedWeight(args, tensors["weight"].float(), scale, zero_point, g_idx=tensors.get("weight_g_idx"))
+    weight.codes = to_codes(
+        weight.codes, weight.spread(scale), None if zero_point is None else weight.spread(zero_point), args
+    )
+    inputs = {leaf: stored for leaf, stored in found.items() if not leaf.startswith("weight")}
+    encoded = encode(scheme, weight, found["weight_scale"].dtype)
+    return {**inputs, **{leaf: Stored.of(tensor) for leaf, tensor in encoded.items()}}

@@ -1,0 +1,105 @@
+"""What a run did. It is stored beside the weights, so it holds no path, token or calibration text."""
+
+from collections import Counter
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from hf_quant_plugin import __version__
+from hf_quant_plugin.errors import CheckpointError
+
+REPORT_FILE = "hf_quant_report.json"
+RECIPE_FILE = "recipe.yaml"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"hf-quant-plugin": __version__}
+    for package in ("torch", "transformers"):
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            versions[package] = "unknown"
+    return versions
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="strings")
+
+
+class DataReport(_Record):
+    source: Literal["hub", "file", "memory", "self-written"]
+    #: The Hub id, or the file's name without its folder.
+    name: str | None = None
+    rows: int
+    tokens: int
+    max_length: int
+    shuffle: bool = False
+    #: SHA-256 of the batches.
+    digest: str
+
+
+class LayerReport(_Record):
+    name: str
+    scheme: str
+    method: str
+    #: Relative L2 change of the layer's output on its calibration inputs, or else of its weight.
+    error: float
+    measured_on: Literal["output", "weight"]
+
+
+class Report(_Record):
+    """The outcome of quantizing a model. `print` it for a summary."""
+
+    format_version: Literal[1] = 1
+    versions: dict[str, str] = Field(default_factory=_versions)
+    #: The Hub id, if the model came from there.
+    base_model: str | None = None
+    base_revision: str | None = None
+    preset: str | None = None
+    modifiers: list[str] = []
+    group_size: int | None = None
+    seed: int = 0
+    data: DataReport | None = None
+    layers: list[LayerReport] = []
+    folds: int = 0
+    #: Relative L2 change of the float32 model's output through all folds together.
+    smoothing_error: float | None = None
+    notes: list[str] = []
+    fallbacks: list[str] = []
+    bytes_before: int = 0
+    bytes_after: int = 0
+    seconds: float = 0.0
+    quality: dict[str, Any] | None = None
+
+    def save(self, folder: str | Path) -> None:
+        (Path(folder) / REPORT_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Report":
+        path = Path(folder) / REPORT_FILE
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise CheckpointError(
+                f"{path} is damaged or from a later release ({cause}); upgrade or remove it."
+            ) from None
+
+    def __str__(self) -> str:
+        kinds = Counter((layer.scheme, layer.method) for layer in self.layers)
+        lines = [f"Quantized {count} layers to {scheme} with {method}." for (scheme, method), count in kinds.items()]
+        if self.folds:
+            lines.append(f"Folded {self.folds} scales; the float32 output moved by {self.smoothing_error:.0e}.")
+        if data := self.data:
+            lines.append(f"Calibrated on {data.tokens:,} tokens in {data.rows} rows ({data.name or data.source}).")
+        if self.layers:
+            worst = max(self.layers, key=lambda layer: layer.error)
+            mean = sum(layer.error for layer in self.layers) / len(self.layers)
+            lines.append(f"Layer error: {mean:.1%} on average, at most {worst.error:.1%} ({worst.name}).")
+        lines.append(f"Size: {self.bytes_before / 2**20:,.1f} MB to {self.bytes_after / 2**20:,.1f} MB.")
+        lines[-1] += f" Time: {self.seconds:,.0f} s."
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join(lines + [f"Fallback: {fallback}" for fallback in self.fallbacks])

@@ -1,0 +1,139 @@
+"""Makes an output folder appear whole or not at all, and keeps runs away from what is not theirs."""
+
+import contextlib
+import os
+import shutil
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.utils.files import publish
+
+#: Only a folder with one of our records is ever replaced.
+_RECORDS = ("hf_quant_report.json", "hf_quant_conversion.json")
+#: All that a work folder holds, in the order of removal. While `replacing` is there, a rerun may replace the output.
+_PARTS = ("draft", "activations", "replaced", "journal", "replacing", "lock")
+
+
+class OutputError(HfQuantError):
+    """The output folder cannot be written, or must not be."""
+
+
+def work_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.unfinished")
+
+
+def nearest_folder(path: Path) -> Path:
+    """The first of `path` and its parents that exists."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def check_output(
+    output: str | PathLike[str], source: str | PathLike[str] | None = None, overwrite: bool = False
+) -> Path:
+    """The absolute path of `output`, if a new checkpoint may go there."""
+    path = Path(output).expanduser().resolve()
+    if source is not None and Path(source).is_dir() and Path(source).resolve().is_relative_to(path):
+        raise OutputError(f"{output} holds the source model, which is never overwritten. Choose another output folder.")
+    if Path.cwd().is_relative_to(path) or os.path.ismount(path):
+        raise OutputError(
+            f"{path} cannot be replaced in one step, as it is a mount point or holds the current folder. "
+            "Name a new folder inside it."
+        )
+    work = work_folder(path)
+    if path.exists() and not path.is_dir():
+        raise OutputError(f"{output} is a file. Name a folder that is new or empty.")
+    if path.exists() and any(path.iterdir()):
+        if not any((path / name).is_file() for name in _RECORDS):
+            raise OutputError(f"{output} holds files that hf-quant did not write. Name a folder that is new or empty.")
+        if not (overwrite or (work / "replacing").exists()):
+            raise OutputError(
+                f"{output} already holds a finished checkpoint. Use it as it is (`hf-quant push` publishes it), "
+                "or replace it with --overwrite (overwrite=True)."
+            )
+    if os.path.lexists(work) and not _is_work_folder(work):
+        raise OutputError(
+            f"{work} is needed for unfinished work, but holds other files. Move it, or rename the output."
+        )
+    parent = nearest_folder(path.parent)
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
+    return path
+
+
+def _is_work_folder(path: Path) -> bool:
+    try:
+        return all(item.name in _PARTS or item.name.startswith(".") for item in path.iterdir())
+    except OSError as error:
+        # Another run may just have finished.
+        return isinstance(error, FileNotFoundError) and not path.is_symlink()
+
+
+class Staging:
+    """Holds the lock on `OUTPUT.unfinished`. After an error only a journal with finished work stays there."""
+
+    def __init__(
+        self, output: str | PathLike[str], source: str | PathLike[str] | None = None, overwrite: bool = False
+    ) -> None:
+        self.output = check_output(output, source, overwrite)
+        self.folder = work_folder(self.output)
+        self._source, self._overwrite = source, overwrite
+        self._lock = FileLock(self.folder / "lock", timeout=0)
+        self._published = False
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except (Timeout, FileNotFoundError):
+            raise OutputError(f"Another run is writing {self.output}. Wait for it, or choose another folder.") from None
+        try:
+            # A run that held the lock until now may have finished.
+            check_output(self.output, self._source, self._overwrite)
+            self._remove("draft", "activations")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._remove("draft", "activations")
+            replaced = self.folder / "replaced"
+            if replaced.exists() and not self.output.exists():
+                replaced.rename(self.output)
+            if self._published or not any((self.folder / "journal").glob("*.entries")):
+                self._remove(*_PARTS)
+        finally:
+            self._lock.release()
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def draft(self) -> Path:
+        """The folder that `publish` turns into the output. Write its config.json after its weights."""
+        (self.folder / "draft").mkdir(exist_ok=True)
+        return self.folder / "draft"
+
+    def publish(self) -> None:
+        # The user may have put something there during a long run.
+        check_output(self.output, self._source, self._overwrite)
+        (self.folder / "replacing").touch()
+        if self.output.exists():
+            self._remove("replaced")
+            self.output.rename(self.folder / "replaced")
+        publish(self.draft(), self.output)
+        self._published = True
+
+    def _remove(self, *names: str) -> None:
+        for path in (self.folder / name for name in names):
+            with contextlib.suppress(OSError):
+                # Without this file, what is left of a model cannot be taken for one.
+                (path / "config.json").unlink()
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                with contextlib.suppress(OSError):
+                    path.unlink()

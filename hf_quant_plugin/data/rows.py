@@ -1,0 +1,148 @@
+"""From records to rows of tokens."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+
+from hf_quant_plugin.data.batches import TEXT_KEYS, Batch, longest_row
+from hf_quant_plugin.data.columns import Chat, Columns, as_chat
+from hf_quant_plugin.data.records import records
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.utils.options import Options
+
+_MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds", "audio_values", "image_patches")
+#: Giving up after this many unusable records in a row keeps an endless stream from hanging a run.
+_PATIENCE = 100_000
+
+
+def find_tokenizer(model: nn.Module, options: Options, **hub_arguments: Any) -> Any:
+    """The tokenizer or processor that was given or named, or else the one stored with the model, or None.
+
+    `hub_arguments` (revision, token, trust_remote_code) are those that the model was opened with.
+    """
+    from transformers import AutoTokenizer
+
+    given = options.tokenizer
+    if given is not None and (callable(given) or hasattr(given, "save_pretrained")):
+        return given
+    name = given or getattr(model, "name_or_path", None)
+    arguments = {"trust_remote_code": False, **hub_arguments, **({"revision": None} if given else {})}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments) if name else None
+    except Exception as error:  # Each tokenizer class fails in its own way without its files.
+        if given:
+            raise DataError(
+                f"No tokenizer can be loaded from {given!r} ({str(error)[:200]}). Check the name."
+            ) from error
+        return None
+    # Without its files, a tokenizer may come out with special tokens only.
+    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+
+
+def read_rows(model: nn.Module, options: Options, tokenizer: Any, notes: list[str], skip: int = 0) -> list[Batch]:
+    """Up to `options.rows` rows of `options.dataset`, after the first `skip`. Each tensor has a batch dimension."""
+    encoder = _Encoder(getattr(tokenizer, "tokenizer", tokenizer), longest_row(model, options.length), notes)
+    stream = encoder.rows(records(options.dataset, notes, options.seed if options.shuffle else None))
+    rows = list(itertools.islice(stream, skip, skip + options.rows))
+    if encoder.empty and not skip:
+        if not rows:
+            raise DataError(
+                f"None of the data's {encoder.empty} rows holds text, a chat or token ids (the last is "
+                f"{encoder.last:.80}). Put the text in a column named 'text', or chats in 'messages'."
+            )
+        notes.append(f"Skipped {encoder.empty} empty rows of the data.")
+    if not rows and not skip:
+        raise DataError("The data has no rows. Give text, chats or token ids, or leave the dataset out.")
+    return rows
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Any, length: int, notes: list[str]) -> None:
+        self.tokenizer, self.length, self.notes, self.columns = tokenizer, length, notes, Columns(notes)
+        self.empty, self.last = 0, ""
+
+    def rows(self, stream: Iterator[Any]) -> Iterator[Batch]:
+        misses = 0
+        for record in stream:
+            rows = [row for row in self._encode(record) if all(tensor.numel() for tensor in row.values())]
+            yield from rows
+            misses = 0 if rows else misses + 1
+            if not rows:
+                self.empty += 1
+                self.last = f"a record of {list(record)}" if isinstance(record, Mapping) else repr(record)
+            if misses == _PATIENCE:
+                return
+
+    def _encode(self, record: Any) -> list[Batch]:
+        if isinstance(record, Mapping):
+            if record.get("input_ids") is not None or any(record.get(key) is not None for key in _MEDIA_KEYS):
+                return self._tensors(record)
+            record = self.columns.pick(record)
+        if chat := as_chat(record):
+            return self._chat(chat)
+        if isinstance(record, str):
+            return self._text(record, special=True)
+        if isinstance(record, Tensor | np.ndarray | list | tuple) and len(record):
+            return self._tensors({"input_ids": record})
+        return []
+
+    def _text(self, text: str, special: bool) -> list[Batch]:
+        if not text.strip():
+            return []
+        if self.tokenizer is None:
+            raise DataError("The data is text, but the model has no tokenizer. Pass tokenizer=..., or give token ids.")
+        # Tokens beyond the cut are not worth making, and lone surrogates cannot be encoded.
+        text = text[: 64 * self.length + 1024].encode(errors="replace").decode()
+        ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        return self._tensors({"input_ids": ids})
+
+    def _chat(self, chat: Chat) -> list[Batch]:
+        if not any(turn["content"].strip() for turn in chat):
+            return []
+        if not getattr(self.tokenizer, "chat_template", None):
+            if (note := "The tokenizer has no chat template, so chats were joined as plain text.") not in self.notes:
+                self.notes.append(note)
+            return self._text("\n\n".join(turn["content"] for turn in chat), special=True)
+        try:
+            return self._text(self.tokenizer.apply_chat_template(chat, tokenize=False), special=False)
+        except TemplateError as error:
+            raise DataError(f"The chat template refuses a chat in the data ({error}). Correct its roles.") from None
+
+    def _tensors(self, record: Mapping[str, Any]) -> list[Batch]:
+        has_media = any(str(key).startswith(_MEDIA_KEYS) and value is not None for key, value in record.items())
+        row = {}
+        for key, value in record.items():
+            if value is None or isinstance(value, str) or not (key in TEXT_KEYS or (has_media and key != "labels")):
+                continue
+            try:
+                row[key] = torch.as_tensor(value).detach().cpu()
+            except (TypeError, ValueError, RuntimeError):
+                if key in TEXT_KEYS or key in _MEDIA_KEYS:
+                    raise DataError(f"{key} must hold numbers in rows of equal length, not {value!r:.60}.") from None
+        for key in ("input_ids", "decoder_input_ids"):
+            if key in row and row[key].numel() and (row[key].is_floating_point() or row[key].dim() not in (1, 2)):
+                raise DataError(
+                    f"{key} must be whole numbers in one or two dimensions, not {row[key].dtype} {row[key].shape}."
+                )
+        if "input_ids" not in row and not has_media:
+            raise DataError(f"input_ids must be a list of token ids, not {record['input_ids']!r:.60}.")
+        row = {key: torch.atleast_2d(tensor).long() if key in TEXT_KEYS else tensor for key, tensor in row.items()}
+        return [_with_batch_dimension(row)] if has_media else list(self._unpadded(row))
+
+    def _unpadded(self, batch: Batch) -> Iterator[Batch]:
+        mask = batch.pop("attention_mask", None)
+        for index, ids in enumerate(batch["input_ids"]):
+            kept = mask[index].bool() if mask is not None and mask[index].shape == ids.shape else slice(None)
+            row = {key: t[index] if key == "decoder_input_ids" else t[index][kept] for key, t in batch.items()}
+            yield {key: tensor[None, : self.length] for key, tensor in row.items()}
+
+
+def _with_batch_dimension(row: Batch) -> Batch:
+    """A lone image, spectrogram or waveform. Rows with media are never cut, which would part them from their tokens."""
+    single = {"pixel_values": 3, "input_features": 2, "input_values": 1}
+    return {key: tensor[None] if tensor.dim() == single.get(key) else tensor for key, tensor in row.items()}

@@ -1,0 +1,161 @@
+"""A model without its weights: Parameters on the meta device, and real buffers."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, initialization
+from transformers.core_model_loading import build_glob_alternation
+
+from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
+from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.loading.auto import model_class
+from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
+from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.nn.experts import SplitExperts, split_experts
+
+
+@dataclass
+class Opened:
+    #: In eval mode, with its experts split.
+    model: Any
+    source: FileWeightReader
+    #: The stored tensors that the model has no place for.
+    unused: dict[str, Stored]
+    #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
+    layers: dict[str, Layer] = field(default_factory=dict)
+
+
+def build_meta_model(origin: Origin, tensors: Mapping[str, Stored] | None) -> Any:
+    """Everything on the meta device, in the dtypes that `from_pretrained` would choose."""
+    config = copy.deepcopy(origin.config)
+    config.name_or_path = origin.name
+    floats = (stored.dtype for _, stored in sorted((tensors or {}).items()) if stored.dtype in FLOATS)
+    for holder in (config, config.get_text_config(decoder=True)):
+        vars(holder).pop("quantization_config", None)
+        vars(holder).pop("compression_config", None)
+    dtype = config.dtype or next(floats, torch.float32)
+    cls = model_class(config)
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        if issubclass(cls, PreTrainedModel):
+            model = cls._from_config(config, dtype=dtype)
+        else:
+            # Once a class is registered, `code_revision` would be passed on to its constructor.
+            pinned = {} if type(config) in cls._model_mapping else {"code_revision": origin.commit}
+            model = cls.from_config(config, dtype=dtype, trust_remote_code=origin.trust_remote_code, **pinned)
+    if wider := model._get_dtype_plan(model.config.dtype):
+        pattern = build_glob_alternation(list(wider))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name):
+                tensor.data = tensor.data.float()
+    if model.can_generate():
+        model.generation_config = _generation_config(origin, model.generation_config)
+    return model.eval().requires_grad_(False)
+
+
+def _generation_config(origin: Origin, default: Any) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(origin.name, **origin.hub_arguments)
+    except OSError:
+        pass
+    try:
+        arguments = {"config_file_name": "config.json", "_from_model_config": True, **origin.hub_arguments}
+        return GenerationConfig.from_pretrained(origin.name, **arguments)
+    except OSError:
+        return default
+
+
+def attach(model: Any, matched: Matched, origin: Origin, values: bool = True) -> Opened:
+    """Check that every tensor is there; then fill the buffers and split the experts."""
+    model._weight_conversions = matched.conversions
+    state = model.state_dict(keep_vars=True)
+    for name, stored in matched.held.items():
+        _check_form(origin, name, stored, state[name])
+    _settle_ties(model, matched, values)
+    missing = [name for name in state if name not in matched.held]
+    optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
+    if lost := [n for n in missing if state[n].is_floating_point() and not any(p.search(n) for p in optional)]:
+        raise CheckpointError(
+            f"{origin.name} lacks {len(lost)} of the tensors of {type(model).__name__}, such as {lost[0]}. "
+            "Download it again, or correct `architectures` in its config.json."
+        )
+    if values:
+        _fill(model, matched, missing)
+    split_experts(model)
+    tensors = dict(matched.held)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, SplitExperts):
+            tensors.update(expert_tensors(name, module, matched))
+    dtypes = {name: parameter.dtype for name, parameter in model.named_parameters(remove_duplicate=False)}
+    return Opened(model, FileWeightReader(tensors, dtypes), matched.unused)
+
+
+def _check_form(origin: Origin, name: str, stored: Stored, wanted: Tensor) -> None:
+    if stored.shape != tuple(wanted.shape):
+        raise CheckpointError(
+            f"{name} has the shape {list(stored.shape)} in {origin.name}, but its config.json implies "
+            f"{list(wanted.shape)}. Use the config that belongs to these weights."
+        )
+    if isinstance(wanted, nn.Parameter) and wanted.dtype in FLOATS and stored.dtype not in FLOATS:
+        raise UnsupportedError(
+            f"{name} is stored as {stored.dtype} in {origin.name}, so it is already quantized. "
+            "Start from the dense model that it was made from."
+        )
+
+
+def _settle_ties(model: Any, matched: Matched, values: bool) -> None:
+    """Give every name of a tied tensor its values. As in transformers, stored copies that differ are untied."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups.setdefault(id(tensor), []).append(name)
+    tied = model.all_tied_weights_keys
+    for names in groups.values():
+        first, *others = sorted((name for name in names if name in matched.held), key=tied.__contains__) or [""]
+        for name in others if values else ():
+            if name in tied and not torch.equal(matched.held[first].read(), matched.held[name].read()):
+                _replace(model, name, torch.empty_like(model.get_parameter_or_buffer(name)))
+                del tied[name]
+        for name in names if first else ():
+            matched.held.setdefault(name, matched.held[first])
+            if first in matched.pieces and name not in others:
+                matched.pieces[name] = matched.pieces[first]
+
+
+def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
+    """Read the stored buffers, and have the model compute whatever is not stored."""
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        if name in matched.held and not isinstance(tensor, nn.Parameter):
+            _replace(model, name, matched.held[name].read().to(tensor.dtype))
+    computed = [*missing, *(name for name, _ in model.named_buffers(remove_duplicate=False) if name not in state)]
+    for name in computed:
+        _replace(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor._is_hf_initialized = name not in missing
+    # Other initialisers have nothing to do, and may reach for Parameters that packing has replaced.
+    owners = {"", *(outer for name in computed for outer in ancestors(name))}
+    for name, module in model.named_modules():
+        module._is_hf_initialized = name not in owners
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model.initialize_weights()
+    for name in missing:
+        if isinstance(state[name], nn.Parameter):
+            made = model.get_parameter(name).data
+            matched.held[name] = Stored.computed(tuple(made.shape), made.dtype, made.clone)
+            _replace(model, name, made.to("meta"))
+
+
+def _replace(model: nn.Module, name: str, tensor: Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if leaf in module._parameters:
+        module._parameters[leaf] = nn.Parameter(tensor, requires_grad=False)
+    else:
+        module._buffers[leaf] = tensor

@@ -1,0 +1,179 @@
+"""Finding, from the data flow, where a scale per channel can move between weights without changing the model.
+
+A candidate's channels are each multiplied by a different large factor. A later layer whose input comes out
+multiplied by some of those factors is a reader, and gets its old input back. The fold is exact if nothing else
+notices. So offset norms, grouped-query attention, fused projections and routers need no table.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.modeling.blocks import matrix
+from hf_quant_plugin.modeling.replay import Replay, distance, first_tensor, on_entry
+from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.nn.linear import is_conv1d, is_packable
+
+#: The relative error in float32 below which a fold counts as exact.
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """The producer's output channels are divided by a scale, and the readers' input columns multiplied by it."""
+
+    producer: str
+    #: In the order of their calls. An experts module stands for the first projections of all its experts.
+    readers: tuple[str, ...]
+    #: `[K]`, the producer's channel behind each input column of a reader.
+    channels: Tensor
+    #: For a norm, what it adds to its weight before multiplying. None for a Linear.
+    offset: float | None
+
+    def under(self, prefix: str) -> "Fold":
+        return replace(self, producer=prefix + self.producer, readers=tuple(prefix + name for name in self.readers))
+
+
+def _weight_dims(module: nn.Module) -> int:
+    weight = module._parameters.get("weight")
+    return 0 if weight is None else weight.dim()
+
+
+def is_norm(module: nn.Module) -> bool:
+    return _weight_dims(module) == 1
+
+
+def is_reader(module: nn.Module) -> bool:
+    return isinstance(module, SplitExperts) or (_weight_dims(module) == 2 and not isinstance(module, nn.Embedding))
+
+
+def own_modules(scope: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The modules in `scope`, without the insides of experts, which are scopes of their own."""
+    for name, child in scope.named_children():
+        yield prefix + name, child
+        if not isinstance(child, SplitExperts):
+            yield from own_modules(child, f"{prefix}{name}.")
+
+
+def reader_layers(name: str, reader: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose weights meet a reader's input."""
+    if not isinstance(reader, SplitExperts):
+        return {name: reader}
+    return {f"{name}.{n}": m for n, m in reader.named_modules() if n.endswith(("gate_proj", "up_proj"))}
+
+
+def _divided(producer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
+    """The producer's parameters with its outputs divided by `scale`."""
+    if offset is not None:
+        changed = {"weight": (producer.weight + offset) / scale - offset}
+    else:
+        changed = {"weight": producer.weight / (scale if is_conv1d(producer) else scale[:, None])}
+    if producer._parameters.get("bias") is not None:
+        changed["bias"] = producer.bias / scale
+    return changed
+
+
+def probing_factors(count: int, device: torch.device) -> Tensor:
+    """All different, and large enough to run into any clamp."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return torch.logspace(0.3, 3, count)[order].to(device)
+
+
+def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
+    """The folds inside the replayed module, or those of the producers named. Names are relative to the module."""
+    modules = dict(own_modules(replay.module))
+    readers = {module: name for name, module in modules.items() if is_reader(module)}
+    inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+
+    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if (x := first_tensor(args, kwargs)) is not None:
+            inputs[module].append(x.clone())
+
+    with on_entry(readers, record):
+        expected = replay()
+    widths = sorted({calls[0].shape[-1] for calls in inputs.values()})
+    folds = []
+    for name in modules if only is None else only:
+        for rows, offset in _attempts(modules[name], widths):
+            found = _Attempt(inputs, modules[name], rows, offset).run(replay, expected)
+            if found is not None:
+                folds.append(Fold(name, tuple(readers[module] for module in found[0]), found[1], offset))
+                break
+    return folds
+
+
+def _attempts(producer: nn.Module, widths: Sequence[int]) -> Iterator[tuple[slice, float | None]]:
+    if is_norm(producer):
+        yield from ((slice(None), offset) for offset in (0.0, 1.0))
+    elif is_packable(producer):
+        # All rows; then `up` in a fused gate and up, on either side; then `v` at the end of a fused q, k and v.
+        count = len(matrix(producer))
+        tails = [count, count // 2, *((count - width) // 2 for width in widths if count - width > 1)]
+        yield from ((slice(count - tail, None), None) for tail in dict.fromkeys(tails) if tail)
+        yield slice(count // 2), None
+
+
+class _Inexact(Exception):
+    pass
+
+
+class _Attempt:
+    """One run with some of a producer's rows scaled up."""
+
+    def __init__(self, inputs: dict[nn.Module, list[Tensor]], producer: Any, rows: slice, offset: float | None) -> None:
+        self.pending = {module: iter(calls) for module, calls in inputs.items()}
+        self.producer, self.offset = producer, offset
+        self.factors = torch.ones(len(matrix(producer)), device=producer.weight.device)
+        self.factors[rows] = probing_factors(len(self.factors), self.factors.device)[rows]
+        self.maps: dict[nn.Module, Tensor] = {}
+        self.untouched: set[nn.Module] = set()
+
+    def run(self, replay: Replay, expected: list[Tensor]) -> tuple[list[nn.Module], Tensor] | None:
+        twin = copy.copy(self.producer)
+        twin._parameters = self.producer._parameters | _divided(self.producer, 1 / self.factors, self.offset)
+        scaled = self.producer.register_forward_hook(
+            lambda _, args, kwargs, __: type(twin).forward(twin, *args, **kwargs), with_kwargs=True, prepend=True
+        )
+        try:
+            with scaled, on_entry(self.pending, self._compare):
+                exact = distance(replay(), expected) < TOLERANCE
+        except _Inexact:
+            return None
+        maps = list(self.maps.values())
+        # A layer that is called twice cannot scale only one of its inputs.
+        if not (exact and maps) or self.untouched & self.maps.keys() or self.producer in self.maps:
+            return None
+        return (list(self.maps), maps[0].cpu()) if all(torch.equal(m, maps[0]) for m in maps) else None
+
+    def _compare(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        x, before = first_tensor(args, kwargs), next(self.pending[module], None)
+        if x is None or before is None or x.shape != before.shape:
+            raise _Inexact
+        if not x.is_floating_point() or distance([x], [before]) < TOLERANCE:
+            self.untouched.add(module)
+            return None
+        self.maps[module] = self._channel_map(x.reshape(-1, x.shape[-1]), before.reshape(-1, x.shape[-1]))
+        return tuple(before if a is x else a for a in args), {k: before if v is x else v for k, v in kwargs.items()}
+
+    def _channel_map(self, x: Tensor, before: Tensor) -> Tensor:
+        energy = before.double().square().sum(0)
+        live = energy > 0
+        ratio = ((x.double() * before).sum(0) / energy).float().nan_to_num(1.0)
+        ordered, order = self.factors.sort()
+        channels = order[torch.bucketize(ratio, (ordered[1:] + ordered[:-1]) / 2)]
+        if not live.all():
+            # A channel that is silent, as after a ReLU, is placed only if the others are in plain order.
+            columns = torch.arange(len(live), device=live.device)
+            shifts = (channels - columns)[live].unique()
+            if len(shifts) != 1 or not 0 <= shifts[0] <= len(self.factors) - len(live):
+                raise _Inexact
+            channels = columns + shifts[0]
+        factors = self.factors[channels]
+        if (factors == 1).any() or distance([x / factors], [before]) >= TOLERANCE:
+            raise _Inexact
+        return channels

@@ -1,0 +1,1 @@
+"""Running a recipe on a model in memory, or from folder to folder."""

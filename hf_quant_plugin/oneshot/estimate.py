@@ -1,0 +1,225 @@
+"""What a run will cost in memory, disk and time, from shapes and a moment's measurement of the device."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from hf_quant_plugin.calibration.passes.statistics import corrects
+from hf_quant_plugin.calibration.runner import Data
+from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
+from hf_quant_plugin.data.batches import count_tokens, longest_row, text_config
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.formats.storage import tensor_specs
+from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
+from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.recipes.modifiers import Awq, Nearest, Realign, Teq
+from hf_quant_plugin.recipes.plan import Layer, Plan
+from hf_quant_plugin.utils.memory import default_budget, free_memory
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.ranks import own_device
+
+#: For configs, the tokenizer, the card and the file system's own overhead.
+_SMALL_FILES = 32 << 20
+#: A row of images or audio counts as this many tokens.
+_MEDIA_TOKENS = 512
+_WRITTEN_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For one process. Sizes of files are exact; memory and time are rough."""
+
+    memory_bytes: int
+    output_bytes: int
+    #: The journal and spilled activations, which lie beside the output until the run ends.
+    scratch_bytes: int
+    #: What is not yet in the Hub cache.
+    download_bytes: int
+    seconds: int
+    device: str
+    #: The step that holds the whole model in memory, if any, and what it takes.
+    whole_model_step: str | None
+    whole_model_bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        why = f", since {self.whole_model_step} holds the whole model" if self.whole_model_step else ""
+        download = f", and {_size(self.download_bytes)} to download" if self.download_bytes else ""
+        return (
+            f"Memory: about {_size(self.memory_bytes)} on {self.device}{why}.\n"
+            f"Disk: {_size(self.output_bytes)} of weights, up to {_size(self.scratch_bytes)} more during the run"
+            f"{download}.\nTime: about {_duration(self.seconds)} in one process."
+        )
+
+    def check(self, output: Path | None, cache: Path) -> None:
+        """`cache` is where downloads go."""
+        if self.whole_model_step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
+            raise HfQuantError(
+                f"{self.whole_model_step[0].upper()}{self.whole_model_step[1:]} needs the whole model in memory, about "
+                f"{_size(self.whole_model_bytes)}, and {_size(free)} is free. {_ALTERNATIVES[self.whole_model_step]}"
+            )
+        needs = [(cache, self.download_bytes)]
+        if output is not None:
+            done = sum(path.stat().st_size for path in work_folder(output).glob("journal/*.entries"))
+            needs.append((output, self.output_bytes + max(self.scratch_bytes - done, 0) + _SMALL_FILES))
+        disks: dict[int, int] = {}
+        for place, size in needs:
+            folder = nearest_folder(place)
+            disks[folder.stat().st_dev] = needed = disks.get(folder.stat().st_dev, 0) + size
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise OutputError(
+                    f"The run needs {_size(needed)} on the disk of {folder}, which has {_size(free)} free. "
+                    "Make room, or use another disk."
+                )
+
+
+_WRITING, _TRAINING = "self-written text", "TEQ"
+_ALTERNATIVES = {
+    _WRITING: "Pass calibration data with --dataset (dataset=...), and one block at a time is enough.",
+    _TRAINING: "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time.",
+}
+
+
+def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int) -> Estimate:
+    """`model` is the dense skeleton."""
+    device, length = own_device(options.device), longest_row(model, options.length)
+    tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
+    shapes = _Shapes(model, plan, tokens)
+    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
+    activations = shapes.activation_bytes()
+    whole = {_WRITING: shapes.writing_bytes(min(options.rows, _WRITTEN_AT_ONCE) * length)} if data.rows is None else {}
+    whole |= {_TRAINING: shapes.training_bytes()} if plan.needs_whole_model else {}
+    step = max(whole, key=whole.__getitem__, default=None)
+    working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
+    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
+    flops, passes, calls = shapes.work(writes=data.rows is None)
+    rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))
+    return Estimate(
+        memory_bytes=working + host * (device.type == "cpu"),
+        output_bytes=output_bytes,
+        scratch_bytes=sum(map(_packed_bytes, plan.weights)) + max(activations - budget, 0),
+        download_bytes=0 if origin.is_here() else max(shapes.dense_bytes - fetched, 0),
+        seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
+        device=str(device),
+        whole_model_step=step,
+        whole_model_bytes=whole[step] if step else 0,
+    )
+
+
+def _packed_bytes(layer: Layer) -> int:
+    specs = tensor_specs(layer.scheme, *layer.shape, layer.dtype).values()
+    return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in specs)
+
+
+class _Shapes:
+    """The factors here count the float32 copies and passes that the algorithms make."""
+
+    def __init__(self, model: nn.Module, plan: Plan, tokens: int) -> None:
+        self.plan, self.tokens, self.config = plan, tokens, text_config(model)
+        self.dense_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.count = sum(parameter.numel() for parameter in model.parameters())
+        self.blocks = find_blocks(model)
+        sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks.values()]
+        self.largest_block = max(sizes, default=self.count)
+        self.largest_tensor = max(parameter.numel() for parameter in model.parameters())
+        self.hidden = getattr(self.config, "hidden_size", None) or min((w.shape[1] for w in plan.weights), default=0)
+        chosen = getattr(self.config, "num_experts_per_tok", None) or getattr(self.config, "top_k_experts", None) or 2
+        #: The share of the tokens that each expert sees.
+        self.shares = {n: min(chosen / len(m), 1) for n, m in model.named_modules() if isinstance(m, SplitExperts)}
+        idle = sum(p.numel() * (1 - s) for n, s in self.shares.items() for p in model.get_submodule(n).parameters())
+        self.active = (sum(sizes) or self.count) - idle
+        self.streams = 2 if any(map(corrects, plan.weights)) else 1
+
+    def _share(self, layer: Layer) -> float:
+        return next((self.shares[outer] for outer in ancestors(layer.name) if outer in self.shares), 1.0)
+
+    def activation_bytes(self) -> int:
+        """Of all batches, where they wait before the widest layer."""
+        widest = max((layer.shape[1] * self._share(layer) for layer in self.plan.weights), default=self.hidden)
+        return round(4 * self.streams * self.tokens * (widest + 4 * self.hidden))
+
+    def block_bytes(self) -> int:
+        def solving(layer: Layer) -> int:
+            rows, columns = layer.shape
+            if isinstance(layer.modifier, Nearest):
+                return 4 * 6 * rows * columns
+            together = sum(member.shape[0] for member in layer.fused)
+            return 4 * (3 * columns**2 + (11 if isinstance(layer.modifier, Realign) else 6) * together * columns)
+
+        # A model's first call takes whole blocks, and the head.
+        running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
+        return max([running, 4 * self.largest_tensor, *map(solving, self.plan.weights)])
+
+    def writing_bytes(self, tokens: int) -> int:
+        heads = getattr(self.config, "num_attention_heads", 1)
+        width = self.hidden * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
+        return self.dense_bytes + 2 * len(self.blocks) * width * tokens * self.dense_bytes // self.count
+
+    def training_bytes(self) -> int:
+        """The weights, their rounded copies, and what a step of 512 tokens keeps for the backward pass."""
+        kept = sum(sum(layer.shape) * self._share(layer) for layer in self.plan.weights)
+        return round(4 * (self.count + sum(n * k for n, k in (w.shape for w in self.plan.weights)) + 512 * kept))
+
+    def work(self, writes: bool) -> tuple[float, float, float]:
+        """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
+        flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * writes)
+        passes, calls = 4.0 * self.count, 0.0
+        for layer in self.plan.weights:
+            (n, k), tokens, modifier = layer.shape, self.tokens * self._share(layer), layer.modifier
+            passes += (150 if layer.scheme.weights.observer in ("mse", "imatrix_mse") else 20) * n * k
+            if isinstance(modifier, Nearest):
+                continue
+            sweeps = modifier.sweeps if isinstance(modifier, Realign) else 0
+            flops += (1.1 * tokens * k**2 + k**3 / 3) / len(layer.fused) + n * k**2
+            calls += (200 + k / 8) * (1 + sweeps) / len(layer.fused)
+            if isinstance(modifier, Realign):
+                flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 3 * sweeps) * n * k**2
+                flops += modifier.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / len(layer.fused)
+                passes += (100 * modifier.search_scales + 20 * sweeps) * n * k
+        for scaler in (selection.modifier for selection in self.plan.selections):
+            few = isinstance(scaler, Realign | Teq)
+            flops += 2.0 * self.active * (min(self.tokens, 2048) if few else self.tokens)
+            if isinstance(scaler, Awq):
+                flops += self.active * (self.tokens + 2 * scaler.n_grid * self.hidden)
+            elif isinstance(scaler, Teq):
+                flops += 8.0 * self.active * 512 * scaler.steps
+                passes += 20.0 * self.count * scaler.steps
+        return flops, passes, calls
+
+
+@cache
+def _rates(device: torch.device) -> tuple[float, float, float]:
+    """How much of each kind of `_Shapes.work` the device does in a second."""
+    side = 512 if device.type == "cpu" else 4096
+    square, wide, small = (torch.ones(shape, device=device) for shape in ((side, side), (16 * side, side), (1024,)))
+
+    def best(operation: Callable[[], torch.Tensor], repeats: int = 1) -> float:
+        times = []
+        for _ in range(4):
+            started = time.perf_counter()
+            [operation() for _ in range(repeats)][-1].flatten()[0].item()
+            times.append((time.perf_counter() - started) / repeats)
+        return min(times)
+
+    return 2 * side**3 / best(lambda: square @ square), wide.numel() / best(wide.abs), 1 / best(small.abs, 100)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GB" if count >= 10 << 30 else f"{count / 2**20:,.{0 if count >= 10 << 20 else 1}f} MB"
+
+
+def _duration(seconds: int) -> str:
+    if seconds < 120:
+        return f"{seconds} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,1 +1,0 @@
-"""What a model is made of: blocks, experts, foldable pairs, and projections that servers fuse."""

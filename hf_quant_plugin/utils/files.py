@@ -1,0 +1,44 @@
+"""Reading JSON, and writing files so that they appear whole or not at all."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_quant_plugin.errors import CheckpointError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} cannot be read ({error}). Download or write it again.") from None
+    if not isinstance(data, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Download or write it again.")
+    return data
+
+
+def replace_file(path: Path, content: str | bytes) -> None:
+    """Whole or not at all, and never through a link, which might lead into the Hub cache."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    draft.replace(path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Rename a file or folder so that, even after a power cut, `path` is absent or whole."""
+    for item in [draft, *(draft.rglob("*") if draft.is_dir() else ())]:
+        _sync(item)
+    draft.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,17 @@
+"""Names in messages."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def hub_id(name: object) -> str | None:
+    """`name` if it is the id of a Hub repository, and not a local path."""
+    is_id = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)
+    return str(name) if is_id and not Path(str(name)).exists() else None

@@ -1,0 +1,116 @@
+"""Tiny models, and a way to pack them that does not go through recipes or calibration."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
+
+from hf_quant_plugin.formats import grids, storage
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.targets import Matcher
+from hf_quant_plugin.loading.marking import adopt
+from hf_quant_plugin.nn.experts import split_experts
+from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
+
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+IDS = torch.randint(3, 60, (2, 9), generator=torch.Generator().manual_seed(0))
+TEXT = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def int_scheme(bits=4, group_size=16, **more):
+    return Scheme(weights=QuantArgs(num_bits=bits, group_size=group_size, **more))
+
+
+def build(cls, config):
+    torch.manual_seed(0)
+    model = cls(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # Biases start at 0 and norms at 1, which would hide a tensor that is not loaded.
+            parameter.add_(torch.randn_like(parameter) * 0.02)
+    return model
+
+
+def llama(**changes):
+    return build(tf.LlamaForCausalLM, tf.LlamaConfig(**{**TEXT, **changes}))
+
+
+def quantize_weight(weight, scheme):
+    """Min-max rounding of an `[N, K]` matrix: the stored tensors."""
+    args, (rows, columns) = scheme.weights, weight.shape
+    height, width = args.tile(rows, columns)
+    tiled = torch.nn.functional.pad(weight.detach().float(), (0, -columns % width, 0, -rows % height))
+    tiled = tiled.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    shared = grids.global_scale_for(tiled.abs().max()) if args.is_nvfp4 else None
+    step, zero = grids.scale_and_zero_point(tiled.amin((1, 3)), tiled.amax((1, 3)), args, weight.dtype, shared)
+    result = storage.QuantizedWeight(args, weight.detach().float(), step, zero, shared)
+    result.codes = grids.to_codes(
+        result.codes, result.spread(step), None if zero is None else result.spread(zero), args
+    )
+    tensors = storage.encode(scheme, result, weight.dtype)
+    given = {"input_scale": 0.05, "input_zero_point": 3, "input_global_scale": 400.0}
+    for leaf, (shape, dtype) in storage.tensor_specs(scheme, rows, columns, weight.dtype).items():
+        if leaf == storage.CHANNEL_SCALE:
+            tensors[leaf] = torch.linspace(0.5, 1.5, columns)
+        elif leaf not in tensors:
+            tensors[leaf] = torch.full(shape, given[leaf], dtype=dtype)
+    return tensors
+
+
+def pack(model, scheme=None, ignore=("lm_head",), targets=("Linear",), backend="reference", **options):
+    """Pack every Linear that `ignore` does not match. `scheme` may be a function of the name.
+
+    `targets` only reach the config: a tuple for one group, or a list of tuples.
+    """
+    split_experts(model)
+    ignored, done = Matcher(ignore), {}
+    for name, module in list(model.named_modules()):
+        if is_packable(module) and ignored.best([name]) is None:
+            chosen = scheme(name) if callable(scheme) else scheme or int_scheme()
+            weight = module.weight
+            if id(weight) not in done:
+                done[id(weight)] = weight, quantize_weight(weight.T if is_conv1d(module) else weight, chosen)
+            model.set_submodule(name, PackedLinear.replacing(module, chosen, done[id(weight)][1]))
+    groups = [(entries, scheme) for entries in ([targets] if isinstance(targets, tuple) else targets)]
+    adopt(model, groups, backend=backend, ignore=ignore, **options)
+    return model
+
+
+def packed_layers(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
+
+
+@torch.no_grad()
+def output(model, ids=IDS):
+    two_sided = model.config.is_encoder_decoder or model.config.model_type == "diffusion_gemma"
+    return model(input_ids=ids, **({"decoder_input_ids": ids} if two_sided else {}))[0].float()
+
+
+def edited(source, folder, tensors=None, config=None):
+    """A copy of a checkpoint. The two functions change its tensors and its config.json in place."""
+    shutil.copytree(source, folder, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    if tensors and (path := folder / "quantized_weight.pt").exists():
+        tensors(state := torch.load(path))
+        torch.save(state, path)
+    elif tensors:
+        tensors(state := {key: value.clone() for key, value in load_file(source / "model.safetensors").items()})
+        save_file(state, folder / "model.safetensors", {"format": "pt"})
+    if config:
+        config(content := json.loads((folder / "config.json").read_text()))
+        (folder / "config.json").write_text(json.dumps(content))
+    return folder
