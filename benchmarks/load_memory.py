@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.loading import reading  # noqa: F401 (it is imported on first use otherwise)
-from hf_quant_plugin.loading.auto import load, load_config, model_class
+from hf_quant_plugin.loading.auto import load, model_class
 
 
 def resident(field: str) -> int:
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
     size = sum(file.stat().st_size for file in arguments.folder.iterdir() if file.suffix in (".safetensors", ".pt"))
-    model_class(load_config(arguments.folder))
+    model_class(CheckpointSource.of(arguments.folder).config)
     imports, start = resident("VmRSS"), time.process_time()
 
     def report(step: str) -> None:

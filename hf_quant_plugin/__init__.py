@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_quant_plugin._registration import register_when_imported
+from wrapt import register_post_import_hook
+
+from hf_quant_plugin._version import __version__ as __version__
 from hf_quant_plugin.errors import (
     CheckpointError,
     DataError,
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     from hf_quant_plugin.loading.config import HfQuantConfig
     from hf_quant_plugin.oneshot.in_memory import quantize
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "DataError",
@@ -55,4 +56,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-register_when_imported()
+# transformers has no entry point for quantizers. Waiting for its import keeps the import of this package cheap.
+register_post_import_hook("hf_quant_plugin.patches:patch_transformers", "transformers.modeling_utils")
+register_post_import_hook("hf_quant_plugin.patches:patch_peft", "peft")

@@ -1,203 +1,329 @@
-"""Where the plugin enters transformers. Each wrapper steps aside unless the checkpoint or the config is ours.
+"""Every patch of transformers and PEFT. Each wrapper steps aside unless the checkpoint or the config is ours.
 
 This module is imported the moment `transformers.modeling_utils` is, perhaps from the middle of one of our own modules,
 so the rest of the package is imported inside the wrappers.
 """
 
-from collections.abc import Callable
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from hf_quant_plugin._registration import is_disabled, push_model
-from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
+from packaging.version import Version
 
-_INC_FILES = ("quantized_weight.pt", "qconfig.json")
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
+from hf_quant_plugin.utils import process
+
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+#: The private names that the package uses without patching them, and the parameters that it passes or reads.
+_USED = {
+    "transformers.modeling_utils:LoadStateDictConfig": "pretrained_model_name_or_path download_kwargs weight_mapping "
+    "hf_quantizer device_map disable_mmap ignore_mismatched_sizes",
+    "transformers.conversion_mapping:get_model_conversion_mapping": "model add_legacy",
+    "transformers.integrations.accelerate:load_offloaded_parameter": "",
+    "transformers.initialization:meta_device_safe_creation_ops": "",
+    **{f"{_MODEL}.{name}": "" for name in ("_from_config", "_get_dtype_plan", "should_save_on_this_rank")},
+    **{
+        f"transformers.core_model_loading:{name}": ""
+        for name in (
+            *("WeightConverter._scoped_match", "WeightRenaming", "PrefixChange", "Transpose", "Concatenate"),
+            *("MergeModulelist", "revert_weight_conversion", "rename_source_key", "build_glob_alternation"),
+            "dot_natural_key",
+        )
+    },
+}
 
 
 class _FoundNeuralCompressor(Exception):
     """The files showed, too late to choose a quantizer, that the load is ours."""
 
 
-def is_ours(quantizer_or_config: Any) -> bool:
+def _is_ours(quantizer_or_config: Any) -> bool:
     config = getattr(quantizer_or_config, "quantization_config", quantizer_or_config)
-    return getattr(config, "quant_method", None) == METHOD
+    return (config.get if isinstance(config, dict) else partial(getattr, config))("quant_method", None) == METHOD
 
 
-def _choose_quantizer(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def get_hf_quantizer(
-        config: Any, passed: Any, device_map: Any, weights_only: Any, user_agent: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if isinstance(passed, dict) and passed.get("quant_method") == METHOD:
-            passed = HfQuantConfig.from_dict(passed)
-        asked = is_ours(passed)
-        if not kwargs.get("gguf_file") and (asked or (passed is None and not is_disabled())):
-            holders = (config, config.get_text_config(decoder=True))
-            if asked or any(
-                getattr(c, key, None) for c in holders for key in ("quantization_config", "compression_config")
-            ):
-                from hf_quant_plugin.checkpoint.readers.table import choose
+def _is_packed(model: Any) -> bool:
+    return _is_ours(getattr(model, "hf_quantizer", None))
 
-                if (quantizer := choose(config, passed)) is not None:
-                    user_agent["quant"] = METHOD
-                    return quantizer, config, device_map
-        elif is_ours(getattr(config, "quantization_config", None)):
+
+def _is_ours_to_save(model: Any) -> bool:
+    """Whether it has been packed or smoothed, wholly or in part. With an adapter, transformers saves that alone."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return False
+    recipe = getattr(getattr(model, "_hf_quant_history", None), "recipe", None)
+    return recipe is not None or any(_is_packed(m) or hasattr(type(m), "stored_tensors") for m in model.modules())
+
+
+# Loading
+
+
+def _get_hf_quantizer(
+    original: Any,
+    config: Any,
+    passed: Any,
+    device_map: Any,
+    weights_only: Any,
+    user_agent: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    asked, quantizer = _is_ours(passed), None
+    if asked and isinstance(passed, dict):
+        passed = HfQuantConfig.from_dict(passed)
+    if kwargs.get("gguf_file") or not (asked or (passed is None and not process.is_disabled())):
+        if _is_ours(getattr(config, "quantization_config", None)):
             config.quantization_config = config.quantization_config.to_dict()
+    elif asked and passed.recipe is not None:
+        from hf_quant_plugin.oneshot.while_loading import RecipeQuantizer
+
+        quantizer = RecipeQuantizer(passed, config)
+    elif asked or _may_be_quantized(config):
+        from hf_quant_plugin.loading.dispatch import choose_quantizer
+
+        quantizer = choose_quantizer(config, passed)
+    if quantizer is None:
         return original(config, passed, device_map, weights_only, user_agent, *args, **kwargs)
+    user_agent["quant"] = METHOD
+    return quantizer, config, device_map
 
-    return get_hf_quantizer
+
+def _may_be_quantized(config: Any) -> bool:
+    parts = (config, config.get_text_config(decoder=True))
+    return any(getattr(part, key, None) for part in parts for key in ("quantization_config", "compression_config"))
 
 
-def _find_files(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def resolve(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except OSError:
-            method = kwargs.get("user_agent", {}).get("quant")
-            if method != METHOD and (method is not None or is_disabled()):
-                raise
-            files = _neural_compressor_files(kwargs)
-            if files is None:
-                raise
-        if method != METHOD:
-            raise _FoundNeuralCompressor
-        return files, None
-
-    return resolve
+def _get_resolved_checkpoint_files(original: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except OSError:
+        method = kwargs.get("user_agent", {}).get("quant")
+        others = method != METHOD and (method is not None or process.is_disabled())
+        if others or kwargs.get("use_safetensors") or (files := _neural_compressor_files(kwargs)) is None:
+            raise
+    if method != METHOD:
+        raise _FoundNeuralCompressor
+    return files, None
 
 
 def _neural_compressor_files(arguments: dict[str, Any]) -> list[str] | None:
-    from transformers.utils import cached_file
+    from hf_quant_plugin.checkpoint.readers.table import has_neural_compressor_weights
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
 
-    def fetch(name: str) -> str | None:
-        try:
-            return cached_file(arguments["pretrained_model_name_or_path"], name, **arguments["download_kwargs"])
-        except OSError:
-            return None
-
-    if arguments.get("use_safetensors") or arguments.get("variant"):
+    try:
+        location = {**arguments["download_kwargs"], "variant": arguments.get("variant")}
+        files = CheckpointSource.of(arguments["pretrained_model_name_or_path"], **location).weight_files
+    except (OSError, ValueError):
         return None
-    # The config is read from beside the weights, where its absence gets an error of its own.
-    weights, _ = map(fetch, _INC_FILES)
-    return None if weights is None else [weights]
+    return list(map(str, files)) if has_neural_compressor_weights(files) else None
 
 
-def _retry_as_ours(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(cls, *args, **kwargs)
-        except _FoundNeuralCompressor:
-            pass
-        return original(cls, *args, **{**kwargs, "quantization_config": HfQuantConfig(), "weights_only": True})
+def _get_dtype(
+    original: Any,
+    dtype: Any,
+    files: Any,
+    config: Any,
+    sharded: Any,
+    state: Any,
+    weights_only: bool,
+    quantizer: Any = None,
+) -> Any:
+    # Without a dtype in the config, transformers opens the first file itself and takes the first float it sees.
+    if _is_ours(quantizer) and files and dtype == "auto" and getattr(config, "dtype", None) is None:
+        from hf_quant_plugin.checkpoint.tensors import largest_weight_dtype, open_files
 
-    return from_pretrained
+        dtype = largest_weight_dtype(open_files(files))
+    return original(dtype, files, config, sharded, state, weights_only, quantizer)
+
+
+def _from_pretrained(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(cls, *args, **kwargs)
+    except _FoundNeuralCompressor:
+        pass
+    return original(cls, *args, **{**kwargs, "quantization_config": HfQuantConfig(), "weights_only": True})
+
+
+def _load_pretrained_model(
+    original: Any, model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def proceed(tensors: Any, files: Any) -> Any:
+        return original(model, tensors, files, load_config, *args, **kwargs)
+
+    if _is_packed(model):
+        # Only an adapter is loaded into a model that is packed already.
+        load_config = replace(load_config, weight_mapping=_for_adapter(model, load_config.weight_mapping or []))
+        return proceed(state_dict, files)
+    if files and load_config.pretrained_model_name_or_path and not getattr(model, "peft_config", None):
+        model.__dict__.setdefault("_hf_quant_origin", _origin(load_config, Path(files[0])))
+    if _is_ours(load_config.hf_quantizer):
+        return load_config.hf_quantizer.load_tensors(model, state_dict, files, load_config, proceed)
+    return proceed(state_dict, files)
+
+
+def _origin(load_config: Any, file: Path) -> dict[str, Any]:
+    """The arguments of `CheckpointSource.of`, as plain data: a dense model must unpickle without this package.
+
+    transformers itself remembers the name, but neither the commit nor the subfolder.
+    """
+    name, given = os.fspath(load_config.pretrained_model_name_or_path), load_config.download_kwargs or {}
+    variant = re.fullmatch(r"(?:pytorch_)?model\.(.+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)", file.name)
+    origin = {key: given.get(key) for key in ("subfolder", "cache_dir", "local_files_only")}
+    origin["variant"] = variant[1] if variant and not variant[1].startswith("safetensors") else None
+    if Path(name).exists():
+        return {**origin, "name": str(Path(name).resolve())}
+    process.tokens[name] = given.get("token")
+    commit = next((folder.name for folder in file.parents if folder.parent.name == "snapshots"), None)
+    return {**origin, "name": name, "revision": commit}
+
+
+def _has_split_experts(model: Any) -> bool:
+    return any(type(module).__name__ == "SplitExperts" for module in model.modules())
 
 
 def _for_adapter(model: Any, conversions: list[Any]) -> list[Any]:
     """PEFT would stack the adapters of split experts for fused Parameters that are not there, and so lose them."""
     from transformers.core_model_loading import WeightConverter
 
-    from hf_quant_plugin.nn.experts import SplitExperts
-
-    if not any(isinstance(module, SplitExperts) for module in model.modules()):
+    if not _has_split_experts(model):
         return conversions
     return [c for c in conversions if not (isinstance(c, WeightConverter) and "experts.*" in c.source_patterns[0])]
 
 
-def _load_tensors(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
-        def proceed(tensors: Any, files: Any) -> Any:
-            return original(model, tensors, files, load_config, *args, **kwargs)
-
-        if _is_packed(model):
-            # Only an adapter is loaded into a model that is packed already.
-            load_config = replace(load_config, weight_mapping=_for_adapter(model, load_config.weight_mapping or []))
-        elif is_ours(load_config.hf_quantizer):
-            return load_config.hf_quantizer.load_tensors(model, state_dict, checkpoint_files, load_config, proceed)
-        return proceed(state_dict, checkpoint_files)
-
-    return load
+# Saving, pushing and casting
 
 
-def _read_dtype_safely(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def get_dtype(
-        dtype: Any, files: Any, config: Any, sharded: Any, state_dict: Any, weights_only: bool, quantizer: Any = None
-    ) -> Any:
-        # Without a dtype in the config, transformers opens the first file itself and takes the first float it sees.
-        if is_ours(quantizer) and files and dtype == "auto" and getattr(config, "dtype", None) is None:
-            from hf_quant_plugin.checkpoint.readers.table import stored_dtype
+def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours_to_save(model):
+        return original(model, *args, **kwargs)
+    from hf_quant_plugin.hub.publish import save_model
 
-            dtype = stored_dtype(files)
-        return original(dtype, files, config, sharded, state_dict, weights_only, quantizer)
-
-    return get_dtype
+    _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
+    arguments = dict(given)
+    return save_model(model, **arguments.pop("kwargs", {}), **arguments)
 
 
-def _is_packed(model: Any) -> bool:
-    return is_ours(getattr(model, "hf_quantizer", None))
+def _push_to_hub(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_ours_to_save(model):
+        return original(model, *args, **kwargs)
+    from hf_quant_plugin.hub.publish import push_model
+
+    return push_model(model, *args, **kwargs)
 
 
-def _has_adapter(model: Any) -> bool:
-    """transformers saves and pushes such a model's adapter alone."""
-    return getattr(model, "_hf_peft_config_loaded", False)
+def _cast(original: Any, model: Any, *args: Any) -> Any:
+    """transformers refuses `half` and `float` on quantized models, but packed layers keep their tensors as they are."""
+    from torch.nn import Module
+
+    return (getattr(Module, original.__name__) if _is_packed(model) else original)(model, *args)
 
 
-def _push(original: Callable[..., Any]) -> Callable[..., Any]:
-    return _if_ours(original, lambda self, *a, **k: (original if _has_adapter(self) else push_model)(self, *a, **k))
+#: What is patched, its wrapper, and the parameters that the wrapper needs it to have, in this order.
+_PATCHES: dict[str, tuple[Callable[..., Any], str]] = {
+    "transformers.modeling_utils:get_hf_quantizer": (
+        _get_hf_quantizer,
+        "config quantization_config device_map weights_only user_agent",
+    ),
+    "transformers.modeling_utils:_get_resolved_checkpoint_files": (
+        _get_resolved_checkpoint_files,
+        "pretrained_model_name_or_path variant use_safetensors user_agent download_kwargs",
+    ),
+    "transformers.modeling_utils:_get_dtype": (
+        _get_dtype,
+        "dtype checkpoint_files config sharded_metadata state_dict weights_only hf_quantizer",
+    ),
+    f"{_MODEL}.from_pretrained": (_from_pretrained, ""),
+    f"{_MODEL}._load_pretrained_model": (_load_pretrained_model, "model state_dict checkpoint_files load_config"),
+    f"{_MODEL}.save_pretrained": (_save_pretrained, "self save_directory"),
+    f"{_MODEL}.push_to_hub": (_push_to_hub, ""),
+    f"{_MODEL}.half": (_cast, ""),
+    f"{_MODEL}.float": (_cast, ""),
+}
 
 
-def _save(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_packed(self) or _has_adapter(self):
-            return original(self, save_directory, *args, **kwargs)
-        from hf_quant_plugin.loading.saving import save
-
-        return save(self, save_directory, original, args, kwargs)
-
-    return save_pretrained
-
-
-def _if_ours(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (ours if _is_packed(self) else original)(self, *args, **kwargs)
-
-    return method
-
-
-def register(utils: Any) -> None:
-    """Make `from_pretrained` keep the checkpoints that we support packed. Calling it again does nothing."""
-    model = utils.PreTrainedModel
+def patch_transformers(utils: Any) -> None:
+    """Apply all the patches, or none if a private name has moved. Calling it again does nothing."""
     if getattr(utils, "_hf_quant_registered", False):
         return
     utils._hf_quant_registered = True
-    utils.get_hf_quantizer = _choose_quantizer(utils.get_hf_quantizer)
-    utils._get_resolved_checkpoint_files = _find_files(utils._get_resolved_checkpoint_files)
-    utils._get_dtype = _read_dtype_safely(utils._get_dtype)
-    model.from_pretrained = classmethod(_retry_as_ours(model.from_pretrained.__func__))
-    model._load_pretrained_model = staticmethod(_load_tensors(model._load_pretrained_model))
-    model.save_pretrained = _save(model.save_pretrained)
-    model.push_to_hub = _push(model.push_to_hub)
-    # transformers refuses these on quantized models, but packed layers keep their tensors as they are.
-    model.half = _if_ours(model.half, utils.nn.Module.half)
-    model.float = _if_ours(model.float, utils.nn.Module.float)
+    process.moved_names += _moved({name: needed for name, (_, needed) in _PATCHES.items()}, _USED)
+    if process.moved_names:
+        _patch(f"{_MODEL}.from_pretrained", _refuse_quantized)
+        return
+    for name, (wrapper, _) in _PATCHES.items():
+        _patch(name, wrapper)
     import_module("hf_quant_plugin.loading.quantizer")
 
 
-def register_with_peft(conversions: Any) -> None:
-    if (original := getattr(conversions, "get_model_conversion_mapping", None)) is None:
-        return
+def patch_peft(peft: Any) -> None:
+    """Releases before 0.19 convert no adapters."""
+    name = "peft.utils.transformers_weight_conversion:get_model_conversion_mapping"
+    if not any(_moved({name: "model"}, {})):
+        _patch(name, _get_model_conversion_mapping)
+    elif Version(getattr(peft, "__version__", "0")) >= Version("0.19"):
+        _patch("peft:PeftModel.load_adapter", _refuse_split_experts)
+
+
+def _get_model_conversion_mapping(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    return _for_adapter(model, original(model, *args, **kwargs))
+
+
+def _refuse_split_experts(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _has_split_experts(model):
+        raise UnsupportedError(
+            "This release of PEFT has moved get_model_conversion_mapping, and would lose the adapters of packed "
+            "experts. Upgrade hf-quant-plugin, or install an earlier PEFT."
+        )
+    return original(model, *args, **kwargs)
+
+
+def _refuse_quantized(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Without the patches, the stock loader would expand or misread the checkpoints that are ours."""
+    from hf_quant_plugin.checkpoint.readers.table import find_declared
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
+
+    ours, config = _is_ours(kwargs.get("quantization_config")), kwargs.get("config")
+    if kwargs.get("quantization_config") is None and not process.is_disabled():
+        with suppress(OSError, ValueError, TypeError):
+            source = CheckpointSource.of(args[0] if args else kwargs.get("pretrained_model_name_or_path", ""), **kwargs)
+            declared = find_declared(config) if hasattr(config, "get_text_config") else source.declared
+            ours = source.is_quantized if declared is None else declared.settings() is not None
+    if ours:
+        process.require_supported_transformers()
+    return original(cls, *args, **kwargs)
+
+
+def _moved(ordered: dict[str, str], unordered: dict[str, str]) -> Iterator[str]:
+    """The names that are gone, or that lack the parameters given for them."""
+    for name, needed in {**ordered, **unordered}.items():
+        try:
+            target, wanted = resolve_name(name), needed.split()
+            found = [key for key in inspect.signature(target).parameters if key in wanted] if wanted else []
+        except (ImportError, AttributeError, TypeError, ValueError):
+            yield name.partition(":")[2]
+            continue
+        if (found != wanted) if name in ordered else (len(found) != len(wanted)):
+            yield name.partition(":")[2]
+
+
+def _patch(name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function or method by `wrapper(original, ...)`."""
+    module, _, path = name.partition(":")
+    owner_name, _, attribute = path.rpartition(".")
+    owner = resolve_name(f"{module}:{owner_name}")
+    found = inspect.getattr_static(owner, attribute)
+    original = getattr(found, "__func__", found)
 
     @wraps(original)
-    def mapping(model: Any, *args: Any, **kwargs: Any) -> Any:
-        found = original(model, *args, **kwargs)
-        return _for_adapter(model, found) if _is_packed(model) else found
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-    conversions.get_model_conversion_mapping = mapping
+    setattr(owner, attribute, type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched)

@@ -1,4 +1,4 @@
-"""The files beside a model's weights that quantizing leaves as they are: tokenizer, processor, licence, code."""
+"""Which files beside a model's weights belong to it: tokenizer, processor, licence and code."""
 
 import os
 import re
@@ -6,43 +6,49 @@ import warnings
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
-
-from huggingface_hub import snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError
-from huggingface_hub.utils import tqdm
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.utils.files import read_json, replace_file
+from hf_quant_plugin.utils.files import read_json
+from hf_quant_plugin.utils.text import some
 
-#: Files that loaders pick up by name. In all these patterns `*` does not cross a slash, and case does not count.
-LOADED = (
-    *("generation_config.json", "*processor_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json"),
-    *("*vocab*.json", "vocab*.txt", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json"),
+CARD = "README.md"
+#: In all these patterns `*` does not cross a slash, and case does not count.
+CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
+#: A folder with one of these has a tokenizer.
+VOCABULARY = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*vocab*.json", "vocab*.txt", "tekken.json"),
     *("*.model", "*.spm", "*.tiktoken"),
+)
+TOKENIZER = (
+    *VOCABULARY,
+    *CHAT_TEMPLATES,
+    *("special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes", "normalizer.json"),
+)
+PROCESSOR = ("*processor_config.json",)
+#: Files that loaders pick up by name.
+LOADED = (
+    *TOKENIZER,
+    *PROCESSOR,
+    "generation_config.json",
     # sentence-transformers
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("?_pooling/config.json", "?_dense/config.json", "?_dense/model.safetensors"),
 )
 SETTINGS = ("*config.json",)
-_LEGAL = ("*licen?e*", "notice*", "copying*", "*use_policy*")
+LEGAL = ("*licen?e*", "notice*", "copying*", "*use_policy*")
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
-#: These would override a tokenizer that was saved without them.
-_TOKENIZER_PARTS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "tokenizer.json")
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w[\w.]*)?[ \t]+import[ \t]+(\([^)]*|.*)", re.MULTILINE)
 _MAX_DEPTH = 3
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     name = name.lower()
     hidden = name.startswith(".") or "/." in name
     return not hidden and any(name.count("/") == p.count("/") and fnmatchcase(name, p.lower()) for p in patterns)
+
+
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(matches(name, VOCABULARY) for name in names)
 
 
 def all_files(folder: Path) -> list[str]:
@@ -55,36 +61,32 @@ def all_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
-def companions(folder: Path) -> list[str]:
+def auxiliary_files(folder: Path) -> list[str]:
     """Of Python files, only the model's own: a training script may hold anything."""
     names = all_files(folder)
     code = [name for name in names if matches(name, _CODE)] + list(_named_code(folder, names))
-    return sorted({name for name in names if matches(name, (*LOADED, *_LEGAL))} | _imported(folder, code, names))
+    wanted = {name for name in names if matches(name, (*LOADED, *LEGAL))} | _imported(folder, code, names)
+    return without_outside_links(folder, sorted(wanted))
 
 
-def copy_auxiliary_files(source: Path, folder: Path) -> None:
-    """Add those that `folder` lacks. A tokenizer that is there may have been changed, so it stays as it is."""
-    has_tokenizer = (folder / "tokenizer_config.json").exists()
-    for name in companions(source):
-        if not ((has_tokenizer and name in _TOKENIZER_PARTS) or (folder / name).exists()):
-            replace_file(folder / name, (source / name).read_bytes())
+def without_outside_links(folder: Path, names: Iterable[str]) -> list[str]:
+    """A link in someone else's repository could lead to any file of this machine, and so get it published."""
+    names, home = list(names), folder.resolve()
+    snapshots = next((parent for parent in home.parents if parent.name == "snapshots"), None)
 
+    def is_inside(path: Path) -> bool:
+        if snapshots and path.is_symlink():
+            first_step = Path(os.path.normpath(path.parent / path.readlink()))
+            if first_step.parent == snapshots.with_name("blobs") and snapshots.parent.name.startswith("models--"):
+                return True
+        target = path.resolve()
+        visible = target.is_relative_to(home) and not any(p.startswith(".") for p in target.relative_to(home).parts)
+        return visible and target.is_file()
 
-def download_companions(repo_id: str, also: Iterable[str] = (), subfolder: str = "", **hub_options: Any) -> Path:
-    """The folder in the Hub cache that holds them, with config.json and the files named in `also`."""
-    wanted = (*LOADED, *_LEGAL, "*.py", "config.json", *also)
-    any_case = (re.sub("[a-zA-Z]", lambda letter: f"[{letter[0]}{letter[0].swapcase()}]", name) for name in wanted)
-    patterns = [f"{subfolder}/{pattern}".lstrip("/") for pattern in any_case]
-    try:
-        return Path(snapshot_download(repo_id, allow_patterns=patterns, tqdm_class=_NoBar, **hub_options), subfolder)
-    except LocalEntryNotFoundError:
-        where = {key: hub_options.get(key) for key in ("cache_dir", "revision")}
-        config = try_to_load_from_cache(repo_id, f"{subfolder}/config.json".lstrip("/"), **where)
-        if not isinstance(config, str):
-            raise
-    message = f"The Hub cannot be reached, so only the cached files of {repo_id} are used; its licence may be missing."
-    warnings.warn(message, FallbackWarning, stacklevel=2)
-    return Path(config).parent
+    if outside := [name for name in names if not is_inside(home / name)]:
+        message = f"Left out, since they are links that lead out of {folder}: {some(outside)}. Copy the files there."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return [name for name in names if name not in outside]
 
 
 def _named_code(folder: Path, names: list[str]) -> Iterator[str]:

@@ -2,26 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi, is_offline_mode
-from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.readers.base import FormatReader
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
-from hf_quant_plugin.checkpoint.readers.table import find_settings, open_reader, read_settings
-from hf_quant_plugin.checkpoint.shards import SINGLE, listed_shards
-from hf_quant_plugin.checkpoint.tensors import Stored, open_files, stored_from_header
-from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.checkpoint.readers.table import has_neural_compressor_weights, open_reader
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.loading.auto import Source, fetch
-from hf_quant_plugin.utils.files import read_json
 
-_PICKLE = "pytorch_model.bin"
 #: Without the model, only its name tells an embedding from a Linear.
 _EMBEDDINGS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 _UNCOUNTED = ("scale_bf16_to_fp8", "weight_shape")
@@ -72,42 +65,10 @@ class CheckpointInfo:
         return {**vars(self), "groups": [asdict(group) for group in self.groups], "layers": layers}
 
 
-def _remote_headers(repo: str, shards: list[str], options: dict[str, Any]) -> dict[str, Stored] | None:
-    api, tensors = HfApi(token=options.get("token")), {}
-    for shard in shards:
-        path = "/".join(filter(None, [options.get("subfolder"), shard]))
-        try:
-            headers = api.parse_safetensors_file_metadata(repo, path, revision=options.get("revision")).tensors
-        except EntryNotFoundError:
-            return None
-        except SafetensorsParsingError as error:
-            raise CheckpointError(f"{shard} is cut off or damaged ({error}).") from None
-        tensors.update({name: stored_from_header(name, head.dtype, head.shape) for name, head in headers.items()})
-    return tensors
-
-
-def read_headers(source: Source, options: dict[str, Any]) -> tuple[list[Path], dict[str, Stored]]:
-    """The weight files that are on this machine, and every tensor. Remote safetensors cannot be `read`."""
-    remote = not (Path(source).is_dir() or options.get("local_files_only") or is_offline_mode())
-    for name in (SINGLE, _PICKLE, neural_compressor.WEIGHTS_FILE):
-        index = fetch(source, f"{name}.index.json", **options)
-        shards = [name] if index is None else listed_shards(index)
-        if remote and name == SINGLE and (tensors := _remote_headers(str(source), shards, options)):
-            return [], tensors
-        files = {shard: fetch(source, shard, **options) for shard in shards}
-        if name == neural_compressor.WEIGHTS_FILE:
-            fetch(source, neural_compressor.CONFIG_FILE, **options)
-        if len(found := [file for file in files.values() if file]) == len(shards):
-            return found, open_files(found)
-        if shards != [name]:
-            raise CheckpointError(f"{source} lacks the shard {next(s for s in shards if not files[s])}.")
-    raise CheckpointError(f"{source} has no {SINGLE}, {_PICKLE} or {neural_compressor.WEIGHTS_FILE}.")
-
-
-def _packed_layer(dialect: FormatReader, name: str, found: Mapping[str, Stored], local: bool) -> LayerInfo:
+def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], local: bool) -> LayerInfo:
     spellings = ([name], [name, f"model.{name}"])
     schemes = (
-        dialect.config.scheme_for(names, [kind]) for kind in ("Linear", "Embedding", "Conv1D") for names in spellings
+        reader.config.scheme_for(names, [kind]) for kind in ("Linear", "Embedding", "Conv1D") for names in spellings
     )
     scheme = next(filter(None, schemes), None)
     if scheme is None:
@@ -122,7 +83,7 @@ def _packed_layer(dialect: FormatReader, name: str, found: Mapping[str, Stored],
         # The exact width is a value, not a header. A last word that is not full makes this a little too large.
         rows, columns = codes.shape[0], codes.shape[1] * 32 // scheme.weights.num_bits
     else:
-        rows, columns = dialect.shape(name)
+        rows, columns = reader.shape(name)
     size = sum(stored.nbytes for leaf, stored in found.items() if leaf not in _UNCOUNTED)
     return LayerInfo(name, rows, columns, scheme, size)
 
@@ -151,34 +112,31 @@ def _groups(layers: list[LayerInfo]) -> list[GroupInfo]:
     return groups
 
 
-def inspect_checkpoint(source: Source, **hub_options: Any) -> CheckpointInfo:
-    """Describe a folder or a Hub repository. No model is built, and no remote code is run."""
-    path = fetch(source, "config.json", **hub_options)
-    config = {} if path is None else read_json(path)
-    raw, legacy, nested = find_settings(
-        [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
-    )
-    settings = read_settings(raw, legacy, nested)
-    if settings is None and raw is not None:
-        raise UnsupportedError(
-            f"{source} has quant_method {raw.get('quant_method')!r}, which this package does not read."
-        )
-    files, tensors = read_headers(source, hub_options)
+def inspect_checkpoint(source: CheckpointSource) -> CheckpointInfo:
+    """No model is built, and no remote code is run."""
+    declared = source.declared
+    settings = declared and declared.settings()
+    if settings is None and declared is not None:
+        method = declared.raw.get("quant_method")
+        raise UnsupportedError(f"{source.name} has quant_method {method!r}, which this package does not read.")
+    tensors = source.headers() or source.tensors()
+    files = source.weight_files if source.is_downloaded else []
+
     kind, dense, packed, kv = "dense", tensors, [], None
-    if settings is not None or any(file.name == neural_compressor.WEIGHTS_FILE for file in files):
-        dialect = open_reader(settings, files, tensors)
-        kind = "compressed-tensors" if isinstance(dialect, CompressedTensors) else "neural-compressor"
-        dense, kv = dialect.dense, dialect.config.kv_cache_scheme
-        packed = [_packed_layer(dialect, name, found, bool(files)) for name, found in dialect.quantized.items()]
+    if settings is not None or has_neural_compressor_weights(files):
+        reader = open_reader(settings, files, tensors)
+        kind = "compressed-tensors" if isinstance(reader, CompressedTensors) else "neural-compressor"
+        dense, kv = reader.dense, reader.config.kv_cache_scheme
+        packed = [_packed_layer(reader, name, found, bool(files)) for name, found in reader.quantized.items()]
     skipped = _dense_layers(dense)
     size = sum(stored.nbytes for stored in tensors.values())
     count = sum(layer.rows * layer.columns for layer in packed) + sum(
         torch.Size(t.shape).numel() for t in dense.values()
     )
     return CheckpointInfo(
-        source=str(source),
+        source=source.name,
         dialect=kind,
-        architecture=next(map(str, config.get("architectures") or ()), None),
+        architecture=next(map(str, source.raw_config.get("architectures") or ()), None),
         file_bytes=size,
         parameters=count,
         bits_per_weight=8 * size / max(count, 1),

@@ -1,34 +1,81 @@
-"""Which local folder a checkpoint was made from. A report never says, so it is noted in this user's cache."""
+"""What a model was made from, and finding that dense model again from a checkpoint."""
 
 import hashlib
 from contextlib import suppress
-from os import PathLike
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.shards import inside
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.utils.text import hub_id
+
+
+@dataclass
+class Provenance:
+    """What is written along with a model's weights."""
+
+    #: Where the model was read from. It supplies config.json and the auxiliary files.
+    source: CheckpointSource | None = None
+    #: The dense model of which this is a plain quantization, and so the one to credit and to measure against.
+    base: CheckpointSource | None = None
+    report: Report | None = None
+    recipe: str | None = None
+    #: A tokenizer or processor to save in place of the source's.
+    tokenizer: Any = None
+    #: The source's tensors that transformers does not load.
+    unused: dict[str, Stored] = field(default_factory=dict)
+
+    @property
+    def dense_repository(self) -> str | None:
+        """The Hub id of the dense model behind this one, whose weights a push must not replace."""
+        dense = self.base or (self.source if self.source and not self.source.is_quantized else None)
+        return dense.hub_id if dense else None
 
 
 def cache_folder(purpose: str) -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "hf-quant-plugin" / purpose
 
 
-def _note(report: Report) -> Path:
-    run = report.model_dump_json(include={"layers", "data", "seconds", "bytes_before"})
-    return cache_folder("bases") / hashlib.sha256(run.encode()).hexdigest()
-
-
-def remember_base(report: Report, base: str | PathLike[str] | None) -> None:
-    """Does nothing for a Hub id, or for a report of no run. If the note cannot be written, a push asks instead."""
-    with suppress(OSError):
-        if base and report.modifiers and Path(base, "config.json").is_file():
+def credit(report: Report, base: CheckpointSource | None) -> None:
+    """Name `base` in the report, or no model. A report holds no path, so a folder is noted in the user's cache."""
+    report.base_model, report.base_revision = base.hub_id if base else None, None
+    report.base_subfolder, report.base_variant = (base.subfolder or None, base.variant) if base else (None, None)
+    # A save must not fail because the base is out of reach. If the note cannot be written, a push asks instead.
+    with suppress(OSError, HfQuantError):
+        report.base_revision = base.commit if base else None
+        if base is not None and not base.hub_id and report.modifiers:
             _note(report).parent.mkdir(parents=True, exist_ok=True)
-            _note(report).write_text(str(Path(base).resolve()), "utf-8")
+            _note(report).write_text(f"{Path(base.name).resolve()}\n{base.stamp()}", "utf-8")
 
 
-def recall_base(report: Report) -> str | None:
-    with suppress(OSError):
-        folder = _note(report).read_text("utf-8")
-        return folder if folder and Path(folder, "config.json").is_file() else None
+def _note(report: Report) -> Path:
+    fields = {"layers", "data", "seconds", "bytes_before", *["weights_changed"] * report.weights_changed}
+    return cache_folder("bases") / hashlib.sha256(report.model_dump_json(include=fields).encode()).hexdigest()
+
+
+def find_base(checkpoint: CheckpointSource) -> CheckpointSource | None:
+    """The dense model that its report names, or else its card."""
+    if (report := checkpoint.report()) is not None:
+        inner = {"subfolder": inside(checkpoint.name, report.base_subfolder or ""), "variant": report.base_variant}
+        if hub_id(report.base_model):
+            return checkpoint.other(str(report.base_model), revision=report.base_revision, **inner)
+        with suppress(OSError, HfQuantError):
+            folder, _, stamp = _note(report).read_text("utf-8").partition("\n")
+            base = checkpoint.other(folder, **inner)
+            # A note of 0.1.0 has no stamp.
+            if base.file("config.json") and stamp in ("", base.stamp()):
+                return base
+        if report.weights_changed:
+            return None
+    named = checkpoint.card_data.get("base_model")
+    named = named[0] if isinstance(named, list) and len(named) == 1 else named
+    # A card that was copied along with the tokenizer names the base of the base, under another relation or none.
+    if checkpoint.card_data.get("base_model_relation", "quantized") == "quantized" and hub_id(named):
+        return checkpoint.other(str(named))
     return None

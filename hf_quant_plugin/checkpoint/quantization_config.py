@@ -34,7 +34,7 @@ def _misleads_readers(name: str, layer: PackedLinear, names: DiskNames) -> bool:
     return layer.transposed or (not layer.routed and names.would_convert(f"{name}.weight"))
 
 
-def _survey(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
+def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
         weight = module._parameters.get("weight")
@@ -68,18 +68,18 @@ def _selection(targets: Sequence[str], modules: Sequence[_Seen]) -> list[_Seen]:
     return selected
 
 
-def _groups(wishes: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tuple[Group, ...]:
-    """Disjoint groups that cover the packed layers. What no wish selects is listed by name."""
+def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tuple[Group, ...]:
+    """Disjoint groups that cover the packed layers. What none of the `preferred` targets selects is listed by name."""
     left = dict.fromkeys(module for module in modules if module.scheme is not None)
     found: list[tuple[Sequence[str], list[_Seen]]] = []
-    for targets in wishes:
+    for targets in preferred:
         selected = _selection(targets, modules)
         if len({module.scheme for module in selected}) == 1 and all(module in left for module in selected):
             found.append((targets, selected))
             for module in selected:
                 left.pop(module, None)
     if left and len({module.scheme for module in modules} - {None}) == 1:
-        # One class says what the wishes and a list of names would.
+        # One class says what the preferred targets and a list of names would.
         found, left = [(["Linear"], [module for module in modules if module.scheme is not None])], {}
     by_scheme: dict[Any, list[_Seen]] = {}
     for module in left:
@@ -109,7 +109,7 @@ def build_config(
             f"{name.removesuffix('.base_layer')} is wrapped in an adapter. Save the adapter with the PEFT model's "
             "save_pretrained, or unload it to save the base model."
         )
-    modules = list(_survey(model, names))
+    modules = list(_modules_as_seen(model, names))
     ignored = [name for module in modules if module.scheme is None and module.linear for name in module.names]
     if plain := {entry for entry in ignore if not entry.startswith("re:")}:
         others = ((name, names.of(name)) for name in everything if name and name not in packed)
@@ -120,3 +120,8 @@ def build_config(
         kv_cache_scheme=kv_cache_scheme,
         module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),
     )
+
+
+def is_portable(config: CompressedConfig | None) -> bool:
+    """Whether readers without the plugin can load a checkpoint with this config."""
+    return config is None or not (config.module_layout or any(g.scheme.has_channel_scale for g in config.groups))

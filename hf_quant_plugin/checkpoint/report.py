@@ -7,11 +7,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hf_quant_plugin import __version__
+from hf_quant_plugin._version import __version__
 from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.utils.files import replace_file
 
 REPORT_FILE = "hf_quant_report.json"
 RECIPE_FILE = "recipe.yaml"
+CONVERSION_FILE = "hf_quant_conversion.json"
+#: A folder with one of these was written by this package.
+RECORDS = (REPORT_FILE, CONVERSION_FILE)
 
 
 def _versions() -> dict[str, str]:
@@ -57,6 +61,10 @@ class Report(_Record):
     #: The Hub id, if the model came from there.
     base_model: str | None = None
     base_revision: str | None = None
+    base_subfolder: str | None = None
+    base_variant: str | None = None
+    #: Whether the weights were changed after loading, so that the checkpoint they came from is not the base.
+    weights_changed: bool = False
     preset: str | None = None
     modifiers: list[str] = []
     group_size: int | None = None
@@ -72,9 +80,11 @@ class Report(_Record):
     bytes_after: int = 0
     seconds: float = 0.0
     quality: dict[str, Any] | None = None
+    #: SHA-256 of each auxiliary file that was written with the weights. A file that differs is the user's.
+    copied_files: dict[str, str] | None = None
 
     def save(self, folder: str | Path) -> None:
-        (Path(folder) / REPORT_FILE).write_text(self.model_dump_json(indent=1), encoding="utf-8")
+        replace_file(Path(folder) / REPORT_FILE, self.model_dump_json(indent=1))
 
     @classmethod
     def load(cls, folder: str | Path) -> "Report":

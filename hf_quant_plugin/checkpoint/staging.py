@@ -3,17 +3,19 @@
 import contextlib
 import os
 import shutil
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
+from hf_quant_plugin.checkpoint.auxiliary import all_files, has_tokenizer
+from hf_quant_plugin.checkpoint.copying import recorded_copies, users_files
+from hf_quant_plugin.checkpoint.report import RECORDS
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.utils.files import publish
+from hf_quant_plugin.utils.files import publish, replace_file
 
-#: Only a folder with one of our records is ever replaced.
-_RECORDS = ("hf_quant_report.json", "hf_quant_conversion.json")
 #: All that a work folder holds, in the order of removal. While `replacing` is there, a rerun may replace the output.
 _PARTS = ("draft", "activations", "replaced", "journal", "replacing", "lock")
 
@@ -47,7 +49,7 @@ def check_output(
     if path.exists() and not path.is_dir():
         raise OutputError(f"{output} is a file. Name a folder that is new or empty.")
     if path.exists() and any(path.iterdir()):
-        if not any((path / name).is_file() for name in _RECORDS):
+        if not any((path / name).is_file() for name in RECORDS):
             raise OutputError(f"{output} holds files that hf-quant did not write. Name a folder that is new or empty.")
         if not (overwrite or (work / "replacing").exists()):
             raise OutputError(
@@ -73,7 +75,7 @@ def _is_work_folder(path: Path) -> bool:
 
 
 class Staging:
-    """Holds the lock on `OUTPUT.unfinished`. After an error only a journal with finished work stays there."""
+    """Holds the lock on `OUTPUT.unfinished`. After an error only resume state with finished work stays there."""
 
     def __init__(
         self, output: str | PathLike[str], source: str | PathLike[str] | None = None, overwrite: bool = False
@@ -114,8 +116,15 @@ class Staging:
 
     def draft(self) -> Path:
         """The folder that `publish` turns into the output. Write its config.json after its weights."""
-        (self.folder / "draft").mkdir(exist_ok=True)
-        return self.folder / "draft"
+        draft = self.folder / "draft"
+        if not draft.exists():
+            draft.mkdir()
+            # Without a record, the user's tokenizer cannot be told from the one that came with the earlier model.
+            for name in users_files(self.output) if recorded_copies(self.output) is not None else ():
+                replace_file(draft / name, (self.output / name).read_bytes())
+            if has_tokenizer(all_files(draft)):
+                warnings.warn(f"The tokenizer in {self.output} is your own, so it stays.", stacklevel=2)
+        return draft
 
     def publish(self) -> None:
         # The user may have put something there during a long run.

@@ -1,10 +1,11 @@
 """The weight files of a checkpoint: names, shapes and dtypes at once, values on request."""
 
+import os
 import pickle
 import threading
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,10 @@ class Stored:
     dtype: torch.dtype
     #: The values, mapped from the file where possible: they take no memory until used, and then only once.
     read: Callable[[], Tensor]
-    #: The same for a tensor that is about to be converted. Mapped pages would stay resident beside the result.
+    #: The values in memory that is freed with the tensor. Mapped pages would stay resident after their use.
     read_once: Callable[[], Tensor]
+    #: `tensor[indices]`, for a tensor of which some rows can be read without the others.
+    read_rows: Callable[[Sequence[int]], Tensor] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":
@@ -60,6 +63,12 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def unmapped(self) -> "Stored":
+        return replace(self, read=self.read_once)
+
+    def rows(self, indices: Sequence[int]) -> Tensor:
+        return self.read_once()[list(indices)] if self.read_rows is None else self.read_rows(indices)
 
     def placeholder(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
@@ -74,10 +83,30 @@ class Stored:
         return self.read()[index]
 
 
-def stored_from_header(name: str, dtype: str, shape: Iterable[int], read: Any = None, read_once: Any = None) -> Stored:
+def stored_from_header(name: str, dtype: str, shape: Iterable[int]) -> Stored:
+    """A tensor of which only the shape and the dtype are known."""
     if dtype not in _DTYPES:
         raise CheckpointError(f"The tensor {name} has dtype {dtype}, which no supported format uses.")
-    return Stored(tuple(shape), _DTYPES[dtype], read, read_once)
+
+    def refuse() -> Tensor:
+        raise CheckpointError(f"The tensor {name} has not been downloaded.")
+
+    return Stored.computed(tuple(shape), _DTYPES[dtype], refuse)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat uint8 view of the tensor, or of a contiguous copy. It compares NaNs and FP8 values too."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a is b or ((a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(as_bytes(a), as_bytes(b).to(a.device)))
+
+
+def largest_weight_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
+    """The model's dtype, if its config names none. Scales and a few small tensors may have another."""
+    floats = [stored for key, stored in tensors.items() if stored.dtype in FLOATS and key.endswith("weight")]
+    return max(floats, key=lambda stored: stored.nbytes).dtype if floats else torch.get_default_dtype()
 
 
 def open_files(paths: Iterable[str | Path]) -> dict[str, Stored]:
@@ -97,22 +126,43 @@ def _damaged(path: Path, cause: object) -> CheckpointError:
 
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     try:
-        unmapped = safe_open(path, framework="pt", backend="pread")
+        # The library checks that the tensors follow each other without gaps, up to the end of the file.
+        with safe_open(path, framework="pt", backend="pread") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            headers = {name: stored_from_header(name, s.get_dtype(), s.get_shape()) for name, s in slices.items()}
+        status = path.stat()
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from None
-    # A mapping counts in full against limits on memory, even if only the headers are wanted.
+    # A mapping counts in full against limits on memory, so it is made only for `read`.
     mapped = cache(partial(safe_open, path, framework="pt"))
 
     def read(name: str) -> Tensor:
         return mapped().get_tensor(name)
 
-    slices = {name: unmapped.get_slice(name) for name in unmapped.keys()}  # noqa: SIM118 (not a dict)
-    return {
-        name: stored_from_header(
-            name, piece.get_dtype(), piece.get_shape(), partial(read, name), partial(unmapped.get_tensor, name)
-        )
-        for name, piece in slices.items()
-    }
+    tensors, offset = {}, status.st_size - sum(header.nbytes for header in headers.values())
+    for name, header in headers.items():
+        copy_out = partial(_copy_out, path, status, offset, header)
+        tensors[name] = Stored(header.shape, header.dtype, partial(read, name), copy_out, copy_out)
+        offset += header.nbytes
+    return dict(sorted(tensors.items()))
+
+
+def _copy_out(
+    path: Path, opened: os.stat_result, offset: int, header: Stored, rows: Sequence[int] | None = None
+) -> Tensor:
+    """A tensor or some of its rows. The library's slices either read the whole tensor or map the whole file."""
+    if rows and not 0 <= min(rows) <= max(rows) < header.shape[0]:
+        raise IndexError(f"A row outside 0 to {header.shape[0] - 1} was asked for.")
+    tensor = torch.empty(header.shape if rows is None else (len(rows), *header.shape[1:]), dtype=header.dtype)
+    if tensor.numel():
+        with path.open("rb") as file:
+            for index, piece in zip(rows or [0], as_bytes(tensor).view(len(rows or [0]), -1).numpy(), strict=True):
+                file.seek(offset + index * len(piece))
+                file.readinto(piece)
+            now = os.fstat(file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns):
+            raise CheckpointError(f"{path} changed while it was being read. Start again.")
+    return tensor
 
 
 def _load_pickle(path: Path, device: str) -> Mapping[str, Tensor]:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hf_quant_plugin import __version__
+from hf_quant_plugin._version import __version__
 from hf_quant_plugin.cli import checkpoints, generation, options, publishing
 from hf_quant_plugin.cli.output import one_line, say
 

@@ -23,9 +23,11 @@ def inspect(
         return _inspect_recipe(source, as_json)
 
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.hub.card import by_kind, megabytes
 
-    info = inspect_checkpoint(Path(source).parent if Path(source).is_file() else source, revision=revision)
+    folder = Path(source).parent if Path(source).is_file() else source
+    info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
     if as_json:
         return show_json(info.to_dict())
     show(f"{info.architecture or 'Unknown architecture'}, {info.dialect}")
@@ -95,11 +97,16 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write a dense model, or turn a Neural Compressor folder into safetensors."""
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.hub.card import write_card
     from hf_quant_plugin.loading import conversion
 
     hide_progress_bars()
-    arguments = {"dtype": dtype, "revision": revision, "trust_remote_code": trust_remote_code}
-    done = conversion.convert(checkpoint, output, dense, base_model, overwrite, **arguments)
+    source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    name = output.resolve().name
+    done = conversion.convert(
+        source, output, dense, overwrite, lambda folder, model, made: write_card(folder, name, model, made), dtype=dtype
+    )
     if as_json:
         show_json({"output": str(done.output), "format": done.format, "portable": done.portable})
     else:
@@ -111,8 +118,7 @@ def _is_recipe(source: str) -> bool:
     from hf_quant_plugin.formats.presets import PRESETS
 
     if os.path.isdir(source):  # noqa: PTH112 (False for text that cannot be a path)
-        names = [path.name for path in Path(source).iterdir()]
-        return not any(name.endswith(_WEIGHTS) for name in names) and bool({"recipe.yaml", "qconfig.json"} & {*names})
+        return False
     if os.path.isfile(source):  # noqa: PTH113
         return not source.endswith((*_WEIGHTS, ".index.json"))
     return source.upper() in PRESETS or source.lower().endswith(_RECIPES) or ":" in source[2:]

@@ -32,21 +32,18 @@ def generate(
 
     import torch
 
-    from hf_quant_plugin.hub.source import Source
-    from hf_quant_plugin.loading.auto import load
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.loading.auto import load_source
     from hf_quant_plugin.utils.options import Options
 
     hide_progress_bars()
     Options(device=device)  # refuses one that cannot be used
-    source = Source(checkpoint, revision, trust_remote_code=trust_remote_code)
+    source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
     # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
-    model = load(
-        checkpoint, base_model, backend, dtype=dtype, device_map=device, use_kernels=False, **source.pinned_arguments
-    )
+    model = load_source(source, backend, dtype=dtype, device_map=device, use_kernels=False)
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
-    tokenizer = source.tokenizer() or (base_model and Source(base_model, None, None, trust_remote_code).tokenizer())
-    if not tokenizer:
+    if (tokenizer := source.tokenizer()) is None:
         raise HfQuantError(f"{checkpoint} has no tokenizer; name the model that has it with --base-model.")
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]

@@ -11,7 +11,7 @@ from hf_quant_plugin.errors import HfQuantError
 
 if TYPE_CHECKING:
     from hf_quant_plugin.checkpoint.report import Report
-    from hf_quant_plugin.hub.sending import Published
+    from hf_quant_plugin.hub.push import Published
     from hf_quant_plugin.oneshot.streamed import Job
 
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
@@ -54,23 +54,32 @@ def quantize(
     if repo_id is None and (private or create_pr or commit_message):
         raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
 
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.evaluation.quality import Quality
     from hf_quant_plugin.evaluation.samples import Text
     from hf_quant_plugin.hub import jobs
+    from hf_quant_plugin.hub import push as pushes
     from hf_quant_plugin.hub.finishing import Checks
-    from hf_quant_plugin.hub.sending import send
-    from hf_quant_plugin.hub.source import Source
     from hf_quant_plugin.hub.upload import Destination
-    from hf_quant_plugin.utils.options import Options, size_in_bytes
+    from hf_quant_plugin.utils.options import Options
     from hf_quant_plugin.utils.ranks import is_first_rank
 
     leads = is_first_rank()
     if quiet or not leads:
         hide_progress_bars()
-    budget = None if memory_budget is None else size_in_bytes(memory_budget, "--memory-budget")
-    settings = Options(dataset, None, num_samples, max_length, seed, shuffle, group_size, device, not quiet, budget)
+    settings = Options(
+        dataset,
+        num_samples=num_samples,
+        max_length=max_length,
+        seed=seed,
+        shuffle=shuffle,
+        group_size=group_size,
+        device=device,
+        progress=not quiet,
+        memory_budget=memory_budget,
+    )
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
-    source, destination = Source(model, model_revision, None, trust_remote_code), None
+    source, destination = CheckpointSource.of(model, revision=model_revision, trust_remote_code=trust_remote_code), None
     if repo_id is not None:
         destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
     job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
@@ -81,7 +90,7 @@ def quantize(
 
     measure = measure or destination is not None or eval_dataset is not None or max_kl is not None
     try:
-        report = jobs.write(job, source, checks if measure else None, destination)
+        report = jobs.write(job, checks if measure else None, destination)
     except KeyboardInterrupt:
         say("Finished blocks are kept; run the same command to go on.")
         raise
@@ -91,7 +100,8 @@ def quantize(
     if not as_json:
         show("\n".join(map(str, filter(None, [report, quality, output and f"Saved to {output}"]))))
     if destination is not None:
-        return _show_pushed(send(jobs.folder_of(job), report, checks, destination, output is not None), output, as_json)
+        published = pushes.push(jobs.folder_of(job), checks, destination, keep=output is not None)
+        return _show_pushed(published, output, as_json)
     if as_json:
         _show_json(report, output, None)
     if quality and (fault := checks.fault(quality, pushing=False)):
@@ -115,20 +125,21 @@ def push(
     commit_message: options.CommitMessage = None,
 ) -> None:
     """Check a quantized folder, and push it to the Hub with a model card, in one commit."""
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.evaluation.quality import Quality
     from hf_quant_plugin.evaluation.samples import Text
     from hf_quant_plugin.hub.finishing import Checks
-    from hf_quant_plugin.hub.publish import push_folder
-    from hf_quant_plugin.hub.source import Source
+    from hf_quant_plugin.hub.push import push_folder
     from hf_quant_plugin.hub.upload import Destination
     from hf_quant_plugin.utils.options import Options
 
     if quiet:
         hide_progress_bars()
+    checkpoint = CheckpointSource.of(folder, trust_remote_code=trust_remote_code)
     published = push_folder(
-        Source(str(folder), None, None, trust_remote_code),
+        checkpoint,
         Destination(repo_id, private or None, revision, create_pr, None, commit_message),
-        Source(base_model, None, None, trust_remote_code) if base_model else None,
+        checkpoint.other(base_model) if base_model else None,
         Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
     )
     if not as_json:
@@ -139,7 +150,7 @@ def push(
 def _show_plan(job: "Job", as_json: bool) -> None:
     from hf_quant_plugin.hub.serving import check_serving
 
-    plan, serving = job.plan, check_serving(job.skeleton, job.config)
+    plan, serving = job.plan, check_serving(job.meta_model, job.config)
     if not as_json:
         return show("\n".join([plan.describe(), str(job.estimate), "\n  ".join(serving.lines())]))
     return show_json(

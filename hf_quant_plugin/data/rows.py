@@ -9,6 +9,7 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor, nn
 
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.data.batches import TEXT_KEYS, Batch, longest_row
 from hf_quant_plugin.data.columns import Chat, Columns, as_chat
 from hf_quant_plugin.data.records import records
@@ -20,28 +21,21 @@ _MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds"
 _PATIENCE = 100_000
 
 
-def find_tokenizer(model: nn.Module, options: Options, **hub_arguments: Any) -> Any:
-    """The tokenizer or processor that was given or named, or else the one stored with the model, or None.
-
-    `hub_arguments` (revision, token, trust_remote_code) are those that the model was opened with.
-    """
-    from transformers import AutoTokenizer
-
-    given = options.tokenizer
-    if given is not None and (callable(given) or hasattr(given, "save_pretrained")):
+def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
+    """The tokenizer or processor that was given or named, or else the first that a source has, or None."""
+    if given is None:
+        found = (source.tokenizer() for source in sources if source is not None)
+        return next((tokenizer for tokenizer in found if tokenizer is not None), None)
+    if callable(given) or hasattr(given, "save_pretrained"):
         return given
-    name = given or getattr(model, "name_or_path", None)
-    arguments = {"trust_remote_code": False, **hub_arguments, **({"revision": None} if given else {})}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **arguments) if name else None
-    except Exception as error:  # Each tokenizer class fails in its own way without its files.
-        if given:
-            raise DataError(
-                f"No tokenizer can be loaded from {given!r} ({str(error)[:200]}). Check the name."
-            ) from error
-        return None
-    # Without its files, a tokenizer may come out with special tokens only.
-    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+        near = next(filter(None, sources), None)
+        tokenizer = (near.other(given) if near else CheckpointSource.of(given)).tokenizer()
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(f"No tokenizer can be loaded from {given!r} ({str(error)[:200]}). Check the name.") from error
+    if tokenizer is None:
+        raise DataError(f"No tokenizer can be loaded from {given!r}. Check the name.")
+    return tokenizer
 
 
 def read_rows(model: nn.Module, options: Options, tokenizer: Any, notes: list[str], skip: int = 0) -> list[Batch]:

@@ -2,22 +2,25 @@
 
 import math
 import warnings
-from os import PathLike, fspath
+from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import torch
 from torch import nn
 
+from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.data.batches import text_config, to_batches
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.evaluation.samples import Text
-from hf_quant_plugin.evaluation.scores import Streamed, compare
-from hf_quant_plugin.hub import bases
-from hf_quant_plugin.hub.source import Source
-from hf_quant_plugin.loading.streaming import open_streamed
+from hf_quant_plugin.evaluation.scores import compare
+from hf_quant_plugin.loading.history import possible_sources, provenance_of
+from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.loading.streaming import Opened, open_streamed
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.progress import Progress
 
@@ -44,45 +47,44 @@ def evaluate(
     `base_model` is the one that the checkpoint's report or card names. `dataset` takes the forms that `quantize`
     does, of which 16 rows of 512 tokens are used by default; left out, it is a few built-in passages.
     """
-    options = Options(None, tokenizer, num_samples, max_length, device=device, progress=progress)
-    base: Source | nn.Module | None
-    if isinstance(checkpoint, nn.Module):
-        model: Source | nn.Module = checkpoint
-        home = bases.home_of(checkpoint, token, trust_remote_code)
-        report = getattr(checkpoint, "quantization_report", None) or (bases.read_report(home) if home else None)
-        base = None if base_model is not None else bases.base_of_model(checkpoint, token, trust_remote_code)
-    else:
-        model = Source(fspath(checkpoint), revision, token, trust_remote_code)
-        report, base = bases.read_report(model), None if base_model is not None else bases.find_base(model)
-    if base_model is not None:
-        hub = (None, token, trust_remote_code)
-        base = base_model if isinstance(base_model, nn.Module) else Source(fspath(base_model), *hub)
-    if base is None:
-        message = "The base model is unknown, so there is no KL; name it with --base-model (base_model=...)."
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-    opened = open_model(model, base)
-    return measure(
-        opened, base, Text(dataset, None, num_samples, max_length), _tokenizer(options, model, base), report, options
+    options = Options(
+        tokenizer=tokenizer, num_samples=num_samples, max_length=max_length, device=device, progress=progress
     )
+    access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
+    if isinstance(checkpoint, nn.Module):
+        found = provenance_of(LazyState.of(checkpoint), **access)
+    else:
+        source = CheckpointSource.of(checkpoint, revision=revision, **access)
+        found = Provenance(source, find_base(source) if base_model is None else None, source.report())
 
+    base: CheckpointSource | nn.Module | None = found.base
+    if isinstance(base_model, nn.Module):
+        base, found.base = base_model, next(possible_sources(base_model, access), None)
+    elif base_model is not None:
+        base = found.base = CheckpointSource.of(base_model, **access)
+    elif base is None:
+        changed = ", as the weights were changed after loading" * bool(found.report and found.report.weights_changed)
+        message = f"The base model is unknown{changed}, so there is no KL; name it with --base-model (base_model=...)."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
 
-def open_model(model: Source | nn.Module, base: Source | nn.Module | None = None) -> Streamed:
-    """`base` supplies the config of a Neural Compressor folder that has none."""
-    if isinstance(model, nn.Module):
-        return Streamed(model, None)
-    return open_streamed(model.name, base_model=getattr(base, "name", None), **model.pinned_arguments)
+    if isinstance(checkpoint, nn.Module):
+        opened = Opened(checkpoint)
+    else:
+        opened = open_streamed(replace(source, fallback=found.base))
+    tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
+    return measure(opened, base, Text(dataset, None, num_samples, max_length), tokenizer, found.report, options)
 
 
 def measure(
-    model: Streamed,
-    base: Source | nn.Module | None,
+    model: Opened,
+    base: CheckpointSource | nn.Module | None,
     text: Text,
     tokenizer: Any,
     report: Report | None,
     options: Options,
 ) -> Quality:
     """Raises UnsupportedError if the model has no inputs or outputs to measure on."""
-    reference = None if base is None else open_model(base)
+    reference = open_streamed(base) if isinstance(base, CheckpointSource) else None if base is None else Opened(base)
     if reference is not None:
         sizes = [getattr(text_config(opened.model), "vocab_size", None) for opened in (model, reference)]
         if sizes[0] != sizes[1]:
@@ -97,17 +99,5 @@ def measure(
         name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)
     }
     finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
-    base_id = base.hub_id if isinstance(base, Source) else None
+    base_id = base.hub_id if isinstance(base, CheckpointSource) else None
     return Quality(**kept, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase)
-
-
-def tokenizer_of(model: Source | nn.Module, options: Options) -> Any:
-    """The one that the options name, or else the model's own, or None."""
-    if isinstance(model, nn.Module):
-        return find_tokenizer(model, options)
-    return model.tokenizer() if options.tokenizer is None else find_tokenizer(nn.Module(), options)
-
-
-def _tokenizer(options: Options, *models: Source | nn.Module | None) -> Any:
-    found = (tokenizer_of(model, options) for model in models if model is not None)
-    return next((tokenizer for tokenizer in found if tokenizer is not None), None)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolated
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass
 from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import evicting
 from hf_quant_plugin.data.batches import Batch, call, probes
 from hf_quant_plugin.errors import CheckpointError, DataError, UnsupportedError
+from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import on_entry
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -22,14 +23,6 @@ from hf_quant_plugin.utils.progress import Progress
 
 #: Logits are scored this many at a time, which bounds the temporaries.
 _CHUNK = 1 << 22
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """A skeleton and the source of its Parameters, or a whole model and None."""
-
-    model: Any
-    source: WeightReader | None
 
 
 @dataclass(frozen=True)
@@ -45,8 +38,8 @@ class Scores:
 
 
 def compare(
-    model: nn.Module | Streamed,
-    base: nn.Module | Streamed | None,
+    model: nn.Module | Opened,
+    base: nn.Module | Opened | None,
     batches: Sequence[Batch],
     device: str | torch.device | None = None,
     progress: Progress | bool | None = None,
@@ -54,7 +47,7 @@ def compare(
     """Perplexity is for models that predict the next token. Their last position has no label, and is not scored."""
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
-    sides = [side if isinstance(side, Streamed) else Streamed(side, None) for side in (model, base) if side is not None]
+    sides = [side if isinstance(side, Opened) else Opened(side) for side in (model, base) if side is not None]
     held = (tensor.device for tensor in sides[0].model.parameters() if not tensor.is_meta)
     device = torch.device(device or next(held, "cpu"))
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
@@ -85,8 +78,8 @@ def _predicts_next_token(model: Any) -> bool:
 class _Pass:
     """One model with all batches on their way. The sweep leaves them before the head, or before the last block."""
 
-    def __init__(self, side: Streamed, batches: Sequence[Batch], device: torch.device, spill: Spill, stack: ExitStack):
-        self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.source))
+    def __init__(self, side: Opened, batches: Sequence[Batch], device: torch.device, spill: Spill, stack: ExitStack):
+        self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.weights))
         self.logits: dict[int, Tensor] = {}
         blocks = list(find_blocks(side.model).values())
         head = side.model.get_output_embeddings() if hasattr(side.model, "get_output_embeddings") else None

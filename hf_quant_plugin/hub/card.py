@@ -9,15 +9,18 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
-from hf_quant_plugin.formats.compressed_tensors import METHOD
+from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
-from hf_quant_plugin.hub.bases import stored_config
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.hub.serving import check_serving
-from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.text import hub_id, some
 
@@ -32,24 +35,26 @@ _OTHER_FORMATS = re.compile(
 
 def is_edited(folder: Path) -> bool:
     """Whether the folder has a card that is not as we wrote it."""
-    if not (folder / contents.CARD).is_file():
+    if not (folder / CARD).is_file():
         return False
-    content = (folder / contents.CARD).read_text("utf-8", "replace")
+    content = (folder / CARD).read_text("utf-8", "replace")
     return content != _sealed(content.rpartition("\n<!--")[0])
 
 
-def write_card(
-    checkpoint: Source,
-    name: str,
-    report: Report,
-    model: Any,
-    tokenizer: Any,
-    inherited: dict[str, Any],
-    tags: Sequence[str],
-) -> None:
-    """`name` is what users will pass to `from_pretrained`, `model` the skeleton of the checkpoint."""
-    folder, config = checkpoint.folder, stored_config(checkpoint)
-    info = inspect_checkpoint(folder)
+def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = ()) -> None:
+    """Write or replace our card, if there is a report; a card that is the user's stays.
+
+    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device.
+    """
+    if is_edited(folder):
+        return
+    for earlier in (CARD, contents.PLOT) if (folder / CARD).exists() else ():
+        (folder / earlier).unlink(missing_ok=True)
+    if (report := provenance.report) is None:
+        return
+    checkpoint = CheckpointSource.of(folder)
+    config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
+    inherited = _inherited_metadata(provenance)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
         replace_file(folder / contents.PLOT, plot.draw(series))
     command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
@@ -66,9 +71,9 @@ def write_card(
         schemes=" and ".join(dict.fromkeys(group.scheme for group in info.groups)),
         size_before=megabytes(report.bytes_before) if report.bytes_before else "",
         size_after=megabytes(info.file_bytes),
-        portable=config is None or not (config.module_layout or any(g.scheme.has_channel_scale for g in config.groups)),
+        portable=is_portable(config),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
-        python=snippets.usage(name, model, tokenizer),
+        python=snippets.usage(name, model, folder),
         serving=check_serving(model, config),
         serve=snippets.serve(name, model),
         calibration=_calibration(report),
@@ -80,7 +85,25 @@ def write_card(
         command_notes=command_notes,
     )
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
-    replace_file(folder / contents.CARD, _sealed(card.content))
+    replace_file(folder / CARD, _sealed(card.content))
+
+
+def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
+    """None if the checkpoint is dense. Any format but compressed-tensors is refused."""
+    settings = checkpoint.declared and checkpoint.declared.settings()
+    if isinstance(settings, CompressedConfig) or not checkpoint.is_quantized:
+        return settings if isinstance(settings, CompressedConfig) else None
+    foreign = checkpoint.declared is not None and settings is None
+    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert` on it first"
+    raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
+
+
+def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
+    """The licence of the checkpoint that a model was read from applies even if its weights have changed."""
+    sources = (source.card_data for source in (provenance.source, provenance.base) if source is not None)
+    return next((data for data in sources if data.get("license")), None) or (
+        provenance.source.card_data if provenance.source else {}
+    )
 
 
 def megabytes(size: int) -> str:

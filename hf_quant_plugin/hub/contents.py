@@ -1,21 +1,25 @@
 """Which files of a folder make up a repository, and keeping private things out of them."""
 
-import json
-import os
 import re
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from hf_quant_plugin.checkpoint.auxiliary import LOADED, SETTINGS, all_files, companions, matches
+from hf_quant_plugin.checkpoint.auxiliary import (
+    CARD,
+    LOADED,
+    all_files,
+    auxiliary_files,
+    matches,
+    without_outside_links,
+)
+from hf_quant_plugin.checkpoint.copying import read_scrubbed
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
-from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, listed_shards
+from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import CheckpointError, HfQuantError
-from hf_quant_plugin.utils.files import read_json, replace_file
+from hf_quant_plugin.utils.files import replace_file
 
-CARD = "README.md"
 PLOT = "layer_error.png"
 
 _WEIGHTS = (
@@ -24,7 +28,6 @@ _WEIGHTS = (
 )
 _WRITTEN = ("config.json", RECIPE_FILE, REPORT_FILE, PLOT)
 _TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34,}\b")
-_LOCAL_PATH = re.compile(r"[/~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 
 
 def affects_loading(name: str) -> bool:
@@ -32,44 +35,32 @@ def affects_loading(name: str) -> bool:
     return matches(name, (*_WEIGHTS, *LOADED, *_WRITTEN))
 
 
-def shards(folder: Path) -> list[str]:
-    """The weight files that a loader would read."""
-    if (folder / SINGLE).is_file():
-        return [SINGLE]
-    if not (folder / INDEX).is_file():
-        raise CheckpointError(f"{folder} has no safetensors weights. `hf-quant convert` writes them.")
-    if not (names := listed_shards(folder / INDEX)):
-        raise CheckpointError(f"{folder / INDEX} lists no shard. Write the checkpoint again.")
-    if missing := set(names) - set(all_files(folder)):
-        raise CheckpointError(f"{folder} lacks {min(missing)}, which {INDEX} lists. Write the checkpoint again.")
-    return names
-
-
-def model_files(folder: Path) -> list[str]:
+def model_files(checkpoint: CheckpointSource) -> list[str]:
     """What a push takes. Logs, data and scripts that happen to lie in the folder stay behind."""
-    weights, names = shards(folder), all_files(folder)
+    folder, names = checkpoint.folder, all_files(checkpoint.folder)
+    if checkpoint.is_pickled:
+        raise CheckpointError(f"{folder} has no safetensors weights. `hf-quant convert` writes them.")
+    weights = [path.relative_to(folder).as_posix() for path in checkpoint.weight_files]
     card = (folder / CARD).read_text("utf-8", "replace") if CARD in names else ""
-    linked = set(re.findall(r'(?:\]\(|(?:src|href)=")(?:\./)?([^\s")]+)', card))
-    fixed = {*_WRITTEN, CARD, *[INDEX] * (weights != [SINGLE])}
-    return sorted({*weights, *companions(folder), *(name for name in names if name in fixed or name in linked)})
+    wanted = {*_WRITTEN, CARD, *[INDEX] * (weights != [SINGLE])}
+    wanted.update(re.findall(r'(?:\]\(|(?:src|href)=")(?:\./)?([^\s")]+)', card))
+    small = without_outside_links(folder, (name for name in names if name in wanted))
+    if "config.json" not in small:
+        raise CheckpointError(f"{folder} has no config.json of its own. Copy it there.")
+    return sorted({*weights, *auxiliary_files(folder), *small})
 
 
 def mirror(folder: Path, names: Iterable[str], draft: Path) -> None:
-    """Copy these files, linking the weights where the system allows it."""
+    """Copy these files without private things, and link the weights where the system allows it."""
     for name in names:
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".safetensors"):
-            with suppress(OSError):
-                (draft / name).symlink_to((folder / name).resolve())
-        if not (draft / name).exists():
+        if not name.endswith(".safetensors"):
+            replace_file(draft / name, read_scrubbed(folder, name))
+            continue
+        try:
+            (draft / name).symlink_to((folder / name).resolve())
+        except OSError:
             shutil.copyfile(folder / name, draft / name)
-
-
-def scrub(folder: Path) -> None:
-    """Remove the local paths and tokens that transformers records in config files when it saves them."""
-    for name in all_files(folder):
-        if matches(name, SETTINGS) and (clean := _scrubbed(data := read_json(folder / name))) != data:
-            replace_file(folder / name, json.dumps(clean, indent=2) + "\n")
 
 
 def refuse_tokens(folder: Path, names: Iterable[str], token: str | None) -> None:
@@ -79,18 +70,3 @@ def refuse_tokens(folder: Path, names: Iterable[str], token: str | None) -> None
             # A short token, as a private server might accept, would be found in any vocabulary.
             if _TOKEN.search(content) or (token and len(token) >= 16 and token.encode() in content):
                 raise HfQuantError(f"The model was not pushed: {name} contains an access token. Remove it from there.")
-
-
-def _scrubbed(data: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in data.items() if not _is_private(key, value)}
-    return {key: _scrubbed(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-
-def _is_private(key: str, value: Any) -> bool:
-    if not isinstance(value, str):
-        return False
-    if key in ("use_auth_token", "hf_token") or (key == "token" and value.startswith("hf_")):
-        return True
-    if key.endswith("name_or_path"):  # code in some repositories reads a Hub id here
-        return value.count("/") != 1 or bool(_LOCAL_PATH.match(value)) or os.path.isdir(value)  # noqa: PTH112
-    return (key.endswith("_file") or key == "cache_dir") and bool(_LOCAL_PATH.match(value))

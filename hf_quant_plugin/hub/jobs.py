@@ -1,15 +1,12 @@
 """From a dense checkpoint to a finished folder, block by block."""
 
-import os
-from dataclasses import replace
 from pathlib import Path
 
-from hf_quant_plugin.checkpoint.auxiliary import companions
+from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.report import Report
-from hf_quant_plugin.evaluation.measure import tokenizer_of
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.hub.finishing import Checks, finish
-from hf_quant_plugin.hub.sending import cached_output
-from hf_quant_plugin.hub.source import Source
+from hf_quant_plugin.hub.push import cached_output
 from hf_quant_plugin.hub.upload import Destination
 from hf_quant_plugin.oneshot import streamed
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
@@ -18,8 +15,8 @@ from hf_quant_plugin.utils.ranks import is_first_rank
 
 
 def prepare(
-    source: Source,
-    output: str | os.PathLike[str] | None,
+    source: CheckpointSource,
+    output: PathArgument | None,
     recipe: RecipeLike | None,
     options: Options,
     destination: Destination | None,
@@ -30,31 +27,22 @@ def prepare(
     recipe = load_recipe(recipe)
     if destination is not None and is_first_rank():
         destination.check(source.hub_id)
-    companions(source.folder)  # a damaged one would otherwise show only after calibration
     if output is None and destination is not None:
         output, overwrite = cached_output(destination), True
-    return streamed.prepare(
-        source.name,
-        output,
-        recipe,
-        options,
-        overwrite=overwrite,
-        max_shard_size=max_shard_size,
-        **source.pinned_arguments,
-    )
+    return streamed.prepare(source, output, recipe, options, overwrite, max_shard_size)
 
 
-def write(job: streamed.Job, source: Source, checks: Checks | None, destination: Destination | None) -> Report | None:
+def write(job: streamed.Job, checks: Checks | None, destination: Destination | None) -> Report | None:
     """Run a job into a complete folder, measured if there are `checks`. None on ranks that do not write."""
     if checks is not None and is_first_rank():
-        checks.text.check(job.skeleton, tokenizer_of(source, checks.options))
+        checks.text.check(job.meta_model, job.data.tokenizer)
     if destination is not None and is_first_rank():
         job.check_room()
-        destination.open(source.hub_id)
+        destination.open(job.source.hub_id)
     name = destination.repo_id if destination else folder_of(job).name
 
-    def complete(folder: Path, report: Report) -> None:
-        finish(replace(source, name=str(folder), revision=None), name, report, source, checks)
+    def complete(folder: Path, provenance: Provenance) -> None:
+        finish(job.source.other(folder), name, provenance, checks)
 
     return streamed.run(job, finish=complete, verify=checks is not None)
 

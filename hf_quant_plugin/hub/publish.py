@@ -1,35 +1,34 @@
-"""The ways to publish: from a dense checkpoint, from a model in memory, and from a folder."""
+"""`quantize_and_push`, and the `save_pretrained` and `push_to_hub` of a quantized model."""
 
-import tempfile
-import warnings
-from collections.abc import Sequence
-from dataclasses import replace
-from os import PathLike, fspath
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo
-from torch import nn
+from torch import Tensor, nn
 
-from hf_quant_plugin.checkpoint.auxiliary import all_files, copy_auxiliary_files
-from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.staging import Staging, check_output
-from hf_quant_plugin.checkpoint.unused import add_dropped
-from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.evaluation.measure import tokenizer_of
+from hf_quant_plugin.data.rows import find_tokenizer
+from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.evaluation.samples import Text
-from hf_quant_plugin.hub import bases, contents, jobs
-from hf_quant_plugin.hub.finishing import Checks, check_reload, finish, is_measured
-from hf_quant_plugin.hub.sending import Published, cached_output, send, send_draft
-from hf_quant_plugin.hub.source import Source
+from hf_quant_plugin.hub import jobs
+from hf_quant_plugin.hub.card import write_card
+from hf_quant_plugin.hub.finishing import Checks, finish
+from hf_quant_plugin.hub.push import Published, cached_output, push
 from hf_quant_plugin.hub.upload import Destination
-from hf_quant_plugin.oneshot.in_memory import check_recipe, quantize
+from hf_quant_plugin.loading import saving
+from hf_quant_plugin.loading.history import has_own_code, provenance_of
+from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.oneshot.in_memory import planned, quantize_model
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
-from hf_quant_plugin.utils.options import Options
-from hf_quant_plugin.utils.text import some
+from hf_quant_plugin.utils.options import Options, size_in_bytes
 
 MAX_SHARD_SIZE = "5GB"
-PathArgument = str | PathLike[str]
+#: Arguments of `save_pretrained` for adapters, and for layouts that a packed model does not have.
+_WITHOUT_EFFECT = ("save_peft_format", "save_original_format")
 
 
 def quantize_and_push(
@@ -58,25 +57,58 @@ def quantize_and_push(
     the branch to push to, and `model_revision` the one to read. Under torchrun, ranks other than 0 return None.
     """
     destination = Destination(repo_id, private, revision, create_pr, token, commit_message)
+    access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
     backend = options.pop("backend", "auto")
     settings = Options(**options)
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     if not isinstance(model, nn.Module):
-        source = Source(fspath(model), model_revision, token, trust_remote_code)
+        source = CheckpointSource.of(model, revision=model_revision, **access)
         job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
-        report = jobs.write(job, source, checks, destination)
-        if report is None:
+        if jobs.write(job, checks, destination) is None:
             return None
-        return send(jobs.folder_of(job), report, checks, destination, keep=output is not None)
-    recipe, base = load_recipe(recipe), bases.base_of_model(model, token, trust_remote_code)
+        return push(jobs.folder_of(job), checks, destination, keep=output is not None)
+
+    recipe, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
+    with planned(model, recipe, settings):
+        origin = provenance_of(LazyState.of(model), dense=True, **access)
     if output is not None:
-        check_output(output, base.name if base else None, overwrite)
-    check_recipe(model, recipe, settings.group_size)
-    checks.text.check(model, tokenizer_of(model, settings))
-    destination.open(base.hub_id if base else None)
-    options.pop("memory_budget", None)  # a model in memory spills nothing
-    quantize(model, recipe, backend=backend, **options)
-    return _push_model(model, destination, base, checks, output, overwrite, max_shard_size)
+        check_output(output, origin.source.folder if origin.source else None, overwrite)
+    checks.text.check(model, find_tokenizer(settings.tokenizer, origin.source))
+    destination.open(origin.dense_repository)
+    quantize_model(model, recipe, settings, origin, backend=backend)
+    provenance = provenance_of(LazyState.of(model), **access)
+    return _push_model(model, provenance, destination, checks, output, overwrite, max_shard_bytes)
+
+
+def save_model(
+    model: Any,
+    save_directory: PathArgument,
+    is_main_process: bool = True,
+    state_dict: Mapping[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
+    variant: str | None = None,
+    token: str | bool | None = None,
+    distributed_checkpoint: bool = False,
+    **others: Any,
+) -> None:
+    """A quantized model's `save_pretrained`. With `push_to_hub`, `others` are the arguments of `push_model`."""
+    folder, max_shard_bytes = Path(save_directory), size_in_bytes(max_shard_size, "The shard size", least=1)
+    if folder.is_file():
+        raise HfQuantError(f"{folder} is a file; save_pretrained needs a folder.")
+    if distributed_checkpoint:
+        raise UnsupportedError("A quantized model is not sharded over ranks; leave out distributed_checkpoint.")
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    state = LazyState.of(model, state_dict)
+    provenance = provenance_of(state, token=token)
+    saving.save(state, provenance, folder, max_shard_bytes, variant)
+    if variant is None:
+        write_card(folder, folder.resolve().name, model, provenance)
+    if push_to_hub:
+        hub_options = {key: value for key, value in others.items() if key not in _WITHOUT_EFFECT}
+        hub_options.setdefault("repo_id", folder.resolve().name)
+        push_model(model, token=token, max_shard_size=max_shard_size, **hub_options)
 
 
 def push_model(
@@ -98,64 +130,33 @@ def push_model(
     """A quantized model's `push_to_hub`. The last three arguments are ours; see `quantize_and_push`."""
     destination = Destination(repo_id, private, revision, create_pr, token, commit_message, commit_description)
     tags = [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
-    trusted = bases.has_own_code(model)  # it has been run already
-    given = Source(fspath(base_model), None, token, trusted) if base_model else None
-    base = given or bases.base_of_model(model, token, trusted)
+    max_shard_bytes = size_in_bytes(max_shard_size or MAX_SHARD_SIZE, "The shard size", least=1)
     checks = Checks(Text(eval_dataset), max_kl, Options(device=None if model.device.type == "meta" else model.device))
-    destination.open(base.hub_id if base else None)
-    return _push_model(model, destination, base, checks, None, False, max_shard_size or MAX_SHARD_SIZE, tags).commit
-
-
-def push_folder(checkpoint: Source, destination: Destination, base: Source | None, checks: Checks) -> Published:
-    """Push a saved checkpoint. What it lacks is added to a draft beside the weights, so the folder is only read."""
-    folder = checkpoint.folder
-    names, report = contents.model_files(folder), bases.read_report(checkpoint)
-    if bases.stored_config(checkpoint) is None and report is None:
-        raise HfQuantError(f"{folder} is not quantized. Quantize it first, or upload it with `hf upload`.")
-    report = report or Report()
-    again = base is not None or checks.text.dataset is not None or not is_measured(folder, report)
-    base = base or bases.find_base(checkpoint)
-    destination.open(base.hub_id if base else report.base_model)
-    with tempfile.TemporaryDirectory(prefix="hf-quant-") as temporary:
-        draft = Path(temporary, "draft")  # transformers caches a model's code under the name of its folder
-        contents.mirror(folder, names, draft)
-        if again and base is not None and report.modifiers:
-            add_dropped(draft, base.name, **base.pinned_arguments)
-        finish(replace(checkpoint, name=str(draft)), destination.repo_id, report, base, checks if again else None)
-        if left := sorted(set(all_files(folder)) - set(names)):
-            warnings.warn(f"Not part of the model, so not pushed: {some(left)}.", stacklevel=2)
-        options = ["--base-model", base.name] * again if base else []
-        options += ["--eval-dataset", checks.text.dataset] if isinstance(checks.text.dataset, str) else []
-        options += ["--trust-remote-code"] * checkpoint.trust_remote_code
-        return send_draft(draft, folder, report, checks, destination, options)
+    provenance = provenance_of(LazyState.of(model), token=token)
+    if base_model is not None:
+        provenance.base = CheckpointSource.of(base_model, token=token, trust_remote_code=has_own_code(model))
+    destination.open(provenance.dense_repository)
+    return _push_model(model, provenance, destination, checks, None, False, max_shard_bytes, tags).commit
 
 
 def _push_model(
     model: Any,
+    provenance: Provenance,
     destination: Destination,
-    base: Source | None,
     checks: Checks,
     output: PathArgument | None,
     overwrite: bool,
-    max_shard_size: int | str,
+    max_shard_bytes: int,
     tags: Sequence[str] = (),
 ) -> Published:
-    trusted = bases.has_own_code(model) or (base is not None and base.trust_remote_code)
-    with Staging(
-        output or cached_output(destination), base.name if base else None, overwrite or output is None
-    ) as staging:
-        draft = Source(str(staging.draft()), None, destination.token, trusted)
-        model.save_pretrained(draft.folder, max_shard_size=max_shard_size)
-        if not (draft.folder / REPORT_FILE).exists() and (extras := getattr(model, "quantization_extras", None)):
-            extras(draft.folder)  # a model that was only smoothed is saved like any dense one
-        if home := bases.home_of(model, destination.token, trusted):
-            copy_auxiliary_files(home.folder, draft.folder)
-            records = [name for name in (RECIPE_FILE, REPORT_FILE) if (home.folder / name).is_file()]
-            contents.mirror(home.folder, records if bases.is_quantized(home) else [], draft.folder)
-        if origin := home or base:
-            add_dropped(draft.folder, origin.name, **origin.pinned_arguments)
-        check_reload(model, draft)
-        report = bases.read_report(draft) or Report()
-        finish(draft, destination.repo_id, report, base, checks, tags, home)
+    state, source, keep = LazyState.of(model), provenance.source, output is not None
+    provenance.report = provenance.report or Report()
+    trusted = has_own_code(model) or (source is not None and source.trust_remote_code)
+    output, home = output or cached_output(destination), source.folder if source else None
+    with Staging(output, home, overwrite or not keep) as staging:
+        saving.save(state, provenance, staging.draft(), max_shard_bytes)
+        draft = CheckpointSource.of(staging.draft(), token=destination.token, trust_remote_code=trusted)
+        saving.verify(state, provenance, draft)
+        finish(draft, destination.repo_id, provenance, checks, tags)
         staging.publish()
-    return send(staging.output, report, checks, destination, keep=output is not None)
+    return push(staging.output, checks, destination, keep)

@@ -2,14 +2,17 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
+from hf_quant_plugin.checkpoint.auxiliary import all_files, has_tokenizer
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
-from hf_quant_plugin.hub.bases import has_own_code
 from hf_quant_plugin.hub.markdown import one_line
+from hf_quant_plugin.loading.history import has_own_code
+from hf_quant_plugin.utils.files import read_json
 
 #: The first that knows a class names its Auto class and its pipeline tag.
 _TASKS = (
@@ -44,15 +47,16 @@ def task_of(model: Any) -> tuple[str, str | None]:
     return name if hasattr(transformers, name) else "AutoModel", None
 
 
-def usage(name: str, model: Any, tokenizer: Any) -> str:
-    auto_class, _ = task_of(model)
+def usage(name: str, model: Any, folder: Path) -> str:
+    auto_class, files = task_of(model)[0], all_files(folder)
     arguments = json.dumps(name) + ", trust_remote_code=True" * has_own_code(model)
-    writes = tokenizer is not None and auto_class in _WRITE_TEXT
+    writes = has_tokenizer(files) and auto_class in _WRITE_TEXT
     lines = ["import hf_quant_plugin", f"from transformers import {auto_class}{', AutoTokenizer' * writes}", ""]
     lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
     if writes:
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
-        lines += [_CHAT if getattr(tokenizer, "chat_template", None) else _PLAIN, _GENERATE]
+        settings = read_json(folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+        lines += [_CHAT if "chat_template.jinja" in files or settings.get("chat_template") else _PLAIN, _GENERATE]
     return "\n".join(lines)
 
 
@@ -66,7 +70,9 @@ def reproduce(report: Report, model: Any) -> tuple[str, str]:
     words += ["--recipe", report.preset or RECIPE_FILE]
     notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
     if not report.base_model:
-        notes.append("BASE_MODEL stands for the dense model, which did not come from the Hub.")
+        notes.append("BASE_MODEL stands for the dense model, which is not on the Hub.")
+    if inner := report.base_subfolder or report.base_variant:
+        notes.append(f"The weights were those in or named {inner}; download them, and name their folder instead.")
     if report.base_revision:
         words += ["--model-revision", report.base_revision]
     if report.preset and report.group_size is not None:

@@ -1,7 +1,9 @@
 """A folder to a Hub repository, in one commit."""
 
 import shlex
+import tempfile
 import time
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +13,10 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from hf_quant_plugin.checkpoint.auxiliary import has_tokenizer, matches
+from hf_quant_plugin.checkpoint.copying import USERS_GROUPS, fitting_beside, users_files
+from hf_quant_plugin.checkpoint.report import REPORT_FILE
+from hf_quant_plugin.checkpoint.source import NoProgress
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.hub.contents import affects_loading
 
@@ -78,7 +84,7 @@ class Destination:
             api.preupload_lfs_files(self.repo_id, probe, revision=self.revision, create_pr=self.create_pr)
 
     def upload(self, folder: Path, names: Collection[str], retry_command: str) -> CommitInfo:
-        """Commit these files of `folder`, and remove the files that an earlier model left."""
+        """Commit these files of `folder`, and remove those of an earlier model. The user's tokenizer stays."""
         with _explained(f"The push to {self.repo_id} failed", f" The folder is intact. To retry: {retry_command}"):
             for wait in RETRY_WAITS:
                 try:
@@ -101,7 +107,9 @@ class Destination:
         api = HfApi(token=self.secret)
         head = api.model_info(self.repo_id, revision=self.revision)
         remote = {file.rfilename for file in head.siblings or ()}
-        stale = [CommitOperationDelete(name) for name in sorted(remote - set(names)) if affects_loading(name)]
+        kept = self._users_files(api, head.sha, remote, users_files(folder))
+        names = fitting_beside(kept, names)
+        stale = [CommitOperationDelete(name) for name in sorted(remote - {*names, *kept}) if affects_loading(name)]
         # upload_folder would split a large push into several commits.
         return api.create_commit(
             self.repo_id,
@@ -112,6 +120,21 @@ class Destination:
             create_pr=self.create_pr,
             parent_commit=head.sha,
         )
+
+    def _users_files(self, api: HfApi, commit: str | None, remote: set[str], own: list[str]) -> list[str]:
+        """The tokenizer and the processor that the user pushed there, unless the folder brings the user's `own`."""
+        groups = [group for group in USERS_GROUPS if not any(matches(name, group) for name in own)]
+        names = [name for name in remote if any(matches(name, group) for group in groups)]
+        with tempfile.TemporaryDirectory() as copy:
+            for name in [*names, *remote & {REPORT_FILE}] if names else ():
+                api.hf_hub_download(self.repo_id, name, revision=commit, local_dir=copy, tqdm_class=NoProgress)
+            kept = users_files(Path(copy))
+        if has_tokenizer(kept):
+            message = (
+                f"{self.repo_id} keeps the tokenizer that it has. If that is not this model's, push the right one."
+            )
+            warnings.warn(message, stacklevel=2)
+        return kept
 
     def _may_retry(self, error: BaseException) -> bool:
         status = _status(error)

@@ -1,21 +1,17 @@
 """Loading a checkpoint without knowing its class."""
 
-from os import PathLike
-from pathlib import Path
+import copy
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_quant_plugin._registration import is_disabled
-from hf_quant_plugin.checkpoint.readers import neural_compressor
-from hf_quant_plugin.checkpoint.readers.table import find_settings
-from hf_quant_plugin.errors import CheckpointError, UnsupportedError
+from hf_quant_plugin.checkpoint.readers.table import find_declared
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.config import HfQuantConfig
+from hf_quant_plugin.utils.process import is_disabled
 
-#: The arguments of `from_pretrained` that say where files come from.
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 #: For a config that names no class of transformers, the most complete model first.
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",
@@ -25,22 +21,6 @@ _AUTO_CLASSES = (
     "AutoModelForMaskedLM",
     "AutoModel",
 )
-Source = str | PathLike[str]
-
-
-def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: kwargs[key] for key in HUB_OPTIONS if kwargs.get(key) is not None}
-
-
-def fetch(source: Source, name: str, **kwargs: Any) -> Path | None:
-    """One file of a folder or a Hub repository, or None if it has no such file."""
-    text = str(source)
-    if Path(text).is_file():
-        raise CheckpointError(f"{text} is a file; pass the folder that holds the checkpoint.")
-    if not Path(text).is_dir() and (text.startswith(("/", ".", "~")) or text.count("/") > 1 or "\\" in text):
-        raise CheckpointError(f"There is no folder {text}; pass a checkpoint's folder or its Hub id.")
-    path = cached_file(text, name, _raise_exceptions_for_missing_entries=False, **hub_options(kwargs))
-    return None if path is None else Path(path)
 
 
 def model_class(config: Any) -> Any:
@@ -60,52 +40,50 @@ def model_class(config: Any) -> Any:
     raise UnsupportedError(f"No model class is known for {type(config).__name__}; call its own from_pretrained.")
 
 
-def _config_home(source: Source, base_model: Source | None, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Where config.json is, and the options that fetch it."""
-    options = hub_options(kwargs)
-    if fetch(source, "config.json", **options) is not None:
-        return str(source), options
-    if base_model is None:
-        raise CheckpointError(
-            f"{source} has no config.json. If Neural Compressor wrote it, name the model that it was made from: "
-            "base_model=..., or --base-model on the command line."
-        )
-    # A revision or a subfolder is the checkpoint's.
-    options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-    if fetch(base_model, "config.json", **options) is None:
-        raise CheckpointError(f"Neither {source} nor the base model {base_model} has a config.json.")
-    return str(base_model), options
-
-
-def load_config(source: Source, base_model: Source | None = None, **kwargs: Any) -> Any:
-    home, options = _config_home(source, base_model, kwargs)
-    return AutoConfig.from_pretrained(home, trust_remote_code=kwargs.get("trust_remote_code"), **options)
-
-
-def load(source: Source, base_model: Source | None = None, backend: str | None = None, **kwargs: Any) -> Any:
+def load(
+    source: PathArgument, base_model: PathArgument | None = None, backend: str | None = None, **kwargs: Any
+) -> Any:
     """`from_pretrained` of the right class, for a folder or a Hub id, quantized or dense.
 
     `base_model` supplies config.json where the checkpoint has none. Other arguments go to `from_pretrained`.
     """
-    if not isinstance(config := kwargs.get("config"), PreTrainedConfig):
-        config = load_config(config or source, base_model, **kwargs)
-    if fetch(source, "config.json", **kwargs) is None:
+    checkpoint = CheckpointSource.of(source, base_model, **kwargs)
+    checkpoint.trust_remote_code = kwargs.get("trust_remote_code")  # None lets transformers ask.
+    return load_source(checkpoint, backend, **kwargs)
+
+
+def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: Any) -> Any:
+    config: Any = kwargs.get("config")
+    if not isinstance(config, PreTrainedConfig):
+        config = (source.other(config) if config else source).config
+    if source.file("config.json") is None:
         kwargs["config"] = config
-        kwargs.setdefault("generation_config", _generation_config(config, source, base_model, kwargs))
-    passed = kwargs.pop("quantization_config", None)
-    if passed is None and backend not in (None, "auto") and not is_disabled():
-        passed = HfQuantConfig(backend)
-    if isinstance(passed, HfQuantConfig) and passed.recipe is None:
-        raw, *_ = find_settings([vars(config), vars(config.get_text_config(decoder=True))])
-        dense = raw is None and fetch(source, neural_compressor.CONFIG_FILE, **kwargs) is None
-        passed = None if dense else passed
-    if passed is not None:
+        kwargs.setdefault("generation_config", generation_config(source) or GenerationConfig.from_model_config(config))
+
+    passed = _with_backend(kwargs.pop("quantization_config", None), backend)
+    is_dense = find_declared(config) is None and not source.is_quantized
+    if passed is not None and not (is_dense and isinstance(passed, HfQuantConfig) and passed.recipe is None):
         kwargs["quantization_config"] = passed
-    return model_class(config).from_pretrained(str(source), **kwargs)
+    arguments = {"trust_remote_code": source.trust_remote_code, **kwargs, **source.arguments}
+    return model_class(config).from_pretrained(source.name, **arguments)
 
 
-def _generation_config(config: Any, source: Source, base_model: Source | None, kwargs: dict[str, Any]) -> Any:
-    home, options = _config_home(source, base_model, kwargs) if base_model else (str(source), hub_options(kwargs))
-    if fetch(home, "generation_config.json", **options) is None:
-        return GenerationConfig.from_model_config(config)
-    return GenerationConfig.from_pretrained(home, **options)
+def _with_backend(passed: Any, backend: str | None) -> Any:
+    if backend in (None, "auto"):
+        return passed
+    chosen = HfQuantConfig(backend)
+    if passed is None:
+        return None if is_disabled() else chosen
+    if not isinstance(passed, HfQuantConfig) or passed.backend not in ("auto", backend):
+        raise HfQuantError(f"backend={backend!r} contradicts the quantization_config that was passed; drop one.")
+    passed = copy.copy(passed)
+    passed.backend = chosen.backend
+    return passed
+
+
+def generation_config(source: CheckpointSource) -> Any:
+    """The stored one, if there is one."""
+    path = source.file("generation_config.json")
+    if path is None:
+        return source.fallback and generation_config(source.fallback)
+    return GenerationConfig.from_pretrained(path.parent)

@@ -1,6 +1,9 @@
 """The `quantization_config` that users pass, and that a packed model carries."""
 
+import json
+import os
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -11,7 +14,6 @@ if TYPE_CHECKING:
 #: The method's name in memory. It is never saved: transformers loads an unknown method as random weights.
 METHOD = "hf_quant"
 DEFAULT_RECIPE = "W4A16"
-_RUN_OPTIONS = ("dataset", "tokenizer", "num_samples", "max_length", "seed", "shuffle", "group_size")
 
 
 class HfQuantConfig(QuantizationConfigMixin):
@@ -33,9 +35,11 @@ class HfQuantConfig(QuantizationConfigMixin):
         seed: int | None = None,
         shuffle: bool | None = None,
         group_size: int | None = None,
+        memory_budget: int | str | None = None,
     ) -> None:
         from hf_quant_plugin.errors import HfQuantError
         from hf_quant_plugin.nn.linear import check_backend
+        from hf_quant_plugin.utils.options import Options
 
         self.quant_method = METHOD
         self.backend = "auto" if backend is None else backend
@@ -45,18 +49,30 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.quantize_activations = quantize_activations is not False
         self.dataset, self.tokenizer, self.group_size = dataset, tokenizer, group_size
         self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
+        self.memory_budget = memory_budget
+        Options(**self.run_options())
         self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
         #: How a packed model's layers are quantized. This alone is saved.
         self.checkpoint: CompressedConfig | None = None
 
     def run_options(self) -> dict[str, Any]:
         """The arguments for `quantize` that were given, recipe and backend aside."""
-        return {name: value for name in _RUN_OPTIONS if (value := getattr(self, name)) is not None}
+        from hf_quant_plugin.utils.options import Options
+
+        return {f.name: value for f in fields(Options) if (value := getattr(self, f.name, None)) is not None}
 
     def to_dict(self) -> dict[str, Any]:
         if self.checkpoint is not None:
             return self.checkpoint.to_dict()
-        return {"quant_method": METHOD, "backend": self.backend, "quantize_activations": self.quantize_activations}
+        loading = {"quant_method": METHOD, "backend": self.backend, "quantize_activations": self.quantize_activations}
+        return loading if self.recipe is None else {**loading, "recipe": self.recipe, **self.run_options()}
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        # A data set or a tokenizer in memory has no JSON form, and this is also what `repr` shows.
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True, default=_shown) + "\n"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {self.to_json_string()}"
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,4 +82,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         return iter(self.to_dict().items())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HfQuantConfig) and self.to_dict() == other.to_dict() and self.recipe == other.recipe
+        return isinstance(other, HfQuantConfig) and self.to_dict() == other.to_dict()
+
+
+def _shown(value: object) -> str:
+    return os.fspath(value) if isinstance(value, os.PathLike) else f"<{type(value).__name__}>"

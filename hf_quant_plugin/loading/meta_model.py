@@ -3,7 +3,6 @@
 import copy
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,78 +10,70 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, initialization
 from transformers.core_model_loading import build_glob_alternation
 
-from hf_quant_plugin.checkpoint.readers.base import Layer
-from hf_quant_plugin.checkpoint.source import Origin
-from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
+from hf_quant_plugin.checkpoint.readers.table import remove_declared
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, largest_weight_dtype
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
-from hf_quant_plugin.loading.auto import model_class
+from hf_quant_plugin.loading.auto import generation_config, model_class
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 
 
-@dataclass
-class Opened:
-    #: In eval mode, with its experts split.
-    model: Any
-    source: FileWeightReader
-    #: The stored tensors that the model has no place for.
-    unused: dict[str, Stored]
-    #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
-    layers: dict[str, Layer] = field(default_factory=dict)
+def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | None, like: Any = None) -> Any:
+    """Everything on the meta device, in the dtypes that `from_pretrained` would choose.
 
-
-def build_meta_model(origin: Origin, tensors: Mapping[str, Stored] | None) -> Any:
-    """Everything on the meta device, in the dtypes that `from_pretrained` would choose."""
-    config = copy.deepcopy(origin.config)
-    config.name_or_path = origin.name
-    floats = (stored.dtype for _, stored in sorted((tensors or {}).items()) if stored.dtype in FLOATS)
-    for holder in (config, config.get_text_config(decoder=True)):
-        vars(holder).pop("quantization_config", None)
-        vars(holder).pop("compression_config", None)
-    dtype = config.dtype or next(floats, torch.float32)
-    cls = model_class(config)
+    `like` is a model that was loaded from `source`. It gives the class, and the config if the source has another class.
+    """
+    if like is None:
+        cls, config = model_class(source.config), source.config
+    elif source.is_saved_from(like):
+        cls, config = type(like), type(like.config).from_dict(copy.deepcopy(source.raw_config))
+    else:
+        cls, config = type(like), like.config
+    config = copy.deepcopy(config)
+    config.name_or_path = source.name
+    remove_declared(config)
+    dtype = config.dtype or largest_weight_dtype(tensors or {})
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         if issubclass(cls, PreTrainedModel):
             model = cls._from_config(config, dtype=dtype)
         else:
             # Once a class is registered, `code_revision` would be passed on to its constructor.
-            pinned = {} if type(config) in cls._model_mapping else {"code_revision": origin.commit}
-            model = cls.from_config(config, dtype=dtype, trust_remote_code=origin.trust_remote_code, **pinned)
+            pinned = {} if type(config) in cls._model_mapping else {"code_revision": source.commit}
+            model = cls.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code, **pinned)
+    # Some constructors make Parameters in ways that ignore the default device, and fill them with random numbers.
+    moved: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if not parameter.is_meta:
+            path, _, leaf = name.rpartition(".")
+            on_meta = nn.Parameter(parameter.to("meta"), requires_grad=False)
+            model.get_submodule(path)._parameters[leaf] = moved.setdefault(parameter, on_meta)
     if wider := model._get_dtype_plan(model.config.dtype):
         pattern = build_glob_alternation(list(wider))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():
             if pattern.search(name):
                 tensor.data = tensor.data.float()
-    if model.can_generate():
-        model.generation_config = _generation_config(origin, model.generation_config)
+    if model.can_generate() and like is None:
+        # Older checkpoints have the generation settings in config.json.
+        model.generation_config = generation_config(source) or GenerationConfig.from_pretrained(
+            source.config_source.folder, config_file_name="config.json", _from_model_config=True
+        )
     return model.eval().requires_grad_(False)
 
 
-def _generation_config(origin: Origin, default: Any) -> Any:
-    try:
-        return GenerationConfig.from_pretrained(origin.name, **origin.hub_arguments)
-    except OSError:
-        pass
-    try:
-        arguments = {"config_file_name": "config.json", "_from_model_config": True, **origin.hub_arguments}
-        return GenerationConfig.from_pretrained(origin.name, **arguments)
-    except OSError:
-        return default
-
-
-def attach(model: Any, matched: Matched, origin: Origin, values: bool = True) -> Opened:
+def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool = True) -> FileWeightReader:
     """Check that every tensor is there; then fill the buffers and split the experts."""
     model._weight_conversions = matched.conversions
     state = model.state_dict(keep_vars=True)
     for name, stored in matched.held.items():
-        _check_form(origin, name, stored, state[name])
-    _settle_ties(model, matched, values)
+        _check_form(source, name, stored, state[name])
+    _share_tied(model, matched, values)
     missing = [name for name in state if name not in matched.held]
     optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
     if lost := [n for n in missing if state[n].is_floating_point() and not any(p.search(n) for p in optional)]:
         raise CheckpointError(
-            f"{origin.name} lacks {len(lost)} of the tensors of {type(model).__name__}, such as {lost[0]}. "
+            f"{source.name} lacks {len(lost)} of the tensors of {type(model).__name__}, such as {lost[0]}. "
             "Download it again, or correct `architectures` in its config.json."
         )
     if values:
@@ -93,23 +84,23 @@ def attach(model: Any, matched: Matched, origin: Origin, values: bool = True) ->
         if isinstance(module, SplitExperts):
             tensors.update(expert_tensors(name, module, matched))
     dtypes = {name: parameter.dtype for name, parameter in model.named_parameters(remove_duplicate=False)}
-    return Opened(model, FileWeightReader(tensors, dtypes), matched.unused)
+    return FileWeightReader(tensors, dtypes)
 
 
-def _check_form(origin: Origin, name: str, stored: Stored, wanted: Tensor) -> None:
+def _check_form(source: CheckpointSource, name: str, stored: Stored, wanted: Tensor) -> None:
     if stored.shape != tuple(wanted.shape):
         raise CheckpointError(
-            f"{name} has the shape {list(stored.shape)} in {origin.name}, but its config.json implies "
+            f"{name} has the shape {list(stored.shape)} in {source.name}, but its config.json implies "
             f"{list(wanted.shape)}. Use the config that belongs to these weights."
         )
     if isinstance(wanted, nn.Parameter) and wanted.dtype in FLOATS and stored.dtype not in FLOATS:
         raise UnsupportedError(
-            f"{name} is stored as {stored.dtype} in {origin.name}, so it is already quantized. "
+            f"{name} is stored as {stored.dtype} in {source.name}, so it is already quantized. "
             "Start from the dense model that it was made from."
         )
 
 
-def _settle_ties(model: Any, matched: Matched, values: bool) -> None:
+def _share_tied(model: Any, matched: Matched, values: bool) -> None:
     """Give every name of a tied tensor its values. As in transformers, stored copies that differ are untied."""
     groups: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

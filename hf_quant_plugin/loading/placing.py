@@ -31,7 +31,7 @@ _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 
 @dataclass
 class Placement:
-    dialect: FormatReader
+    reader: FormatReader
     #: From stored names to those of the dense model.
     names: MemoryNames
     #: The layers to keep packed, by their names in the model. Tied ones may have the same Layer.
@@ -60,9 +60,9 @@ def _expand(layer: Layer, columns: int) -> Tensor:
 
 
 class _Placer:
-    def __init__(self, model: Any, dialect: FormatReader, names: MemoryNames) -> None:
-        self.model, self.dialect, self.names, self.config = model, dialect, names, dialect.config
-        self.result = Placement(dialect, names, dense=dict(dialect.dense))
+    def __init__(self, model: Any, reader: FormatReader, names: MemoryNames) -> None:
+        self.model, self.reader, self.names, self.config = model, reader, names, reader.config
+        self.result = Placement(reader, names, dense=dict(reader.dense))
         #: For each stored Linear of an expert that is not fused on loading, its name in the model.
         self.routed = self._split_experts()
         self.modules = dict(model.named_modules(remove_duplicate=False))
@@ -72,13 +72,13 @@ class _Placer:
         fused = {name for name, module in self.model.named_modules() if is_fused_experts(module)}
         if not fused:
             return {}
-        dense = [key.removesuffix(".weight") for key in self.dialect.dense if key.endswith(".weight")]
-        homes = {module: self.names.of_expert(module) for module in [*self.dialect.quantized, *dense]}
+        dense = [key.removesuffix(".weight") for key in self.reader.dense if key.endswith(".weight")]
+        homes = {module: self.names.of_expert(module) for module in [*self.reader.quantized, *dense]}
         found = {module: home for module, home in homes.items() if home is not None and home[0] in fused}
         apart = {
             experts
             for module, (experts, _) in found.items()
-            if module in self.dialect.quantized or self.names.of(f"{module}.weight")[0] is None
+            if module in self.reader.quantized or self.names.of(f"{module}.weight")[0] is None
         }
         for pair in declared_ties(self.model).items():
             owners = {name.rpartition(".")[0] for name in pair}
@@ -94,7 +94,7 @@ class _Placer:
         return self.config.scheme_for([stored], classes), self.config.scheme_for(names, classes)
 
     def place_dense(self) -> None:
-        for key in self.dialect.dense:
+        for key in self.reader.dense:
             module, _, leaf = key.rpartition(".")
             if module in self.routed:
                 self.result.dense[f"{self.routed[module]}.{leaf}"] = self.result.dense.pop(key)
@@ -107,7 +107,7 @@ class _Placer:
                     raise self._missing(module, schemes[0], f"{key} holds floats, although")
 
     def _missing(self, module: str, scheme: Scheme, because: str) -> CheckpointError:
-        first, *others = (f"{module}.{leaf}" for leaf in self.dialect.missing(scheme))
+        first, *others = (f"{module}.{leaf}" for leaf in self.reader.missing(scheme))
         along = f" (as is {', '.join(others)})" if others else ""
         return checks.fault(first, f"is missing{along}: {because} the config targets that layer and does not ignore it")
 
@@ -129,15 +129,15 @@ class _Placer:
             problem = "is unexpected: the config has that layer in `ignore`, or not in `targets`"
             raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
         # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
-        sideways = is_conv1d(module) and isinstance(self.dialect, CompressedTensors) and not self.config.module_layout
+        sideways = is_conv1d(module) and isinstance(self.reader, CompressedTensors) and not self.config.module_layout
         if module is not None and is_packable(module) and not sideways:
             rows, columns = module.weight.shape[:: -1 if is_conv1d(module) else 1]
-            self.result.layers[name] = self.dialect.layer(stored, scheme, found, rows, columns)
+            self.result.layers[name] = self.reader.layer(stored, scheme, found, rows, columns)
             self._place_bias(stored, name, module)
         else:
             matrix = module is not None and module.weight.dim() == 2
-            rows, columns = module.weight.shape if matrix else self.dialect.shape(stored)
-            read = partial(_expand, self.dialect.layer(stored, scheme, found, rows, columns), columns)
+            rows, columns = module.weight.shape if matrix else self.reader.shape(stored)
+            read = partial(_expand, self.reader.layer(stored, scheme, found, rows, columns), columns)
             self.result.dense[f"{stored}.weight"] = Stored.computed((rows, columns), torch.float32, read)
             self.result.expanded.append(stored)
 
@@ -174,8 +174,8 @@ class _Placer:
                 layers[absent] = layers[present]
 
 
-def _read_kv(model: Any, dialect: FormatReader, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
-    config, found = dialect.config, dialect.kv
+def _read_kv(model: Any, reader: FormatReader, conversions: Sequence[Any]) -> dict[str, dict[str, Tensor]]:
+    config, found = reader.config, reader.kv
     if config.kv_cache_scheme is None:
         for module, surplus in found.items():
             raise checks.fault(f"{module}.{min(surplus)}", "is unexpected: the config has no kv_cache_scheme")
@@ -201,11 +201,11 @@ def place(
     """Decide where each tensor goes, and split the model's experts as needed. Contradictions raise CheckpointError."""
     conversions = get_model_conversion_mapping(model) if conversions is None else conversions
     names = MemoryNames(conversions, model.state_dict().keys(), model.base_model_prefix)
-    dialect = open_reader(settings, files, tensors, lambda key: names.of(key)[0] is not None)
-    placer = _Placer(model, dialect, names)
-    for module, found in dialect.quantized.items():
+    reader = open_reader(settings, files, tensors, lambda key: names.of(key)[0] is not None)
+    placer = _Placer(model, reader, names)
+    for module, found in reader.quantized.items():
         placer.place_quantized(module, found)
     placer.place_dense()
     placer.share_tied()
-    placer.result.kv = _read_kv(model, dialect, conversions)
+    placer.result.kv = _read_kv(model, reader, conversions)
     return placer.result

@@ -1,10 +1,9 @@
-"""The hooks that `from_pretrained`, `save_pretrained` and `dequantize` call.
+"""The hooks that `from_pretrained` and `dequantize` call.
 
 This module is imported along with transformers, so the modules that do the work are imported when they are needed.
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -29,10 +28,6 @@ class PackedQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: HfQuantConfig, settings: "Settings | None" = None, **_: Any) -> None:
         super().__init__(quantization_config, pre_quantized=quantization_config.recipe is None)
-        #: Writes further files into a folder that `save_pretrained` has filled.
-        self.extras: Callable[[Path], None] | None = None
-        #: The tensors of a save in progress.
-        self.state_to_save: dict[str, Any] | None = None
         self._settings = settings
         self._files: list[str] | None = None
         self._reading: Reading | None = None
@@ -40,22 +35,12 @@ class PackedQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
-        return self.state_to_save, {}
-
     def preprocess_model(self, model: Any, checkpoint_files: list[str] | None = None, **_: Any) -> None:
         self._files = checkpoint_files
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         # The first hook that knows how keys are renamed, and the last one before devices are assigned by size.
-        options = self.quantization_config
-        if options.recipe is not None:
-            from hf_quant_plugin.checkpoint.readers.table import refuse_quantized
-            from hf_quant_plugin.oneshot.in_memory import check_recipe
-
-            refuse_quantized(self._settings, self._files)
-            check_recipe(model, options.recipe, options.group_size)
-        elif self._files:
+        if self._files:
             self._begin(model, weight_conversions, None)
         return weight_conversions
 
@@ -67,29 +52,19 @@ class PackedQuantizer(HfQuantizer):
 
     def load_tensors(self, model: Any, state_dict: Any, files: Any, config: Any, proceed: Callable[..., Any]) -> Any:
         """Stands around transformers' own loading, `proceed(state_dict, files)`."""
-        if not self.pre_quantized:
-            return proceed(state_dict, files)
         reading = self._reading or self._begin(model, config.weight_mapping or [], state_dict)
         return reading.load_dense(model, config, proceed)
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        from hf_quant_plugin.loading.marking import round_activations
+        from hf_quant_plugin.loading.marking import mark_quantized
 
-        options, reading = self.quantization_config, self._reading
-        self._settings = self._files = self._reading = None
-        del model.hf_quantizer
-        if reading is not None:
-            reading.finish(model, options)
-        elif options.recipe is not None:
-            from hf_quant_plugin.oneshot.in_memory import quantize
-
-            quantize(model, options.recipe, **options.run_options(), backend=options.backend)
-            if not options.quantize_activations:
-                round_activations(model, False)
-        else:
+        reading, self._settings, self._files, self._reading = self._reading, None, None, None
+        if reading is None:
             raise HfQuantError("This kind of checkpoint cannot be loaded packed; leave out HfQuantConfig.")
+        self.quantization_config.checkpoint = reading.finish(model)
+        mark_quantized(model, self)
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from hf_quant_plugin.loading.marking import release
+        from hf_quant_plugin.loading.dequantize import dequantize
 
-        return release(model, dtype)
+        return dequantize(model, dtype)

@@ -6,23 +6,20 @@ the file, so that nothing casts, copies or initialises them.
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.checkpoint.readers.neural_compressor import NeuralCompressor
 from hf_quant_plugin.checkpoint.readers.table import Settings
-from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files, same_bits
 from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import class_names
-from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
-from hf_quant_plugin.loading.marking import label
 from hf_quant_plugin.loading.placing import must_be_stored, place
 from hf_quant_plugin.modeling import ties
 from hf_quant_plugin.modeling.names import DiskNames
@@ -49,7 +46,7 @@ class Reading:
         )
         self._held = model.state_dict()
         self.placement = place(model, settings, files, tensors, conversions)
-        self.dialect, self.kv, self._names = self.placement.dialect, self.placement.kv, self.placement.names
+        self.reader, self.kv, self._names = self.placement.reader, self.placement.kv, self.placement.names
         # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
         rewritten = [key for key, stored in self.placement.dense.items() if tensors.get(key) is not stored]
         self._files = list(files) if files and not rewritten else None
@@ -81,7 +78,7 @@ class Reading:
         kept = held is not None and not converted and self._held[held].dtype == stored.dtype
         if held is not None and self._held[held].is_floating_point() and stored.dtype not in FLOATS:
             raise checks.fault(key, f"is {checks.describe(stored.shape, stored.dtype)}, but the model needs floats")
-        return stored if kept and self._mapped else replace(stored, read=stored.read_once)
+        return stored if kept and self._mapped else stored.unmapped()
 
     def load_dense(self, model: Any, load_config: Any, proceed: Callable[..., Any]) -> Any:
         self._device_map, self._mapped = load_config.device_map, not load_config.disable_mmap
@@ -121,33 +118,33 @@ class Reading:
             if isinstance(module, PackedLinear) or (leaf in module._parameters and must_be_stored(model, key)):
                 names = DiskNames(model)
                 linear = leaf == "weight" and is_packable(module)
-                scheme = self.dialect.config.scheme_for([names.of(path), path], class_names(module))
-                leaves = self.dialect.missing(scheme) if linear and scheme else [leaf]
+                scheme = self.reader.config.scheme_for([names.of(path), path], class_names(module))
+                leaves = self.reader.missing(scheme) if linear and scheme else [leaf]
                 raise checks.fault(" or ".join(f"{names.of(path)}.{name}" for name in leaves), "is missing")
 
-    def finish(self, model: Any, options: HfQuantConfig) -> None:
-        self._fill_layers(model, options)
-        config = self.dialect.config
+    def finish(self, model: Any) -> CompressedConfig:
+        """Hand the packed layers their tensors, and describe the model as it would be saved."""
+        self._fill_layers(model)
+        config = self.reader.config
         for name, scales in self.kv.items():
             assert config.kv_cache_scheme is not None
             device = home_of(name, self._device_map, running=True)
             on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}
             attention = model.get_submodule(name)
-            quantize_kv_cache(attention, config.kv_cache_scheme, on_device, options.quantize_activations)
+            quantize_kv_cache(attention, config.kv_cache_scheme, on_device)
         if expanded := self.placement.expanded:
             warnings.warn(
                 f"{len(expanded)} quantized modules, such as {expanded[0]}, are no plain Linear layers in this model. "
-                "Their weights were expanded to floats, and their inputs are not rounded.",
+                "Their weights were expanded to floats, and their inputs are not quantized.",
                 FallbackWarning,
                 stacklevel=2,
             )
         groups = [(group.targets, group.scheme) for group in config.groups]
-        if isinstance(self.dialect, NeuralCompressor):
+        if isinstance(self.reader, NeuralCompressor):
             groups = []
-        options.checkpoint = build_config(model, groups, config.kv_cache_scheme, config.ignore)
-        label(model, options)
+        return build_config(model, groups, config.kv_cache_scheme, config.ignore)
 
-    def _fill_layers(self, model: Any, options: HfQuantConfig) -> None:
+    def _fill_layers(self, model: Any) -> None:
         layers, sources = self.placement.layers, ties.tied_layers(model)
         done: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
         for name in sorted(layers, key=lambda name: name in sources):
@@ -159,11 +156,11 @@ class Reading:
             }
             if (twin := done.get(id(layers.get(sources.get(name, ""))))) is not None:
                 # Some writers store both halves of a tie.
-                same = [leaf for leaf in tensors.keys() & twin[1].keys() if _same(tensors[leaf], twin[1][leaf])]
+                same = [leaf for leaf in tensors.keys() & twin[1].keys() if _shareable(tensors[leaf], twin[1][leaf])]
                 tensors.update({leaf: twin[1][leaf] for leaf in same})
             done[id(layer)] = scheme, tensors
             packed = model.get_submodule(name)
-            packed.scheme, packed.quantize_activations = scheme, options.quantize_activations
+            packed.scheme = scheme
             packed.set_tensors(tensors)
             keep_from_offloading(packed, name, self._device_map)
 
@@ -172,11 +169,9 @@ def _misshapen(name: str, found: Sequence[int], needed: Sequence[int]) -> Except
     return checks.fault(name, f"has shape {list(found)}, but the model needs {list(needed)}")
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    if (a.dtype, a.device, a.shape) != (b.dtype, b.device, b.shape):
-        return False
-    return a is b or torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+def _shareable(a: Tensor, b: Tensor) -> bool:
+    return a.device == b.device and same_bits(a, b)
 
 
 def _differ(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not _same(a.data, b.data.to(a.device))
+    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not same_bits(a, b)

@@ -1,106 +1,114 @@
-"""Opens a checkpoint so that only the block in use takes memory."""
+"""Opening a checkpoint so that only the block in use takes memory."""
 
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import wraps
-from os import PathLike
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.readers.base import Layer
-from hf_quant_plugin.checkpoint.readers.table import Settings, find_settings, read_settings
-from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint.readers.table import Settings
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.checkpoint.unused import worth_keeping
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
-from hf_quant_plugin.evaluation.scores import Streamed
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
-from hf_quant_plugin.loading.auto import fetch, load
-from hf_quant_plugin.loading.meta_model import Opened, attach, build_meta_model
+from hf_quant_plugin.loading.auto import load_source
+from hf_quant_plugin.loading.meta_model import attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
+from hf_quant_plugin.loading.state import state_reader
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, match_tensors
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.utils.process import require_supported_transformers
 
 _QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
 
 
-def open_dense(origin: Origin, values: bool = True) -> Opened:
-    """Without `values`, no weight is downloaded or read: buffers stay on the meta device, and there is no source."""
+@dataclass
+class Opened:
+    """A meta model, in eval mode and with its experts split, and the reader of its Parameters; or a whole model."""
+
+    model: Any
+    weights: FileWeightReader | None = None
+    #: The stored tensors that the model has no place for, and that servers may use.
+    unused: dict[str, Stored] = field(default_factory=dict)
+    #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
+    layers: dict[str, Layer] = field(default_factory=dict)
+
+    def stored_state(self) -> Callable[[str], Tensor]:
+        """From a key of the loaded model's `state_dict()` to its values."""
+        assert self.weights is not None
+        return state_reader(self.model, self.weights.stored, self.layers, lambda name: self.layers[name].read()[1])
+
+
+def open_dense(source: CheckpointSource, values: bool = True, like: Any = None) -> Opened:
+    """Without `values`, no weight is downloaded or read, and buffers stay on the meta device."""
+    require_supported_transformers()
     remedy = "Start from the dense model that it was made from."
-    if settings_of(origin)[0] is not None or (origin.folder / neural_compressor.WEIGHTS_FILE).is_file():
-        raise UnsupportedError(f"{origin.name} is already quantized. {remedy}")
-    tensors = origin.tensors() if values else origin.headers()
+    if source.is_quantized:
+        raise UnsupportedError(f"{source.name} is already quantized. {remedy}")
+    tensors = source.tensors() if values else source.headers()
     if marked := next(filter(_QUANTIZED.search, tensors or ()), None):
-        raise UnsupportedError(f"{origin.name} is already quantized, as its tensor {marked} shows. {remedy}")
-    model = build_meta_model(origin, tensors)
+        raise UnsupportedError(f"{source.name} is already quantized, as its tensor {marked} shows. {remedy}")
+    model = build_meta_model(source, tensors, like)
     if tensors is None:
         split_experts(model)
-        return Opened(model, FileWeightReader({}, {}), {})
-    return attach(model, match_tensors(model, tensors), origin, values)
+        return Opened(model)
+    matched = match_tensors(model, tensors)
+    return Opened(model, attach(model, matched, source, values), worth_keeping(matched.unused))
 
 
-def open_checkpoint(origin: Origin) -> Opened | None:
-    """A dense checkpoint, or one that stays packed. None for one that is the stock loader's."""
-    if settings_of(origin)[0] is None:
-        return open_dense(origin)
+def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None:
+    """A dense checkpoint, or one that stays packed. None for one that is the stock loader's.
+
+    `like` is a model that was loaded from it; see `build_meta_model`.
+    """
+    if not source.is_quantized:
+        return open_dense(source, like=like)
+    if source.declared is None:
+        return _open_packed(source, None, like)
     try:
-        settings = read_settings(*settings_of(origin))
+        settings = source.declared.settings()
     except StockFeatureError:
         return None
-    return None if settings is None else _open_packed(origin, settings)
+    return None if settings is None else _open_packed(source, settings, like)
 
 
-def _open_packed(origin: Origin, settings: Settings) -> Opened:
-    tensors = origin.tensors()
-    model = build_meta_model(origin, {name: stored for name, stored in tensors.items() if name.endswith("weight")})
-    placement = place(model, settings, origin.files, tensors)
+def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any) -> Opened:
+    require_supported_transformers()
+    tensors = source.tensors()
+    model = build_meta_model(source, tensors, like)
+    placement = place(model, settings, source.weight_files, tensors)
     for name, layer in placement.layers.items():
         packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)
         packed.set_tensors({})
         model.set_submodule(name, packed)
-    opened = attach(model, match_tensors(model, placement.dense), origin)
+    matched = match_tensors(model, placement.dense)
+    weights = attach(model, matched, source)
     for name, scales in placement.kv.items():
-        assert placement.dialect.config.kv_cache_scheme is not None
-        quantize_kv_cache(model.get_submodule(name), placement.dialect.config.kv_cache_scheme, scales)
-    _Shelf(model, placement.layers)
-    return replace(opened, layers=placement.layers)
+        assert placement.reader.config.kv_cache_scheme is not None
+        quantize_kv_cache(model.get_submodule(name), placement.reader.config.kv_cache_scheme, scales)
+    _LayerLoader(model, placement.layers)
+    return Opened(model, weights, worth_keeping(matched.unused), placement.layers)
 
 
-def open_streamed(
-    source: str | PathLike[str],
-    *,
-    base_model: str | PathLike[str] | None = None,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-) -> Streamed:
-    """Any checkpoint, for `calibration.evaluation.compare`. What cannot be read block by block is loaded whole."""
-    hub: dict[str, Any] = {"revision": revision, "token": token}
-    if fetch(source, neural_compressor.CONFIG_FILE, **hub) is None:
-        origin = Origin(source, revision, token, trust_remote_code)
-        if (opened := open_checkpoint(origin)) is not None:
-            if origin.is_pickled:
-                _report_whole(source)
-            return Streamed(opened.model, opened.source)
-    _report_whole(source)
-    return Streamed(load(source, base_model, trust_remote_code=trust_remote_code, **hub), None)
+def open_streamed(source: CheckpointSource) -> Opened:
+    """Any checkpoint, to be run. What cannot be read block by block is loaded whole."""
+    opened = open_checkpoint(source)
+    if opened is None or source.is_pickled:
+        message = f"The format of {source.name} cannot be read block by block, so it is loaded whole."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return opened or Opened(load_source(source))
 
 
-def _report_whole(source: object) -> None:
-    warnings.warn(f"The format of {source} cannot be read block by block, so it is loaded whole.", FallbackWarning, 3)
-
-
-def settings_of(origin: Origin) -> tuple[Any, bool, bool]:
-    return find_settings([vars(origin.config), vars(origin.config.get_text_config(decoder=True))])
-
-
-class _Shelf:
+class _LayerLoader:
     """Fills the packed layers of a block when it is called, and empties those of the block before."""
 
     def __init__(self, model: nn.Module, layers: dict[str, Layer]) -> None:
@@ -113,7 +121,7 @@ class _Shelf:
         self._filled: dict[bool, dict[Any, Layer]] = {True: {}, False: {}}
         for unit, members in units.items():
             module: Any = model.get_submodule(unit)
-            # A hook would run before the sweep has paused the batch at this block.
+            # A hook would run before the sequential pass has paused the batch at this block.
             module.forward = self._filling(module.forward, members, unit in blocks)
 
     def _filling(self, forward: Callable[..., Any], members: dict[Any, Layer], is_block: bool) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """A model's tensors, read from its checkpoint on request, through the renamings and conversions of transformers."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ from hf_quant_plugin.nn.experts import SplitExperts
 
 
 class FileWeightReader:
-    """The values of a skeleton's Parameters, by name."""
+    """The values of a meta model's Parameters, by name."""
 
     def __init__(self, tensors: dict[str, Stored], dtypes: dict[str, torch.dtype]) -> None:
         self._tensors, self._dtypes = tensors, dtypes
@@ -26,15 +26,14 @@ class FileWeightReader:
         """In the Parameter's dtype, and in memory that is freed with the tensor."""
         return self._tensors[name].read().to(self._dtypes[name])
 
+    def stored(self, name: str) -> Tensor:
+        """In the dtype of the file, which may be another than the Parameter's."""
+        return self._tensors[name].read()
+
     def rows(self, name: str, indices: Tensor) -> Tensor:
         """`read(name)[indices]`, without reading the other rows."""
         wanted, places = indices.cpu().unique(return_inverse=True)
-        return read_rows(self._tensors[name], wanted.tolist()).to(self._dtypes[name])[places]
-
-
-def read_rows(stored: Stored, indices: list[int]) -> Tensor:
-    rows = getattr(stored.read, "rows", None)
-    return stored.read()[indices] if rows is None else rows(indices)
+        return self._tensors[name].rows(wanted.tolist()).to(self._dtypes[name])[places]
 
 
 @dataclass
@@ -114,8 +113,8 @@ class _Conversion:
             if operation.check_dims and output.shape == stored.shape:
                 return {name: stored}
             if min(operation.dim0, operation.dim1) > 0:
-                read = _Transposed(stored, operation.dim0, operation.dim1)
-                return {name: Stored.computed(tuple(output.shape), stored.dtype, read)}
+                read = partial(_read_transposed, stored, operation.dim0, operation.dim1)
+                return {name: Stored(tuple(output.shape), stored.dtype, read, read, read)}
 
         def read_one(name: str) -> Tensor:
             return convert(self)[name].clone(memory_format=torch.contiguous_format)
@@ -131,17 +130,8 @@ class _Conversion:
         return [[stored for _, p, stored in self.members if p == pattern] for pattern in self.converter.source_patterns]
 
 
-@dataclass(frozen=True)
-class _Transposed:
-    stored: Stored
-    first: int
-    second: int
-
-    def __call__(self) -> Tensor:
-        return self.stored.read().transpose(self.first, self.second).contiguous()
-
-    def rows(self, indices: list[int]) -> Tensor:
-        return read_rows(self.stored, indices).transpose(self.first, self.second).contiguous()
+def _read_transposed(stored: Stored, first: int, second: int, rows: Sequence[int] | None = None) -> Tensor:
+    return (stored.read() if rows is None else stored.rows(rows)).transpose(first, second).contiguous()
 
 
 def expert_tensors(name: str, experts: SplitExperts, matched: Matched) -> dict[str, Stored]:
@@ -165,4 +155,4 @@ def expert_tensors(name: str, experts: SplitExperts, matched: Matched) -> dict[s
 
 
 def _read_part(experts: SplitExperts, fused: Stored, index: int, part: int, count: int) -> Tensor:
-    return experts._parts(read_rows(fused, [index])[0], count)[part].clone(memory_format=torch.contiguous_format)
+    return experts._parts(fused.rows([index])[0], count)[part].clone(memory_format=torch.contiguous_format)

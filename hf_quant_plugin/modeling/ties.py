@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.linear import PackedLinear
 
@@ -74,6 +75,7 @@ def settle_ties(model: Any) -> None:
     matrices = any(tensor is not None and tensor.dim() > 1 for tensor in held.values())
     if ties != declared and not matrices and not shared_packed_layers(model):
         ties = {}
+        detach_configs(model)
         configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
         for config in [*configs, model.config.get_text_config()]:
             if getattr(config, "tie_word_embeddings", False):

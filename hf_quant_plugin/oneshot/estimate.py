@@ -14,7 +14,7 @@ from torch import nn
 
 from hf_quant_plugin.calibration.passes.statistics import corrects
 from hf_quant_plugin.calibration.runner import Data
-from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
 from hf_quant_plugin.data.batches import count_tokens, longest_row, text_config
 from hf_quant_plugin.errors import HfQuantError
@@ -91,7 +91,9 @@ _ALTERNATIVES = {
 }
 
 
-def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int) -> Estimate:
+def estimate(
+    origin: CheckpointSource, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int
+) -> Estimate:
     """`model` is the dense skeleton."""
     device, length = own_device(options.device), longest_row(model, options.length)
     tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
@@ -102,14 +104,14 @@ def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Option
     whole |= {_TRAINING: shapes.training_bytes()} if plan.needs_whole_model else {}
     step = max(whole, key=whole.__getitem__, default=None)
     working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
-    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
+    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_downloaded and origin.is_pickled)
     flops, passes, calls = shapes.work(writes=data.rows is None)
     rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))
     return Estimate(
         memory_bytes=working + host * (device.type == "cpu"),
         output_bytes=output_bytes,
         scratch_bytes=sum(map(_packed_bytes, plan.weights)) + max(activations - budget, 0),
-        download_bytes=0 if origin.is_here() else max(shapes.dense_bytes - fetched, 0),
+        download_bytes=0 if origin.is_downloaded else max(shapes.dense_bytes - fetched, 0),
         seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
         device=str(device),
         whole_model_step=step,

@@ -3,27 +3,27 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from hf_quant_plugin.calibration.passes.outcome import Outcome
-from hf_quant_plugin.calibration.runner import prepare_data, run
-from hf_quant_plugin.checkpoint.provenance import remember_base
-from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
+from hf_quant_plugin.calibration import runner
+from hf_quant_plugin.checkpoint.provenance import Provenance, credit
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.unused import describe
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
-from hf_quant_plugin.loading.marking import adopt
+from hf_quant_plugin.loading.history import mark_changed, provenance_of, remember
+from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
-from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
-from hf_quant_plugin.nn.linear import PackedLinear, check_backend
+from hf_quant_plugin.nn.linear import check_backend
+from hf_quant_plugin.oneshot.installing import install
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
 from hf_quant_plugin.recipes.resolve import resolve
-from hf_quant_plugin.utils.options import Options, size_in_bytes
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.process import require_supported_transformers
 
 
 def quantize(
@@ -55,45 +55,54 @@ def quantize(
         group_size: Replaces the recipe's; -1 is one scale per output channel.
         device: Where each block is calibrated. The model stays where it is.
         progress: Whether to show progress and the report on standard error.
+        memory_budget: Activations past this many bytes, or text such as "500MB", go to temporary files.
     """
-    if not isinstance(model, nn.Module):
-        raise HfQuantError(f"quantize takes a loaded model, not a {type(model).__name__}; call from_pretrained first.")
-    check_backend(backend)
     options = Options(
         dataset,
-        tokenizer,
-        num_samples,
-        max_length,
-        seed,
-        shuffle,
-        group_size,
-        device,
-        progress,
-        None if memory_budget is None else size_in_bytes(memory_budget, "memory_budget"),
+        tokenizer=tokenizer,
+        num_samples=num_samples,
+        max_length=max_length,
+        seed=seed,
+        shuffle=shuffle,
+        group_size=group_size,
+        device=device,
+        progress=progress,
+        memory_budget=memory_budget,
     )
-    with _planned(model, recipe, group_size) as plan:
-        data = prepare_data(model, plan, options, find_tokenizer(model, options))
-        outcome = run(model, plan, data, options)
-        _install(model, outcome, backend)
+    return quantize_model(model, recipe, options, backend=backend)
+
+
+def quantize_model(
+    model: nn.Module, recipe: RecipeLike | None, options: Options, origin: Provenance | None = None, **kernels: Any
+) -> Report:
+    """`origin` is the dense model's provenance, if it is known already. `kernels` are options of HfQuantConfig."""
+    check_backend(kernels.get("backend", "auto"))
+    with planned(model, recipe, options) as plan:
+        origin = origin or provenance_of(LazyState.of(model), dense=True)
+        tokenizer = find_tokenizer(options.tokenizer, origin.source)
+        outcome = runner.run(model, plan, runner.prepare_data(model, plan, options, tokenizer), options)
+        install(model, outcome, **kernels)
+
     report = outcome.report
-    extras = _Extras(plan.recipe.to_yaml(), report, data.tokenizer, getattr(model, "name_or_path", None))
-    model.__dict__.update(quantization_report=report, quantization_extras=extras)
-    if plan.layers or plan.kv_cache_scheme:
-        adopt(model, plan.groups, plan.kv_cache_scheme, extras, backend, ignore=plan.ignore)
-    if progress:
+    if origin.report is not None and origin.report.weights_changed:
+        report = mark_changed(report)
+    if origin.unused:
+        report.notes.append(describe(origin.unused))
+    credit(report, origin.base)
+    model.__dict__["quantization_report"] = report
+    made = Provenance(origin.source, origin.base, report, plan.recipe.to_yaml(), tokenizer)
+    remember(model, made, tokenizer_was_given=options.tokenizer is not None)
+    if options.progress:
         print(report, file=sys.stderr)
     return report
 
 
-def check_recipe(model: nn.Module, recipe: RecipeLike | None, group_size: int | None = None) -> None:
-    """Raise what `quantize` would about the recipe. The model may be on the meta device."""
-    with _planned(model, recipe, Options(group_size=group_size).group_size):
-        pass
-
-
 @contextmanager
-def _planned(model: nn.Module, recipe: RecipeLike | None, group_size: int | None) -> Iterator[Plan]:
-    """Experts are split within, and those that were not packed are fused again."""
+def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> Iterator[Plan]:
+    """Raises what shapes can show. Experts are split within, and those that were not packed are fused again."""
+    if not isinstance(model, nn.Module):
+        raise HfQuantError(f"quantize takes a loaded model, not a {type(model).__name__}; call from_pretrained first.")
+    require_supported_transformers()
     parsed = load_recipe(recipe)
     if getattr(model, "hf_quantizer", None) is not None:
         raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
@@ -101,48 +110,9 @@ def _planned(model: nn.Module, recipe: RecipeLike | None, group_size: int | None
         raise UnsupportedError("The model has a PEFT adapter. Call merge_and_unload() first.")
     split_experts(model)
     try:
-        yield resolve(parsed, model, group_size)
+        plan = resolve(parsed, model, options.group_size)
+        if (plan.layers or plan.kv_cache_scheme) and not hasattr(model, "config"):
+            raise UnsupportedError(f"A {type(model).__name__} has no config. Pass a transformers model.")
+        yield plan
     finally:
         fuse_experts(model)
-
-
-@torch.no_grad()
-def _install(model: nn.Module, outcome: Outcome, backend: str) -> None:
-    plan = outcome.plan
-    kept = {
-        p: name
-        for name, p in model.named_parameters(remove_duplicate=False)
-        if name.removesuffix(".weight") not in plan.layers
-    }
-    for parameter, name in kept.items():
-        if outcome.is_edited(name):
-            parameter.copy_(outcome.edited(name, parameter))
-    for layer in plan.weights:
-        dense_layers = [model.get_submodule(name) for name in layer.names]
-        device = dense_layers[0].get_parameter("weight").device
-        tensors = {key: tensor.to(device) for key, tensor in outcome.tensors(layer.name).items()}
-        packed = {dense: PackedLinear.replacing(dense, layer.scheme, tensors, backend) for dense in dense_layers}
-        for name, dense in zip(layer.names, dense_layers, strict=True):
-            model.set_submodule(name, packed[dense])
-    for name, tensors in outcome.cache_tensors().items():
-        attention = model.get_submodule(name)
-        device = next(t.device for t in (*attention.buffers(), *attention.parameters()))
-        assert plan.kv_cache_scheme is not None
-        quantize_kv_cache(attention, plan.kv_cache_scheme, {key: tensor.to(device) for key, tensor in tensors.items()})
-
-
-@dataclass
-class _Extras:
-    """What `save_pretrained` adds to the folder."""
-
-    recipe: str
-    report: Report
-    tokenizer: Any
-    base: str | None
-
-    def __call__(self, folder: Path) -> None:
-        (folder / RECIPE_FILE).write_text(self.recipe, encoding="utf-8")
-        remember_base(self.report, self.base)
-        self.report.save(folder)
-        if hasattr(self.tokenizer, "save_pretrained"):
-            self.tokenizer.save_pretrained(folder)

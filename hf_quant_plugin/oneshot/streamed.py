@@ -1,4 +1,4 @@
-"""From a model id or folder to a quantized folder, with one block in memory at a time. A killed run resumes."""
+"""From a checkpoint to a quantized folder, with one block in memory at a time. A killed run resumes."""
 
 import errno
 import time
@@ -6,26 +6,29 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hf_quant_plugin import __version__
+from hf_quant_plugin._version import __version__
 from hf_quant_plugin.calibration import runner
 from hf_quant_plugin.calibration.engine.resume import DiskResumeState
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.checkpoint import unused
-from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
-from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.staging import OutputError, Staging, check_output, work_folder
+from hf_quant_plugin.checkpoint.writer import MAX_SHARD_BYTES
 from hf_quant_plugin.data.batches import digest
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import DataError, FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
-from hf_quant_plugin.loading.meta_model import Opened
-from hf_quant_plugin.loading.streaming import open_dense
+from hf_quant_plugin.loading import saving
+from hf_quant_plugin.loading.layout import Layout
+from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.loading.streaming import Opened, open_dense
 from hf_quant_plugin.oneshot.estimate import Estimate, estimate
-from hf_quant_plugin.oneshot.folder_writer import FolderWriter, layout, packed_skeleton
+from hf_quant_plugin.oneshot.installing import packed_meta_model, quantized_state
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
@@ -40,13 +43,13 @@ _PICKLED = "The weights are a pickle, which cannot be read block by block, so th
 class Job:
     """A run that has passed every check that needs no weights."""
 
-    origin: Origin
+    source: CheckpointSource
     #: None for a dry run.
     output: Path | None
     recipe: Recipe
     options: Options
     #: The dense model on the meta device, with its experts split.
-    skeleton: Any
+    meta_model: Any
     plan: Plan
     data: runner.Data
     #: What will be written. None if the recipe only smooths.
@@ -57,42 +60,38 @@ class Job:
 
     def check_room(self) -> None:
         """Refuse a run that cannot fit on disk, or that needs the whole model in memory where that does not fit."""
-        self.estimate.check(self.output, self.origin.folder)
+        self.estimate.check(self.output, self.source.folder)
 
 
 def prepare(
-    model: str | PathLike[str],
-    output: str | PathLike[str] | None,
-    recipe: RecipeLike | None = None,
-    options: Options | None = None,
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
+    source: CheckpointSource,
+    output: PathArgument | None,
+    recipe: RecipeLike | None,
+    options: Options,
     overwrite: bool = False,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = MAX_SHARD_BYTES,
 ) -> Job:
     """Read the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing written."""
-    options, parsed = options or Options(), load_recipe(recipe)
-    max_shard_bytes = size_in_bytes(max_shard_size, "The shard size", least=1)
-    folder = None if output is None else check_output(output, model, overwrite)
-    origin = Origin(model, revision, token, trust_remote_code)
-    if folder is not None:
-        check_output(folder, origin.folder, overwrite)
-    opened = open_dense(origin, values=False)
+    parsed, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
+    folder = None if output is None else check_output(output, source.folder, overwrite)
+    source.auxiliary()  # A damaged file would otherwise show only after calibration.
+
+    opened = open_dense(source, values=False)
     plan = resolve(parsed, opened.model, options.group_size)
-    tokenizer = find_tokenizer(opened.model, options, **origin.hub_arguments, trust_remote_code=trust_remote_code)
-    data = runner.prepare_data(opened.model, plan, options, tokenizer)
-    packed, copied = packed_skeleton(opened.model, plan), unused.worth_keeping(opened.unused)
+    data = runner.prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source))
+    packed = packed_meta_model(opened.model, plan, {})
     config = getattr(getattr(packed.config, "quantization_config", None), "checkpoint", None)
     if config is not None:
-        config = replace(config, ignore=tuple(dict.fromkeys([*config.ignore, *unused.ignore_entries(copied)])))
-    size = sum(t.nbytes for t in layout(packed).values()) + sum(stored.nbytes for stored in copied.values())
-    costs = estimate(origin, opened.model, plan, data, options, size)
-    return Job(origin, folder, parsed, options, opened.model, plan, data, config, costs, overwrite, max_shard_bytes)
+        config = replace(config, ignore=tuple(dict.fromkeys([*config.ignore, *unused.ignore_entries(opened.unused)])))
+    stored: list[Any] = [
+        *Layout(LazyState.of(packed), source, values=False).placeholders().values(),
+        *opened.unused.values(),
+    ]
+    costs = estimate(source, opened.model, plan, data, options, sum(tensor.nbytes for tensor in stored))
+    return Job(source, folder, parsed, options, opened.model, plan, data, config, costs, overwrite, max_shard_bytes)
 
 
-def run(job: Job, *, finish: Callable[[Path, Report], None] | None = None, verify: bool = False) -> Report | None:
+def run(job: Job, *, finish: Callable[[Path, Provenance], None] | None = None, verify: bool = False) -> Report | None:
     """Quantize and write. Ranks other than the first help to calibrate, and then return None.
 
     `finish` gets the complete checkpoint before it moves to `job.output`. `verify` then reads it back.
@@ -100,7 +99,7 @@ def run(job: Job, *, finish: Callable[[Path, Report], None] | None = None, verif
     if job.output is None:
         raise OutputError("The job has no output folder. Name one.")
     started, work = time.perf_counter(), work_folder(job.output)
-    staging = Staging(job.output, job.origin.folder, job.overwrite)
+    staging = Staging(job.output, job.source.folder, job.overwrite)
     with _explaining_full_disk(work), ExitStack() as locked:
         with Ranks.from_environment(job.options.device) as ranks:
 
@@ -110,27 +109,27 @@ def run(job: Job, *, finish: Callable[[Path, Report], None] | None = None, verif
 
             ranks.on_first(begin)
             opened, outcome = _calibrate(job, work, ranks)
-            # The first rank is about to remove the journal.
+            # The first rank is about to remove the resume state.
             ranks.gather(None)
         if ranks.rank:
             return None
-        writer, report, draft = FolderWriter(opened, outcome), outcome.report, staging.draft()
-        writer.write(draft, job.max_shard_bytes)
-        (draft / RECIPE_FILE).write_text(outcome.plan.recipe.to_yaml(), encoding="utf-8")
+        state, report, draft = quantized_state(opened, outcome), outcome.report, staging.draft()
         report.seconds = round(time.perf_counter() - started, 1)
-        report.save(draft)
+        tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
+        provenance = Provenance(job.source, job.source, report, outcome.plan.recipe.to_yaml(), tokenizer, opened.unused)
+        saving.save(state, provenance, draft, job.max_shard_bytes)
         if finish is not None:
-            finish(draft, report)
+            finish(draft, provenance)
         if verify:
-            writer.check(draft, job.origin.trust_remote_code)
+            saving.verify(state, provenance, job.source.other(draft))
         staging.publish()
     return report
 
 
 def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
-    origin, options = job.origin, job.options
-    weights = ranks.on_first(origin.digest)
-    opened = open_dense(origin)
+    source, options = job.source, job.options
+    weights = ranks.on_first(source.digest)
+    opened = open_dense(source)
     # Stored values can undo a tie, so the plan from the headers is not final.
     plan = resolve(job.recipe, opened.model, options.group_size)
     rows = f"{options.rows} self-written rows of {options.length}" if job.data.rows is None else digest(job.data.rows)
@@ -139,20 +138,21 @@ def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
         raise DataError("The ranks have different data, recipes or seeds. Give all the same; they share the rows out.")
     resume_state = DiskResumeState(work / "journal", {**identity, "version of hf-quant": __version__}, ranks)
     resumed = resume_state.commits
-    if origin.is_pickled and not ranks.rank:
+
+    if source.is_pickled and not ranks.rank:
         warnings.warn(_PICKLED, FallbackWarning, stacklevel=3)
     outcome = runner.run(
-        opened.model, plan, job.data, options, opened.source, resume_state, ranks, work / "activations"
+        opened.model, plan, job.data, options, opened.weights, resume_state, ranks, work / "activations"
     )
+
     report = outcome.report
-    report.base_revision = origin.commit
-    report.fallbacks += [_PICKLED] * origin.is_pickled
+    report.fallbacks += [_PICKLED] * source.is_pickled
     if resumed:
         report.notes.append(f"Resumed an interrupted run after {resumed} saved steps; the time is for the rest.")
     if ranks.size > 1:
         report.notes.append(f"Calibrated on {ranks.size} ranks.")
-    if copied := unused.worth_keeping(opened.unused):
-        report.notes.append(unused.describe(copied))
+    if opened.unused:
+        report.notes.append(unused.describe(opened.unused))
     return opened, outcome
 
 

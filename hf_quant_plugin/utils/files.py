@@ -1,5 +1,6 @@
 """Reading JSON, and writing files so that they appear whole or not at all."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -16,6 +17,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. Download or write it again.")
     return data
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    replace_file(path, json.dumps(data, indent=2, sort_keys=True) + "\n")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def replace_file(path: Path, content: str | bytes) -> None:

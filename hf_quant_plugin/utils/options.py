@@ -1,6 +1,6 @@
 """What a user can set for a run, besides the recipe."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ ROW_LENGTH = 512
 
 @dataclass(frozen=True)
 class Options:
+    """The defaults and checks behind every entry point, which passes its arguments here by keyword."""
+
     dataset: Any = None
+    _: KW_ONLY
     tokenizer: Any = None
     num_samples: int | None = None
     max_length: int | None = None
@@ -27,11 +30,13 @@ class Options:
     #: Where blocks are calibrated. None: where the model is.
     device: str | torch.device | None = None
     progress: bool = True
-    #: Bytes of activations that may stay in memory before they spill to disk. None: a default.
-    memory_budget: int | None = None
+    #: Bytes of activations that may stay in memory before they spill to disk. Text such as "500MB" is converted.
+    memory_budget: Any = None
 
     def __post_init__(self) -> None:
-        for name, least in (("num_samples", 1), ("max_length", 1), ("seed", 0), ("memory_budget", 0)):
+        if self.memory_budget is not None:
+            object.__setattr__(self, "memory_budget", size_in_bytes(self.memory_budget, "The memory budget"))
+        for name, least in (("num_samples", 1), ("max_length", 1), ("seed", 0)):
             value = getattr(self, name)
             if (value is not None or name == "seed") and (not isinstance(value, int) or not least <= value < 2**63):
                 raise HfQuantError(f"{name} must be a whole number of at least {least}, not {value!r}.")

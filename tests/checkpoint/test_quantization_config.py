@@ -7,10 +7,10 @@ from compressed_tensors.quantization import QuantizationConfig
 from support import architectures, twins
 from support.packing import int_scheme, llama, pack
 
+from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import tensor_specs
-from hf_quant_plugin.loading.marking import build_config
 from hf_quant_plugin.nn.linear import PackedLinear
 
 

@@ -10,13 +10,18 @@ from support.small_models import build, saved, token_rows
 from torch.nn.functional import cross_entropy, kl_div
 
 from hf_quant_plugin import CheckpointError, DataError, UnsupportedError, load
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.evaluation import scores
 from hf_quant_plugin.evaluation.scores import compare
-from hf_quant_plugin.loading.streaming import open_streamed
+from hf_quant_plugin.loading import streaming
 from hf_quant_plugin.nn.linear import PackedLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 BATCHES = [{"input_ids": torch.stack(token_rows(count, length, seed=5))} for count, length in ((2, 20), (1, 7), (1, 1))]
+
+
+def open_streamed(folder):
+    return streaming.open_streamed(CheckpointSource.of(folder))
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from support.runs import recipe, smoothed
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import quantize
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.oneshot import streamed
 from hf_quant_plugin.utils.options import Options
@@ -96,7 +97,9 @@ def test_a_folder_run_that_spills(name, dataset, tmp_path):
     dense, batch = zoo.tiny(name), zoo.inputs(name)
     dense.save_pretrained(tmp_path / "dense")
     options = Options(dataset, num_samples=8, max_length=48, device="cuda", progress=False, memory_budget=0)
-    streamed.run(streamed.prepare(tmp_path / "dense", tmp_path / "out", "W8A8", options), verify=True)
+    streamed.run(
+        streamed.prepare(CheckpointSource.of(tmp_path / "dense"), tmp_path / "out", "W8A8", options), verify=True
+    )
     assert zoo.distance(zoo.logits(load(tmp_path / "out"), batch), zoo.logits(dense, batch)) < 0.1
 
 

@@ -13,12 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
-from support.hub import NEAREST, byte_tokenizer, read_folder, save_base
+from support.hub import NEAREST, read_folder, save_base
 
+from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.report import DataReport, Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.hub import markdown, plot
 from hf_quant_plugin.hub.card import write_card
-from hf_quant_plugin.hub.source import Source
 from hf_quant_plugin.loading.streaming import open_streamed
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -46,7 +47,9 @@ def test_names_and_notes_cannot_change_the_cards_structure(packed):
         report.data = DataReport(source="file", name=text, rows=1, tokens=1, max_length=1, digest="")
         report.layers[0].name, report.quality = text, {"text": text, "tokens": 1, "rows": 1}
         inherited = {"license": text, "tags": [text, {"a": 1}, None], "language": 5, "base_model": "other/model"}
-        write_card(Source(str(packed)), text, report, open_streamed(packed).model, byte_tokenizer(), inherited, [text])
+        source = CheckpointSource.of(packed)
+        source.card_data = inherited
+        write_card(packed, text, open_streamed(source).model, Provenance(source, report=report), [text])
         return ModelCard.load(packed / "README.md")
 
     plain, nasty = card_with("plain"), card_with(NASTY)

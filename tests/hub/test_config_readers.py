@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from support.hub import tiny_llama
+from support.runs import prepare
 
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.oneshot.streamed import prepare
 
 #: `make test` installs it there.
 OLD_RELEASE = Path(__file__).resolve().parents[2] / "build/compressed-tensors-0.11"
@@ -30,7 +30,7 @@ RECIPES = {
 def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
     tiny_llama(hidden_size=128, num_hidden_layers=1).save_pretrained(folder)
-    return {name: prepare(folder, None, recipe).config for name, recipe in RECIPES.items()}
+    return {name: prepare(folder, None, recipe, dataset=None).config for name, recipe in RECIPES.items()}
 
 
 @pytest.fixture(params=["0.11", "installed"])

@@ -149,8 +149,7 @@ def test_remote_code_comes_along_with_what_it_imports(hub, base, push, tmp_path,
 
 @pytest.mark.parametrize("way", [from_folder, from_memory])
 def test_access_and_inputs_are_checked_before_calibration(hub, base, way, monkeypatch, tmp_path):
-    for target in ("hf_quant_plugin.calibration.runner.run", "hf_quant_plugin.oneshot.in_memory.run"):
-        monkeypatch.setattr(target, lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_quant_plugin.calibration.runner.run", lambda *_: pytest.fail("calibration started"))
     with pytest.raises(PushError, match="403"):
         way(base, token=READER)
     with pytest.raises(HfQuantError, match=r"missing\.jsonl"):

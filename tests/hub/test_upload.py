@@ -40,7 +40,7 @@ def commits(hub, repo_id="team/small"):
 
 
 def test_one_commit_replaces_an_earlier_model_and_keeps_other_files(hub, folder):
-    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "tokenizer.json"]
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "recipe.yaml"]
     kept = {"LICENSE": b"x", "assets/logo.png": b"y", "onnx/model.safetensors": b"z", ".gitattributes": b""}
     hub.add("team/small", dict.fromkeys(stale, b"old") | kept)
     commit = push(folder, commit_message="Four bits")

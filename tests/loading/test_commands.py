@@ -12,10 +12,19 @@ from support.zoo import distance
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load
-from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
-from hf_quant_plugin.loading.conversion import convert
+from hf_quant_plugin.checkpoint import inspection
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.loading import conversion
 
 TEQ = FIXTURES / "teq_asym_g128_lm_head"
+
+
+def inspect_checkpoint(name, **options):
+    return inspection.inspect_checkpoint(CheckpointSource.of(name, **options))
+
+
+def convert(name, output, dense=None, overwrite=False, dtype="auto", **options):
+    return conversion.convert(CheckpointSource.of(name, **options), output, dense, overwrite, dtype=dtype)
 
 
 def error(model, folder):
@@ -47,7 +56,7 @@ def test_paths_that_hold_no_checkpoint(tmp_path):
     for source, message in [(tmp_path / "absent", "no folder"), (TEQ / "qconfig.json", "is a file")]:
         with pytest.raises(CheckpointError, match=message):
             load(source)
-    with pytest.raises(CheckpointError, match=r"no model\.safetensors"):
+    with pytest.raises(CheckpointError, match=r"no weights \(model\.safetensors"):
         inspect_checkpoint(tmp_path)
 
 

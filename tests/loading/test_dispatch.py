@@ -22,8 +22,8 @@ from support.zoo import distance
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
-from hf_quant_plugin.checkpoint.readers import table
 from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.loading import dispatch
 
 
 def top(**changes):
@@ -122,7 +122,7 @@ def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatc
     folder = edited(int4_folder, tmp_path / "model", config=round_outputs)
     with pytest.warns(FallbackWarning, match="output_activations"):
         assert AutoModelForCausalLM.from_pretrained(folder).quantization_method == "compressed-tensors"
-    monkeypatch.setattr(table, "find_spec", lambda name: None)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match="Install compressed-tensors"):
         AutoModelForCausalLM.from_pretrained(folder)
 

@@ -1,4 +1,4 @@
-"""A skeleton and its source must hold exactly what `from_pretrained` loads."""
+"""A meta model and its weight reader must hold exactly what `from_pretrained` loads."""
 
 import pytest
 import torch
@@ -8,14 +8,14 @@ from support.runs import edit_json, rewrite
 from support.small_models import CONFIGS, VOCABULARY, build, saved
 
 from hf_quant_plugin import CheckpointError, UnsupportedError
-from hf_quant_plugin.checkpoint import shards
-from hf_quant_plugin.checkpoint.source import Origin
+from hf_quant_plugin.checkpoint import shards, tensors
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.loading.streaming import open_dense
 from hf_quant_plugin.nn.experts import split_experts
 
 
 def assert_opens_as_loaded(folder):
-    opened = open_dense(Origin(folder))
+    opened = open_dense(CheckpointSource.of(folder))
     loaded = type(opened.model).from_pretrained(folder)
     split_experts(loaded)
     expected = dict(loaded.named_parameters(remove_duplicate=False))
@@ -24,7 +24,7 @@ def assert_opens_as_loaded(folder):
     assert dict(opened.model.named_parameters()).keys() == dict(loaded.named_parameters()).keys()
     for name, parameter in found.items():
         assert parameter.is_meta and parameter.dtype == expected[name].dtype
-        torch.testing.assert_close(opened.source.read(name), expected[name].data, rtol=0, atol=0, msg=name)
+        torch.testing.assert_close(opened.weights.read(name), expected[name].data, rtol=0, atol=0, msg=name)
     buffers = [dict(model.named_buffers(remove_duplicate=False)) for model in (opened.model, loaded)]
     torch.testing.assert_close(*buffers, rtol=0, atol=0)
     assert opened.model.config.to_dict() == loaded.config.to_dict()
@@ -105,29 +105,29 @@ def test_only_the_head_of_a_tie_is_stored(tmp_path):
 def test_pickled_weights(tmp_path):
     torch.save(load_file(saved(tmp_path) / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    source = assert_opens_as_loaded(tmp_path).source
+    source = assert_opens_as_loaded(tmp_path).weights
     source.read("lm_head.weight").zero_()
     assert source.read("lm_head.weight").any()
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_reads_take_one_expert_or_a_few_rows(tmp_path, monkeypatch, kind):
-    opened = open_dense(Origin(saved(tmp_path, kind)))
-    table = opened.source.read("model.embed_tokens.weight")
-    sizes, fill = [], shards.Span._fill
-    monkeypatch.setattr(shards.Span, "_fill", lambda self, t, p: sizes.append(t.numel()) or fill(self, t, p))
-    weight = opened.source.read("model.layers.1.mlp.experts.2.down_proj.weight")
+    opened = open_dense(CheckpointSource.of(saved(tmp_path, kind)))
+    table = opened.weights.read("model.embed_tokens.weight")
+    sizes, as_bytes = [], tensors.as_bytes
+    monkeypatch.setattr(tensors, "as_bytes", lambda tensor: sizes.append(tensor.numel()) or as_bytes(tensor))
+    weight = opened.weights.read("model.layers.1.mlp.experts.2.down_proj.weight")
     ids = torch.tensor([[95, 0, 7], [7, 7, 3]])
-    assert torch.equal(opened.source.rows("model.embed_tokens.weight", ids), table[ids])
+    assert torch.equal(opened.weights.rows("model.embed_tokens.weight", ids), table[ids])
     assert sizes == [weight.numel(), 4 * 32]
     with pytest.raises(IndexError):
-        opened.source.rows("model.embed_tokens.weight", torch.tensor([VOCABULARY]))
+        opened.weights.rows("model.embed_tokens.weight", torch.tensor([VOCABULARY]))
 
 
 def test_opening_by_headers_reads_no_values(tmp_path, monkeypatch):
     saved(tmp_path, "glm4_moe")
-    monkeypatch.setattr(shards.Span, "_fill", lambda *_: pytest.fail("a tensor was read"))
-    assert len(open_dense(Origin(tmp_path), values=False).model.model.layers[1].mlp.experts) == 4
+    monkeypatch.setattr(tensors, "as_bytes", lambda *_: pytest.fail("a tensor was read"))
+    assert len(open_dense(CheckpointSource.of(tmp_path), values=False).model.model.layers[1].mlp.experts) == 4
 
 
 def _cut(folder):
@@ -169,11 +169,11 @@ DAMAGE = {
 def test_bad_sources_are_refused_by_name(tmp_path, message):
     DAMAGE[message](saved(tmp_path, "mixtral"))
     with pytest.raises((CheckpointError, UnsupportedError), match=message):
-        open_dense(Origin(tmp_path), values=False)
+        open_dense(CheckpointSource.of(tmp_path), values=False)
 
 
 def test_a_file_that_changes_during_the_run_is_noticed(tmp_path):
-    source = open_dense(Origin(saved(tmp_path))).source
+    source = open_dense(CheckpointSource.of(saved(tmp_path))).weights
     _cut(tmp_path)
     with pytest.raises(CheckpointError, match="changed while"):
         source.read(_Q)
@@ -181,8 +181,8 @@ def test_a_file_that_changes_during_the_run_is_noticed(tmp_path):
 
 def test_digest_follows_one_changed_weight_and_not_the_folder(tmp_path):
     first, second = saved(tmp_path / "a"), saved(tmp_path / "b")
-    assert Origin(first).digest() == Origin(second).digest()
+    assert CheckpointSource.of(first).digest() == CheckpointSource.of(second).digest()
     content = bytearray((second / "model.safetensors").read_bytes())
     content[-5000] ^= 1
     (second / "model.safetensors").write_bytes(content)
-    assert Origin(first).digest() != Origin(second).digest()
+    assert CheckpointSource.of(first).digest() != CheckpointSource.of(second).digest()

@@ -14,7 +14,7 @@ from support.small_models import saved, token_rows
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load, quantize
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.checkpoint import shards
-from hf_quant_plugin.checkpoint.unused import add_dropped
+from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.oneshot import estimate
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
@@ -100,7 +100,7 @@ def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
     tensors, index = tensors_in(tmp_path / "many"), json.loads((tmp_path / "many" / shards.INDEX).read_text())
     assert "lm_head.weight" not in tensors and index["weight_map"].keys() == tensors.keys()
     assert index["metadata"]["total_size"] == sum(t.nbytes for t in tensors.values()) == job.estimate.output_bytes
-    sizes = [sum(t.nbytes for t in shards.read_shards([p]).values()) for p in (tmp_path / "many").glob("*.safetensors")]
+    sizes = [sum(t.nbytes for t in open_files([p]).values()) for p in (tmp_path / "many").glob("*.safetensors")]
     assert len(sizes) > 3 and max(sizes) <= 10_000
     assert job.config.to_dict() == json.loads((tmp_path / "many" / "config.json").read_text())["quantization_config"]
     model = load(tmp_path / "many")
@@ -144,11 +144,10 @@ def test_tensors_that_transformers_drops_are_copied_and_ignored(tmp_path):
     rewrite(source, lambda tensors: tensors | EXTRA | stale)
     assert any("Copied 3 tensors" in note for note in run(source, tmp_path / "out", NEAREST, verify=True).notes)
     reloaded = assert_has_extra(tmp_path / "out")
-    for origin in (source, tmp_path / "out"):
-        folder = tmp_path / f"saved from {origin.name}"
-        reloaded.save_pretrained(folder, max_shard_size="50GB" if origin == source else "10KB")
-        assert add_dropped(folder, origin) == sorted(EXTRA) and add_dropped(folder, origin) == []
-        assert_has_extra(folder)
+    quantize(in_memory := load(source), NEAREST, progress=False)
+    for name, model in {"reloaded": reloaded, "in memory": in_memory}.items():
+        model.save_pretrained(tmp_path / name, max_shard_size="10KB")
+        assert_has_extra(tmp_path / name)
 
 
 def _flip(name):
@@ -187,7 +186,7 @@ def test_a_generation_config_that_transformers_would_not_save_is_kept(source, tm
 
 def test_too_little_disk_is_refused_at_the_start(source, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
-    monkeypatch.setattr(shards.Span, "_fill", lambda *_: pytest.fail("a tensor was read"))
+    monkeypatch.setattr("hf_quant_plugin.checkpoint.tensors.as_bytes", lambda *_: pytest.fail("a tensor was read"))
     with pytest.raises(HfQuantError, match=r"needs .* on the disk of .* free"):
         run(source, tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from hf_quant_plugin.formats import grids, storage
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher
-from hf_quant_plugin.loading.marking import adopt
+from hf_quant_plugin.loading.adopt import adopt
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 

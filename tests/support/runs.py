@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.small_models import token_rows
 
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.oneshot import streamed
 from hf_quant_plugin.utils.options import Options
 
@@ -34,7 +35,7 @@ NEAREST = recipe()
 
 def prepare(source, output, recipe="W4A16", overwrite=False, max_shard_size="5GB", **options):
     options = Options(**{"dataset": token_rows(), "progress": False, **options})
-    return streamed.prepare(source, output, recipe, options, overwrite=overwrite, max_shard_size=max_shard_size)
+    return streamed.prepare(CheckpointSource.of(source), output, recipe, options, overwrite, max_shard_size)
 
 
 def run(source, output, *args, verify=False, finish=None, **kwargs):

@@ -1,0 +1,59 @@
+"""The patches are applied all or not at all."""
+
+import subprocess
+import sys
+
+import pytest
+from support.packing import FIXTURES, llama
+
+from hf_quant_plugin import patches
+
+SCRIPT = """
+import sys, pytest, transformers as tf, transformers.modeling_utils as utils, peft
+from peft.utils import transformers_weight_conversion as conversion
+
+dense, packed, neural_compressor = sys.argv[1:]
+stock_get_dtype = utils._get_dtype
+utils._get_dtype = lambda *renamed: stock_get_dtype(*renamed)
+del conversion.get_model_conversion_mapping
+before = utils.get_hf_quantizer, utils.PreTrainedModel.save_pretrained
+
+import hf_quant_plugin as hq
+
+assert (utils.get_hf_quantizer, utils.PreTrainedModel.save_pretrained) == before
+load = tf.AutoModelForCausalLM.from_pretrained
+model = load(dense)
+for refused in (
+    lambda: load(packed),
+    lambda: hq.load(neural_compressor),
+    lambda: load(dense, quantization_config=hq.HfQuantConfig(recipe="W4A16")),
+    lambda: hq.quantize(model),
+    lambda: hq.evaluate(packed, dense),
+):
+    with pytest.raises(hq.UnsupportedError, match=r"transformers 5.*_get_dtype changed"):
+        refused()
+model.add_module("experts", type("SplitExperts", (utils.nn.Module,), {})())
+with pytest.raises(hq.UnsupportedError, match="PEFT has moved"):
+    peft.PeftModel.load_adapter(model, "adapter", "default")
+"""
+
+
+def test_if_a_private_name_has_moved_only_quantized_models_are_refused(tmp_path, int4_folder):
+    llama().save_pretrained(tmp_path)
+    folders = [tmp_path, int4_folder, FIXTURES / "teq_asym_g128_lm_head"]
+    done = subprocess.run([sys.executable, "-c", SCRIPT, *folders], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "moved"),
+    [
+        ("json:dumps", "obj indent", False),
+        ("json:dumps", "indent obj", True),
+        ("json:dumps", "obj width", True),
+        ("json:JSONDecoder.parse", "", True),
+        ("json.gone:dumps", "", True),
+    ],
+)
+def test_names_and_signatures_are_checked(name, parameters, moved):
+    assert any(patches._moved({name: parameters}, {})) == moved
