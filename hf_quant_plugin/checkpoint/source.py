@@ -66,6 +66,7 @@ class CheckpointSource:
     download_options: dict[str, Any] = field(default_factory=dict)
     #: Supplies config.json and the tokenizer if they are missing, as in Neural Compressor's folders.
     fallback: "CheckpointSource | None" = None
+    _downloaded: dict[str, Path | None] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, name: PathArgument, base_model: PathArgument | None = None, **arguments: Any) -> Self:
@@ -116,9 +117,11 @@ class CheckpointSource:
 
     def file(self, name: str) -> Path | None:
         """None if the checkpoint has no such file."""
-        if self.hub_id:
-            return self._download(name, self.commit or self.revision)
-        return path if (path := Path(self.name, self.subfolder, name)).is_file() else None
+        if not self.hub_id:
+            return path if (path := Path(self.name, self.subfolder, name)).is_file() else None
+        if name not in self._downloaded:
+            self._downloaded[name] = self._download(name, self.commit or self.revision)
+        return self._downloaded[name]
 
     def _download(self, name: str, revision: str | None) -> Path | None:
         options = {"revision": revision, "subfolder": self.subfolder, "token": self.token, **self.download_options}
@@ -197,7 +200,10 @@ class CheckpointSource:
 
     @property
     def is_quantized(self) -> bool:
-        return self.declared is not None or self.file(neural_compressor.CONFIG_FILE) is not None
+        if self.declared is not None:
+            return True
+        names = self._weight_names(self._cached)
+        return neural_compressor.WEIGHTS_FILE in names if names else bool(self.file(neural_compressor.CONFIG_FILE))
 
     def is_saved_from(self, model: object) -> bool:
         """Whether the model has the checkpoint's own class. Another class may lack a head or a tower, or add one."""

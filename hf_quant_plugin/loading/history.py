@@ -26,7 +26,8 @@ from hf_quant_plugin.utils.process import tokens
 from hf_quant_plugin.utils.text import hub_id
 
 CHANGED = (
-    "The weights were changed after loading, so the model is neither credited to its origin nor measured against it."
+    "The weights were changed after loading, or cannot be compared with their source, so the model is neither credited "
+    "to that source nor measured against it."
 )
 
 
@@ -109,7 +110,11 @@ def _from_history(history: History, source: CheckpointSource | None, access: dic
 
 
 def _from_source(source: CheckpointSource) -> Provenance:
-    report = source.report()
+    try:
+        report = source.report()
+    except HfQuantError as error:
+        warnings.warn(f"The checkpoint's report is left out: {error}", FallbackWarning, stacklevel=2)
+        return Provenance(source)
     if report is None and not source.is_quantized:
         return Provenance(source, source)
     return Provenance(source, find_base(source), report, source.recipe())
@@ -152,7 +157,7 @@ def _open(source: CheckpointSource, model: Any) -> Opened | None:
     """None if its weights are not at hand, or do not fit the model."""
     try:
         return open_checkpoint(source, model) if isinstance(model, PreTrainedModel) and source.is_downloaded else None
-    except (ValueError, TypeError, OSError):  # TypeError: the class takes arguments besides its config.
+    except Exception:  # A constructor may need more than its config, or a real device.
         return None
 
 

@@ -1,7 +1,6 @@
 """A model without its weights: Parameters on the meta device, and real buffers."""
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +14,10 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, largest_weight_dtype
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.loading.auto import generation_config, model_class
+from hf_quant_plugin.loading.placing import must_be_stored
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
 from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.modeling.ties import differ
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 
 
@@ -70,8 +71,7 @@ def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool 
         _check_form(source, name, stored, state[name])
     _share_tied(model, matched, values)
     missing = [name for name in state if name not in matched.held]
-    optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
-    if lost := [n for n in missing if state[n].is_floating_point() and not any(p.search(n) for p in optional)]:
+    if lost := [n for n in missing if state[n].is_floating_point() and must_be_stored(model, n, new_heads=False)]:
         raise CheckpointError(
             f"{source.name} lacks {len(lost)} of the tensors of {type(model).__name__}, such as {lost[0]}. "
             "Download it again, or correct `architectures` in its config.json."
@@ -109,7 +109,7 @@ def _share_tied(model: Any, matched: Matched, values: bool) -> None:
     for names in groups.values():
         first, *others = sorted((name for name in names if name in matched.held), key=tied.__contains__) or [""]
         for name in others if values else ():
-            if name in tied and not torch.equal(matched.held[first].read(), matched.held[name].read()):
+            if name in tied and differ(matched.held[first].read(), matched.held[name].read()):
                 _replace(model, name, torch.empty_like(model.get_parameter_or_buffer(name)))
                 del tied[name]
         for name in names if first else ():

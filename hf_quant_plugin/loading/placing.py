@@ -49,10 +49,11 @@ def is_same_class(model: Any) -> bool:
     return type(model).__name__ in (model.config.architectures or ())
 
 
-def must_be_stored(model: Any, name: str) -> bool:
+def must_be_stored(model: Any, name: str, new_heads: bool = True) -> bool:
+    """Whether a missing tensor is an error. With `new_heads`, another class may add layers outside the blocks."""
     if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ()):
         return False
-    return is_same_class(model) or _IN_A_BLOCK.search(name) is not None
+    return not new_heads or is_same_class(model) or _IN_A_BLOCK.search(name) is not None
 
 
 def _expand(layer: Layer, columns: int) -> Tensor:

@@ -104,7 +104,7 @@ class Reading:
         self._refuse_gaps(model, info.missing_keys - resized)
         # Where a file holds two different tensors for one tie, both count.
         loaded = {t: s for t, s in model.all_tied_weights_keys.items() if not {t, s} & info.missing_keys}
-        apart = {t for t, s in loaded.items() if _differ(ties.parameter(model, t), ties.parameter(model, s))}
+        apart = {t for t, s in loaded.items() if ties.differ(ties.parameter(model, t), ties.parameter(model, s))}
         ties.set_ties(model, {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart})
         return info, offload_index
 
@@ -171,7 +171,3 @@ def _misshapen(name: str, found: Sequence[int], needed: Sequence[int]) -> Except
 
 def _shareable(a: Tensor, b: Tensor) -> bool:
     return a.device == b.device and same_bits(a, b)
-
-
-def _differ(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not same_bits(a, b)

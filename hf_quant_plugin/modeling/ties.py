@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,6 +25,11 @@ def parameter(model: nn.Module, name: str) -> Tensor | None:
     except AttributeError:
         return None
     return module._parameters.get(leaf, module._buffers.get(leaf))
+
+
+def differ(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether the two stored halves of a tie hold other values. As in transformers, that undoes the tie."""
+    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not torch.equal(a, b.to(a))
 
 
 def tied_layers(model: nn.Module) -> dict[str, str]:

@@ -104,3 +104,9 @@ def test_a_folder_with_a_recipe_but_no_weights_is_a_damaged_checkpoint(tmp_path,
     (tmp_path / "recipe.yaml").write_text("QuantizationModifier: {scheme: W4A16}")
     assert main(["inspect", str(tmp_path)]) == 1
     assert "has no weights" in capsys.readouterr().err
+
+
+def test_a_recipe_that_lies_beside_dense_weights_does_not_make_them_quantized(tmp_path):
+    llama().save_pretrained(tmp_path / "dense")
+    (tmp_path / "dense/qconfig.json").write_text("{}")
+    assert run(tmp_path / "dense", tmp_path / "out", NEAREST).layers
