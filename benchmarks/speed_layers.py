@@ -57,12 +57,12 @@ def rotation(layer: nn.Module) -> list[nn.Module]:
 
 def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
     """The median call. On a GPU, a sample is ten calls, launched without waiting."""
-    turns, samples, first = itertools.cycle(layers), [], make_arguments()[0]
+    cycled, samples, first = itertools.cycle(layers), [], make_arguments()[0]
     calls, deadline = 10 if first.is_cuda else 1, time.perf_counter() + budget
     while len(samples) < 2 or time.perf_counter() < deadline:
         arguments, start = make_arguments(), time.perf_counter()
         for _ in range(calls):
-            next(turns)(*arguments)
+            next(cycled)(*arguments)
         if first.is_cuda:
             torch.cuda.synchronize()
         samples.append((time.perf_counter() - start) / calls)

@@ -1,7 +1,7 @@
-"""Number grids: rounding to them, and the scale that a range of values implies.
+"""Integer, FP8 and FP4 grids: scales and zero points from a range, and round-to-nearest.
 
-A value is `(code - zero) * step`. Codes, zeros and steps are float32 here. A step is always one
-that the format can store, so weights are rounded against the very scale that a reader will see.
+A value is `(code - zero_point) * scale`, and all three are float32 here. A scale is always one
+that the format can store, so weights are quantized with the very scale that a reader will see.
 """
 
 from collections.abc import Mapping
@@ -53,7 +53,7 @@ def global_scale_for(absmax: Tensor) -> Tensor:
 
 
 def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
-    """The nearest positive step that the format can hold; `dtype` is that of ordinary scales."""
+    """The nearest positive scale that the format can hold; `dtype` is that of ordinary scales."""
     if args.is_mxfp4:
         return torch.exp2(scale.log2().round().clamp(-127, 127))
     if args.is_nvfp4:
@@ -61,7 +61,7 @@ def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_sc
         stored = (scale * global_scale).clamp(max=FP8_MAX).to(FP8).float()
         return stored.masked_fill(stored == 0, 0.125) / global_scale
     stored = scale.clamp(max=torch.finfo(dtype).max).to(dtype).float()
-    # A step that underflows in float16 becomes its smallest; only an empty range gets the customary epsilon.
+    # A scale that underflows in float16 becomes its smallest; only an empty range gets the customary epsilon.
     stored = stored.clamp(min=2.0**-24 if dtype == torch.float16 else torch.finfo(torch.float32).tiny)
     return stored.masked_fill(scale == 0, torch.finfo(dtype).eps)
 
@@ -69,7 +69,7 @@ def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_sc
 def scale_and_zero_point(
     low: Tensor, high: Tensor, args: QuantArgs, dtype: torch.dtype = torch.float32, global_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The min-max grid for values in `[low, high]`, widened to hold 0. Symmetric grids have no zero."""
+    """The min-max scale and zero point (None if symmetric) for values in `[low, high]`, widened to hold 0."""
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
     bottom, top = code_range(args)
     if not args.symmetric:
@@ -104,14 +104,14 @@ def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, args: Qua
 def fake_quantize_activations(
     x: Tensor, args: QuantArgs, tensors: Mapping[str, Tensor], prefix: str = "input"
 ) -> Tensor:
-    """Round `[..., K]` activations and scale them back, in float32.
+    """Quantize and dequantize `[..., K]` activations, in float32.
 
     `tensors` holds what the checkpoint stores: `<prefix>_scale`, `<prefix>_zero_point`, `<prefix>_global_scale`.
     """
     x = x.float()
     if not args.dynamic:
-        stored_zero = None if args.symmetric else tensors[f"{prefix}_zero_point"].float()
-        return fake_quantize(x, tensors[f"{prefix}_scale"].float(), stored_zero, args)
+        zero_point = None if args.symmetric else tensors[f"{prefix}_zero_point"].float()
+        return fake_quantize(x, tensors[f"{prefix}_scale"].float(), zero_point, args)
     if x.numel() == 0:
         return x
     columns = x.shape[-1]

@@ -23,8 +23,8 @@ class QuantizedWeight:
     args: QuantArgs
     codes: Tensor  # [N, K]
     scale: Tensor  # one per tile: [ceil(N / height), ceil(K / width)]
-    zero_point: Tensor | None = None  # as `step`
-    global_scale: Tensor | None = None  # [1]; `step` is already divided by it
+    zero_point: Tensor | None = None  # as `scale`
+    global_scale: Tensor | None = None  # [1]; `scale` is already divided by it
     g_idx: Tensor | None = None  # [K], the group of each column
 
     def spread(self, per_tile: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def is_packed_int(scheme: Scheme) -> bool:
     return scheme.format in (PACKED_INT, SCALED_PACKED_INT)
 
 
-def _packs_zeros(scheme: Scheme) -> bool:
+def _packs_zero_points(scheme: Scheme) -> bool:
     return is_packed_int(scheme) and scheme.weights.strategy in ("group", "channel")
 
 
@@ -76,8 +76,8 @@ def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
     if args.is_nvfp4:
         specs["weight_global_scale"] = ((1,), torch.float32)
     if not args.symmetric:
-        packed_zeros = ((packed_width(rows, args.num_bits), tiles[1]), torch.int32)
-        specs["weight_zero_point"] = packed_zeros if _packs_zeros(scheme) else (scale_shape, torch.int8)
+        packed = ((packed_width(rows, args.num_bits), tiles[1]), torch.int32)
+        specs["weight_zero_point"] = packed if _packs_zero_points(scheme) else (scale_shape, torch.int8)
     if args.actorder == "group":
         specs["weight_g_idx"] = ((columns,), torch.int32)
     if scheme.has_channel_scale:
@@ -110,7 +110,7 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
         values["weight_scale"] = weight.scale.log2().round() + 127
     if weight.zero_point is not None:
         # Zero points are packed down the rows.
-        packed = _packs_zeros(scheme)
+        packed = _packs_zero_points(scheme)
         values["weight_zero_point"] = (
             pack_fields(weight.zero_point.T + offset, args.num_bits).T if packed else weight.zero_point
         )

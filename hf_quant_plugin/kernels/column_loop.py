@@ -1,4 +1,4 @@
-"""The inner loop of GPTQ and of coordinate descent, which in torch is a few tiny operations for each column."""
+"""The column loop of GPTQ and of coordinate descent, compiled: in torch it is a few tiny operations per column."""
 
 import warnings
 from functools import cache
@@ -24,7 +24,7 @@ def quantize_columns(
 ) -> tuple[Tensor, Tensor]:
     """Codes and errors, from the last column to the first. `feedback` is `[B, B]`, and the rest are `[B, N]` float32.
 
-    Column i rounds `wanted[i] + Σ_{j > i} feedback[i, j] · errors[j]`, and its error is `reference[i]` less the result.
+    Column i quantizes `wanted[i] + Σ_{j > i} feedback[i, j] · errors[j]`. Its error is `reference[i]` less the result.
     """
     loop = in_c if wanted.is_cpu else in_triton
     return (loop if _works(wanted.device) else in_torch)(wanted, reference, feedback, scale, zero_point, args)
@@ -80,7 +80,7 @@ def _works(device: torch.device) -> bool:
     else:
         problem = _try_triton(device)
     if problem:
-        warnings.warn(f"Columns are rounded by a slower loop on {device}: {problem}.", FallbackWarning, stacklevel=2)
+        warnings.warn(f"A slower loop quantizes columns on {device}: {problem}.", FallbackWarning, stacklevel=2)
     return not problem
 
 

@@ -42,7 +42,9 @@ class _Unavailable(Exception):
     pass
 
 
-def _fast_kernel(device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, rounds: bool) -> Kernel:
+def _fast_kernel(
+    device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool
+) -> Kernel:
     build: Callable[..., Kernel]
     if device == "cpu":
         if native.MISSING:
@@ -56,6 +58,6 @@ def _fast_kernel(device: str, scheme: Scheme, tensors: Mapping[str, Tensor], col
     else:
         raise _Unavailable(f"there are no kernels for the device {device!r}")
     try:
-        return build(scheme, tensors, columns, rounds)
+        return build(scheme, tensors, columns, quantize_activations)
     except ValueError as error:
         raise _Unavailable(f"the kernels cannot read a layer of {scheme}: {error}") from None

@@ -11,7 +11,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 
 F32, BF16, F16, E4M3, E8M0, INT8, FP4, PACKED = range(8)
-ROUND_NONE, ROUND_INT, ROUND_FP8, ROUND_NVFP4, ROUND_MXFP4 = range(5)
+INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4 = range(5)
 
 FLOAT_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
 _INTEGER_TYPES = {torch.int8: INT8, torch.int32: PACKED}
@@ -52,20 +52,20 @@ class Layout:
         return fields
 
 
-def rounds_inside(inputs: QuantArgs) -> bool:
-    """Whether the C code can round these activations. It sees one token at a time, in whole vectors."""
+def quantizes_in_c(inputs: QuantArgs) -> bool:
+    """Whether the C code can quantize these activations. It sees one token at a time, in whole vectors."""
     return not (inputs.dynamic and inputs.strategy == "tensor") and (inputs.group_size or 0) % 16 == 0
 
 
-def _rounding(inputs: QuantArgs | None) -> tuple[int, ...]:
+def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
     if inputs is None:
-        return ROUND_NONE, 8, True, 0
-    floats = ROUND_NVFP4 if inputs.is_nvfp4 else ROUND_MXFP4 if inputs.is_mxfp4 else ROUND_FP8
-    return ROUND_INT if inputs.type == "int" else floats, inputs.num_bits, inputs.symmetric, inputs.group_size or 0
+        return INPUT_NONE, 8, True, 0
+    floats = INPUT_NVFP4 if inputs.is_nvfp4 else INPUT_MXFP4 if inputs.is_mxfp4 else INPUT_FP8
+    return INPUT_INT if inputs.type == "int" else floats, inputs.num_bits, inputs.symmetric, inputs.group_size or 0
 
 
 def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, inputs: QuantArgs | None) -> Layout:
-    """A quantized layer whose activations are rounded to `inputs`."""
+    """A quantized layer whose activations are quantized to `inputs`."""
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}
     if "weight_packed" in tensors:
         used["weight"] = tensors["weight_packed"]
@@ -77,10 +77,10 @@ def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, i
     used.update({name: tensors[name] for name in wanted})
     rows = len(used["weight"])
     height, group = scheme.weights.tile(rows, columns)
-    return Layout((rows, columns, scheme.weights.num_bits, height, group, *_rounding(inputs)), used)
+    return Layout((rows, columns, scheme.weights.num_bits, height, group, *_input_format(inputs)), used)
 
 
 def dense_layout(weight: Tensor) -> Layout:
     """An unquantized `[N, K]` weight."""
     rows, columns = weight.shape
-    return Layout((rows, columns, 8, 1, columns, *_rounding(None)), {"weight": weight})
+    return Layout((rows, columns, 8, 1, columns, *_input_format(None)), {"weight": weight})

@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.kernels.layout import FLOAT_TYPES, Layout, packed_layout, rounds_inside
+from hf_quant_plugin.kernels.layout import FLOAT_TYPES, Layout, packed_layout, quantizes_in_c
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
 #: Forces an instruction set, by a name from `instruction_sets()`.
@@ -104,7 +104,7 @@ def is_traced() -> bool:
     return _is_tracing() or _dispatch_modes() > 0
 
 
-class _RoundedFirst:
+class _QuantizeInTorch:
     """For the few grids of activations that the C code lacks."""
 
     def __init__(self, product: Product, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
@@ -116,10 +116,10 @@ class _RoundedFirst:
 
 def native_kernel(
     scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, isa: str
-) -> Product | _RoundedFirst:
+) -> Product | _QuantizeInTorch:
     inputs = scheme.input_activations if quantize_activations else None
-    if inputs is None or rounds_inside(inputs):
+    if inputs is None or quantizes_in_c(inputs):
         reference = ReferenceKernel(scheme, tensors, quantize_activations)
         return Product(packed_layout(scheme, tensors, columns, inputs), isa, reference)
     product = Product(packed_layout(scheme, tensors, columns, None), isa, ReferenceKernel(scheme, tensors, False))
-    return _RoundedFirst(product, inputs, tensors)
+    return _QuantizeInTorch(product, inputs, tensors)

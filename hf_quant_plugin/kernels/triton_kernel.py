@@ -16,12 +16,12 @@ from hf_quant_plugin.kernels.layout import FLOAT_TYPES
 from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
 from hf_quant_plugin.kernels.reference import ReferenceKernel, full_precision, warn_of_reference
 
-#: From here on, expanding the weight once for the dense product costs less than decoding it for each block of tokens.
+#: From here on, dequantizing the weight once for the dense product costs less than doing so per block of tokens.
 MANY_TOKENS = 17
-#: Up to here, each token streams through the weight by itself.
+#: Up to here, each token is a GEMV of its own.
 FEW_TOKENS = 2
 _BLOCK_N = 64
-_EACH = {"BLOCK_N": 4, "BLOCK_K": 2048}
+_GEMV_TILE = {"BLOCK_N": 4, "BLOCK_K": 2048}
 
 #: Whether a configuration has matched the reference. Layers of one scheme and shape share it.
 _verdicts: dict[tuple[Any, ...], bool] = {}
@@ -33,21 +33,21 @@ def _processors(device: torch.device) -> int:
 
 
 def _describe(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> dict[str, Any]:
-    """The arguments that both `multiply` and `expand` take. Raises ValueError for what they cannot read."""
+    """The arguments that both `gemm` and `dequantize` take. Raises ValueError for what they cannot read."""
     args, packed = scheme.weights, is_packed_int(scheme)
     if packed and args.num_bits not in (4, 8):
         raise ValueError("packed integers must have 4 or 8 bits")
     weight, scale = tensors["weight_packed" if "weight_packed" in tensors else "weight"], tensors["weight_scale"]
-    zero, g_idx = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
+    zero_point, g_idx = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
     if not all(tensor.is_contiguous() for tensor in tensors.values()):
         raise ValueError("its tensors must be contiguous")
     rows, bits = len(weight), args.num_bits if packed or args.is_fp4 else 8
     (height, group_size), (bands, groups) = args.tile(rows, columns), tile_counts(args, rows, columns)
-    packs_zeros = zero is not None and zero.dtype == torch.int32
+    packs_zero_points = zero_point is not None and zero_point.dtype == torch.int32
     sizes = [
         (scale, bands * groups),
         (g_idx, columns),
-        (zero, (cdiv(rows * bits, 32) if packs_zeros else bands) * groups),
+        (zero_point, (cdiv(rows * bits, 32) if packs_zero_points else bands) * groups),
     ]
     if weight.nbytes * 8 < rows * columns * bits or any(t is not None and t.numel() != size for t, size in sizes):
         raise ValueError("its tensors do not match its shape")
@@ -56,17 +56,19 @@ def _describe(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> di
     else:
         codes = programs.INT4 if bits == 4 else programs.OFFSET_INT8 if packed else programs.INT8
     scales = {FP8: programs.E4M3, torch.uint8: programs.E8M0}.get(scale.dtype, programs.FLOAT)
-    zeros = programs.NO_ZEROS if zero is None else programs.PACKED_ZEROS if packs_zeros else programs.BYTE_ZEROS
+    zero_points = (
+        programs.NO_ZEROS if zero_point is None else programs.PACKED_ZEROS if packs_zero_points else programs.BYTE_ZEROS
+    )
     return {
-        **{"weight": weight.view(torch.uint8), "scale": scale.view(torch.uint8) if scale.dtype == FP8 else scale},
-        **{"zero": zero, "g_idx": g_idx, "N": rows, "K": columns, "row_bytes": weight.nbytes // rows},
+        **{"weight": weight.view(torch.uint8), "scales": scale.view(torch.uint8) if scale.dtype == FP8 else scale},
+        **{"zero_points": zero_point, "g_idx": g_idx, "N": rows, "K": columns, "row_bytes": weight.nbytes // rows},
         **{"height": height, "group_size": group_size, "groups": groups},
-        **{"CODES": codes.value, "SCALES": scales.value, "ZEROS": zeros.value},
+        **{"CODES": codes.value, "SCALES": scales.value, "ZEROS": zero_points.value},
         "divisor": tensors.get("weight_global_scale"),
     }
 
 
-def _is_one_step_per_token(inputs: QuantArgs) -> bool:
+def _has_one_scale_per_token(inputs: QuantArgs) -> bool:
     return inputs.num_bits == 8 and inputs.symmetric and inputs.strategy == ("token" if inputs.dynamic else "tensor")
 
 
@@ -100,12 +102,12 @@ class TritonKernel:
         self._rows, self._columns, inputs = weight["N"], columns, self._reference.inputs
         fitting = [size for size in (64, 32) if weight["groups"] == 1 or weight["group_size"] % size == 0]
         self._aligned, self._block_k = bool(fitting) and weight["g_idx"] is None, (*fitting, 64)[0]
-        #: The program that rounds the inputs, where there is one.
-        self._rounder, self._in_integers = None, False
+        #: The program that quantizes the inputs, where there is one.
+        self._quantizer, self._in_integers = None, False
         if inputs is not None and inputs.is_nvfp4:
-            self._rounder = "round_to_nvfp4"
-        elif inputs is not None and _is_one_step_per_token(inputs):
-            self._rounder = "round_token"
+            self._quantizer = "quantize_nvfp4"
+        elif inputs is not None and _has_one_scale_per_token(inputs):
+            self._quantizer = "quantize_token"
             self._in_integers = (
                 inputs.type == scheme.weights.type == "int" and scheme.weights.symmetric and self._aligned
             )
@@ -170,55 +172,55 @@ class TritonKernel:
 
     def _bound(self, name: str, block_m: int) -> dict[str, Any]:
         tensors, inputs, columns, block_k = self._tensors, self._reference.inputs, self._columns, self._block_k
-        if name == "round_token":
+        if name == "quantize_token":
             assert inputs is not None
             grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), rounding_constants(inputs), strict=True))
             stored = None if inputs.dynamic else tensors["input_scale"]
-            return {"stored_step": stored, "K": columns, "BLOCK_K": 2048, **grid}
-        if name == "round_to_nvfp4":
+            return {"stored_scale": stored, "K": columns, "BLOCK_K": 2048, **grid}
+        if name == "quantize_nvfp4":
             return {"global_scale": tensors["input_global_scale"], "K": columns, "BLOCK_K": 1024}
-        if name == "expand":
+        if name == "dequantize":
             return {**self._weight, "BLOCK_N": _BLOCK_N, "BLOCK_K": 128}
-        if name == "multiply_each":
-            return {**self._weight, **_EACH, "RUN": self._run}
+        if name == "gemv":
+            return {**self._weight, **_GEMV_TILE, "RUN": self._run}
         if self._in_integers and self._weight["groups"] == 1:
             block_k = 128
         span = cdiv(columns, (self._splits if block_m == 16 else 1) * block_k) * block_k
         tile = {"BLOCK_M": block_m, "BLOCK_N": _BLOCK_N, "BLOCK_K": block_k}
         return {**self._weight, **tile, "span": span, "ALIGNED": self._aligned}
 
-    def _round(self, x: Tensor, tokens: int) -> tuple[Tensor, Tensor | None]:
+    def _quantize_input(self, x: Tensor, tokens: int) -> tuple[Tensor, Tensor | None]:
         """The input as it is multiplied, and each token's float32 factor that the product still needs."""
         tensors, inputs = self._tensors, self._reference.inputs
         if self._scheme.has_channel_scale:
             x = (x * tensors[CHANNEL_SCALE]).to(x.dtype)
-        if inputs is not None and self._rounder is None:
+        if inputs is not None and self._quantizer is None:
             x = fake_quantize_activations(x, inputs, tensors).to(x.dtype)
         if not x.is_contiguous() or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
-        if self._rounder is None:
+        if self._quantizer is None:
             return x, None
-        rounded = torch.empty_like(x, dtype=torch.int8 if self._in_integers else x.dtype)
-        steps = x.new_empty(tokens, dtype=torch.float32)
-        parts = 1 if self._rounder == "round_token" else -(-self._columns // 1024)
-        self._launcher(self._rounder, x.dtype)((tokens, parts, 1), x, rounded, steps)
-        return rounded, steps
+        quantized = torch.empty_like(x, dtype=torch.int8 if self._in_integers else x.dtype)
+        token_scales = x.new_empty(tokens, dtype=torch.float32)
+        parts = 1 if self._quantizer == "quantize_token" else -(-self._columns // 1024)
+        self._launcher(self._quantizer, x.dtype)((tokens, parts, 1), x, quantized, token_scales)
+        return quantized, token_scales
 
     def run(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The unchecked product."""
         rows, tokens, shape = self._rows, x.numel() // self._columns, (*x.shape[:-1], self._rows)
-        (rounded, steps), block_m = self._round(x, tokens), self._block_m(tokens)
+        (quantized, token_scales), block_m = self._quantize_input(x, tokens), self._block_m(tokens)
         if block_m is None:
-            if steps is not None:
-                rounded.mul_(steps.view(*x.shape[:-1], 1))
+            if token_scales is not None:
+                quantized.mul_(token_scales.view(*x.shape[:-1], 1))
             dense = x.new_empty(rows, self._columns)
-            self._launcher("expand", x.dtype)((-(-self._columns // 128), -(-rows // _BLOCK_N), 1), dense)
-            return torch.nn.functional.linear(rounded, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
+            self._launcher("dequantize", x.dtype)((-(-self._columns // 128), -(-rows // _BLOCK_N), 1), dense)
+            return torch.nn.functional.linear(quantized, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
         bias, bias_type = (None, None) if bias is None else (bias.contiguous(), bias.dtype)
-        name, height = ("multiply_each", _EACH["BLOCK_N"]) if block_m == 1 else ("multiply", _BLOCK_N)
+        name, height = ("gemv", _GEMV_TILE["BLOCK_N"]) if block_m == 1 else ("gemm", _BLOCK_N)
         splits = self._splits if block_m == 16 else 1
         out = x.new_empty(shape) if splits == 1 else x.new_empty((splits, *shape), dtype=torch.float32)
         grid = -(-tokens // block_m), -(-rows // height), splits
-        self._launcher(name, x.dtype, bias_type, block_m=block_m)(grid, rounded, steps, bias, out, tokens)
+        self._launcher(name, x.dtype, bias_type, block_m=block_m)(grid, quantized, token_scales, bias, out, tokens)
         # Partial sums rather than atomic additions, which would make results vary from run to run.
         return out if splits == 1 else out.sum(0).to(x.dtype)

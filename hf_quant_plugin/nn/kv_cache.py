@@ -1,4 +1,4 @@
-"""Rounding keys and values on their way into the cache, after the rotary embedding."""
+"""KV cache quantization: keys and values are fake-quantized as they enter the cache, after the rotary embedding."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -82,18 +82,18 @@ class _Intercept:
         return args, {**kwargs, name: self._wrap(kwargs.get(name), attention)}
 
 
-def _round(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if not attention.round_kv_cache:
         return key, value
     args, tensors = attention.kv_cache_scheme, attention._buffers
-    rounded_key = fake_quantize_activations(key, args, tensors, "k").to(key.dtype)
-    return rounded_key, fake_quantize_activations(value, args, tensors, "v").to(value.dtype)
+    quantized_key = fake_quantize_activations(key, args, tensors, "k").to(key.dtype)
+    return quantized_key, fake_quantize_activations(value, args, tensors, "v").to(value.dtype)
 
 
 def quantize_kv_cache(attention: Any, args: QuantArgs, tensors: Mapping[str, Tensor], enabled: bool = True) -> None:
-    """Round from now on. `tensors` (`k_scale`, `v_scale`, and zero points if asymmetric) become buffers."""
+    """Quantize the module's keys and values. `tensors` (`k_scale`, `v_scale`, any zero points) become buffers."""
     remove_kv_quantization(attention)
-    hook = _Intercept(attention, _round)
+    hook = _Intercept(attention, _quantize)
     for name, tensor in tensors.items():
         attention.register_buffer(name, tensor)
     attention.kv_cache_scheme, attention.round_kv_cache = args, enabled
@@ -104,7 +104,7 @@ def remove_kv_quantization(attention: Any) -> None:
     if "kv_cache_scheme" not in attention.__dict__:
         return
     for key, hook in list(attention._forward_pre_hooks.items()):
-        if isinstance(hook, _Intercept) and hook.transform is _round:
+        if isinstance(hook, _Intercept) and hook.transform is _quantize:
             del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
     for name in ("k_scale", "v_scale", "k_zero_point", "v_zero_point"):
         attention._buffers.pop(name, None)
@@ -113,7 +113,7 @@ def remove_kv_quantization(attention: Any) -> None:
 
 @contextmanager
 def observe_kv(attention: nn.Module, callback: Callable[[Tensor, Tensor], object]) -> Iterator[None]:
-    """Call `callback(key, value)` with the new, unrounded states of each forward pass, cached or not."""
+    """Call `callback(key, value)` with the new, unquantized states of each forward pass, cached or not."""
 
     def transform(_: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         callback(key, value)

@@ -169,8 +169,8 @@ class PackedLinear(nn.Linear):
         refuse_write()
 
     def extra_repr(self) -> str:
-        unrounded = self.scheme.input_activations is not None and not self.quantize_activations
-        return f"{super().extra_repr()}, scheme={self.scheme}{' (not rounded)' * unrounded}, kernel={self.kernel_name}"
+        skipped = self.scheme.input_activations is not None and not self.quantize_activations
+        return f"{super().extra_repr()}, scheme={self.scheme}{' (not rounded)' * skipped}, kernel={self.kernel_name}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

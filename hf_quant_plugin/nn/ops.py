@@ -92,7 +92,7 @@ def _expand_shape(tensors: Sequence[Tensor], description: str, rows: int, column
 
 
 class PackedProduct(torch.autograd.Function):
-    """Gradients for the input and the bias. The rounding of activations is passed straight through."""
+    """Gradients for the input and the bias. Activation quantization has a straight-through gradient."""
 
     @staticmethod
     def forward(

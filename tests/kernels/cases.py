@@ -133,11 +133,11 @@ def rotary_case(positions, tokens, width, dtype):
 GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "FP8"]
 
 
-def random_turns(preset, columns, rows, device="cpu"):
+def random_columns(preset, columns, rows, device="cpu"):
     """Arguments for `quantize_columns`. Each column takes one error, whole, so that the order of sums cannot matter."""
     args, noise = PRESETS[preset].weights, torch.Generator().manual_seed(columns * rows)
-    step = 2.0 ** torch.randint(-3, 3, (columns, rows), generator=noise)
+    scale = 2.0 ** torch.randint(-3, 3, (columns, rows), generator=noise)
     wanted, reference = torch.randint(-300, 300, (2, columns, rows), generator=noise) / 32
     feedback = torch.eye(columns)[torch.randperm(columns, generator=noise)]
-    zero = None if args.symmetric else torch.randint(-8, 8, (columns, rows), generator=noise).float().to(device)
-    return wanted.to(device), reference.to(device), feedback.to(device), step.to(device), zero, args
+    zero_point = None if args.symmetric else torch.randint(-8, 8, (columns, rows), generator=noise).float().to(device)
+    return wanted.to(device), reference.to(device), feedback.to(device), scale.to(device), zero_point, args

@@ -35,9 +35,9 @@ def _one_thread():
     torch.set_num_threads(before)
 
 
-def both(scheme, tensors, columns, isa=None, rounds=True):
-    kernel = native_kernel(scheme, tensors, columns, rounds, isa or native.choose_isa())
-    return kernel, ReferenceKernel(scheme, tensors, rounds)
+def both(scheme, tensors, columns, isa=None, quantize_activations=True):
+    kernel = native_kernel(scheme, tensors, columns, quantize_activations, isa or native.choose_isa())
+    return kernel, ReferenceKernel(scheme, tensors, quantize_activations)
 
 
 def test_the_extension_is_built_and_chosen():
@@ -57,8 +57,13 @@ def test_every_scheme_on_awkward_shapes(name, isa):
 
 
 @given(st.sampled_from(sorted(SCHEMES)), st.integers(9, 150), st.integers(1, 300), st.integers(1, 40), st.booleans())
-def test_random_shapes(name, rows, pairs, tokens, rounds):
-    kernel, reference = both(SCHEMES[name], random_layer(SCHEMES[name], rows, 2 * pairs), 2 * pairs, rounds=rounds)
+def test_random_shapes(name, rows, pairs, tokens, quantize_activations):
+    kernel, reference = both(
+        SCHEMES[name],
+        random_layer(SCHEMES[name], rows, 2 * pairs),
+        2 * pairs,
+        quantize_activations=quantize_activations,
+    )
     x = random_input(tokens, 2 * pairs)
     assert error(kernel(x, None), reference(x, None)) < TOLERANCE
 
@@ -78,7 +83,7 @@ def test_the_older_packing(bits):
 def test_w8a8_is_exact_where_byte_instructions_would_saturate(isa, tokens, code):
     tensors = {"weight": torch.full((9, 512), code, dtype=torch.int8), "weight_scale": torch.ones(9, 1)}
     kernel, _ = both(SCHEMES["W8A8"], tensors, 512, isa)
-    # The step is 1, so the codes are -128 and 127.
+    # The scale is 1, so the codes are -128 and 127.
     assert kernel(torch.full((tokens, 512), -127.5), None).unique().tolist() == [-128 * code * 512]
     assert kernel(torch.full((tokens, 512), 127.5), None).unique().tolist() == [127 * code * 512]
 

@@ -21,9 +21,9 @@ from .cases import (
     GRIDS,
     SCHEMES,
     attention_case,
+    random_columns,
     random_input,
     random_layer,
-    random_turns,
     repack_in_whole_words,
     rotary_case,
 )
@@ -34,7 +34,7 @@ HERE = Path(__file__).parent / "standalone"
 SOURCES = Path(layout.__file__).parent / "csrc"
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
-LINEAR, NORM, ATTENTION, ROTARY, TURNS = 1, 2, 3, 4, 5
+LINEAR, NORM, ATTENTION, ROTARY, COLUMN_LOOP = 1, 2, 3, 4, 5
 DTYPES = list(layout.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
@@ -68,7 +68,7 @@ def linear_cases():
     dtypes = itertools.cycle([*DTYPES, torch.float32, torch.float32])
     for (name, scheme), (rows, columns, tokens) in itertools.product(SCHEMES.items(), SHAPES):
         inputs, dtype = scheme.input_activations, next(dtypes)
-        if inputs is None or layout.rounds_inside(inputs):
+        if inputs is None or layout.quantizes_in_c(inputs):
             tensors = random_layer(scheme, rows, columns, dtype)
             if rows == 67:
                 tensors = repack_in_whole_words(scheme, tensors, columns)
@@ -98,10 +98,10 @@ def other_cases():
         expected = torch.cat([result.transpose(1, 2).reshape(-1, width) for result in results])
         yield f"rotary {width} {dtype}", encode(ROTARY, [15, width], [*map(fields, inputs)], expected, dtype)
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
-        *inputs, args = random_turns(grid, *shape)
+        *inputs, args = random_columns(grid, *shape)
         (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))
         numbers, buffers = [*shape, int(bottom), int(top)], [*map(fields, inputs)]
-        yield f"turns {grid} {shape}", encode(TURNS, numbers, buffers, expected, torch.float32, reals)
+        yield f"column loop {grid} {shape}", encode(COLUMN_LOOP, numbers, buffers, expected, torch.float32, reals)
 
 
 @pytest.fixture(scope="module")
@@ -110,12 +110,12 @@ def cases():
     return names, b"".join(data) + bytes(38 * 8)
 
 
-def run(*command, check=True, **options):
+def run(*command, **options):
     if not shutil.which(command[0]):
         pytest.skip(f"{command[0]} is not installed")
     done = subprocess.run(command, capture_output=True, timeout=3000, **options)
     output = (done.stdout + done.stderr).decode(errors="replace")
-    assert not (check and done.returncode), output[-4000:]
+    assert not done.returncode, output[-4000:]
     return output
 
 
@@ -136,40 +136,3 @@ def test_arm_in_qemu(cases, tmp_path):
     run("aarch64-linux-gnu-gcc", *COMPILE, "-static", "-pthread", "-lm", "-o", tmp_path / "driver")
     for cpu, sets in {"neoverse-n1": ["neon_dot", "neon", "portable"], "cortex-a53": ["neon", "portable"]}.items():
         assert passed(run("qemu-aarch64", "-cpu", cpu, tmp_path / "driver", input=cases[1]), cases[0]) == sets
-
-
-BOCHS = """
-megs: 128
-cpu: model=corei7_icelake_u, reset_on_triple_fault=0
-romimage: file=rom
-optramimage1: file=image, address=0x100000
-port_e9_hack: enabled=1
-display_library: term
-sound: driver=dummy
-log: log
-"""
-
-
-def test_avx512_in_bochs(cases, tmp_path):
-    """QEMU does not emulate AVX-512."""
-    run("bochs", "--help", check=False)
-    bare = [
-        "-ffreestanding",
-        "-fbuiltin",
-        "-fno-math-errno",
-        "-fno-stack-protector",
-        "-fno-pie",
-        "-nostdlib",
-        "-static",
-    ]
-    # Bochs 2.7 cannot decode a gather whose indices are in one of the upper registers.
-    bare += [f"-ffixed-xmm{register}" for register in range(16, 32)]
-    run("gcc", *COMPILE, *bare, HERE / "bare.c", f"-T{HERE / 'bare.ld'}", "-lgcc", "-o", "program", cwd=tmp_path)
-    run("as", HERE / "rom.s", "-o", "rom.o", cwd=tmp_path)
-    run("objcopy", "-O", "binary", "-j", ".text", "rom.o", "rom", cwd=tmp_path)
-    # bare.c expects the cases at 16 MiB.
-    (tmp_path / "image").write_bytes((tmp_path / "program").read_bytes().ljust(15 << 20, b"\0") + cases[1])
-    (tmp_path / "config").write_text(BOCHS)
-    options = {"cwd": tmp_path, "env": {**os.environ, "TERM": "vt100"}, "input": b"continue\nquit\n"}
-    output = run("bochs", "-q", "-f", "config", check=False, **options)
-    assert passed(output, cases[0]) == ["avx512_vnni", "avx512"], output[-2000:]

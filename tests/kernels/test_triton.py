@@ -12,7 +12,7 @@ from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.kernels import column_loop, select_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
-from .cases import GRIDS, SCHEMES, error, random_input, random_layer, random_turns
+from .cases import GRIDS, SCHEMES, error, random_columns, random_input, random_layer
 
 triton_kernel = pytest.importorskip("hf_quant_plugin.kernels.triton_kernel")
 pytestmark = pytest.mark.filterwarnings("error::hf_quant_plugin.errors.FallbackWarning")
@@ -76,9 +76,9 @@ class TestKernels:
         assert torch.equal(kernel(x, None), reference(x, None)) and kernel.name == "reference"
 
     @pytest.mark.parametrize("grid", GRIDS)
-    def test_rounding_in_turn(self, grid):
+    def test_the_column_loop(self, grid):
         for columns, rows in [(5, 11), (column_loop.MAX_BLOCK_COLUMNS, 200) if DEVICE == "cuda" else (1, 1)]:
-            arguments = random_turns(grid, columns, rows, DEVICE)
+            arguments = random_columns(grid, columns, rows, DEVICE)
             assert all(map(torch.equal, column_loop.in_triton(*arguments), column_loop.in_torch(*arguments)))
 
     @pytest.mark.parametrize("name", ["int4-g64", "W8A8", "NVFP4"])
@@ -99,7 +99,7 @@ class TestKernels:
 
     @on_gpu
     @pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.input_activations])
-    def test_the_reference_rounds_inputs_as_on_the_cpu(self, name):
+    def test_the_reference_quantizes_inputs_as_on_the_cpu(self, name):
         scheme, x = SCHEMES[name], random_input(200, 128)
         tensors = random_layer(scheme, 9, 128)
         there = fake_quantize_activations(x.cuda(), scheme.input_activations, {k: v.cuda() for k, v in tensors.items()})
@@ -153,7 +153,7 @@ class Compiler:
 @pytest.mark.parametrize("name", ["int4-g128", "int4-g_idx-zeros", "W8A8", "NVFP4", "MXFP4A16", "fp8-weights"])
 def test_it_compiles_for_sm_80_and_sm_90(monkeypatch, name):
     built, programs = [], triton_kernel.programs
-    for program in ("multiply_each", "multiply", "expand", "round_token", "round_to_nvfp4"):
+    for program in ("gemv", "gemm", "dequantize", "quantize_token", "quantize_nvfp4"):
         monkeypatch.setattr(programs, program, Compiler(getattr(programs, program), built))
     kernel, _ = layer(name, 128, 512, torch.bfloat16)
     for tokens in (1, 8, triton_kernel.MANY_TOKENS):

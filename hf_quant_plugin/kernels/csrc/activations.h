@@ -1,11 +1,11 @@
-/* One token's input as float32, rounded as the scheme says. The formulas are those of formats/grids.py, to the bit. */
+/* One token's input as float32, quantized as the scheme says. The formulas are formats/grids.py's, to the bit. */
 #include <float.h>
 
-/* Columns are padded with zeros to whole steps of the widest kernel. */
+/* Columns are padded with zeros to whole chunks of the widest kernel. */
 INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 16 * LANES); }
 
-/* Whether a token is integer codes under a single step, so that products with integer weights can be exact. */
-INLINE bool has_integer_inputs(const hfq_layer *l) { return l->rounding == ROUND_INT && !l->input_group; }
+/* Whether a token is integer codes under a single scale, so that products with integer weights can be exact. */
+INLINE bool has_integer_inputs(const hfq_layer *l) { return l->input_format == INPUT_INT && !l->input_group; }
 
 typedef struct {
     float bottom, top;
@@ -17,8 +17,8 @@ static const grid FP8_GRID = {-448, 448, 0x1p-6f, 0x1.8p20f}, FP4_GRID = {-6, 6,
 
 INLINE grid input_grid(const hfq_layer *l) {
     float half = 1 << (l->input_bits - 1);
-    if (l->rounding == ROUND_INT) return (grid){-half, half - 1, 256, 0x1.8p15f};
-    return l->rounding == ROUND_FP8 ? FP8_GRID : FP4_GRID;
+    if (l->input_format == INPUT_INT) return (grid){-half, half - 1, 256, 0x1.8p15f};
+    return l->input_format == INPUT_FP8 ? FP8_GRID : FP4_GRID;
 }
 
 INLINE vf round_to_grid(vf v, grid g) {
@@ -27,27 +27,28 @@ INLINE vf round_to_grid(vf v, grid g) {
     return (v + magic) - magic;
 }
 
-/* The steps and zeros for LANES ranges. */
-INLINE vf dynamic_step(const hfq_layer *l, grid g, vf low, vf high, vf *zero) {
+/* The scales and zero points for LANES ranges. */
+INLINE vf dynamic_scale(const hfq_layer *l, grid g, vf low, vf high, vf *zero_point) {
     vf absmax = raise_absmax(high, low);
-    vf step = l->input_symmetric ? absmax / ((g.top - g.bottom) / 2) : (high - low) / (g.top - g.bottom);
-    *zero = splat(0);
-    if (l->rounding == ROUND_MXFP4) {
+    vf scale = l->input_symmetric ? absmax / ((g.top - g.bottom) / 2) : (high - low) / (g.top - g.bottom);
+    *zero_point = splat(0);
+    if (l->input_format == INPUT_MXFP4) {
         vi exponent = (vi)(((vu)absmax + 0x200000) >> 23) - 2;
         return (vf)choose(exponent > 0, exponent << 23, splat_int(0x400000));
     }
-    if (l->rounding == ROUND_NVFP4) {
+    if (l->input_format == INPUT_NVFP4) {
         float global = floats_at(&l->input_global_scale, 0)[0];
-        vf stored = round_to_grid(step * global, FP8_GRID);
+        vf stored = round_to_grid(scale * global, FP8_GRID);
         return (vf)choose(stored == 0, (vi)splat(0.125f), (vi)stored) / global;
     }
-    step = (vf)choose(step == 0, (vi)splat(FLT_EPSILON), (vi)at_least(at_most(step, splat(FLT_MAX)), splat(FLT_MIN)));
-    if (!l->input_symmetric) *zero = round_to_grid(g.bottom - low / step, g);
-    return step;
+    scale = (vf)choose(scale == 0, (vi)splat(FLT_EPSILON),
+                       (vi)at_least(at_most(scale, splat(FLT_MAX)), splat(FLT_MIN)));
+    if (!l->input_symmetric) *zero_point = round_to_grid(g.bottom - low / scale, g);
+    return scale;
 }
 
 /* The grids of up to LANES consecutive groups of `width` values, one group in each lane. */
-INLINE vf group_steps(const hfq_layer *l, grid g, const float *x, i64 count, i64 width, vf *zero) {
+INLINE vf group_scales(const hfq_layer *l, grid g, const float *x, i64 count, i64 width, vf *zero_point) {
     vf lows[LANES], highs[LANES];
     for (int i = 0; i < LANES; i++) {
         vf low = {0}, high = {0};
@@ -65,35 +66,35 @@ INLINE vf group_steps(const hfq_layer *l, grid g, const float *x, i64 count, i64
         transpose(lows);
         for (int i = 0; i < LANES; i++) low = at_most(low, lows[i]);
     }
-    return dynamic_step(l, g, low, high, zero);
+    return dynamic_scale(l, g, low, high, zero_point);
 }
 
-static float round_token(const hfq_layer *l, float *x, bool as_codes) {
+static float quantize_token(const hfq_layer *l, float *x, bool as_codes) {
     grid g = input_grid(l);
     i64 count = padded_columns(l), width = l->input_group ? l->input_group : count;
-    vf steps = {0}, zeros = {0};
+    vf scales = {0}, zero_points = {0};
     vi invalid = {0};
     for (i64 start = 0; start < count; start += LANES * width) {
         if (l->input_scale.data) {
-            steps = splat(floats_at(&l->input_scale, 0)[0]);
-            if (l->input_zero.data) zeros = splat((int8_t)l->input_zero.data[0]);
+            scales = splat(floats_at(&l->input_scale, 0)[0]);
+            if (l->input_zero_point.data) zero_points = splat((int8_t)l->input_zero_point.data[0]);
         } else {
-            steps = group_steps(l, g, x + start, count - start, width, &zeros);
+            scales = group_scales(l, g, x + start, count - start, width, &zero_points);
         }
         for (int i = 0; i < LANES; i++) {
-            float step = steps[i], zero = zeros[i], factor = as_codes ? 1 : step;
+            float scale = scales[i], zero_point = zero_points[i], factor = as_codes ? 1 : scale;
             for (i64 k = start + i * width; k < min(start + (i + 1) * width, count); k += LANES) {
-                vf codes = round_to_grid((vf)load(x + k) / step + zero, g) - zero;
+                vf codes = round_to_grid((vf)load(x + k) / scale + zero_point, g) - zero_point;
                 invalid |= codes != codes;
                 store(x + k, (vi)(codes * factor));
             }
         }
     }
-    /* An integer cannot hold a NaN, so the step carries it. */
-    return sum_lanes(to_float(invalid)) ? __builtin_nanf("") : as_codes ? steps[0] : 1;
+    /* An integer cannot hold a NaN, so the scale carries it. */
+    return sum_lanes(to_float(invalid)) ? __builtin_nanf("") : as_codes ? scales[0] : 1;
 }
 
-/* Fills x[padded_columns]. With `as_codes` it holds `code - zero`, and the step is returned. */
+/* Fills x[padded_columns]. With `as_codes` it holds `code - zero_point`, and the scale is returned. */
 static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x) {
     const hfq_layer *l = call->layer;
     convert_floats(&call->x, token * l->columns, l->columns, x);
@@ -101,11 +102,11 @@ static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x
         for (i64 k = 0; k < l->columns; k += LANES)
             store(x + k, (vi)((vf)load(x + k) * floats_at(&l->channel_scale, k)));
     memset(x + l->columns, 0, (padded_columns(l) - l->columns) * sizeof *x);
-    return l->rounding == ROUND_NONE ? 1 : round_token(l, x, as_codes);
+    return l->input_format == INPUT_NONE ? 1 : quantize_token(l, x, as_codes);
 }
 
-/* The step that maps `absmax` to `top`, and its inverse. The floor keeps the inverse finite. */
-INLINE vf integer_step(vf absmax, float top, vf *inverse) {
+/* The scale that maps `absmax` to `top`, and its inverse. The floor keeps the inverse finite. */
+INLINE vf integer_scale(vf absmax, float top, vf *inverse) {
     absmax = at_least(absmax, splat(0x1p-100f));
     *inverse = top / absmax;
     return absmax * (1 / top);

@@ -35,15 +35,17 @@ static const char *check_weight(hfq_layer *l) {
 static const char *check_scales(hfq_layer *l) {
     i64 tiles = ceil_div(l->rows, l->height) * l->groups;
     if (l->weight.type <= F16)
-        return l->scale.data || l->zero.data || l->g_idx.data || l->groups > 1 ? "a dense weight has no scales" : NULL;
+        return l->scale.data || l->zero_point.data || l->g_idx.data || l->groups > 1
+                   ? "a dense weight has no scales"
+                   : NULL;
     if (!l->scale.data || l->scale.type < F32 || l->scale.type > E8M0 ||
         l->scale.size != tiles * type_size(l->scale.type))
         return "weight_scale does not match the layer's shape";
-    if (l->zero.data) {
-        bool packed = l->zero.type == PACKED && l->height == 1;
-        if (packed) l->zero_fields = fields_per_word(l->zero.size, l->groups, l->rows, l->bits);
+    if (l->zero_point.data) {
+        bool packed = l->zero_point.type == PACKED && l->height == 1;
+        if (packed) l->zero_point_fields = fields_per_word(l->zero_point.size, l->groups, l->rows, l->bits);
         if (l->weight.type != PACKED && l->weight.type != INT8) return "only integer weights have zero points";
-        if (packed ? l->zero_fields < 0 : l->zero.type != INT8 || l->zero.size != tiles)
+        if (packed ? l->zero_point_fields < 0 : l->zero_point.type != INT8 || l->zero_point.size != tiles)
             return "weight_zero_point does not match the layer's shape";
     }
     if (!absent_or(l->g_idx, l->g_idx.size == 4 * l->columns)) return "weight_g_idx does not match the layer's shape";
@@ -51,15 +53,15 @@ static const char *check_scales(hfq_layer *l) {
 }
 
 static const char *check_inputs(const hfq_layer *l) {
-    if (l->rounding < ROUND_NONE || l->rounding > ROUND_MXFP4 || l->input_bits < 2 || l->input_bits > 8 ||
+    if (l->input_format < INPUT_NONE || l->input_format > INPUT_MXFP4 || l->input_bits < 2 || l->input_bits > 8 ||
         l->input_group < 0 || l->input_group > MAX_SIDE || l->input_group % 16)
-        return "unknown activation rounding";
+        return "unknown activation format";
     if (!absent_or(l->channel_scale, holds_floats(l->channel_scale, l->columns)))
         return "input_channel_scale does not match the layer's shape";
     if (!absent_or(l->input_scale, holds_floats(l->input_scale, 1))) return "input_scale is not one float";
-    if (!absent_or(l->input_zero, l->input_zero.type == INT8 && l->input_zero.size == 1))
+    if (!absent_or(l->input_zero_point, l->input_zero_point.type == INT8 && l->input_zero_point.size == 1))
         return "input_zero_point is not one int8";
-    if (l->rounding == ROUND_NVFP4 && !holds_floats(l->input_global_scale, 1))
+    if (l->input_format == INPUT_NVFP4 && !holds_floats(l->input_global_scale, 1))
         return "input_global_scale is not one float";
     return NULL;
 }
@@ -133,12 +135,12 @@ const char *hfq_check_attention(hfq_attention *a) {
 
 static bool holds_f32(hfq_buffer buffer, i64 count) { return buffer.type == F32 && holds_floats(buffer, count); }
 
-const char *hfq_check_turns(hfq_turns *t) {
+const char *hfq_check_column_loop(hfq_column_loop *t) {
     if (!is_side(t->columns) || !is_side(t->rows)) return "unsupported shape";
-    const hfq_buffer matrices[] = {t->wanted, t->reference, t->step, t->codes, t->errors};
+    const hfq_buffer matrices[] = {t->wanted, t->reference, t->scale, t->codes, t->errors};
     bool valid = holds_f32(t->feedback, t->columns * t->columns);
     for (int i = 0; i < 5; i++) valid &= holds_f32(matrices[i], t->columns * t->rows);
-    if (!valid || !absent_or(t->zero, holds_f32(t->zero, t->columns * t->rows)))
+    if (!valid || !absent_or(t->zero_point, holds_f32(t->zero_point, t->columns * t->rows)))
         return "the columns do not match their shape";
     t->threads = usable_threads(t->threads);
     return NULL;

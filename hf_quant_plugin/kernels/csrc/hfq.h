@@ -19,7 +19,7 @@ typedef int64_t i64;
 
 /* layout.py repeats these enumerations, and the order of the fields of hfq_layer. */
 enum { F32, BF16, F16, FP8, E8M0, INT8, FP4, PACKED };
-enum { ROUND_NONE, ROUND_INT, ROUND_FP8, ROUND_NVFP4, ROUND_MXFP4 };
+enum { INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4 };
 
 /* A tensor's bytes, at any alignment. An absent tensor is all zeros. */
 typedef struct {
@@ -32,14 +32,14 @@ typedef struct {
     i64 rows, columns;
     i64 bits;          /* of a PACKED field */
     i64 height, group; /* the tile that shares a scale */
-    i64 rounding, input_bits, input_symmetric;
+    i64 input_format, input_bits, input_symmetric;
     i64 input_group; /* 0 is the whole token */
-    hfq_buffer weight, scale, zero, g_idx, global_scale;
-    hfq_buffer channel_scale, input_scale, input_zero, input_global_scale;
+    hfq_buffer weight, scale, zero_point, g_idx, global_scale;
+    hfq_buffer channel_scale, input_scale, input_zero_point, input_global_scale;
 
     /* Derived by hfq_check_layer. */
     i64 groups, row_bytes;
-    i64 weight_fields, zero_fields; /* whole fields in a word, or 0 where fields straddle words */
+    i64 weight_fields, zero_point_fields; /* whole fields in a word, or 0 where fields straddle words */
 } hfq_layer;
 
 /* out[tokens, rows] = x[tokens, columns] @ weight.T + bias; `out` has the type of `x`. */
@@ -78,12 +78,12 @@ typedef struct {
     i64 tokens, width, threads;
 } hfq_rotary;
 
-/* The arguments and results of quantize_columns in turns.py: float32 [columns, rows], but feedback [columns, columns]. */
+/* The tensors of column_loop.quantize_columns: float32 [columns, rows], but feedback [columns, columns]. */
 typedef struct {
-    hfq_buffer wanted, reference, feedback, step, zero, codes, errors;
+    hfq_buffer wanted, reference, feedback, scale, zero_point, codes, errors;
     i64 columns, rows, threads;
     float bottom, top, first_power, magic;
-} hfq_turns;
+} hfq_column_loop;
 
 /* The first five return false when out of memory. */
 typedef struct {
@@ -92,7 +92,7 @@ typedef struct {
     bool (*normalize)(const hfq_norm *);
     bool (*rotate)(const hfq_rotary *);
     bool (*attend)(const hfq_attention *);
-    bool (*quantize_columns)(const hfq_turns *);
+    bool (*quantize_columns)(const hfq_column_loop *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 
@@ -102,7 +102,7 @@ const char *hfq_check_call(hfq_call *call);
 const char *hfq_check_norm(hfq_norm *norm);
 const char *hfq_check_rotary(hfq_rotary *rotary);
 const char *hfq_check_attention(hfq_attention *attention);
-const char *hfq_check_turns(hfq_turns *turns);
+const char *hfq_check_column_loop(hfq_column_loop *loop);
 
 /* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */
 const hfq_isa *hfq_supported_isa(int index);

@@ -120,14 +120,14 @@ static PyObject *attend(PyObject *self, PyObject *args) {
 static PyObject *quantize_columns(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
-    hfq_turns t = {0};
+    hfq_column_loop t = {0};
     if (!PyArg_ParseTuple(args, "s((LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL))(LL)(ffff)L", &name, BUFFER(t.wanted),
-                          BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.step), BUFFER(t.zero), BUFFER(t.codes),
-                          BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top, &t.first_power, &t.magic,
+                          BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.scale), BUFFER(t.zero_point),
+                          BUFFER(t.codes), BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top, &t.first_power, &t.magic,
                           &t.threads) ||
         !(isa = find_isa(name)))
         return NULL;
-    const char *problem = hfq_check_turns(&t);
+    const char *problem = hfq_check_column_loop(&t);
     if (problem) return fail(problem);
     PyThreadState *state = PyEval_SaveThread();
     return finish(state, isa->quantize_columns(&t));

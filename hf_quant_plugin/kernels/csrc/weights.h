@@ -30,19 +30,19 @@ INLINE i64 field_start(i64 index, i64 bits, i64 per_word) {
 }
 
 /* The signed zero points of one row, in whole vectors. Packed ones run down the rows. */
-INLINE void load_zeros(const hfq_layer *l, i64 row, float *out) {
-    const uint8_t *end = l->zero.data + l->zero.size;
+INLINE void load_zero_points(const hfq_layer *l, i64 row, float *out) {
+    const uint8_t *end = l->zero_point.data + l->zero_point.size;
     const i64 groups = l->groups;
     vi spare;
-    if (l->zero.type == INT8) {
-        const uint8_t *bytes = l->zero.data + first_tile(l, row);
+    if (l->zero_point.type == INT8) {
+        const uint8_t *bytes = l->zero_point.data + first_tile(l, row);
         for (i64 g = 0; g < groups; g += LANES)
             store(out + g, (vi)to_float((widen_u8(padded(bytes + g, VECTOR_BYTES, end, &spare)) ^ 128) - 128));
         return;
     }
-    const i64 start = field_start(row, l->bits, l->zero_fields);
+    const i64 start = field_start(row, l->bits, l->zero_point_fields);
     const int bits = l->bits, shift = start & 31;
-    const uint8_t *words = l->zero.data + 4 * (start >> 5) * groups;
+    const uint8_t *words = l->zero_point.data + 4 * (start >> 5) * groups;
     for (i64 g = 0; g < groups; g += LANES, words += VECTOR_BYTES) {
         if (shift == 0) prefetch(words, 2 * 4 * groups);
         vu fields = (vu)load(padded(words, VECTOR_BYTES, end, &spare)) >> shift;
@@ -56,11 +56,11 @@ INLINE void load_zeros(const hfq_layer *l, i64 row, float *out) {
 INLINE i64 table_size(const hfq_layer *l, i64 count) { return round_up(count * l->groups, LANES) + LANES; }
 
 /* The scales and zero points of `count` rows. Past the last row, the tables hold zeros or other finite values. */
-static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *zeros) {
+static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *zero_points) {
     const i64 rows = min(count, l->rows - first), groups = l->groups, size = table_size(l, count);
     for (i64 i = rows * groups / LANES * LANES; i < size; i += LANES) {
         store(scales + i, (vi){0});
-        if (l->zero.data) store(zeros + i, (vi){0});
+        if (l->zero_point.data) store(zero_points + i, (vi){0});
     }
     if (!l->scale.data) {
         for (i64 r = 0; r < rows; r++) scales[r] = 1;
@@ -71,8 +71,8 @@ static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales,
     } else {
         for (i64 r = 0; r < rows; r++) convert_floats(&l->scale, first_tile(l, first + r), groups, scales + r * groups);
     }
-    if (l->zero.data)
-        for (i64 r = 0; r < rows; r++) load_zeros(l, first + r, zeros + r * groups);
+    if (l->zero_point.data)
+        for (i64 r = 0; r < rows; r++) load_zero_points(l, first + r, zero_points + r * groups);
 }
 
 /* The group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
@@ -134,7 +134,7 @@ INLINE vf codes_at(const hfq_layer *l, code_reader how, const uint8_t *row, i64 
 
 /* One row's scales and zero points. `column_group` is NULL where a vector never spans two groups. */
 typedef struct {
-    const float *scales, *zeros;
+    const float *scales, *zero_points;
     const int32_t *column_group;
 } row_grid;
 
@@ -153,19 +153,19 @@ INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 b
 }
 
 static void scale_codes(const hfq_layer *l, i64 begin, i64 end, row_grid grid, float *out) {
-    const bool has_zeros = l->zero.data;
+    const bool has_zero_points = l->zero_point.data;
     if (grid.column_group) {
         for (i64 k = begin; k < end; k += LANES, out += LANES) {
             vi at = load(grid.column_group + k);
-            vf v = has_zeros ? (vf)load(out) - gather(grid.zeros, at) : (vf)load(out);
+            vf v = has_zero_points ? (vf)load(out) - gather(grid.zero_points, at) : (vf)load(out);
             store(out, (vi)(v * gather(grid.scales, at)));
         }
         return;
     }
     for (i64 k = begin, width = l->group, g = (uint32_t)begin / (uint32_t)width; k < end; g++) {
-        float scale = grid.scales[g], zero = has_zeros ? grid.zeros[g] : 0;
+        float scale = grid.scales[g], zero_point = has_zero_points ? grid.zero_points[g] : 0;
         _Pragma("GCC unroll 4") for (i64 stop = min(end, (g + 1) * width); k < stop; k += LANES, out += LANES)
-            store(out, (vi)(((vf)load(out) - zero) * scale));
+            store(out, (vi)(((vf)load(out) - zero_point) * scale));
     }
 }
 

@@ -1,8 +1,10 @@
 /* Runs the cases that test_standalone.py wrote on every instruction set of this CPU, without Python.
  * Each tensor gets an allocation of its exact size at an odd address, so that a sanitizer sees any overrun. */
+#include <stdio.h>
+
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, ROTARY, TURNS, BUFFERS = 11 };
+enum { END, LINEAR, NORM, ATTENTION, ROTARY, COLUMN_LOOP, BUFFERS = 11 };
 
 typedef struct {
     i64 kind, numbers[9];
@@ -10,13 +12,6 @@ typedef struct {
     i64 out_type, row_length, count; /* `count` expected floats follow the buffers */
     i64 sizes[BUFFERS], types[BUFFERS];
 } header;
-
-void print(const char *text);
-
-static void print_number(i64 n) {
-    if (n >= 10) print_number(n / 10);
-    print((char[]){'0' + n % 10, 0});
-}
 
 static float float_at(const uint8_t *data, i64 type, i64 index) {
     uint32_t bits = 0;
@@ -56,11 +51,11 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
                            out, threads, h->reals[0]};
         return !hfq_check_attention(&a) && isa->attend(&a);
     }
-    if (h->kind == TURNS) {
+    if (h->kind == COLUMN_LOOP) {
         const i64 size = b[0].size;
-        hfq_turns t = {b[0], b[1], b[2], b[3], b[4], {out, size}, {out + size, size}, n[0], n[1], threads,
+        hfq_column_loop t = {b[0], b[1], b[2], b[3], b[4], {out, size}, {out + size, size}, n[0], n[1], threads,
                        n[2], n[3], h->reals[0], h->reals[1]};
-        return !hfq_check_turns(&t) && isa->quantize_columns(&t);
+        return !hfq_check_column_loop(&t) && isa->quantize_columns(&t);
     }
     hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4],
                        b[5], b[6], b[7], b[8]};
@@ -78,28 +73,17 @@ static void run_all(const hfq_isa *isa, const uint8_t *data) {
                 buffers[i] = (hfq_buffer){memcpy(malloc(h.sizes[i] + 1) + 1, data, h.sizes[i]), h.sizes[i], h.types[i]};
         uint8_t *out = memset(malloc(h.count * type_size(h.out_type) + 1), 0x7B, h.count * type_size(h.out_type) + 1);
         if (!run(isa, &h, buffers, out + 1, 1 + index % 3) || !matches(&h, out + 1, data))
-            failures++, print("failed "), print(isa->name), print(" "), print_number(index), print("\n");
+            failures++, printf("failed %s %lld\n", isa->name, (long long)index);
         data += 4 * h.count;
         free(out);
         for (int i = BUFFERS; i--;)
             if (buffers[i].data) free((void *)(buffers[i].data - 1));
     }
-    print("passed "), print(isa->name), print(" "), print_number(index - failures), print("\n");
+    printf("passed %s %lld\n", isa->name, (long long)(index - failures));
 }
-
-/* The first `sets` instruction sets. */
-void run_cases(const uint8_t *data, int sets) {
-    for (int i = 0; i < sets && hfq_supported_isa(i); i++) run_all(hfq_supported_isa(i), data);
-}
-
-#if __STDC_HOSTED__
-#include <stdio.h>
-
-void print(const char *text) { fputs(text, stdout); }
 
 int main(int count, char **arguments) {
     static uint8_t data[64 << 20];
     if (!fread(data, 1, sizeof data, stdin) || !feof(stdin)) return 1;
-    run_cases(data, 99);
+    for (int i = 0; hfq_supported_isa(i); i++) run_all(hfq_supported_isa(i), data);
 }
-#endif

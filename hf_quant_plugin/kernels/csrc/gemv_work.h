@@ -1,52 +1,52 @@
-/* Few tokens: a thread's walk through the matrix. It is cut into STREAMS bands, and an item of work is a block of
+/* GEMV: a thread's walk through the matrix. It is cut into BANDS bands, and an item of work is a block of
  * LANES rows from each, so that scales are converted and results are written in whole vectors. */
 
 typedef struct {
-    i64 first[STREAMS];  /* each band's first row; a band that has run out repeats the first one */
+    i64 first[BANDS];  /* each band's first row; a band that has run out repeats the first one */
     bool readable;       /* see is_readable */
-    float *scales;       /* [STREAMS][table_size]: LANES rows of `groups` */
-    float *shifts;       /* the same shape. STREAM_EXPANDED keeps the plain zero points here. */
-    float *spare;        /* [STREAMS][width]: rows that had to be copied */
-    vf *sums;            /* [tokens][STREAMS][LANES] */
-} stream_block;
+    float *scales;       /* [BANDS][table_size]: LANES rows of `groups` */
+    float *shifts;       /* the same shape. GEMV_EXPANDED keeps the plain zero points here. */
+    float *spare;        /* [BANDS][width]: rows that had to be copied */
+    vf *sums;            /* [tokens][BANDS][LANES] */
+} gemv_block;
 
-static i64 stream_scratch_size(const hfq_call *call) {
+static i64 gemv_scratch_size(const hfq_call *call) {
     i64 floats = 2 * table_size(call->layer, LANES) + padded_columns(call->layer) + call->tokens * LANES * LANES;
-    return round_up(STREAMS * floats * 4, 64);
+    return round_up(BANDS * floats * 4, 64);
 }
 
-static void load_band(const stream_job *job, const stream_block *block, int band) {
+static void load_band(const gemv_job *job, const gemv_block *block, int band) {
     const hfq_layer *l = job->call->layer;
     const i64 size = table_size(l, LANES);
     float *scales = block->scales + band * size, *shifts = block->shifts + band * size;
     load_tables(l, block->first[band], LANES, scales, shifts);
-    if (!l->zero.data || job->kind == STREAM_EXPANDED) return;
+    if (!l->zero_point.data || job->kind == GEMV_EXPANDED) return;
     float offset = code_offset(job->kind);
     for (i64 i = 0; i < size; i += LANES)
         store(shifts + i, (vi)(((vf)load(shifts + i) + offset) * (vf)load(scales + i)));
 }
 
 /* The bytes that a tile reads from each row. */
-INLINE i64 bytes_read(const stream_job *job) {
-    if (job->kind < STREAM_F32) return job->steps * step_vectors(job->kind) * VECTOR_BYTES;
+INLINE i64 bytes_read(const gemv_job *job) {
+    if (job->kind < GEMV_F32) return job->chunks * chunk_vectors(job->kind) * VECTOR_BYTES;
     return round_up(job->call->layer->columns, 2 * LANES) * type_size(float_type(job->kind));
 }
 
-/* Whether tiles can read a block where it is stored. Integer steps may run into the next row, since the input is
+/* Whether tiles can read a block where it is stored. Integer chunks may run into the next row, since the input is
  * zero there; a float there could be a NaN. */
-static bool is_readable(const stream_job *job, i64 first) {
+static bool is_readable(const gemv_job *job, i64 first) {
     const hfq_layer *l = job->call->layer;
-    if (job->kind == STREAM_EXPANDED || (job->kind >= STREAM_F32 && bytes_read(job) != l->row_bytes)) return false;
+    if (job->kind == GEMV_EXPANDED || (job->kind >= GEMV_F32 && bytes_read(job) != l->row_bytes)) return false;
     return (first + LANES - 1) * l->row_bytes + bytes_read(job) <= l->weight.size;
 }
 
 /* Row `i` of a band, copied so that tiles can read it. */
-static const uint8_t *copy_row(const stream_job *job, const stream_block *block, int band, int i) {
+static const uint8_t *copy_row(const gemv_job *job, const gemv_block *block, int band, int i) {
     const hfq_layer *l = job->call->layer;
     const i64 row = min(block->first[band] + i, l->rows - 1), at = band * table_size(l, LANES) + i * l->groups;
     const uint8_t *codes = weight_row(l, row);
     float *spare = block->spare + band * job->width;
-    if (job->kind != STREAM_EXPANDED) return padded(codes, bytes_read(job), codes + l->row_bytes, spare);
+    if (job->kind != GEMV_EXPANDED) return padded(codes, bytes_read(job), codes + l->row_bytes, spare);
     for (i64 line = 0; line < l->row_bytes; line += 64) prefetch_far(codes, l->row_bytes + line);
     store((uint8_t *)spare + bytes_read(job) - VECTOR_BYTES, (vi){0});
     row_grid grid = {block->scales + at, block->shifts + at, groups_align(l, LANES) ? NULL : job->lane_group};
@@ -54,44 +54,44 @@ static const uint8_t *copy_row(const stream_job *job, const stream_block *block,
     return (const uint8_t *)spare;
 }
 
-INLINE void stream_tile(const stream_job *job, stream_kind kind, int T, const stream_rows *rows, i64 token, vf *out) {
-    const int R = T == 4 && REGISTERS < 32 ? STREAMS / 2 : STREAMS;
-    UNROLL for (int first = 0; first < STREAMS; first += R) {
-        vf sums[STREAMS][TILE_TOKENS];
-        if (kind < STREAM_F32) integer_tile(job, kind, first, R, T, rows, token, sums);
+INLINE void gemv_tile(const gemv_job *job, gemv_kind kind, int T, const gemv_rows *rows, i64 token, vf *out) {
+    const int R = T == 4 && REGISTERS < 32 ? BANDS / 2 : BANDS;
+    UNROLL for (int first = 0; first < BANDS; first += R) {
+        vf sums[BANDS][TILE_TOKENS];
+        if (kind < GEMV_F32) integer_tile(job, kind, first, R, T, rows, token, sums);
         else float_tile(job, kind, first, R, T, rows, token, sums);
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
-            out[((token + t) * STREAMS + r) * LANES] = sums[r][t];
+            out[((token + t) * BANDS + r) * LANES] = sums[r][t];
     }
 }
 
 /* The whole block by `T` tokens, `repeats` times. */
-INLINE void multiply_tokens(const stream_job *job, stream_kind kind, int T, const stream_block *block,
+INLINE void multiply_tokens(const gemv_job *job, gemv_kind kind, int T, const gemv_block *block,
                             i64 token, i64 repeats) {
     const hfq_layer *l = job->call->layer;
     const i64 row_bytes = l->row_bytes, groups = l->groups;
     /* Without zero points a shift is the scale times the offset, which is then part of `group_sums`. */
-    stream_rows rows = {{0}, block->scales, l->zero.data ? block->shifts : block->scales, table_size(l, LANES)};
-    UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] = weight_row(l, block->first[r]);
+    gemv_rows rows = {{0}, block->scales, l->zero_point.data ? block->shifts : block->scales, table_size(l, LANES)};
+    UNROLL for (int r = 0; r < BANDS; r++) rows.codes[r] = weight_row(l, block->first[r]);
     for (int i = 0; i < LANES; i++, rows.scales += groups, rows.shifts += groups) {
         if (__builtin_expect(!block->readable, 0))
-            UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] = copy_row(job, block, r, i);
-        for (i64 n = 0; n < repeats; n++) stream_tile(job, kind, T, &rows, token + n * T, block->sums + i);
-        UNROLL for (int r = 0; r < STREAMS; r++) rows.codes[r] += row_bytes;
+            UNROLL for (int r = 0; r < BANDS; r++) rows.codes[r] = copy_row(job, block, r, i);
+        for (i64 n = 0; n < repeats; n++) gemv_tile(job, kind, T, &rows, token + n * T, block->sums + i);
+        UNROLL for (int r = 0; r < BANDS; r++) rows.codes[r] += row_bytes;
     }
 }
 
-INLINE void multiply_block(const stream_job *job, stream_kind kind, const stream_block *block) {
+INLINE void multiply_block(const gemv_job *job, gemv_kind kind, const gemv_block *block) {
     const i64 tokens = job->call->tokens;
     if (tokens >= 4) multiply_tokens(job, kind, 4, block, 0, tokens / 4);
     if (tokens & 2) multiply_tokens(job, kind, 2, block, tokens & ~3, 1);
     if (tokens & 1) multiply_tokens(job, kind, 1, block, tokens - 1, 1);
 }
 
-static void write_band(const stream_job *job, const stream_block *block, int band, float factor) {
+static void write_band(const gemv_job *job, const gemv_block *block, int band, float factor) {
     const hfq_layer *l = job->call->layer;
     for (i64 t = 0; t < job->call->tokens; t++) {
-        const vf *sums = block->sums + (t * STREAMS + band) * LANES;
+        const vf *sums = block->sums + (t * BANDS + band) * LANES;
         vf total;
         if (is_exact(job->kind)) {
             /* The offset may wrap the sum around; the true value fits. */
@@ -101,15 +101,15 @@ static void write_band(const stream_job *job, const stream_block *block, int ban
         } else {
             total = sum_each(sums, false);
         }
-        write_output(job->call, t, block->first[band], total * (factor * job->token_step[t]));
+        write_output(job->call, t, block->first[band], total * (factor * job->token_scale[t]));
     }
 }
 
-typedef void (*block_function)(const stream_job *, const stream_block *);
+typedef void (*block_function)(const gemv_job *, const gemv_block *);
 
 #define BLOCK_FUNCTION(kind) \
-    static void multiply_##kind(const stream_job *job, const stream_block *block) { \
-        multiply_block(job, STREAM_##kind, block); \
+    static void multiply_##kind(const gemv_job *job, const gemv_block *block) { \
+        multiply_block(job, GEMV_##kind, block); \
     }
 BLOCK_FUNCTION(INT4)
 BLOCK_FUNCTION(INT4_SINGLE)
@@ -126,31 +126,31 @@ BLOCK_FUNCTION(F16)
 BLOCK_FUNCTION(FP8)
 BLOCK_FUNCTION(EXPANDED)
 
-static void run_stream(hfq_work *work, void *scratch) {
+static void run_gemv(hfq_work *work, void *scratch) {
     static const block_function functions[] = {
         multiply_INT4, multiply_INT4_SINGLE, multiply_INT4_DOUBLE, multiply_FP4,
         multiply_FP4_BYTES, multiply_INT8, multiply_INT8_DOUBLE, multiply_EXACT16,
         HAS_DOT8 ? multiply_EXACT8 : NULL, multiply_F32, multiply_BF16, multiply_F16,
         multiply_FP8, multiply_EXPANDED,
     };
-    const stream_job *job = work->job;
+    const gemv_job *job = work->job;
     const hfq_layer *l = job->call->layer;
-    const float factor = layer_factor(l) * (job->kind == STREAM_FP8 ? FP8_FACTOR : 1);
-    stream_block block = {.scales = scratch};
-    block.shifts = block.scales + STREAMS * table_size(l, LANES);
-    block.spare = block.shifts + STREAMS * table_size(l, LANES);
-    block.sums = (vf *)(block.spare + STREAMS * job->width);
+    const float factor = layer_factor(l) * (job->kind == GEMV_FP8 ? FP8_FACTOR : 1);
+    gemv_block block = {.scales = scratch};
+    block.shifts = block.scales + BANDS * table_size(l, LANES);
+    block.spare = block.shifts + BANDS * table_size(l, LANES);
+    block.sums = (vf *)(block.spare + BANDS * job->width);
     for (i64 item, end; hfq_claim(work, &item, &end);)
         for (; item < end; item++) {
             block.readable = true;
-            for (int band = 0; band < STREAMS; band++) {
+            for (int band = 0; band < BANDS; band++) {
                 i64 first = (item + band * work->count) * LANES;
                 block.first[band] = first < l->rows ? first : item * LANES;
                 block.readable &= is_readable(job, block.first[band]);
                 load_band(job, &block, band);
             }
             functions[job->kind](job, &block);
-            for (int band = 0; band < STREAMS; band++)
+            for (int band = 0; band < BANDS; band++)
                 if (band == 0 || block.first[band] != block.first[0]) write_band(job, &block, band, factor);
         }
 }

@@ -1,34 +1,34 @@
-/* Few tokens: choosing the kernel, and laying the input out for it. */
+/* GEMV: choosing the kernel, and laying the input out for it. */
 
 /* Beyond this many columns, a sum of byte products may not fit in int32. */
 #define EXACT_COLUMNS 65536
 
-static stream_kind choose_stream(const hfq_layer *l) {
-    if (l->weight.type <= F16) return STREAM_F32 + l->weight.type;
-    if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? STREAM_FP8 : STREAM_EXPANDED;
-    if (!groups_align(l, 16)) return STREAM_EXPANDED;
-    if (l->weight.type == FP4) return l->rounding >= ROUND_NVFP4 ? STREAM_FP4_BYTES : STREAM_FP4;
+static gemv_kind choose_gemv(const hfq_layer *l) {
+    if (l->weight.type <= F16) return GEMV_F32 + l->weight.type;
+    if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? GEMV_FP8 : GEMV_EXPANDED;
+    if (!groups_align(l, 16)) return GEMV_EXPANDED;
+    if (l->weight.type == FP4) return l->input_format >= INPUT_NVFP4 ? GEMV_FP4_BYTES : GEMV_FP4;
     if (is_packed(l, 4))
-        return groups_align(l, 16 * LANES)  ? STREAM_INT4_DOUBLE
-               : groups_align(l, 8 * LANES) ? STREAM_INT4_SINGLE
-                                            : STREAM_INT4;
-    if (!has_byte_codes(l)) return STREAM_EXPANDED;
-    if (has_integer_inputs(l) && l->groups == 1 && !l->zero.data && l->columns <= EXACT_COLUMNS)
-        return HAS_DOT8 && l->input_symmetric ? STREAM_EXACT8 : STREAM_EXACT16;
-    return groups_align(l, 8 * LANES) ? STREAM_INT8_DOUBLE : STREAM_INT8;
+        return groups_align(l, 16 * LANES)  ? GEMV_INT4_DOUBLE
+               : groups_align(l, 8 * LANES) ? GEMV_INT4_SINGLE
+                                            : GEMV_INT4;
+    if (!has_byte_codes(l)) return GEMV_EXPANDED;
+    if (has_integer_inputs(l) && l->groups == 1 && !l->zero_point.data && l->columns <= EXACT_COLUMNS)
+        return HAS_DOT8 && l->input_symmetric ? GEMV_EXACT8 : GEMV_EXACT16;
+    return groups_align(l, 8 * LANES) ? GEMV_INT8_DOUBLE : GEMV_INT8;
 }
 
-static void map_steps(const stream_job *job) {
+static void map_chunks(const gemv_job *job) {
     const hfq_layer *l = job->call->layer;
-    const i64 columns = lane_columns(job->kind) * step_vectors(job->kind);
+    const i64 columns = lane_columns(job->kind) * chunk_vectors(job->kind);
     const int lanes = groups_align(l, columns * LANES) ? 1 : LANES;
     int32_t group = 0;
-    for (i64 s = 0, boundary = l->group; s < job->steps; s++) {
+    for (i64 s = 0, boundary = l->group; s < job->chunks; s++) {
         store(job->lane_group + s * LANES, (vi){0});
         for (int lane = 0; lane < lanes; lane++) {
             if ((s * LANES + lane) * columns >= boundary && group + 1 < l->groups) group++, boundary += l->group;
-            if (lane == 0) job->step_group[s] = group;
-            job->lane_group[s * LANES + lane] = group - job->step_group[s];
+            if (lane == 0) job->chunk_group[s] = group;
+            job->lane_group[s * LANES + lane] = group - job->chunk_group[s];
         }
     }
 }
@@ -37,18 +37,18 @@ static void map_steps(const stream_job *job) {
 INLINE vi low_bytes(vu16 a, vu16 b) { return (vi)((a & 0xFF) | b << 8); }
 
 /* Writes the planes for one vector of codes, from its `n` columns. Returns the sum in each lane. */
-INLINE vi write_planes(stream_kind kind, int n, const vf *columns, vf inverse, vi *out) {
+INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi *out) {
     vi total = {0};
     vu16 pairs[4];
     UNROLL for (int p = 0; p < n / 2; p++) {
         pairs[p] = (vu16)pair16(columns[p] * inverse, columns[p + n / 2] * inverse);
         total = add_dot16(total, (vi)pairs[p], splat_int(0x10001));
     }
-    if (kind == STREAM_EXACT8) out[0] = low_bytes(pairs[0], pairs[1]);
+    if (kind == GEMV_EXACT8) out[0] = low_bytes(pairs[0], pairs[1]);
     else UNROLL for (int p = 0; p < 2; p++) {
         if (n == 4) {
             out[p] = (vi)pairs[p];
-        } else if (kind == STREAM_FP4_BYTES) {
+        } else if (kind == GEMV_FP4_BYTES) {
             out[p] = low_bytes(pairs[p], pairs[p + 2]);
         } else {
             /* The low byte is signed too, so the high one rounds to nearest. */
@@ -60,69 +60,69 @@ INLINE vi write_planes(stream_kind kind, int n, const vf *columns, vf inverse, v
 }
 
 /* Lays out one token for split_planes, whose lanes hold `n` columns. Leaves the sum of each lane in `x`. */
-INLINE void arrange_token(const stream_job *job, int n, i64 token, float *x) {
-    const stream_kind kind = job->kind;
-    const bool rounds = !has_integer_inputs(job->call->layer);
-    const int vectors = step_vectors(kind);
+INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
+    const gemv_kind kind = job->kind;
+    const bool quantizes = !has_integer_inputs(job->call->layer);
+    const int vectors = chunk_vectors(kind);
     /* Any FP4 value divides 120, so that a lane of them is held exactly. */
-    const float top = kind == STREAM_FP4_BYTES ? 120 : 127 * 256;
+    const float top = kind == GEMV_FP4_BYTES ? 120 : 127 * 256;
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
-    for (i64 s = 0; s < job->steps; s++) {
-        vf v[2][8], absmax = {0}, step = splat(1), inverse = step;
+    for (i64 s = 0; s < job->chunks; s++) {
+        vf v[2][8], absmax = {0}, scale = splat(1), inverse = scale;
         vi total = {0};
         for (int u = 0; u < vectors; u++) {
             UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
             deinterleave(v[u], n);
-            if (rounds) UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
+            if (quantizes) UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         }
-        if (rounds) step = integer_step(absmax, top, &inverse);
+        if (quantizes) scale = integer_scale(absmax, top, &inverse);
         for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
-        if (!is_exact(kind)) *out++ = (vi)step;
-        store(x + s * LANES, (vi)(to_float(total) * step));
+        if (!is_exact(kind)) *out++ = (vi)scale;
+        store(x + s * LANES, (vi)(to_float(total) * scale));
     }
 }
 
-static void sum_groups(const stream_job *job, const float *lane_sums, float *out) {
+static void sum_groups(const gemv_job *job, const float *lane_sums, float *out) {
     const hfq_layer *l = job->call->layer;
-    const i64 lanes = job->steps * LANES, factor = l->zero.data ? 1 : code_offset(job->kind);
-    const i64 per_group = l->groups > 1 ? l->group / (lane_columns(job->kind) * step_vectors(job->kind)) : lanes;
+    const i64 lanes = job->chunks * LANES, factor = l->zero_point.data ? 1 : code_offset(job->kind);
+    const i64 per_group = l->groups > 1 ? l->group / (lane_columns(job->kind) * chunk_vectors(job->kind)) : lanes;
     memset(out, 0, scale_stride(l) * sizeof *out);
     if (factor == 0) return;
     for (i64 g = 0; g < l->groups; g++) {
         /* These sums cancel most of the kernel's, so their rounding errors would be magnified. */
         double total = 0;
         for (i64 i = g * per_group; i < min((g + 1) * per_group, lanes); i++) total += lane_sums[i];
-        /* An exact sum is cast to an integer later, which a NaN must not be. The token's step carries that. */
+        /* An exact sum is cast to an integer later, which a NaN must not be. The token's scale carries that. */
         out[g] = is_exact(job->kind) && !(total > -0x1p24 && total < 0x1p24) ? 0 : total * factor;
     }
 }
 
-static void prepare_stream(const stream_job *job, float *x) {
+static void prepare_gemv(const gemv_job *job, float *x) {
     const hfq_call *call = job->call;
     const hfq_layer *l = call->layer;
-    bool integer = job->kind < STREAM_F32;
-    if (integer) map_steps(job);
-    else if (job->kind == STREAM_EXPANDED && !groups_align(l, LANES)) column_groups(l, job->width, job->lane_group);
+    bool integer = job->kind < GEMV_F32;
+    if (integer) map_chunks(job);
+    else if (job->kind == GEMV_EXPANDED && !groups_align(l, LANES)) column_groups(l, job->width, job->lane_group);
     for (i64 t = 0; t < call->tokens; t++) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
-        job->token_step[t] = load_token(call, t, integer && has_integer_inputs(l), to);
+        job->token_scale[t] = load_token(call, t, integer && has_integer_inputs(l), to);
         if (!integer) continue;
         has_nibbles(job->kind) ? arrange_token(job, 8, t, x) : arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));
     }
 }
 
-static bool stream_linear(const hfq_call *call) {
+static bool gemv_linear(const hfq_call *call) {
     const hfq_layer *l = call->layer;
     const i64 tokens = call->tokens;
-    stream_job job = {call, choose_stream(l), .width = padded_columns(l)};
-    job.steps = ceil_div(l->columns, lane_columns(job.kind) * step_vectors(job.kind) * LANES);
-    job.token_bytes = job.kind < STREAM_F32 ? job.steps * step_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
+    gemv_job job = {call, choose_gemv(l), .width = padded_columns(l)};
+    job.chunks = ceil_div(l->columns, lane_columns(job.kind) * chunk_vectors(job.kind) * LANES);
+    job.token_bytes = job.kind < GEMV_F32 ? job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
 
     /* A claim is at least 16 KB of weights; smaller layers are done before another thread would have started. */
-    hfq_work work = {run_stream, &job, ceil_div(l->rows, STREAMS * LANES), .most = l->rows, .threads = call->threads};
-    work.unit = ceil_div(16384, l->row_bytes * STREAMS * LANES * tokens);
-    work.scratch_size = stream_scratch_size(call);
+    hfq_work work = {run_gemv, &job, ceil_div(l->rows, BANDS * LANES), .most = l->rows, .threads = call->threads};
+    work.unit = ceil_div(16384, l->row_bytes * BANDS * LANES * tokens);
+    work.scratch_size = gemv_scratch_size(call);
 
     arena memory = {0};
     void *block = NULL;
@@ -131,13 +131,13 @@ static bool stream_linear(const hfq_call *call) {
         if (pass && !(block = allocate(&memory))) return false;
         x = take(&memory, job.width * 4);
         job.inputs = take(&memory, tokens * job.token_bytes);
-        job.token_step = take(&memory, tokens * 4);
+        job.token_scale = take(&memory, tokens * 4);
         job.group_sums = take(&memory, tokens * scale_stride(l) * 4);
-        job.step_group = take(&memory, job.steps * 4);
+        job.chunk_group = take(&memory, job.chunks * 4);
         job.lane_group = take(&memory, job.width * 4);
         work.scratch = take(&memory, work.threads * work.scratch_size);
     }
-    prepare_stream(&job, x);
+    prepare_gemv(&job, x);
     hfq_run(&work);
     free(block);
     return true;

@@ -1,4 +1,4 @@
-/* Few tokens, int4 with g_idx. Neighbouring columns have unrelated scales, and gathering them is slow.
+/* GEMV for int4 with g_idx. Neighbouring columns have unrelated scales, and gathering them is slow.
  * So a block of rows is transposed, which lets lanes hold rows, and its columns are visited group by group. */
 
 #define SORTED_VECTORS 4
@@ -34,7 +34,7 @@ static void transpose_block(const hfq_layer *l, i64 first, vi *out) {
 }
 
 INLINE void sorted_tile(const sorted_job *job, int T, i64 token, i64 first, const vi *words, const float *scales,
-                        const float *zeros) {
+                        const float *zero_points) {
     const hfq_layer *l = job->call->layer;
     const i64 count = l->columns;
     const float *inputs = job->inputs + token * count;
@@ -52,10 +52,10 @@ INLINE void sorted_tile(const sorted_job *job, int T, i64 token, i64 first, cons
         }
         UNROLL for (int v = 0; v < SORTED_VECTORS; v++) {
             vi at = (IOTA + v * LANES) * (int32_t)l->groups + (int32_t)g;
-            vf scale = gather(scales, at), zero = l->zero.data ? gather(zeros, at) : splat(0);
+            vf scale = gather(scales, at), zero_point = l->zero_point.data ? gather(zero_points, at) : splat(0);
             UNROLL for (int t = 0; t < T; t++) {
                 const float *sum = job->group_sums + ((token + t) * l->groups + g) * 2;
-                totals[t][v] += scale * (sums[t][v] - zero * sum[0] - 8 * sum[1]);
+                totals[t][v] += scale * (sums[t][v] - zero_point * sum[0] - 8 * sum[1]);
             }
         }
     }
@@ -67,15 +67,16 @@ INLINE void sorted_tile(const sorted_job *job, int T, i64 token, i64 first, cons
 static void run_sorted(hfq_work *work, void *scratch) {
     const sorted_job *job = work->job;
     const hfq_layer *l = job->call->layer;
-    float *scales = scratch, *zeros = scales + table_size(l, SORTED_ROWS);
-    vi *words = (vi *)(zeros + table_size(l, SORTED_ROWS));
+    float *scales = scratch, *zero_points = scales + table_size(l, SORTED_ROWS);
+    vi *words = (vi *)(zero_points + table_size(l, SORTED_ROWS));
     for (i64 first, end; hfq_claim(work, &first, &end);)
         for (; first < end; first += SORTED_ROWS) {
             transpose_block(l, first, words);
-            load_tables(l, first, SORTED_ROWS, scales, zeros);
+            load_tables(l, first, SORTED_ROWS, scales, zero_points);
             i64 token = 0;
-            for (; token + 2 <= job->call->tokens; token += 2) sorted_tile(job, 2, token, first, words, scales, zeros);
-            if (token < job->call->tokens) sorted_tile(job, 1, token, first, words, scales, zeros);
+            for (; token + 2 <= job->call->tokens; token += 2)
+                sorted_tile(job, 2, token, first, words, scales, zero_points);
+            if (token < job->call->tokens) sorted_tile(job, 1, token, first, words, scales, zero_points);
         }
 }
 
@@ -104,7 +105,7 @@ static void sort_inputs(const sorted_job *job, int32_t *place, float *x) {
     }
 }
 
-static bool sorted_linear(const hfq_call *call) {
+static bool gemv_g_idx_linear(const hfq_call *call) {
     const hfq_layer *l = call->layer;
     sorted_job job = {call};
     hfq_work work = {run_sorted, &job, l->rows, SORTED_ROWS, l->rows, .threads = call->threads};

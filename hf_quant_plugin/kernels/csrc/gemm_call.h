@@ -1,13 +1,13 @@
-/* Many tokens: choosing the arithmetic, and transposing the input for it. */
+/* GEMM: choosing the arithmetic, and transposing the input for it. */
 
 /* Tokens in a block. It bounds the scratch memory, and keeps a thread's sums in its cache. */
 #define BLOCK_TOKENS 512
 
 static arithmetic choose_arithmetic(const hfq_layer *l) {
     bool integer = has_byte_codes(l) || is_packed(l, 4) || l->weight.type == FP4;
-    if (!integer || !groups_align(l, l->zero.data ? 32 : 16)) return FLOATS;
+    if (!integer || !groups_align(l, l->zero_point.data ? 32 : 16)) return FLOATS;
     if (!has_integer_inputs(l)) return FAST_DOT16 ? SHORTS : FLOATS;
-    return HAS_DOT8 && has_byte_codes(l) && l->input_symmetric && !l->zero.data ? BYTES : SHORTS;
+    return HAS_DOT8 && has_byte_codes(l) && l->input_symmetric && !l->zero_point.data ? BYTES : SHORTS;
 }
 
 static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
@@ -19,13 +19,13 @@ static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
 }
 
 /* Turns a run of `columns`, one token in each lane, into words. */
-INLINE void pack_run(const panel_job *job, i64 vector, i64 run, const vf *columns, i64 words, vf step) {
+INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns, i64 words, vf scale) {
     vi *out = job->inputs + vector * job->input_stride + run * job->run_words, total = {0};
     vf inverse = splat(1);
     if (job->kind == SHORTS && !has_integer_inputs(job->call->layer)) {
         vf absmax = {0};
         for (i64 k = 0; k < 2 * words; k++) absmax = raise_absmax(absmax, columns[k]);
-        step *= integer_step(absmax, 32767, &inverse);
+        scale *= integer_scale(absmax, 32767, &inverse);
     }
     for (i64 w = 0; w < words; w++, columns += job->kind) {
         if (job->kind == FLOATS) {
@@ -38,7 +38,7 @@ INLINE void pack_run(const panel_job *job, i64 vector, i64 run, const vf *column
             total = add_dot8(total, splat_int(0x01010101), out[w]);
         }
     }
-    job->run_steps[vector * job->runs + run] = step;
+    job->run_scales[vector * job->runs + run] = scale;
     job->run_starts[vector * job->runs + run] = total * -DOT8_OFFSET;
 }
 
@@ -46,17 +46,17 @@ INLINE void pack_run(const panel_job *job, i64 vector, i64 run, const vf *column
 INLINE i64 token_stride(const hfq_layer *l) { return padded_columns(l) + 16; }
 
 static void run_packing(hfq_work *work, void *scratch) {
-    const panel_job *job = work->job;
+    const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;
     const i64 stride = token_stride(l), panel_columns = PANEL_WORDS * job->kind;
     vf *columns = scratch;
     float *x = (float *)(columns + panel_columns);
     for (i64 vector, end; hfq_claim(work, &vector, &end);) {
-        vf step = {0};
+        vf scale = {0};
         for (i64 i = 0, token = vector * LANES; i < LANES; i++, token++) {
             bool as_codes = job->kind != FLOATS && has_integer_inputs(l);
             if (token < job->tokens)
-                step[i] = load_token(job->call, job->first_token + token, as_codes, x + i * stride);
+                scale[i] = load_token(job->call, job->first_token + token, as_codes, x + i * stride);
             else memset(x + i * stride, 0, stride * sizeof *x);
         }
         for (i64 word = 0; word < job->words; word += PANEL_WORDS) {
@@ -69,14 +69,14 @@ static void run_packing(hfq_work *work, void *scratch) {
             }
             for (i64 w = 0; w < words; w += job->run_words)
                 pack_run(job, vector, (word + w) / job->run_words, columns + w * job->kind,
-                         min(job->run_words, words - w), step);
+                         min(job->run_words, words - w), scale);
         }
     }
 }
 
-static bool panel_linear(const hfq_call *call) {
+static bool gemm_linear(const hfq_call *call) {
     const hfq_layer *l = call->layer;
-    panel_job job = {call, choose_arithmetic(l)};
+    gemm_job job = {call, choose_arithmetic(l)};
     job.words = ceil_div(l->columns, job.kind);
     job.input_stride = job.words + 1;
     job.run_words = choose_run_words(l, job.kind);
@@ -92,7 +92,7 @@ static bool panel_linear(const hfq_call *call) {
     for (int pass = 0; pass < 2; pass++) {
         if (pass && !(block = allocate(&memory))) return false;
         job.inputs = take(&memory, vectors * job.input_stride * VECTOR_BYTES);
-        job.run_steps = take(&memory, vectors * job.runs * VECTOR_BYTES);
+        job.run_scales = take(&memory, vectors * job.runs * VECTOR_BYTES);
         job.run_starts = take(&memory, vectors * job.runs * VECTOR_BYTES);
         job.run_group = take(&memory, job.runs * 4);
         job.column_group = take(&memory, padded_columns(l) * 4);
@@ -107,7 +107,7 @@ static bool panel_linear(const hfq_call *call) {
         job.vectors = ceil_div(job.tokens, LANES);
         /* 48 rows are whole strips and whole vectors. */
         hfq_run(&(hfq_work){run_packing, &job, job.vectors, 1, 1, scratch, scratch_size, call->threads});
-        hfq_run(&(hfq_work){run_panels, &job, l->rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
+        hfq_run(&(hfq_work){run_gemm, &job, l->rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
     }
     free(block);
     return true;

@@ -1,4 +1,4 @@
-/* Many tokens: arithmetic is the limit. Lanes hold tokens, and each weight is broadcast, so weights are
+/* GEMM for prefill, which is compute-bound. Lanes hold tokens, and each weight is broadcast, so weights are
  * never transposed: a thread unpacks a panel of rows by PANEL_WORDS into its cache, and uses it for every token.
  *
  * A word is 32 bits of neighbouring columns: one float, two int16 or four bytes. Integer sums are scaled
@@ -18,18 +18,18 @@ typedef struct {
     i64 words, run_words, runs;
     i64 input_stride;
     vi *inputs;     /* [vectors][input_stride] words */
-    vf *run_steps;  /* [vectors][runs] */
+    vf *run_scales;  /* [vectors][runs] */
     vi *run_starts; /* [vectors][runs]: what cancels DOT8_OFFSET */
     int32_t *run_group, *column_group;
-} panel_job;
+} gemm_job;
 
 typedef struct {
     int32_t weights[PANEL_ROWS][PANEL_WORDS];
-    float tables[]; /* scales and zeros, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
+    float tables[]; /* scales and zero points, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
 } panel;
 
 /* `R` rows by `V` vectors of tokens, over the panel that starts at `first_word`. */
-INLINE void panel_tile(const panel_job *job, arithmetic kind, int R, int V, const int32_t *weights, const float *scales,
+INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const int32_t *weights, const float *scales,
                        i64 first_word, i64 vector, vf *sums) {
     const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
     const i64 input_stride = job->input_stride, run_words = job->run_words, runs = job->runs;
@@ -57,27 +57,27 @@ INLINE void panel_tile(const panel_job *job, arithmetic kind, int R, int V, cons
         } while (++w < stop);
         const float *scale = scales + job->run_group[run];
         UNROLL for (int v = 0; v < V; v++) {
-            vf step = job->run_steps[(vector + v) * runs + run];
+            vf input_scale = job->run_scales[(vector + v) * runs + run];
             UNROLL for (int r = 0; r < R; r++)
                 sums[v * PANEL_ROWS + r] +=
-                    kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * step * scale[r * stride];
+                    kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * input_scale * scale[r * stride];
         }
     }
 }
 
 /* STRIP rows by `count` vectors. Narrow tiles are taller, to keep enough sums in flight. */
-INLINE void strip_as(const panel_job *job, arithmetic kind, const int32_t *weights, const float *scales, i64 first_word,
+INLINE void strip_as(const gemm_job *job, arithmetic kind, const int32_t *weights, const float *scales, i64 first_word,
                      i64 vector, i64 count, vf *sums) {
     UNROLL for (int V = 1; V <= TILE_VECTORS; V++) {
         const int R = 2 * V <= TILE_VECTORS ? STRIP : STRIP / 2;
         if (count != V) continue;
         _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r += R)
-            panel_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups, first_word,
+            gemm_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups, first_word,
                        vector, sums + r);
     }
 }
 
-static __attribute__((noinline)) void multiply_strip(const panel_job *job, const int32_t *weights, const float *scales,
+static __attribute__((noinline)) void multiply_strip(const gemm_job *job, const int32_t *weights, const float *scales,
                                                      i64 first_word, i64 vector, i64 count, vf *sums) {
     if (HAS_DOT8 && job->kind == BYTES) strip_as(job, BYTES, weights, scales, first_word, vector, count, sums);
     else if (job->kind == SHORTS) strip_as(job, SHORTS, weights, scales, first_word, vector, count, sums);
@@ -85,7 +85,7 @@ static __attribute__((noinline)) void multiply_strip(const panel_job *job, const
 }
 
 /* One row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
-INLINE void unpack_row(const panel_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
+INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
     const hfq_layer *l = job->call->layer;
     const i64 words = min(PANEL_WORDS, job->words - first_word), begin = first_word * job->kind;
     const int bits = l->weight.type == FP4 ? 4 : l->weight.type == PACKED ? l->bits : 8 * type_size(l->weight.type);
@@ -109,15 +109,15 @@ INLINE void unpack_row(const panel_job *job, i64 row, i64 first_word, row_grid g
         int16_t flip = l->weight.type == PACKED ? -128 : 0;
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));
     }
-    if (!l->zero.data) return;
+    if (!l->zero_point.data) return;
     for (i64 w = 0, run = first_word / job->run_words; w < words; run++) {
-        int16_t zero = grid.zeros[job->run_group[run]];
+        int16_t zero_point = grid.zero_points[job->run_group[run]];
         for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES)
-            store(out + w, (vi)((vi16)load(out + w) - zero));
+            store(out + w, (vi)((vi16)load(out + w) - zero_point));
     }
 }
 
-static void write_panel(const panel_job *job, i64 first, i64 count, const vf *sums) {
+static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sums) {
     float factor = layer_factor(job->call->layer);
     for (i64 vector = 0; vector < job->vectors; vector++)
         for (i64 r = 0; r < count; r += LANES) {
@@ -129,23 +129,23 @@ static void write_panel(const panel_job *job, i64 first, i64 count, const vf *su
         }
 }
 
-static void run_panels(hfq_work *work, void *scratch) {
-    const panel_job *job = work->job;
+static void run_gemm(hfq_work *work, void *scratch) {
+    const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;
     const i64 stride = l->groups, size = table_size(l, PANEL_ROWS);
     panel *p = scratch;
-    float *scales = p->tables, *zeros = scales + size;
-    vf *sums = (vf *)(zeros + size);
+    float *scales = p->tables, *zero_points = scales + size;
+    vf *sums = (vf *)(zero_points + size);
     for (i64 first, end; hfq_claim(work, &first, &end);) {
         const i64 count = round_up(end - first, STRIP); /* the last row is repeated to fill its strip */
-        load_tables(l, first, count, scales, zeros);
+        load_tables(l, first, count, scales, zero_points);
         memset(sums, 0, job->vectors * PANEL_ROWS * sizeof *sums);
         for (i64 word = 0; word < job->words; word += PANEL_WORDS)
             for (i64 vector = 0; vector < job->vectors; vector += TILE_VECTORS)
                 for (i64 r = 0; r < count; r += STRIP) {
                     /* Unpacking a strip just before its first use spreads the memory traffic between the products. */
                     for (i64 i = r; vector == 0 && i < r + STRIP; i++) {
-                        row_grid grid = {scales + i * stride, zeros + i * stride, job->column_group};
+                        row_grid grid = {scales + i * stride, zero_points + i * stride, job->column_group};
                         unpack_row(job, min(first + i, end - 1), word, grid, p->weights[i]);
                     }
                     multiply_strip(job, p->weights[r], scales + r * stride, word, vector,

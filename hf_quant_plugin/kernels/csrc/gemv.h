@@ -1,73 +1,73 @@
-/* Few tokens: weights go from the stored layout straight into the multiplier.
+/* GEMV for decode. Packed weights are unpacked in registers, with no dense copy.
  *
  * A vector of stored codes has 8 or 4 neighbouring columns in each lane. It is split into planes, and the input is
- * laid out to match, as 16-bit integers with a step for each lane. Nibbles stay bytes, and meet the input's high
+ * laid out to match, as 16-bit integers with a scale for each lane. Nibbles stay bytes, and meet the input's high
  * and low byte in turn: that takes fewer instructions than widening them.
- * A core reads several distant rows at once, because one sequential stream does not fill its memory queues. */
+ * A core reads BANDS distant rows at once, because one sequential stream does not fill its memory queues. */
 
-#define STREAMS 4
+#define BANDS 4
 #define PREFETCH_BYTES 512
 #define TILE_TOKENS 4
 
 typedef enum {
-    STREAM_INT4,        /* several groups in a vector */
-    STREAM_INT4_SINGLE, /* one */
-    STREAM_INT4_DOUBLE, /* one in two vectors */
-    STREAM_FP4,
-    STREAM_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
-    STREAM_INT8,
-    STREAM_INT8_DOUBLE,
-    STREAM_EXACT16, /* integer inputs and one scale per row: the whole sum stays in int32 */
-    STREAM_EXACT8,
-    STREAM_F32,
-    STREAM_BF16,
-    STREAM_F16,
-    STREAM_FP8,
-    STREAM_EXPANDED, /* anything else, through expand_floats */
-} stream_kind;
+    GEMV_INT4,        /* several groups in a vector */
+    GEMV_INT4_SINGLE, /* one */
+    GEMV_INT4_DOUBLE, /* one in two vectors */
+    GEMV_FP4,
+    GEMV_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
+    GEMV_INT8,
+    GEMV_INT8_DOUBLE,
+    GEMV_EXACT16, /* integer inputs and one scale per row: the whole sum stays in int32 */
+    GEMV_EXACT8,
+    GEMV_F32,
+    GEMV_BF16,
+    GEMV_F16,
+    GEMV_FP8,
+    GEMV_EXPANDED, /* anything else, through expand_floats */
+} gemv_kind;
 
 typedef struct {
     const hfq_call *call;
-    stream_kind kind;
-    i64 steps, width; /* a step is the one or two vectors that are scaled together; `width` is padded_columns */
-    uint8_t *inputs;  /* [tokens][token_bytes]: for each step its planes and then their scale, or plain floats */
+    gemv_kind kind;
+    i64 chunks, width; /* a chunk is the one or two vectors that are scaled together; `width` is padded_columns */
+    uint8_t *inputs;   /* [tokens][token_bytes]: for each chunk its planes and then their scale, or plain floats */
     i64 token_bytes;
-    float *token_step;   /* [tokens] */
-    float *group_sums;   /* [tokens][scale_stride]: the input summed over each group, for the zero points */
-    int32_t *step_group; /* [steps]: the group of a step's first column */
-    int32_t *lane_group; /* [steps][LANES]: that of each lane, less the step's. Or the group of each column. */
-} stream_job;
+    float *token_scale;   /* [tokens] */
+    float *group_sums;    /* [tokens][scale_stride]: the input summed over each group, for the zero points */
+    int32_t *chunk_group; /* [chunks]: the group of a chunk's first column */
+    int32_t *lane_group;  /* [chunks][LANES]: that of each lane, less the chunk's. Or the group of each column. */
+} gemv_job;
 
 /* The rows of a tile. Their tables lie `stride` apart; `shifts` are what the zero points take from each weight. */
 typedef struct {
-    const uint8_t *codes[STREAMS];
+    const uint8_t *codes[BANDS];
     const float *scales, *shifts;
     i64 stride;
-} stream_rows;
+} gemv_rows;
 
-INLINE bool has_nibbles(stream_kind kind) { return kind <= STREAM_FP4_BYTES; }
-INLINE bool has_fp4(stream_kind kind) { return kind == STREAM_FP4 || kind == STREAM_FP4_BYTES; }
-INLINE bool is_exact(stream_kind kind) { return kind == STREAM_EXACT16 || kind == STREAM_EXACT8; }
-INLINE int lane_columns(stream_kind kind) { return has_nibbles(kind) ? 8 : 4; }
-INLINE int step_vectors(stream_kind kind) { return kind == STREAM_INT4_DOUBLE || kind == STREAM_INT8_DOUBLE ? 2 : 1; }
+INLINE bool has_nibbles(gemv_kind kind) { return kind <= GEMV_FP4_BYTES; }
+INLINE bool has_fp4(gemv_kind kind) { return kind == GEMV_FP4 || kind == GEMV_FP4_BYTES; }
+INLINE bool is_exact(gemv_kind kind) { return kind == GEMV_EXACT16 || kind == GEMV_EXACT8; }
+INLINE int lane_columns(gemv_kind kind) { return has_nibbles(kind) ? 8 : 4; }
+INLINE int chunk_vectors(gemv_kind kind) { return kind == GEMV_INT4_DOUBLE || kind == GEMV_INT8_DOUBLE ? 2 : 1; }
 
 /* Vectors of input that meet one vector of codes. */
-INLINE int input_planes(stream_kind kind) { return kind == STREAM_EXACT8 ? 1 : kind <= STREAM_FP4 ? 4 : 2; }
-INLINE int step_inputs(stream_kind kind) { return step_vectors(kind) * input_planes(kind) + !is_exact(kind); }
+INLINE int input_planes(gemv_kind kind) { return kind == GEMV_EXACT8 ? 1 : kind <= GEMV_FP4 ? 4 : 2; }
+INLINE int chunk_inputs(gemv_kind kind) { return chunk_vectors(kind) * input_planes(kind) + !is_exact(kind); }
 
 /* What the planes hold more than the weight's code. */
-INLINE int code_offset(stream_kind kind) {
-    return has_fp4(kind) ? 12 : has_nibbles(kind) ? 8 : kind == STREAM_EXACT8 ? DOT8_OFFSET : 0;
+INLINE int code_offset(gemv_kind kind) {
+    return has_fp4(kind) ? 12 : has_nibbles(kind) ? 8 : kind == GEMV_EXACT8 ? DOT8_OFFSET : 0;
 }
 
 /* `flip` is XORed into bytes to give them the signedness that the multiplier wants. */
-INLINE void split_planes(stream_kind kind, vi codes, vi flip, vi *planes) {
+INLINE void split_planes(gemv_kind kind, vi codes, vi flip, vi *planes) {
     static const uint8_t fp4_raised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     vu16 w = (vu16)codes;
     if (has_nibbles(kind)) {
         planes[0] = (vi)(w & 0x0F0F), planes[1] = (vi)(w >> 4 & 0x0F0F);
         if (has_fp4(kind)) planes[0] = lookup(fp4_raised, planes[0]), planes[1] = lookup(fp4_raised, planes[1]);
-    } else if (kind == STREAM_EXACT8) {
+    } else if (kind == GEMV_EXACT8) {
         planes[0] = codes ^ flip;
     } else {
         w ^= (vu16)flip;
@@ -75,15 +75,15 @@ INLINE void split_planes(stream_kind kind, vi codes, vi flip, vi *planes) {
     }
 }
 
-/* The integer sums of one step. `planes` has two for each vector of codes. */
-INLINE vi step_dot(stream_kind kind, const vi *planes, const vi *x) {
-    const int count = 2 * step_vectors(kind);
+/* The integer sums of one chunk. `planes` has two for each vector of codes. */
+INLINE vi chunk_dot(gemv_kind kind, const vi *planes, const vi *x) {
+    const int count = 2 * chunk_vectors(kind);
     if (!has_nibbles(kind)) {
         vi dot = dot16(planes[0], x[0]);
         UNROLL for (int p = 1; p < count; p++) dot = add_dot16(dot, planes[p], x[p]);
         return dot;
     }
-    if (kind == STREAM_FP4_BYTES) return widen_small(add_small(dot_small(planes[0], x[0]), planes[1], x[1]), 0);
+    if (kind == GEMV_FP4_BYTES) return widen_small(add_small(dot_small(planes[0], x[0]), planes[1], x[1]), 0);
     vi low = dot_small(planes[0], x[0]), high = dot_small(planes[0], x[1]);
     UNROLL for (int p = 1; p < count; p++) {
         low = add_small(low, planes[p], x[2 * p]);
@@ -93,20 +93,20 @@ INLINE vi step_dot(stream_kind kind, const vi *planes, const vi *x) {
 }
 
 /* Rows [first, first + R) by `T` tokens of integer or FP4 codes. The lanes of each sum are still to be added up. */
-INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int R, int T, const stream_rows *rows,
-                         i64 token, vf sums[STREAMS][TILE_TOKENS]) {
+INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, int T, const gemv_rows *rows,
+                         i64 token, vf sums[BANDS][TILE_TOKENS]) {
     const hfq_layer *l = job->call->layer;
-    const int U = step_vectors(kind), offset = code_offset(kind);
-    const bool one_scale = U == 2 || kind == STREAM_INT4_SINGLE;
-    const i64 token_bytes = job->token_bytes, steps = job->steps;
+    const int U = chunk_vectors(kind), offset = code_offset(kind);
+    const bool one_scale = U == 2 || kind == GEMV_INT4_SINGLE;
+    const i64 token_bytes = job->token_bytes, chunks = job->chunks;
     const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
     const uint8_t *inputs = job->inputs + token * token_bytes;
-    vi exact[STREAMS][TILE_TOKENS];
+    vi exact[BANDS][TILE_TOKENS];
     UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
         sums[r][t] = splat(0), exact[r][t] = splat_int(0);
 
-    for (i64 s = 0; s < steps; s++, inputs += step_inputs(kind) * VECTOR_BYTES) {
-        const float *scales = rows->scales + job->step_group[s];
+    for (i64 s = 0; s < chunks; s++, inputs += chunk_inputs(kind) * VECTOR_BYTES) {
+        const float *scales = rows->scales + job->chunk_group[s];
         UNROLL for (int r = first; r < first + R; r++) {
             const uint8_t *codes = rows->codes[r] + s * U * VECTOR_BYTES;
             vi planes[4];
@@ -118,14 +118,14 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
                                       : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
             UNROLL for (int t = 0; t < T; t++) {
                 const vi *x = (const vi *)(inputs + t * token_bytes);
-                if (kind == STREAM_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
+                if (kind == GEMV_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
                 else if (is_exact(kind))
                     exact[r][t] = add_dot16(add_dot16(exact[r][t], planes[0], x[0]), planes[1], x[1]);
-                else sums[r][t] += to_float(step_dot(kind, planes, x)) * (scale * (vf)x[step_inputs(kind) - 1]);
+                else sums[r][t] += to_float(chunk_dot(kind, planes, x)) * (scale * (vf)x[chunk_inputs(kind) - 1]);
             }
         }
     }
-    if (!is_exact(kind) && (offset || l->zero.data)) {
+    if (!is_exact(kind) && (offset || l->zero_point.data)) {
         const i64 stride = scale_stride(l);
         for (i64 g = 0; g < l->groups; g += LANES)
             UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
@@ -136,23 +136,23 @@ INLINE void integer_tile(const stream_job *job, stream_kind kind, int first, int
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = (vf)exact[r][t];
 }
 
-INLINE i64 float_type(stream_kind kind) { return kind == STREAM_EXPANDED ? F32 : F32 + (kind - STREAM_F32); }
+INLINE i64 float_type(gemv_kind kind) { return kind == GEMV_EXPANDED ? F32 : F32 + (kind - GEMV_F32); }
 
 /* The same for floats. */
-INLINE void float_tile(const stream_job *job, stream_kind kind, int first, int R, int T, const stream_rows *rows,
-                       i64 token, vf sums[STREAMS][TILE_TOKENS]) {
+INLINE void float_tile(const gemv_job *job, gemv_kind kind, int first, int R, int T, const gemv_rows *rows,
+                       i64 token, vf sums[BANDS][TILE_TOKENS]) {
     const hfq_layer *l = job->call->layer;
     const i64 type = float_type(kind), size = type_size(type);
     const i64 width = job->width, columns = round_up(l->columns, 2 * LANES);
     const float *inputs = (const float *)job->inputs + token * width;
-    vf parts[STREAMS][TILE_TOKENS];
+    vf parts[BANDS][TILE_TOKENS];
     UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = splat(0);
     for (i64 k = 0, g = 0; k < columns; g++) {
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) parts[r][t] = splat(0);
-        for (i64 stop = kind == STREAM_FP8 && g + 1 < l->groups ? k + l->group : columns; k < stop; k += 2 * LANES)
+        for (i64 stop = kind == GEMV_FP8 && g + 1 < l->groups ? k + l->group : columns; k < stop; k += 2 * LANES)
             UNROLL for (int r = first; r < first + R; r++) {
                 vf w[2];
-                if (kind != STREAM_EXPANDED)
+                if (kind != GEMV_EXPANDED)
                     UNROLL for (int at = 0; at < 2 * LANES * size; at += 64)
                         prefetch(rows->codes[r], k * size + at + PREFETCH_BYTES);
                 load_float_pair(type, rows->codes[r] + k * size, w);
@@ -162,6 +162,6 @@ INLINE void float_tile(const stream_job *job, stream_kind kind, int first, int R
                 }
             }
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
-            sums[r][t] += kind == STREAM_FP8 ? parts[r][t] * rows->scales[r * rows->stride + g] : parts[r][t];
+            sums[r][t] += kind == GEMV_FP8 ? parts[r][t] * rows->scales[r * rows->stride + g] : parts[r][t];
     }
 }
