@@ -1,8 +1,10 @@
-"""Finding the text or the chat in a record, whatever its columns are called."""
+"""Finding the rows of a table, and the text or the chat in a row, whatever the columns are called."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 Chat = list[dict[str, Any]]
 
@@ -12,6 +14,25 @@ _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "c
 _ANSWERS = ("output", "completion", "response", "answer", "solution")
 KNOWN_COLUMNS = frozenset({"input_ids", *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def rows_of(data: Mapping[str, Any]) -> Any:
+    """The rows in a mapping: the splits of a data set, columns of equal length, or one batch of tensors."""
+    if data and all(isinstance(value, Tensor) for value in data.values()):
+        return [data]
+    if splits := [name for name in data if str(name).startswith(("train", "calib"))]:
+        return data[splits[0]]
+    columns = {key: value for key, value in data.items() if isinstance(value, list)}
+    if columns and len(set(map(len, columns.values()))) == 1 and not KNOWN_COLUMNS.isdisjoint(columns):
+        first = next(iter(columns.values()))
+        is_one_chat = bool(first) and isinstance(first[0], Mapping) and len(columns) == 1
+        return (
+            [data]
+            if is_one_chat
+            else [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        )
+    lists = [value for value in data.values() if isinstance(value, Iterable) and not isinstance(value, str | Mapping)]
+    return lists[0] if lists and KNOWN_COLUMNS.isdisjoint(data) else [data]
 
 
 def as_chat(value: Any) -> Chat | None:

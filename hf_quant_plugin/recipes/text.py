@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.utils.encoding import sniff_encoding
+from hf_quant_plugin.utils.encoding import detect_encoding
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
@@ -44,7 +44,7 @@ def read_file(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         _check_size(len(raw))
-        return raw.decode(sniff_encoding(raw))
+        return raw.decode(detect_encoding(raw))
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:

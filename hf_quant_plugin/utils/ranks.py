@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -21,7 +20,6 @@ T = TypeVar("T")
 #: A rank that dies closes its sockets, which the others see at once. This only ends the wait for one that hangs.
 _TIMEOUT = timedelta(hours=2)
 _JOINING_TIMEOUT = timedelta(minutes=15)
-_ALIGNMENT = 64
 _groups = itertools.count()
 
 
@@ -43,7 +41,7 @@ class Ranks:
 
     @classmethod
     def from_environment(cls, device: str | torch.device | None = None) -> Self:
-        """Join the processes that the launcher started, if any. Tensors travel by gloo, or by NCCL from a GPU."""
+        """Join the processes that the launcher started, if any. Reductions use gloo, or NCCL on GPUs."""
         device, launch = own_device(device), _launch()
         started = dist.is_available() and dist.is_initialized()
         # WORLD_SIZE=1 lets one process of a training job quantize by itself.
@@ -77,18 +75,23 @@ class Ranks:
         return self._reduce(tensor, dist.ReduceOp.MAX) if self.size > 1 else tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Tensors anywhere inside it arrive on the CPU or on this rank's GPU."""
+        """Every rank's value, in rank order. Tensors inside it that were on a GPU arrive on this rank's device.
+
+        A view travels with all of its storage, so clone a small part of a large tensor first.
+        """
         if self.size == 1:
             return [value]
-        outline, payload = _flatten(value, self._wire)
-        headers: list[Any] = [None] * self.size
+        # A plain pickle would put each tensor back on the sender's GPU.
+        torch.save(value, saved := io.BytesIO())
+        parts: list[Any] = [None] * self.size
         with self._talking():
-            dist.all_gather_object(headers, (outline, len(payload)))
-            payloads = [payload if r == self.rank else payload.new_empty(n) for r, (_, n) in enumerate(headers)]
-            for rank, buffer in enumerate(payloads):
-                if len(buffer):
-                    dist.broadcast(buffer, rank)
-        return [_unflatten(outline, buffer) for (outline, _), buffer in zip(headers, payloads, strict=True)]
+            dist.all_gather_object(parts, saved.getvalue())
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self.device)
+
+        # The bytes come from this same program, not from a file.
+        return [torch.load(io.BytesIO(part), place, weights_only=False) for part in parts]
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Call `work` on rank 0 alone. Every rank gets its result, or its refusal."""
@@ -106,14 +109,8 @@ class Ranks:
             raise refusal or copy
         return result
 
-    @property
-    def _wire(self) -> torch.device:
-        if "nccl" not in dist.get_backend():
-            return torch.device("cpu")
-        return torch.device("cuda", torch.cuda.current_device())
-
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        sent = tensor.to(self._wire).contiguous()
+        sent = tensor.to(torch.cuda.current_device() if "nccl" in dist.get_backend() else "cpu").contiguous()
         with self._talking():
             if sent.is_cuda and "gloo" in dist.get_backend():
                 # NCCL would wait out the timeout for a dead rank.
@@ -173,35 +170,3 @@ def _join(launch: CPUInformation, backend: str) -> None:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].partition(". This is typically")[0]
-
-
-def _flatten(value: object, device: torch.device) -> tuple[bytes, Tensor]:
-    """A pickle of `value` without its tensors' contents, and those as one row of bytes."""
-    found: list[tuple[int, Tensor]] = []
-    end = 0
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: object) -> object:
-            nonlocal end
-            if not isinstance(item, Tensor):
-                return None
-            start = end + -end % _ALIGNMENT
-            found.append((start, item))
-            end = start + item.nbytes
-            return start, end, item.dtype, tuple(item.shape), item.is_cpu
-
-    outline = io.BytesIO()
-    Pickler(outline).dump(value)
-    payload = torch.zeros(end, dtype=torch.uint8, device=device)
-    for start, tensor in found:
-        payload[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-    return outline.getvalue(), payload
-
-
-def _unflatten(outline: bytes, payload: Tensor) -> Any:
-    class Unpickler(pickle.Unpickler):  # The bytes come from this same program, not from a file.
-        def persistent_load(self, place: Any) -> Tensor:
-            start, end, dtype, shape, on_cpu = place
-            return payload[start:end].view(dtype).view(shape).to("cpu" if on_cpu else payload.device, copy=True)
-
-    return Unpickler(io.BytesIO(outline)).load()

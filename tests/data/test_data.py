@@ -7,11 +7,15 @@ import json
 import datasets
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import zoo
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_quant_plugin import DataError, quantize
+from hf_quant_plugin.data import text_files
+from hf_quant_plugin.data.records import records
 from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.utils.options import Options
 
@@ -81,7 +85,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("name", WRITERS)
 def test_files(name, encoding, tmp_path):
     with (tmp_path / name).open("w", encoding=encoding, newline="") as file:
@@ -89,12 +93,47 @@ def test_files(name, encoding, tmp_path):
     assert read(tmp_path / name) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_encoding_is_told_from_whole_characters(encoding, shift, tmp_path, monkeypatch):
+    lines = ["a" * shift + "The weather is fine today, and we are glad of it."] + ["Merci 😊, c'est très bien"] * 20
+    (tmp_path / "a.txt").write_text("\n".join(lines), encoding)
+    for size in range(200, 300, 4):
+        monkeypatch.setattr(text_files, "_SAMPLE_BYTES", size)
+        assert list(records(tmp_path / "a.txt", [])) == lines
+
+
+@given(st.lists(st.text('ab ,;"\n', min_size=1).filter(lambda text: text[0] != " "), max_size=5))
+def test_a_table_gives_what_the_csv_module_wrote(tmp_path_factory, texts):
+    with (path := tmp_path_factory.mktemp("table") / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "text"], *enumerate(texts)])
+    assert [row["text"] for row in records(path, [])] == texts
+
+
+def test_long_fields_and_stray_quotes_are_read(tmp_path):
+    limit, long = csv.field_size_limit(), "one\n" * 50_000
+    (tmp_path / "a.csv").write_text(f'id,text\n1,"{long}"\n2,"two" three\n3,5" disk\n')
+    assert [row["text"] for row in records(tmp_path / "a.csv", [])] == [long, "two three", '5" disk']
+    assert csv.field_size_limit() == limit < len(long)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+def test_a_line_is_bounded_and_read_only_if_used(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "MAX_ROW", 100)
+    monkeypatch.setattr(text_files, "MAX_JSON_LINE", 100)
+    (tmp_path / name).write_text('"text"\n' + '"one"\n' * 9 + "two " * 26)
+    assert len(read(tmp_path / name, num_samples=3)) == 3
+    with pytest.raises(DataError, match=r"Line 11.*longer than 100 characters"):
+        read(tmp_path / name)
+
+
 def test_parquet_gzip_and_folders(tmp_path):
     table = datasets.Dataset.from_dict({"text": TEXTS})
     table.to_parquet(tmp_path / "repo" / "train.parquet")
     table.save_to_disk(tmp_path / "saved")
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(TEXTS).encode()))
-    for name in ("repo/train.parquet", "repo", "saved", "a.txt.gz"):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(TEXTS).encode()))
+    for name in ("repo/train.parquet", "repo", "saved", "a.txt.gz", "a.json.gz"):
         assert read(str(tmp_path / name)) == EXPECTED
 
 
@@ -150,6 +189,10 @@ def test_rows_are_taken_in_order_and_cut():
         ("a.jsonl", '{"score": 1}\n', "'score'.*column named 'text'"),
         ("a.csv", "id,text\n1,one,two\n", "Line 2.*more fields"),
         ("a.csv", "id,day\n1,2024-01-02\n", "'day'.*column named 'text'"),
+        ("a.csv", '\ntitle\ntext\none\n"two\nthree\n', "Line 5.*quote that is not closed"),
+        ("a.csv", 'id,text\n1,"one\n2,"two"\n3,three\n', "Line 2.*quote that is not closed"),
+        ("a.csv", 'text\none\n"two', "Line 3.*quote that is not closed"),
+        ("a.json", '\n[\n\n"one"\n"two"]', "line 5"),
         ("a.parquet", "junk", "cannot be read"),
     ],
 )

@@ -1,0 +1,142 @@
+"""The records of a plain text, JSON or CSV file, read as they are used.
+
+`datasets` and pandas do not serve here: they parse in blocks, need one type per column, and bound no row's length.
+"""
+
+import gzip
+import importlib.util
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+from typing import IO, Any
+
+from hf_quant_plugin.data.columns import KNOWN_COLUMNS, rows_of
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.utils.encoding import detect_encoding
+
+#: The most characters in a row, and in a line of a .json file, which may hold every row.
+MAX_ROW, MAX_JSON_LINE = 32 << 20, 256 << 20
+_SAMPLE_BYTES = 16 << 20
+_TITLE_LINES = 8
+_Lines = Iterator[tuple[int, str]]
+
+# The field limit belongs to the parser's module. An instance of our own leaves the process's limit alone.
+_spec: Any = importlib.util.find_spec("_csv")
+_csv = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(MAX_ROW)
+
+
+def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
+    """`suffix` is the file's kind, in lower case and without `.gz`."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    is_table = suffix in (".csv", ".tsv")
+    try:
+        with opener(path, "rb") as file:
+            encoding = detect_encoding(_sample(file))
+        if encoding == "cp1252":
+            notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
+        with opener(path, "rt", encoding=encoding, newline="" if is_table else None) as file:
+            lines = _lines(file, path, MAX_JSON_LINE if suffix == ".json" else MAX_ROW)
+            if is_table:
+                yield from _table(lines, path, suffix)
+            elif "json" in suffix:
+                yield from _json(lines, path, suffix)
+            else:
+                yield from (line.removesuffix("\n") for _, line in lines)
+    except (OSError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"{path} cannot be read ({reason}). Check the file.") from None
+    except UnicodeError:
+        raise DataError(f"{path} is not text in a known encoding; save it as UTF-8.") from None
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """The start of a file, cut before neither a UTF-8 continuation byte nor a UTF-16 low surrogate."""
+    head = file.read(_SAMPLE_BYTES)
+    ends = range(len(head) - 4, 0, -4) if len(head) == _SAMPLE_BYTES else ()
+    return head[
+        : next((end for end in ends if not re.match(rb"(?s)[\x80-\xbf]|.?[\xdc-\xdf]", head[end : end + 2])), None)
+    ]
+
+
+def _lines(file: IO[str], path: Path, limit: int) -> _Lines:
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        if len(line) > limit:
+            raise DataError(f"Line {number} of {path} is longer than {limit:,} characters. Put one row on each line.")
+        yield number, line
+
+
+def _json(lines: _Lines, path: Path, suffix: str) -> Iterator[Any]:
+    """One value per line, or else a document, which is read whole."""
+    filled = ((number, line) for number, line in lines if line.strip())
+    top = list(islice(filled, 2))
+    if suffix == ".json" and len(top) == 1:
+        yield from _document(iter(top), path)
+        return
+    for number, line in chain(top, filled):
+        try:
+            yield json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if number != top[0][0]:
+                raise DataError(f"Line {number} of {path} is not JSON ({error}). Correct or remove it.") from None
+            yield from _document(chain(top, filled), path)
+            return
+
+
+def _document(lines: _Lines, path: Path) -> Any:
+    """The rows of an array, of an object, or of a series of values that span lines."""
+    numbered, values, position = list(lines), [], 0
+    text, decoder = "".join(line for _, line in numbered).strip(), json.JSONDecoder()
+    try:
+        while position < len(text):
+            value, end = decoder.raw_decode(text, position)
+            values.append(value)
+            position = json.decoder.WHITESPACE.match(text, end).end()  # type: ignore[attr-defined]
+    except (ValueError, RecursionError) as error:
+        number, reason = numbered[getattr(error, "lineno", 1) - 1][0], getattr(error, "msg", error)
+        raise DataError(f"{path} is not JSON (line {number}: {reason}). Correct it.") from None
+    whole = values[0] if len(values) == 1 else values
+    return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
+
+
+def _is_header(line: str) -> bool:
+    cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t|]", line)]
+    return not KNOWN_COLUMNS.isdisjoint(cells) and all(len(cell.split()) <= 3 for cell in cells)
+
+
+def _table(lines: _Lines, path: Path, suffix: str) -> Iterator[dict[str, str]]:
+    top = list(islice(dropwhile(lambda item: not item[1].strip(), lines), _TITLE_LINES))
+    # Titles and comments may stand above the header, which a known column name gives away.
+    top = list(dropwhile(lambda item: not _is_header(item[1]), top)) or top
+    header = top[0][1] if top else ""
+    delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=header.count)
+    if hint := re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", header):  # Excel's
+        delimiter, top = hint[1], top[1:]
+    rows = _csv_rows(chain(top, lines), path, delimiter)
+    names = [name.strip() for _, row in islice(rows, 1) for name in row]
+    for number, row in rows:
+        if len(names) == 1:  # commas in the text need no quotes then
+            row = [(", " if delimiter == "," else delimiter).join(row)]
+        if any(row[len(names) :]):
+            raise DataError(f"Line {number} of {path} has more fields than the header. Quote the text.")
+        yield dict(zip(names, row, strict=False))
+
+
+def _csv_rows(lines: _Lines, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line number and its fields."""
+    dialect = {"delimiter": delimiter, "skipinitialspace": True}
+    for number, line in lines:
+        try:
+            # The reader takes the empty line only if a quote is still open. Within one line, stray quotes are harmless.
+            row = next(reader := _csv.reader([line, ""], **dialect))
+            if reader.line_num > 1:
+                row = next(_csv.reader(chain([line], (more for _, more in lines)), strict=True, **dialect))
+        except _csv.Error as error:
+            raise DataError(
+                f"Line {number} of {path} opens a quote that is not closed ({error}). "
+                'Close it, and write a quote inside quoted text as "".'
+            ) from None
+        yield number, row
