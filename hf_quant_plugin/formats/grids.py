@@ -60,6 +60,7 @@ def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_sc
         assert global_scale is not None
         stored = (scale * global_scale).clamp(max=FP8_MAX).to(FP8).float()
         return stored.masked_fill(stored == 0, 0.125) / global_scale
+    dtype = torch.float32 if dtype == torch.float64 else dtype  # scales are computed and applied in float32
     stored = scale.clamp(max=torch.finfo(dtype).max).to(dtype).float()
     # A scale that underflows in float16 becomes its smallest; only an empty range gets the customary epsilon.
     stored = stored.clamp(min=2.0**-24 if dtype == torch.float16 else torch.finfo(torch.float32).tiny)

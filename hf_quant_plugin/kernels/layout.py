@@ -75,6 +75,8 @@ def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, i
     elif inputs is not None and not inputs.dynamic:
         wanted += ["input_scale"] if inputs.symmetric else ["input_scale", "input_zero_point"]
     used.update({name: tensors[name] for name in wanted})
+    # The C code reads no float64. Like the reference, it applies such scales in float32.
+    used = {name: tensor.float() if tensor.dtype == torch.float64 else tensor for name, tensor in used.items()}
     rows = len(used["weight"])
     height, group = scheme.weights.tile(rows, columns)
     return Layout((rows, columns, scheme.weights.num_bits, height, group, *_input_format(inputs)), used)

@@ -116,7 +116,9 @@ class TritonKernel:
         self._device = weight["weight"].device
         # A few tokens give too few blocks to occupy the device, so their columns are split.
         self._splits = max(1, min(cdiv(4 * _processors(self._device), cdiv(self._rows, _BLOCK_N)), 16, columns // 256))
-        self._key = str(scheme), scheme.format, inputs is None, self._rows, columns, tensors["weight_scale"].dtype
+        # Triton specializes on each tensor's presence, dtype and alignment. A string is hashed only once.
+        stored = sorted((name, t.shape, t.dtype, t.data_ptr() % 16 == 0) for name, t in tensors.items())
+        self._key = repr((scheme, inputs is None, columns, stored))
         self._launchers: dict[tuple[Any, ...], _Launcher] = {}
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -133,7 +135,8 @@ class TritonKernel:
         return self.run(x, bias) if self._is_trusted(x, bias) else self._reference(x, bias)
 
     def _is_trusted(self, x: Tensor, bias: Tensor | None) -> bool:
-        key = self._key, self._device, x.dtype, bias is None, self._block_m(x.numel() // self._columns)
+        bias_type = None if bias is None else bias.dtype
+        key = self._key, self._device, x.dtype, bias_type, self._block_m(x.numel() // self._columns)
         if (verdict := _verdicts.get(key)) is None:
             if x.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False  # a check has to wait for the device

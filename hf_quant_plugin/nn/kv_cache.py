@@ -1,6 +1,7 @@
 """KV cache quantization: keys and values are fake-quantized as they enter the cache, after the rotary embedding."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.nn.linear import move_keeping_dtype
 
 _Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+_BUFFERS = ("k_scale", "v_scale", "k_zero_point", "v_zero_point")
 
 
 @cache
@@ -82,6 +85,25 @@ class _Intercept:
         return args, {**kwargs, name: self._wrap(kwargs.get(name), attention)}
 
 
+class _ApplyKeepingScales:
+    """An attention module's `_apply`, under which `half()` and `to(dtype)` move the scales but do not cast them."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        # A cycle would keep a dropped block's weights alive.
+        self.attention: Any = weakref.ref(attention)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ApplyKeepingScales, (self.attention(),)
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        attention = self.attention()
+        moved = {name: move_keeping_dtype(t, fn) for name, t in attention._buffers.items() if name in _BUFFERS}
+        try:
+            return type(attention)._apply(attention, fn, recurse)
+        finally:
+            attention._buffers.update(moved)
+
+
 def _quantize(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if not attention.round_kv_cache:
         return key, value
@@ -97,6 +119,7 @@ def quantize_kv_cache(attention: Any, args: QuantArgs, tensors: Mapping[str, Ten
     for name, tensor in tensors.items():
         attention.register_buffer(name, tensor)
     attention.kv_cache_scheme, attention.round_kv_cache = args, enabled
+    attention._apply = _ApplyKeepingScales(attention)
     attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
@@ -106,9 +129,9 @@ def remove_kv_quantization(attention: Any) -> None:
     for key, hook in list(attention._forward_pre_hooks.items()):
         if isinstance(hook, _Intercept) and hook.transform is _quantize:
             del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
-    for name in ("k_scale", "v_scale", "k_zero_point", "v_zero_point"):
+    for name in _BUFFERS:
         attention._buffers.pop(name, None)
-    del attention.kv_cache_scheme, attention.round_kv_cache
+    del attention.kv_cache_scheme, attention.round_kv_cache, attention._apply
 
 
 @contextmanager

@@ -193,7 +193,7 @@ class PackedLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         stored, had_kernel = self.stored_tensors(), self._kernel is not None
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device=self._device)).dtype
-        moved = {name: _move(tensor, fn) for name, tensor in stored.items()}
+        moved = {name: move_keeping_dtype(tensor, fn) for name, tensor in stored.items()}
         self._buffers.clear()
         try:
             super()._apply(fn, recurse)
@@ -218,7 +218,7 @@ class PackedLinear(nn.Linear):
         self._forget_kernel()
 
 
-def _move(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+def move_keeping_dtype(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a module-wide conversion without its change of dtype. A tensor that two layers hold stays one."""
     earlier = _moved.get(id(tensor))
     if earlier is not None and earlier[0]() is tensor and earlier[1]() is fn and (done := earlier[2]()) is not None:

@@ -75,6 +75,23 @@ class TestKernels:
             assert torch.equal(kernel(x, None), reference(x, None))
         assert torch.equal(kernel(x, None), reference(x, None)) and kernel.name == "reference"
 
+    @pytest.mark.parametrize("change", ["g_idx", "zero point dtype", "alignment", "bias dtype"])
+    def test_another_program_is_checked_again(self, monkeypatch, change):
+        checked, scheme = [], SCHEMES["int4-g32-zeros"]
+        monkeypatch.setattr(triton_kernel, "_verdicts", {})
+        monkeypatch.setattr(triton_kernel.TritonKernel, "_check", lambda *call: checked.append(call))
+        tensors = {key: value.to(DEVICE) for key, value in random_layer(scheme, 8, 64).items()}
+        scale, bias = tensors["weight_scale"], torch.zeros(8, device=DEVICE)
+        changed = {
+            "g_idx": {"weight_g_idx": torch.arange(64, dtype=torch.int32, device=DEVICE) % 2},
+            "zero point dtype": {"weight_zero_point": torch.zeros_like(scale, dtype=torch.int8)},
+            "alignment": {"weight_scale": scale.new_ones(17)[1:].view(8, 2)},
+        }.get(change, {})
+        x, other_bias = random_input(3, 64).to(DEVICE), bias if changed else bias.half()
+        for stored, added, count in [(tensors, bias, 1), (tensors, bias, 1), (tensors | changed, other_bias, 2)]:
+            triton_kernel.TritonKernel(scheme, stored, 64, True)(x, added)
+            assert len(checked) == count
+
     @pytest.mark.parametrize("grid", GRIDS)
     def test_the_column_loop(self, grid):
         for columns, rows in [(5, 11), (column_loop.MAX_BLOCK_COLUMNS, 200) if DEVICE == "cuda" else (1, 1)]:

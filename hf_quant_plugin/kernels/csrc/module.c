@@ -123,8 +123,8 @@ static PyObject *quantize_columns(PyObject *self, PyObject *args) {
     hfq_column_loop t = {0};
     if (!PyArg_ParseTuple(args, "s((LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL))(LL)(ffff)L", &name, BUFFER(t.wanted),
                           BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.scale), BUFFER(t.zero_point),
-                          BUFFER(t.codes), BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top, &t.first_power, &t.magic,
-                          &t.threads) ||
+                          BUFFER(t.codes), BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top,
+                          &t.first_power, &t.magic, &t.threads) ||
         !(isa = find_isa(name)))
         return NULL;
     const char *problem = hfq_check_column_loop(&t);
