@@ -1,23 +1,25 @@
-"""Published recipes, byte for byte, on tiny models of their architectures."""
+"""Published recipes, byte for byte, and ours in the same forms, on tiny models of their architectures."""
 
 import json
 
 import pytest
 import torch
-from support import twins, zoo
+from support import models
+from support.packing import FIXTURES
 
 from hf_quant_plugin import RecipeError, load, quantize
 from hf_quant_plugin.recipes.reader import load_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 
-#: Layers, folds, and the most that the logits of the random twin may move.
-EXPECTED = {
-    "awq_w4a16_g64.yaml": (565, 120, 0.15),
-    "smoothquant_gptq_w8a8.yaml": (862, 92, 0.1),
-    "smoothquant_gptq_nvfp4.yaml": (496, 80, 0.5),
-    "w4a16_g32_quantization_config.json": (248, 0, 0.3),
-    "teq_qconfig.json": (113, 0, 0.4),
+#: The twin, and the most that its logits may move. For the published recipe: layers and folds.
+#: For ours, which is for fewer blocks: those blocks, layers and folds.
+CASES = {
+    "awq_w4a16_g64.yaml": ("diffusion_gemma", 0.15, (565, 120), (2, 37, 8)),
+    "smoothquant_gptq_w8a8.yaml": ("glm4_5_air", 0.1, (862, 92), (2, 26, 4)),
+    "smoothquant_gptq_nvfp4.yaml": ("qwen3_5_27b", 0.5, (496, 80), (4, 31, 5)),
+    "w4a16_g32_quantization_config.json": ("qwen3_5_4b", 0.3, (248, 0), (4, 31, 0)),
+    "teq_qconfig.json": ("llama_3_2_1b", 0.4, (113, 0), (1, 8, 0)),
 }
 REFUSED = {
     "autoround_w4a16_g32.yaml": "AutoRound",
@@ -27,18 +29,28 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_reference_recipe(name, shared, tmp_path):
-    model, ids, path = twins.TWINS[name](), zoo.tokens(2, 16, seed=1), shared / "recipes" / "reference" / name
-    dense = twins.logits(model, ids)
-    report = quantize(model, path, dataset=zoo.tokens(2, 48), progress=False)
-    layers, folds, error = EXPECTED[name]
+@pytest.mark.parametrize("name", CASES)
+def test_our_recipe(name, tmp_path):
+    twin, error, _, (depth, layers, folds) = CASES[name]
+    check(FIXTURES / "recipes" / name, models.tiny(twin, depth=depth), layers, folds, error, tmp_path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_published_recipe(name, shared, tmp_path):
+    twin, error, (layers, folds), _ = CASES[name]
+    check(shared / "recipes" / "reference" / name, models.tiny(twin), layers, folds, error, tmp_path)
+
+
+def check(path, model, layers, folds, error, tmp_path):
+    ids = models.tokens(2, 16, seed=1)
+    dense = models.logits(model, ids)
+    report = quantize(model, path, dataset=models.tokens(2, 48), progress=False)
     assert (len(report.layers), report.folds) == (layers, folds)
     assert (report.smoothing_error or 0) < 1e-5
-    assert zoo.distance(twins.logits(model, ids), dense) < error
+    assert models.distance(models.logits(model, ids), dense) < error
     model.save_pretrained(tmp_path)
-    assert torch.equal(twins.logits(load(tmp_path), ids), twins.logits(model, ids))
-    if name.startswith("w4a16"):
+    assert torch.equal(models.logits(load(tmp_path), ids), models.logits(model, ids))
+    if path.name.startswith("w4a16"):
         given, written = (
             json.loads(path.read_text()),
             json.loads((tmp_path / "config.json").read_text())["quantization_config"],
@@ -55,10 +67,10 @@ def test_wild_recipes_run_or_are_refused_by_name(shared):
                 load_recipe(path)
             continue
         wide = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 1}
-        model = zoo.tiny(
+        model = models.tiny(
             "phi3" if "qkv_proj" in path.read_text() else "mixtral" if "minimax" in path.name else "llama", **wide
         )
-        dense = zoo.logits(model, zoo.inputs("llama"))
-        report = quantize(model, path, dataset=zoo.tokens(), progress=False)
+        dense = models.logits(model, models.inputs("llama"))
+        report = quantize(model, path, dataset=models.tokens(), progress=False)
         assert report.layers, path.name
-        assert zoo.distance(zoo.logits(model, zoo.inputs("llama")), dense) < 0.3, path.name
+        assert models.distance(models.logits(model, models.inputs("llama")), dense) < 0.3, path.name
