@@ -97,7 +97,8 @@ def _document(lines: _Lines, path: Path) -> Any:
             position = json.decoder.WHITESPACE.match(text, end).end()  # type: ignore[attr-defined]
     except (ValueError, RecursionError) as error:
         number, reason = numbered[getattr(error, "lineno", 1) - 1][0], getattr(error, "msg", error)
-        raise DataError(f"{path} is not JSON (line {number}: {reason}). Correct it.") from None
+        column = getattr(error, "colno", 1)
+        raise DataError(f"{path} is not JSON (line {number}, column {column}: {reason}). Correct it.") from None
     whole = values[0] if len(values) == 1 else values
     return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
 

@@ -110,6 +110,16 @@ def test_a_table_gives_what_the_csv_module_wrote(tmp_path_factory, texts):
     assert [row["text"] for row in records(path, [])] == texts
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("😊 -Encoding.", "utf-8"), ("Ã© \x1b[0m!", "utf-8"), ("“it’s” – 5€ † |", "cp1252"), ("(`a`, *b*, ", "utf-16-be")],  # noqa: RUF001
+)
+def test_text_of_many_symbols_keeps_its_encoding(text, encoding, tmp_path):
+    (tmp_path / "a.txt").write_text(text + "\n", encoding)
+    assert list(records(tmp_path / "a.txt", notes := [])) == [text]
+    assert bool(notes) == (encoding == "cp1252")
+
+
 def test_long_fields_and_stray_quotes_are_read(tmp_path):
     limit, long = csv.field_size_limit(), "one\n" * 50_000
     (tmp_path / "a.csv").write_text(f'id,text\n1,"{long}"\n2,"two" three\n3,5" disk\n')
