@@ -234,7 +234,7 @@ def test_without_the_extension_it_warns_once(monkeypatch):
 
 def test_an_unreadable_layer_falls_back_with_the_reason():
     tensors = random_layer(INT4, 16, 64)
-    tensors["weight_scale"] = tensors["weight_scale"].double()
+    tensors["weight_scale"] = tensors["weight_scale"].to(torch.float8_e5m2)
     warn_of_reference.cache_clear()
     with pytest.warns(FallbackWarning, match="weight_scale"):
         assert select_kernel(INT4, tensors, 64).name == "reference"
