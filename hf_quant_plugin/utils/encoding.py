@@ -1,28 +1,17 @@
-"""Telling the encoding of a text file that a person saved."""
+"""The encoding of a text file that a person saved."""
 
-import codecs
+from charset_normalizer import from_bytes
 
-#: UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-#: What bytes that are not UTF-8 are taken for. It is a guess, which callers report where it matters.
-GUESSED_ENCODING = "cp1252"
+#: Each codec's rank among those that can decode a file. The library's own ranking takes UTF-8 that holds an emoji for
+#: Windows-1252, and its threshold refuses text with many symbols.
+_RANKS = {"utf_32": 0, "utf_16": 1, "utf_8": 2, "cp1252": 3, "utf_16_le": 4, "utf_16_be": 4}
 
 
-def sniff_encoding(head: bytes) -> str:
-    """The codec for a file that begins with these bytes."""
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    start = head[:4096]
-    if start.count(0) > len(start) // 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return GUESSED_ENCODING
-    return "utf-8-sig"
+def detect_encoding(data: bytes) -> str:
+    """The codec of `data`, which must not end inside a character. Raises UnicodeError if it is not text."""
+    matches = from_bytes(data, cp_isolation=list(_RANKS), threshold=100, preemptive_behaviour=False)
+    # UTF-16 without a byte-order mark also decodes as the one-byte codecs, but with a NUL beside each letter.
+    names = [match.encoding for match in matches if str(match).count("\0") <= len(str(match)) // 4]
+    if not names:
+        raise UnicodeError("no known encoding")
+    return min(names, key=_RANKS.__getitem__).replace("utf_8", "utf_8_sig")
