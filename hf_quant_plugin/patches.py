@@ -153,8 +153,10 @@ def _from_pretrained(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any
 
 
 def _load_pretrained_model(
-    original: Any, model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any, **kwargs: Any
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    files = checkpoint_files  # `load_adapter` passes it by this name
+
     def proceed(tensors: Any, files: Any) -> Any:
         return original(model, tensors, files, load_config, *args, **kwargs)
 

@@ -76,13 +76,13 @@ def _json(lines: _Lines, path: Path, suffix: str) -> Iterator[Any]:
     if suffix == ".json" and len(top) == 1:
         yield from _document(iter(top), path)
         return
-    for number, line in chain(top, filled):
+    for number, line in (rest := chain(top, filled)):
         try:
             yield json.loads(line)
         except (ValueError, RecursionError) as error:
-            if number != top[0][0]:
+            if number != top[0][0] and suffix != ".json":
                 raise DataError(f"Line {number} of {path} is not JSON ({error}). Correct or remove it.") from None
-            yield from _document(chain(top, filled), path)
+            yield from _document(chain([(number, line)], rest), path)
             return
 
 

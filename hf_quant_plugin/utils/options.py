@@ -35,7 +35,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.memory_budget is not None:
-            object.__setattr__(self, "memory_budget", size_in_bytes(self.memory_budget, "The memory budget"))
+            object.__setattr__(self, "memory_budget", size_in_bytes(self.memory_budget, "--memory-budget (memory_budget)"))
         for name, least in (("num_samples", 1), ("max_length", 1), ("seed", 0)):
             value = getattr(self, name)
             if (value is not None or name == "seed") and (not isinstance(value, int) or not least <= value < 2**63):

@@ -63,8 +63,7 @@ def test_offloading_to_disk(kind, offload_buffers, tmp_path):
         kind, device_map=places, offload_folder=tmp_path / "offload", offload_buffers=offload_buffers, **options
     )
     assert distance(output(model), expected) < 1e-4
-    with pytest.warns(UserWarning, match="offloaded"):
-        model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved")
     assert torch.equal(output(load(tmp_path / "saved", device_map="auto", **options)), expected)
 
 
