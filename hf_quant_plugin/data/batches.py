@@ -18,13 +18,21 @@ TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder
 _PROBE_TOKENS = 24
 
 
+def language_model(model: nn.Module) -> Any:
+    """The model itself, or if it has no `forward`, its first part that generates text, such as Qwen3-Omni's thinker."""
+    if type(model).forward is not nn.Module.forward:
+        return model
+    callable_parts = (part for part in model.modules() if type(part).forward is not nn.Module.forward)
+    return next((part for part in callable_parts if getattr(part, "can_generate", bool)()), model)
+
+
 @cache
-def _parameters(cls: type[nn.Module]) -> frozenset[str]:
+def _parameters(cls: Any) -> frozenset[str]:
     return frozenset(inspect.signature(cls.forward).parameters)
 
 
 def text_config(model: nn.Module) -> Any:
-    config: Any = getattr(model, "config", None)
+    config: Any = getattr(language_model(model), "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else None
 
 
@@ -41,6 +49,7 @@ def longest_row(model: nn.Module, wanted: int) -> int:
 
 def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 1024) -> list[Batch]:
     """Text rows of equal length are stacked. Nothing is padded, so no padding gets into the statistics."""
+    model = language_model(model)
     batches: list[list[Batch]] = []
     open_batch: dict[Any, list[Batch]] = {}
     for row in rows:
@@ -66,7 +75,7 @@ def check_ids(row: Batch, model: nn.Module) -> None:
 
 def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
     """A decoder reads the same text as its encoder, or only its start token if there is no text."""
-    if "decoder_input_ids" not in _parameters(type(model)) or "decoder_input_ids" in row:  # type: ignore[arg-type]
+    if "decoder_input_ids" not in _parameters(type(model)) or "decoder_input_ids" in row:
         return row
     config: Any = model.config
     first = next(iter(row.values()))
@@ -75,7 +84,7 @@ def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
         return {**row, "decoder_input_ids": ids[:, -canvas:]}
     start = torch.full((len(ids), 1), getattr(config, "decoder_start_token_id", None) or 0)
     completed = {**row, "decoder_input_ids": torch.cat([start, ids[:, :-1]], 1)}
-    if "input_ids" not in _parameters(type(model)) and len(row) > 1:  # type: ignore[arg-type]
+    if "input_ids" not in _parameters(type(model)) and len(row) > 1:
         completed.pop("input_ids", None)  # a transcript beside audio
     return completed
 
@@ -96,7 +105,7 @@ def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
     inputs: dict[str, Any] = {
         k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()
     }
-    if "use_cache" in _parameters(type(model)) or hasattr(text_config(model), "use_cache"):  # type: ignore[arg-type]
+    if "use_cache" in _parameters(type(language_model(model))) or hasattr(text_config(model), "use_cache"):
         inputs["use_cache"] = False
     return model(**inputs) if hasattr(model, "config") else model(*(inputs[key] for key in batch))
 

@@ -12,7 +12,7 @@ from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightR
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass
 from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import evicting
-from hf_quant_plugin.data.batches import Batch, call, probes
+from hf_quant_plugin.data.batches import Batch, call, language_model, probes
 from hf_quant_plugin.errors import CheckpointError, DataError, UnsupportedError
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import on_entry
@@ -26,7 +26,7 @@ _CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class Streamed:
-    """A skeleton and the source of its Parameters, or a whole model and None."""
+    """A meta model and the source of its Parameters, or a whole model and None."""
 
     model: Any
     source: WeightReader | None
@@ -50,18 +50,22 @@ def compare(
     batches: Sequence[Batch],
     device: str | torch.device | None = None,
     progress: Progress | bool | None = None,
+    memory_budget: int | None = None,
 ) -> Scores:
-    """Perplexity is for models that predict the next token. Their last position has no label, and is not scored."""
+    """Perplexity is for models that predict the next token. Their last position has no label, and is not scored.
+
+    Activations past `memory_budget` bytes, for both models together, go to temporary files.
+    """
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
     sides = [side if isinstance(side, Streamed) else Streamed(side, None) for side in (model, base) if side is not None]
     held = (tensor.device for tensor in sides[0].model.parameters() if not tensor.is_meta)
     device = torch.device(device or next(held, "cpu"))
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
-    totals = _Totals(_predicts_next_token(sides[0].model), len(sides))
+    totals = _Totals(_predicts_next_token(language_model(sides[0].model)), len(sides))
     with ExitStack() as stack:
         stack.enter_context(isolated(device, seed=0))
-        spill = stack.enter_context(Spill(default_budget(device)))
+        spill = stack.enter_context(Spill(default_budget(device) if memory_budget is None else memory_budget))
         # A model that is compared with itself can be open only once.
         distinct = {id(side.model): side for side in sides}
         passes = [_Pass(side, batches, device, spill, stack) for side in distinct.values()]
@@ -83,13 +87,13 @@ def _predicts_next_token(model: Any) -> bool:
 
 
 class _Pass:
-    """One model with all batches on their way. The sweep leaves them before the head, or before the last block."""
+    """One model and its sequential pass, which leaves the batches before the head, or before the last block."""
 
     def __init__(self, side: Streamed, batches: Sequence[Batch], device: torch.device, spill: Spill, stack: ExitStack):
         self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.source))
         self.logits: dict[int, Tensor] = {}
         blocks = list(find_blocks(side.model).values())
-        head = side.model.get_output_embeddings() if hasattr(side.model, "get_output_embeddings") else None
+        head = getattr(language_model(side.model), "get_output_embeddings", lambda: None)()
         # A kernel takes the bias by its address, so reading it cannot wait for its first use.
         biased = [m for m in side.model.modules() if isinstance(m, PackedLinear) and m.bias is not None]
 
@@ -128,10 +132,9 @@ def _together(passes: list[_Pass], count: int) -> Iterator[tuple[Any, ...]]:
     """Each batch's number and its logits in every model. Only one batch's logits exist at a time."""
     waiting = [{task.number: task for task in one.sequential.tasks()} for one in passes]
     for number in range(count):
-        for tasks in waiting:
+        for one, tasks in zip(passes, waiting, strict=True):
             if number in tasks:
-                tasks[number].switch()
-                del tasks.pop(number).input
+                one.sequential.resume(tasks[number])
         yield number, *(one.logits.pop(number) for one in passes)
 
 

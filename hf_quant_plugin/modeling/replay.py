@@ -1,4 +1,4 @@
-"""Calling a module again with the arguments it once got, to see what a change of weights does to it."""
+"""Forward hooks, and replaying a module's call to see what a change of weights does to its output."""
 
 import copy
 from collections import ChainMap
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def first_tensor(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """What a module works on."""
+    """A module's main input: the first tensor among its arguments."""
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
 
 

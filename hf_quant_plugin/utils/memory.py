@@ -1,6 +1,8 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and giving memory back to the system."""
 
 import contextlib
+import ctypes
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,19 @@ from hf_quant_plugin.utils.ranks import ranks_on_this_machine
 #: Spilled pages stay in the page cache while there is room, so a small budget costs a CPU run little.
 _CPU_BUDGET = 128 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
+_LIBC = ctypes.CDLL(None) if psutil.POSIX else None
+
+
+def drop_pages(storage: torch.UntypedStorage) -> None:
+    """Take a shared file mapping out of the resident set. Its contents stay in the file."""
+    if _LIBC is not None:
+        _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """Release the heap's free pages. glibc keeps them, but seldom fits an aligned tensor in the hole that one left."""
+    if _LIBC is not None and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 def default_budget(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""A model whose weights are fetched when first used, and dropped on request.
+"""Lazy weights: each is read when first used, and evicted on request.
 
 While a LazyWeights is open, each Parameter is replaced by a stand-in without storage. Using one reads the real
 tensor, from the model or from disk, as a float32 copy on the working device with every edit so far applied.
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hf_quant_plugin.data.batches import language_model
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.kernels.reference import full_precision
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -23,19 +24,23 @@ Edit = Callable[[Tensor], Tensor]
 
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
-    """No gradients and true float32, whatever the caller has set, and random numbers of our own."""
+    """No gradients, true float32 and seeded random numbers, on the CPU and `device`. All is restored afterwards."""
+    accelerators = [] if device.type == "cpu" else [device]
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         full_precision(device),
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        torch.random.fork_rng(accelerators, device_type=device.type),
     ):
-        torch.manual_seed(seed)
+        # `torch.manual_seed` would seed every other GPU too.
+        torch.default_generator.manual_seed(seed)
+        for own in accelerators:
+            torch.get_device_module(own).set_rng_state(torch.Generator(own).manual_seed(seed).get_state(), own)
         yield
 
 
 class WeightReader(Protocol):
-    """The values of a skeleton's Parameters, by name."""
+    """The values of a meta model's Parameters, by name."""
 
     def read(self, name: str) -> Tensor: ...
 
@@ -70,7 +75,10 @@ class _StandIn(Tensor):
 
 
 class LazyWeights:
-    """`dtype` None keeps each tensor's own. `untied` modules stop sharing their weight with embeddings."""
+    """A context in which a model's weights are lazy, and a model without a `forward` calls its language model.
+
+    `dtype` None keeps each tensor's own. `untied` modules stop sharing their weight with embeddings.
+    """
 
     def __init__(
         self,
@@ -116,6 +124,8 @@ class LazyWeights:
             self._move_buffers(module)
             if "_old_forward" in module.__dict__:  # accelerate would move inputs to the weights' own devices
                 self.override(module, module._old_forward, self._undo)
+        if (inner := language_model(self.model)) is not self.model:
+            self.override(self.model, inner, self._undo)
         return self
 
     def _move_buffers(self, module: nn.Module) -> None:

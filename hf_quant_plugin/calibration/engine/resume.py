@@ -1,4 +1,4 @@
-"""The finished results of a run, in memory or in a folder from which a killed run goes on."""
+"""Resume state: the finished results of a run, in memory or in a folder from which a killed run goes on."""
 
 import errno
 import itertools
@@ -65,7 +65,7 @@ class ResumeState:
 
 
 @dataclass(frozen=True)
-class _Filed:
+class _Stored:
     path: Path
     #: From each tensor's name in the entry to its name in the file.
     names: dict[str, str]
@@ -81,37 +81,37 @@ class DiskResumeState(ResumeState):
     def __init__(self, folder: Path, identity: Mapping[str, Any], ranks: Ranks | None = None) -> None:
         super().__init__()
         self._folder, self._ranks = folder, ranks or Ranks.alone()
-        self._filed: dict[str, _Filed] = {}
+        self._stored: dict[str, _Stored] = {}
         #: How many commits are on disk.
         self.commits = self._ranks.on_first(lambda: self._recover(identity))
         if not all(self._ranks.gather((folder / _IDENTITY).is_file())):
             raise HfQuantError(f"Not every rank can see {folder}. Put the output on a file system that all share.")
         for number in range(self.commits):
-            self._filed.update(_index(self._path(number)))
+            self._stored.update(_index(self._path(number)))
 
     def __contains__(self, key: str) -> bool:
-        return key in self._held or key in self._filed
+        return key in self._held or key in self._stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self._filed, **self._held})
+        return iter({**self._stored, **self._held})
 
     def get(self, key: str) -> Entry:
         if key in self._held:
             return self._held[key]
-        filed = self._filed[key]
-        with safe_open(filed.path, framework="pt", backend="pread") as file:
+        where = self._stored[key]
+        with safe_open(where.path, framework="pt", backend="pread") as file:
             # The copy has torch's alignment, on which the last bits of a product can depend.
-            return Entry({name: file.get_tensor(stored).clone() for name, stored in filed.names.items()}, filed.info)
+            return Entry({name: file.get_tensor(stored).clone() for name, stored in where.names.items()}, where.info)
 
     def info(self, key: str) -> dict[str, Any]:
-        return (self._held.get(key) or self._filed[key]).info
+        return (self._held.get(key) or self._stored[key]).info
 
     def commit(self) -> None:
         if not self._held:
             return
         path = self._path(self.commits)
         self._ranks.on_first(lambda: self._write(path))
-        self._filed.update(_index(path))
+        self._stored.update(_index(path))
         self._held.clear()
         self.commits += 1
 
@@ -165,10 +165,10 @@ def _check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _index(path: Path) -> dict[str, _Filed]:
+def _index(path: Path) -> dict[str, _Stored]:
     with safe_open(path, framework="pt", backend="pread") as file:
         table = json.loads(file.metadata()["entries"])
-    return {key: _Filed(path, row["names"], row["info"]) for key, row in table.items()}
+    return {key: _Stored(path, row["names"], row["info"]) for key, row in table.items()}
 
 
 def _is_whole(path: Path) -> bool:

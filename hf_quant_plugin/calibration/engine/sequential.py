@@ -1,20 +1,21 @@
-"""Taking many batches through a model together, one stop at a time.
+"""The sequential pass: many batches go through a model together, one pause point at a time.
 
-Each batch runs the model's own `forward` in a greenlet, which pauses when it enters a module that is a stop.
+Each batch runs the model's own `forward` in a greenlet, which pauses when it enters a module that is a pause point.
 So nothing is traced or replayed, whatever the model does between its blocks; a layer sees inputs from earlier
-layers that are already quantized; and only the weights between two stops are in memory.
+layers that are already quantized; and only the weights between two pause points are in memory.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
-from hf_quant_plugin.calibration.engine.spill import Spill
+from hf_quant_plugin.calibration.engine.spill import Activations, Spill
 from hf_quant_plugin.modeling.replay import first_tensor, on_entry
 from hf_quant_plugin.nn.experts import SplitExperts
 
@@ -26,14 +27,15 @@ class Task(greenlet):
     quantized = True
     #: For a quantized task, the same batch in the dense model, if that is being run too.
     partner: "Task | None" = None
-    #: The batch's place in the sweep.
+    #: The batch's index.
     number = 0
-    #: What the module at the present stop is about to get.
+    #: What the module at the present pause point is about to get.
     input: Tensor
     #: The inputs of the watched modules in the present block.
     seen: dict[nn.Module, Tensor]
     #: The experts that this task chose last, and their weights.
     routing: tuple[Any, ...] = ()
+    activations: Activations
 
 
 def current_task() -> Task | None:
@@ -42,9 +44,9 @@ def current_task() -> Task | None:
 
 
 class SequentialPass:
-    """Iterating gives each stop in turn, while `tasks()` gives the batches that wait there.
+    """Iterating gives each pause point in turn, while `tasks()` gives the batches that wait there.
 
-    `stops` are in the order of their calls. `forward(batch)` is only run to its end if `to_end` is set.
+    `pause_points` are in the order of their calls. `forward(batch)` is only run to its end if `to_end` is set.
     `paired` runs each batch through the dense model too. `watched` modules have their inputs kept in `Task.seen`.
     """
 
@@ -61,12 +63,8 @@ class SequentialPass:
         blocks: Collection[nn.Module] = (),
         watched: Collection[nn.Module] = (),
     ) -> None:
-        self._lazy_weights, self._pause_points, self._spill, self._to_end = (
-            lazy_weights,
-            pause_points,
-            spill or Spill(),
-            to_end,
-        )
+        self._lazy_weights, self._pause_points = lazy_weights, pause_points
+        self._spill, self._to_end = spill or Spill(), to_end
         self._order = {module: index for index, module in enumerate(pause_points)}
         self._blocks, self._watched, self._paired = blocks, watched, paired
         self._cursor = -1
@@ -76,9 +74,13 @@ class SequentialPass:
             for quantized in (False, True) if paired else (True,):
                 task = Task(partial(forward, batch))
                 task.quantized, task.partner, task.number, task.seen = quantized, dense, number, {}
+                task.activations = Activations(self._spill)
                 self._tasks.append(dense := task)
         self._waiting: dict[int, list[Task]] = {-1: list(self._tasks)}
         self._hooks = ExitStack()
+        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        kinds = {"cpu", lazy_weights.device.type}
+        self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def __enter__(self) -> Self:
         experts = [m for m in self._lazy_weights.model.modules() if isinstance(m, SplitExperts) and self._paired]
@@ -88,8 +90,11 @@ class SequentialPass:
 
     def __exit__(self, *_: object) -> None:
         for task in self._tasks:
+            activations = task.activations
             task.throw()
-            self._spill.release(task)
+            task.__dict__.clear()
+            # Whatever is still alive, the model has cached.
+            self._spill.reload(activations)
         self._tasks.clear()
         self._waiting.clear()
         self._hooks.close()
@@ -104,7 +109,7 @@ class SequentialPass:
             self._advance()
 
     def tasks(self) -> Iterator[Task]:
-        """The quantized tasks at the present stop. One whose partner is not there too has none from then on."""
+        """The quantized tasks at the present pause point. One whose partner is not there has none from then on."""
         waiting = self._waiting.get(self._cursor, [])
         present = set(waiting)
         for task in waiting:
@@ -113,27 +118,39 @@ class SequentialPass:
                     task.partner = None
                 yield task
                 for read in filter(None, (task, task.partner)):
-                    self._park(read)
+                    self._spill.offload(read.activations)
 
     def inputs(self) -> Iterator[Tensor]:
-        """The `[tokens, K]` inputs of the present stop."""
+        """The `[tokens, K]` inputs of the present pause point."""
         return (task.input.to(self._lazy_weights.device).flatten(0, -2) for task in self.tasks())
 
-    def _park(self, task: Task) -> None:
-        self._spill.park(task, [task.input, *task.seen.values()])
+    def resume(self, task: Task) -> None:
+        """Run a task to its next pause point, or to its end."""
+        self._spill.reload(task.activations)
+        with task.activations:
+            index = task.switch()
+        if task.dead:
+            task.__dict__.pop("input", None)
+            task.seen.clear()
+        else:
+            self._waiting.setdefault(index, []).append(task)
+            self._spill.offload(task.activations)
 
     def _advance(self) -> None:
         # A dense task goes before its partner, which takes its routing.
         for task in sorted(self._waiting.pop(self._cursor, []), key=lambda task: (task.number, task.quantized)):
-            index = task.switch()
-            if task.dead:
-                task.__dict__.pop("input", None)
-                task.seen.clear()
-                self._spill.release(task)
-            else:
-                self._waiting.setdefault(index, []).append(task)
-                self._park(task)
+            self.resume(task)
         self._lazy_weights.evict()
+
+    @contextmanager
+    def _outer_modes(self) -> Iterator[None]:
+        """Grad mode and autocast belong to the thread, so a task that pauses sets aside what its model has set."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            for arguments in self._autocasts:
+                stack.enter_context(torch.autocast(*arguments))
+            yield
 
     def _arrive(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         task, x = current_task(), first_tensor(args, kwargs)
@@ -146,7 +163,8 @@ class SequentialPass:
         if self._order.get(module, -1) > self._cursor:
             task.input = x
             assert task.parent is not None
-            task.parent.switch(self._order[module])
+            with self._outer_modes():
+                task.parent.switch(self._order[module])
 
     def _share_routing(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         """Both models send the same tokens to each expert, so that their inputs can be compared."""

@@ -1,4 +1,4 @@
-"""One run on a few tokens, to learn the order of the layers, which share an input, and where scales can fold."""
+"""The trace: a forward pass on a few tokens that records the order of the layers, and which share an input."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,15 +20,15 @@ from hf_quant_plugin.nn.experts import Expert, SplitExperts
 class Trace:
     names: dict[nn.Module, str]
     blocks: set[nn.Module]
-    #: Blocks and readers (Linears, routers, experts), in the order of their first calls.
+    #: Blocks and layers (Linears, routers, experts), in the order of their first calls.
     order: list[nn.Module] = field(default_factory=list)
-    #: For each reader, the first one in its block that got the very same input.
+    #: For each layer, the first one in its block that got the very same input.
     site: dict[nn.Module, nn.Module] = field(default_factory=dict)
     #: A call of each block and expert that was reached, and of the model.
     replays: dict[nn.Module, Replay] = field(default_factory=dict)
-    #: For each reader outside the blocks whose input comes straight from a norm, that norm.
+    #: For each layer outside the blocks whose input comes straight from a norm, that norm.
     fed_by: dict[nn.Module, nn.Module] = field(default_factory=dict)
-    #: The largest magnitude that each reader put out.
+    #: The largest magnitude that each layer put out.
     peaks: dict[nn.Module, float] = field(default_factory=dict)
     probes: list[Batch] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Calibration text that the model writes itself, so that a run needs nothing but the model."""
+"""Self-generated calibration data: text sampled from the model, so that a run needs nothing but the model."""
 
 import random
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightReader, isolated
-from hf_quant_plugin.data.batches import Batch, longest_row, text_config
+from hf_quant_plugin.data.batches import Batch, language_model, longest_row, text_config
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 
-# Left alone, a model writes much the same thing each time, so each row starts from a form and a topic.
+# Left alone, a model generates much the same thing each time, so each row starts from a form and a topic.
 _TOPICS = (
     *("volcanoes", "the Ottoman Empire", "jazz", "vaccines", "chess", "inflation", "railways", "coral reefs"),
     *("a court case", "bread", "telescopes", "the 1998 World Cup", "Buddhism", "compilers", "a naval battle"),
@@ -40,6 +40,7 @@ _ROWS_AT_ONCE = 32
 
 
 def check_can_generate(model: Any) -> None:
+    model = language_model(model)
     if not (hasattr(model, "can_generate") and model.can_generate() and model.main_input_name == "input_ids"):
         raise DataError(
             f"{type(model).__name__} cannot write its own calibration text. Pass a dataset, "
@@ -60,8 +61,8 @@ def generate_rows(
     """Sample `count` rows of `length` tokens at temperature 1. This holds the whole model in memory."""
     check_can_generate(model)
     length, device = longest_row(model, length), torch.device(device)
-    openers = _openers(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
-    openers = [opener[: max(length // 2, 1)] for opener in openers]
+    prompts = _prompts(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
+    prompts = [prompt[: max(length // 2, 1)] for prompt in prompts]
     # 16-bit products are slow on most CPUs.
     values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * min(count, _ROWS_AT_ONCE) * length
     widen = device.type == "cpu" and 5 * values < free_memory(device)
@@ -72,7 +73,7 @@ def generate_rows(
         (progress or Progress(False)).stage("Writing calibration text", count * length) as advance,
     ):
         for start in range(0, count, _ROWS_AT_ONCE):
-            rows += _continue(model, openers[start : start + _ROWS_AT_ONCE], length, device, advance)
+            rows += _sample(language_model(model), prompts[start : start + _ROWS_AT_ONCE], length, device, advance)
     return [{"input_ids": row[None]} for row in rows]
 
 
@@ -85,12 +86,12 @@ def _cache_values(model: nn.Module) -> int:
     return 2 * layers * width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
 
-def _openers(model: nn.Module, tokenizer: Any, count: int, chance: random.Random) -> list[list[int]]:
+def _prompts(model: nn.Module, tokenizer: Any, count: int, chance: random.Random) -> list[list[int]]:
     if tokenizer is None:
         config = text_config(model)
         start = [config.bos_token_id] if isinstance(getattr(config, "bos_token_id", None), int) else []
         return [[*start, chance.randrange(config.vocab_size * 9 // 10)] for _ in range(count)]
-    topics, forms, openers = chance.sample(_TOPICS, len(_TOPICS)), _DOCUMENTS + _REQUESTS, []
+    topics, forms, prompts = chance.sample(_TOPICS, len(_TOPICS)), _DOCUMENTS + _REQUESTS, []
     for index in range(count):
         form = forms[(index + index // len(topics)) % len(forms)]
         text = form.format(topics[index % len(topics)])
@@ -98,48 +99,48 @@ def _openers(model: nn.Module, tokenizer: Any, count: int, chance: random.Random
         if as_chat:
             chat = [{"role": "user", "content": text}]
             text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        openers.append(tokenizer(text, add_special_tokens=not as_chat)["input_ids"])
-    return openers
+        prompts.append(tokenizer(text, add_special_tokens=not as_chat)["input_ids"])
+    return prompts
 
 
-def _continue(model: Any, openers: list[list[int]], length: int, device: torch.device, advance: Any) -> list[Tensor]:
+def _sample(model: Any, prompts: list[list[int]], length: int, device: torch.device, advance: Any) -> list[Tensor]:
     if model.config.is_encoder_decoder or hasattr(model.config, "canvas_length"):
-        return [_generate(model, opener, length, device, advance) for opener in openers]
+        return [_generate(model, prompt, length, device, advance) for prompt in prompts]
     from transformers import LogitsProcessorList
 
-    # All rows start at the length of the shortest opener, and the rest of each is forced. So nothing is padded.
-    def follow_openers(ids: Tensor, scores: Tensor) -> Tensor:
+    # All rows start at the length of the shortest prompt, and the rest of each is forced. So nothing is padded.
+    def follow_prompts(ids: Tensor, scores: Tensor) -> Tensor:
         scores, position = scores.nan_to_num(), ids.shape[1]
-        for row, opener in enumerate(openers):
-            if position < len(opener):
+        for row, prompt in enumerate(prompts):
+            if position < len(prompt):
                 scores[row] = -torch.inf
-                scores[row, opener[position]] = 0
-        advance(len(openers))
+                scores[row, prompt[position]] = 0
+        advance(len(prompts))
         return scores
 
-    start = torch.tensor([opener[: min(map(len, openers))] for opener in openers], device=device)
+    start = torch.tensor([prompt[: min(map(len, prompts))] for prompt in prompts], device=device)
     if start.shape[1] >= length:
         return list(start.cpu())
     plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0, "num_beams": 1}
-    written = model.generate(
+    generated = model.generate(
         start,
         attention_mask=torch.ones_like(start),
         max_new_tokens=length - start.shape[1],
         do_sample=True,
         use_cache=True,
         eos_token_id=None,  # after one document or turn, the next begins
-        logits_processor=LogitsProcessorList([follow_openers]),
+        logits_processor=LogitsProcessorList([follow_prompts]),
         return_dict_in_generate=False,
         **plain,
     )
-    return list(written.cpu())
+    return list(generated.cpu())
 
 
-def _generate(model: Any, opener: list[int], length: int, device: torch.device, advance: Any) -> Tensor:
+def _generate(model: Any, prompt: list[int], length: int, device: torch.device, advance: Any) -> Tensor:
     """Models that answer a prompt rather than continue it have their own ways to sample."""
-    prompt = torch.tensor([opener], device=device)
+    ids = torch.tensor([prompt], device=device)
     sampling = {"do_sample": True} if model.config.is_encoder_decoder else {}
-    output = model.generate(input_ids=prompt, max_new_tokens=length, **sampling)
-    written = getattr(output, "sequences", output)[0]
+    output = model.generate(input_ids=ids, max_new_tokens=length, **sampling)
+    generated = getattr(output, "sequences", output)[0]
     advance(length)
-    return (torch.cat([prompt[0], written[1:]]) if model.config.is_encoder_decoder else written)[:length].cpu()
+    return (torch.cat([ids[0], generated[1:]]) if model.config.is_encoder_decoder else generated)[:length].cpu()
