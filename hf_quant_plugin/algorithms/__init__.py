@@ -1,1 +1,1 @@
-"""Functions of tensors, one file per paper. They know nothing of models, and work in float32."""
+"""One method per file: its settings and its mathematics. They know nothing of models, and work in float32."""

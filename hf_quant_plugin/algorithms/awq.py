@@ -4,29 +4,58 @@ The candidates are llm-compressor's. Each is scored by its layers' output error,
 moments give exactly, so no candidate needs a forward pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.gptq import output_energy
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Modifier, Needs, Smoothing
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
+from hf_quant_plugin.algorithms.settings import Mappings
+from hf_quant_plugin.algorithms.statistics import output_energy
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.storage import spread
 
-#: The nearest `[K]` scale that can be folded: under grouped-query attention, one channel feeds several columns.
-Tie = Callable[[Tensor], Tensor]
+
+class Awq(Modifier):
+    name = "AWQModifier"
+    mappings: Mappings = None
+    duo_scaling: bool | Literal["both"] = True
+    n_grid: int = Field(20, ge=1, le=1000)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(smoothing=Smoothing({"channels", "hessian"}, self.mappings, layers="quantized"))
+
+    def smooth_scale(self, layers: BalanceLayers) -> Tensor:
+        """It is never worse than no smoothing."""
+        statistics, pairs = layers.statistics, list(zip(layers.weights, layers.rules, strict=True))
+        input_magnitude = statistics.magnitude / statistics.count
+        weight_magnitude = _relative_magnitude(layers.weights, layers.rules)
+        best, least = torch.ones_like(input_magnitude), torch.inf
+        for ratio, duo in _exponents(self.n_grid, self.duo_scaling):
+            smooth_scale = input_magnitude**ratio / (weight_magnitude ** (1 - ratio) + 1e-4 if duo else 1)
+            smooth_scale = smooth_scale.clamp(min=1e-4)
+            smooth_scale = layers.storable(smooth_scale / (smooth_scale.max() * smooth_scale.min()).sqrt())
+            errors = (_quantization_error(weight, smooth_scale, rule) for weight, rule in pairs)
+            if (loss := sum(output_energy(error, statistics.hessian).item() for error in errors)) < least:
+                best, least = smooth_scale, loss
+        return best
+
+    def smoothing_cost(self, active: float, total: int, width: int, tokens: int) -> Cost:
+        return Cost(flops=active * (tokens + 2 * self.n_grid * width))
 
 
-def _rounding_error(weight: Tensor, scale: Tensor, rule: GridRule) -> Tensor:
-    """What min-max rounding does to `weight` if its columns are multiplied by `scale` first."""
-    scaled = weight * scale
+def _quantization_error(weight: Tensor, smooth_scale: Tensor, rule: GridRule) -> Tensor:
+    """The error of min-max round-to-nearest on `weight`, if its columns are multiplied by `smooth_scale` first."""
+    scaled = weight * smooth_scale
     rule = replace(rule, args=rule.args.model_copy(update={"observer": None}))
     if rule.args.is_nvfp4:
         rule = replace(rule, global_scale=global_scale_for(scaled.abs().max()))
-    return round_to_nearest(scaled, rule).dequantize().sub_(scaled).div_(scale)
+    return round_to_nearest(scaled, rule).dequantize().sub_(scaled).div_(smooth_scale)
 
 
 def _relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) -> Tensor:
@@ -44,26 +73,3 @@ def _exponents(n_grid: int, duo_scaling: bool | Literal["both"]) -> Iterator[tup
     for duo in (False, True) if duo_scaling == "both" else (duo_scaling,):
         count = n_grid // 2 if duo_scaling == "both" else n_grid - duo
         yield from ((index / max(count - 1, 1), duo) for index in range(not duo, count))
-
-
-def awq_scale(
-    weights: Sequence[Tensor],
-    rules: Sequence[GridRule],
-    mean_magnitude: Tensor,
-    hessian: Tensor,
-    tie: Tie,
-    n_grid: int,
-    duo_scaling: bool | Literal["both"],
-) -> Tensor:
-    """The `[K]` divisor of the input that `[N, K]` weights share. It is never worse than no scaling."""
-    weight_magnitude = _relative_magnitude(weights, rules)
-    best, least = torch.ones_like(mean_magnitude), torch.inf
-    for ratio, duo in _exponents(n_grid, duo_scaling):
-        scale = mean_magnitude**ratio / (weight_magnitude ** (1 - ratio) + 1e-4 if duo else 1)
-        scale = scale.clamp(min=1e-4)
-        scale = tie(scale / (scale.max() * scale.min()).sqrt())
-        pairs = zip(weights, rules, strict=True)
-        loss = sum(output_energy(_rounding_error(weight, scale, rule), hessian).item() for weight, rule in pairs)
-        if loss < least:
-            best, least = scale, loss
-    return best

@@ -5,26 +5,26 @@ side's noise is `Σ_groups max(v² t) · Σ_k cost_k / t_k`, with `t = s²` for 
 With a smooth maximum, setting the derivative to zero gives a fixed point that a few iterations reach.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from hf_quant_plugin.algorithms.awq import Tie
-from hf_quant_plugin.algorithms.gptq import HessianFactor, add_gram, mirror
+from hf_quant_plugin.algorithms.base import BalanceLayers, Smoothing
+from hf_quant_plugin.algorithms.statistics import HessianFactor, add_gram, mirror
 from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.utils.ranks import Ranks
 
+#: Balancing needs only the size of each channel, which few tokens show.
+BALANCING = Smoothing({"sample"}, max_tokens=2048)
 #: The smooth maximum is the 8-norm of the squares.
 _NORM = 8
 _ITERATIONS = 10
 _ROWS, _TOKENS = 4096, 512
 #: What `_try_factors` tries on `t`, for how many channels of each group, and on how many of the weights' rows.
 _FACTORS, _TRIED_CHANNELS, _TRIED_ROWS = (1, 4, 2, 1 / 2, 1 / 4, 1 / 9, 1 / 25), 3, 256
-
-Total = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -56,21 +56,15 @@ def _noise(args: QuantArgs) -> float:
     return 6e-4 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
 
 
-def equalizing_scale(
-    weights: Sequence[Tensor],
-    args: QuantArgs,
-    inputs: QuantArgs | None,
-    sample: Tensor,
-    tie: Tie,
-    compensated: bool,
-    share: slice = slice(None),
-    total: Total = lambda tensor: tensor,
-) -> Tensor:
-    """The `[K]` divisor of the input that `[N, K]` weights share. `sample` is `[tokens, K]`.
-
-    `compensated` says that GPTQ will follow, so that a column costs only what the others cannot absorb.
-    Several processes each take a `share` of the rows and tokens, and `total` sums a tensor over them.
-    """
+def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
+    """The `[K]` smooth scale. `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb."""
+    weights, args, inputs, tie = layers.weights, layers.rules[0].args, layers.input_activations, layers.tie
+    # Each rank takes a share of the rows and tokens.
+    sample, share, total = (
+        layers.statistics.sample,
+        slice(layers.ranks.rank, None, layers.ranks.size),
+        layers.ranks.sum_,
+    )
     width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
     t = sample.new_ones(width)
     if not (_noise(args) or (inputs and _noise(inputs))) or not sample.any():
@@ -108,11 +102,11 @@ def equalizing_scale(
     if inputs is not None and inputs.is_nvfp4 and sides[0].width == sides[1].width and not width % sides[0].width:
         distinct = torch.linspace(1, 2, width, device=t.device)
         if torch.allclose(tie(distinct), distinct):
-            t = _try_factors(t, sides[0], replace(sides[1], cost=input_cost), inputs, total)
+            t = _try_factors(t, sides[0], replace(sides[1], cost=input_cost), inputs, layers.ranks)
     return (t / t.log().mean().exp()).sqrt()
 
 
-def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, total: Total) -> Tensor:
+def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, ranks: Ranks) -> Tensor:
     """Refine `t` on the real rounding of NVFP4 inputs, in all groups at once.
 
     A group's largest input is stored almost exactly, and the rest with an error of a tenth. So it can pay to make a
@@ -130,10 +124,12 @@ def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, to
         error = fake_quantize_activations(scaled, inputs, stored).sub_(scaled).square_().sum(0)
         return (error * t * input_cost).sum(1) + (rows * t).amax(2).sum(0) * (weight_cost / t).sum(1)
 
-    costliest = (input_cost * total(tokens.squares.sum(0)).view(groups)).argsort(dim=1, descending=True, stable=True)
+    costliest = (input_cost * ranks.sum_(tokens.squares.sum(0)).view(groups)).argsort(
+        dim=1, descending=True, stable=True
+    )
     for channel in costliest.T[:_TRIED_CHANNELS]:
         chosen = one_hot(channel, weights.width)
         trials = torch.stack([t * factor**chosen for factor in _FACTORS])
-        best = total(torch.stack([noise(trial) for trial in trials])).argmin(0)
+        best = ranks.sum_(torch.stack([noise(trial) for trial in trials])).argmin(0)
         t = trials[best, torch.arange(len(t), device=t.device)]
     return t.flatten()

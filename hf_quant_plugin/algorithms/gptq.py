@@ -7,67 +7,43 @@ are visited from last to first, and column k rounds `w[k] + Σ_{j > k} L[j, k] /
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from hf_quant_plugin.algorithms.base import Cost, Needs, Quantizer
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe
+from hf_quant_plugin.algorithms.statistics import HessianFactor, InputStatistics
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.kernels.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 
-#: A pivot below this share of its diagonal entry is rounding noise, and would blow the updates up.
-_LEAST_PIVOT = 1e-5
 
+class Gptq(Quantizer):
+    name = "GPTQModifier"
+    takes_actorder = True
+    block_size: PositiveInt = 128
+    dampening_frac: float = Field(0.01, ge=0, le=1e6)
 
-def add_gram(total: Tensor, x: Tensor) -> None:
-    """Add `xᵀx` to the lower triangle of `total`, in about half of the full product's time. See `mirror`."""
-    panel = max(192, x.shape[1] // 16)
-    for start in range(0, x.shape[1], panel):
-        stop = start + panel
-        total[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+    @property
+    def needs(self) -> Needs:
+        return Needs(statistics={"hessian"})
 
+    def quantize(
+        self, weights: Sequence[Tensor], rules: Sequence[GridRule], statistics: InputStatistics
+    ) -> list[QuantizedWeight]:
+        hessian_factor = statistics.factor(self.dampening_frac, rules[0].args.actorder is not None)
+        return gptq(weights, rules, hessian_factor, statistics.power, self.block_size)
 
-def mirror(lower: Tensor) -> Tensor:
-    """Complete a symmetric matrix from its lower triangle, in place."""
-    lower.tril_()
-    for start in range(0, len(lower), 512):
-        rows = slice(start, start + 512)
-        lower[rows, start:] += lower[start:, rows].T.triu(1)
-    return lower
+    @staticmethod
+    def cost(rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
+        flops = (1.1 * tokens * columns**2 + columns**3 / 3) / len(fused_rows) + rows * columns**2
+        return Cost(4 * columns * (3 * columns + 6 * sum(fused_rows)), flops, 0, (200 + columns / 8) / len(fused_rows))
 
-
-@dataclass
-class HessianFactor:
-    """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""
-
-    order: Tensor  # [K]; the last column is rounded first
-    hessian: Tensor
-    lower: Tensor
-    damping: float  # more than was asked for if the Hessian was singular
-
-    @classmethod
-    def factor(
-        cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0
-    ) -> "HessianFactor":
-        """`hessian` must be finite. Its diagonal gains `ridge`, and `damping` times its mean."""
-        diagonal = hessian.diagonal()
-        order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
-        order = order.flip(0).to(hessian.device)
-        mean = diagonal.mean().item() or 1.0
-        damped = hessian[order[:, None], order]
-        # A dead channel is coupled to no other, so any positive entry makes it round to nearest.
-        undamped = torch.where(diagonal + ridge > 0, diagonal + ridge, mean * 0.01)[order]
-        while True:
-            damped.diagonal().copy_(undamped + damping * mean)
-            lower, failed = torch.linalg.cholesky_ex(damped)
-            if not failed and (lower.diagonal().square() > _LEAST_PIVOT * damped.diagonal()).all():
-                return cls(order, damped, lower, damping)
-            damping = max(10 * damping, 0.01)
-
-    def pivots(self) -> Tensor:
-        """`[K]`, in the columns' own order: what an error costs once the later columns have absorbed what they can."""
-        return self.lower.diagonal().square()[self.order.argsort()]
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "actorder": None}  # each group has its own
 
 
 @dataclass
@@ -152,8 +128,3 @@ def gptq(
     columns = Columns.stack(weights, rules[0].args, hessian_factor.order, grid_of)
     codes = column_loop(columns, hessian_factor.lower, block_size)
     return columns.unstack(codes, hessian_factor.order, [len(weight) for weight in weights], rules)
-
-
-def output_energy(weight: Tensor, hessian: Tensor) -> Tensor:
-    """`|X Wᵀ|²` for `hessian = XᵀX`."""
-    return (weight @ hessian).mul_(weight).sum()

@@ -10,16 +10,59 @@ That target is rounded with GPTQ, then improved by turns: least-squares steps, a
 from collections.abc import Iterator, Sequence
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.gptq import Columns, HessianFactor, column_loop
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Needs, Quantizer
+from hf_quant_plugin.algorithms.equalize import BALANCING, balance
+from hf_quant_plugin.algorithms.gptq import Columns, Gptq, column_loop
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, search_grid
+from hf_quant_plugin.algorithms.statistics import HessianFactor, InputStatistics
 from hf_quant_plugin.formats.grids import from_codes, storable_scale
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.kernels.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 
-#: NVFP4's global scale leaves this much room above the largest group, so that any group can take a wider step.
-NVFP4_HEADROOM = 1.8
+
+class Realign(Quantizer):
+    name = "RealignModifier"
+    takes_actorder = True
+    equalize: bool = True
+    correct_drift: bool = True
+    weigh_tokens: bool = True
+    shrink_hessian: bool = True
+    search_scales: bool = True
+    sweeps: int = Field(2, ge=0, le=100)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            smoothing=BALANCING if self.equalize else None,
+            statistics={"hessian"},
+            quantized_inputs=True,
+            drift=self.correct_drift,
+            token_weights=self.weigh_tokens,
+            weight_headroom=1.8 if self.search_scales else 1.0,  # so that any group can take a larger scale
+            input_headroom=2.0,  # other text has larger inputs, and with float scales the room costs little
+        )
+
+    def smooth_scale(self, layers: BalanceLayers) -> Tensor:
+        return balance(layers, compensated=True)
+
+    def quantize(
+        self, weights: Sequence[Tensor], rules: Sequence[GridRule], statistics: InputStatistics
+    ) -> list[QuantizedWeight]:
+        damping, ridge = (
+            (0.0, shrinking_ridge(statistics.power, statistics.count)) if self.shrink_hessian else (0.01, 0.0)
+        )
+        hessian_factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
+        return realign(weights, rules, hessian_factor, statistics.drifts, self.search_scales, self.sweeps)
+
+    def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
+        n, k, fused, base = rows, columns, len(fused_rows), Gptq.cost(rows, columns, fused_rows, tokens)
+        flops = base.flops + min(2 * tokens * k**2 / fused, 4 * tokens * n * k) + (6 + 3 * self.sweeps) * n * k**2
+        flops += self.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / fused
+        elements = (100 * self.search_scales + 20 * self.sweeps) * n * k
+        return Cost(base.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, base.calls * (1 + self.sweeps))
 
 
 def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:

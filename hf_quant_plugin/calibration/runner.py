@@ -1,4 +1,4 @@
-"""The one runner: data, survey, smoothing, rounding, report. It reads the model and leaves it unchanged."""
+"""The one runner: data, trace, smoothing, quantization, report. It reads the model and leaves it unchanged."""
 
 import time
 import warnings
@@ -20,13 +20,12 @@ from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, ch
 from hf_quant_plugin.calibration.passes.self_generated import check_can_generate, generate_rows
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
-from hf_quant_plugin.calibration.passes.training import train_teq
+from hf_quant_plugin.calibration.passes.training import train_scales
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.data.batches import Batch, check_ids, count_tokens, digest, longest_row, to_batches
 from hf_quant_plugin.data.records import describe
 from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.recipes.modifiers import Teq
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.options import Options
@@ -40,7 +39,7 @@ _FEW_TOKENS = 2048
 @dataclass
 class Data:
     tokenizer: Any
-    #: None if the model is to write them.
+    #: None if the model is to generate them.
     rows: list[Batch] | None
     notes: list[str] = field(default_factory=list)
 
@@ -82,7 +81,7 @@ def run(
     device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.layers})
-    rows = _written(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
+    rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
     batches = to_batches(rows, model, tokens)
@@ -114,7 +113,7 @@ def _home(model: nn.Module) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def _written(
+def _generated(
     lazy_weights: LazyWeights, data: Data, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
 ) -> list[Batch]:
     if "text" not in resume_state:
@@ -145,11 +144,11 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
 def _smooth(session: Session, report: Report) -> None:
     folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
-        step = train_teq if isinstance(selection.modifier, Teq) else smooth
+        step = {"layer": smooth, "model": train_scales}[selection.modifier.needs.scope]
         step(session, folder, selection, f"scales{index}.")
     if folder.applied:
         report.folds, report.smoothing_error = folder.applied, folder.check_model()
-    # These weights are only right together with their input scales, which the rounding pass applies.
+    # These weights are only right together with their input scales, which the quantization pass applies.
     for layer, scale in session.input_scales.items():
         module = session.module(layer.name)
         session.lazy_weights.edit(session.lazy_weights.slot(module), scale_columns(module, 1 / scale))

@@ -25,18 +25,22 @@ TOLERANCE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """The producer's output channels are divided by a scale, and the readers' input columns multiplied by it."""
+    """The smooth_layer's output channels are divided by a scale, and the readers' input columns multiplied by it."""
 
-    producer: str
+    smooth_layer: str
     #: In the order of their calls. An experts module stands for the first projections of all its experts.
-    readers: tuple[str, ...]
-    #: `[K]`, the producer's channel behind each input column of a reader.
+    balance_layers: tuple[str, ...]
+    #: `[K]`, the smooth_layer's channel behind each input column of a reader.
     channels: Tensor
     #: For a norm, what it adds to its weight before multiplying. None for a Linear.
     offset: float | None
 
     def under(self, prefix: str) -> "Fold":
-        return replace(self, producer=prefix + self.producer, readers=tuple(prefix + name for name in self.readers))
+        return replace(
+            self,
+            smooth_layer=prefix + self.smooth_layer,
+            balance_layers=tuple(prefix + name for name in self.balance_layers),
+        )
 
 
 def _weight_dims(module: nn.Module) -> int:
@@ -60,21 +64,21 @@ def own_modules(scope: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
             yield from own_modules(child, f"{prefix}{name}.")
 
 
-def reader_layers(name: str, reader: nn.Module) -> dict[str, nn.Module]:
+def weighted_layers(name: str, reader: nn.Module) -> dict[str, nn.Module]:
     """The modules whose weights meet a reader's input."""
     if not isinstance(reader, SplitExperts):
         return {name: reader}
     return {f"{name}.{n}": m for n, m in reader.named_modules() if n.endswith(("gate_proj", "up_proj"))}
 
 
-def _divided(producer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
-    """The producer's parameters with its outputs divided by `scale`."""
+def _divided(smooth_layer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
+    """The smooth_layer's parameters with its outputs divided by `scale`."""
     if offset is not None:
-        changed = {"weight": (producer.weight + offset) / scale - offset}
+        changed = {"weight": (smooth_layer.weight + offset) / scale - offset}
     else:
-        changed = {"weight": producer.weight / (scale if is_conv1d(producer) else scale[:, None])}
-    if producer._parameters.get("bias") is not None:
-        changed["bias"] = producer.bias / scale
+        changed = {"weight": smooth_layer.weight / (scale if is_conv1d(smooth_layer) else scale[:, None])}
+    if smooth_layer._parameters.get("bias") is not None:
+        changed["bias"] = smooth_layer.bias / scale
     return changed
 
 
@@ -107,12 +111,12 @@ def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
     return folds
 
 
-def _attempts(producer: nn.Module, widths: Sequence[int]) -> Iterator[tuple[slice, float | None]]:
-    if is_norm(producer):
+def _attempts(smooth_layer: nn.Module, widths: Sequence[int]) -> Iterator[tuple[slice, float | None]]:
+    if is_norm(smooth_layer):
         yield from ((slice(None), offset) for offset in (0.0, 1.0))
-    elif is_packable(producer):
+    elif is_packable(smooth_layer):
         # All rows; then `up` in a fused gate and up, on either side; then `v` at the end of a fused q, k and v.
-        count = len(matrix(producer))
+        count = len(matrix(smooth_layer))
         tails = [count, count // 2, *((count - width) // 2 for width in widths if count - width > 1)]
         yield from ((slice(count - tail, None), None) for tail in dict.fromkeys(tails) if tail)
         yield slice(count // 2), None
@@ -123,20 +127,22 @@ class _Inexact(Exception):
 
 
 class _Attempt:
-    """One run with some of a producer's rows scaled up."""
+    """One run with some of a smooth_layer's rows scaled up."""
 
-    def __init__(self, inputs: dict[nn.Module, list[Tensor]], producer: Any, rows: slice, offset: float | None) -> None:
+    def __init__(
+        self, inputs: dict[nn.Module, list[Tensor]], smooth_layer: Any, rows: slice, offset: float | None
+    ) -> None:
         self.pending = {module: iter(calls) for module, calls in inputs.items()}
-        self.producer, self.offset = producer, offset
-        self.factors = torch.ones(len(matrix(producer)), device=producer.weight.device)
+        self.smooth_layer, self.offset = smooth_layer, offset
+        self.factors = torch.ones(len(matrix(smooth_layer)), device=smooth_layer.weight.device)
         self.factors[rows] = probing_factors(len(self.factors), self.factors.device)[rows]
         self.maps: dict[nn.Module, Tensor] = {}
         self.untouched: set[nn.Module] = set()
 
     def run(self, replay: Replay, expected: list[Tensor]) -> tuple[list[nn.Module], Tensor] | None:
-        twin = copy.copy(self.producer)
-        twin._parameters = self.producer._parameters | _divided(self.producer, 1 / self.factors, self.offset)
-        scaled = self.producer.register_forward_hook(
+        twin = copy.copy(self.smooth_layer)
+        twin._parameters = self.smooth_layer._parameters | _divided(self.smooth_layer, 1 / self.factors, self.offset)
+        scaled = self.smooth_layer.register_forward_hook(
             lambda _, args, kwargs, __: type(twin).forward(twin, *args, **kwargs), with_kwargs=True, prepend=True
         )
         try:
@@ -146,7 +152,7 @@ class _Attempt:
             return None
         maps = list(self.maps.values())
         # A layer that is called twice cannot scale only one of its inputs.
-        if not (exact and maps) or self.untouched & self.maps.keys() or self.producer in self.maps:
+        if not (exact and maps) or self.untouched & self.maps.keys() or self.smooth_layer in self.maps:
             return None
         return (list(self.maps), maps[0].cpu()) if all(torch.equal(m, maps[0]) for m in maps) else None
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from hf_quant_plugin.calibration.passes.statistics import corrects
+from hf_quant_plugin.algorithms.base import Cost
 from hf_quant_plugin.calibration.runner import Data
 from hf_quant_plugin.checkpoint.source import Origin
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
@@ -21,7 +21,6 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.experts import SplitExperts
-from hf_quant_plugin.recipes.modifiers import Awq, Nearest, Realign, Teq
 from hf_quant_plugin.recipes.plan import Layer, Plan
 from hf_quant_plugin.utils.memory import default_budget, free_memory
 from hf_quant_plugin.utils.options import Options
@@ -40,7 +39,7 @@ class Estimate:
 
     memory_bytes: int
     output_bytes: int
-    #: The journal and spilled activations, which lie beside the output until the run ends.
+    #: The resume state and spilled activations, which lie beside the output until the run ends.
     scratch_bytes: int
     #: What is not yet in the Hub cache.
     download_bytes: int
@@ -67,7 +66,8 @@ class Estimate:
         if self.whole_model_step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
             raise HfQuantError(
                 f"{self.whole_model_step[0].upper()}{self.whole_model_step[1:]} needs the whole model in memory, about "
-                f"{_size(self.whole_model_bytes)}, and {_size(free)} is free. {_ALTERNATIVES[self.whole_model_step]}"
+                f"{_size(self.whole_model_bytes)}, and {_size(free)} is free. "
+                + (_PASS_DATA if self.whole_model_step == _WRITING else _USE_BLOCKS)
             )
         needs = [(cache, self.download_bytes)]
         if output is not None:
@@ -84,22 +84,20 @@ class Estimate:
                 )
 
 
-_WRITING, _TRAINING = "self-written text", "TEQ"
-_ALTERNATIVES = {
-    _WRITING: "Pass calibration data with --dataset (dataset=...), and one block at a time is enough.",
-    _TRAINING: "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time.",
-}
+_WRITING = "self-written text"
+_PASS_DATA = "Pass calibration data with --dataset (dataset=...), and one block at a time is enough."
+_USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time."
 
 
 def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int) -> Estimate:
-    """`model` is the dense skeleton."""
+    """`model` is the dense meta model."""
     device, length = own_device(options.device), longest_row(model, options.length)
     tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
     shapes = _Shapes(model, plan, tokens)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     activations = shapes.activation_bytes()
     whole = {_WRITING: shapes.writing_bytes(min(options.rows, _WRITTEN_AT_ONCE) * length)} if data.rows is None else {}
-    whole |= {_TRAINING: shapes.training_bytes()} if plan.needs_whole_model else {}
+    whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
     step = max(whole, key=whole.__getitem__, default=None)
     working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
     host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
@@ -139,7 +137,7 @@ class _Shapes:
         self.shares = {n: min(chosen / len(m), 1) for n, m in model.named_modules() if isinstance(m, SplitExperts)}
         idle = sum(p.numel() * (1 - s) for n, s in self.shares.items() for p in model.get_submodule(n).parameters())
         self.active = (sum(sizes) or self.count) - idle
-        self.streams = 2 if any(map(corrects, plan.weights)) else 1
+        self.streams = 2 if any(layer.modifier.needs.drift for layer in plan.weights) else 1
 
     def _share(self, layer: Layer) -> float:
         return next((self.shares[outer] for outer in ancestors(layer.name) if outer in self.shares), 1.0)
@@ -149,17 +147,14 @@ class _Shapes:
         widest = max((layer.shape[1] * self._share(layer) for layer in self.plan.weights), default=self.hidden)
         return round(4 * self.streams * self.tokens * (widest + 4 * self.hidden))
 
-    def block_bytes(self) -> int:
-        def solving(layer: Layer) -> int:
-            rows, columns = layer.shape
-            if isinstance(layer.modifier, Nearest):
-                return 4 * 6 * rows * columns
-            together = sum(member.shape[0] for member in layer.fused)
-            return 4 * (3 * columns**2 + (11 if isinstance(layer.modifier, Realign) else 6) * together * columns)
+    def _cost(self, layer: Layer) -> Cost:
+        fused_rows = [member.shape[0] for member in layer.fused]
+        return layer.modifier.cost(*layer.shape, fused_rows, self.tokens * self._share(layer))
 
+    def block_bytes(self) -> int:
         # A model's first call takes whole blocks, and the head.
         running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
-        return max([running, 4 * self.largest_tensor, *map(solving, self.plan.weights)])
+        return max([running, 4 * self.largest_tensor, *(self._cost(layer).memory for layer in self.plan.weights)])
 
     def writing_bytes(self, tokens: int) -> int:
         heads = getattr(self.config, "num_attention_heads", 1)
@@ -174,28 +169,15 @@ class _Shapes:
     def work(self, writes: bool) -> tuple[float, float, float]:
         """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
         flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * writes)
-        passes, calls = 4.0 * self.count, 0.0
+        costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights)]
         for layer in self.plan.weights:
-            (n, k), tokens, modifier = layer.shape, self.tokens * self._share(layer), layer.modifier
-            passes += (150 if layer.scheme.weights.observer in ("mse", "imatrix_mse") else 20) * n * k
-            if isinstance(modifier, Nearest):
-                continue
-            sweeps = modifier.sweeps if isinstance(modifier, Realign) else 0
-            flops += (1.1 * tokens * k**2 + k**3 / 3) / len(layer.fused) + n * k**2
-            calls += (200 + k / 8) * (1 + sweeps) / len(layer.fused)
-            if isinstance(modifier, Realign):
-                flops += min(2 * tokens * k**2 / len(layer.fused), 4 * tokens * n * k) + (6 + 3 * sweeps) * n * k**2
-                flops += modifier.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / len(layer.fused)
-                passes += (100 * modifier.search_scales + 20 * sweeps) * n * k
-        for scaler in (selection.modifier for selection in self.plan.selections):
-            few = isinstance(scaler, Realign | Teq)
-            flops += 2.0 * self.active * (min(self.tokens, 2048) if few else self.tokens)
-            if isinstance(scaler, Awq):
-                flops += self.active * (self.tokens + 2 * scaler.n_grid * self.hidden)
-            elif isinstance(scaler, Teq):
-                flops += 8.0 * self.active * 512 * scaler.steps
-                passes += 20.0 * self.count * scaler.steps
-        return flops, passes, calls
+            searches = layer.scheme.weights.observer in ("mse", "imatrix_mse")
+            costs.append(Cost(elements=(150 if searches else 20) * layer.shape[0] * layer.shape[1]))
+        for selection in self.plan.selections:
+            tokens = min(self.tokens, selection.smoothing.max_tokens or self.tokens)
+            costs.append(Cost(flops=2.0 * self.active * tokens))
+            costs.append(selection.modifier.smoothing_cost(self.active, self.count, self.hidden, tokens))
+        return sum(c.flops for c in costs), sum(c.elements for c in costs), sum(c.calls for c in costs)
 
 
 @cache

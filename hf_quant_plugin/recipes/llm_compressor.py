@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from hf_quant_plugin.algorithms.awq import Awq
+from hf_quant_plugin.algorithms.base import Modifier, Quantizer
+from hf_quant_plugin.algorithms.rtn import Rtn
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.presets import PRESETS, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.recipes.messages import expect_mapping, suggest, validate
-from hf_quant_plugin.recipes.modifiers import MODIFIERS, Awq, Gptq, Modifier, Nearest, Rounding, SmoothQuant
+from hf_quant_plugin.recipes.modifiers import MODIFIERS
 
+#: Words in the names of llm-compressor's modifiers that get a message of their own, unless `MODIFIERS` has them.
 _REFUSED = {
     "sparsity": ("SparseGPT", "Wanda", "Pruning", "Sparsity"),
     "AutoRound": ("AutoRound",),
@@ -31,7 +35,7 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
     entries = list(_entries(data, "The recipe"))
     for name, _ in entries:  # before anything else, since no other correction would help
         for feature, words in _REFUSED.items():
-            if any(word in name for word in words):
+            if name not in MODIFIERS and any(word in name for word in words):
                 remedy = "use RealignModifier or GPTQModifier" if feature == "AutoRound" else "remove the modifier"
                 raise RecipeError(f"{name} asks for {feature}, which is not supported; {remedy}.")
     modifiers: list[Modifier] = []
@@ -39,17 +43,17 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
     for name, raw in entries:
         fields = {key: value for key, value in expect_mapping(raw, name).items() if key not in _WITHOUT_EFFECT}
         if name == "LogarithmicEqualizationModifier":
-            name, fields = SmoothQuant.name, {**fields, "algorithm": "log_equalization"}
+            name, fields = "SmoothQuantModifier", {**fields, "algorithm": "log_equalization"}
         if name not in MODIFIERS:
             raise RecipeError(f"{name!r} is not a modifier. {suggest(name, MODIFIERS)}")
         cls = MODIFIERS[name]
-        if cls is Awq:
+        if name == "AWQModifier":
             promised = {new: fields.pop(old) for old, new in _OLD_AWQ_KEYS.items() if old in fields}
             modifiers += _read_awq(fields)
-        elif issubclass(cls, Rounding):
-            if cls is Gptq and not (fields.get("config_groups") or fields.get("scheme")):
+        elif issubclass(cls, Quantizer):
+            if name == "GPTQModifier" and not (fields.get("config_groups") or fields.get("scheme")):
                 fields = _inherit_scheme(fields, modifiers)
-            modifiers.append(_read_rounding(cls, fields, name))
+            modifiers.append(_read_quantizer(cls, fields, name))
         else:
             modifiers.append(validate(cls, {k: v for k, v in fields.items() if v is not None}, name))
     return modifiers + _keep_promise(promised, modifiers)
@@ -66,7 +70,7 @@ def read_config(config: dict[str, Any]) -> list[Modifier]:
         if key not in _CONFIG_KEYS and (hint := suggest(key, _CONFIG_KEYS)).startswith("Did"):
             raise RecipeError(f"quantization_config has the unknown key {key!r}. {hint}")
     fields = {key: config[key] for key in _CONFIG_KEYS if key in config}
-    return [_read_rounding(Nearest, fields, "quantization_config")]
+    return [_read_quantizer(Rtn, fields, "quantization_config")]
 
 
 def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]:
@@ -89,22 +93,22 @@ def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]
 
 def _read_awq(fields: dict[str, Any]) -> list[Modifier]:
     """The older form carries a scheme, and means AWQ followed by rounding to nearest."""
-    own = {k: v for k, v in fields.items() if k not in (*_SCHEME_KEYS, *Rounding.model_fields) and v is not None}
+    own = {k: v for k, v in fields.items() if k not in (*_SCHEME_KEYS, *Quantizer.model_fields) and v is not None}
     rest = {key: value for key, value in fields.items() if key not in own and value is not None}
     awq = validate(Awq, {**own, "ignore": rest.get("ignore")}, Awq.name, _SCHEME_KEYS)
     if not any(rest.get(key) for key in ("config_groups", "scheme", "kv_cache_scheme")):
         return [awq]
-    return [awq, _read_rounding(Nearest, rest, Awq.name)]
+    return [awq, _read_quantizer(Rtn, rest, Awq.name)]
 
 
 def _keep_promise(promised: dict[str, Any], modifiers: list[Modifier]) -> list[Modifier]:
     """The oldest AWQ states the grid of its search. That must be the quantizer's, or else it makes one."""
     if not promised:
         return []
-    groups = [group for m in modifiers if isinstance(m, Rounding) for group in m.config_groups.values()]
+    groups = [group for m in modifiers if isinstance(m, Quantizer) for group in m.config_groups.values()]
     if not groups:
         group = {"targets": "Linear", "weights": {"num_bits": 4, "group_size": 128, **promised}}
-        return [_read_rounding(Nearest, {"config_groups": {"group_0": group}, "ignore": "lm_head"}, Awq.name)]
+        return [_read_quantizer(Rtn, {"config_groups": {"group_0": group}, "ignore": "lm_head"}, Awq.name)]
     if not any(all(getattr(group.weights, key) == value for key, value in promised.items()) for group in groups):
         raise RecipeError(f"AWQModifier is set for {promised}, which no quantizer uses; remove these keys from it.")
     return []
@@ -113,16 +117,16 @@ def _keep_promise(promised: dict[str, Any], modifiers: list[Modifier]) -> list[M
 def _inherit_scheme(fields: dict[str, Any], modifiers: list[Modifier]) -> dict[str, Any]:
     """Early recipes put the scheme on a QuantizationModifier, and a GPTQModifier after it."""
     fields = {key: value for key, value in fields.items() if key not in ("quantize", "targets")}
-    if modifiers and type(earlier := modifiers[-1]) is Nearest:
-        modifiers.pop()
-        inherited = earlier.model_dump(include=set(Rounding.model_fields))
-        ignore = validate(Modifier, {"ignore": fields.get("ignore")}, Gptq.name).ignore
+    if modifiers and modifiers[-1].name == "QuantizationModifier":
+        earlier = modifiers.pop()
+        inherited = earlier.model_dump(include=set(Quantizer.model_fields))
+        ignore = validate(Modifier, {"ignore": fields.get("ignore")}, "GPTQModifier").ignore
         return {**fields, **inherited, "ignore": earlier.ignore + ignore}
     return fields
 
 
-def _read_rounding(cls: type[Rounding], fields: dict[str, Any], where: str) -> Rounding:
-    actorder = fields.pop("actorder", "default") if cls is Gptq or cls.name == "RealignModifier" else None
+def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) -> Quantizer:
+    actorder = fields.pop("actorder", "default") if cls.takes_actorder else None
     fields = {key: value for key, value in fields.items() if value is not None}
     targets, scheme = fields.pop("targets", ["Linear"]), fields.pop("scheme", None)
     raw_groups = expect_mapping(fields.pop("config_groups", None), f"{where}.config_groups")

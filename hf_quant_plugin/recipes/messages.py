@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from hf_quant_plugin.algorithms.settings import Group, Mapping
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
-from hf_quant_plugin.recipes.modifiers import Group, Mapping
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -5,14 +5,17 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from hf_quant_plugin.algorithms.base import Modifier
+from hf_quant_plugin.algorithms.rtn import Rtn
+from hf_quant_plugin.algorithms.settings import Names, Strict
+from hf_quant_plugin.algorithms.teq import Teq
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.recipes.messages import expect_mapping, validate
-from hf_quant_plugin.recipes.modifiers import Modifier, Names, Nearest, Strict, Teq
 
 #: Keys are Python tuples written as text. `.orig_layer` is left over from the producer's training wrapper.
 KEY = re.compile(r"""\(\s*(['"])([^'"]+?)(?:\.orig_layer)?\1\s*,[^()]*\)""")
 _HEADS = ("lm_head", "embed_out", "output_layer")
-_GRID_OPTIONS = {name for name in Nearest.model_fields if "double_quant" in name} | {"use_full_range"}
+_GRID_OPTIONS = {name for name in Rtn.model_fields if "double_quant" in name} | {"use_full_range"}
 
 
 class _Options(Strict):
@@ -74,8 +77,8 @@ def _modifier(algorithm: str, options: _Options, names: list[str]) -> Modifier:
     if algorithm == "rtn":  # use_layer_wise asks for what the runner always does
         if options.absorb_to_layer:
             raise RecipeError(f"{where}: absorb_to_layer is for teq; remove it.")
-        return validate(Nearest, fields, where)
+        return validate(Rtn, fields, where)
     if options.use_layer_wise:
         raise RecipeError(f"{where}: use_layer_wise cannot be true, since TEQ trains the whole model; set it to false.")
-    pairs = [[readers, producer] for producer, readers in options.absorb_to_layer.items() if readers != [producer]]
+    pairs = [[balance, smooth] for smooth, balance in options.absorb_to_layer.items() if balance != [smooth]]
     return validate(Teq, {**fields, "folding": options.folding, "mappings": pairs or None}, where)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from hf_quant_plugin.algorithms.base import Modifier, Quantizer, Smoothing
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.recipes.index import ModuleIndex
-from hf_quant_plugin.recipes.modifiers import Mapping, Modifier, Nearest, Recipe, Rounding, Smoothing, Teq
+from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.utils.text import some
 
 
@@ -23,7 +24,7 @@ class Layer:
     shape: tuple[int, int]  # N, K
     dtype: torch.dtype
     scheme: Scheme
-    modifier: Rounding
+    modifier: Quantizer
     #: The layers that a server fuses with this one, itself included.
     fused: list["Layer"] = field(default_factory=list, repr=False)
 
@@ -40,7 +41,7 @@ class Layer:
     def needs_inputs(self) -> bool:
         """Whether rounding it looks at calibration data."""
         weighted = self.scheme.weights.observer == "imatrix_mse"
-        return not isinstance(self.modifier, Nearest) or weighted or self.has_static_inputs
+        return bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs
 
 
 @dataclass
@@ -48,16 +49,16 @@ class Selection:
     """The folds that a modifier may use."""
 
     modifier: Modifier
+    smoothing: Smoothing
     ignored: set[str]
-    #: Each mapped producer, and the layers listed with it in the same block. None: all that the data flow shows.
+    #: Each mapped smooth layer, and its balance layers in the same block. None: all that the data flow shows.
     mapped: dict[str, set[str]] | None
 
 
-def select_folds(modifier: Modifier, model: nn.Module, index: ModuleIndex) -> Selection:
-    mappings: list[Mapping] | None = getattr(modifier, "mappings", None)
-    ignored = set(index.select(modifier.ignore))
+def select_folds(modifier: Modifier, smoothing: Smoothing, model: nn.Module, index: ModuleIndex) -> Selection:
+    mappings, ignored = smoothing.mappings, set(index.select(modifier.ignore))
     if mappings is None:
-        return Selection(modifier, ignored, None)
+        return Selection(modifier, smoothing, ignored, None)
     entries = [entry for mapping in mappings for entry in (mapping.smooth_layer, *mapping.balance_layers)]
     blocks = find_blocks(model)
     # Entry, then the enclosing block or expert.
@@ -70,17 +71,17 @@ def select_folds(modifier: Modifier, model: nn.Module, index: ModuleIndex) -> Se
     mapped: dict[str, set[str]] = {}
     for mapping in mappings:
         paired = False
-        for block, producers in hits[mapping.smooth_layer].items():
+        for block, smooth_layers in hits[mapping.smooth_layer].items():
             if listed := {name for entry in mapping.balance_layers for name in hits[entry].get(block, ())}:
                 paired = True
-                for producer in producers:
-                    mapped[producer] = mapped[producer] | listed if producer in mapped else listed
+                for name in smooth_layers:
+                    mapped[name] = mapped[name] | listed if name in mapped else listed
         if not paired:
             raise RecipeError(
                 f"{modifier.name}: {mapping.smooth_layer!r} never shares a block with {some(mapping.balance_layers)}, "
                 "so no scale can move between them. Correct the mapping, or leave mappings out."
             )
-    return Selection(modifier, ignored, mapped)
+    return Selection(modifier, smoothing, ignored, mapped)
 
 
 @dataclass
@@ -104,7 +105,7 @@ class Plan:
     @property
     def ignore(self) -> list[str]:
         """What the recipe's quantizers were told to skip."""
-        return [entry for m in self.recipe.modifiers if isinstance(m, Rounding) for entry in m.ignore]
+        return [entry for m in self.recipe.quantizers for entry in m.ignore]
 
     @property
     def needs_data(self) -> bool:
@@ -113,7 +114,7 @@ class Plan:
     @property
     def needs_whole_model(self) -> bool:
         """Whether the recipe cannot run block by block. Self-written text cannot either."""
-        return any(isinstance(modifier, Teq) for modifier in self.recipe.modifiers)
+        return any(modifier.needs.scope == "model" for modifier in self.recipe.modifiers)
 
     def describe(self) -> str:
         lines = []
@@ -121,7 +122,7 @@ class Plan:
             where = (
                 "found from the data flow" if selection.mapped is None else f"at {len(selection.mapped)} mapped layers"
             )
-            verb = "Smooth" if isinstance(selection.modifier, Smoothing) else "Balance"
+            verb = "Balance" if selection.smoothing.layers == "own" else "Smooth"
             lines.append(f"{verb} with {selection.modifier.name}: folds {where}.")
         kinds: dict[tuple[str, str], list[Layer]] = {}
         for layer in self.weights:

@@ -4,13 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hf_quant_plugin.algorithms.base import Modifier, Quantizer
+from hf_quant_plugin.algorithms.realign import Realign
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.targets import Matcher
 from hf_quant_plugin.recipes import text
 from hf_quant_plugin.recipes.llm_compressor import read_config, read_recipe
 from hf_quant_plugin.recipes.messages import expect_mapping, suggest
-from hf_quant_plugin.recipes.modifiers import Modifier, Realign, Recipe, Rounding
+from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.neural_compressor import read_qconfig
 
 RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
@@ -67,10 +69,10 @@ def _read_dialect(data: Any) -> list[Modifier]:
 
 
 def _check_patterns(modifier: Modifier) -> None:
-    entries = list(modifier.ignore)
-    if isinstance(modifier, Rounding):
+    entries, smoothing = list(modifier.ignore), modifier.needs.smoothing
+    if isinstance(modifier, Quantizer):
         entries += [target for group in modifier.config_groups.values() for target in group.targets]
-    for mapping in getattr(modifier, "mappings", None) or []:
+    for mapping in (smoothing and smoothing.mappings) or []:
         entries += [mapping.smooth_layer, *mapping.balance_layers]
     for entry in entries:
         if entry.startswith(('r"', "r'")):

@@ -4,6 +4,8 @@ import copy
 
 from torch import nn
 
+from hf_quant_plugin.algorithms.base import Quantizer
+from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
@@ -12,7 +14,7 @@ from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
 from hf_quant_plugin.recipes import sizes
 from hf_quant_plugin.recipes.index import ModuleIndex
-from hf_quant_plugin.recipes.modifiers import Awq, Group, Realign, Recipe, Rounding, Smoothing, Teq
+from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
 from hf_quant_plugin.utils.text import some
 
@@ -28,7 +30,7 @@ class _Resolver:
             raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
         self.model, self.index = model, ModuleIndex(model)
         self.plan = Plan(recipe, {}, [], None, [], [], [], [])
-        self.quantizers = [modifier for modifier in recipe.modifiers if isinstance(modifier, Rounding)]
+        self.quantizers = recipe.quantizers
         # torch's attention reads the weight of its output projection without calling it.
         unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
         self.linears = {
@@ -40,21 +42,23 @@ class _Resolver:
         plan = self.plan
         if group_size is not None:
             self._override(group_size)
-        for modifier in self.quantizers:
+        for quantizer in self.quantizers:
             if plan.recipe.preset:
-                modifier.ignore += self._spared_by_presets()
-            self._assign(modifier)
+                quantizer.ignore += self._spared_by_presets()
+            self._assign(quantizer)
         for members in fused_sets(plan.layers):
             for name in members:
                 plan.layers[name].fused = [plan.layers[member] for member in members]
         plan.dense = [name for name in self.linears if name not in plan.layers]
         plan.kv_cache_scheme = self._cache_scheme()
-        smoothers = [modifier for modifier in plan.recipe.modifiers if isinstance(modifier, Smoothing)]
-        balancers = [m for m in self.quantizers if isinstance(m, Teq) or (isinstance(m, Realign) and m.equalize)]
-        plan.selections = [select_folds(modifier, self.model, self.index) for modifier in (*smoothers, *balancers)]
-        if not plan.layers and any(isinstance(modifier, Awq) for modifier in smoothers):
-            plan.notes.append("The recipe has no quantizer, so AWQ searches for int4 in groups of 128.")
-        if self.quantizers and isinstance(plan.recipe.modifiers[-1], Smoothing):
+        for modifier in (*(m for m in plan.recipe.modifiers if m not in self.quantizers), *self.quantizers):
+            if smoothing := modifier.needs.smoothing:
+                plan.selections.append(select_folds(modifier, smoothing, self.model, self.index))
+        if not plan.layers and (
+            titles := {s.modifier.title for s in plan.selections if s.smoothing.layers == "quantized"}
+        ):
+            plan.notes.append(f"The recipe has no quantizer, so {min(titles)} searches for int4 in groups of 128.")
+        if self.quantizers and plan.recipe.modifiers[-1] is not self.quantizers[-1]:
             plan.notes.append("Smoothing runs before rounding, although the recipe lists it last.")
         return plan
 
@@ -80,7 +84,7 @@ class _Resolver:
 
         return list(filter(is_spared, self.linears))
 
-    def _members(self, modifier: Rounding) -> dict[str, list[str]]:
+    def _members(self, modifier: Quantizer) -> dict[str, list[str]]:
         """The Linears of each group."""
         label_of = {target: label for label, group in modifier.config_groups.items() for target in group.targets}
         matched, ignored = self.index.select(label_of), self.index.select(modifier.ignore)
@@ -105,14 +109,14 @@ class _Resolver:
             self.plan.fallbacks.append(f"Left dense, since they are not plain Linear layers: {some(special)}.")
         return members
 
-    def _assign(self, modifier: Rounding) -> None:
+    def _assign(self, modifier: Quantizer) -> None:
         count = len(self.plan.layers)
         for label, names in self._members(modifier).items():
             widths = {name: matrix(self.linears[name]).shape[1] for name in names}
             group, names = self._fit(modifier, modifier.config_groups[label], widths)
             modifier.config_groups[label] = group
             scheme = group.scheme
-            if isinstance(modifier, Teq) and not modifier.folding:
+            if (smoothing := modifier.needs.smoothing) and not smoothing.folded:
                 scheme = Scheme(weights=scheme.weights, format=SCALED_PACKED_INT)
             elif scheme.has_channel_scale:
                 raise RecipeError(f"The format {scheme.format} is for TEQModifier with folding: false; leave it out.")
@@ -123,7 +127,7 @@ class _Resolver:
         if modifier.config_groups and len(self.plan.layers) == count:
             raise RecipeError(f"{modifier.name} quantizes nothing: ignore covers all its targets. Shorten ignore.")
 
-    def _fit(self, modifier: Rounding, group: Group, widths: dict[str, int]) -> tuple[Group, list[str]]:
+    def _fit(self, modifier: Quantizer, group: Group, widths: dict[str, int]) -> tuple[Group, list[str]]:
         lenient = group.fit_group_size or (self.plan.recipe.preset and group.weights.type != "int")
         if group.fit_group_size:
             group = sizes.fit(group, widths)
@@ -137,7 +141,7 @@ class _Resolver:
         skipped = set(bad)
         return group, [name for name in widths if name not in skipped]
 
-    def _add(self, name: str, scheme: Scheme, modifier: Rounding) -> None:
+    def _add(self, name: str, scheme: Scheme, modifier: Quantizer) -> None:
         if earlier := self.plan.layers.get(name):
             raise RecipeError(
                 f"{name} is a target of both {earlier.modifier.name} and {modifier.name}. "

@@ -2,9 +2,9 @@
 
 import math
 
+from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
-from hf_quant_plugin.recipes.modifiers import Group
 from hf_quant_plugin.utils.text import some
 
 PREFERRED_SIZES = (128, 64, 32)

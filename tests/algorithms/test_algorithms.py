@@ -9,17 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin.algorithms import equalize
-from hf_quant_plugin.algorithms.awq import awq_scale
-from hf_quant_plugin.algorithms.equalize import equalizing_scale
-from hf_quant_plugin.algorithms.gptq import HessianFactor, add_gram, gptq, mirror, output_energy
+from hf_quant_plugin.algorithms.awq import Awq
+from hf_quant_plugin.algorithms.base import BalanceLayers
+from hf_quant_plugin.algorithms.equalize import balance
+from hf_quant_plugin.algorithms.gptq import gptq
 from hf_quant_plugin.algorithms.observers import DoubleQuant, GridRule, round_to_nearest
 from hf_quant_plugin.algorithms.realign import realign
-from hf_quant_plugin.algorithms.smoothquant import smoothquant_scale
-from hf_quant_plugin.algorithms.teq import scaled_rounding
+from hf_quant_plugin.algorithms.smoothquant import SmoothQuant
+from hf_quant_plugin.algorithms.statistics import HessianFactor, InputStatistics, add_gram, mirror, output_energy
+from hf_quant_plugin.algorithms.teq import SmoothedQuantization
 from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import decode, encode
+from hf_quant_plugin.utils.ranks import Ranks
 
 INT4 = QuantArgs(num_bits=4, group_size=32)
 
@@ -34,6 +37,15 @@ def problem(seed=0, rows=24, width=160, tokens=600):
 
 def rule_for(weight, args):
     return GridRule(args, torch.float32, global_scale_for(weight.abs().max() * 1.6) if args.is_nvfp4 else None)
+
+
+def balance_layers(weight, x, args=INT4, inputs=None):
+    statistics = InputStatistics(x.shape[1], x.device, {"channels", "hessian", "sample"})
+    statistics.add(x)
+    statistics.reduce(Ranks.alone())
+    return BalanceLayers(
+        [weight], [rule_for(weight, args)], inputs, statistics, torch.clone, torch.clone, Ranks.alone()
+    )
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -140,7 +152,7 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
             inputs @ round_to_nearest(scaled, rule_for(scaled, scheme.weights)).dequantize().T - x @ weight.T
         ).norm()
 
-    scale = equalizing_scale([weight], scheme.weights, scheme.input_activations, x, lambda scale: scale, False)
+    scale = balance(balance_layers(weight, x, scheme.weights, scheme.input_activations), compensated=False)
     assert error(scale) < 0.85 * error(1)
 
 
@@ -152,7 +164,7 @@ def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens(monkeypatch):
     x[:, 1::16] += 20
 
     def error():
-        scale = equalizing_scale([weight], scheme.weights, scheme.input_activations, x[:1000], lambda s: s, True)
+        scale = balance(balance_layers(weight, x[:1000], scheme.weights, scheme.input_activations), compensated=True)
         (seen, unseen), scaled = (x / scale).chunk(2), weight * scale
         hessian_factor = HessianFactor.factor(seen.T @ seen, 0.01, True)
         [result] = realign([scaled], [rule_for(scaled, scheme.weights)], hessian_factor, None, True, 2)
@@ -179,14 +191,14 @@ def test_awq_picks_what_forward_passes_would(duo):
     ratios = torch.linspace(0, 1, 20 - duo).tolist()
     candidates = [size**r / (share ** (1 - r) + 1e-4 if duo else 1) for r in ratios]
     candidates = [scale / (scale.max() * scale.min()).sqrt() for scale in candidates]
-    found = awq_scale([weight], [rule], size, x.T @ x, lambda scale: scale, 20, duo)
+    found = Awq(duo_scaling=duo).smooth_scale(balance_layers(weight, x, rule.args))
     assert loss(found).item() == pytest.approx(min(map(loss, candidates)).item(), rel=1e-3)
     assert loss(found) < 0.9 * loss(torch.ones(160))
 
 
 def test_smoothquant_at_one_half_balances_both_sides():
     weight, x = problem()
-    scale = smoothquant_scale(x.amax(0) - x.amin(0), [weight], 0.5, False)
+    scale = SmoothQuant().smooth_scale(balance_layers(weight, x))
     torch.testing.assert_close((x.amax(0) - x.amin(0)) / scale, 2 * (weight * scale).abs().amax(0))
 
 
@@ -202,7 +214,7 @@ def test_teq_gradient_is_the_straight_through_estimator():
 
     ours, expected = (
         torch.autograd.functional.jacobian(lambda log, f=f: (x @ (f(log) - weight).T).square().mean(), start)
-        for f in (lambda log: scaled_rounding(log, weight, rule_for(weight, INT4)), by_autograd)
+        for f in (lambda log: SmoothedQuantization.apply(log, weight, rule_for(weight, INT4)), by_autograd)
     )
     assert (ours - expected).norm() < 0.02 * expected.norm()
 

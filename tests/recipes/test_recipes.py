@@ -62,7 +62,7 @@ def test_a_qconfig_keeps_its_options():
     (group,) = teq.config_groups.values()
     assert group.targets == ["model.layers.0.mlp.up_proj"]  # quant_lm_head is off
     assert (str(group.weights), group.weights.observer) == ("int3 group 64 asymmetric", "mse")
-    assert (teq.folding, teq.double_quant.bits) == (False, 8)
+    assert (teq.folding, teq.double_quant_bits) == (False, 8)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_quant_plugin.algorithms.observers import GridRule
-from hf_quant_plugin.algorithms.realign import NVFP4_HEADROOM
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.calibration.engine.resume import ResumeState
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass
@@ -17,7 +16,6 @@ from hf_quant_plugin.calibration.engine.trace import Trace
 from hf_quant_plugin.data.batches import Batch, call
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.nn.linear import is_conv1d
-from hf_quant_plugin.recipes.modifiers import Nearest, Realign
 from hf_quant_plugin.recipes.plan import Layer, Plan
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
@@ -61,18 +59,11 @@ class Session:
         return weight.T if is_conv1d(module) else weight
 
     def rule(self, layer: Layer) -> GridRule:
-        args, modifier, global_scale = layer.scheme.weights, layer.modifier, None
+        args, global_scale = layer.scheme.weights, None
         if args.is_nvfp4:
             peak = max(self.matrix(member.name).abs().max() for member in layer.fused)
-            searches = any(isinstance(m.modifier, Realign) and m.modifier.search_scales for m in layer.fused)
-            global_scale = global_scale_for(peak * (NVFP4_HEADROOM if searches else 1))
-        if isinstance(modifier, Nearest):
-            return GridRule(args, layer.dtype, global_scale, modifier.use_full_range, modifier.double_quant)
-        return GridRule(args, layer.dtype, global_scale)
-
-    def own(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """This rank's share."""
-        return batches[self.ranks.rank :: self.ranks.size]
+            global_scale = global_scale_for(peak * max(member.modifier.needs.weight_headroom for member in layer.fused))
+        return layer.modifier.adjust_rule(GridRule(args, layer.dtype, global_scale))
 
     @contextmanager
     def sequential(
@@ -85,7 +76,8 @@ class Session:
         def forward(batch: Batch) -> None:
             call(lazy_weights.model, batch, lazy_weights.device)
 
+        own = batches[self.ranks.rank :: self.ranks.size]
         with SequentialPass(
-            lazy_weights, pause_points, self.own(batches), forward, self.spill, blocks=trace.blocks, **options
+            lazy_weights, pause_points, own, forward, self.spill, blocks=trace.blocks, **options
         ) as sequential:
             yield sequential

@@ -13,7 +13,7 @@ from hf_quant_plugin.calibration.engine.session import Session
 from hf_quant_plugin.calibration.engine.trace import evicting, main_output
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.modeling.blocks import ancestors
-from hf_quant_plugin.modeling.folds import TOLERANCE, Fold, find_folds, own_modules, probing_factors, reader_layers
+from hf_quant_plugin.modeling.folds import TOLERANCE, Fold, find_folds, own_modules, probing_factors, weighted_layers
 from hf_quant_plugin.modeling.replay import distance, float_tensors, on_exit
 from hf_quant_plugin.nn.linear import is_conv1d
 
@@ -62,17 +62,17 @@ class ScaleFolder:
 
     def layers(self, fold: Fold) -> dict[str, nn.Module]:
         """Every module whose weight takes the scale."""
-        found = (reader_layers(name, self.session.module(name)) for name in fold.readers)
+        found = (weighted_layers(name, self.session.module(name)) for name in fold.balance_layers)
         return {name: module for layers in found for name, module in layers.items()}
 
     def tie(self, fold: Fold, scale: Tensor) -> Tensor:
-        """Give the columns that one producer channel feeds the geometric mean of their scales."""
+        """Give the columns that one smooth_layer channel feeds the geometric mean of their scales."""
         channels = fold.channels.to(scale.device)
         return self._per_channel(fold, scale)[channels]
 
     def _per_channel(self, fold: Fold, scale: Tensor) -> Tensor:
-        producer = self.session.module(fold.producer)
-        logs = scale.new_zeros(producer.weight.shape[-1 if is_conv1d(producer) else 0])
+        smooth_layer = self.session.module(fold.smooth_layer)
+        logs = scale.new_zeros(smooth_layer.weight.shape[-1 if is_conv1d(smooth_layer) else 0])
         return logs.scatter_reduce_(0, fold.channels.to(scale.device), scale.log(), "mean", include_self=False).exp()
 
     def _scopes(self, name: str) -> list[nn.Module]:
@@ -84,10 +84,10 @@ class ScaleFolder:
         """A `[K]` scale that is safe to fold, and the reasons for any change that matters."""
         # Dead channels give 0, infinity or NaN.
         scale = torch.where(scale.isfinite() & (scale > 0), scale, 1.0).clamp(1e-5, 1e5)
-        producer = self.session.module(fold.producer)
-        if self.lazy_weights.slot(producer).original.dtype != torch.float16:
+        smooth_layer = self.session.module(fold.smooth_layer)
+        if self.lazy_weights.slot(smooth_layer).original.dtype != torch.float16:
             return scale, []
-        made = self.session.matrix(fold.producer).abs()
+        made = self.session.matrix(fold.smooth_layer).abs()
         least = (made if made.dim() == 1 else made.amax(1))[fold.channels]
         least = least if peak_input is None else torch.maximum(least, peak_input)
         read = torch.stack([self.session.matrix(name).abs().amax(0) for name in self.layers(fold)]).amax(0)
@@ -103,27 +103,27 @@ class ScaleFolder:
 
     def _divide_norm(self, fold: Fold, divisor: Tensor, rounded: bool) -> tuple[Tensor, Tensor]:
         """The norm's new weight, and the divisor that it implies once stored, which for `1 + w` can be far off."""
-        producer, offset = self.session.module(fold.producer), fold.offset or 0.0
-        old = self.lazy_weights.get(producer)
+        smooth_layer, offset = self.session.module(fold.smooth_layer), fold.offset or 0.0
+        old = self.lazy_weights.get(smooth_layer)
         new = (old + offset) / divisor - offset
-        new = new.to(self.lazy_weights.slot(producer).original.dtype).float() if rounded else new
+        new = new.to(self.lazy_weights.slot(smooth_layer).original.dtype).float() if rounded else new
         implied = (old + offset) / (new + offset)
         usable = implied.isfinite() & (implied > 0)
         return torch.where(usable, new, old), torch.where(usable, implied, 1.0)
 
     def _edits(self, fold: Fold, scale: Tensor, rounded: bool) -> dict[Slot, Edit]:
-        lazy_weights, producer = self.lazy_weights, self.session.module(fold.producer)
+        lazy_weights, smooth_layer = self.lazy_weights, self.session.module(fold.smooth_layer)
         divisor = self._per_channel(fold, scale.to(lazy_weights.device))
-        slot = lazy_weights.slot(producer)
+        slot = lazy_weights.slot(smooth_layer)
         if fold.offset is None:
             edits: dict[Slot, Edit] = {
-                slot: partial(_times, 1 / (divisor if is_conv1d(producer) else divisor[:, None]))
+                slot: partial(_times, 1 / (divisor if is_conv1d(smooth_layer) else divisor[:, None]))
             }
         else:
             new, divisor = self._divide_norm(fold, divisor, rounded)
             edits = {slot: partial(_become, new)}
-        if producer._parameters.get("bias") is not None:
-            edits[lazy_weights.slot(producer, "bias")] = partial(_times, 1 / divisor)
+        if smooth_layer._parameters.get("bias") is not None:
+            edits[lazy_weights.slot(smooth_layer, "bias")] = partial(_times, 1 / divisor)
         columns = divisor[fold.channels]
         return edits | {lazy_weights.slot(m): scale_columns(m, columns) for m in self.layers(fold).values()}
 
@@ -144,7 +144,7 @@ class ScaleFolder:
     def _try(self, fold: Fold, edits: dict[Slot, Edit], keep: bool) -> bool:
         # A weight that another block shares changes that block too.
         holders = [module for slot in edits for module, _ in slot.owners]
-        depth = len(self._scopes(fold.producer))
+        depth = len(self._scopes(fold.smooth_layer))
         scopes = list(dict.fromkeys(self._scopes(self.trace.names[module])[:depth][-1] for module in holders))
         readers = [module for layer in self.layers(fold).values() for module, _ in self.lazy_weights.slot(layer).owners]
         before = self._observe(scopes, readers)

@@ -1,71 +1,52 @@
-"""What the batches that wait at a stop say about how to round the layers there."""
+"""Collecting input statistics at a pause point: the Hessian, the min-max range and the drift from the dense model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.algorithms.statistics import InputStatistics, usable_tokens
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass, Task
 from hf_quant_plugin.calibration.engine.session import Session
-from hf_quant_plugin.calibration.passes.moments import Moments, RangeObserver, static_scales, usable_tokens
+from hf_quant_plugin.calibration.passes.ranges import RangeObserver, static_scales
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.modeling.residuals import Residual
-from hf_quant_plugin.recipes.modifiers import Nearest, Realign
 from hf_quant_plugin.recipes.plan import Layer
 
 
-@dataclass
-class InputStatistics:
-    moments: Moments
-    #: The range of the inputs, where they get a static scale.
-    span: tuple[float, float] | None
-    peak: float
-    #: For the given rows of each weight. See `algorithms.realign`.
-    drifts: Callable[[list[slice]], list[Tensor]] | None = None
-
-
 def collect_statistics(
-    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None
+    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None, rows: list[slice]
 ) -> InputStatistics:
-    """For layers with the same input, modifier and scheme."""
+    """For layers with the same input, modifier and scheme. The drifts are those of each weight's `rows`."""
     first, ranks, device = layers[0], session.ranks, session.lazy_weights.device
-    modifier, inputs = first.modifier, first.scheme.input_activations
-    span, stored = None, {}
+    needs, inputs, stored = first.modifier.needs, first.scheme.input_activations, {}
+    statistics = InputStatistics(first.shape[1], device, needs.statistics)
     if inputs is not None and first.has_static_inputs:
-        observer = RangeObserver(inputs)
+        observer, headroom = RangeObserver(inputs), needs.input_headroom if inputs.is_nvfp4 else 1.0
         for x in sequential.inputs():
             observer.add(x)
-        if span := observer.reduce(ranks):
-            if inputs.is_nvfp4 and isinstance(modifier, Realign):
-                # Other text has larger values, which would be clipped. The scales are floats, so room costs little.
-                span = 2 * span[0], 2 * span[1]
-            stored = {name: t.to(device) for name, t in static_scales(inputs, span, first.dtype, "input").items()}
-    moments = Moments(first.shape[1], device, hessian=not isinstance(modifier, Nearest))
-    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if corrects(first) else None
-    weigher = _TokenWeights(session.matrix(first.name), residual)
+        if observed := observer.reduce(ranks):
+            statistics.input_range = bounds = headroom * observed[0], headroom * observed[1]
+            stored = {name: t.to(device) for name, t in static_scales(inputs, bounds, first.dtype, "input").items()}
+    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if needs.drift else None
+    token_weights = _TokenWeights(session.matrix(first.name), residual) if needs.token_weights else None
     peak = torch.zeros(1, device=device)
     for task in sequential.tasks():
         z = task.input.to(device).flatten(0, -2)
         if first.dtype == torch.float16 and z.numel():
             peak = torch.maximum(peak, z.abs().max().nan_to_num())
-        if not isinstance(modifier, Realign):
-            moments.add(z * session.input_scales[first] if first in session.input_scales else z)
-            continue
-        weight = weigher(task, z) if modifier.weigh_tokens else None
-        z = z if inputs is None else fake_quantize_activations(z, inputs, stored)
+        z = z * session.input_scales[first] if first in session.input_scales else z
+        factors = None if token_weights is None else token_weights(task, z)
+        z = fake_quantize_activations(z, inputs, stored) if inputs is not None and needs.quantized_inputs else z
         if drift is not None:
-            drift.add(task, z, weight, layers[0].name)
-        moments.add(z if weight is None else z * weight)
-    moments.reduce(ranks)
-    if drift is not None and moments.count:
+            drift.add(task, z, factors, first.name)
+        statistics.add(z if factors is None else z * factors)
+    statistics.reduce(ranks)
+    if drift is not None and statistics.count:
         ranks.sum_(drift.total)
-    return InputStatistics(moments, span, ranks.max_(peak).item(), None if drift is None else drift.totals)
-
-
-def corrects(layer: Layer) -> bool:
-    """Whether rounding this layer needs the dense model's activations too."""
-    return isinstance(layer.modifier, Realign) and layer.modifier.correct_drift
+        statistics.drifts = drift.totals(rows)
+    statistics.overflows_float16 = ranks.max_(peak).item() > 65504
+    return statistics
 
 
 class _TokenWeights:
@@ -97,6 +78,8 @@ class _TokenWeights:
 
 
 class _Drift:
+    """Sums `((X - Z) Wᵀ + R / gain)ᵀ Z` over each half of every batch. See `algorithms.realign`."""
+
     def __init__(self, weights: list[Tensor], residual: Residual | None) -> None:
         self.weights, self.residual = weights, residual
         rows, width = sum(map(len, weights)), weights[0].shape[1]
@@ -105,9 +88,9 @@ class _Drift:
         self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
         self.stacked = (torch.cat(weights) if weights[1:] else weights[0]) if self.through_weights else None
 
-    def add(self, task: Task, z: Tensor, weight: Tensor | None, name: str) -> None:
+    def add(self, task: Task, z: Tensor, factors: Tensor | None, name: str) -> None:
         dense = task.partner
-        # Experts that the sweep cannot route alike get other tokens in the two models.
+        # Experts whose routing cannot be shared get other tokens in the two models.
         if dense is None or dense.input.shape != task.input.shape or (".experts." in name and not task.routing):
             return
         gap = dense.input.to(z.device).flatten(0, -2) - z
@@ -116,8 +99,8 @@ class _Drift:
         if (link := self.residual) is not None and link.anchor in task.seen:
             lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
             gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
-        if weight is not None:
-            gap *= weight.square()
+        if factors is not None:
+            gap *= factors.square()
         if usable_tokens(gap) is None and usable_tokens(z) is None:
             for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
                 total.addmm_(gaps.T, inputs)

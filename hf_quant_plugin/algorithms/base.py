@@ -1,0 +1,150 @@
+"""The interface between an algorithm and the calibration passes, which know it only by its `needs` and methods."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from hf_quant_plugin.algorithms.observers import GridRule
+from hf_quant_plugin.algorithms.settings import Group, Mappings, Names, Strict, check_observer
+from hf_quant_plugin.algorithms.statistics import InputStatistics, Statistic
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.storage import QuantizedWeight
+from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.ranks import Ranks
+
+#: Maps a `[K]` smooth scale to the nearest that can be folded. With grouped-query attention, columns share a channel.
+Tie = Callable[[Tensor], Tensor]
+#: A step's loss against the dense model, if each weight is replaced by `f(log_smooth_scale, weight, rule)`.
+DistillationLoss = Callable[[int, Callable[[Tensor, Tensor, GridRule], Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """What `Modifier.smooth_scale` needs."""
+
+    statistics: Collection[Statistic] = ()
+    mappings: Mappings = None
+    #: The balance layers that it sees: those that it quantizes, that the recipe quantizes, or that mappings list.
+    layers: Literal["own", "quantized", "listed"] = "own"
+    #: Without mappings, smooth only after norms, if the model has such folds.
+    prefer_norms: bool = False
+    #: Calibrate on about this many tokens, spread over the data; or on this many rows from its start.
+    max_tokens: int | None = None
+    max_rows: int | None = None
+    #: False, with model scope: a layer that no mapping lists stores its scale, and applies it at run time.
+    folded: bool = True
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the passes must provide. The default is nothing: no calibration data is read."""
+
+    #: What is optimized at once: the layers that share an input, or, by `Quantizer.train`, the whole model.
+    scope: Literal["layer", "model"] = "layer"
+    smoothing: Smoothing | None = None
+    #: For `Quantizer.quantize`, as is the rest.
+    statistics: Collection[Statistic] = ()
+    #: Apply the scheme's activation quantization during calibration.
+    quantized_inputs: bool = False
+    #: Run the dense model too, for `InputStatistics.drifts`.
+    drift: bool = False
+    #: Weight each token by how much an error on it matters.
+    token_weights: bool = False
+    #: NVFP4's global scales cover this multiple of the largest weight, and of the largest input.
+    weight_headroom: float = 1.0
+    input_headroom: float = 1.0
+
+
+class Cost(NamedTuple):
+    """Rough counts, for the dry run's estimate."""
+
+    memory: int = 0  # bytes at the peak
+    flops: float = 0.0  # in matrix products
+    elements: float = 0.0  # in elementwise operations
+    calls: float = 0.0  # of operations on small tensors
+
+
+class BalanceLayers(NamedTuple):
+    """The `[N, K]` weights that one smooth scale multiplies, and the statistics of their common input."""
+
+    weights: list[Tensor]
+    rules: list[GridRule]
+    input_activations: QuantArgs | None
+    statistics: InputStatistics
+    tie: Tie
+    #: `tie`, then the rounding to the smooth layer's dtype.
+    storable: Tie
+    ranks: Ranks
+
+
+class Modifier(Strict):
+    """An algorithm. Its fields are its keys in a recipe, and it overrides the methods that its `needs` call for."""
+
+    name: ClassVar[str]
+    ignore: Names = Field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.name.removesuffix("Modifier")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def smooth_scale(self, layers: BalanceLayers) -> Tensor:
+        """The `[K]` scale that divides the layers' input and multiplies their columns."""
+        raise NotImplementedError
+
+    def smoothing_cost(self, active: float, total: int, width: int, tokens: int) -> Cost:
+        """Beyond one forward pass, for a model of `total` weights, of which a token meets `active`."""
+        return Cost()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as a saved recipe spells them."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class Quantizer(Modifier):
+    """A modifier that quantizes the targets of its config groups."""
+
+    #: Whether a recipe may set `actorder` for all groups. It then defaults to `static`.
+    takes_actorder: ClassVar[bool] = False
+    config_groups: dict[str, Group] = Field(default_factory=dict)
+    kv_cache_scheme: QuantArgs | None = None
+    bypass_divisibility_checks: bool = False
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        cache = self.kv_cache_scheme
+        if cache is not None and (cache.strategy != "tensor" or cache.dynamic):
+            raise ValueError("kv_cache_scheme must be static, with strategy 'tensor'")
+        check_observer(cache, weights=False)
+        return self
+
+    def adjust_rule(self, rule: GridRule) -> GridRule:
+        """The scheme's rule for scales, with this modifier's options."""
+        return rule
+
+    def quantize(
+        self, weights: Sequence[Tensor], rules: Sequence[GridRule], statistics: InputStatistics
+    ) -> list[QuantizedWeight]:
+        """Quantize `[N, K]` weights with the same input and scheme. With several ranks, each gets some of the rows."""
+        raise NotImplementedError
+
+    def train(self, log_scales: list[Tensor], loss: DistillationLoss, ranks: Ranks, progress: Progress) -> list[float]:
+        """For model scope: optimize the logarithms of the smooth scales in place, and return each step's loss."""
+        raise NotImplementedError
+
+    def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
+        """Of quantizing one layer. `fused_rows` has the rows of each layer that shares its input, itself included."""
+        return Cost(4 * 6 * rows * columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        for group in fields["config_groups"].values():
+            if not group["fit_group_size"]:
+                del group["fit_group_size"]
+        return fields
