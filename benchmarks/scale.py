@@ -1,6 +1,7 @@
 """Peak memory and time of `hf-quant quantize`, each run in a process of its own with one thread. Linux only.
 
 python benchmarks/scale.py growth                       10x the depth, and 10x the rows
+python benchmarks/scale.py budget                       10x the rows within a budget, and the dry run's estimate
 python benchmarks/scale.py cap                          a model larger than the memory that the process may take
 python benchmarks/scale.py model ID --text FILE         a real model: round to nearest, then the W4A16 preset
 python benchmarks/scale.py ranks ID --text FILE         one rank against two
@@ -31,6 +32,11 @@ class Cost:
     run_s: float
 
 
+def environment() -> dict[str, str]:
+    here = Path(__file__).resolve().parent
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{here}:{here.parent}"}
+
+
 def python(*arguments: object, cap_mb: int | None = None, quiet: bool = False) -> tuple[int, resource.struct_rusage]:
     """This process never imports torch, since a child's peak starts at its parent's."""
 
@@ -40,7 +46,7 @@ def python(*arguments: object, cap_mb: int | None = None, quiet: bool = False) -
 
     child = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)},
+        env=environment(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL if quiet else None,
         preexec_fn=limit,
@@ -86,6 +92,27 @@ def growth(work: Path, args: argparse.Namespace) -> None:
         model = work / str(depth)
         cost = quantize(model, work / f"{depth}-{count}", "--dataset", rows, "--num-samples", count)
         row(depth, count, weights_mb(model), cost.peak_mb, cost.cpu_s - start_s)
+
+
+def estimate_mb(model: object, *options: object) -> float:
+    command = [sys.executable, "-m", "hf_quant_plugin.cli", "quantize", model, "--dry-run", "--json", *options]
+    printed = subprocess.check_output(list(map(str, command)), env=environment())
+    return json.loads(printed)["estimate"]["memory_bytes"] / MB
+
+
+def budget(work: Path, args: argparse.Namespace) -> None:
+    model, rows = work / "model", work / "rows.jsonl"
+    make(f"random_llama(Path({str(model)!r}), 2, 256); random_rows(Path({str(rows)!r}), 640, 256)")
+    row("Rows of 256 tokens", "`quantize`, MB", "`hf-quant quantize`, MB", "Dry run's estimate, MB")
+    row(*["---"] * 4)
+    for count in (64, 640):
+        keywords = {"dataset": str(rows), "num_samples": count, "memory_budget": args.budget, "progress": False}
+        status, usage = python("-c", f"import hf_quant_plugin as q; q.quantize(q.load({str(model)!r}), **{keywords})")
+        if status:
+            sys.exit("quantize failed.")
+        options = ["--dataset", rows, "--num-samples", count, "--memory-budget", args.budget]
+        cost = quantize(model, work / str(count), *options)
+        row(count, usage.ru_maxrss // 1024, cost.peak_mb, estimate_mb(model, *options))
 
 
 def cap(work: Path, args: argparse.Namespace) -> None:
@@ -142,10 +169,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for function in (growth, cap, model, ranks):
+    for function in (growth, budget, cap, model, ranks):
         parsers[function] = commands.add_parser(function.__name__)
         parsers[function].set_defaults(function=function)
     parsers[growth].add_argument("--width", type=int, default=512)
+    parsers[budget].add_argument("--budget", default="100MB")
     parsers[cap].add_argument("--cap-mb", type=int, default=1200, help="the model is twice as large")
     for function, rows in ((model, 16), (ranks, 32)):
         parsers[function].add_argument("model")

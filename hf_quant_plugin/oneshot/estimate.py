@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from hf_quant_plugin.algorithms.base import Cost
+from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.calibration.runner import Data
 from hf_quant_plugin.checkpoint.source import Origin
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
@@ -30,7 +31,6 @@ from hf_quant_plugin.utils.ranks import own_device
 _SMALL_FILES = 32 << 20
 #: A row of images or audio counts as this many tokens.
 _MEDIA_TOKENS = 512
-_WRITTEN_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Estimate:
             raise HfQuantError(
                 f"{self.whole_model_step[0].upper()}{self.whole_model_step[1:]} needs the whole model in memory, about "
                 f"{_size(self.whole_model_bytes)}, and {_size(free)} is free. "
-                + (_PASS_DATA if self.whole_model_step == _WRITING else _USE_BLOCKS)
+                + (_PASS_DATA if self.whole_model_step == _GENERATING else _USE_BLOCKS)
             )
         needs = [(cache, self.download_bytes)]
         if output is not None:
@@ -84,7 +84,7 @@ class Estimate:
                 )
 
 
-_WRITING = "self-written text"
+_GENERATING = "self-written text"
 _PASS_DATA = "Pass calibration data with --dataset (dataset=...), and one block at a time is enough."
 _USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time."
 
@@ -96,12 +96,14 @@ def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Option
     shapes = _Shapes(model, plan, tokens)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     activations = shapes.activation_bytes()
-    whole = {_WRITING: shapes.writing_bytes(min(options.rows, _WRITTEN_AT_ONCE) * length)} if data.rows is None else {}
+    whole = (
+        {_GENERATING: shapes.generating_bytes(min(options.rows, ROWS_AT_ONCE) * length)} if data.rows is None else {}
+    )
     whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
     step = max(whole, key=whole.__getitem__, default=None)
     working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
     host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
-    flops, passes, calls = shapes.work(writes=data.rows is None)
+    flops, passes, calls = shapes.work(generates=data.rows is None)
     rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))
     return Estimate(
         memory_bytes=working + host * (device.type == "cpu"),
@@ -156,7 +158,7 @@ class _Shapes:
         running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
         return max([running, 4 * self.largest_tensor, *(self._cost(layer).memory for layer in self.plan.weights)])
 
-    def writing_bytes(self, tokens: int) -> int:
+    def generating_bytes(self, tokens: int) -> int:
         heads = getattr(self.config, "num_attention_heads", 1)
         width = self.hidden * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
         return self.dense_bytes + 2 * len(self.blocks) * width * tokens * self.dense_bytes // self.count
@@ -166,9 +168,9 @@ class _Shapes:
         kept = sum(sum(layer.shape) * self._share(layer) for layer in self.plan.weights)
         return round(4 * (self.count + sum(n * k for n, k in (w.shape for w in self.plan.weights)) + 512 * kept))
 
-    def work(self, writes: bool) -> tuple[float, float, float]:
+    def work(self, generates: bool) -> tuple[float, float, float]:
         """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
-        flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * writes)
+        flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * generates)
         costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights)]
         for layer in self.plan.weights:
             searches = layer.scheme.weights.observer in ("mse", "imatrix_mse")

@@ -1,106 +1,121 @@
+"""Offloading changes where activations lie, and nothing else."""
+
 import sys
 import weakref
 
 import psutil
 import pytest
 import torch
-from greenlet import getcurrent, greenlet
 from support.runs import assert_same_checkpoint, run
-from support.small_models import saved, token_rows
+from support.small_models import build, saved, token_rows
 
+from hf_quant_plugin import quantize
 from hf_quant_plugin.calibration.engine import spill as spill_module
-from hf_quant_plugin.calibration.engine.spill import Spill
+from hf_quant_plugin.calibration.engine.spill import Activations, Spill
+from hf_quant_plugin.evaluation.scores import compare
 
+pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 SIDE = 256
 SIZE = 4 * SIDE * SIDE
-
-
-def pause():
-    getcurrent().parent.switch()
 
 
 def in_file(tensor):
     return tensor.untyped_storage().filename is not None
 
 
-def with_aliases():
-    """Writes through one view after the pause, and reads through the others."""
+def computed(spill, function=lambda: torch.ones(SIDE, SIDE)):
+    """What a batch has computed, and its activations, after it has paused."""
+    with Activations(spill) as activations:
+        result = function()
+    spill.offload(activations)
+    return result, activations
+
+
+def aliases():
     base = torch.arange(float(SIDE * SIDE)).reshape(SIDE, SIDE)
-    nested = {"views": [base.T[1:], (base.view(torch.int32), base[3].expand(2, -1))]}
-    mirrored = torch.full((SIDE, SIDE), 1 + 2j).conj()
-    del base
-    pause()
-    nested["views"][0].mul_(3)
-    tensors = [nested["views"][0], *nested["views"][1], mirrored]
-    return [tensor.clone() for tensor in tensors], [tensor.stride() for tensor in tensors], list(map(in_file, tensors))
+    return [base.T[1:], base.view(torch.int32), base[3].expand(2, -1), torch.full((SIDE, SIDE), 1 + 2j).conj()]
 
 
-def through(spill, function):
-    task = greenlet(function)
-    task.switch()
-    spill.park(task)
-    return task.switch()
+@pytest.fixture(params=[False, True], ids=["cpu", "as a gpu"])
+def as_gpu(request, monkeypatch):
+    """The CPU plays a GPU, whose tensors cannot be used while they are in files."""
+    monkeypatch.setattr(spill_module, "_must_return", lambda device: request.param)
+    return request.param
+
+
+@pytest.fixture
+def writes(monkeypatch):
+    """Tiny tensors are offloaded too. Gives the size of each file."""
+    sizes, write = [], Spill._write
+    monkeypatch.setattr(spill_module, "_SMALLEST", 1)
+    monkeypatch.setattr(Spill, "_write", lambda self, storage: sizes.append(storage.nbytes()) or write(self, storage))
+    return sizes
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_values_strides_and_aliases_survive(tmp_path, mode):
+def test_values_strides_and_aliases_survive(tmp_path, mode, as_gpu):
     with mode(), Spill(0, tmp_path) as spill:
-        (values, strides, filed), expected = through(spill, with_aliases), through(Spill(), with_aliases)
-    assert all(map(torch.equal, values, expected[0])) and strides == expected[1]
-    assert all(filed) and not any(expected[2])
+        (tensors, activations), expected = computed(spill, aliases), aliases()
+        assert all(map(in_file, tensors)) and spill.written_bytes == 3 * SIZE
+        spill.reload(activations)
+        assert all(in_file(tensor) != as_gpu for tensor in tensors)
+        tensors[0].mul_(3), expected[0].mul_(3)
+    assert all(torch.equal(a, b) and a.stride() == b.stride() for a, b in zip(tensors, expected, strict=True))
     assert not list(tmp_path.iterdir())
 
 
-def test_device_tensors_come_back_when_their_task_resumes(tmp_path, monkeypatch):
-    """The CPU plays the GPU."""
-    monkeypatch.setattr(spill_module, "_needs_return", lambda storage: True)
+def test_weights_and_buffers_stay(tmp_path):
+    weight, buffer = torch.nn.Parameter(torch.ones(SIDE, SIDE)), torch.ones(SIDE, SIDE)
     with Spill(0, tmp_path) as spill:
-        values, _, filed = through(spill, with_aliases)
-    assert spill.written_bytes == 3 * SIZE and not any(filed)
-    assert all(map(torch.equal, values, through(Spill(), with_aliases)[0]))
+        views, _ = computed(spill, lambda: [weight.T, weight.data, buffer[1:], buffer.float()])
+    assert spill.written_bytes == 0 and not any(map(in_file, views))
 
 
-def test_weights_and_storages_with_users_elsewhere_stay(tmp_path):
-    holder = torch.nn.Linear(SIDE, SIDE).requires_grad_(False)
-
-    def work():
-        tensors = [holder.weight, holder.weight.T, holder.weight.data, torch.zeros(SIDE, SIDE)]
-        holder.row = tensors[-1][0]
-        pause()
-        tensors[-1].add_(1)
-
+def test_a_storage_with_an_unknown_alias_stays(tmp_path):
     with Spill(0, tmp_path) as spill:
-        through(spill, work)
-    assert spill.written_bytes == 0 and holder.row.sum() == SIDE
+        with Activations(spill) as activations:
+            own = torch.zeros(SIDE, SIDE)
+        unknown = own[0]
+        for _ in range(2):
+            spill.offload(activations)
+    own.add_(1)
+    assert unknown.sum() == SIDE and not in_file(own) and spill.written_bytes == SIZE
+
+
+def test_another_batch_can_use_a_tensor_that_the_model_has_cached(tmp_path, as_gpu):
+    with Spill(0, tmp_path) as spill:
+        cached, first = computed(spill)
+        was_in_file, _ = computed(spill, lambda: in_file(cached.add_(1)))
+        spill.offload(first)
+    assert was_in_file == in_file(cached) != as_gpu and cached.sum() == 2 * SIDE * SIDE
 
 
 def test_budget_is_kept_and_freed(tmp_path):
-    def work():
-        own = torch.ones(SIDE, SIDE)
-        pause()
-        return in_file(own)
-
     with Spill(2 * SIZE, tmp_path) as spill:
         for _ in range(2):
-            tasks = [greenlet(work) for _ in range(5)]
-            for task in tasks:
-                task.switch()
-                spill.park(task)
-                spill.park(task)
-            assert [task.switch() for task in tasks] == [False, False, True, True, True]
-            for task in tasks:
-                spill.release(task)
+            tensors, batches = zip(*(computed(spill) for _ in range(5)), strict=True)
+            for activations in batches:
+                spill.offload(activations)
+            assert list(map(in_file, tensors)) == [False, False, True, True, True]
+            for activations in batches:
+                spill.reload(activations)
 
 
-def test_parking_keeps_no_tensor_alive(tmp_path):
-    def work():
-        own = torch.ones(SIDE, SIDE)
-        pause()
-        watched, own = weakref.ref(own), None
-        return watched() is None
+@pytest.mark.parametrize("budget", [0, None])
+def test_no_tensor_is_kept_alive(tmp_path, budget):
+    with Spill(budget, tmp_path) as spill:
+        tensor, activations = computed(spill)
+        storage, tensor = weakref.ref(tensor.untyped_storage()), None
+        assert storage() is None and not activations.storages
+
+
+def test_tensors_without_a_plain_storage_are_left_alone(tmp_path):
+    def unusual():
+        return torch.eye(SIDE).to_sparse(), torch.vmap(lambda row: row + 1)(torch.zeros(SIDE, SIDE)).sum()
 
     with Spill(0, tmp_path) as spill:
-        assert through(spill, work)
+        (sparse, total), _ = computed(spill, unusual)
+    assert sparse.sum() == SIDE and total == SIDE * SIDE
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size of mappings")
@@ -108,21 +123,29 @@ def test_pages_leave_the_resident_set_again_after_a_read(tmp_path):
     def resident():
         return sum(area.rss for area in psutil.Process().memory_maps() if str(tmp_path) in area.path)
 
-    tensor, task = torch.ones(SIDE, SIDE), greenlet(pause)
-    task.switch()
     with Spill(0, tmp_path) as spill:
-        spill.park(task, [tensor])
+        tensor, activations = computed(spill)
         assert (resident(), tensor.sum().item(), resident()) == (0, SIDE * SIDE, SIZE)
-        spill.park(task, [tensor])
+        spill.offload(activations)
         assert resident() == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "glm4_moe"])
-def test_a_run_that_spills_everything_writes_the_same_tensors(tmp_path, monkeypatch, kind):
-    source, moved, file = saved(tmp_path / "source", kind), [], Spill._file
+def test_a_run_that_offloads_everything_writes_the_same_tensors(tmp_path, writes, kind, as_gpu):
+    source = saved(tmp_path / "source", kind)
     run(source, tmp_path / "kept", dataset=token_rows(3))
-    monkeypatch.setattr(spill_module, "_SMALLEST", 1)
-    monkeypatch.setattr(Spill, "_file", lambda self, storage: moved.append(1) or file(self, storage))
+    assert not writes
     run(source, tmp_path / "spilled", dataset=token_rows(3), memory_budget=0)
-    assert len(moved) > 20
+    assert len(writes) > 20
     assert_same_checkpoint(tmp_path / "spilled", tmp_path / "kept")
+
+
+def test_quantize_and_compare_keep_to_the_budget_with_the_same_results(writes, as_gpu):
+    batches, scores = [{"input_ids": row[None]} for row in token_rows(3, seed=1)], []
+    for budget in (None, 0):
+        quantize(model := build(), dataset=token_rows(3), progress=False, memory_budget=budget)
+        calibration_writes = len(writes)
+        scores.append(compare(model, build(), batches, memory_budget=budget))
+        assert (0 < calibration_writes < len(writes)) == (budget == 0)
+        assert not any(map(in_file, [*model.parameters(), *model.buffers()]))
+    assert scores[0] == scores[1]

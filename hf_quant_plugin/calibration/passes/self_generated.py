@@ -36,7 +36,7 @@ _REQUESTS = (
     "Make up a maths problem about {}, and solve it step by step.",
     "Schreibe einen Text über {}.",
 )
-_ROWS_AT_ONCE = 32
+ROWS_AT_ONCE = 32
 
 
 def check_can_generate(model: Any) -> None:
@@ -64,7 +64,7 @@ def generate_rows(
     prompts = _prompts(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
     prompts = [prompt[: max(length // 2, 1)] for prompt in prompts]
     # 16-bit products are slow on most CPUs.
-    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * min(count, _ROWS_AT_ONCE) * length
+    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * min(count, ROWS_AT_ONCE) * length
     widen = device.type == "cpu" and 5 * values < free_memory(device)
     rows: list[Tensor] = []
     with (
@@ -72,8 +72,8 @@ def generate_rows(
         LazyWeights(model, device, source, torch.float32 if widen else None),
         (progress or Progress(False)).stage("Writing calibration text", count * length) as advance,
     ):
-        for start in range(0, count, _ROWS_AT_ONCE):
-            rows += _sample(language_model(model), prompts[start : start + _ROWS_AT_ONCE], length, device, advance)
+        for start in range(0, count, ROWS_AT_ONCE):
+            rows += _sample(language_model(model), prompts[start : start + ROWS_AT_ONCE], length, device, advance)
     return [{"input_ids": row[None]} for row in rows]
 
 
