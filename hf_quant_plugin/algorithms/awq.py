@@ -1,7 +1,7 @@
-"""AWQ (Lin et al., arXiv 2306.00978): scale up the weight columns that meet large inputs, before rounding.
+"""AWQ (Lin et al., arXiv 2306.00978): scale up the weight columns that meet large inputs, before quantization.
 
-The candidates are llm-compressor's. Each is scored by its layers' output error, which the inputs' second
-moments give exactly, so no candidate needs a forward pass.
+The candidates are llm-compressor's. Each is scored by its layers' output error, which the Hessian
+gives exactly, so no candidate needs a forward pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Modifier, Needs, Smoothing
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Mappings, Modifier, Needs, Smoothing
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
-from hf_quant_plugin.algorithms.settings import Mappings
 from hf_quant_plugin.algorithms.statistics import output_energy
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.storage import spread

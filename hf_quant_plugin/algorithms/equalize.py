@@ -1,8 +1,8 @@
-"""Balancing: the scale per input channel with the least rounding noise from weights and inputs together.
+"""Balancing: the smooth scale s with the least quantization noise from weights and inputs together.
 
-A group's step follows its largest value, and each member's noise is that step times what its column costs. So a
+A group's scale follows its largest value, and each member's noise is that scale times what its column costs. So a
 side's noise is `Σ_groups max(v² t) · Σ_k cost_k / t_k`, with `t = s²` for weights and `t = 1 / s²` for inputs.
-With a smooth maximum, setting the derivative to zero gives a fixed point that a few iterations reach.
+With a soft maximum, setting the derivative to zero gives a fixed point that a few iterations reach.
 """
 
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from hf_quant_plugin.utils.ranks import Ranks
 
 #: Balancing needs only the size of each channel, which few tokens show.
 BALANCING = Smoothing({"sample"}, max_tokens=2048)
-#: The smooth maximum is the 8-norm of the squares.
+#: The soft maximum is the 8-norm of the squares.
 _NORM = 8
 _ITERATIONS = 10
 _ROWS, _TOKENS = 4096, 512
@@ -29,12 +29,14 @@ _FACTORS, _TRIED_CHANNELS, _TRIED_ROWS = (1, 4, 2, 1 / 2, 1 / 4, 1 / 9, 1 / 25),
 
 @dataclass
 class _Side:
+    """The weights, or the inputs. `width` is the group size."""
+
     squares: Tensor  # [rows, K]
     cost: Tensor  # [K], for one row
     width: int
 
     def slopes(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """How fast the noise rises with each `log t` through the steps, and falls through the column's own cost."""
+        """How fast the noise rises with each `log t` through the scales, and falls through the column's own cost."""
         columns = len(t)
 
         def grouped(values: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ class _Side:
 
 
 def _noise(args: QuantArgs) -> float:
-    """The variance of rounding that follows a group's largest value, as a share of that value's square."""
+    """The variance of the quantization error, as a share of the square of the group's largest value."""
     if args.type == "int":
         return 1 / (3 * (2**args.num_bits - 1) ** 2)
     return 6e-4 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
@@ -60,33 +62,29 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
     """The `[K]` smooth scale. `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb."""
     weights, args, inputs, tie = layers.weights, layers.rules[0].args, layers.input_activations, layers.tie
     # Each rank takes a share of the rows and tokens.
-    sample, share, total = (
-        layers.statistics.sample,
-        slice(layers.ranks.rank, None, layers.ranks.size),
-        layers.ranks.sum_,
-    )
+    sample, share = layers.statistics.sample, slice(layers.ranks.rank, None, layers.ranks.size)
     width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
     t = sample.new_ones(width)
     if not (_noise(args) or (inputs and _noise(inputs))) or not sample.any():
         return t
     # A few tokens are thousands of times larger than the rest, and would decide alone.
-    tamed = sample * (3 * norms.median() / norms).clamp(max=1)
+    clipped = sample * (3 * norms.median() / norms).clamp(max=1)
     # Each layer counts by its relative error.
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
-    power = tamed.square().sum(0)
+    power = clipped.square().sum(0)
     ridge = 0.05 * power + 0.3 * power[power > 0].median().nan_to_num(1.0)
     if compensated:
-        hessian = tamed.new_zeros(width, width)
-        add_gram(hessian, tamed[share].contiguous())
-        cost = HessianFactor.factor(mirror(total(hessian)), 0.0, True, ridge).pivots()
+        hessian = clipped.new_zeros(width, width)
+        add_gram(hessian, clipped[share].contiguous())
+        cost = HessianFactor.factor(mirror(layers.ranks.sum_(hessian)), 0.0, True, ridge).pivots()
         del hessian
     else:
         cost = power + ridge
     sides = [_Side(squares[share], _noise(args) * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"
-        tokens = sample.abs().amax(0, keepdim=True) if per_tensor else tamed[:: -(-len(tamed) // _TOKENS)]
+        tokens = sample.abs().amax(0, keepdim=True) if per_tensor else clipped[:: -(-len(clipped) // _TOKENS)]
         input_cost = squares.sum(0) * len(sample) / len(tokens)
         # Small FP4 inputs round to zero, which no scale changes.
         noise = _noise(inputs) / (2 if inputs.is_fp4 else 1)
@@ -96,7 +94,7 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
         for side in sides[1:]:
             falling_too, rising_too = side.slopes(1 / t)
             rising, falling = rising + rising_too, falling + falling_too
-        rising, falling = total(torch.stack([rising, falling]))
+        rising, falling = layers.ranks.sum_(torch.stack([rising, falling]))
         ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
         t = t * tie(ratio) ** (1 / (_NORM + 1))
     if inputs is not None and inputs.is_nvfp4 and sides[0].width == sides[1].width and not width % sides[0].width:
@@ -107,14 +105,14 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
 
 
 def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, ranks: Ranks) -> Tensor:
-    """Refine `t` on the real rounding of NVFP4 inputs, in all groups at once.
+    """Refine `t` on the real quantization of NVFP4 inputs, in all groups at once.
 
     A group's largest input is stored almost exactly, and the rest with an error of a tenth. So it can pay to make a
-    costly channel the largest, which the smooth model cannot see.
+    costly channel the largest, which the soft maximum cannot see.
     """
     groups, stride = (-1, weights.width), max(len(weights.squares) // _TRIED_ROWS, 1)
     rows, sizes = weights.squares[::stride].unflatten(1, groups), tokens.squares.sqrt().unflatten(1, groups)
-    # The search for steps and GPTQ remove more than half of the weights' noise.
+    # The search for scales and GPTQ remove more than half of the weights' noise.
     weight_cost, input_cost, t = 0.4 * stride * weights.cost.view(groups), tokens.cost.view(groups), t.view(groups)
     peak = (sizes / t.sqrt()).max() if len(sizes) else t.new_ones(())
     stored = {"input_global_scale": global_scale_for(peak / min(_FACTORS) ** 0.5)}
@@ -124,10 +122,8 @@ def _try_factors(t: Tensor, weights: _Side, tokens: _Side, inputs: QuantArgs, ra
         error = fake_quantize_activations(scaled, inputs, stored).sub_(scaled).square_().sum(0)
         return (error * t * input_cost).sum(1) + (rows * t).amax(2).sum(0) * (weight_cost / t).sum(1)
 
-    costliest = (input_cost * ranks.sum_(tokens.squares.sum(0)).view(groups)).argsort(
-        dim=1, descending=True, stable=True
-    )
-    for channel in costliest.T[:_TRIED_CHANNELS]:
+    costs = input_cost * ranks.sum_(tokens.squares.sum(0)).view(groups)
+    for channel in costs.argsort(dim=1, descending=True, stable=True).T[:_TRIED_CHANNELS]:
         chosen = one_hot(channel, weights.width)
         trials = torch.stack([t * factor**chosen for factor in _FACTORS])
         best = ranks.sum_(torch.stack([noise(trial) for trial in trials])).argmin(0)

@@ -1,6 +1,5 @@
-"""Choosing the step and zero of each tile of a weight, and rounding to nearest."""
+"""Weight observers, which choose the scale and zero point of each tile (group, channel or block); round-to-nearest."""
 
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +10,8 @@ from hf_quant_plugin.formats.grids import code_range, fake_quantize, scale_and_z
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight, spread
 
+#: A scale, and a zero point unless the scheme is symmetric.
 Grid = tuple[Tensor, Tensor | None]
-
 #: The options of the observers that search, with llm-compressor's defaults.
 SEARCH_DEFAULTS = {
     "mse": {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0},
@@ -24,7 +23,7 @@ _SLICE = 1 << 17
 
 @dataclass(frozen=True)
 class DoubleQuant:
-    """Steps are themselves rounded to `bits`, in runs of `group_size` (Dettmers et al., arXiv 2305.14314)."""
+    """Scales are themselves quantized to `bits`, in runs of `group_size` (Dettmers et al., arXiv 2305.14314)."""
 
     bits: int
     symmetric: bool
@@ -33,12 +32,12 @@ class DoubleQuant:
 
 @dataclass(frozen=True)
 class GridRule:
-    """Everything besides the weight that decides its grid."""
+    """Everything besides the weight that decides its scales and zero points."""
 
     args: QuantArgs
     dtype: torch.dtype  # of the stored scales
     global_scale: Tensor | None = None
-    #: Symmetric integers. None: absmax / 7.5. False: absmax / 7. True: the least step that fits -8..7.
+    #: Symmetric integers. None: absmax / 7.5. False: absmax / 7. True: the least scale that fits -8..7.
     full_range: bool | None = None
     double_quant: DoubleQuant | None = None
 
@@ -52,7 +51,7 @@ class GridRule:
 
 
 def search_options(args: QuantArgs) -> dict[str, float] | None:
-    """The settings of the observer's search, or None if it takes the plain range."""
+    """The settings of the observer's search, or None if it takes the min-max range."""
     defaults = SEARCH_DEFAULTS.get((args.observer or "").removeprefix("memoryless_"))
     return defaults and {key: float(args.observer_kwargs.get(key, value)) for key, value in defaults.items()}
 
@@ -71,44 +70,33 @@ def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
     return weight.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
 
 
-def search_grid(
-    weight: Tensor,
-    args: QuantArgs,
-    candidates: Callable[[Tensor, Tensor], Iterable[Grid]],
-    importance: Tensor | None = None,
-    norm: float = 2.0,
-) -> Grid:
-    """For each tile, the one of `candidates(low, high)` with the least `sum(importance * |error| ** norm)`.
+def search_grid(weight: Tensor, rule: GridRule, factors: list[float], importance: Tensor | None, norm: float) -> Grid:
+    """For each tile, the best of the grids that cover its min-max range times one of `factors`.
 
-    `importance` is `[K]`. The results are `[tile rows, tile columns]`.
+    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]`. Results are `[tile rows, tile columns]`.
     """
-    tiled = tiles(weight, args)
+    args, tiled = rule.args, tiles(weight, rule.args)
     if importance is not None:
         height = args.tile(*weight.shape)[0]
         importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
     per_slice = max(_SLICE // tiled[0].numel(), 1) if weight.is_cpu else len(tiled)
-    scales, zeros = [], []
+    scales, zero_points = [], []
     for part in tiled.split(per_slice):
         low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
         # Relative errors, so that high powers of small weights do not underflow.
         unit = torch.maximum(-low, high).clamp(min=1e-30)
-        least, best_scale, best_zero_point = (
-            torch.full_like(low, torch.inf),
-            torch.ones_like(low),
-            torch.zeros_like(low),
-        )
-        for scale, zero_point in candidates(low, high):
+        least, best_scale, best_zero_point = (torch.full_like(low, value) for value in (torch.inf, 1, 0))
+        for scale, zero_point in (rule.grid(low * factor, high * factor) for factor in factors):
             error = fake_quantize(part, scale, zero_point, args).sub_(part)
             error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
             loss = (error if importance is None else error.mul_(importance)).sum(-1, keepdim=True)
             better = loss < least
             least, best_scale = torch.where(better, loss, least), torch.where(better, scale, best_scale)
-            best_zero_point = (
-                best_zero_point if zero_point is None else torch.where(better, zero_point, best_zero_point)
-            )
+            if zero_point is not None:
+                best_zero_point = torch.where(better, zero_point, best_zero_point)
         scales.append(best_scale)
-        zeros.append(best_zero_point)
-    return torch.cat(scales)[..., 0], None if args.symmetric else torch.cat(zeros)[..., 0]
+        zero_points.append(best_zero_point)
+    return torch.cat(scales)[..., 0], None if args.symmetric else torch.cat(zero_points)[..., 0]
 
 
 def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
@@ -117,13 +105,8 @@ def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) ->
         tiled = tiles(weight, rule.args)
         scale, zero_point = rule.grid(tiled.amin(-1), tiled.amax(-1))
     else:
-        factors = shrink_factors(options)
-
-        def shrunk(low: Tensor, high: Tensor) -> Iterator[Grid]:
-            return (rule.grid(low * factor, high * factor) for factor in factors)
-
-        importance = importance if rule.args.observer == "imatrix_mse" else None
-        scale, zero_point = search_grid(weight, rule.args, shrunk, importance, options["norm"])
+        factors, importance = shrink_factors(options), importance if rule.args.observer == "imatrix_mse" else None
+        scale, zero_point = search_grid(weight, rule, factors, importance, options["norm"])
     if rule.double_quant:
         scale = storable_scale(_quantize_scales(scale, rule.double_quant), rule.args, rule.dtype)
     return scale, zero_point
@@ -132,10 +115,10 @@ def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) ->
 def round_to_nearest(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> QuantizedWeight:
     args, (rows, columns) = rule.args, weight.shape
     scale, zero_point = observe(weight, rule, importance)
-    zeros = None if zero_point is None else spread(zero_point, args, rows, columns)
-    codes = to_codes(weight, spread(scale, args, rows, columns), zeros, args)
+    zero_points = None if zero_point is None else spread(zero_point, args, rows, columns)
+    codes = to_codes(weight, spread(scale, args, rows, columns), zero_points, args)
     g_idx = None
-    if args.actorder == "group":  # the format promises the tensor, whoever rounds
+    if args.actorder == "group":  # the format promises the tensor, whichever algorithm quantizes
         g_idx = torch.arange(columns, device=weight.device) // args.tile(rows, columns)[1]
     return QuantizedWeight(args, codes, scale, zero_point, rule.global_scale, g_idx)
 
@@ -146,6 +129,6 @@ def _quantize_scales(scale: Tensor, double: DoubleQuant) -> Tensor:
     low = torch.zeros_like(runs[:, :1]) if double.symmetric else runs.amin(1, keepdim=True)
     levels = 2 ** (double.bits - double.symmetric) - 1
     unit = ((runs.amax(1, keepdim=True) - low) / levels).clamp(min=torch.finfo(torch.float32).tiny)
-    # A step must not round to zero.
+    # A scale must not round to zero.
     rounded = low + ((runs - low) / unit).round().clamp(min=int(double.symmetric)) * unit
     return rounded.flatten()[: len(flat)].view_as(scale)

@@ -1,24 +1,26 @@
-"""Realign, the presets' rounding: fit the quantized layer to the dense model's output, not to its own.
+"""Realign, the presets' method: fit the quantized layer to the dense model's output, not to its own.
 
 With X the dense model's inputs, Z the quantized model's and R what the residual stream has lost so far, the
 loss is `|Z Ŵᵀ - X Wᵀ - R|²`, as in GPTAQ (arXiv 2504.02692) and Qronos (arXiv 2505.11695). Its minimum over
 real weights is `W + D H⁻¹`, with `H = ZᵀZ` and the drift `D = ((X - Z) Wᵀ + R)ᵀ Z`. Both are estimates from few
 tokens, so H is shrunk toward its diagonal, and only the part of D on which two halves of the data agree is used.
-That target is rounded with GPTQ, then improved by turns: least-squares steps, and coordinate descent on the codes.
+GPTQ quantizes that target. Then least squares on the scales alternates with coordinate descent on the codes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Needs, Quantizer
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Layers, Needs, Quantizer
 from hf_quant_plugin.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.algorithms.gptq import Columns, Gptq, column_loop
-from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, search_grid
-from hf_quant_plugin.algorithms.statistics import HessianFactor, InputStatistics
+from hf_quant_plugin.algorithms.observers import Grid, observe, search_grid
+from hf_quant_plugin.algorithms.statistics import HessianFactor
 from hf_quant_plugin.formats.grids import from_codes, storable_scale
+from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.kernels.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 
@@ -48,14 +50,32 @@ class Realign(Quantizer):
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
         return balance(layers, compensated=True)
 
-    def quantize(
-        self, weights: Sequence[Tensor], rules: Sequence[GridRule], statistics: InputStatistics
-    ) -> list[QuantizedWeight]:
-        damping, ridge = (
-            (0.0, shrinking_ridge(statistics.power, statistics.count)) if self.shrink_hessian else (0.01, 0.0)
-        )
-        hessian_factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
-        return realign(weights, rules, hessian_factor, statistics.drifts, self.search_scales, self.sweeps)
+    def quantize(self, layers: Layers) -> list[QuantizedWeight]:
+        statistics, power, rules = layers.statistics, layers.statistics.power, layers.rules
+        # The ridge's unit is the median, since the mean belongs to a few huge channels.
+        ridge = 0.12 * power + (0.3 + 6 * len(power) / statistics.count) * power[power > 0].median().nan_to_num(1.0)
+        damping, ridge = (0.0, ridge) if self.shrink_hessian else (0.01, torch.zeros_like(ridge))
+        factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
+        if statistics.drifts is not None:
+            pairs = zip(layers.weights, statistics.drifts, strict=True)
+            layers = replace(layers, weights=[_correction(factor, drift).add_(weight) for weight, drift in pairs])
+        importance = factor.pivots()
+
+        def grid_of(index: int, columns: Tensor) -> Grid:
+            weight, rule = layers.weights[index][:, columns], rules[index]
+            if not self.search_scales:
+                return observe(weight, rule, importance[columns])
+            return search_grid(weight, rule, _range_factors(rule.args), importance[columns], norm=2)
+
+        columns = Columns(layers, factor.order, grid_of)
+        codes = column_loop(columns, factor.lower)
+        if self.sweeps:
+            gradient = factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
+            for left in reversed(range(self.sweeps)):
+                if self.search_scales and columns.args.strategy not in ("tensor", "block"):
+                    _refit_scales(columns, codes, gradient, factor.hessian)
+                _descend(columns, codes, gradient, factor.hessian, last=not left)
+        return columns.unstack(codes)
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
         n, k, fused, base = rows, columns, len(fused_rows), Gptq.cost(rows, columns, fused_rows, tokens)
@@ -63,52 +83,6 @@ class Realign(Quantizer):
         flops += self.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / fused
         elements = (100 * self.search_scales + 20 * self.sweeps) * n * k
         return Cost(base.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, base.calls * (1 + self.sweeps))
-
-
-def shrinking_ridge(diagonal: Tensor, tokens: int) -> Tensor:
-    """What to add to the diagonal of a Hessian from this many tokens, so that it holds for other text too.
-
-    The unit is the median, since the mean belongs to a few huge channels.
-    """
-    typical = diagonal[diagonal > 0].median().nan_to_num(1.0)
-    return 0.12 * diagonal + (0.3 + 6 * len(diagonal) / tokens) * typical
-
-
-def realign(
-    weights: Sequence[Tensor],
-    rules: Sequence[GridRule],
-    hessian_factor: HessianFactor,
-    drifts: Sequence[Tensor] | None,
-    search: bool,
-    sweeps: int,
-) -> list[QuantizedWeight]:
-    """Quantize `[N, K]` weights that read the same input and have the same `args`.
-
-    Each of `drifts` is `[2, N, K]`: the sums over two halves of the tokens.
-    """
-    order = hessian_factor.order
-    if drifts is not None:
-        weights = [
-            _correction(hessian_factor, drift).add_(weight) for weight, drift in zip(weights, drifts, strict=True)
-        ]
-    importance = hessian_factor.pivots()
-
-    def grid_of(index: int, columns: Tensor) -> Grid:
-        weight, rule = weights[index][:, columns], rules[index]
-        if not search:
-            return observe(weight, rule, importance[columns])
-        return search_grid(weight, rule.args, lambda low, high: _candidates(low, high, rule), importance[columns])
-
-    columns = Columns.stack(weights, rules[0].args, order, grid_of)
-    sizes = [len(weight) for weight in weights]
-    codes = column_loop(columns, hessian_factor.lower)
-    if sweeps:
-        slope = hessian_factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
-        for left in reversed(range(sweeps)):
-            if search and columns.args.strategy not in ("tensor", "block"):
-                _refit_scales(columns, codes, slope, hessian_factor.hessian, sizes, rules)
-            _descend(columns, codes, slope, hessian_factor.hessian, last=not left)
-    return columns.unstack(codes, order, sizes, rules)
 
 
 def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
@@ -131,45 +105,39 @@ def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
 
 
-def _candidates(low: Tensor, high: Tensor, rule: GridRule) -> Iterator[Grid]:
-    args = rule.args
-    if args.is_mxfp4:
-        factors = [1.0, 0.5, 2.0]
-    elif args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
-        factors = [1.07**power for power in range(-2, 10)]
-    elif args.type == "float":
-        factors = [1.0]
-    else:
-        # The fewer the levels, the more it pays to clip the largest values.
-        least = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.8}.get(args.num_bits, 0.9)
-        most, count = (1.15, 16) if args.num_bits < 6 else (1.0, 5)
-        factors = [least + (most - least) * index / (count - 1) for index in range(count)]
-    return (rule.grid(low * factor, high * factor) for factor in factors)
+def _range_factors(args: QuantArgs) -> list[float]:
+    """The multiples of the min-max range that the search tries."""
+    if args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
+        return [1.07**power for power in range(-2, 10)]
+    if args.type == "float":
+        return [1.0, 0.5, 2.0] if args.is_mxfp4 else [1.0]
+    # The fewer the levels, the more it pays to clip the largest values.
+    least = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.8}.get(args.num_bits, 0.9)
+    most, count = (1.15, 16) if args.num_bits < 6 else (1.0, 5)
+    return [least + (most - least) * index / (count - 1) for index in range(count)]
 
 
-def _refit_scales(
-    columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, sizes: list[int], rules: Sequence[GridRule]
-) -> None:
-    """Move each group's step to its least-squares value. `slope` is `H (target - values)`, and is kept so."""
+def _refit_scales(columns: Columns, codes: Tensor, gradient: Tensor, hessian: Tensor) -> None:
+    """Move each group's scale to its least-squares value. `gradient`, `H (target - values)`, is updated."""
     for group, scale in enumerate(columns.scale):
         members = (columns.group == group).nonzero()[:, 0]
         levels = codes[members] if columns.zero_point is None else codes[members] - columns.zero_point[group]
         coupling = hessian[members]
-        bend = (coupling[:, members] @ levels).mul_(levels).sum(0)
-        wanted = scale + (slope[members] * levels).sum(0) / bend.clamp(min=1e-30)
-        parts = zip(wanted.clamp(scale / 2, scale * 2).split(sizes), rules, strict=True)
+        energy = (coupling[:, members] @ levels).mul_(levels).sum(0)
+        wanted = scale + (gradient[members] * levels).sum(0) / energy.clamp(min=1e-30)
+        parts = zip(wanted.clamp(scale / 2, scale * 2).split(columns.sizes), columns.rules, strict=True)
         new = torch.cat([storable_scale(part, rule.args, rule.dtype, rule.global_scale) for part, rule in parts])
-        slope.addmm_(coupling.T, levels * (scale - new))
+        gradient.addmm_(coupling.T, levels * (scale - new))
         scale.copy_(new)
 
 
-def _descend(columns: Columns, codes: Tensor, slope: Tensor, hessian: Tensor, last: bool) -> None:
-    """Give each column in turn its best codes, the others held. The loss never rises."""
+def _descend(columns: Columns, codes: Tensor, gradient: Tensor, hessian: Tensor, last: bool) -> None:
+    """One pass of coordinate descent: each column gets its best codes, the others held. The loss never rises."""
     for stop in range(len(codes), 0, -MAX_BLOCK_COLUMNS):
         block = slice(max(stop - MAX_BLOCK_COLUMNS, 0), stop)
         diagonal, grid = hessian.diagonal()[block, None], columns.grid(block)
         values = from_codes(codes[block], *grid)
-        coupling, wanted = hessian[block, block] / diagonal, values + slope[block] / diagonal
+        coupling, wanted = hessian[block, block] / diagonal, values + gradient[block] / diagonal
         codes[block], undone = quantize_columns(wanted, values, coupling, *grid, columns.args)
         needed = slice(block.start if last else None)
-        slope[needed].addmm_(hessian[block, needed].T, undone)
+        gradient[needed].addmm_(hessian[block, needed].T, undone)

@@ -1,15 +1,12 @@
 """Round to nearest, with Neural Compressor's options for the scales."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import Field, model_validator
-from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import Quantizer
+from hf_quant_plugin.algorithms.base import Layers, Quantizer
 from hf_quant_plugin.algorithms.observers import DoubleQuant, GridRule, round_to_nearest
-from hf_quant_plugin.algorithms.statistics import InputStatistics
 from hf_quant_plugin.formats.storage import QuantizedWeight
 
 
@@ -32,11 +29,9 @@ class Rtn(Quantizer):
         double = DoubleQuant(self.double_quant_bits, self.double_quant_use_sym, self.double_quant_group_size)
         return replace(rule, full_range=self.use_full_range, double_quant=double if self.use_double_quant else None)
 
-    def quantize(
-        self, weights: Sequence[Tensor], rules: Sequence[GridRule], statistics: InputStatistics
-    ) -> list[QuantizedWeight]:
-        importance = statistics.power if statistics.count else None
-        return [round_to_nearest(weight, rule, importance) for weight, rule in zip(weights, rules, strict=True)]
+    def quantize(self, layers: Layers) -> list[QuantizedWeight]:
+        importance = layers.statistics.power if layers.statistics.count else None
+        return [round_to_nearest(w, rule, importance) for w, rule in zip(layers.weights, layers.rules, strict=True)]
 
     def to_dict(self) -> dict[str, Any]:
         """Without unused options, so that llm-compressor can read a plain one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -37,15 +37,13 @@ def mirror(lower: Tensor) -> Tensor:
 class HessianFactor:
     """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""
 
-    order: Tensor  # [K]; the last column is rounded first
+    order: Tensor  # [K]; the last column is quantized first
     hessian: Tensor
     lower: Tensor
     damping: float  # more than was asked for if the Hessian was singular
 
     @classmethod
-    def factor(
-        cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0
-    ) -> "HessianFactor":
+    def factor(cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> Self:
         """`hessian` must be finite. Its diagonal gains `ridge`, and `damping` times its mean."""
         diagonal = hessian.diagonal()
         order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
@@ -116,9 +114,8 @@ class InputStatistics:
         self.count, self.dropped = ranks.sum_(torch.tensor([self.count, self.dropped])).tolist()
         if not self.count:
             return
-        self.power = (
-            mirror(ranks.sum_(self.hessian)).diagonal().clone() if len(self.hessian) else ranks.sum_(self.power)
-        )
+        total = ranks.sum_(self.hessian if len(self.hessian) else self.power)
+        self.power = mirror(total).diagonal().clone() if len(self.hessian) else total
         if "channels" in self._wanted:
             self.magnitude, self.high = ranks.sum_(self.magnitude), ranks.max_(self.high)
             self.low = -ranks.max_(-self.low)

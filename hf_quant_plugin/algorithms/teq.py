@@ -1,4 +1,4 @@
-"""TEQ (Cheng et al., arXiv 2310.10944): train one scale per input channel, with the weights frozen.
+"""TEQ (Cheng et al., arXiv 2310.10944): train one smooth scale per input channel, with the weights frozen.
 
 A layer computes `(x / s) Q(W s)ᵀ`. Rounding has no useful derivative, so it is passed straight through.
 """
@@ -10,11 +10,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, DistillationLoss, Needs
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, DistillationLoss, Mappings, Needs
 from hf_quant_plugin.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
 from hf_quant_plugin.algorithms.rtn import Rtn
-from hf_quant_plugin.algorithms.settings import Mappings
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
@@ -66,8 +65,8 @@ class Teq(Rtn):
 class SmoothedQuantization(torch.autograd.Function):
     """`Q(W s) / s` as a function of `log s`. Only its error is kept for the backward pass, in 16 bits.
 
-    Write it as `W + step · r / s`, where r is what rounding adds, in steps. The straight-through estimator
-    holds r constant, which leaves two paths: the division by s, and the step, which follows the tile's extremes.
+    Write it as `W + scale · r / s`, where r is what rounding adds to the codes. The straight-through estimator
+    holds r constant, which leaves two paths: the division by s, and the scale, which follows the tile's extremes.
     """
 
     @staticmethod
@@ -76,7 +75,7 @@ class SmoothedQuantization(torch.autograd.Function):
         scaled = weight * smooth_scale
         if rule.args.is_nvfp4:
             rule = replace(rule, global_scale=global_scale_for(scaled.abs().max()))
-        rounded = round_to_nearest(scaled, rule).dequantize().div_(smooth_scale)
+        quantized = round_to_nearest(scaled, rule).dequantize().div_(smooth_scale)
         tiled = tiles(scaled, rule.args)
         extremes = [tiled.abs().max(-1)] if rule.args.symmetric else [tiled.max(-1), tiled.neg().max(-1)]
         reach = torch.stack([extreme.values.clamp(min=0) for extreme in extremes])
@@ -84,13 +83,13 @@ class SmoothedQuantization(torch.autograd.Function):
         first_columns = torch.arange(tiled.shape[1], device=weight.device) * width
         columns = torch.stack([extreme.indices % width + first_columns for extreme in extremes])
         ctx.args = rule.args
-        ctx.save_for_backward((rounded - weight).bfloat16(), reach / reach.sum(0).clamp(min=1e-30), columns)
-        return rounded
+        ctx.save_for_backward((quantized - weight).bfloat16(), reach / reach.sum(0).clamp(min=1e-30), columns)
+        return quantized
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         error, shares, columns = ctx.saved_tensors
         effect = grad * error
-        through_step = tiles(effect, ctx.args).sum(-1) * shares
+        through_scale = tiles(effect, ctx.args).sum(-1) * shares
         columns = columns.clamp(max=grad.shape[1] - 1)  # an all-zero ragged tile may point into its padding
-        return effect.sum(0).neg_().index_add_(0, columns.flatten(), through_step.flatten()), None, None
+        return effect.sum(0).neg_().index_add_(0, columns.flatten(), through_scale.flatten()), None, None

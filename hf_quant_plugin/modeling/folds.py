@@ -1,8 +1,8 @@
-"""Finding, from the data flow, where a scale per channel can move between weights without changing the model.
+"""Finding, from the data flow, where a smooth scale can move between weights without changing the model.
 
 A candidate's channels are each multiplied by a different large factor. A later layer whose input comes out
-multiplied by some of those factors is a reader, and gets its old input back. The fold is exact if nothing else
-notices. So offset norms, grouped-query attention, fused projections and routers need no table.
+multiplied by some of those factors is a balance layer, and gets its old input back. The fold is exact if nothing
+else changes. So offset norms, grouped-query attention, fused projections and routers need no table.
 """
 
 import copy
@@ -25,22 +25,19 @@ TOLERANCE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """The smooth_layer's output channels are divided by a scale, and the readers' input columns multiplied by it."""
+    """A smooth scale divides the smooth layer's output channels, and multiplies the balance layers' columns."""
 
     smooth_layer: str
     #: In the order of their calls. An experts module stands for the first projections of all its experts.
     balance_layers: tuple[str, ...]
-    #: `[K]`, the smooth_layer's channel behind each input column of a reader.
+    #: `[K]`, the smooth layer's channel behind each input column of a balance layer.
     channels: Tensor
     #: For a norm, what it adds to its weight before multiplying. None for a Linear.
     offset: float | None
 
     def under(self, prefix: str) -> "Fold":
-        return replace(
-            self,
-            smooth_layer=prefix + self.smooth_layer,
-            balance_layers=tuple(prefix + name for name in self.balance_layers),
-        )
+        balance_layers = tuple(prefix + name for name in self.balance_layers)
+        return replace(self, smooth_layer=prefix + self.smooth_layer, balance_layers=balance_layers)
 
 
 def _weight_dims(module: nn.Module) -> int:
@@ -53,6 +50,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def is_reader(module: nn.Module) -> bool:
+    """Whether it multiplies its input by a weight matrix: a Linear, a router or experts."""
     return isinstance(module, SplitExperts) or (_weight_dims(module) == 2 and not isinstance(module, nn.Embedding))
 
 
@@ -64,21 +62,21 @@ def own_modules(scope: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
             yield from own_modules(child, f"{prefix}{name}.")
 
 
-def weighted_layers(name: str, reader: nn.Module) -> dict[str, nn.Module]:
-    """The modules whose weights meet a reader's input."""
-    if not isinstance(reader, SplitExperts):
-        return {name: reader}
-    return {f"{name}.{n}": m for n, m in reader.named_modules() if n.endswith(("gate_proj", "up_proj"))}
+def weighted_layers(name: str, module: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose weights meet a balance layer's input."""
+    if not isinstance(module, SplitExperts):
+        return {name: module}
+    return {f"{name}.{n}": m for n, m in module.named_modules() if n.endswith(("gate_proj", "up_proj"))}
 
 
-def _divided(smooth_layer: Any, scale: Tensor, offset: float | None) -> dict[str, Tensor]:
-    """The smooth_layer's parameters with its outputs divided by `scale`."""
+def _divided(smooth_layer: Any, divisor: Tensor, offset: float | None) -> dict[str, Tensor]:
+    """The smooth layer's parameters with its outputs divided by `divisor`."""
     if offset is not None:
-        changed = {"weight": (smooth_layer.weight + offset) / scale - offset}
+        changed = {"weight": (smooth_layer.weight + offset) / divisor - offset}
     else:
-        changed = {"weight": smooth_layer.weight / (scale if is_conv1d(smooth_layer) else scale[:, None])}
+        changed = {"weight": smooth_layer.weight / (divisor if is_conv1d(smooth_layer) else divisor[:, None])}
     if smooth_layer._parameters.get("bias") is not None:
-        changed["bias"] = smooth_layer.bias / scale
+        changed["bias"] = smooth_layer.bias / divisor
     return changed
 
 
@@ -89,16 +87,16 @@ def probing_factors(count: int, device: torch.device) -> Tensor:
 
 
 def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
-    """The folds inside the replayed module, or those of the producers named. Names are relative to the module."""
+    """The folds inside the replayed module, or those of the smooth layers named, relative to that module."""
     modules = dict(own_modules(replay.module))
-    readers = {module: name for name, module in modules.items() if is_reader(module)}
+    candidates = {module: name for name, module in modules.items() if is_reader(module)}
     inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         if (x := first_tensor(args, kwargs)) is not None:
             inputs[module].append(x.clone())
 
-    with on_entry(readers, record):
+    with on_entry(candidates, record):
         expected = replay()
     widths = sorted({calls[0].shape[-1] for calls in inputs.values()})
     folds = []
@@ -106,7 +104,7 @@ def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
         for rows, offset in _attempts(modules[name], widths):
             found = _Attempt(inputs, modules[name], rows, offset).run(replay, expected)
             if found is not None:
-                folds.append(Fold(name, tuple(readers[module] for module in found[0]), found[1], offset))
+                folds.append(Fold(name, tuple(candidates[module] for module in found[0]), found[1], offset))
                 break
     return folds
 
@@ -127,11 +125,9 @@ class _Inexact(Exception):
 
 
 class _Attempt:
-    """One run with some of a smooth_layer's rows scaled up."""
+    """One run with some of a smooth layer's rows scaled up."""
 
-    def __init__(
-        self, inputs: dict[nn.Module, list[Tensor]], smooth_layer: Any, rows: slice, offset: float | None
-    ) -> None:
+    def __init__(self, inputs: dict[Any, list[Tensor]], smooth_layer: Any, rows: slice, offset: float | None) -> None:
         self.pending = {module: iter(calls) for module, calls in inputs.items()}
         self.smooth_layer, self.offset = smooth_layer, offset
         self.factors = torch.ones(len(matrix(smooth_layer)), device=smooth_layer.weight.device)

@@ -36,11 +36,9 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
         seen += [(replay.module, output) for output in replay()[:1]]
     found = {}
     for layer, (position, output) in outputs.items():
-        alike = [
-            (i, m, x) for i, (m, x) in enumerate(seen) if (x.numel(), x.shape[-1]) == (output.numel(), output.shape[-1])
-        ]
-        earlier = [(module, x) for index, module, x in alike if index < position]
-        later = [x for index, _, x in alike if index >= position]
+        size = output.numel(), output.shape[-1]
+        alike = [(index, m, x) for index, (m, x) in enumerate(seen) if (x.numel(), x.shape[-1]) == size]
+        earlier, later = [(m, x) for i, m, x in alike if i < position], [x for i, _, x in alike if i >= position]
         gains = ((anchor, _gain(start, end, output)) for anchor, start in earlier for end in later)
         if link := next((Residual(anchor, gain) for anchor, gain in gains if gain), None):
             found[layer] = link
@@ -48,6 +46,7 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
 
 
 def _gain(start: Tensor, end: Tensor, output: Tensor) -> float | None:
-    step, output = (end.flatten() - start.flatten()).double(), output.flatten().double()
-    gain = step @ output / (output @ output)
-    return float(f"{gain.item():.4g}") if gain > 1e-3 and (step - gain * output).norm() < 1e-3 * step.norm() else None
+    change, output = (end.flatten() - start.flatten()).double(), output.flatten().double()
+    gain = change @ output / (output @ output)
+    exact = gain > 1e-3 and (change - gain * output).norm() < 1e-3 * change.norm()
+    return float(f"{gain.item():.4g}") if exact else None

@@ -1,1 +1,1 @@
-"""Three dialects in, one typed recipe out, resolved against a model before any work."""
+"""Reading a recipe in any of three formats, and resolving it against a model before any work."""

@@ -19,7 +19,7 @@ _REFUSED = {
     "rotation": ("QuIP", "SpinQuant"),
     "distillation": ("Distillation", "QAD"),
 }
-#: Keys that steer only the peer's scheduling and memory use, and cannot change a result.
+#: Keys that steer only llm-compressor's scheduling and memory use, and cannot change a result.
 _WITHOUT_EFFECT = (
     *("sequential_update", "sequential_targets", "offload_hessians", "offload_device", "batched_quantization"),
     *("index", "group", "start", "end", "update", "requires_calibration_data", "awq_chunk_memory"),
@@ -176,10 +176,8 @@ def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """Take the observers that are set on the modifier itself. A bare name is for the weights."""
     raw = fields.pop("observer", None)
     given = {"weights": raw} if isinstance(raw, str) else expect_mapping(raw, f"{where}.observer")
-    if unknown := set(given) - {"weights", "input"}:
-        raise RecipeError(
-            f"{where}.observer has the key {min(unknown)!r}. {suggest(min(unknown), ['weights', 'input'])}"
-        )
+    if (unknown := min(set(given) - {"weights", "input"}, default=None)) is not None:
+        raise RecipeError(f"{where}.observer has the key {unknown!r}. {suggest(unknown, ['weights', 'input'])}")
     observers = {key.replace("input", "input_activations"): value for key, value in given.items()}
     return observers | {key: fields.pop(field) for field, key in _OBSERVER_KEYS.items() if field in fields}
 

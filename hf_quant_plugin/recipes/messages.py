@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from hf_quant_plugin.algorithms.settings import Group, Mapping
+from hf_quant_plugin.algorithms.base import Group, Mapping
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
 
@@ -24,9 +24,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
 def expect_mapping(value: Any, where: str) -> dict[str, Any]:
     """A copy of `value`, which must be a mapping or empty."""
     if value is not None and not isinstance(value, dict):
-        raise RecipeError(
-            f"{where} must be a mapping of keys to values, not {str(value)[:60]!r}. Check the indentation."
-        )
+        raise RecipeError(f"{where} must be a mapping of keys to values, not {value!r:.60}. Check the indentation.")
     return {str(key): item for key, item in (value or {}).items()}
 
 

@@ -25,7 +25,7 @@ class Recipe:
 
     def to_yaml(self) -> str:
         """Plain YAML, one stage per modifier, with every setting written out."""
-        stages = {
-            f"step{i}_stage": {"default_modifiers": {m.name: m.to_dict()}} for i, m in enumerate(self.modifiers, 1)
-        }
+        stages = {}
+        for index, modifier in enumerate(self.modifiers, 1):
+            stages[f"step{index}_stage"] = {"default_modifiers": {modifier.name: modifier.to_dict()}}
         return yaml.safe_dump(stages, sort_keys=False, default_flow_style=None, width=120)

@@ -5,21 +5,20 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from hf_quant_plugin.algorithms.base import Modifier
+from hf_quant_plugin.algorithms.base import Modifier, Names, Strict
 from hf_quant_plugin.algorithms.rtn import Rtn
-from hf_quant_plugin.algorithms.settings import Names, Strict
 from hf_quant_plugin.algorithms.teq import Teq
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.recipes.messages import expect_mapping, validate
 
-#: Keys are Python tuples written as text. `.orig_layer` is left over from the producer's training wrapper.
+#: Keys are Python tuples written as text. `.orig_layer` is left over from that tool's training wrapper.
 KEY = re.compile(r"""\(\s*(['"])([^'"]+?)(?:\.orig_layer)?\1\s*,[^()]*\)""")
 _HEADS = ("lm_head", "embed_out", "output_layer")
 _GRID_OPTIONS = {name for name in Rtn.model_fields if "double_quant" in name} | {"use_full_range"}
 
 
 class _Options(Strict):
-    """One layer's entry, with the producer's defaults."""
+    """One layer's entry, with Neural Compressor's defaults."""
 
     dtype: Literal["int", "int2", "int3", "int4", "int5", "int6", "int7", "int8"] = "int"
     bits: int = Field(4, ge=2, le=8)
@@ -37,7 +36,7 @@ class _Options(Strict):
     quant_lm_head: bool = False
     absorb_to_layer: dict[str, Names] = Field(default_factory=dict)
     folding: bool = True
-    # The producer's bookkeeping.
+    # Its bookkeeping.
     model_path: Any = Field(None, exclude=True)
     non_tunable_params: Any = Field(None, exclude=True)
     white_list: Any = Field(None, exclude=True)
@@ -67,7 +66,7 @@ def read_qconfig(data: dict[str, Any]) -> list[Modifier]:
 def _modifier(algorithm: str, options: _Options, names: list[str]) -> Modifier:
     where = f"{names[0]}.{algorithm}"
     weights = {
-        "num_bits": int(options.dtype.removeprefix("int") or options.bits),  # the dtype wins, as in the producer
+        "num_bits": int(options.dtype.removeprefix("int") or options.bits),  # dtype wins there too
         "symmetric": options.use_sym,
         "group_size": options.group_size,
         "observer": "mse" if options.use_mse_search else None,

@@ -39,7 +39,7 @@ class Layer:
 
     @property
     def needs_inputs(self) -> bool:
-        """Whether rounding it looks at calibration data."""
+        """Whether quantizing it needs calibration data."""
         weighted = self.scheme.weights.observer == "imatrix_mse"
         return bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs
 
@@ -92,7 +92,7 @@ class Plan:
     layers: dict[str, Layer]
     groups: list[tuple[list[str], Scheme]]
     kv_cache_scheme: QuantArgs | None
-    #: In the order in which they run, which is before any rounding.
+    #: In the order in which they run, which is before any quantization.
     selections: list[Selection]
     dense: list[str]
     notes: list[str]
@@ -113,16 +113,14 @@ class Plan:
 
     @property
     def needs_whole_model(self) -> bool:
-        """Whether the recipe cannot run block by block. Self-written text cannot either."""
+        """Whether the recipe cannot run block by block. Self-generated text cannot either."""
         return any(modifier.needs.scope == "model" for modifier in self.recipe.modifiers)
 
     def describe(self) -> str:
         lines = []
         for selection in self.selections:
-            where = (
-                "found from the data flow" if selection.mapped is None else f"at {len(selection.mapped)} mapped layers"
-            )
             verb = "Balance" if selection.smoothing.layers == "own" else "Smooth"
+            where = f"at {len(selection.mapped)} mapped layers" if selection.mapped else "found from the data flow"
             lines.append(f"{verb} with {selection.modifier.name}: folds {where}.")
         kinds: dict[tuple[str, str], list[Layer]] = {}
         for layer in self.weights:

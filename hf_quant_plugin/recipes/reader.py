@@ -22,14 +22,14 @@ _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def load_recipe(recipe: RecipeLike | None) -> Recipe:
-    """Read a preset name, or a path, text or dict in one of the three dialects."""
+    """Read a preset name, or a path, text or dict in one of the three recipe formats."""
     if isinstance(recipe, Recipe):
         return recipe
     if recipe is None:
         recipe = DEFAULT_PRESET
     if isinstance(recipe, str) and (name := recipe.strip().upper()) in PRESETS:
         return Recipe(read_recipe({Realign.name: {"scheme": name}}), preset=name)
-    modifiers = _read_dialect(_plain_data(recipe))
+    modifiers = _read_modifiers(_plain_data(recipe))
     if not modifiers:
         raise RecipeError("The recipe is empty: it has no modifier and quantizes no layer. Add one, or name a preset.")
     for modifier in modifiers:
@@ -53,7 +53,7 @@ def _plain_data(recipe: RecipeLike) -> Any:
     return text.parse(text.read_file(path))
 
 
-def _read_dialect(data: Any) -> list[Modifier]:
+def _read_modifiers(data: Any) -> list[Modifier]:
     if isinstance(data, list):
         return read_recipe(data)
     data = expect_mapping(data, "The recipe")

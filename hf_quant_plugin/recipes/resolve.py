@@ -4,8 +4,7 @@ import copy
 
 from torch import nn
 
-from hf_quant_plugin.algorithms.base import Quantizer
-from hf_quant_plugin.algorithms.settings import Group
+from hf_quant_plugin.algorithms.base import Group, Quantizer
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
@@ -54,10 +53,9 @@ class _Resolver:
         for modifier in (*(m for m in plan.recipe.modifiers if m not in self.quantizers), *self.quantizers):
             if smoothing := modifier.needs.smoothing:
                 plan.selections.append(select_folds(modifier, smoothing, self.model, self.index))
-        if not plan.layers and (
-            titles := {s.modifier.title for s in plan.selections if s.smoothing.layers == "quantized"}
-        ):
-            plan.notes.append(f"The recipe has no quantizer, so {min(titles)} searches for int4 in groups of 128.")
+        searching = [s.modifier.title for s in plan.selections if s.smoothing.layers == "quantized"]
+        if searching and not plan.layers:
+            plan.notes.append(f"The recipe has no quantizer, so {searching[0]} searches for int4 in groups of 128.")
         if self.quantizers and plan.recipe.modifiers[-1] is not self.quantizers[-1]:
             plan.notes.append("Smoothing runs before rounding, although the recipe lists it last.")
         return plan

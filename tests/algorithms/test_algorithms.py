@@ -12,11 +12,12 @@ from hf_quant_plugin.algorithms import equalize
 from hf_quant_plugin.algorithms.awq import Awq
 from hf_quant_plugin.algorithms.base import BalanceLayers
 from hf_quant_plugin.algorithms.equalize import balance
-from hf_quant_plugin.algorithms.gptq import gptq
+from hf_quant_plugin.algorithms.gptq import Gptq
 from hf_quant_plugin.algorithms.observers import DoubleQuant, GridRule, round_to_nearest
-from hf_quant_plugin.algorithms.realign import realign
+from hf_quant_plugin.algorithms.realign import Realign
+from hf_quant_plugin.algorithms.rtn import Rtn
 from hf_quant_plugin.algorithms.smoothquant import SmoothQuant
-from hf_quant_plugin.algorithms.statistics import HessianFactor, InputStatistics, add_gram, mirror, output_energy
+from hf_quant_plugin.algorithms.statistics import InputStatistics, add_gram, mirror, output_energy
 from hf_quant_plugin.algorithms.teq import SmoothedQuantization
 from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
 from hf_quant_plugin.formats.presets import PRESETS
@@ -25,13 +26,17 @@ from hf_quant_plugin.formats.storage import decode, encode
 from hf_quant_plugin.utils.ranks import Ranks
 
 INT4 = QuantArgs(num_bits=4, group_size=32)
+INT8 = INT4.replace(num_bits=8, actorder="weight")
+#: With GPTQ's damping.
+REALIGN = Realign(shrink_hessian=False)
 
 
 def problem(seed=0, rows=24, width=160, tokens=600):
-    """A weight, and correlated inputs with a few large channels."""
+    """A weight, and correlated inputs whose channels' sizes are the same spectrum for every seed."""
     noise = torch.Generator().manual_seed(seed)
     mixing = torch.eye(width) + 0.2 * torch.randn(width, width, generator=noise)
-    x = torch.randn(tokens, width, generator=noise) @ mixing * torch.randn(width, generator=noise).exp()
+    sizes = torch.special.ndtri((torch.arange(width) + 0.5) / width).exp()[torch.arange(width) * 37 % width]
+    x = torch.randn(tokens, width, generator=noise) @ mixing * sizes
     return torch.randn(rows, width, generator=noise) * 0.05, x
 
 
@@ -39,12 +44,13 @@ def rule_for(weight, args):
     return GridRule(args, torch.float32, global_scale_for(weight.abs().max() * 1.6) if args.is_nvfp4 else None)
 
 
-def balance_layers(weight, x, args=INT4, inputs=None):
+def layers(weight, x, args=INT4, inputs=None, drift=None):
     statistics = InputStatistics(x.shape[1], x.device, {"channels", "hessian", "sample"})
     statistics.add(x)
     statistics.reduce(Ranks.alone())
+    statistics.drifts = None if drift is None else [drift]
     return BalanceLayers(
-        [weight], [rule_for(weight, args)], inputs, statistics, torch.clone, torch.clone, Ranks.alone()
+        [weight], [rule_for(weight, args)], statistics, inputs, torch.clone, torch.clone, Ranks.alone()
     )
 
 
@@ -85,16 +91,16 @@ def test_gram_in_panels_is_the_full_product():
 def test_gptq_is_algorithm_1_of_the_paper(by_activation, block_size):
     weight, x = problem()
     hessian = x.T @ x
-    step = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 7.5).repeat_interleave(32, 1).double()
+    scale = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 7.5).repeat_interleave(32, 1).double()
     order = hessian.diagonal().argsort(descending=True) if by_activation else torch.arange(160)
     damped = (hessian + 0.01 * hessian.diagonal().mean() * torch.eye(160))[order][:, order].double()
     upper, w = torch.linalg.cholesky(damped.inverse(), upper=True), weight[:, order].double()
     expected = torch.empty_like(w)
     for i, column in enumerate(order):
-        expected[:, column] = (w[:, i] / step[:, column]).round().clamp(-8, 7)
-        w[:, i:] -= ((w[:, i] - expected[:, column] * step[:, column]) / upper[i, i])[:, None] * upper[i, i:]
-    hessian_factor = HessianFactor.factor(hessian, 0.01, by_activation)
-    (result,) = gptq([weight], [rule_for(weight, INT4)], hessian_factor, hessian.diagonal(), block_size)
+        expected[:, column] = (w[:, i] / scale[:, column]).round().clamp(-8, 7)
+        w[:, i:] -= ((w[:, i] - expected[:, column] * scale[:, column]) / upper[i, i])[:, None] * upper[i, i:]
+    args = INT4.replace(actorder="weight") if by_activation else INT4
+    (result,) = Gptq(block_size=block_size).quantize(layers(weight, x, args))
     # A tie that float32 breaks the other way changes the rest of its row.
     assert (result.codes == expected).all(1).float().mean() >= 0.75
 
@@ -106,34 +112,26 @@ def test_gptq_is_algorithm_1_of_the_paper(by_activation, block_size):
     ids=str,
 )
 def test_each_method_beats_the_one_before(args):
-    weight, x = problem()
-    hessian, rules = x.T @ x, [rule_for(weight, args)]
-    hessian_factor = HessianFactor.factor(hessian, 0.01, True)
-    results = [
-        round_to_nearest(weight, rules[0]),
-        *gptq([weight], rules, hessian_factor, hessian.diagonal()),
-        *realign([weight], rules, hessian_factor, None, True, 2),
-    ]
-    nearest, published, ours = (output_energy(result.dequantize() - weight, hessian) for result in results)
+    weight, x = problem(rows=512)
+    results = (method.quantize(layers(weight, x, args))[0] for method in (Rtn(), Gptq(), REALIGN))
+    nearest, published, ours = (output_energy(result.dequantize() - weight, x.T @ x) for result in results)
     assert ours < published < nearest
 
 
 def test_realign_undoes_a_linear_error_in_its_inputs():
-    weight, x = problem(width=32, tokens=4000)
+    weight, x = problem(width=32)[0], torch.randn(4000, 32, generator=torch.Generator().manual_seed(1))
     z = x * torch.linspace(0.8, 1.2, 32)
-    rules, hessian_factor = [rule_for(weight, INT4.replace(num_bits=8))], HessianFactor.factor(z.T @ z, 0.0, True)
     drift = torch.stack([weight @ (a - b).T @ b for a, b in zip(x.chunk(2), z.chunk(2), strict=True)])
-    (result,) = realign([weight], rules, hessian_factor, [drift], True, 1)
+    (result,) = REALIGN.quantize(layers(weight, z, INT8, drift=drift))
     wanted = x @ weight.T
-    assert (z @ result.dequantize().T - wanted).norm() < 0.01 * wanted.norm() < 0.2 * (z @ weight.T - wanted).norm()
+    assert (z @ result.dequantize().T - wanted).norm() < 0.1 * (z @ weight.T - wanted).norm()
 
 
 def test_realign_does_not_chase_drift_that_is_only_noise():
-    weight, z = problem(width=64, tokens=200)
-    gap = torch.randn(200, 24, generator=torch.Generator().manual_seed(1))
+    weight, z = problem(rows=256, width=64, tokens=200)
+    gap = torch.randn(200, 256, generator=torch.Generator().manual_seed(1))
     drift, hessian = torch.stack([a.T @ b for a, b in zip(gap.chunk(2), z.chunk(2), strict=True)]), z.T @ z
-    rules = [rule_for(weight, INT4.replace(num_bits=8))]
-    (result,) = realign([weight], rules, HessianFactor.factor(hessian, 0.01, True), [drift], True, 0)
+    (result,) = REALIGN.quantize(layers(weight, z, INT8, drift=drift))
     least_squares = drift.sum(0) @ hessian.inverse()
     assert output_energy(result.dequantize() - weight, hessian) < 0.1 * output_energy(least_squares, hessian)
 
@@ -141,6 +139,7 @@ def test_realign_does_not_chase_drift_that_is_only_noise():
 @pytest.mark.parametrize("preset", ["W4A16", "W8A8", "NVFP4"])
 def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
     (weight, x), scheme = problem(rows=96, width=256), PRESETS[preset]
+    x[:, ::32] = 60 * x[:, ::32] / x[:, ::32].std(0)
 
     def error(scale):
         inputs, scaled = x / scale, weight * scale
@@ -152,7 +151,7 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
             inputs @ round_to_nearest(scaled, rule_for(scaled, scheme.weights)).dequantize().T - x @ weight.T
         ).norm()
 
-    scale = balance(balance_layers(weight, x, scheme.weights, scheme.input_activations), compensated=False)
+    scale = balance(layers(weight, x, scheme.weights, scheme.input_activations), compensated=False)
     assert error(scale) < 0.85 * error(1)
 
 
@@ -164,10 +163,9 @@ def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens(monkeypatch):
     x[:, 1::16] += 20
 
     def error():
-        scale = balance(balance_layers(weight, x[:1000], scheme.weights, scheme.input_activations), compensated=True)
+        scale = balance(layers(weight, x[:1000], scheme.weights, scheme.input_activations), compensated=True)
         (seen, unseen), scaled = (x / scale).chunk(2), weight * scale
-        hessian_factor = HessianFactor.factor(seen.T @ seen, 0.01, True)
-        [result] = realign([scaled], [rule_for(scaled, scheme.weights)], hessian_factor, None, True, 2)
+        [result] = REALIGN.quantize(layers(scaled, seen, scheme.weights.replace(actorder="weight")))
         stored = {"input_global_scale": global_scale_for(2 * seen.abs().max())}
         output = fake_quantize_activations(unseen, scheme.input_activations, stored) @ result.dequantize().T
         return (output - x[1000:] @ weight.T).square().sum()
@@ -179,7 +177,7 @@ def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens(monkeypatch):
 
 @pytest.mark.parametrize("duo", [False, True])
 def test_awq_picks_what_forward_passes_would(duo):
-    weight, x = problem()
+    weight, x = problem(rows=96)
     # On a symmetric grid each group's largest value is a tie, which the last bit of a scale decides.
     rule, size = rule_for(weight, INT4.replace(symmetric=False)), x.abs().mean(0)
     groups = weight.abs().unflatten(1, (-1, 32))
@@ -191,14 +189,14 @@ def test_awq_picks_what_forward_passes_would(duo):
     ratios = torch.linspace(0, 1, 20 - duo).tolist()
     candidates = [size**r / (share ** (1 - r) + 1e-4 if duo else 1) for r in ratios]
     candidates = [scale / (scale.max() * scale.min()).sqrt() for scale in candidates]
-    found = Awq(duo_scaling=duo).smooth_scale(balance_layers(weight, x, rule.args))
+    found = Awq(duo_scaling=duo).smooth_scale(layers(weight, x, rule.args))
     assert loss(found).item() == pytest.approx(min(map(loss, candidates)).item(), rel=1e-3)
     assert loss(found) < 0.9 * loss(torch.ones(160))
 
 
 def test_smoothquant_at_one_half_balances_both_sides():
     weight, x = problem()
-    scale = SmoothQuant().smooth_scale(balance_layers(weight, x))
+    scale = SmoothQuant().smooth_scale(layers(weight, x))
     torch.testing.assert_close((x.amax(0) - x.amin(0)) / scale, 2 * (weight * scale).abs().amax(0))
 
 
@@ -208,9 +206,9 @@ def test_teq_gradient_is_the_straight_through_estimator():
 
     def by_autograd(log_scale):
         groups = (weight * log_scale.exp()).unflatten(1, (-1, 32))
-        step = groups.abs().amax(-1, keepdim=True) / 7.5
-        codes = groups / step
-        return ((codes + (codes.round().clamp(-8, 7) - codes).detach()) * step).flatten(1) / log_scale.exp()
+        scale = groups.abs().amax(-1, keepdim=True) / 7.5
+        codes = groups / scale
+        return ((codes + (codes.round().clamp(-8, 7) - codes).detach()) * scale).flatten(1) / log_scale.exp()
 
     ours, expected = (
         torch.autograd.functional.jacobian(lambda log, f=f: (x @ (f(log) - weight).T).square().mean(), start)
@@ -221,10 +219,10 @@ def test_teq_gradient_is_the_straight_through_estimator():
 
 def test_neural_compressor_grids():
     weight = torch.tensor([[-0.8, 0.35] * 16])
-    steps = [
+    scales = [
         round_to_nearest(weight, GridRule(INT4, torch.float32, full_range=full)).scale for full in (None, False, True)
     ]
-    assert torch.cat(steps).flatten().tolist() == pytest.approx([0.8 / 7.5, 0.8 / 7, 0.8 / 8])
+    assert torch.cat(scales).flatten().tolist() == pytest.approx([0.8 / 7.5, 0.8 / 7, 0.8 / 8])
     weight = problem()[0]
     doubled = round_to_nearest(weight, GridRule(INT4, torch.float32, double_quant=DoubleQuant(3, False, 256)))
     assert 2 <= len(doubled.scale.unique()) <= 8

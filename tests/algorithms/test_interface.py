@@ -21,16 +21,19 @@ class DropQuietest(Quantizer):
     def needs(self):
         return Needs(statistics={"channels"})
 
-    def quantize(self, weights, rules, statistics):
-        quietest = statistics.magnitude.argsort()[: self.columns]
-        return [round_to_nearest(w.index_fill(1, quietest, 0), rule) for w, rule in zip(weights, rules, strict=True)]
+    def quantize(self, layers):
+        quietest = layers.statistics.magnitude.argsort()[: self.columns]
+        return [
+            round_to_nearest(w.index_fill(1, quietest, 0), rule)
+            for w, rule in zip(layers.weights, layers.rules, strict=True)
+        ]
 
 
 class Negate(Quantizer):
     name = "NegateModifier"
 
-    def quantize(self, weights, rules, statistics):
-        return [round_to_nearest(-weight, rule) for weight, rule in zip(weights, rules, strict=True)]
+    def quantize(self, layers):
+        return [round_to_nearest(-weight, rule) for weight, rule in zip(layers.weights, layers.rules, strict=True)]
 
 
 class UnitPower(Modifier):

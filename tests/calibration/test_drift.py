@@ -42,11 +42,11 @@ def calibrate(dense, monkeypatch, **settings):
     split_experts(dense)
     weights = {name: m.weight for name, m in dense.named_modules() if isinstance(m, torch.nn.Linear)}
 
-    def spy(self, given, rules, statistics):
-        for weight, drift in zip(given, statistics.drifts, strict=True):
+    def spy(self, layers):
+        for weight, drift in zip(layers.weights, layers.statistics.drifts, strict=True):
             (name,) = (name for name, known in weights.items() if torch.equal(known, weight))
-            got[name] = statistics.hessian.clone(), drift.clone()
-        return solve(self, given, rules, statistics)
+            got[name] = layers.statistics.hessian.clone(), drift.clone()
+        return solve(self, layers)
 
     monkeypatch.setattr(Realign, "quantize", spy)
     recipe = {"RealignModifier": {"scheme": "W3A16", "ignore": "lm_head", "equalize": False, **settings}}
@@ -121,7 +121,9 @@ def test_experts_get_the_dense_models_routing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("build", "gain"), [(granite, GAIN), (zoo.tiny, 1.0), (lambda: zoo.tiny("gemma3"), None)], ids=["granite", "llama", "gemma3"]
+    ("build", "gain"),
+    [(granite, GAIN), (zoo.tiny, 1.0), (lambda: zoo.tiny("gemma3"), None)],
+    ids=["granite", "llama", "gemma3"],
 )
 def test_residual_links_have_the_right_anchor_and_gain(build, gain):
     """Gemma 3 has a norm between each branch and the stream, so none of its layers writes to it."""
@@ -130,6 +132,8 @@ def test_residual_links_have_the_right_anchor_and_gain(build, gain):
     with block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         zoo.logits(model, {"input_ids": IDS, "use_cache": False})
     with torch.no_grad():
-        found = find_residuals(Replay(block, *calls[0], {}), {m for m in block.modules() if isinstance(m, torch.nn.Linear)})
+        found = find_residuals(
+            Replay(block, *calls[0], {}), {m for m in block.modules() if isinstance(m, torch.nn.Linear)}
+        )
     links = {block.self_attn.o_proj: block, block.mlp.down_proj: block.post_attention_layernorm} if gain else {}
     assert found == {layer: Residual(anchor, gain) for layer, anchor in links.items()}

@@ -74,7 +74,7 @@ def test_a_router_that_no_mapping_lists_keeps_its_choices():
     assert zoo.distance(choices[-1], choices[0]) < 1e-5
 
 
-def test_an_offset_norm_in_bfloat16_gives_its_readers_the_scale_it_really_has():
+def test_an_offset_norm_in_bfloat16_gives_its_balance_layers_the_scale_it_really_has():
     model = zoo.tiny("gemma3").bfloat16()
     layer = model.model.layers[0]
 

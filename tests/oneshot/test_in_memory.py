@@ -197,19 +197,33 @@ def test_the_saved_recipe_reproduces_the_run_while_loading(tmp_path, capsys):
     assert same_state(AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config), model)
 
 
+def mlp_error(dense, method, **settings):
+    """Of the logits, with gate_proj and up_proj in 3 bits."""
+    model, ids = copy.deepcopy(dense), zoo.tokens(4, 64)
+    quantize(model, recipe(method, "W3A16", targets="re:.*(gate|up)_proj", **settings), dataset=ids, progress=False)
+    scaled = {m.scheme.has_channel_scale for m in model.modules() if isinstance(m, PackedLinear)}
+    assert scaled == {not settings.get("folding", True)}
+    return zoo.distance(*(zoo.logits(m, {"input_ids": ids}) for m in (model, dense)))
+
+
+@pytest.mark.parametrize("folding", [True, False])
+def test_teq_beats_rounding_to_nearest_on_large_channels(folding):
+    model = zoo.tiny(num_hidden_layers=1)
+    model.model.layers[0].post_attention_layernorm.weight.data[::32] = 30
+    assert mlp_error(model, "TEQModifier", folding=folding, steps=8) < 0.95 * mlp_error(model, "QuantizationModifier")
+
+
 @pytest.mark.parametrize("folding", [True, False])
 def test_teq_training_lowers_the_error(folding):
-    errors, ids = [], zoo.tokens(8, 64)
-    for method, settings in (
-        ("QuantizationModifier", {}),
-        *(("TEQModifier", {"folding": folding, "steps": n}) for n in (1, 40)),
-    ):
-        model = zoo.tiny(num_hidden_layers=1)
-        dense = zoo.logits(model, {"input_ids": ids})
-        quantize(model, recipe(method, "W3A16", **settings), dataset=ids, progress=False)
-        errors.append(zoo.distance(zoo.logits(model, {"input_ids": ids}), dense))
-    assert errors[2] < 0.98 * errors[1] < errors[0]
-    assert {m.scheme.has_channel_scale for m in model.modules() if isinstance(m, PackedLinear)} == {not folding}
+    """Large weights in neurons that nothing reads mislead the initial scales. Only the model's loss shows that."""
+    model = zoo.tiny(num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.weight.data[:, 64:] = 0
+    mlp.gate_proj.weight.data[64:, ::16] *= 30
+    mlp.up_proj.weight.data[64:, ::16] *= 30
+    model.model.layers[0].post_attention_layernorm.weight.data[::16] = 6
+    start = mlp_error(model, "TEQModifier", folding=folding, steps=1, learning_rate=1e-6)
+    assert mlp_error(model, "TEQModifier", folding=folding, steps=30, learning_rate=0.1) < 0.7 * start
 
 
 def test_the_nvfp4_preset_leaves_room_for_larger_inputs():

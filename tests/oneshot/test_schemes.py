@@ -85,13 +85,18 @@ def test_stock_transformers_reproduces_our_logits(tmp_path):
 
 @pytest.mark.parametrize("preset", ["W4A16", "W8A8", "NVFP4"])
 def test_presets_beat_gptq_on_unseen_tokens(preset):
+    """The inputs have outlier channels, as a trained model's do. Without any, W8A8 leaves little to gain."""
     errors, batch = [], {"input_ids": zoo.tokens(8, 64, seed=1)}
     for method in (preset, {"GPTQModifier": {"scheme": preset, "ignore": "lm_head"}}):
-        model = zoo.tiny()
+        model = zoo.tiny(hidden_size=128, head_dim=32)
+        for block in model.model.layers:
+            block.input_layernorm.weight.data[::16] = block.post_attention_layernorm.weight.data[::16] = 8
+            for layer in (block.self_attn.q_proj, block.self_attn.k_proj, block.mlp.gate_proj):
+                layer.weight.data /= 4  # or the outliers would saturate the softmax and the gate
         dense = zoo.logits(model, batch)
         quantize(model, method, dataset=zoo.tokens(32, 64), progress=False)
         errors.append(zoo.distance(zoo.logits(model, batch), dense))
-    assert errors[0] < 0.97 * errors[1]
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_fused_projections_share_their_global_scale():

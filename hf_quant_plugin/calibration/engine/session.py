@@ -69,7 +69,7 @@ class Session:
     def sequential(
         self, wanted: Collection[nn.Module], batches: Sequence[Batch], **options: Any
     ) -> Iterator[SequentialPass]:
-        """This rank's share of the batches, stopping at the wanted modules and at each block."""
+        """This rank's share of the batches, pausing at the wanted modules and at each block."""
         lazy_weights, trace = self.lazy_weights, self.trace
         pause_points = trace.pause_points({*wanted, *trace.blocks} if options.get("to_end") else wanted)
 

@@ -11,9 +11,8 @@ from hf_quant_plugin.algorithms.statistics import InputStatistics
 from hf_quant_plugin.calibration.engine.resume import Entry
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass, current_task
 from hf_quant_plugin.calibration.engine.session import Session
-from hf_quant_plugin.calibration.passes.ranges import RangeObserver, static_scales, widest
 from hf_quant_plugin.calibration.passes.solving import own_rows, solve
-from hf_quant_plugin.calibration.passes.statistics import collect_statistics
+from hf_quant_plugin.calibration.passes.statistics import RangeObserver, collect_statistics, static_scales, widest
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.modeling.residuals import Residual, find_residuals
@@ -25,6 +24,7 @@ from hf_quant_plugin.utils.progress import Advance
 from hf_quant_plugin.utils.text import some
 
 CACHE_KEY = "kv_cache"
+_UNUSED_CACHE = "The cache got a placeholder scale, since calibration never wrote to it"
 #: Without a sequential pass, results are committed after this many weights.
 _WEIGHTS_PER_COMMIT = 1 << 26
 
@@ -55,13 +55,12 @@ class QuantizationPass:
         self.idle: list[Layer] = []
 
     def run(self) -> None:
-        session, layers = self.session, self.plan.weights
-        with session.progress.stage("Quantizing", sum(map(_size, layers))) as advance:
-            todo = [layer for layer in layers if key_of(layer) not in self.resume_state]
+        with self.session.progress.stage("Quantizing", sum(map(_size, self.plan.weights))) as advance:
+            todo = [layer for layer in self.plan.weights if key_of(layer) not in self.resume_state]
             needs_cache = self.plan.kv_cache_scheme is not None and CACHE_KEY not in self.resume_state
             if needs_cache or any(layer.needs_inputs for layer in todo):
                 self._sequential(advance)
-            self._quantize_without_data([layer for layer in layers if key_of(layer) not in self.resume_state], advance)
+            self._quantize_without_data([layer for layer in todo if key_of(layer) not in self.resume_state], advance)
 
     def _sequential(self, advance: Advance) -> None:
         session, trace = self.session, self.session.trace
@@ -92,18 +91,15 @@ class QuantizationPass:
 
     def _residuals(self) -> dict[nn.Module, Residual]:
         trace, found = self.session.trace, dict[nn.Module, Residual]()
-        wanted = {
-            module for module, layer in self.layer_of.items() if (n := layer.modifier.needs).drift or n.token_weights
-        }
+        needs = {module: layer.modifier.needs for module, layer in self.layer_of.items()}
+        wanted = {module for module in needs if needs[module].drift or needs[module].token_weights}
         for block in trace.order:
             if block in trace.blocks and not wanted.isdisjoint(block.modules()):
                 found |= find_residuals(trace.replays[block], wanted)
                 self.session.lazy_weights.evict()
         return found
 
-    def _quantize_at(
-        self, sequential: SequentialPass, layers: Iterable[Layer], residuals: dict[nn.Module, Residual]
-    ) -> None:
+    def _quantize_at(self, sequential: SequentialPass, layers: list[Layer], residuals: dict[Any, Residual]) -> None:
         alike: dict[Any, list[Layer]] = {}
         for layer in layers:
             if key_of(layer) not in self.resume_state:
@@ -111,12 +107,10 @@ class QuantizationPass:
                 alone = residual is not None or layer.scheme.has_channel_scale
                 alike.setdefault((id(layer.modifier), layer.scheme, residual, alone and layer), []).append(layer)
         for (_, _, residual, _), group in alike.items():
-            if not group[0].needs_inputs:
-                self._quantize(group)
-            elif (
-                found := collect_statistics(self.session, sequential, group, residual, own_rows(self.session, group))
-            ).count:
-                self._quantize(group, found)
+            rows, needed = own_rows(self.session, group), group[0].needs_inputs
+            statistics = collect_statistics(self.session, sequential, group, residual, rows) if needed else None
+            if statistics is None or statistics.count:
+                self._quantize(group, statistics)
             else:
                 self.idle += group
 
@@ -200,9 +194,7 @@ class QuantizationPass:
             for prefix, observer in zip("kv", pair, strict=True):
                 if (bounds := observer.reduce(session.ranks)) is None:
                     bounds = (-1.0, 1.0)
-                    session.fallbacks.add(
-                        name, "The cache got a placeholder scale, since calibration never wrote to it"
-                    )
+                    session.fallbacks.add(name, _UNUSED_CACHE)
                 dtype = session.lazy_weights.slot(holder).original.dtype
                 tensors |= static_scales(observer.args, bounds, dtype, f"{name}.{prefix}")
         if observers:

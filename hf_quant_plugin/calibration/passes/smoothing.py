@@ -31,16 +31,14 @@ def choose_folds(session: Session, folder: ScaleFolder, selection: Selection) ->
     modifier, smoothing, mapped, trace = selection.modifier, selection.smoothing, selection.mapped, session.trace
     outside = mapped or [trace.names[n] for m, n in trace.fed_by.items() if trace.names[m] in session.plan.layers]
     found = folder.find(dict.fromkeys(outside))
-    choices, paired = [], set()
+    choices, paired, ignored = [], set(), selection.ignored
     for fold in found:
         names = [name for name, module in folder.layers(fold).items() if is_packable(module)]
         listed = names if mapped is None else [name for name in names if name in mapped.get(fold.smooth_layer, ())]
         if listed:
             paired.add(fold.smooth_layer)
-            ignored = selection.ignored.issuperset(listed) and (
-                mapped is None or fold.smooth_layer in selection.ignored
-            )
-            if not ignored and (names := _balance_layers(session, selection, names, listed)):
+            skipped = ignored.issuperset(listed) and (mapped is None or fold.smooth_layer in ignored)
+            if not skipped and (names := _balance_layers(session, selection, names, listed)):
                 choices.append((fold, names))
     if mapped is not None:
         if not paired:
@@ -86,7 +84,7 @@ def observe_layers(
     statistics.reduce(session.ranks)
     rules = [session.rule(layer) if layer else GridRule(PRESETS["W4A16"].weights, torch.float32) for layer in layers]
     inputs = next(filter(None, (layer.scheme.input_activations for layer in layers if layer)), None)
-    return BalanceLayers(weights, rules, inputs, statistics, tie, storable, session.ranks)
+    return BalanceLayers(weights, rules, statistics, inputs, tie, storable, session.ranks)
 
 
 def smooth(session: Session, folder: ScaleFolder, selection: Selection, prefix: str) -> None:
@@ -106,21 +104,16 @@ def smooth(session: Session, folder: ScaleFolder, selection: Selection, prefix: 
                 _apply_folds(session, folder, prefix, pending)
             for fold, names in at.get(pause_point, ()):
                 known = prefix + fold.smooth_layer in resume_state
-                pending.append((fold, None if known else _solve(session, folder, sequential, selection, fold, names)))
+                pending.append((fold, None if known else _solve(folder, sequential, selection, fold, names)))
             advance(pause_point in at)
     _apply_folds(session, folder, prefix, pending)
 
 
 def _solve(
-    session: Session,
-    folder: ScaleFolder,
-    sequential: SequentialPass,
-    selection: Selection,
-    fold: Fold,
-    names: list[str],
+    folder: ScaleFolder, sequential: SequentialPass, selection: Selection, fold: Fold, names: list[str]
 ) -> Entry:
     ties = partial(folder.tie, fold), partial(folder.storable, fold)
-    layers = observe_layers(session, sequential, selection.smoothing, names, *ties)
+    layers = observe_layers(folder.session, sequential, selection.smoothing, names, *ties)
     if not layers.statistics.count:  # the quantization pass reports a modifier's own layers
         return Entry(info={"fallbacks": [] if selection.smoothing.layers == "own" else [_IDLE]})
     peaks = torch.maximum(-layers.statistics.low, layers.statistics.high)

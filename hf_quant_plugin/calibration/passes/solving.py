@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.algorithms.base import Layers
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
 from hf_quant_plugin.algorithms.statistics import InputStatistics, output_energy
 from hf_quant_plugin.calibration.engine.resume import Entry
 from hf_quant_plugin.calibration.engine.session import Session
-from hf_quant_plugin.calibration.passes.ranges import static_scales
+from hf_quant_plugin.calibration.passes.statistics import static_scales
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode
 from hf_quant_plugin.recipes.plan import Layer
 from hf_quant_plugin.utils.ranks import Ranks
@@ -37,8 +38,8 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
     """Layers that need inputs and got none are rounded to nearest."""
     weights, rules = [session.matrix(layer.name) for layer in layers], [session.rule(layer) for layer in layers]
     rows, idle = own_rows(session, layers), layers[0].needs_inputs and not statistics.count
-    own = [weight[part] for weight, part in zip(weights, rows, strict=True)]
-    results = list(map(round_to_nearest, own, rules)) if idle else layers[0].modifier.quantize(own, rules, statistics)
+    own = Layers([weight[part] for weight, part in zip(weights, rows, strict=True)], rules, statistics)
+    results = list(map(round_to_nearest, own.weights, rules)) if idle else layers[0].modifier.quantize(own)
     results = results if rows[0] == slice(None) else _gather(session.ranks, results)
     hessian, entries = statistics.hessian if len(statistics.hessian) else None, []
     reasons = {_SINGULAR: statistics.singular, _DROPPED: statistics.dropped, OVERFLOW: statistics.overflows_float16}
@@ -62,15 +63,12 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
 def _gather(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
     # Every grid's codes fit bfloat16 exactly, which halves the traffic.
     shares = ranks.gather([replace(result, codes=result.codes.bfloat16()) for result in own])
-    return [
-        replace(
-            parts[0],
-            codes=torch.cat([part.codes for part in parts]).float(),
-            scale=torch.cat([part.scale for part in parts]),
-            zero_point=None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts]),
-        )
-        for parts in zip(*shares, strict=True)
-    ]
+    results = []
+    for parts in zip(*shares, strict=True):
+        codes, scale = torch.cat([part.codes for part in parts]).float(), torch.cat([part.scale for part in parts])
+        zero_point = None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts])
+        results.append(replace(parts[0], codes=codes, scale=scale, zero_point=zero_point))
+    return results
 
 
 def _error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:

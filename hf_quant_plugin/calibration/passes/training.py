@@ -40,9 +40,8 @@ def train_scales(session: Session, folder: ScaleFolder, selection: Selection, pr
     if prefix not in resume_state:
         logs = _start(session, selection, units)
         losses = _train(session, modifier, units, logs) if units else []
-        resume_state.put(
-            prefix, Entry({unit.name: unit.tie(logs[unit].detach().exp()) for unit in units}, {"losses": losses})
-        )
+        scales = {unit.name: unit.tie(logs[unit].detach().exp()) for unit in units}
+        resume_state.put(prefix, Entry(scales, {"losses": losses}))
         resume_state.commit()
     entry = resume_state.get(prefix)
     if losses := entry.info["losses"]:
@@ -66,9 +65,8 @@ def _units(session: Session, folder: ScaleFolder, selection: Selection) -> list[
         layers = {session.plan.layers[name] for name in names}
         # Blocks that share their weights share their scales.
         if covered.isdisjoint(layers) and folder.is_exact(fold):
-            units.append(
-                _Unit(fold.smooth_layer, names, session.module(fold.balance_layers[0]), fold, partial(folder.tie, fold))
-            )
+            first = session.module(fold.balance_layers[0])
+            units.append(_Unit(fold.smooth_layer, names, first, fold, partial(folder.tie, fold)))
             covered |= layers
         session.lazy_weights.evict()
     for layer in session.plan.weights if not smoothing.folded else ():
@@ -83,10 +81,8 @@ def _start(session: Session, selection: Selection, units: Sequence[_Unit]) -> di
     """The logarithms of the modifier's initial smooth scales."""
     at = {unit.pause_point: unit for unit in units}
     logs = {unit: torch.zeros(session.plan.layers[unit.layers[0]].shape[1]) for unit in units}
-    with (
-        session.sequential(at, limit_batches(session.batches, selection.smoothing)) as sequential,
-        session.progress.stage("Balancing", len(at)) as advance,
-    ):
+    batches = limit_batches(session.batches, selection.smoothing)
+    with session.sequential(at, batches) as sequential, session.progress.stage("Balancing", len(at)) as advance:
         for pause_point in sequential:
             if unit := at.get(pause_point):
                 layers = observe_layers(session, sequential, selection.smoothing, unit.layers, unit.tie, unit.tie)
@@ -126,9 +122,8 @@ def _small_batches(batches: Sequence[Batch]) -> list[Batch]:
     for batch in batches:
         rows, length = batch["input_ids"].shape if batch.keys() <= TEXT_KEYS else (1, 0)
         size = max(_TOKENS_PER_STEP // length, 1) if length else None
-        small += [
-            {k: t[start : size and start + size] for k, t in batch.items()} for start in range(0, rows, size or 1)
-        ]
+        for start in range(0, rows, size or 1):
+            small.append({key: tensor[start : size and start + size] for key, tensor in batch.items()})
     return small
 
 
