@@ -14,7 +14,7 @@ from hf_quant_plugin.utils.ranks import RankError, Ranks, is_first_rank
 
 
 def kl(folder, base):
-    ids = torch.stack(token_rows(16, 48, seed=9))
+    ids = torch.stack(token_rows(64, 48, seed=9))
     own, wanted = (load(path, dtype=torch.float32)(ids).logits.detach().log_softmax(-1) for path in (folder, base))
     return (wanted.exp() * (wanted - own)).sum(-1).mean().item()
 
@@ -35,12 +35,13 @@ def test_collectives():
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "NVFP4"])
-def test_two_ranks_are_as_accurate_as_one(source, tmp_path, preset):
-    rows = token_rows(8, 48)
+def test_two_ranks_are_as_accurate_as_one(tmp_path, preset):
+    """Another order of sums gives other codes. In a narrow model, that alone moves the KL by several percent."""
+    source, rows = saved(tmp_path / "dense", hidden_size=128, intermediate_size=256), token_rows(8, 48)
     run(source, tmp_path / "one", preset, dataset=rows)
     report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", preset, dataset=rows))
     assert other is None and report.data.rows == 8 and "Calibrated on 2 ranks." in report.notes
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dense", "one", "two"]
     assert kl(tmp_path / "two", source) == pytest.approx(kl(tmp_path / "one", source), rel=0.1)
 
 

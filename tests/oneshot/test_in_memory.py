@@ -41,7 +41,8 @@ def test_the_default_on_every_architecture(name, tmp_path):
     dense = zoo.logits(model, batch)
     report = quantize(model, dataset=[zoo.inputs(name, seed) for seed in range(4)], progress=False)
     assert {layer.measured_on for layer in report.layers} == {"output"}
-    assert 0 < zoo.distance(zoo.logits(model, batch), dense) < 0.25
+    # Gemma 3 normalizes each branch's output, errors included, to the size of the residual stream.
+    assert 0 < zoo.distance(zoo.logits(model, batch), dense) < (0.4 if name == "gemma3" else 0.25)
     model.save_pretrained(tmp_path)
     assert torch.equal(zoo.logits(load(tmp_path), batch), zoo.logits(model, batch))
 
@@ -126,7 +127,7 @@ def test_an_interrupted_run_leaves_the_model_as_it_was(error):
 
     def interrupt(_, args):
         calls.append(args[0].shape[1])
-        if calls.count(48) == 3:  # in the rounding pass, after smoothing
+        if calls.count(48) == 3:  # in the quantization pass, after smoothing
             raise error
 
     with model.model.layers[1].input_layernorm.register_forward_pre_hook(interrupt), pytest.raises(error):
@@ -208,8 +209,9 @@ def mlp_error(dense, method, **settings):
 
 @pytest.mark.parametrize("folding", [True, False])
 def test_teq_beats_rounding_to_nearest_on_large_channels(folding):
-    model = zoo.tiny(num_hidden_layers=1)
+    model = zoo.tiny(num_hidden_layers=1, hidden_size=256)
     model.model.layers[0].post_attention_layernorm.weight.data[::32] = 30
+    model.model.layers[0].mlp.gate_proj.weight.data /= 8  # or the outliers would saturate the gate
     assert mlp_error(model, "TEQModifier", folding=folding, steps=8) < 0.95 * mlp_error(model, "QuantizationModifier")
 
 
