@@ -29,6 +29,8 @@ from hf_quant_plugin.utils.ranks import own_device
 
 #: For configs, the tokenizer, the card and the file system's own overhead.
 _SMALL_FILES = 32 << 20
+#: For the temporaries of one batch, freed pages that the allocator still holds, and code that is not yet loaded.
+_OVERHEAD = 80 << 20
 #: A row of images or audio counts as this many tokens.
 _MEDIA_TOKENS = 512
 
@@ -101,7 +103,7 @@ def estimate(origin: Origin, model: Any, plan: Plan, data: Data, options: Option
     )
     whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
     step = max(whole, key=whole.__getitem__, default=None)
-    working = max([shapes.block_bytes() + min(activations, budget), *whole.values()])
+    working = max([shapes.block_bytes() + min(activations, budget) + _OVERHEAD, *whole.values()])
     host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_here() and origin.is_pickled)
     flops, passes, calls = shapes.work(generates=data.rows is None)
     rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))

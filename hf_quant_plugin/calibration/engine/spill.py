@@ -133,7 +133,7 @@ class Spill:
         except OSError as error:
             error.add_note(f"Activations past memory_budget go to {path.parent}. Make room, or raise the budget.")
             raise
-        mapped = UntypedStorage.from_file(str(path), True, storage.nbytes())
+        mapped: Any = UntypedStorage.from_file(str(path), True, storage.nbytes())
         if sys.platform != "win32":
             path.unlink()
         self._mapped.add(mapped)
