@@ -13,8 +13,8 @@ model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
 model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
 ids = AutoTokenizer.from_pretrained(checkpoint)("The harbour opens at six.", return_tensors="pt").input_ids
 
-optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-for step in range(10):
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
+for step in range(20):
     loss = model(ids, labels=ids).loss
     loss.backward()
     optimizer.step()

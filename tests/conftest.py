@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
-from support import packing
+from support import models, packing
+from support.models import saved
 from support.runs import Child, run
-from support.small_models import saved
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -32,7 +32,9 @@ def shared():
 def int4_folder(tmp_path_factory):
     """A two-layer Llama with asymmetric int4 weights and attention biases. Do not change it."""
     folder = tmp_path_factory.mktemp("int4") / "model"
-    packing.pack(packing.llama(attention_bias=True), packing.int_scheme(symmetric=False)).save_pretrained(folder)
+    packing.pack(
+        models.tiny("llama", models.NARROW, attention_bias=True), packing.int_scheme(symmetric=False)
+    ).save_pretrained(folder)
     return folder
 
 

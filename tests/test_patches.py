@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from support.packing import FIXTURES, llama
+from support import models
+from support.packing import FIXTURES
 
 from hf_quant_plugin import patches
 
@@ -39,7 +40,7 @@ with pytest.raises(hq.UnsupportedError, match="PEFT has moved"):
 
 
 def test_if_a_private_name_has_moved_only_quantized_models_are_refused(tmp_path, int4_folder):
-    llama().save_pretrained(tmp_path)
+    models.tiny("llama", models.NARROW).save_pretrained(tmp_path)
     folders = [tmp_path, int4_folder, FIXTURES / "teq_asym_g128_lm_head"]
     done = subprocess.run([sys.executable, "-c", SCRIPT, *folders], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -31,7 +31,6 @@ from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
-from hf_quant_plugin.utils.text import hub_id
 
 _FEW_TOKENS = 2048
 
@@ -86,7 +85,6 @@ def run(
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
     batches = to_batches(rows, model, tokens)
     report = Report(
-        base_model=hub_id(getattr(model, "name_or_path", None)),
         preset=plan.recipe.preset,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
         group_size=options.group_size,

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hf_quant_plugin._version import __version__
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import replace_file
+from hf_quant_plugin.utils.text import size_text
 
 REPORT_FILE = "hf_quant_report.json"
 RECIPE_FILE = "recipe.yaml"
@@ -109,7 +110,7 @@ class Report(_Record):
             worst = max(self.layers, key=lambda layer: layer.error)
             mean = sum(layer.error for layer in self.layers) / len(self.layers)
             lines.append(f"Layer error: {mean:.1%} on average, at most {worst.error:.1%} ({worst.name}).")
-        lines.append(f"Size: {self.bytes_before / 2**20:,.1f} MB to {self.bytes_after / 2**20:,.1f} MB.")
+        lines.append(f"Size: {size_text(self.bytes_before)} to {size_text(self.bytes_after)}.")
         lines[-1] += f" Time: {self.seconds:,.0f} s."
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join(lines + [f"Fallback: {fallback}" for fallback in self.fallbacks])

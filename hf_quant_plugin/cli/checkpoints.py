@@ -8,6 +8,7 @@ from hf_quant_plugin.cli import options
 from hf_quant_plugin.cli.options import general
 from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
 from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.utils.text import size_text
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _RECIPES = (".yaml", ".yml", ".json")
@@ -24,14 +25,14 @@ def inspect(
 
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.hub.card import by_kind, megabytes
+    from hf_quant_plugin.hub.card import by_kind
 
     folder = Path(source).parent if Path(source).is_file() else source
     info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
     if as_json:
         return show_json(info.to_dict())
     show(f"{info.architecture or 'Unknown architecture'}, {info.dialect}")
-    show(f"{info.parameters:,} parameters in {megabytes(info.file_bytes)}: {info.bits_per_weight:.2f} bits each")
+    show(f"{info.parameters:,} parameters in {size_text(info.file_bytes)}: {info.bits_per_weight:.2f} bits each")
     if info.groups:
         rows = [(g.scheme, g.format, len(g.layers), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in info.groups]
         show_table(["Scheme", "Format", "Layers", "Weights", "Bits"], rows, numbers_from=2)

@@ -8,6 +8,7 @@ from hf_quant_plugin.cli import options
 from hf_quant_plugin.cli.options import general
 from hf_quant_plugin.cli.output import hide_progress_bars, printable, say, show_json
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+from hf_quant_plugin.utils.text import size_text
 
 
 def generate(
@@ -71,7 +72,7 @@ def generate(
         speed = f", then {result['tokens_per_second']:.1f} tokens/s" if result["tokens_per_second"] else ""
         kernels = ", ".join(result["kernels"]) or "none (dense)"
         first = f"First token after {result['seconds_to_first_token']:.2f} s"
-        say(f"{first}{speed}. Kernel: {kernels}. Weights: {result['bytes'] / 2**20:,.1f} MB.")
+        say(f"{first}{speed}. Kernel: {kernels}. Weights: {size_text(result['bytes'])}.")
 
 
 def _streamer(tokenizer: Any, echo: bool) -> Any:

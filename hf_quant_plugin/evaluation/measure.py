@@ -93,7 +93,14 @@ def measure(
                 "Name the model that it was made from with --base-model (base_model=...)."
             )
     rows, phrase = text.choose(model.model, tokenizer, report)
-    scores = compare(model, reference, to_batches(rows, model.model), options.device, Progress(options.progress))
+    scores = compare(
+        model,
+        reference,
+        to_batches(rows, model.model),
+        options.device,
+        Progress(options.progress),
+        options.memory_budget,
+    )
     figures = {name: getattr(scores, name) for name in ("kl", "perplexity", "base_perplexity", "top1")}
     kept: dict[str, Any] = {
         name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)

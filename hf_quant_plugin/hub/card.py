@@ -22,7 +22,7 @@ from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.hub.serving import check_serving
 from hf_quant_plugin.utils.files import replace_file
-from hf_quant_plugin.utils.text import hub_id, some
+from hf_quant_plugin.utils.text import hub_id, size_text, some
 
 #: The last line of a card. While it matches the text above it, nobody has edited the card.
 _SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"
@@ -69,8 +69,8 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
         quality=Quality.of(report),
         groups=info.groups,
         schemes=" and ".join(dict.fromkeys(group.scheme for group in info.groups)),
-        size_before=megabytes(report.bytes_before) if report.bytes_before else "",
-        size_after=megabytes(info.file_bytes),
+        size_before=size_text(report.bytes_before) if report.bytes_before else "",
+        size_after=size_text(info.file_bytes),
         portable=is_portable(config),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         python=snippets.usage(name, model, folder),
@@ -104,10 +104,6 @@ def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
     return next((data for data in sources if data.get("license")), None) or (
         provenance.source.card_data if provenance.source else {}
     )
-
-
-def megabytes(size: int) -> str:
-    return f"{size / 2**20:,.{2 if size < 10 * 2**20 else 0}f} MB"
 
 
 def by_kind(names: list[str]) -> str:

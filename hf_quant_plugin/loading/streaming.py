@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.checkpoint.readers.base import Layer
 from hf_quant_plugin.checkpoint.readers.table import Settings
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -120,9 +122,9 @@ class _LayerLoader:
         #: The last block, and the last layer outside the blocks.
         self._filled: dict[bool, dict[Any, Layer]] = {True: {}, False: {}}
         for unit, members in units.items():
-            module: Any = model.get_submodule(unit)
+            module = model.get_submodule(unit)
             # A hook would run before the sequential pass has paused the batch at this block.
-            module.forward = self._filling(module.forward, members, unit in blocks)
+            LazyWeights.override(module, self._filling(module.forward, members, unit in blocks), ExitStack())
 
     def _filling(self, forward: Callable[..., Any], members: dict[Any, Layer], is_block: bool) -> Callable[..., Any]:
         @wraps(forward)

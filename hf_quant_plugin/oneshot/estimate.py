@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from hf_quant_plugin.algorithms.base import Cost
 from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
@@ -26,6 +27,7 @@ from hf_quant_plugin.recipes.plan import Layer, Plan
 from hf_quant_plugin.utils.memory import default_budget, free_memory
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.ranks import own_device
+from hf_quant_plugin.utils.text import size_text
 
 #: For configs, the tokenizer, the card and the file system's own overhead.
 _SMALL_FILES = 32 << 20
@@ -56,11 +58,11 @@ class Estimate:
 
     def __str__(self) -> str:
         why = f", since {self.whole_model_step} holds the whole model" if self.whole_model_step else ""
-        download = f", and {_size(self.download_bytes)} to download" if self.download_bytes else ""
+        download = f", and {size_text(self.download_bytes)} to download" if self.download_bytes else ""
         return (
-            f"Memory: about {_size(self.memory_bytes)} on {self.device}{why}.\n"
-            f"Disk: {_size(self.output_bytes)} of weights, up to {_size(self.scratch_bytes)} more during the run"
-            f"{download}.\nTime: about {_duration(self.seconds)} in one process."
+            f"Memory: about {size_text(self.memory_bytes)} on {self.device}{why}.\n"
+            f"Disk: {size_text(self.output_bytes)} of weights, up to {size_text(self.scratch_bytes)} more during the run"
+            f"{download}.\nTime: about {tqdm.format_interval(self.seconds)} in one process."
         )
 
     def check(self, output: Path | None, cache: Path) -> None:
@@ -68,7 +70,7 @@ class Estimate:
         if self.whole_model_step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
             raise HfQuantError(
                 f"{self.whole_model_step[0].upper()}{self.whole_model_step[1:]} needs the whole model in memory, about "
-                f"{_size(self.whole_model_bytes)}, and {_size(free)} is free. "
+                f"{size_text(self.whole_model_bytes)}, and {size_text(free)} is free. "
                 + (_PASS_DATA if self.whole_model_step == _GENERATING else _USE_BLOCKS)
             )
         needs = [(cache, self.download_bytes)]
@@ -81,7 +83,7 @@ class Estimate:
             disks[folder.stat().st_dev] = needed = disks.get(folder.stat().st_dev, 0) + size
             if needed > (free := shutil.disk_usage(folder).free):
                 raise OutputError(
-                    f"The run needs {_size(needed)} on the disk of {folder}, which has {_size(free)} free. "
+                    f"The run needs {size_text(needed)} on the disk of {folder}, which has {size_text(free)} free. "
                     "Make room, or use another disk."
                 )
 
@@ -92,7 +94,7 @@ _USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one
 
 
 def estimate(
-    origin: CheckpointSource, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int
+    source: CheckpointSource, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int
 ) -> Estimate:
     """`model` is the dense meta model."""
     device, length = own_device(options.device), longest_row(model, options.length)
@@ -106,14 +108,14 @@ def estimate(
     whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
     step = max(whole, key=whole.__getitem__, default=None)
     working = max([shapes.block_bytes() + min(activations, budget) + _OVERHEAD, *whole.values()])
-    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (origin.is_downloaded and origin.is_pickled)
+    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (source.is_downloaded and source.is_pickled)
     flops, passes, calls = shapes.work(generates=data.rows is None)
-    rates, fetched = _rates(device), sum(path.stat().st_size for path in origin.folder.glob("*.safetensors"))
+    rates, fetched = _rates(device), sum(path.stat().st_size for path in source.folder.glob("*.safetensors"))
     return Estimate(
         memory_bytes=working + host * (device.type == "cpu"),
         output_bytes=output_bytes,
         scratch_bytes=sum(map(_packed_bytes, plan.weights)) + max(activations - budget, 0),
-        download_bytes=0 if origin.is_downloaded else max(shapes.dense_bytes - fetched, 0),
+        download_bytes=0 if source.is_downloaded else max(shapes.dense_bytes - fetched, 0),
         seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
         device=str(device),
         whole_model_step=step,
@@ -201,13 +203,3 @@ def _rates(device: torch.device) -> tuple[float, float, float]:
         return min(times)
 
     return 2 * side**3 / best(lambda: square @ square), wide.numel() / best(wide.abs), 1 / best(small.abs, 100)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GB" if count >= 10 << 30 else f"{count / 2**20:,.{0 if count >= 10 << 20 else 1}f} MB"
-
-
-def _duration(seconds: int) -> str:
-    if seconds < 120:
-        return f"{seconds} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -111,11 +111,6 @@ class Plan:
     def needs_data(self) -> bool:
         return bool(self.selections or self.kv_cache_scheme) or any(layer.needs_inputs for layer in self.weights)
 
-    @property
-    def needs_whole_model(self) -> bool:
-        """Whether the recipe cannot run block by block. Self-generated text cannot either."""
-        return any(modifier.needs.scope == "model" for modifier in self.recipe.modifiers)
-
     def describe(self) -> str:
         lines = []
         for selection in self.selections:

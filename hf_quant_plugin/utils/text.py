@@ -1,8 +1,10 @@
-"""Names in messages."""
+"""Names and sizes in messages."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from tqdm import tqdm
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:
@@ -15,3 +17,8 @@ def hub_id(name: object) -> str | None:
     """`name` if it is the id of a Hub repository, and not a local path."""
     is_id = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", name, re.ASCII)
     return str(name) if is_id and not Path(str(name)).exists() else None
+
+
+def size_text(count: float) -> str:
+    """Decimal, as on the Hub: 113MB."""
+    return str(tqdm.format_sizeof(count, "B"))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import zoo
+from support import models
 
 from hf_quant_plugin import RecipeError, load, quantize
 from hf_quant_plugin.algorithms.base import Modifier, Needs, Quantizer, Smoothing
@@ -56,7 +56,7 @@ def test_a_quantizer_runs_from_a_recipe_and_is_saved(monkeypatch, tmp_path):
     with pytest.raises(RecipeError, match="sparsity"):
         load_recipe(recipe)
     monkeypatch.setitem(MODIFIERS, DropQuietest.name, DropQuietest)
-    model, ids = zoo.tiny(), zoo.tokens()
+    model, ids = models.tiny(), models.tokens()
     quietest = first_inputs(model, ids).abs().sum(0).argsort()[:3]
     report = quantize(model, recipe, dataset=ids, progress=False)
     assert {layer.method for layer in report.layers} == {DropQuietest.name}
@@ -70,17 +70,17 @@ def test_a_quantizer_runs_from_a_recipe_and_is_saved(monkeypatch, tmp_path):
 
 def test_a_quantizer_without_needs_reads_no_data(monkeypatch):
     monkeypatch.setitem(MODIFIERS, Negate.name, Negate)
-    model = zoo.tiny()
+    model = models.tiny()
     dense = model.lm_head.weight.detach().clone()
     report = quantize(model, "NegateModifier: {scheme: W8A16}", progress=False)
     assert (report.data, report.fallbacks) == (None, [])
-    assert zoo.distance(model.lm_head.dequantize(), -dense) < 0.02
+    assert models.distance(model.lm_head.dequantize(), -dense) < 0.02
 
 
 def test_a_smoothing_algorithm_is_folded_exactly(monkeypatch):
     monkeypatch.setitem(MODIFIERS, UnitPower.name, UnitPower)
-    model, batch = zoo.tiny(), zoo.inputs("llama")
-    dense = zoo.logits(model, batch)
+    model, batch = models.tiny(), models.inputs("llama")
+    dense = models.logits(model, batch)
     assert quantize(model, "UnitPowerModifier: {}", dataset=[batch], progress=False).folds == 8
     torch.testing.assert_close(first_inputs(model, batch["input_ids"]).square().mean(0), torch.ones(64))
-    assert zoo.distance(zoo.logits(model, batch), dense) < 1e-5
+    assert models.distance(models.logits(model, batch), dense) < 1e-5

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import transformers as tf
-from support import zoo
+from support import models
 
 from hf_quant_plugin import quantize
 from hf_quant_plugin.algorithms.realign import Realign
@@ -18,7 +18,7 @@ from hf_quant_plugin.modeling.residuals import Residual, find_residuals
 from hf_quant_plugin.nn.experts import split_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
-IDS = zoo.tokens(4, 64)
+IDS = models.tokens(4, 64)
 #: Granite multiplies what a branch adds to the residual stream by this.
 GAIN = 0.5
 #: Each layer that writes to the residual stream, and the module whose input is the stream before it.
@@ -29,7 +29,7 @@ def granite():
     """k_proj and v_proj are narrow, so that alone they sum their drift through the weights."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 1}
     config = tf.GraniteConfig(
-        vocab_size=zoo.IMAGE_TOKEN + 1, num_hidden_layers=2, residual_multiplier=GAIN, initializer_range=0.1, **sizes
+        vocab_size=models.IMAGE_TOKEN + 1, num_hidden_layers=2, residual_multiplier=GAIN, initializer_range=0.1, **sizes
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -60,15 +60,15 @@ def arguments(model):
     with ExitStack() as stack:
         for name, module in model.named_modules():
             stack.enter_context(module.register_forward_pre_hook(lambda _, args, n=name: seen.update({n: args})))
-        zoo.logits(model, {"input_ids": IDS})
+        models.logits(model, {"input_ids": IDS})
     return {name: (args[0].flatten(0, -2), *args[1:]) for name, args in seen.items() if args and args[0].dim() > 1}
 
 
 def assert_statistics(got, z, gap, factors):
     hessian, drift = got
-    assert zoo.distance(hessian, (factors * z).T @ (factors * z)) < 1e-3
+    assert models.distance(hessian, (factors * z).T @ (factors * z)) < 1e-3
     halves = zip((factors**2 * gap).chunk(2), z.chunk(2), strict=True)
-    assert zoo.distance(drift, torch.stack([part.T @ inputs for part, inputs in halves])) < 1e-2
+    assert models.distance(drift, torch.stack([part.T @ inputs for part, inputs in halves])) < 1e-2
 
 
 def token_factors(z, weight, stream):
@@ -105,7 +105,7 @@ def test_drift_and_hessian_are_the_formulas(monkeypatch, targets, weigh_tokens):
 
 
 def test_experts_get_the_dense_models_routing(monkeypatch):
-    dense = zoo.tiny("qwen3_moe", initializer_range=0.1)
+    dense = models.tiny("qwen3_moe", initializer_range=0.1)
     model, got = calibrate(dense, monkeypatch, weigh_tokens=False)
     in_dense, unshared = arguments(dense), arguments(model)
     for block in range(2):
@@ -122,7 +122,7 @@ def test_experts_get_the_dense_models_routing(monkeypatch):
 
 @pytest.mark.parametrize(
     ("build", "gain"),
-    [(granite, GAIN), (zoo.tiny, 1.0), (lambda: zoo.tiny("gemma3"), None)],
+    [(granite, GAIN), (models.tiny, 1.0), (lambda: models.tiny("gemma3"), None)],
     ids=["granite", "llama", "gemma3"],
 )
 def test_residual_links_have_the_right_anchor_and_gain(build, gain):
@@ -130,7 +130,7 @@ def test_residual_links_have_the_right_anchor_and_gain(build, gain):
     model, calls = build(), []
     block = model.model.layers[1]
     with block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
-        zoo.logits(model, {"input_ids": IDS, "use_cache": False})
+        models.logits(model, {"input_ids": IDS, "use_cache": False})
     with torch.no_grad():
         found = find_residuals(
             Replay(block, *calls[0], {}), {m for m in block.modules() if isinstance(m, torch.nn.Linear)}

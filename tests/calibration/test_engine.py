@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers as tf
-from support.packing import TEXT
+from support import models
+from support.models import token_rows
 from support.runs import recipe
-from support.small_models import token_rows
 from torch import nn
 
 from hf_quant_plugin import quantize
@@ -56,7 +56,13 @@ def test_a_run_seeds_only_its_own_device_and_restores_it(monkeypatch):
 
 
 def omni():
-    text = {**TEXT, "moe_intermediate_size": 32, "num_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+    text = {
+        **models.NARROW,
+        "moe_intermediate_size": 32,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "num_hidden_layers": 1,
+    }
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [4, 2, 2]}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
     vision |= {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}

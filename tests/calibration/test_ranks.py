@@ -5,8 +5,8 @@ import signal
 
 import pytest
 import torch
+from support.models import saved, token_rows
 from support.runs import KILLED, NEAREST, assert_same_checkpoint, on_ranks, recipe, run, signal_at, tensors_in
-from support.small_models import saved, token_rows
 
 from hf_quant_plugin import HfQuantError, load
 from hf_quant_plugin.calibration.engine.resume import DiskResumeState, Entry

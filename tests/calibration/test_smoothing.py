@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import twins, zoo
+from support import models
 
 from hf_quant_plugin import FallbackWarning, RecipeError, quantize
 
@@ -33,24 +33,24 @@ def with_outliers(model):
     return model
 
 
-@pytest.mark.parametrize("name", zoo.ARCHITECTURES)
+@pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_folds_are_found_and_exact(name):
-    original, unseen = with_outliers(zoo.tiny(name)), zoo.inputs(name, seed=1)
+    original, unseen = with_outliers(models.tiny(name)), models.inputs(name, seed=1)
     for recipe, count in zip((SMOOTH, AWQ), FOLDS[name], strict=True):
         model = copy.deepcopy(original)
-        report = quantize(model, recipe, dataset=[zoo.inputs(name)], progress=False)
+        report = quantize(model, recipe, dataset=[models.inputs(name)], progress=False)
         assert (report.folds, report.fallbacks) == (count, [])
-        assert zoo.distance(zoo.logits(model, unseen), zoo.logits(original, unseen)) < 1e-5
+        assert models.distance(models.logits(model, unseen), models.logits(original, unseen)) < 1e-5
         before, after = original.state_dict(), model.state_dict()
         assert before.keys() == after.keys()
         assert any(not torch.allclose(before[key], after[key], rtol=0.05) for key in before)
 
 
 def test_smoothquant_scale_is_the_formula():
-    model, ids, seen = zoo.tiny(), zoo.tokens(), []
+    model, ids, seen = models.tiny(), models.tokens(), []
     layer = model.model.layers[1]
     with layer.post_attention_layernorm.register_forward_hook(lambda *call: seen.append(call[2].flatten(0, 1))):
-        zoo.logits(model, {"input_ids": ids})
+        models.logits(model, {"input_ids": ids})
     weights = torch.cat([layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight])
     scale = (seen[0].amax(0) - seen[0].amin(0)) ** 0.8 / (2 * weights.abs().amax(0)) ** 0.2
     expected = layer.post_attention_layernorm.weight / scale
@@ -59,70 +59,70 @@ def test_smoothquant_scale_is_the_formula():
 
 
 def test_a_router_that_no_mapping_lists_keeps_its_choices():
-    model, ids = twins.glm4_moe(), zoo.tokens(2)
+    model, ids = models.tiny("glm4_5_air"), models.tokens(2)
     model.model.layers = model.model.layers[:3]
     router, choices = model.model.layers[2].mlp.gate, []
     weight = router.weight.clone()
     model.model.layers[2].mlp.shared_experts.register_forward_pre_hook(
         lambda _, args: choices.append(args[0].flatten(0, 1) @ router.weight.T) and None
     )
-    twins.logits(model, ids)
+    models.logits(model, ids)
     mappings = [[["re:.*gate_proj", "re:.*up_proj"], "re:.*post_attention_layernorm"]]
     quantize(model, {"SmoothQuantModifier": {"mappings": mappings}}, dataset=ids, progress=False)
-    twins.logits(model, ids)
+    models.logits(model, ids)
     assert not torch.allclose(router.weight, weight, rtol=0.1)
-    assert zoo.distance(choices[-1], choices[0]) < 1e-5
+    assert models.distance(choices[-1], choices[0]) < 1e-5
 
 
 def test_an_offset_norm_in_bfloat16_gives_its_balance_layers_the_scale_it_really_has():
-    model = zoo.tiny("gemma3").bfloat16()
+    model = models.tiny("gemma3").bfloat16()
     layer = model.model.layers[0]
 
     def product():
         return (1 + layer.input_layernorm.weight.float()) * layer.self_attn.q_proj.weight.float()
 
     before = product()
-    quantize(model, {"SmoothQuantModifier": {"smoothing_strength": 0.05}}, dataset=zoo.tokens(), progress=False)
+    quantize(model, {"SmoothQuantModifier": {"smoothing_strength": 0.05}}, dataset=models.tokens(), progress=False)
     assert (1 + layer.input_layernorm.weight.float()).max() < 0.3
     torch.testing.assert_close(product(), before, rtol=2**-8, atol=0)
 
 
 def test_a_clamp_between_two_layers_rules_their_fold_out():
-    model = zoo.tiny()
+    model = models.tiny()
     for layer in model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, __, output: output.clamp(-7, 7))
-    assert quantize(model, AWQ, dataset=zoo.tokens(), progress=False).folds == 6
+    assert quantize(model, AWQ, dataset=models.tokens(), progress=False).folds == 6
 
 
 def test_a_block_that_only_looks_like_the_others_is_left_alone():
-    model, batch = with_outliers(zoo.tiny()), zoo.inputs("llama")
+    model, batch = with_outliers(models.tiny()), models.inputs("llama")
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, output: output + 0.5)
-    before = zoo.logits(model, batch)
+    before = models.logits(model, batch)
     with pytest.warns(FallbackWarning, match="would change: model.layers.1.input_layernorm"):
         assert quantize(model, SMOOTH, dataset=[batch], progress=False).folds == 3
-    assert zoo.distance(zoo.logits(model, batch), before) < 1e-5
+    assert models.distance(models.logits(model, batch), before) < 1e-5
 
 
 def test_inexact_mappings_are_reported_or_refused():
     through_gelu, exact = [["re:.*mlp.c_proj"], "re:.*c_fc"], [["re:.*c_fc"], "re:.*ln_2"]
     with pytest.raises(RecipeError, match="no mapping can be folded"):
-        quantize(zoo.tiny("gpt2"), {"SmoothQuantModifier": {"mappings": [through_gelu]}}, dataset=zoo.tokens())
+        quantize(models.tiny("gpt2"), {"SmoothQuantModifier": {"mappings": [through_gelu]}}, dataset=models.tokens())
     with pytest.warns(FallbackWarning, match="no exact fold.*c_fc"):
         recipe = {"SmoothQuantModifier": {"mappings": [through_gelu, exact]}}
-        assert quantize(zoo.tiny("gpt2"), recipe, dataset=zoo.tokens(), progress=False).folds == 2
+        assert quantize(models.tiny("gpt2"), recipe, dataset=models.tokens(), progress=False).folds == 2
 
 
 def test_ignore_drops_a_mapping_only_if_it_covers_all_of_it():
     mappings = [[["re:.*[qkv]_proj"], "re:.*input_layernorm"]]
     for ignore, folds in ((["re:.*norm"], 2), (["re:model.layers.0"], 1)):
         recipe = {"SmoothQuantModifier": {"mappings": mappings, "ignore": ignore}}
-        assert quantize(zoo.tiny(), recipe, dataset=zoo.tokens(), progress=False).folds == folds
+        assert quantize(models.tiny(), recipe, dataset=models.tokens(), progress=False).folds == folds
 
 
 def test_the_last_norm_folds_into_a_quantized_tied_head_and_not_into_the_embedding():
-    model, batch = with_outliers(zoo.tiny(tie_word_embeddings=True)), zoo.inputs("llama")
-    table, norm, before = model.lm_head.weight.clone(), model.model.norm.weight.clone(), zoo.logits(model, batch)
+    model, batch = with_outliers(models.tiny(tie_word_embeddings=True)), models.inputs("llama")
+    table, norm, before = model.lm_head.weight.clone(), model.model.norm.weight.clone(), models.logits(model, batch)
     quantize(model, {**SMOOTH, "QuantizationModifier": {"scheme": "W8A16"}}, dataset=[batch], progress=False)
     assert torch.equal(model.model.embed_tokens.weight, table)
     assert not torch.allclose(model.model.norm.weight, norm, rtol=0.1)
-    assert zoo.distance(zoo.logits(model, batch), before) < 0.03
+    assert models.distance(models.logits(model, batch), before) < 0.03

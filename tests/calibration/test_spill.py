@@ -6,8 +6,9 @@ import weakref
 import psutil
 import pytest
 import torch
+from support import models
+from support.models import saved, token_rows
 from support.runs import assert_same_checkpoint, run
-from support.small_models import build, saved, token_rows
 
 from hf_quant_plugin import quantize
 from hf_quant_plugin.calibration.engine import spill as spill_module
@@ -143,9 +144,16 @@ def test_a_run_that_offloads_everything_writes_the_same_tensors(tmp_path, writes
 def test_quantize_and_compare_keep_to_the_budget_with_the_same_results(writes, as_gpu):
     batches, scores = [{"input_ids": row[None]} for row in token_rows(3, seed=1)], []
     for budget in (None, 0):
-        quantize(model := build(), dataset=token_rows(3), progress=False, memory_budget=budget)
+        quantize(
+            model := models.tiny("llama", models.NARROW, dtype=torch.bfloat16),
+            dataset=token_rows(3),
+            progress=False,
+            memory_budget=budget,
+        )
         calibration_writes = len(writes)
-        scores.append(compare(model, build(), batches, memory_budget=budget))
+        scores.append(
+            compare(model, models.tiny("llama", models.NARROW, dtype=torch.bfloat16), batches, memory_budget=budget)
+        )
         assert (0 < calibration_writes < len(writes)) == (budget == 0)
         assert not any(map(in_file, [*model.parameters(), *model.buffers()]))
     assert scores[0] == scores[1]

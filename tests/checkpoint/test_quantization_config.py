@@ -4,8 +4,8 @@ import json
 
 import torch
 from compressed_tensors.quantization import QuantizationConfig
-from support import architectures, twins
-from support.packing import int_scheme, llama, pack
+from support import models
+from support.packing import int_scheme, pack
 
 from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
@@ -24,7 +24,7 @@ def targets(model):
 
 def test_fewest_keys():
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 16, "dynamic": False}
-    assert written(pack(llama(), ignore=("re:.*head", "absent"))) == {
+    assert written(pack(models.tiny("llama", models.NARROW), ignore=("re:.*head", "absent"))) == {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
@@ -37,19 +37,24 @@ def test_overlapping_targets_become_disjoint():
     def scheme(name):
         return PRESETS["W8A8"] if "down" in name else int_scheme()
 
-    model = pack(llama(num_hidden_layers=1), scheme, ("lm_head", "re:.*attn"), [("Linear",), ("re:.*down_proj",)])
+    model = pack(
+        models.tiny("llama", models.NARROW, num_hidden_layers=1),
+        scheme,
+        ("lm_head", "re:.*attn"),
+        [("Linear",), ("re:.*down_proj",)],
+    )
     assert targets(model) == [["re:.*down_proj"], ["model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"]]
     assert written(model)["format"] == "mixed-precision"
 
 
 def test_targets_that_miss_the_stored_names_or_catch_a_norm_are_replaced():
-    assert targets(pack(architectures.make("MixtralForCausalLM"), targets=("re:.*_proj",))) == [["Linear"]]
-    assert targets(pack(llama(), targets=("re:model.layers.*",))) == [["Linear"]]
-    assert targets(pack(llama(), targets=("re:.*_proj",))) == [["re:.*_proj"]]
+    assert targets(pack(models.tiny("mixtral", models.NARROW), targets=("re:.*_proj",))) == [["Linear"]]
+    assert targets(pack(models.tiny("llama", models.NARROW), targets=("re:model.layers.*",))) == [["Linear"]]
+    assert targets(pack(models.tiny("llama", models.NARROW), targets=("re:.*_proj",))) == [["re:.*_proj"]]
 
 
 def test_routers_and_dense_experts_are_ignored_under_their_stored_names():
-    ignore = written(pack(architectures.make("MixtralForCausalLM"), ignore=("lm_head", r"re:.*\.0\.mlp\.experts")))[
+    ignore = written(pack(models.tiny("mixtral", models.NARROW), ignore=("lm_head", r"re:.*\.0\.mlp\.experts")))[
         "ignore"
     ]
     experts = {f"model.layers.0.block_sparse_moe.experts.{index}.w{part}" for index in range(4) for part in "123"}
@@ -60,7 +65,7 @@ def test_a_published_config_is_reproduced_from_a_meta_skeleton(shared):
     raw = json.loads((shared / "recipes/reference/w4a16_g32_quantization_config.json").read_text())
     recipe = CompressedConfig.from_dict(raw)
     with torch.device("meta"):
-        model = twins.qwen3_5_4b()
+        model = models.tiny("qwen3_5_4b")
         for name, module in list(model.named_modules()):
             if isinstance(module, torch.nn.Linear) and (scheme := recipe.scheme_for([name], ["Linear"])):
                 specs = tensor_specs(scheme, *module.weight.shape, torch.float32)

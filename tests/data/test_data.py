@@ -9,8 +9,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import zoo
-from tokenizers import Tokenizer, models, pre_tokenizers
+from support import models
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from hf_quant_plugin import DataError, quantize
@@ -22,11 +23,11 @@ from hf_quant_plugin.utils.options import Options
 TEXTS = ['one, "two"; three', "café one", "three two one two"]
 WORDS = ["?", "one", "two", "three", "café", ",", '"', '";', "user", "assistant", ":"]
 CHAT = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
-MODEL = zoo.tiny(num_hidden_layers=1, max_position_embeddings=64)
+MODEL = models.tiny(num_hidden_layers=1, max_position_embeddings=64)
 
 
 def make_tokenizer(template="{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"):
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="?"))
+    core = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="?"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 

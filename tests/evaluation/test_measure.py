@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 import transformers as tf
-from support.hub import FIXTURES, NEAREST, byte_tokenizer, save_base, sentences, tiny_llama
+from support import models
+from support.hub import FIXTURES, NEAREST, byte_tokenizer, save_base, sentences
 
 from hf_quant_plugin import FallbackWarning, HfQuantError, evaluate, quantize
 from hf_quant_plugin.checkpoint.report import DataReport, Report
@@ -28,8 +29,8 @@ def test_the_figures_follow_the_formulas_from_disk_and_from_memory(base, packed)
         "top1": (p.argmax(-1) == q.argmax(-1)).float().mean(),
     }
     expected = {name: value.item() for name, value in expected.items()}
-    for models in ((packed, base), (load(packed), load(base)), (str(packed), None)):
-        quality = evaluate(*models, dataset=list(ids), progress=False)
+    for built in ((packed, base), (load(packed), load(base)), (str(packed), None)):
+        quality = evaluate(*built, dataset=list(ids), progress=False)
         assert {name: getattr(quality, name) for name in expected} == pytest.approx(expected, rel=2e-3)
         assert (quality.tokens, quality.rows, quality.finite) == (3 * 39, 3, True)
 
@@ -54,7 +55,7 @@ def test_the_base_of_another_tools_checkpoint_comes_from_its_card(hub, base, pac
 
 def test_a_wrong_or_missing_base_is_refused(packed, tmp_path):
     with pytest.raises(HfQuantError, match="vocabulary of 257 and the base model one of 300"):
-        evaluate(packed, save_base(tmp_path / "other", tiny_llama(vocab_size=300)))
+        evaluate(packed, save_base(tmp_path / "other", models.tiny("byte_llama", vocab_size=300)))
     for name, words in (("team/nothing", "no model on the Hub"), ("./nothing", "neither a folder nor a Hub id")):
         with pytest.raises(HfQuantError, match=words):
             evaluate(packed, name)
@@ -70,7 +71,7 @@ def test_neural_compressor_folders_take_their_config_from_the_base(tmp_path):
 
 def texts_chosen(text, rows, shuffle=False, name=None):
     used = DataReport(source="file", name=name, rows=rows, tokens=0, max_length=96, shuffle=shuffle, digest="")
-    chosen, phrase = text.choose(tiny_llama(), tokenizer := byte_tokenizer(), Report(data=used, seed=5))
+    chosen, phrase = text.choose(models.tiny("byte_llama"), tokenizer := byte_tokenizer(), Report(data=used, seed=5))
     return [tokenizer.decode(row["input_ids"][0]).strip() for row in chosen], phrase
 
 
@@ -79,7 +80,7 @@ def test_rows_that_calibration_saw_are_left_out_with_their_repeats(shuffle):
     from hf_quant_plugin.data.rows import read_rows
 
     options = Options(sentences(20) * 2, num_samples=8, shuffle=shuffle, seed=5)
-    seen = read_rows(tiny_llama(), options, tokenizer := byte_tokenizer(), [])
+    seen = read_rows(models.tiny("byte_llama"), options, tokenizer := byte_tokenizer(), [])
     chosen, phrase = texts_chosen(Text(calibration=options), 8, shuffle)
     assert (len(chosen), phrase) == (16, "the data given that calibration did not see")
     assert {tokenizer.decode(row["input_ids"][0]).strip() for row in seen}.isdisjoint(chosen)

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from support import zoo
+from support import models
+from support.models import saved, token_rows
 from support.runs import recipe, rewrite, run
-from support.small_models import build, saved, token_rows
 from torch.nn.functional import cross_entropy, kl_div
 
 from hf_quant_plugin import CheckpointError, DataError, UnsupportedError, load
@@ -73,7 +73,7 @@ def test_packed_layers_hold_one_block_at_a_time(uninterrupted):
 
 
 def test_a_model_agrees_with_itself_and_padding_is_not_scored():
-    model, ids = build(), BATCHES[1]["input_ids"]
+    model, ids = models.tiny("llama", models.NARROW, dtype=torch.bfloat16), BATCHES[1]["input_ids"]
     plain = compare(model, model, [{"input_ids": ids}])
     assert (plain.kl, plain.top1, plain.tokens) == (0, 1, 6)
     padded = {"input_ids": torch.nn.functional.pad(ids, (0, 3)), "attention_mask": torch.tensor([[1] * 7 + [0] * 3])}
@@ -82,7 +82,7 @@ def test_a_model_agrees_with_itself_and_padding_is_not_scored():
 
 @pytest.mark.parametrize("name", ["bert", "t5", "vit"])
 def test_other_models_get_no_perplexity(name):
-    model, base, batch = zoo.tiny(name), zoo.tiny(name), zoo.inputs(name)
+    model, base, batch = models.tiny(name), models.tiny(name), models.inputs(name)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(1.05)
@@ -100,16 +100,23 @@ def test_a_model_that_is_not_finite_scores_nan(source, tmp_path):
 
 def test_refusals():
     with pytest.raises(UnsupportedError, match="no logits"):
-        compare(build().model, None, BATCHES)
+        compare(models.tiny("llama", models.NARROW, dtype=torch.bfloat16).model, None, BATCHES)
     with pytest.raises(CheckpointError, match="right base model"):
-        compare(build(), build(vocab_size=128), BATCHES)
+        compare(
+            models.tiny("llama", models.NARROW, dtype=torch.bfloat16),
+            models.tiny("llama", models.NARROW, dtype=torch.bfloat16, vocab_size=128),
+            BATCHES,
+        )
     for batches in ([], BATCHES[2:]):
         with pytest.raises(DataError):
-            compare(build(), None, batches)
+            compare(models.tiny("llama", models.NARROW, dtype=torch.bfloat16), None, batches)
 
 
 def test_autocast_does_not_reach_the_scores():
-    model, base = build(seed=1), build()
+    model, base = (
+        models.tiny("llama", models.NARROW, dtype=torch.bfloat16, seed=1),
+        models.tiny("llama", models.NARROW, dtype=torch.bfloat16),
+    )
     with torch.autocast("cpu", torch.bfloat16):
         inside = compare(model, base, BATCHES)
     assert inside == compare(model, base, BATCHES)

@@ -61,10 +61,10 @@ def test_lora(example, packed, tmp_path):
     from peft import PeftModel
 
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", example("lora", packed, tmp_path / "adapter"))]
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < 0.85 * losses[0]
     ids = tf.AutoTokenizer.from_pretrained(packed)("The harbour opens at six.", return_tensors="pt").input_ids
     with torch.no_grad():
-        assert PeftModel.from_pretrained(load(packed), tmp_path / "adapter")(ids, labels=ids).loss < losses[-1]
+        assert PeftModel.from_pretrained(load(packed), tmp_path / "adapter")(ids, labels=ids).loss < 0.85 * losses[0]
 
 
 def test_demo(example, base, tmp_path):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import twins, zoo
+from support import models
 from support.runs import recipe, smoothed
 from transformers import AutoModelForCausalLM
 
@@ -46,87 +46,89 @@ def kernels(model):
 
 
 def assert_as_good_as_on_the_cpu(dense, name, recipe, **options):
-    batch, cpu, gpu = zoo.inputs(name, seed=1), copy.deepcopy(dense), copy.deepcopy(dense).cuda()
-    expected = zoo.logits(dense, batch)
-    reports = [quantize(model, recipe, dataset=[zoo.inputs(name)], progress=False, **options) for model in (cpu, gpu)]
+    batch, cpu, gpu = models.inputs(name, seed=1), copy.deepcopy(dense), copy.deepcopy(dense).cuda()
+    expected = models.logits(dense, batch)
+    reports = [
+        quantize(model, recipe, dataset=[models.inputs(name)], progress=False, **options) for model in (cpu, gpu)
+    ]
     assert (reports[0].folds, reports[0].fallbacks) == (reports[1].folds, reports[1].fallbacks)
-    error = zoo.distance(zoo.logits(gpu, on_gpu(batch)).cpu(), expected)
-    assert error < 1.3 * zoo.distance(zoo.logits(cpu, batch), expected) + 1e-3
+    error = models.distance(models.logits(gpu, on_gpu(batch)).cpu(), expected)
+    assert error < 1.3 * models.distance(models.logits(cpu, batch), expected) + 1e-3
     assert kernels(gpu) == {"triton"}
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_algorithm(name):
-    assert_as_good_as_on_the_cpu(zoo.tiny(hidden_size=128, head_dim=32), "llama", RECIPES[name])
+    assert_as_good_as_on_the_cpu(models.tiny(hidden_size=128, head_dim=32), "llama", RECIPES[name])
 
 
-@pytest.mark.parametrize("name", zoo.ARCHITECTURES)
+@pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_every_architecture(name):
-    assert_as_good_as_on_the_cpu(zoo.tiny(name), name, "W4A16", group_size=32)
+    assert_as_good_as_on_the_cpu(models.tiny(name), name, "W4A16", group_size=32)
 
 
 def test_a_hybrid_stack():
-    assert_as_good_as_on_the_cpu(twins.qwen3_5_4b(), "llama", "W8A8")
+    assert_as_good_as_on_the_cpu(models.tiny("qwen3_5_4b"), "llama", "W8A8")
 
 
 @pytest.mark.parametrize("name", ["W4A16", "NVFP4", "teq", "kv_cache", "awq"])
 def test_a_model_on_the_cpu_stays_there(name):
-    model, batch = zoo.tiny(hidden_size=128, head_dim=32), zoo.inputs("llama")
-    dense = zoo.logits(model, batch)
-    quantize(model, RECIPES[name], dataset=zoo.tokens(), device="cuda", progress=False)
+    model, batch = models.tiny(hidden_size=128, head_dim=32), models.inputs("llama")
+    dense = models.logits(model, batch)
+    quantize(model, RECIPES[name], dataset=models.tokens(), device="cuda", progress=False)
     assert all(tensor.is_cpu for tensor in model.state_dict().values())
-    assert zoo.distance(zoo.logits(model, batch), dense) < 0.4
+    assert models.distance(models.logits(model, batch), dense) < 0.4
 
 
 def test_tf32_does_not_reach_calibration():
-    exact = quantize(zoo.tiny().cuda(), "W8A8", dataset=zoo.tokens(), progress=False)
+    exact = quantize(models.tiny().cuda(), "W8A8", dataset=models.tokens(), progress=False)
     torch.set_float32_matmul_precision("high")
     try:
-        model = zoo.tiny().cuda()
-        report = quantize(model, "W8A8", dataset=zoo.tokens(), progress=False)
+        model = models.tiny().cuda()
+        report = quantize(model, "W8A8", dataset=models.tokens(), progress=False)
         assert torch.get_float32_matmul_precision() == "high"
-        zoo.logits(model, on_gpu(zoo.inputs("llama")))
+        models.logits(model, on_gpu(models.inputs("llama")))
     finally:
         torch.set_float32_matmul_precision("highest")
     assert (report.folds, report.layers, kernels(model)) == (exact.folds, exact.layers, {"triton"})
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("dataset", [None, zoo.tokens(8)], ids=["self-written", "given"])
+@pytest.mark.parametrize("dataset", [None, models.tokens(8)], ids=["self-written", "given"])
 def test_a_folder_run_that_spills(name, dataset, tmp_path):
-    dense, batch = zoo.tiny(name), zoo.inputs(name)
+    dense, batch = models.tiny(name), models.inputs(name)
     dense.save_pretrained(tmp_path / "dense")
     options = Options(dataset, num_samples=8, max_length=48, device="cuda", progress=False, memory_budget=0)
     streamed.run(
         streamed.prepare(CheckpointSource.of(tmp_path / "dense"), tmp_path / "out", "W8A8", options), verify=True
     )
-    assert zoo.distance(zoo.logits(load(tmp_path / "out"), batch), zoo.logits(dense, batch)) < 0.1
+    assert models.distance(models.logits(load(tmp_path / "out"), batch), models.logits(dense, batch)) < 0.1
 
 
 @pytest.fixture(params=["llama W4A16", "llama W8A8", "llama NVFP4", "qwen3_moe W4A16"])
 def folder(request, tmp_path):
     name, preset = request.param.split()
-    model = zoo.tiny(name)
-    quantize(model, preset, dataset=zoo.tokens(), group_size=32 if preset == "W4A16" else None, progress=False)
+    model = models.tiny(name)
+    quantize(model, preset, dataset=models.tokens(), group_size=32 if preset == "W4A16" else None, progress=False)
     model.save_pretrained(tmp_path / "packed")
     return tmp_path / "packed"
 
 
 @pytest.mark.parametrize("route", ["device_map", "moved", "cpu", "disk"])
 def test_ways_onto_the_gpu(folder, route, tmp_path):
-    batch = zoo.inputs("llama")
-    expected = zoo.logits(load(folder), batch)
+    batch = models.inputs("llama")
+    expected = models.logits(load(folder), batch)
     split = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], 0)
     places = {"device_map": "cuda", "moved": None}.get(route, {**split, "model.layers.1": route})
     model = load(folder, device_map=places, offload_folder=tmp_path / "offload")
     model = model.cuda() if places is None else model
-    assert zoo.distance(zoo.logits(model, on_gpu(batch)).cpu(), expected) < 0.02
+    assert models.distance(models.logits(model, on_gpu(batch)).cpu(), expected) < 0.02
     model.save_pretrained(tmp_path / "again")
-    assert torch.equal(zoo.logits(load(tmp_path / "again"), batch), expected)
+    assert torch.equal(models.logits(load(tmp_path / "again"), batch), expected)
 
 
 def test_generation_eager_and_in_cuda_graphs(folder):
-    prompt, options = zoo.tokens(1, 8), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    prompt, options = models.tokens(1, 8), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
     expected, model = load(folder).generate(prompt, **options), load(folder, device_map="cuda")
     for cache in ("dynamic", "static"):  # a static cache makes `generate` compile the model
         assert torch.equal(model.generate(prompt.cuda(), cache_implementation=cache, **options).cpu(), expected)
@@ -139,4 +141,4 @@ def test_gradients_reach_the_input(folder):
         x = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
         load(folder, device_map=device)(inputs_embeds=x).logits.square().sum().backward()
         gradients.append(x.grad.cpu())
-    assert zoo.distance(*gradients) < 0.02
+    assert models.distance(*gradients) < 0.02

@@ -80,7 +80,8 @@ def test_the_cards_figures_snippets_and_command_are_true(hub, base, data, cli, t
     assert (metadata["language"], "onnx" in metadata["tags"]) == (["en", "fr"], False)
     text = ModelCard(content).text
     assert f"| {result['quality']['kl']:.3g} |" in text
-    assert f"| {(tmp_path / 'out/model.safetensors').stat().st_size / 2**20:.2f} MB |" in text
+    shown = float(re.search(r"\| Size \|.*\| ([\d.]+)kB \|", text)[1])
+    assert 1000 * shown == pytest.approx((tmp_path / "out/model.safetensors").stat().st_size, rel=0.05)
     assert "| int4 group 32 | 14 | 73,728 | 5.0" in text  # 4 bits, and a float32 for every 32
     assert imread(tmp_path / "out" / re.search(r"!\[.*\]\((.*)\)", text)[1]).std() > 0
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.hub import tiny_llama
+from support import models
 from support.runs import prepare
 
 from hf_quant_plugin.formats.presets import PRESETS
@@ -29,7 +29,7 @@ RECIPES = {
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
-    tiny_llama(hidden_size=128, num_hidden_layers=1).save_pretrained(folder)
+    models.tiny("byte_llama", hidden_size=128, num_hidden_layers=1).save_pretrained(folder)
     return {name: prepare(folder, None, recipe, dataset=None).config for name, recipe in RECIPES.items()}
 
 

@@ -13,7 +13,8 @@ import transformers as tf
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load, load_file, save_file
-from support.hub import NEAREST, WORDS, read_folder, save_base, tiny_llama
+from support import models
+from support.hub import NEAREST, WORDS, read_folder, save_base
 from support.loopback import READER, WRITER
 from support.stock import stock_logits
 
@@ -248,7 +249,9 @@ def test_a_model_in_memory_is_compared_with_the_commit_that_it_came_from(hub, ba
     hub.add("team/base", base)
     repo = hub.repos["team/base"]
     repo.refs["v1"] = repo.at().sha
-    repo.commit("main", read_folder(save_base(tmp_path / "retrained", tiny_llama(seed=1))), "Train again")
+    repo.commit(
+        "main", read_folder(save_base(tmp_path / "retrained", models.tiny("byte_llama", seed=1))), "Train again"
+    )
     model = tf.AutoModelForCausalLM.from_pretrained("team/base", revision="v1")
     report = quantize_and_push(model, "team/small", NEAREST).report
     assert (report.base_revision, report.quality["kl"] < 0.1) == (repo.refs["v1"], True)
@@ -264,7 +267,7 @@ def test_a_model_that_does_not_reload_as_it_is_stays_here(hub, base):
 
 def test_a_model_that_was_never_saved_can_be_pushed(hub):
     with pytest.warns(FallbackWarning, match="base model is unknown"):
-        published = quantize_and_push(tiny_llama(), "team/small", NEAREST, progress=False)
+        published = quantize_and_push(models.tiny("byte_llama"), "team/small", NEAREST, progress=False)
     assert "random token ids" in published.report.quality["text"]
     assert published.url.startswith(f"{hub.url}/team/small/commit/")
 
@@ -282,7 +285,10 @@ def test_a_recipe_that_only_smooths_publishes_a_dense_model(hub, base, data, way
 
 @pytest.mark.parametrize("way", [from_folder, by_method])
 def test_experts_are_published_packed(hub, tmp_path, way):
-    sizes = {key: getattr(tiny_llama().config, key) for key in ("vocab_size", "hidden_size", "intermediate_size")}
+    sizes = {
+        key: getattr(models.tiny("byte_llama").config, key)
+        for key in ("vocab_size", "hidden_size", "intermediate_size")
+    }
     config = tf.MixtralConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
     way(save_base(tmp_path / "moe", tf.MixtralForCausalLM(config)))
     files = hub.files("team/small")

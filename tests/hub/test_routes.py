@@ -8,7 +8,8 @@ import torch
 import transformers as tf
 from huggingface_hub import ModelCard
 from safetensors.torch import load, load_file
-from support.hub import NEAREST, byte_tokenizer, read_folder, save_base, tiny_llama
+from support import models
+from support.hub import NEAREST, byte_tokenizer, read_folder, save_base
 from support.loopback import WRITER
 from support.runs import edit_json, rewrite
 
@@ -35,7 +36,7 @@ def report_in(folder):
 
 @pytest.mark.parametrize("recipe", ["W4A16", "SmoothQuantModifier: {}"])
 def test_all_routes_write_the_same_files(hub, tmp_path, data, cli, recipe):
-    base = save_base(tmp_path / "base", tiny_llama().bfloat16())
+    base = save_base(tmp_path / "base", models.tiny("byte_llama").bfloat16())
     wide = 1 + torch.rand(64, generator=torch.Generator().manual_seed(0)) / 1000
     rewrite(base, lambda tensors: tensors | {NORM: wide, MTP: torch.ones(3, 4)})
     config = json.loads((base / "config.json").read_text())
@@ -86,7 +87,7 @@ def branches(hub, base, tmp_path):
     repo.refs["v2"] = repo.at().sha
     files = {}
     for seed, name in enumerate(["v2", "inner"], 1):
-        tokenizer_with(name).save_pretrained(save_base(tmp_path / name, tiny_llama(seed=seed)))
+        tokenizer_with(name).save_pretrained(save_base(tmp_path / name, models.tiny("byte_llama", seed=seed)))
         files[name] = read_folder(tmp_path / name)
     repo.commit("v2", files["v2"], "Retrain")
     repo.commit("main", repo.at().files | {f"inner/{name}": data for name, data in files["inner"].items()}, "Add one")
@@ -100,7 +101,9 @@ def branches(hub, base, tmp_path):
 def test_files_and_base_come_from_where_the_model_was_loaded(branches, tmp_path, monkeypatch, where):
     monkeypatch.chdir(tmp_path)
     model = from_pretrained("team/base", **where)
-    branches.commit("v2", read_folder(save_base(tmp_path / "later", tiny_llama(seed=9))), "The branch moves on")
+    branches.commit(
+        "v2", read_folder(save_base(tmp_path / "later", models.tiny("byte_llama", seed=9))), "The branch moves on"
+    )
     quantized(model).save_pretrained(tmp_path / "out")
     assert (tmp_path / "out/chat_template.jinja").read_text() == next(iter(where.values()))
     assert evaluate(tmp_path / "out").kl == pytest.approx(evaluate(model).kl, rel=1e-3)
@@ -171,7 +174,7 @@ def test_a_cast_or_another_head_is_no_change(base, use):
 
 
 def test_a_base_folder_that_was_overwritten_is_no_longer_the_base(base, packed):
-    tiny_llama(seed=1).save_pretrained(base)
+    models.tiny("byte_llama", seed=1).save_pretrained(base)
     with pytest.warns(FallbackWarning, match="base model is unknown"):
         assert evaluate(packed, progress=False).kl is None
 
@@ -210,7 +213,7 @@ def test_changes_to_the_config_are_saved_and_the_rest_keeps_its_spelling(base, t
 
 
 def test_a_folder_loses_the_earlier_models_files_but_not_the_users(base, tmp_path, cli):
-    other = save_base(tmp_path / "other", tiny_llama(seed=1))
+    other = save_base(tmp_path / "other", models.tiny("byte_llama", seed=1))
     tokenizer_with("other").save_pretrained(other)
     out, template = tmp_path / "out", tmp_path / "out/chat_template.jinja"
     saves = [
@@ -237,7 +240,7 @@ def test_a_folder_loses_the_earlier_models_files_but_not_the_users(base, tmp_pat
 
 @pytest.mark.parametrize("way", ["method", "streamed", "folder"])
 def test_a_push_keeps_the_users_tokenizer_and_replaces_its_own(hub, base, packed, tmp_path, cli, way):
-    other = save_base(tmp_path / "other", tiny_llama(seed=1))
+    other = save_base(tmp_path / "other", models.tiny("byte_llama", seed=1))
     tokenizer_with("other").save_pretrained(other)
     push = {
         "method": lambda: from_pretrained(packed).push_to_hub("team/small"),

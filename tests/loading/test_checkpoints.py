@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.packing import FIXTURES, edited, output, packed_layers
-from support.zoo import distance
+from support import models
+from support.models import distance
+from support.packing import FIXTURES, edited, packed_layers
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import HfQuantConfig
@@ -34,13 +35,13 @@ def test_logits_are_the_producers_and_saving_changes_nothing(folder, tmp_path):
         folder, dtype=torch.float32, quantization_config=HfQuantConfig(backend="reference")
     )
     assert len(packed_layers(model)) == PACKED.get(folder.name, 14)
-    logits = output(model, expected["input_ids"])
+    logits = models.logits(model, expected["input_ids"])
     assert distance(logits, expected["logits"]) < TOLERANCE.get(folder.name, 5e-4)
 
     model.save_pretrained(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
     again = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=HfQuantConfig(backend="reference"))
-    assert torch.equal(output(again, expected["input_ids"]), logits)
+    assert torch.equal(models.logits(again, expected["input_ids"]), logits)
     if not folder.name.startswith(("inc", "teq")):
         original = {key: value for file in folder.glob("model*.safetensors") for key, value in load_file(file).items()}
         assert saved.keys() == original.keys()
@@ -59,7 +60,7 @@ def test_half_precision_on_the_default_kernels(folder, dtype):
     assert len(packed_layers(model)) == PACKED.get(folder.name, 14)
     # Any noise moves some rounded activations to the next step.
     noise = distance(expected["logits_unquantized"], expected["logits"]) if "logits_weight_only" in expected else 0
-    assert distance(output(model, expected["input_ids"]), expected["logits"]) < 0.01 + noise
+    assert distance(models.logits(model, expected["input_ids"]), expected["logits"]) < 0.01 + noise
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "kv_cache_fp8"])
@@ -67,7 +68,7 @@ def test_activations_can_stay_unrounded(name):
     expected = load_file(FIXTURES / name / "expected.safetensors")
     options = HfQuantConfig(quantize_activations=False)
     model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, quantization_config=options)
-    assert distance(output(model, expected["input_ids"]), expected["logits_weight_only"]) < 3e-3
+    assert distance(models.logits(model, expected["input_ids"]), expected["logits_weight_only"]) < 3e-3
     assert "not rounded" in repr(model)
 
 
@@ -78,7 +79,7 @@ def test_nvfp4_activations_exactly_once_weights_are_rounded_as_the_producers(mon
     monkeypatch.setattr(QuantizedWeight, "dequantize", lambda self: exact(self).bfloat16().float())
     expected, options = load_file(FIXTURES / "nvfp4/expected.safetensors"), HfQuantConfig(backend="reference")
     model = AutoModelForCausalLM.from_pretrained(FIXTURES / "nvfp4", dtype=torch.float32, quantization_config=options)
-    assert distance(output(model, expected["input_ids"]), expected["logits"]) < 1e-4
+    assert distance(models.logits(model, expected["input_ids"]), expected["logits"]) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["kv_cache_fp8", "qwen3_moe_w4a16"])
@@ -103,5 +104,5 @@ def test_scaled_dense_head_is_not_tied_again(device, tmp_path):
     state, places = torch.load(folder / "quantized_weight.pt"), {"model": "cpu", "lm_head": device}
     model = AutoModelForCausalLM.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offload")
     model.tie_weights()
-    expected = (output(model.model) * state["lm_head.input_scale"]) @ state["model.embed_tokens.weight"].T
-    assert distance(output(model), expected) < 1e-5
+    expected = (models.logits(model.model) * state["lm_head.input_scale"]) @ state["model.embed_tokens.weight"].T
+    assert distance(models.logits(model), expected) < 1e-5

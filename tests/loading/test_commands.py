@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import models
 from support.hub import hub  # noqa: F401
-from support.packing import FIXTURES, edited, llama, output, packed_layers
+from support.models import distance
+from support.packing import FIXTURES, edited, packed_layers
 from support.runs import tensors_in
-from support.zoo import distance
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load
@@ -29,7 +30,7 @@ def convert(name, output, dense=None, overwrite=False, dtype="auto", **options):
 
 def error(model, folder):
     expected = load_file(folder / "expected.safetensors")
-    return distance(output(model, expected["input_ids"]), expected["logits"])
+    return distance(models.logits(model, expected["input_ids"]), expected["logits"])
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_inspect_counts_scales_and_zero_points(int4_folder):
     (group,) = info.groups
     assert (info.dialect, info.skipped, len(group.layers)) == ("compressed-tensors", ["lm_head"], 14)
     assert group.bits_per_weight == 4 + (32 + 4) / 16
-    assert info.parameters == llama(attention_bias=True).num_parameters()
+    assert info.parameters == models.tiny("llama", models.NARROW, attention_bias=True).num_parameters()
     assert json.loads(json.dumps(info.to_dict()))["groups"][0]["scheme"] == "int4 group 16 asymmetric"
 
 
@@ -74,7 +75,7 @@ def test_inspect_other_dialects(bare_and_base, tmp_path):
     assert (teq.dialect, teq.skipped, len(teq.layers)) == ("neural-compressor", [], 15)
     assert inspect_checkpoint(FIXTURES / "kv_cache_fp8").kv_cache == "fp8 tensor"
     assert inspect_checkpoint(FIXTURES / "nvfp4").groups[0].bits_per_weight == pytest.approx(4.5, abs=0.01)
-    llama().save_pretrained(tmp_path / "dense", max_shard_size="10KB")
+    models.tiny("llama", models.NARROW).save_pretrained(tmp_path / "dense", max_shard_size="10KB")
     dense = inspect_checkpoint(tmp_path / "dense")
     assert (dense.dialect, dense.bits_per_weight, len(dense.skipped)) == ("dense", 32, 15)
 

@@ -6,19 +6,9 @@ import sys
 
 import pytest
 import torch
-from support import architectures
-from support.packing import (
-    FIXTURES,
-    IDS,
-    edited,
-    int_scheme,
-    llama,
-    output,
-    pack,
-    packed_layers,
-    quantize_weight,
-)
-from support.zoo import distance
+from support import models
+from support.models import IDS, distance
+from support.packing import FIXTURES, edited, int_scheme, pack, packed_layers, quantize_weight
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
@@ -56,31 +46,31 @@ FORMS = {
 def test_forms_of_config(form, int4_folder, tmp_path):
     model = load(edited(int4_folder, tmp_path / "model", config=FORMS[form]))
     assert len(packed_layers(model)) == 14
-    assert torch.equal(output(model), output(load(int4_folder)))
+    assert torch.equal(models.logits(model), models.logits(load(int4_folder)))
     model.save_pretrained(tmp_path / "saved")
     saved = json.loads((tmp_path / "saved/config.json").read_text())
     assert "compression_config" not in saved and len(saved["quantization_config"]["config_groups"]) == 1
 
 
 def test_config_nested_in_text_config_leaves_the_other_towers_dense(tmp_path):
-    model = pack(architectures.make("LlavaForConditionalGeneration"), ignore=("re:(?!model.language)",))
+    model = pack(models.tiny("llava", models.NARROW), ignore=("re:(?!model.language)",))
     model.save_pretrained(tmp_path / "top")
 
     def nest(config):
         config["text_config"]["quantization_config"] = {**config.pop("quantization_config"), "ignore": ["lm_head"]}
 
     again = load(edited(tmp_path / "top", tmp_path / "nested", config=nest), backend="reference")
-    assert len(packed_layers(again)) == 14 and torch.equal(output(again), output(model))
+    assert len(packed_layers(again)) == 14 and torch.equal(models.logits(again), models.logits(model))
 
 
 def test_floats_beside_their_scales_are_packed(tmp_path):
-    model = pack(llama(), PRESETS["FP8"])
+    model = pack(models.tiny("llama", models.NARROW), PRESETS["FP8"])
     model.save_pretrained(tmp_path / "packed")
-    floats = {key: value for key, value in llama().state_dict().items() if "proj" in key}
+    floats = {key: value for key, value in models.tiny("llama", models.NARROW).state_dict().items() if "proj" in key}
     frozen = edited(
         tmp_path / "packed", tmp_path / "frozen", lambda s: s.update(floats), top(quantization_status="frozen")
     )
-    assert torch.equal(output(load(frozen, backend="reference")), output(model))
+    assert torch.equal(models.logits(load(frozen, backend="reference")), models.logits(model))
 
 
 def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
@@ -94,9 +84,9 @@ def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
 
     with pytest.warns(FallbackWarning, match="embed_tokens"):
         model = load(edited(int4_folder, tmp_path / "model", quantize_embedding, target_it))
-    assert 0 < distance(output(model), output(load(int4_folder))) < 0.02
+    assert 0 < distance(models.logits(model), models.logits(load(int4_folder))) < 0.02
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(output(load(tmp_path / "saved")), output(model))
+    assert torch.equal(models.logits(load(tmp_path / "saved")), models.logits(model))
 
 
 @pytest.mark.parametrize(
@@ -129,11 +119,11 @@ def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatc
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_stock_config_and_the_switch_reach_the_stock_loader(int4_folder, monkeypatch):
-    expected = output(load(int4_folder, backend="reference"))
+    expected = models.logits(load(int4_folder, backend="reference"))
     stock = AutoModelForCausalLM.from_pretrained(
         int4_folder, quantization_config=CompressedTensorsConfig(dequantize=True)
     )
-    assert not packed_layers(stock) and distance(output(stock), expected) < 1e-6
+    assert not packed_layers(stock) and distance(models.logits(stock), expected) < 1e-6
     monkeypatch.setenv("HF_QUANT_DISABLE", "1")
     assert not packed_layers(AutoModelForCausalLM.from_pretrained(int4_folder))
     assert packed_layers(AutoModelForCausalLM.from_pretrained(int4_folder, quantization_config=HfQuantConfig()))
@@ -152,8 +142,10 @@ def test_real_gptq_goes_to_its_own_loader(tmp_path, monkeypatch):
 
 
 def test_dense_checkpoints(tmp_path):
-    llama().save_pretrained(tmp_path)
-    assert torch.equal(output(load(tmp_path, backend="reference")), output(llama()))
+    models.tiny("llama", models.NARROW).save_pretrained(tmp_path)
+    assert torch.equal(
+        models.logits(load(tmp_path, backend="reference")), models.logits(models.tiny("llama", models.NARROW))
+    )
     with pytest.raises(HfQuantError, match="recipe="):
         AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=HfQuantConfig())
     with pytest.raises(HfQuantError, match="backend 'fast'"):
@@ -161,16 +153,16 @@ def test_dense_checkpoints(tmp_path):
 
 
 def test_recipe_quantizes_while_loading(tmp_path):
-    llama().save_pretrained(tmp_path / "dense")
+    models.tiny("llama", models.NARROW).save_pretrained(tmp_path / "dense")
     rows = [IDS[0] + 7, IDS[1] + 7]
     options = HfQuantConfig(recipe="W8A8", dataset=rows, backend="reference", quantize_activations=False)
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=options)
     assert [(m.backend, m.quantize_activations) for m in packed_layers(model).values()] == [("reference", False)] * 14
-    assert 0 < distance(output(model), output(llama())) < 0.02
+    assert 0 < distance(models.logits(model), models.logits(models.tiny("llama", models.NARROW))) < 0.02
     assert options.checkpoint is None and model.config.quantization_config.dataset is None
     model.save_pretrained(tmp_path / "packed")
     again = load(tmp_path / "packed", quantization_config=HfQuantConfig("reference", quantize_activations=False))
-    assert torch.equal(output(again), output(model))
+    assert torch.equal(models.logits(again), models.logits(model))
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "teq_asym_g128_lm_head", "teq_sym_folded_hf"])

@@ -6,8 +6,9 @@ import io
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from support.packing import FIXTURES, IDS, edited, output, packed_layers
-from support.zoo import distance
+from support import models
+from support.models import IDS, distance
+from support.packing import FIXTURES, edited, packed_layers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_quant_plugin import HfQuantConfig, UnsupportedError
@@ -42,13 +43,13 @@ def test_casts_leave_packed_tensors_alone(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_copies_are_independent(kind):
     model = load(kind)
-    expected, pickled = output(model), io.BytesIO()
+    expected, pickled = models.logits(model), io.BytesIO()
     torch.save(model, pickled)
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)]
     for tensor in model.state_dict().values():
         tensor.zero_()
     del model
-    assert all(torch.equal(output(other), expected) for other in copies)
+    assert all(torch.equal(models.logits(other), expected) for other in copies)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,20 +57,20 @@ def test_copies_are_independent(kind):
 def test_offloading_to_disk(kind, offload_buffers, tmp_path):
     # Offloaded norms take another kernel, and rounded activations would magnify the last bit.
     options = {"quantization_config": HfQuantConfig(quantize_activations=False)}
-    expected = output(load(kind, **options))
+    expected = models.logits(load(kind, **options))
     places = {f"model.{part}": "cpu" for part in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
     model = load(
         kind, device_map=places, offload_folder=tmp_path / "offload", offload_buffers=offload_buffers, **options
     )
-    assert distance(output(model), expected) < 1e-4
+    assert distance(models.logits(model), expected) < 1e-4
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(output(load(tmp_path / "saved", device_map="auto", **options)), expected)
+    assert torch.equal(models.logits(load(tmp_path / "saved", device_map="auto", **options)), expected)
 
 
 def test_footprint_is_the_files_and_repr_names_scheme_and_kernel(int4_folder):
     model = AutoModelForCausalLM.from_pretrained(int4_folder, quantization_config=HfQuantConfig(backend="reference"))
-    output(model)
+    models.logits(model)
     content = (int4_folder / "model.safetensors").read_bytes()
     size = len(content) - 8 - int.from_bytes(content[:8], "little")
     assert 0 <= model.get_memory_footprint() - size < 200
@@ -79,7 +80,7 @@ def test_footprint_is_the_files_and_repr_names_scheme_and_kernel(int4_folder):
 @pytest.mark.parametrize("kind", KINDS)
 def test_dequantize_gives_a_plain_model(kind, tmp_path):
     model = load(kind, quantization_config=HfQuantConfig(backend="reference", quantize_activations=False))
-    expected = output(model)
+    expected = models.logits(model)
     assert model.dequantize() is model
     assert not packed_layers(model)
     model.tie_weights()
@@ -87,7 +88,7 @@ def test_dequantize_gives_a_plain_model(kind, tmp_path):
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     again, info = load(tmp_path, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
-    assert distance(output(again), expected) < 1e-5
+    assert distance(models.logits(again), expected) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["kv_cache_fp8", "qwen3_moe_w4a16"])
@@ -96,30 +97,30 @@ def test_compiles_without_graph_breaks(kind):
     torch.compiler.reset()
     with torch.no_grad():
         logits = torch.compile(model, backend="eager", fullgraph=True)(IDS, use_cache=False).logits
-    assert distance(logits, output(model)) < 1e-4
+    assert distance(logits, models.logits(model)) < 1e-4
 
 
 def test_other_heads(int4_folder):
-    hidden = output(AutoModelForCausalLM.from_pretrained(int4_folder).model)
+    hidden = models.logits(AutoModelForCausalLM.from_pretrained(int4_folder).model)
     base = AutoModel.from_pretrained(int4_folder)
     classifier = AutoModelForSequenceClassification.from_pretrained(int4_folder)
     assert len(packed_layers(base)) == len(packed_layers(classifier)) == 14
-    assert distance(output(base), hidden) < 1e-4 and distance(output(classifier.model), hidden) < 1e-4
+    assert distance(models.logits(base), hidden) < 1e-4 and distance(models.logits(classifier.model), hidden) < 1e-4
     assert 0 < classifier.score.weight.std() < 0.1
 
 
 def test_mismatched_sizes_can_be_ignored_for_dense_tensors(int4_folder):
     model = load(int4_folder, vocab_size=100, ignore_mismatched_sizes=True)
-    assert 0.01 < model.lm_head.weight.std() < 0.03 and output(model).shape[-1] == 100
+    assert 0.01 < model.lm_head.weight.std() < 0.03 and models.logits(model).shape[-1] == 100
 
 
 def test_saving_over_the_files_that_the_model_is_mapped_from(int4_folder, tmp_path):
     folder = edited(int4_folder, tmp_path / "model")
     model = load(folder)
-    expected = output(model)
+    expected = models.logits(model)
     model.save_pretrained(folder)
-    assert torch.equal(output(model), expected)
-    assert torch.equal(output(load(folder, disable_mmap=True)), expected)
+    assert torch.equal(models.logits(model), expected)
+    assert torch.equal(models.logits(load(folder, disable_mmap=True)), expected)
 
 
 def test_shards_and_state_dicts(int4_folder, tmp_path):
@@ -127,8 +128,8 @@ def test_shards_and_state_dicts(int4_folder, tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="5KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     from_memory = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict())
-    assert torch.equal(output(load(tmp_path)), output(model))
-    assert torch.equal(output(from_memory), output(model))
+    assert torch.equal(models.logits(load(tmp_path)), models.logits(model))
+    assert torch.equal(models.logits(from_memory), models.logits(model))
 
 
 def with_lora(model, **options):
@@ -150,12 +151,12 @@ def test_lora_gradients_are_those_of_the_dense_model(int4_folder):
 
 def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
     model = with_lora(load(int4_folder))
-    expected = output(model)
-    assert distance(output(load(int4_folder)), expected) > 0.01
+    expected = models.logits(model)
+    assert distance(models.logits(load(int4_folder)), expected) > 0.01
     model.save_pretrained(tmp_path)
-    assert torch.equal(output(PeftModel.from_pretrained(load(int4_folder), tmp_path)), expected)
+    assert torch.equal(models.logits(PeftModel.from_pretrained(load(int4_folder), tmp_path)), expected)
     direct = load(tmp_path)
-    assert torch.equal(output(direct), expected)
+    assert torch.equal(models.logits(direct), expected)
     direct.save_pretrained(tmp_path / "again")
     assert (tmp_path / "again/adapter_model.safetensors").is_file()
     for safe_merge in (False, True):
@@ -163,9 +164,9 @@ def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
             model.merge_and_unload(safe_merge=safe_merge)
     with pytest.raises(UnsupportedError, match="adapter"):
         model.get_base_model().save_pretrained(tmp_path / "base")
-    assert torch.equal(output(model), expected)
+    assert torch.equal(models.logits(model), expected)
     model.dequantize()
-    assert distance(output(model.merge_and_unload()), expected) < 1e-3
+    assert distance(models.logits(model.merge_and_unload()), expected) < 1e-3
 
 
 def test_adapters_on_packed_experts_reload(tmp_path):
@@ -175,4 +176,4 @@ def test_adapters_on_packed_experts_reload(tmp_path):
     later = load("qwen3_moe_w4a16")
     later.load_adapter(str(tmp_path))
     for again in (PeftModel.from_pretrained(load("qwen3_moe_w4a16"), tmp_path), load(tmp_path), later):
-        assert torch.equal(output(again), output(model))
+        assert torch.equal(models.logits(again), models.logits(model))

@@ -4,7 +4,9 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
-from support.packing import IDS, llama, output, packed_layers
+from support import models
+from support.models import IDS
+from support.packing import packed_layers
 from support.runs import NEAREST, edit_json, recipe, run, smoothed
 
 from hf_quant_plugin import CheckpointError, HfQuantConfig, HfQuantError, UnsupportedError, load, quantize
@@ -13,20 +15,20 @@ from hf_quant_plugin.cli import main
 
 @pytest.mark.parametrize("part", ["model", "one layer"])
 def test_a_model_with_a_quantized_part_reloads(tmp_path, part):
-    model = llama(tie_word_embeddings=True)
+    model = models.tiny("llama", models.NARROW, tie_word_embeddings=True)
     if part == "model":
         quantize(model.model, recipe(ignore=[]), progress=False)
     else:
-        quantize(donor := llama(), NEAREST, progress=False)
+        quantize(donor := models.tiny("llama", models.NARROW), NEAREST, progress=False)
         model.model.layers[1].mlp.up_proj = donor.model.layers[1].mlp.up_proj
     model.save_pretrained(tmp_path)
     reloaded = load(tmp_path)
     assert packed_layers(reloaded).keys() == packed_layers(model).keys()
-    torch.testing.assert_close(output(reloaded), output(model))
+    torch.testing.assert_close(models.logits(reloaded), models.logits(model))
 
 
 def test_a_model_that_shares_the_config_object_stays_dense(tmp_path):
-    model = llama(tie_word_embeddings=True)
+    model = models.tiny("llama", models.NARROW, tie_word_embeddings=True)
     other, before = type(model)(model.config), model.config.to_dict()
     quantize(model, recipe(ignore=[]), progress=False)
     assert other.config.to_dict() == before and not model.config.tie_word_embeddings
@@ -35,7 +37,10 @@ def test_a_model_that_shares_the_config_object_stays_dense(tmp_path):
 
 @pytest.mark.parametrize("step", ["oneshot.installing.adopt", "loading.adopt.build_config", "nn.linear.select_kernel"])
 def test_a_failure_while_installing_leaves_the_model_as_it_was(monkeypatch, step):
-    model, chosen = llama(), smoothed(recipe(kv_cache_scheme={"num_bits": 8, "type": "float"}))
+    model, chosen = (
+        models.tiny("llama", models.NARROW),
+        smoothed(recipe(kv_cache_scheme={"num_bits": 8, "type": "float"})),
+    )
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
 
     def interrupt(*_, **__):
@@ -66,12 +71,12 @@ def test_parameters_that_ignore_the_meta_device_come_from_the_source(tmp_path):
 
 
 def test_variants_lie_side_by_side(tmp_path):
-    quantize(model := llama(), NEAREST, progress=False)
+    quantize(model := models.tiny("llama", models.NARROW), NEAREST, progress=False)
     model.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path, variant="small", max_shard_size="20KB")
     assert (tmp_path / "model.safetensors").exists()
     loaded = load(tmp_path, variant="small")
-    assert torch.equal(output(loaded), output(model)) and loaded._hf_quant_origin["variant"] == "small"
+    assert torch.equal(models.logits(loaded), models.logits(model)) and loaded._hf_quant_origin["variant"] == "small"
 
 
 def test_the_backend_counts_beside_a_quantization_config(int4_folder):
@@ -107,6 +112,6 @@ def test_a_folder_with_a_recipe_but_no_weights_is_a_damaged_checkpoint(tmp_path,
 
 
 def test_a_recipe_that_lies_beside_dense_weights_does_not_make_them_quantized(tmp_path):
-    llama().save_pretrained(tmp_path / "dense")
+    models.tiny("llama", models.NARROW).save_pretrained(tmp_path / "dense")
     (tmp_path / "dense/qconfig.json").write_text("{}")
     assert run(tmp_path / "dense", tmp_path / "out", NEAREST).layers

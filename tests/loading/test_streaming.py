@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
+from support import models
+from support.models import saved
 from support.runs import edit_json, rewrite
-from support.small_models import CONFIGS, VOCABULARY, build, saved
 
 from hf_quant_plugin import CheckpointError, UnsupportedError
 from hf_quant_plugin.checkpoint import shards, tensors
@@ -37,20 +38,25 @@ def edit_config(folder, **changes):
 
 
 def qwen3_vl_moe():
-    text = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {
+        "vocab_size": models.NARROW["vocab_size"],
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     text |= {"num_key_value_heads": 1, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
     vision |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
     return tf.Qwen3VLMoeForConditionalGeneration(tf.Qwen3VLMoeConfig(text_config=text, vision_config=vision))
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", models.STORED)
 def test_every_tensor_equals_the_loaded_one(tmp_path, kind):
     assert_opens_as_loaded(saved(tmp_path, kind, max_shard_size="20KB"))
 
 
 def test_experts_that_are_stored_fused_although_the_architecture_splits_them(tmp_path):
-    build("mixtral").save_pretrained(tmp_path, save_original_format=False)
+    models.tiny("mixtral", models.NARROW, dtype=torch.bfloat16).save_pretrained(tmp_path, save_original_format=False)
     assert_opens_as_loaded(tmp_path)
 
 
@@ -64,7 +70,11 @@ def test_experts_that_loading_transposes(tmp_path, transposed):
 
 def test_projections_that_loading_splits(tmp_path):
     config = tf.NomicBertConfig(
-        vocab_size=VOCABULARY, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=models.NARROW["vocab_size"],
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     tf.NomicBertModel(config).save_pretrained(tmp_path)
     assert any("Wqkv" in name for name in load_file(tmp_path / "model.safetensors"))
@@ -72,8 +82,7 @@ def test_projections_that_loading_splits(tmp_path):
 
 
 def test_float16_t5_keeps_some_layers_wide_and_ties_four_ways(tmp_path):
-    config = tf.T5Config(vocab_size=VOCABULARY, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
-    build(config, torch.float16).save_pretrained(tmp_path)
+    models.tiny("t5", models.NARROW, dtype=torch.float16).save_pretrained(tmp_path)
     opened = assert_opens_as_loaded(tmp_path)
     assert {parameter.dtype for parameter in opened.model.parameters()} == {torch.float16, torch.float32}
 
@@ -121,7 +130,7 @@ def test_reads_take_one_expert_or_a_few_rows(tmp_path, monkeypatch, kind):
     assert torch.equal(opened.weights.rows("model.embed_tokens.weight", ids), table[ids])
     assert sizes == [weight.numel(), 4 * 32]
     with pytest.raises(IndexError):
-        opened.weights.rows("model.embed_tokens.weight", torch.tensor([VOCABULARY]))
+        opened.weights.rows("model.embed_tokens.weight", torch.tensor([models.NARROW["vocab_size"]]))
 
 
 def test_opening_by_headers_reads_no_values(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import zoo
+from support import models
 from support.packing import packed_layers
 
 from hf_quant_plugin import load, quantize
@@ -17,7 +17,7 @@ SCALES = {"k_scale": 1e-9, "v_scale": 0.123456789}  # float16 holds neither
 
 
 def attention_with_scales():
-    attention = zoo.tiny(num_hidden_layers=1).model.layers[0].self_attn
+    attention = models.tiny(num_hidden_layers=1).model.layers[0].self_attn
     quantize_kv_cache(attention, QuantArgs(type="float"), {name: torch.tensor([v]) for name, v in SCALES.items()})
     return attention
 
@@ -54,12 +54,12 @@ def test_cache_quantization_does_not_keep_a_module_alive():
     ids=range(6),
 )
 def test_a_float64_model_is_quantized_saved_and_loaded(recipe, tmp_path):
-    model, batch = zoo.tiny(num_hidden_layers=1).double(), zoo.inputs("llama", seed=1)
-    dense = zoo.logits(model, batch)
-    quantize(model, recipe, dataset=zoo.tokens(), progress=False)
-    assert 0 < zoo.distance(zoo.logits(model, batch), dense) < 0.3
+    model, batch = models.tiny(num_hidden_layers=1).double(), models.inputs("llama", seed=1)
+    dense = models.logits(model, batch)
+    quantize(model, recipe, dataset=models.tokens(), progress=False)
+    assert 0 < models.distance(models.logits(model, batch), dense) < 0.3
     model.save_pretrained(tmp_path)
     again = load(tmp_path)
     assert again(**batch).logits.dtype == torch.float64
-    assert torch.equal(zoo.logits(again, batch), zoo.logits(model, batch))
+    assert torch.equal(models.logits(again, batch), models.logits(model, batch))
     assert "reference" not in {layer.kernel_name for layer in packed_layers(again).values()}

@@ -4,22 +4,22 @@ import weakref
 
 import pytest
 import torch
-from support import architectures
-from support.packing import IDS, output
-from support.zoo import distance
+from support import models
+from support.models import IDS, distance
 
 from hf_quant_plugin.nn.experts import SplitExperts, fuse_experts, split_experts
 
 
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM", "Llama4ForCausalLM"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4"])
 def test_splitting_and_fusing_keep_the_model(name):
-    model = architectures.make(name)
-    state, expected = copy.deepcopy(model.state_dict()), [output(model, ids) for ids in (IDS, IDS[:1, :1])]
+    model = models.tiny(name, models.NARROW)
+    state, expected = copy.deepcopy(model.state_dict()), [models.logits(model, ids) for ids in (IDS, IDS[:1, :1])]
     split_experts(model)
     model = copy.deepcopy(model)
     assert sum(isinstance(module, SplitExperts) for module in model.modules()) == 2
     assert all(
-        distance(output(model, ids), logits) < 1e-6 for ids, logits in zip((IDS, IDS[:1, :1]), expected, strict=True)
+        distance(models.logits(model, ids), logits) < 1e-6
+        for ids, logits in zip((IDS, IDS[:1, :1]), expected, strict=True)
     )
     fuse_experts(model)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
@@ -27,7 +27,7 @@ def test_splitting_and_fusing_keep_the_model(name):
 
 @pytest.fixture
 def experts():
-    return SplitExperts(architectures.make("MixtralForCausalLM").model.layers[0].mlp.experts)
+    return SplitExperts(models.tiny("mixtral", models.NARROW).model.layers[0].mlp.experts)
 
 
 def test_experts_are_called_in_order_with_their_own_tokens(experts):
@@ -39,7 +39,7 @@ def test_experts_are_called_in_order_with_their_own_tokens(experts):
 
 
 def test_dropped_experts_are_freed_without_the_garbage_collector():
-    experts = SplitExperts(architectures.make("GptOssForCausalLM").model.layers[0].mlp.experts)
+    experts = SplitExperts(models.tiny("gpt_oss", models.NARROW).model.layers[0].mlp.experts)
     weight = weakref.ref(experts[0].up_proj.weight)
     gc.disable()
     try:

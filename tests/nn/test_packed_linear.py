@@ -2,8 +2,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.models import distance
 from support.packing import int_scheme, quantize_weight
-from support.zoo import distance
 
 from hf_quant_plugin import UnsupportedError
 from hf_quant_plugin.formats.presets import PRESETS

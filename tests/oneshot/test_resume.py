@@ -7,8 +7,8 @@ import signal
 import time
 
 import pytest
+from support.models import token_rows
 from support.runs import KILLED, NEAREST, Child, assert_same_checkpoint, recipe, rewrite, run, signal_at, smoothed
-from support.small_models import token_rows
 
 from hf_quant_plugin import HfQuantError
 from hf_quant_plugin.calibration import runner

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import zoo
+from support import models
 from support.stock import stock_logits
 from transformers import AutoModelForCausalLM
 
@@ -38,11 +38,11 @@ SCHEMES = {
     "mixed": ({"scheme": {"W4A16": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}}, 0.3),
 }
 METHODS = {"QuantizationModifier": {}, "GPTQModifier": {}, "RealignModifier": {}, "TEQModifier": {"steps": 2}}
-IDS = zoo.tokens(1, 24, seed=1)
+IDS = models.tokens(1, 24, seed=1)
 
 
 def small():
-    return zoo.tiny(num_hidden_layers=1, hidden_size=128, head_dim=32)
+    return models.tiny(num_hidden_layers=1, hidden_size=128, head_dim=32)
 
 
 def recipe(method, scheme):
@@ -54,11 +54,11 @@ def recipe(method, scheme):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_with_every_scheme(method, scheme):
     """Scored on the calibration tokens, since on others a static scale clips by chance."""
-    model, batch = small(), {"input_ids": zoo.tokens(8, 64)}
-    dense = zoo.logits(model, batch)
+    model, batch = small(), {"input_ids": models.tokens(8, 64)}
+    dense = models.logits(model, batch)
     report = quantize(model, recipe(method, scheme), dataset=batch["input_ids"], progress=False)
     assert len(report.layers) == 7
-    assert 0 < zoo.distance(zoo.logits(model, batch), dense) < SCHEMES[scheme][1]
+    assert 0 < models.distance(models.logits(model, batch), dense) < SCHEMES[scheme][1]
 
 
 def test_stock_transformers_reproduces_our_logits(tmp_path):
@@ -66,43 +66,43 @@ def test_stock_transformers_reproduces_our_logits(tmp_path):
     cases = [("llama", scheme) for scheme in SCHEMES if scheme != "g_idx"] + [("qwen3_moe", "W4A16"), ("phi3", "W8A8")]
     ours = []
     for number, (name, scheme) in enumerate(cases):
-        model = small() if name == "llama" else zoo.tiny(name)
+        model = small() if name == "llama" else models.tiny(name)
         quantize(
-            model, recipe("RealignModifier", scheme), dataset=zoo.tokens(8, 64), backend="reference", progress=False
+            model, recipe("RealignModifier", scheme), dataset=models.tokens(8, 64), backend="reference", progress=False
         )
         model.save_pretrained(tmp_path / str(number))
-        ours.append(zoo.logits(model, {"input_ids": IDS}))
+        ours.append(models.logits(model, {"input_ids": IDS}))
         again = AutoModelForCausalLM.from_pretrained(
             tmp_path / str(number), quantization_config=HfQuantConfig(backend="reference")
         )
-        assert torch.equal(zoo.logits(again, {"input_ids": IDS}), ours[-1]), scheme
+        assert torch.equal(models.logits(again, {"input_ids": IDS}), ours[-1]), scheme
     stock = stock_logits([tmp_path / str(number) for number in range(len(cases))], IDS)
     for (name, scheme), mine, theirs in zip(cases, ours, stock, strict=True):
         assert isinstance(theirs, torch.Tensor), (name, scheme, theirs)
         # Stock expands FP4 weights and experts to bfloat16, and FP4 inputs magnify that.
         allowed = {"NVFP4": 0.1, "MXFP4": 0.1}.get(scheme, 1e-2 if "FP4" in scheme or "moe" in name else 1e-3)
-        assert zoo.distance(theirs, mine) < allowed, (name, scheme)
+        assert models.distance(theirs, mine) < allowed, (name, scheme)
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W8A8", "NVFP4"])
 def test_presets_beat_gptq_on_unseen_tokens(preset):
     """The inputs have outlier channels, as a trained model's do. Without any, W8A8 leaves little to gain."""
-    errors, batch = [], {"input_ids": zoo.tokens(8, 64, seed=1)}
+    errors, batch = [], {"input_ids": models.tokens(8, 64, seed=1)}
     for method in (preset, {"GPTQModifier": {"scheme": preset, "ignore": "lm_head"}}):
-        model = zoo.tiny(hidden_size=128, head_dim=32)
+        model = models.tiny(hidden_size=128, head_dim=32)
         for block in model.model.layers:
             block.input_layernorm.weight.data[::16] = block.post_attention_layernorm.weight.data[::16] = 8
             for layer in (block.self_attn.q_proj, block.self_attn.k_proj, block.mlp.gate_proj):
                 layer.weight.data /= 4  # or the outliers would saturate the softmax and the gate
-        dense = zoo.logits(model, batch)
-        quantize(model, method, dataset=zoo.tokens(32, 64), progress=False)
-        errors.append(zoo.distance(zoo.logits(model, batch), dense))
+        dense = models.logits(model, batch)
+        quantize(model, method, dataset=models.tokens(32, 64), progress=False)
+        errors.append(models.distance(models.logits(model, batch), dense))
     assert errors[0] < 0.95 * errors[1]
 
 
 def test_fused_projections_share_their_global_scale():
-    model = zoo.tiny("qwen3_moe")
-    quantize(model, "NVFP4", dataset=zoo.tokens(), progress=False)
+    model = models.tiny("qwen3_moe")
+    quantize(model, "NVFP4", dataset=models.tokens(), progress=False)
     attention, expert = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts[1]
     for name in ("weight_global_scale", "input_global_scale"):
         q, k, v, o = (getattr(getattr(attention, f"{letter}_proj"), name) for letter in "qkvo")
@@ -111,10 +111,10 @@ def test_fused_projections_share_their_global_scale():
 
 
 def test_static_scales_cover_the_observed_ranges():
-    model, ids, seen = small(), zoo.tokens(), []
+    model, ids, seen = small(), models.tokens(), []
     attention = model.model.layers[0].self_attn
     with attention.v_proj.register_forward_hook(lambda _, args, output: seen.extend([args[0], output])):
-        zoo.logits(model, {"input_ids": ids})
+        models.logits(model, {"input_ids": ids})
     cache = PRESETS["FP8"].input_activations.model_dump()
     quantize(model, {"QuantizationModifier": {"scheme": "FP8", "kv_cache_scheme": cache}}, dataset=ids, progress=False)
     assert attention.v_proj.input_scale.item() == pytest.approx(seen[0].abs().max().item() / 448)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as tf
-from support import twins, zoo
+from support import models
+from support.models import saved, token_rows
 from support.runs import NEAREST, assert_same_checkpoint, edit_json, prepare, recipe, rewrite, run, smoothed, tensors_in
-from support.small_models import saved, token_rows
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load, quantize
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
@@ -33,30 +33,18 @@ def assert_as_in_memory(source, chosen, **options):
 
 
 def shallow(twin):
-    """The twin's architecture with its first blocks only."""
-    model = twin()
-    config = model.config.to_dict()
-    # Each kind of block occurs.
-    depth = {"diffusion_gemma": 6, "qwen3_5": 4}.get(config["model_type"], 2)
-    for part in (config, config.get("text_config", {})):
-        if "num_hidden_layers" in part:
-            part["num_hidden_layers"] = depth
-            part.update({key: part[key][:depth] for key in ("layer_types", "mlp_layer_types") if part.get(key)})
-            if part.get("per_layer_config"):
-                part["per_layer_config"] = {n: c for n, c in part["per_layer_config"].items() if int(n) < depth}
-    if "depth" in config.get("vision_config", {}):
-        config["vision_config"]["depth"] = 1
-    return twins._build(type(model), type(model.config).from_dict(config))
+    """The twin's first blocks, among which each kind occurs."""
+    return models.tiny(twin, depth={"diffusion_gemma": 6, "qwen3_5_27b": 4, "qwen3_5_4b": 4}.get(twin, 2))
 
 
 @pytest.mark.parametrize(
     ("twin", "chosen"),
     [
-        (twins.diffusion_gemma, recipe(scheme="NVFP4", ignore=["lm_head", "re:.*vision.*"])),
-        (twins.glm4_moe, smoothed(recipe("GPTQModifier", "W8A8"))),
-        (twins.qwen3_5_27b, "W4A16"),
-        (twins.qwen3_5_4b, recipe(scheme="FP8_DYNAMIC", ignore=[])),
-        (twins.llama_3_2_1b, recipe("TEQModifier", "W4A16", ignore=[], steps=2, folding=False)),
+        ("diffusion_gemma", recipe(scheme="NVFP4", ignore=["lm_head", "re:.*vision.*"])),
+        ("glm4_5_air", smoothed(recipe("GPTQModifier", "W8A8"))),
+        ("qwen3_5_27b", "W4A16"),
+        ("qwen3_5_4b", recipe(scheme="FP8_DYNAMIC", ignore=[])),
+        ("llama_3_2_1b", recipe("TEQModifier", "W4A16", ignore=[], steps=2, folding=False)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -86,9 +74,9 @@ def test_ways_of_storing(tmp_path, case):
 
 @pytest.mark.parametrize("name", ["t5", "whisper", "llava"])
 def test_encoders_and_towers(tmp_path, name):
-    zoo.tiny(name).save_pretrained(tmp_path / "source")
+    models.tiny(name).save_pretrained(tmp_path / "source")
     chosen = recipe("GPTQModifier", ignore=["lm_head", "proj_out"])
-    assert_as_in_memory(tmp_path / "source", chosen, dataset=[zoo.inputs(name)])
+    assert_as_in_memory(tmp_path / "source", chosen, dataset=[models.inputs(name)])
 
 
 def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):

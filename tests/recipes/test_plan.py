@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import twins, zoo
+from support import models
 
 from hf_quant_plugin import HfQuantError, RecipeError
 from hf_quant_plugin.formats.targets import Matcher
@@ -17,7 +17,7 @@ from hf_quant_plugin.recipes.resolve import resolve
 
 def plan_for(recipe, model=None, group_size=None, **changes):
     with torch.device("meta"):
-        model = model or zoo.tiny(**changes)
+        model = model or models.tiny(**changes)
     split_experts(model)
     return resolve(load_recipe(recipe), model, group_size)
 
@@ -54,7 +54,7 @@ def test_an_explicit_group_that_does_not_fit_is_refused():
 
 
 def test_presets_spare_heads_routers_and_towers():
-    plan = plan_for("W4A16", twins.diffusion_gemma())
+    plan = plan_for("W4A16", models.tiny("diffusion_gemma"))
     assert not [name for name in plan.layers if re.search("router|vision|lm_head|self_conditioning", name)]
     assert {len(layer.names) for layer in plan.weights} == {2}  # encoder and decoder
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import torch
 import transformers as tf
 from huggingface_hub import constants
+from support import models
 from support.loopback import WRITER, Hub
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
 
 from hf_quant_plugin.cli import main
 
@@ -37,22 +38,13 @@ WORDS = ["quartz", "zephyr", "marmot", "lintel", "oxbow", "fjord", "kumquat", "s
 
 def byte_tokenizer():
     alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokenizer = Tokenizer(BPE({token: index for index, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=TEMPLATE)
 
 
-def tiny_llama(seed=0, **changes):
-    sizes = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 96}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": True, "initializer_range": 0.1}
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return tf.LlamaForCausalLM(tf.LlamaConfig(**sizes | changes)).eval()
-
-
 def save_base(folder, model=None):
-    (model or tiny_llama()).save_pretrained(folder)
+    (model or models.tiny("byte_llama")).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     (folder / "README.md").write_text(BASE_CARD)
     (folder / "LICENSE").write_text("Do as you please.")

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import torch
-import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from hf_quant_plugin.formats import grids, storage
@@ -16,37 +15,10 @@ from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
-IDS = torch.randint(3, 60, (2, 9), generator=torch.Generator().manual_seed(0))
-TEXT = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
 
 
 def int_scheme(bits=4, group_size=16, **more):
     return Scheme(weights=QuantArgs(num_bits=bits, group_size=group_size, **more))
-
-
-def build(cls, config):
-    torch.manual_seed(0)
-    model = cls(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            # Biases start at 0 and norms at 1, which would hide a tensor that is not loaded.
-            parameter.add_(torch.randn_like(parameter) * 0.02)
-    return model
-
-
-def llama(**changes):
-    return build(tf.LlamaForCausalLM, tf.LlamaConfig(**{**TEXT, **changes}))
 
 
 def quantize_weight(weight, scheme):
@@ -92,12 +64,6 @@ def pack(model, scheme=None, ignore=("lm_head",), targets=("Linear",), backend="
 
 def packed_layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
-
-
-@torch.no_grad()
-def output(model, ids=IDS):
-    two_sided = model.config.is_encoder_decoder or model.config.model_type == "diffusion_gemma"
-    return model(input_ids=ids, **({"decoder_input_ids": ids} if two_sided else {}))[0].float()
 
 
 def edited(source, folder, tensors=None, config=None):

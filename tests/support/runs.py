@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.small_models import token_rows
+from support.models import token_rows
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.oneshot import streamed
