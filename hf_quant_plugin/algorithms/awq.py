@@ -12,8 +12,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Mappings, Modifier, Needs, Smoothing
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Modifier, Needs, Smoothing
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
+from hf_quant_plugin.algorithms.settings import Mappings
 from hf_quant_plugin.algorithms.statistics import output_energy
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.storage import spread

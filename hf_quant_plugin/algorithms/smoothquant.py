@@ -6,7 +6,8 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Mappings, Modifier, Needs, Smoothing
+from hf_quant_plugin.algorithms.base import BalanceLayers, Modifier, Needs, Smoothing
+from hf_quant_plugin.algorithms.settings import Mappings
 
 
 class SmoothQuant(Modifier):

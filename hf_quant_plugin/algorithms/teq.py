@@ -10,10 +10,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, DistillationLoss, Mappings, Needs
+from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, DistillationLoss, Needs
 from hf_quant_plugin.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, tiles
 from hf_quant_plugin.algorithms.rtn import Rtn
+from hf_quant_plugin.algorithms.settings import Mappings
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks

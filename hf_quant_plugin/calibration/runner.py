@@ -2,9 +2,7 @@
 
 import time
 import warnings
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +12,17 @@ from hf_quant_plugin.calibration.engine.resume import Entry, ResumeState
 from hf_quant_plugin.calibration.engine.session import Session
 from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import Trace, trace_model
+from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.folding import ScaleFolder, scale_columns
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, check_reach
-from hf_quant_plugin.calibration.passes.self_generated import check_can_generate, generate_rows
+from hf_quant_plugin.calibration.passes.self_generated import generate_rows
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
 from hf_quant_plugin.calibration.passes.training import train_scales
 from hf_quant_plugin.checkpoint.report import DataReport, Report
-from hf_quant_plugin.data.batches import Batch, check_ids, count_tokens, digest, longest_row, to_batches
+from hf_quant_plugin.data.batches import Batch, count_tokens, digest, longest_row, to_batches
 from hf_quant_plugin.data.records import describe
-from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.utils.memory import default_budget
@@ -33,32 +31,6 @@ from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
 
 _FEW_TOKENS = 2048
-
-
-@dataclass
-class Data:
-    tokenizer: Any
-    #: None if the model is to generate them.
-    rows: list[Batch] | None
-    notes: list[str] = field(default_factory=list)
-
-
-def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any) -> Data:
-    """Everything about the data that needs no weights, so that its mistakes show before any work."""
-    if not plan.needs_data:
-        return Data(
-            tokenizer, [], ["The recipe needs no calibration data, so none was read."] * (options.dataset is not None)
-        )
-    if options.dataset is None:
-        check_can_generate(model)
-        return Data(tokenizer, None)
-    notes: list[str] = []
-    rows = read_rows(model, options, tokenizer, notes)
-    for row in rows:
-        check_ids(row, model)
-    if options.num_samples and len(rows) < options.num_samples:
-        notes.append(f"The data has only {len(rows)} of the {options.num_samples} rows asked for.")
-    return Data(tokenizer, rows, notes)
 
 
 def run(

@@ -26,9 +26,13 @@ def language_model(model: nn.Module) -> Any:
     return next((part for part in callable_parts if getattr(part, "can_generate", bool)()), model)
 
 
+def accepts(model: nn.Module, argument: str) -> bool:
+    return argument in _parameters(type(language_model(model)).forward)
+
+
 @cache
-def _parameters(cls: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(cls.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def text_config(model: nn.Module) -> Any:
@@ -75,7 +79,7 @@ def check_ids(row: Batch, model: nn.Module) -> None:
 
 def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
     """A decoder reads the same text as its encoder, or only its start token if there is no text."""
-    if "decoder_input_ids" not in _parameters(type(model)) or "decoder_input_ids" in row:
+    if not accepts(model, "decoder_input_ids") or "decoder_input_ids" in row:
         return row
     config: Any = model.config
     first = next(iter(row.values()))
@@ -84,7 +88,7 @@ def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
         return {**row, "decoder_input_ids": ids[:, -canvas:]}
     start = torch.full((len(ids), 1), getattr(config, "decoder_start_token_id", None) or 0)
     completed = {**row, "decoder_input_ids": torch.cat([start, ids[:, :-1]], 1)}
-    if "input_ids" not in _parameters(type(model)) and len(row) > 1:
+    if not accepts(model, "input_ids") and len(row) > 1:
         completed.pop("input_ids", None)  # a transcript beside audio
     return completed
 
@@ -105,7 +109,7 @@ def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
     inputs: dict[str, Any] = {
         k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()
     }
-    if "use_cache" in _parameters(type(language_model(model))) or hasattr(text_config(model), "use_cache"):
+    if accepts(model, "use_cache") or hasattr(text_config(model), "use_cache"):
         inputs["use_cache"] = False
     return model(**inputs) if hasattr(model, "config") else model(*(inputs[key] for key in batch))
 

@@ -1,6 +1,5 @@
 """The text that a checkpoint is measured on, which calibration must not have seen."""
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from hf_quant_plugin.checkpoint.report import DataReport, Report
-from hf_quant_plugin.data.batches import Batch, count_tokens, digest, longest_row, text_config
+from hf_quant_plugin.data.batches import Batch, accepts, count_tokens, digest, language_model, longest_row, text_config
 from hf_quant_plugin.data.records import describe
 from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
@@ -88,7 +87,7 @@ class Text:
 
 
 def _reads_text(model: nn.Module) -> bool:
-    return "input_ids" in inspect.signature(type(model).forward).parameters and model.main_input_name == "input_ids"
+    return accepts(model, "input_ids") and language_model(model).main_input_name == "input_ids"
 
 
 def _name(dataset: Any) -> str:

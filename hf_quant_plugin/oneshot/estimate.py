@@ -14,8 +14,8 @@ from torch import nn
 from tqdm import tqdm
 
 from hf_quant_plugin.algorithms.base import Cost
+from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
-from hf_quant_plugin.calibration.runner import Data
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
 from hf_quant_plugin.data.batches import count_tokens, longest_row, text_config
@@ -61,8 +61,8 @@ class Estimate:
         download = f", and {size_text(self.download_bytes)} to download" if self.download_bytes else ""
         return (
             f"Memory: about {size_text(self.memory_bytes)} on {self.device}{why}.\n"
-            f"Disk: {size_text(self.output_bytes)} of weights, up to {size_text(self.scratch_bytes)} more during the run"
-            f"{download}.\nTime: about {tqdm.format_interval(self.seconds)} in one process."
+            f"Disk: {size_text(self.output_bytes)} of weights, up to {size_text(self.scratch_bytes)} more during "
+            f"the run{download}.\nTime: about {tqdm.format_interval(self.seconds)} in one process."
         )
 
     def check(self, output: Path | None, cache: Path) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hf_quant_plugin.calibration import runner
+from hf_quant_plugin.calibration.inputs import prepare_data
 from hf_quant_plugin.checkpoint.provenance import Provenance, credit
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.unused import describe
@@ -80,7 +81,7 @@ def quantize_model(
     with planned(model, recipe, options) as plan:
         origin = origin or provenance_of(LazyState.of(model), dense=True)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
-        outcome = runner.run(model, plan, runner.prepare_data(model, plan, options, tokenizer), options)
+        outcome = runner.run(model, plan, prepare_data(model, plan, options, tokenizer), options)
         install(model, outcome, **kernels)
 
     report = outcome.report

@@ -12,6 +12,7 @@ from typing import Any
 from hf_quant_plugin._version import __version__
 from hf_quant_plugin.calibration import runner
 from hf_quant_plugin.calibration.engine.resume import DiskResumeState
+from hf_quant_plugin.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.checkpoint import unused
 from hf_quant_plugin.checkpoint.provenance import Provenance
@@ -51,7 +52,7 @@ class Job:
     #: The dense model on the meta device, with its experts split.
     meta_model: Any
     plan: Plan
-    data: runner.Data
+    data: Data
     #: What will be written. None if the recipe only smooths.
     config: CompressedConfig | None
     estimate: Estimate
@@ -78,7 +79,7 @@ def prepare(
 
     opened = open_dense(source, values=False)
     plan = resolve(parsed, opened.model, options.group_size)
-    data = runner.prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source))
+    data = prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source))
     packed = packed_meta_model(opened.model, plan, {})
     config = getattr(getattr(packed.config, "quantization_config", None), "checkpoint", None)
     if config is not None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from hf_quant_plugin.algorithms.base import Group, Mapping
+from hf_quant_plugin.algorithms.settings import Group, Mapping
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
 

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from hf_quant_plugin.algorithms.base import Modifier, Names, Strict
+from hf_quant_plugin.algorithms.base import Modifier
 from hf_quant_plugin.algorithms.rtn import Rtn
+from hf_quant_plugin.algorithms.settings import Names, Strict
 from hf_quant_plugin.algorithms.teq import Teq
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.recipes.messages import expect_mapping, validate

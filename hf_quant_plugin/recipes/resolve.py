@@ -4,7 +4,8 @@ import copy
 
 from torch import nn
 
-from hf_quant_plugin.algorithms.base import Group, Quantizer
+from hf_quant_plugin.algorithms.base import Quantizer
+from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers, matrix

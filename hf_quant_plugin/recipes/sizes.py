@@ -2,7 +2,7 @@
 
 import math
 
-from hf_quant_plugin.algorithms.base import Group
+from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.utils.text import some

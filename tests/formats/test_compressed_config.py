@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin import HfQuantError, UnsupportedError
-from hf_quant_plugin.checkpoint.readers.table import find_settings, read_settings
+from hf_quant_plugin.checkpoint.readers.table import find_declared
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.presets import PRESETS
 
@@ -62,9 +62,9 @@ def test_published_configs(shared):
         )
         if "sparse" in path.name:
             with pytest.raises(UnsupportedError, match="sparsity_config"):
-                read_settings(*find_settings(holders))
+                find_declared(holders[0]).settings()
         else:
-            config = read_settings(*find_settings(holders))
+            config = find_declared(holders[0]).settings()
             assert config.scheme_for(["model.layers.1.mlp.experts.0.up_proj"], ["Linear"]) is not None, path.name
 
 

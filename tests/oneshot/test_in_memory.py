@@ -193,7 +193,7 @@ def test_the_saved_recipe_reproduces_the_run_while_loading(tmp_path, capsys):
     shown = capsys.readouterr().err
     assert " left" in shown and str(report) in shown
     model.save_pretrained(tmp_path / "packed")
-    assert Report.load(tmp_path / "packed") == report
+    assert Report.load(tmp_path / "packed") == report.model_copy(update={"copied_files": {}})
     assert str(tmp_path) not in json.dumps(report.model_dump())
     config = HfQuantConfig(recipe=tmp_path / "packed" / "recipe.yaml", dataset=models.tokens())
     assert same_state(AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config), model)

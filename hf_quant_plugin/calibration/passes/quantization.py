@@ -8,23 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_quant_plugin.algorithms.statistics import InputStatistics
-from hf_quant_plugin.calibration.engine.resume import Entry
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass, current_task
 from hf_quant_plugin.calibration.engine.session import Session
+from hf_quant_plugin.calibration.passes.kv_cache import CACHE_KEY, record_cache, watch_cache
+from hf_quant_plugin.calibration.passes.ranges import widest
 from hf_quant_plugin.calibration.passes.solving import own_rows, solve
-from hf_quant_plugin.calibration.passes.statistics import RangeObserver, collect_statistics, static_scales, widest
+from hf_quant_plugin.calibration.passes.statistics import collect_statistics
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.modeling.residuals import Residual, find_residuals
 from hf_quant_plugin.nn.experts import Expert
-from hf_quant_plugin.nn.kv_cache import attention_modules, observe_kv
 from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.recipes.plan import Layer
 from hf_quant_plugin.utils.progress import Advance
 from hf_quant_plugin.utils.text import some
 
-CACHE_KEY = "kv_cache"
-_UNUSED_CACHE = "The cache got a placeholder scale, since calibration never wrote to it"
 #: Without a sequential pass, results are committed after this many weights.
 _WEIGHTS_PER_COMMIT = 1 << 26
 
@@ -79,14 +77,14 @@ class QuantizationPass:
         with ExitStack() as stack:
             for module, layer in self.layer_of.items():
                 session.lazy_weights.override(module, partial(self._forward, module, layer, module.forward), stack)
-            observers = self._watch_cache(stack)
+            observers = watch_cache(session, stack)
             with session.sequential(at, session.batches, **options) as sequential:
                 for pause_point in sequential:
                     if pause_point in trace.blocks:
                         self._end_block()
                     self._quantize_at(sequential, at.get(pause_point, []), residuals)
                     advance(sum(map(_size, at.get(pause_point, []))))
-            self._record_cache(observers)
+            record_cache(session, observers)
         self._end_block()
 
     def _residuals(self) -> dict[nn.Module, Residual]:
@@ -170,35 +168,6 @@ class QuantizationPass:
             return select_kernel(layer.scheme, tensors, layer.shape[1], "reference")
         weight = dense_weight(layer.scheme, tensors, layer.shape[1])
         return lambda x, bias: nn.functional.linear(x, weight, bias)
-
-    def _watch_cache(self, stack: ExitStack) -> dict[str, list[RangeObserver]]:
-        if (args := self.plan.kv_cache_scheme) is None:
-            return {}
-
-        def observe(pair: list[RangeObserver], *states: Tensor) -> None:
-            if (task := current_task()) is not None and task.quantized:
-                for observer, state in zip(pair, states, strict=True):
-                    observer.add(state)
-
-        observers = {}
-        for name, attention in attention_modules(self.session.lazy_weights.model).items():
-            observers[name] = [RangeObserver(args), RangeObserver(args)]
-            stack.enter_context(observe_kv(attention, partial(observe, observers[name])))
-        return observers
-
-    def _record_cache(self, observers: dict[str, list[RangeObserver]]) -> None:
-        session, tensors = self.session, dict[str, Tensor]()
-        for name, pair in observers.items():
-            attention = session.module(name)
-            holder = next(m for m in attention.modules() if m._parameters.get("weight") is not None)
-            for prefix, observer in zip("kv", pair, strict=True):
-                if (bounds := observer.reduce(session.ranks)) is None:
-                    bounds = (-1.0, 1.0)
-                    session.fallbacks.add(name, _UNUSED_CACHE)
-                dtype = session.lazy_weights.slot(holder).original.dtype
-                tensors |= static_scales(observer.args, bounds, dtype, f"{name}.{prefix}")
-        if observers:
-            self.resume_state.put(CACHE_KEY, Entry(tensors))
 
 
 def _size(layer: Layer) -> int:

@@ -11,7 +11,7 @@ from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, til
 from hf_quant_plugin.algorithms.statistics import InputStatistics, output_energy
 from hf_quant_plugin.calibration.engine.resume import Entry
 from hf_quant_plugin.calibration.engine.session import Session
-from hf_quant_plugin.calibration.passes.statistics import static_scales
+from hf_quant_plugin.calibration.passes.ranges import static_scales
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode
 from hf_quant_plugin.recipes.plan import Layer
 from hf_quant_plugin.utils.ranks import Ranks
