@@ -109,6 +109,8 @@ class Quantizer(Modifier):
     #: Whether a recipe may set `actorder` for all groups. It then defaults to `static`.
     takes_actorder: ClassVar[bool] = False
     config_groups: dict[str, Group] = Field(default_factory=dict)
+    #: The targets of an `UNQUANTIZED` group. They compete for layers as any group's do, and those they win stay dense.
+    unquantized: Names = Field(default_factory=list, exclude=True)
     kv_cache_scheme: CacheScheme | None = None
     bypass_divisibility_checks: bool = False
 
@@ -133,4 +135,6 @@ class Quantizer(Modifier):
         for group in fields["config_groups"].values():
             if not group["fit_group_size"]:
                 del group["fit_group_size"]
+        if self.unquantized:
+            fields["config_groups"]["UNQUANTIZED"] = self.unquantized
         return fields

@@ -121,7 +121,7 @@ def _inherit_scheme(fields: dict[str, Any], modifiers: list[Modifier]) -> dict[s
         earlier = modifiers.pop()
         inherited = earlier.model_dump(include=set(Quantizer.model_fields))
         ignore = validate(Modifier, {"ignore": fields.get("ignore")}, "GPTQModifier").ignore
-        return {**fields, **inherited, "ignore": earlier.ignore + ignore}
+        return {**fields, **inherited, "ignore": earlier.ignore + ignore, "unquantized": vars(earlier)["unquantized"]}
     return fields
 
 
@@ -143,6 +143,7 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
     for label, raw in raw_groups.items():
         group = expect_mapping(raw, label) if isinstance(raw, dict) else _named_scheme(label, raw, where)
         if group is None:
+            fields["unquantized"] = raw
             continue
         if group.pop("output_activations", None):
             raise RecipeError(f"{where}.{label} has output_activations, which are not supported; remove them.")

@@ -72,6 +72,7 @@ def _check_patterns(modifier: Modifier) -> None:
     entries, smoothing = list(modifier.ignore), modifier.needs.smoothing
     if isinstance(modifier, Quantizer):
         entries += [target for group in modifier.config_groups.values() for target in group.targets]
+        entries += modifier.unquantized
     for mapping in (smoothing and smoothing.mappings) or []:
         entries += [mapping.smooth_layer, *mapping.balance_layers]
     for entry in entries:

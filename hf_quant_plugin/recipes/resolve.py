@@ -13,6 +13,7 @@ from hf_quant_plugin.modeling.fused import fused_sets
 from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
 from hf_quant_plugin.recipes import sizes
+from hf_quant_plugin.recipes.diagnostics import diagnose
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
@@ -42,6 +43,7 @@ class _Resolver:
         plan = self.plan
         if group_size is not None:
             self._override(group_size)
+        written = [(m.name, [*m.ignore, *vars(m).get("unquantized", ())]) for m in plan.recipe.modifiers]
         for quantizer in self.quantizers:
             if plan.recipe.preset:
                 quantizer.ignore += self._spared_by_presets()
@@ -57,8 +59,10 @@ class _Resolver:
         searching = [s.modifier.title for s in plan.selections if s.smoothing.layers == "quantized"]
         if searching and not plan.layers:
             plan.notes.append(f"The recipe has no quantizer, so {searching[0]} searches for int4 in groups of 128.")
-        if self.quantizers and plan.recipe.modifiers[-1] is not self.quantizers[-1]:
+        last = plan.recipe.modifiers[-1]
+        if self.quantizers and last is not self.quantizers[-1] and last.needs.smoothing:
             plan.notes.append("Smoothing runs before rounding, although the recipe lists it last.")
+        diagnose(plan, self.index, self.model, written)
         return plan
 
     def _override(self, size: int) -> None:
@@ -86,7 +90,9 @@ class _Resolver:
     def _members(self, modifier: Quantizer) -> dict[str, list[str]]:
         """The Linears of each group."""
         label_of = {target: label for label, group in modifier.config_groups.items() for target in group.targets}
-        matched, ignored = self.index.select(label_of), self.index.select(modifier.ignore)
+        matched = self.index.select([*label_of, *modifier.unquantized])
+        modifier.ignore += [n for n, found in matched.items() if found[0] in modifier.unquantized and n in self.linears]
+        ignored, modifier.unquantized = self.index.select(modifier.ignore), []
         useful = {target for name, targets in matched.items() if name in self.linears for target in targets}
         for target in label_of:
             if target in useful:
