@@ -7,7 +7,8 @@ so the rest of the package is imported inside the wrappers.
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
@@ -18,7 +19,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.checkpoint.limits import check_config
+from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 from hf_quant_plugin.utils import process
 
@@ -168,7 +171,18 @@ def _load_pretrained_model(
         model.__dict__.setdefault("_hf_quant_origin", _origin(load_config, Path(files[0])))
     if _is_ours(load_config.hf_quantizer):
         return load_config.hf_quantizer.load_tensors(model, state_dict, files, load_config, proceed)
-    return proceed(state_dict, files)
+    loaded = proceed(state_dict, files)
+    if load_config.hf_quantizer is None and not process.is_disabled():
+        _warn_of_dropped_scales(model, getattr(loaded[0], "unexpected_keys", ()))
+    return loaded
+
+
+def _warn_of_dropped_scales(model: Any, unexpected: Iterable[str]) -> None:
+    """transformers casts the codes of a checkpoint without `quantization_config` to floats, and logs the scales."""
+    if marked := [key for key in unexpected if QUANTIZED_TENSOR.search(key)]:
+        modules = dict(model.named_modules())
+        if name := next((key for key in sorted(marked) if key.rpartition(".")[0] in modules), None):
+            warnings.warn(f"This model is wrong: {undeclared_quantization(name)}", FallbackWarning, stacklevel=2)
 
 
 def _origin(load_config: Any, file: Path) -> dict[str, Any]:
@@ -200,7 +214,7 @@ def _for_adapter(model: Any, conversions: list[Any]) -> list[Any]:
     return [c for c in conversions if not (isinstance(c, WeightConverter) and "experts.*" in c.source_patterns[0])]
 
 
-# Saving, pushing and casting
+# Methods of a quantized model
 
 
 def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,6 +242,15 @@ def _cast(original: Any, model: Any, *args: Any) -> Any:
     return (getattr(Module, original.__name__) if _is_packed(model) else original)(model, *args)
 
 
+def _num_parameters(original: Any, model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
+    count = original(model, only_trainable, *args, **kwargs)
+    if only_trainable or not any(hasattr(type(module), "stored_tensors") for module in model.modules()):
+        return count
+    from hf_quant_plugin.modeling.ties import count_packed_weights
+
+    return count + count_packed_weights(model)
+
+
 #: What is patched, its wrapper, and the parameters that the wrapper needs it to have, in this order.
 _PATCHES: dict[str, tuple[Callable[..., Any], str]] = {
     "transformers.modeling_utils:get_hf_quantizer": (
@@ -246,6 +269,7 @@ _PATCHES: dict[str, tuple[Callable[..., Any], str]] = {
     f"{_MODEL}._load_pretrained_model": (_load_pretrained_model, "model state_dict checkpoint_files load_config"),
     f"{_MODEL}.save_pretrained": (_save_pretrained, "self save_directory"),
     f"{_MODEL}.push_to_hub": (_push_to_hub, ""),
+    f"{_MODEL}.num_parameters": (_num_parameters, "self only_trainable"),
     f"{_MODEL}.half": (_cast, ""),
     f"{_MODEL}.float": (_cast, ""),
 }
@@ -263,6 +287,20 @@ def patch_transformers(utils: Any) -> None:
     for name, (wrapper, _) in _PATCHES.items():
         _patch(name, wrapper)
     import_module("hf_quant_plugin.loading.quantizer")
+
+
+def patch_configs(configs: Any) -> None:
+    """A config class builds lists as long as its numbers say, before any model is loaded."""
+    name = "transformers.configuration_utils:PreTrainedConfig.get_config_dict"
+    if not any(_moved({name: ""}, {})):
+        _patch(name, _get_config_dict)
+
+
+def _get_config_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
+    found = original(*args, **kwargs)
+    if isinstance(found[0], dict) and found[0].get("quantization_config") and not process.is_disabled():
+        check_config(found[0])
+    return found
 
 
 def patch_peft(peft: Any) -> None:

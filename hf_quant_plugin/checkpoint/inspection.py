@@ -14,6 +14,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.modeling.names import with_server_names
 
 #: Without the model, only its name tells an embedding from a Linear.
 _EMBEDDINGS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
@@ -66,7 +67,7 @@ class CheckpointInfo:
 
 
 def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], local: bool) -> LayerInfo:
-    spellings = ([name], [name, f"model.{name}"])
+    spellings = ([name], [name, f"model.{name}"], with_server_names([name]))
     schemes = (
         reader.config.scheme_for(names, [kind]) for kind in ("Linear", "Embedding", "Conv1D") for names in spellings
     )
@@ -82,6 +83,8 @@ def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], 
     ):
         # The exact width is a value, not a header. A last word that is not full makes this a little too large.
         rows, columns = codes.shape[0], codes.shape[1] * 32 // scheme.weights.num_bits
+    elif "weight" in found and len(shape := found["weight"].shape) == 3:
+        rows, columns = shape[0] * shape[1], shape[2]
     else:
         rows, columns = reader.shape(name)
     size = sum(stored.nbytes for leaf, stored in found.items() if leaf not in _UNCOUNTED)

@@ -9,12 +9,16 @@ from hf_quant_plugin.errors import CheckpointError
 MAX_BLOCKS = 2048
 MAX_EXPERTS = 16_384
 MAX_SIZE = 1 << 28
+MAX_LABELS = 1 << 20
 MAX_NESTING = 16
+MAX_FILE_BYTES = 32 << 20
 
 #: The first pattern that matches a key gives its limit.
 _LIMITS = (
     (re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|layers|depths?"), MAX_BLOCKS),
     (re.compile(r"(\w+_)?(n|num)_(\w+_)?experts"), MAX_EXPERTS),
+    (re.compile(r"num_labels"), MAX_LABELS),
+    (re.compile(r"max_(\w+_)?position(s|_embeddings)|n_positions"), MAX_SIZE),
     (
         re.compile(r"(\w+_)?(vocab|hidden|intermediate|embedding)_size|\w+_(dim|heads?)|d_(model|ff|kv)|n_embd"),
         MAX_SIZE,

@@ -37,6 +37,8 @@ class DataReport(_Record):
     source: Literal["hub", "file", "memory", "self-written"]
     #: The Hub id, or the file's name without its folder.
     name: str | None = None
+    #: The column, if the user named one.
+    text_column: str | None = None
     rows: int
     tokens: int
     max_length: int

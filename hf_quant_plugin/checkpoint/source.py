@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, TOKENIZER, all_files, has_tokenizer
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
-from hf_quant_plugin.checkpoint.limits import check_config
+from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
 from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
@@ -27,7 +27,7 @@ from hf_quant_plugin.checkpoint.tensors import Stored, open_files, stored_from_h
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError
 from hf_quant_plugin.recipes import text
 from hf_quant_plugin.utils.files import file_digest, read_json
-from hf_quant_plugin.utils.text import hub_id
+from hf_quant_plugin.utils.text import hub_id, size_text
 
 PathArgument = str | os.PathLike[str]
 #: In the order in which transformers looks for them.
@@ -183,6 +183,8 @@ class CheckpointSource:
     def raw_config(self) -> dict[str, Any]:
         """config.json as it is written. Empty if there is none."""
         path = self.file("config.json")
+        if path is not None and path.stat().st_size > MAX_FILE_BYTES:
+            raise CheckpointError(f"{path} is larger than {size_text(MAX_FILE_BYTES)}. Use the model's own config.")
         config = read_json(path) if path else self.fallback.raw_config if self.fallback else {}
         check_config(config)
         return config

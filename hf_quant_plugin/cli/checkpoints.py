@@ -49,6 +49,7 @@ def evaluate(
     dataset: Annotated[
         str | None, general("A file or Hub id. Default: built-in passages.", "--dataset", "-d", metavar="DATA")
     ] = None,
+    text_column: options.TextColumn = None,
     num_samples: Annotated[int | None, general("Rows. Default: 16.", metavar="N")] = None,
     max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
     max_kl: Annotated[float | None, general("Fail above this KL.", metavar="KL")] = None,
@@ -69,6 +70,7 @@ def evaluate(
         checkpoint,
         base_model,
         dataset=dataset,
+        text_column=text_column,
         num_samples=num_samples,
         max_length=max_length,
         device=device,

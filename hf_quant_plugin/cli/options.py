@@ -46,6 +46,7 @@ TrustCode = Annotated[bool, general("Run the Python code that comes with the mod
 SourceRevision = Annotated[str | None, general("The branch, tag or commit to read.", metavar="REVISION")]
 BaseModel = Annotated[str | None, general("The dense model that the checkpoint was made from.", metavar="MODEL")]
 
+TextColumn = Annotated[str | None, general("The column of the data to read. Default: it is found.", metavar="NAME")]
 EvalDataset = Annotated[str | None, checking("A file or Hub id of text to measure quality on.", metavar="DATA")]
 MaxKl = Annotated[
     float | None, checking("Fail above this KL from the base model. Before a push: 1. No limit: inf.", metavar="KL")

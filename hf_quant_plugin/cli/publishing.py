@@ -32,12 +32,14 @@ def quantize(
     as_json: options.Json = False,
     quiet: options.Quiet = False,
     dataset: Annotated[str | None, calibration(_DATASET, "--dataset", "-d", metavar="DATA")] = None,
+    text_column: options.TextColumn = None,
     num_samples: Annotated[int | None, calibration("Rows. Default: 128, or 32 written ones.", metavar="N")] = None,
     max_length: Annotated[int | None, calibration("Tokens per row. Default: 512.", metavar="N")] = None,
     shuffle: Annotated[bool, calibration("Take rows at random, not from the start.", "--shuffle")] = False,
     seed: Annotated[int, calibration("Default: 0.", metavar="N")] = 0,
     memory_budget: Annotated[str | None, calibration("Activations past this go to disk.", metavar="SIZE")] = None,
-    measure: Annotated[bool, checking("Reload and measure the result, as a push always does.", "--eval")] = False,
+    measure: Annotated[bool, checking("Measure the result, as a push always does.", "--eval")] = False,
+    skip_run: Annotated[bool, checking("Do not run the result on a few tokens.", "--no-reload-check")] = False,
     eval_dataset: options.EvalDataset = None,
     max_kl: options.MaxKl = None,
     repo_id: Annotated[str | None, pushing("Push to this Hub repository.", "--push", metavar="REPO")] = None,
@@ -69,6 +71,7 @@ def quantize(
         hide_progress_bars()
     settings = Options(
         dataset,
+        text_column=text_column,
         num_samples=num_samples,
         max_length=max_length,
         seed=seed,
@@ -90,7 +93,7 @@ def quantize(
 
     measure = measure or destination is not None or eval_dataset is not None or max_kl is not None
     try:
-        report = jobs.write(job, checks if measure else None, destination)
+        report = jobs.write(job, checks if measure else None, destination, reload_check=not skip_run)
     except KeyboardInterrupt:
         say("Finished blocks are kept; run the same command to go on.")
         raise
@@ -152,7 +155,11 @@ def _show_plan(job: "Job", as_json: bool) -> None:
 
     plan, serving = job.plan, check_serving(job.meta_model, job.config)
     if not as_json:
-        return show("\n".join([plan.describe(), str(job.estimate), "\n  ".join(serving.lines())]))
+        return show(
+            "\n".join(
+                [plan.describe(), *filter(None, [job.data.summary]), str(job.estimate), "\n  ".join(serving.lines())]
+            )
+        )
     return show_json(
         {
             "layers": {name: str(layer.scheme) for name, layer in plan.layers.items()},

@@ -1,10 +1,11 @@
-"""Finding the rows of a table, and the text or the chat in a row, whatever the columns are called."""
+"""Finding the text or the chat in a row, whatever the columns are called."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.utils.text import some
 
 Chat = list[dict[str, Any]]
 
@@ -14,25 +15,6 @@ _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "c
 _ANSWERS = ("output", "completion", "response", "answer", "solution")
 KNOWN_COLUMNS = frozenset({"input_ids", *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-
-
-def rows_of(data: Mapping[str, Any]) -> Any:
-    """The rows in a mapping: the splits of a data set, columns of equal length, or one batch of tensors."""
-    if data and all(isinstance(value, Tensor) for value in data.values()):
-        return [data]
-    if splits := [name for name in data if str(name).startswith(("train", "calib"))]:
-        return data[splits[0]]
-    columns = {key: value for key, value in data.items() if isinstance(value, list)}
-    if columns and len(set(map(len, columns.values()))) == 1 and not KNOWN_COLUMNS.isdisjoint(columns):
-        first = next(iter(columns.values()))
-        is_one_chat = bool(first) and isinstance(first[0], Mapping) and len(columns) == 1
-        return (
-            [data]
-            if is_one_chat
-            else [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        )
-    lists = [value for value in data.values() if isinstance(value, Iterable) and not isinstance(value, str | Mapping)]
-    return lists[0] if lists and KNOWN_COLUMNS.isdisjoint(data) else [data]
 
 
 def as_chat(value: Any) -> Chat | None:
@@ -59,31 +41,70 @@ def as_chat(value: Any) -> Chat | None:
     return chat
 
 
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items()}
+
+
+def _is_prose(text: str) -> bool:
+    """Ids, labels and URLs have no spaces. Neither has Chinese, but that is not ASCII."""
+    return len(text[:500].split()) > 1 or not text.isascii()
+
+
 class Columns:
-    """Picks by name. Failing that it takes the first record's longest text, keeps to that column, and says so."""
+    """Takes the column that the user `named`, or else goes by usual names, or else takes the longest text."""
 
-    def __init__(self, notes: list[str]) -> None:
-        self._notes = notes
-        self._guess: str | None = None
+    def __init__(self, notes: list[str], named: str | None = None) -> None:
+        self._notes, self.named = notes, named
+        #: The columns that rows were taken from.
+        self.used: dict[str, None] = {}
+        self._longest: str | None = None
+        self._labels: set[str] = set()
 
-    def pick(self, record: Mapping[str, Any]) -> str | Chat | None:
-        fields = {str(key).strip().lower(): value for key, value in record.items()}
+    def examine(self, sample: Sequence[Mapping[str, Any]]) -> None:
+        """Look at the first records. A name alone can mislead: `code` may hold programs, or product numbers."""
+        rows = [_fields(record) for record in sample]
+        names = dict.fromkeys(key for row in rows for key in row)
+        if self.named is not None and self.named.strip().lower() not in names:
+            has = f"Its columns are {some(map(repr, names), 12)}" if names else "It has no columns; leave the name out"
+            raise DataError(f"The data has no column {self.named!r}. {has}.")
+        texts = {name: [row[name] for row in rows if isinstance(row.get(name), str)] for name in names}
+        # A table's ids and dates arrive as strings too.
+        lettered = [name for name in names if any(c.isalpha() for text in texts[name] for c in text[:200])]
+        prose = [name for name in lettered if 2 * sum(map(_is_prose, texts[name])) >= len(texts[name])]
+        self._longest = max(prose or lettered, key=lambda name: sum(map(len, texts[name])), default=None)
+        filled = {name for name in _TEXTS[1:] for row in rows if str(row.get(name) or "").strip()}
+        self._labels = filled - set(prose) if prose else set()
+
+    def pick(self, record: Mapping[str, Any]) -> Any:
+        """A text, a chat, or for a named column whatever it holds."""
+        fields = {key: value for key, value in _fields(record).items() if self.named or key not in self._labels}
+        if self.named is not None:
+            return self._take(fields.get(self.named.strip().lower()), self.named)
         texts = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
         turns = [as_chat(fields.get(key)) for key in ("prompt", "completion")]
         if turns[0] and turns[1]:
-            return turns[0] + turns[1]
-        if chat := next(filter(None, (as_chat(fields.get(key)) for key in (*_CHATS, *fields))), None):
-            return chat
+            return self._take(turns[0] + turns[1], "prompt", "completion")
+        if key := next((key for key in (*_CHATS, *fields) if as_chat(fields.get(key))), None):
+            return self._take(as_chat(fields[key]), key)
         if key := next((key for key in _TEXTS if key in fields), None):
-            return texts.get(key)
-        prompt = "\n\n".join(texts[key] for key in _PROMPTS if key in texts)
-        answer = next((texts[key] for key in _ANSWERS if key in texts), None)
-        if prompt and answer:
-            return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-        # A table's ids and dates arrive as strings too.
-        if self._guess is None and (worded := [key for key, text in texts.items() if any(map(str.isalpha, text))]):
-            self._guess = max(worded, key=lambda key: len(texts[key]))
+            return self._take(texts.get(key), key)
+        prompts, answer = [key for key in _PROMPTS if key in texts], next((k for k in _ANSWERS if k in texts), None)
+        if prompts and answer:
+            prompt = "\n\n".join(texts[key] for key in prompts)
+            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": texts[answer]}]
+            return self._take(chat, *prompts, answer)
+        if self._longest is None:
+            self.examine([record])
+        if self._longest not in texts:
+            return None
+        if self._longest not in self.used:
             self._notes.append(
-                f"The data has no 'text' or 'messages' column; its longest text was used: {self._guess[:30]!r}."
+                f"The data has no 'text' or 'messages' column; its longest text was used: {self._longest[:30]!r}. "
+                "--text-column (text_column) names another."
             )
-        return texts.get(self._guess or "")
+        return self._take(texts[self._longest], self._longest)
+
+    def _take(self, value: Any, *names: str) -> Any:
+        if value is not None:
+            self.used.update(dict.fromkeys(names))
+        return value

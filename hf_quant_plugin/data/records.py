@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hf_quant_plugin.data.columns import rows_of
+from hf_quant_plugin.data.hub_datasets import stream_from_hub
+from hf_quant_plugin.data.tables import rows_of, rows_of_frame
 from hf_quant_plugin.data.text_files import read_text_file
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.utils.text import hub_id
@@ -36,7 +37,10 @@ def _is_hub_name(dataset: Any) -> bool:
 def records(dataset: Any, notes: list[str], seed: int | None = None) -> Iterator[Any]:
     """In order, or shuffled if there is a `seed`."""
     if isinstance(dataset, str | os.PathLike):
-        dataset = _from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(Path(dataset).expanduser(), notes)
+        dataset = (
+            stream_from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(Path(dataset).expanduser(), notes)
+        )
+    dataset = rows_of_frame(dataset)
     if isinstance(dataset, Mapping):
         dataset = rows_of(dataset)
     if isinstance(dataset, Tensor) and dataset.dim() == 1:
@@ -48,20 +52,6 @@ def records(dataset: Any, notes: list[str], seed: int | None = None) -> Iterator
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         dataset = list(itertools.islice(dataset, _SHUFFLE_WINDOW))
     return (dataset[index] for index in random.Random(seed).sample(range(len(dataset)), len(dataset)))
-
-
-def _from_hub(name: str) -> Any:
-    """`org/name`, `org/name:config` or `org/name:config:split`."""
-    import datasets
-
-    repo, config, split = [*name.split(":", 2), "", ""][:3]
-    try:
-        return datasets.load_dataset(repo, config or None, split=split or None, streaming=True)
-    except Exception as error:  # The library and the Hub client raise many kinds.
-        raise DataError(
-            f"{name!r} is not a file, and cannot be loaded from the Hub ({str(error).strip()[:300]}). "
-            "Check the path, or the id, which may be 'org/name:config:split'."
-        ) from error
 
 
 def _from_path(path: Path, notes: list[str]) -> Any:

@@ -19,6 +19,8 @@ from hf_quant_plugin.utils.options import Options
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds", "audio_values", "image_patches")
 #: Giving up after this many unusable records in a row keeps an endless stream from hanging a run.
 _PATIENCE = 100_000
+#: The column is chosen by this many records.
+_SAMPLE_RECORDS = 32
 
 
 def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
@@ -38,26 +40,32 @@ def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
     return tokenizer
 
 
-def read_rows(model: nn.Module, options: Options, tokenizer: Any, notes: list[str], skip: int = 0) -> list[Batch]:
-    """Up to `options.rows` rows of `options.dataset`, after the first `skip`. Each tensor has a batch dimension."""
-    encoder = _Encoder(getattr(tokenizer, "tokenizer", tokenizer), longest_row(model, options.length), notes)
-    stream = encoder.rows(records(options.dataset, notes, options.seed if options.shuffle else None))
-    rows = list(itertools.islice(stream, skip, skip + options.rows))
-    if encoder.empty and not skip:
-        if not rows:
-            raise DataError(
-                f"None of the data's {encoder.empty} rows holds text, a chat or token ids (the last is "
-                f"{encoder.last:.80}). Put the text in a column named 'text', or chats in 'messages'."
-            )
-        notes.append(f"Skipped {encoder.empty} empty rows of the data.")
-    if not rows and not skip:
+def read_rows(
+    model: nn.Module, options: Options, tokenizer: Any, notes: list[str], columns: Columns | None = None
+) -> list[Batch]:
+    """Up to `options.rows` rows of `options.dataset`. Each tensor has a batch dimension."""
+    columns = columns or Columns(notes, options.text_column)
+    stream = records(options.dataset, notes, options.seed if options.shuffle else None)
+    sample = list(itertools.islice(stream, min(options.rows, _SAMPLE_RECORDS)))
+    if sample:
+        columns.examine([record for record in sample if isinstance(record, Mapping)])
+    encoder = _Encoder(getattr(tokenizer, "tokenizer", tokenizer), longest_row(model, options.length), notes, columns)
+    rows = list(itertools.islice(encoder.rows(itertools.chain(sample, stream)), options.rows))
+    if encoder.empty and not rows:
+        raise DataError(
+            f"None of the data's {encoder.empty} rows holds text, a chat or token ids (the last is "
+            f"{encoder.last:.80}). Name the column with --text-column (text_column), or call it 'text' or 'messages'."
+        )
+    if not rows:
         raise DataError("The data has no rows. Give text, chats or token ids, or leave the dataset out.")
+    if encoder.empty:
+        notes.append(f"Skipped {encoder.empty} empty rows of the data.")
     return rows
 
 
 class _Encoder:
-    def __init__(self, tokenizer: Any, length: int, notes: list[str]) -> None:
-        self.tokenizer, self.length, self.notes, self.columns = tokenizer, length, notes, Columns(notes)
+    def __init__(self, tokenizer: Any, length: int, notes: list[str], columns: Columns) -> None:
+        self.tokenizer, self.length, self.notes, self.columns = tokenizer, length, notes, columns
         self.empty, self.last = 0, ""
 
     def rows(self, stream: Iterator[Any]) -> Iterator[Batch]:
@@ -74,7 +82,8 @@ class _Encoder:
 
     def _encode(self, record: Any) -> list[Batch]:
         if isinstance(record, Mapping):
-            if record.get("input_ids") is not None or any(record.get(key) is not None for key in _MEDIA_KEYS):
+            has_tensors = any(record.get(key) is not None for key in ("input_ids", *_MEDIA_KEYS))
+            if has_tensors and self.columns.named in (None, "input_ids"):
                 return self._tensors(record)
             record = self.columns.pick(record)
         if chat := as_chat(record):

@@ -12,7 +12,8 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
-from hf_quant_plugin.data.columns import KNOWN_COLUMNS, rows_of
+from hf_quant_plugin.data.columns import KNOWN_COLUMNS
+from hf_quant_plugin.data.tables import rows_of
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.utils.encoding import detect_encoding
 
@@ -20,6 +21,7 @@ from hf_quant_plugin.utils.encoding import detect_encoding
 MAX_ROW, MAX_JSON_LINE = 32 << 20, 256 << 20
 _SAMPLE_BYTES = 16 << 20
 _TITLE_LINES = 8
+_NO_DELIMITER = "\x1f"
 _Lines = Iterator[tuple[int, str]]
 
 # The field limit belongs to the parser's module. An instance of our own leaves the process's limit alone.
@@ -41,7 +43,7 @@ def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
         with opener(path, "rt", encoding=encoding, newline="" if is_table else None) as file:
             lines = _lines(file, path, MAX_JSON_LINE if suffix == ".json" else MAX_ROW)
             if is_table:
-                yield from _table(lines, path, suffix)
+                yield from _table(lines, path, suffix, notes)
             elif "json" in suffix:
                 yield from _json(lines, path, suffix)
             else:
@@ -103,12 +105,26 @@ def _document(lines: _Lines, path: Path) -> Any:
     return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
 
 
-def _is_header(line: str) -> bool:
+def _is_header(line: str, known: bool = True) -> bool:
+    """Names are short. With `known`, one of them must also be a usual name for text."""
     cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t|]", line)]
-    return not KNOWN_COLUMNS.isdisjoint(cells) and all(len(cell.split()) <= 3 for cell in cells)
+    has_known_name = not KNOWN_COLUMNS.isdisjoint(cells)
+    if known:
+        return has_known_name and all(len(cell.split()) <= 3 for cell in cells)
+    return has_known_name or (len(line.split()) <= 6 * len(cells) and all(len(cell) <= 80 for cell in cells))
 
 
-def _table(lines: _Lines, path: Path, suffix: str) -> Iterator[dict[str, str]]:
+def _has_columns(top: list[tuple[int, str]], delimiter: str) -> bool:
+    """Whether lines without a header have equally many fields, as sentences with commas do not."""
+    return len({len(row) for row in _csv.reader((line for _, line in top), delimiter=delimiter) if row}) == 1
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A name that occurs again gets its column's number, so that no column hides another."""
+    return [name if name not in names[:place] else f"{name}.{place + 1}" for place, name in enumerate(names)]
+
+
+def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator[dict[str, str]]:
     top = list(islice(dropwhile(lambda item: not item[1].strip(), lines), _TITLE_LINES))
     # Titles and comments may stand above the header, which a known column name gives away.
     top = list(dropwhile(lambda item: not _is_header(item[1]), top)) or top
@@ -116,11 +132,15 @@ def _table(lines: _Lines, path: Path, suffix: str) -> Iterator[dict[str, str]]:
     delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=header.count)
     if hint := re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", header):  # Excel's
         delimiter, top = hint[1], top[1:]
+    has_header = bool(top) and _is_header(top[0][1], known=False)
+    if not (delimiter in top[0][1] if has_header else _has_columns(top, delimiter)):
+        delimiter = _NO_DELIMITER  # in a single column, commas need no quotes
     rows = _csv_rows(chain(top, lines), path, delimiter)
-    names = [name.strip() for _, row in islice(rows, 1) for name in row]
-    for number, row in rows:
-        if len(names) == 1:  # commas in the text need no quotes then
-            row = [(", " if delimiter == "," else delimiter).join(row)]
+    first = next(rows, (0, []))
+    names = _distinct([name.strip() if has_header else str(place) for place, name in enumerate(first[1], 1)])
+    if not has_header and top:
+        notes.append(f"{path.name} has no header row, so its columns are numbered from 1.")
+    for number, row in rows if has_header else chain([first], rows):
         if any(row[len(names) :]):
             raise DataError(f"Line {number} of {path} has more fields than the header. Quote the text.")
         yield dict(zip(names, row, strict=False))

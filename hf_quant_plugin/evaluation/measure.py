@@ -21,6 +21,7 @@ from hf_quant_plugin.evaluation.scores import compare
 from hf_quant_plugin.loading.history import possible_sources, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_streamed
+from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.progress import Progress
 
@@ -32,6 +33,7 @@ def evaluate(
     base_model: Model | None = None,
     *,
     dataset: Any = None,
+    text_column: str | None = None,
     tokenizer: Any = None,
     num_samples: int | None = None,
     max_length: int | None = None,
@@ -72,7 +74,9 @@ def evaluate(
     else:
         opened = open_streamed(replace(source, fallback=found.base))
     tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
-    return measure(opened, base, Text(dataset, None, num_samples, max_length), tokenizer, found.report, options)
+    return measure(
+        opened, base, Text(dataset, None, num_samples, max_length, text_column), tokenizer, found.report, options
+    )
 
 
 def measure(
@@ -92,6 +96,8 @@ def measure(
                 f"The checkpoint has a vocabulary of {sizes[0]} and the base model one of {sizes[1]}. "
                 "Name the model that it was made from with --base-model (base_model=...)."
             )
+    for opened in filter(None, (model, reference)):
+        stop_rescaling(opened.model)
     rows, phrase = text.choose(model.model, tokenizer, report)
     scores = compare(
         model,

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
@@ -13,7 +14,7 @@ from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.data.batches import Batch, accepts, count_tokens, digest, language_model, longest_row, text_config
 from hf_quant_plugin.data.records import describe
 from hf_quant_plugin.data.rows import read_rows
-from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.errors import DataError, FallbackWarning, UnsupportedError
 from hf_quant_plugin.utils.options import ROW_LENGTH, Options
 
 ROWS = 16
@@ -29,12 +30,21 @@ class Text:
     calibration: Options | None = None
     rows: int | None = None
     length: int | None = None
+    column: str | None = None
     _given: list[Batch] | None = field(default=None, repr=False)
 
     def check(self, model: nn.Module, tokenizer: Any) -> None:
         """Read `dataset` now, so that a mistake in it shows before a long run."""
         if self.dataset is not None and self._given is None:
-            self._given = read_rows(model, self._options(self.dataset), tokenizer, [])
+            self._given = self._read_given(model, tokenizer)
+
+    def _read_given(self, model: nn.Module, tokenizer: Any) -> list[Batch]:
+        options = replace(self._options(self.dataset), text_column=self.column)
+        if self.column is None and self.calibration is not None and self.calibration.text_column is not None:
+            # The evaluation data may or may not have the column that was named for calibration.
+            with suppress(DataError):
+                return read_rows(model, replace(options, text_column=self.calibration.text_column), tokenizer, [])
+        return read_rows(model, options, tokenizer, [])
 
     def choose(self, model: nn.Module, tokenizer: Any, report: Report | None) -> tuple[list[Batch], str]:
         """The rows, and a phrase for them that holds neither a path nor their text."""
@@ -81,7 +91,7 @@ class Text:
         options = replace(
             options, num_samples=used.rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
         )
-        rows = read_rows(model, options, tokenizer, [])
+        rows = read_rows(model, replace(options, text_column=self.column or used.text_column), tokenizer, [])
         seen = {digest([row]) for row in rows[: used.rows]}
         return [row for row in rows[used.rows :] if digest([row]) not in seen][:wanted]
 

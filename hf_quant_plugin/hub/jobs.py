@@ -32,7 +32,9 @@ def prepare(
     return streamed.prepare(source, output, recipe, options, overwrite, max_shard_size)
 
 
-def write(job: streamed.Job, checks: Checks | None, destination: Destination | None) -> Report | None:
+def write(
+    job: streamed.Job, checks: Checks | None, destination: Destination | None, reload_check: bool = True
+) -> Report | None:
     """Run a job into a complete folder, measured if there are `checks`. None on ranks that do not write."""
     if checks is not None and is_first_rank():
         checks.text.check(job.meta_model, job.data.tokenizer)
@@ -44,7 +46,7 @@ def write(job: streamed.Job, checks: Checks | None, destination: Destination | N
     def complete(folder: Path, provenance: Provenance) -> None:
         finish(job.source.other(folder), name, provenance, checks)
 
-    return streamed.run(job, finish=complete, verify=checks is not None)
+    return streamed.run(job, complete, reload_check)
 
 
 def folder_of(job: streamed.Job) -> Path:

@@ -1,5 +1,7 @@
 """`quantize_and_push`, and the `save_pretrained` and `push_to_hub` of a quantized model."""
 
+import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.staging import Staging, check_output
 from hf_quant_plugin.data.rows import find_tokenizer
-from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+from hf_quant_plugin.errors import FallbackWarning, HfQuantError, UnsupportedError
 from hf_quant_plugin.evaluation.samples import Text
 from hf_quant_plugin.hub import jobs
 from hf_quant_plugin.hub.card import write_card
@@ -27,8 +29,10 @@ from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
 from hf_quant_plugin.utils.options import Options, size_in_bytes
 
 MAX_SHARD_SIZE = "5GB"
-#: Arguments of `save_pretrained` for adapters, and for layouts that a packed model does not have.
-_WITHOUT_EFFECT = ("save_peft_format", "save_original_format")
+_NOT_FOR_THE_HUB = (
+    *("save_peft_format", "save_original_format", "safe_serialization"),
+    *("save_compressed", "quantization_format", "skip_sparsity_compression_stats"),
+)
 
 
 def quantize_and_push(
@@ -100,15 +104,33 @@ def save_model(
         raise UnsupportedError("A quantized model is not sharded over ranks; leave out distributed_checkpoint.")
     if not model.should_save_on_this_rank(is_main_process):
         return
+    _report_unhonoured(model, others, push_to_hub)
     state = LazyState.of(model, state_dict)
     provenance = provenance_of(state, token=token)
     saving.save(state, provenance, folder, max_shard_bytes, variant)
     if variant is None:
         write_card(folder, folder.resolve().name, model, provenance)
     if push_to_hub:
-        hub_options = {key: value for key, value in others.items() if key not in _WITHOUT_EFFECT}
+        hub_options = {key: value for key, value in others.items() if key in inspect.signature(push_model).parameters}
         hub_options.setdefault("repo_id", folder.resolve().name)
         push_model(model, token=token, max_shard_size=max_shard_size, **hub_options)
+
+
+def _report_unhonoured(model: Any, arguments: dict[str, Any], pushing: bool) -> None:
+    """The first two are llm-compressor's. transformers ignores unknown arguments, unless it pushes."""
+    config = saving.current_config(model) if arguments.keys() & {"save_compressed", "quantization_format"} else None
+    stored = config.to_dict()["format"] if config else "dense"
+    asked = getattr(arguments.get("quantization_format"), "value", arguments.get("quantization_format"))
+    faults = []
+    if config and arguments.get("save_compressed") is False:
+        faults.append("save_compressed=False is not honoured; call model.dequantize() first to save floats.")
+    if config and asked not in (None, stored):
+        faults.append(f"quantization_format={asked!r} is not honoured; set `format` in the recipe's group instead.")
+    known = {*inspect.signature(push_model).parameters, *_NOT_FOR_THE_HUB}
+    if pushing and (unknown := arguments.keys() - known):
+        raise HfQuantError(f"save_pretrained(push_to_hub=True) has no argument {min(unknown)!r}; leave it out.")
+    for fault in faults:
+        warnings.warn(f"{fault} The model is saved as {stored}.", FallbackWarning, stacklevel=2)
 
 
 def push_model(
@@ -123,12 +145,19 @@ def push_model(
     create_pr: bool = False,
     max_shard_size: int | str | None = MAX_SHARD_SIZE,
     tags: Sequence[str] | str | None = None,
+    visibility: str | None = None,
+    resource_group_id: str | None = None,
+    region: str | None = None,
     base_model: PathArgument | None = None,
     max_kl: float | None = None,
     eval_dataset: Any = None,
 ) -> CommitInfo:
     """A quantized model's `push_to_hub`. The last three arguments are ours; see `quantize_and_push`."""
-    destination = Destination(repo_id, private, revision, create_pr, token, commit_message, commit_description)
+    if visibility not in (None, "public", "private") or (visibility and private is not None):
+        raise HfQuantError("visibility is 'public' or 'private', and does not go together with private=.")
+    private = private if visibility is None else visibility == "private"
+    more = {key: value for key, value in {"resource_group_id": resource_group_id, "region": region}.items() if value}
+    destination = Destination(repo_id, private, revision, create_pr, token, commit_message, commit_description, more)
     tags = [*(model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
     max_shard_bytes = size_in_bytes(max_shard_size or MAX_SHARD_SIZE, "The shard size", least=1)
     checks = Checks(Text(eval_dataset), max_kl, Options(device=None if model.device.type == "meta" else model.device))

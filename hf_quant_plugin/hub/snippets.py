@@ -80,6 +80,8 @@ def reproduce(report: Report, model: Any) -> tuple[str, str]:
     if data := report.data:
         if data.source != "self-written":
             words += ["--dataset", data.name or "DATA"]
+        if data.text_column is not None:
+            words += [f"--text-column={data.text_column}"]
         if data.source in ("file", "memory"):
             notes.append(f"{data.name or 'DATA'} stands for the calibration data, which is not published here.")
         words += ["--num-samples", str(data.rows), "--max-length", str(data.max_length), *["--shuffle"] * data.shuffle]

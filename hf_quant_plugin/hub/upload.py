@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, HTTPError, RevisionNotFoundError
@@ -46,6 +47,8 @@ class Destination:
     token: str | bool | None = field(default=None, repr=False)
     commit_message: str | None = None
     commit_description: str | None = None
+    #: Further arguments of `create_repo`.
+    repo_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         try:
@@ -70,7 +73,9 @@ class Destination:
         self.check(base_model)
         api = HfApi(token=self.secret)
         with _explained(f"Cannot push to {self.repo_id}"):
-            self.repo_id = api.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
+            self.repo_id = api.create_repo(
+                self.repo_id, private=self.private, exist_ok=True, **self.repo_options
+            ).repo_id
             self.check(base_model)  # a bare name has its owner now
             if self.private and api.model_info(self.repo_id).private is False:
                 raise PushError(f"{self.repo_id} exists and is public; make it private, or choose another name.")

@@ -1,6 +1,8 @@
 """Loading a checkpoint without knowing its class."""
 
 import copy
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import transformers
@@ -8,7 +10,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hf_quant_plugin.checkpoint.readers.table import find_declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
-from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
+from hf_quant_plugin.errors import CheckpointError, HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.utils.process import is_disabled
 
@@ -62,10 +65,18 @@ def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: 
 
     passed = _with_backend(kwargs.pop("quantization_config", None), backend)
     is_dense = find_declared(config) is None and not source.is_quantized
+    if is_dense and not (kwargs.get("gguf_file") or is_disabled()):
+        with suppress(CheckpointError):  # from_pretrained knows more kinds of files, and reports its own faults.
+            refuse_undeclared(source, source.headers() or ())
     if passed is not None and not (is_dense and isinstance(passed, HfQuantConfig) and passed.recipe is None):
         kwargs["quantization_config"] = passed
     arguments = {"trust_remote_code": source.trust_remote_code, **kwargs, **source.arguments}
     return model_class(config).from_pretrained(source.name, **arguments)
+
+
+def refuse_undeclared(source: CheckpointSource, tensors: Iterable[str]) -> None:
+    if marked := next(filter(QUANTIZED_TENSOR.search, tensors), None):
+        raise UnsupportedError(f"{source.name} cannot be read: {undeclared_quantization(marked)}")
 
 
 def _with_backend(passed: Any, backend: str | None) -> Any:

@@ -36,6 +36,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         shuffle: bool | None = None,
         group_size: int | None = None,
         memory_budget: int | str | None = None,
+        text_column: str | None = None,
     ) -> None:
         from hf_quant_plugin.errors import HfQuantError
         from hf_quant_plugin.nn.linear import check_backend
@@ -49,7 +50,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.quantize_activations = quantize_activations is not False
         self.dataset, self.tokenizer, self.group_size = dataset, tokenizer, group_size
         self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
-        self.memory_budget = memory_budget
+        self.memory_budget, self.text_column = memory_budget, text_column
         Options(**self.run_options())
         self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
         #: How a packed model's layers are quantized. This alone is saved.

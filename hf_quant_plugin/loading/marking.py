@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.loading.config import METHOD
 from hf_quant_plugin.modeling.configs import detach_configs
+from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -14,6 +15,7 @@ from hf_quant_plugin.nn.linear import PackedLinear
 def mark_quantized(model: Any, quantizer: Any) -> None:
     """Give the model its config, its quantizer and its kernels."""
     options = quantizer.quantization_config
+    stop_rescaling(model)
     detach_configs(model)
     settle_ties(model)
     model.config.quantization_config, model.hf_quantizer = options, quantizer

@@ -17,6 +17,7 @@ from hf_quant_plugin.loading.auto import generation_config, model_class
 from hf_quant_plugin.loading.placing import must_be_stored
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
 from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import differ
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 
@@ -50,6 +51,7 @@ def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | N
             path, _, leaf = name.rpartition(".")
             on_meta = nn.Parameter(parameter.to("meta"), requires_grad=False)
             model.get_submodule(path)._parameters[leaf] = moved.setdefault(parameter, on_meta)
+    stop_rescaling(model)
     if wider := model._get_dtype_plan(model.config.dtype):
         pattern = build_glob_alternation(list(wider))[0]
         for name, tensor in model.state_dict(keep_vars=True).items():

@@ -19,7 +19,7 @@ from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
-from hf_quant_plugin.modeling.names import MemoryNames
+from hf_quant_plugin.modeling.names import MemoryNames, with_server_names
 from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
 from hf_quant_plugin.nn.kv_cache import attention_modules
@@ -104,7 +104,8 @@ class _Placer:
             name = (held or "").removesuffix(".weight")
             if leaf == "weight" and not converted and name in self.modules and is_packable(self.modules[name]):
                 schemes = self._scheme(module, name, class_names(self.modules[name]))
-                if schemes[0] and schemes[1] and self.config.ignore_is_complete:
+                by_server = self.config.scheme_for(with_server_names([module]), class_names(self.modules[name]))
+                if schemes[0] and schemes[1] and by_server and self.config.ignore_is_complete:
                     raise self._missing(module, schemes[0], f"{key} holds floats, although")
 
     def _missing(self, module: str, scheme: Scheme, because: str) -> CheckpointError:
@@ -113,7 +114,14 @@ class _Placer:
         return checks.fault(first, f"is missing{along}: {because} the config targets that layer and does not ignore it")
 
     def place_quantized(self, stored: str, found: Mapping[str, Stored]) -> None:
-        held, converted = self.names.of(f"{stored}.weight", convert=not self.config.module_layout)
+        # A few architectures store a Linear's weight under the module's own name.
+        key = (
+            stored if self.names.of(f"{stored}.weight")[0] is None and self.names.of(stored)[0] else f"{stored}.weight"
+        )
+        held, converted = self.names.of(key, convert=not self.config.module_layout)
+        if (codes := found.get("weight_packed") or found.get("weight")) and len(codes.shape) == 3 and held:
+            self._expand_stacked(stored, key, found)
+            return
         if stored in self.routed:
             held, converted = f"{self.routed[stored]}.weight", False
         name = (held or "").removesuffix(".weight")
@@ -126,7 +134,7 @@ class _Placer:
             # Routers were Linears to older writers.
             classes += ("Linear",)
         by_disk, by_any = self._scheme(stored, name, classes)
-        if (scheme := by_disk or by_any) is None:
+        if (scheme := by_disk or by_any or self.config.scheme_for(with_server_names([stored, name]), classes)) is None:
             problem = "is unexpected: the config has that layer in `ignore`, or not in `targets`"
             raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
         # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
@@ -139,8 +147,33 @@ class _Placer:
             matrix = module is not None and module.weight.dim() == 2
             rows, columns = module.weight.shape if matrix else self.reader.shape(stored)
             read = partial(_expand, self.reader.layer(stored, scheme, found, rows, columns), columns)
-            self.result.dense[f"{stored}.weight"] = Stored.computed((rows, columns), torch.float32, read)
+            self.result.dense[key] = Stored.computed((rows, columns), torch.float32, read)
             self.result.expanded.append(stored)
+
+    def _expand_stacked(self, stored: str, key: str, found: Mapping[str, Stored]) -> None:
+        """All the experts of a layer in one tensor, and their scales likewise."""
+        scheme, codes = self.config.scheme_for([stored], ("Linear",)), found.get("weight")
+        if scheme is None or codes is None:
+            raise checks.fault(
+                f"{stored}.{min(found)}", "stacks experts that the config does not target, or packs them"
+            )
+        count, rows, columns = codes.shape
+
+        def one_expert(tensor: Stored, index: int) -> Stored:
+            if len(tensor.shape) < 2 and tensor.shape != (count,):
+                return tensor
+            if tensor.shape[0] != count:
+                raise checks.fault(
+                    f"{stored}.weight", f"has {count} experts, but a scale of shape {list(tensor.shape)}"
+                )
+            return Stored.computed(tensor.shape[1:], tensor.dtype, lambda: tensor.rows([index])[0])
+
+        parts = [{leaf: one_expert(tensor, index) for leaf, tensor in found.items()} for index in range(count)]
+        layers = [self.reader.layer(stored, scheme, part, rows, columns) for part in parts]
+        self.result.dense[key] = Stored.computed(
+            codes.shape, torch.float32, lambda: torch.stack([_expand(layer, columns) for layer in layers])
+        )
+        self.result.expanded.append(stored)
 
     def _place_bias(self, stored: str, name: str, module: Any) -> None:
         keys = [key for key in (f"{stored}.bias", f"{name}.bias") if key in self.result.dense]

@@ -23,6 +23,8 @@ class PackedQuantizer(HfQuantizer):
     """`settings` is what the checkpoint's config says, if it says anything."""
 
     is_trainable = True
+    #: Without this, `Trainer` refuses the model even for `evaluate` and `predict`.
+    is_qat_trainable = True
     is_compileable = True
     quantization_config: HfQuantConfig
 

@@ -17,7 +17,7 @@ from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.loading.layout import Layout
 from hf_quant_plugin.loading.state import LazyState, first_difference
-from hf_quant_plugin.loading.streaming import open_checkpoint
+from hf_quant_plugin.loading.streaming import Opened, open_checkpoint
 from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.linear import PackedLinear
 
@@ -65,7 +65,7 @@ def save(
     )
 
 
-def verify(state: LazyState, provenance: Provenance, saved: CheckpointSource) -> None:
+def verify(state: LazyState, provenance: Provenance, saved: CheckpointSource) -> Opened:
     """Open what `save` wrote as any reader would, and compare each scheme and tensor with the model's."""
     found = open_checkpoint(saved)
     assert found is not None
@@ -83,3 +83,4 @@ def verify(state: LazyState, provenance: Provenance, saved: CheckpointSource) ->
             f"The written checkpoint does not read back as the model: it differs in {where}. Nothing was published. "
             "If modules were added or replaced after loading, undo that. Otherwise check the disk, and try again."
         )
+    return found

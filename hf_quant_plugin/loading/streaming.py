@@ -1,6 +1,5 @@
 """Opening a checkpoint so that only the block in use takes memory."""
 
-import re
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.checkpoint.unused import worth_keeping
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
-from hf_quant_plugin.loading.auto import load_source
+from hf_quant_plugin.loading.auto import load_source, refuse_undeclared
 from hf_quant_plugin.loading.meta_model import attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
@@ -29,8 +28,6 @@ from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.utils.process import require_supported_transformers
-
-_QUANTIZED = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
 
 
 @dataclass
@@ -57,8 +54,7 @@ def open_dense(source: CheckpointSource, values: bool = True, like: Any = None) 
     if source.is_quantized:
         raise UnsupportedError(f"{source.name} is already quantized. {remedy}")
     tensors = source.tensors() if values else source.headers()
-    if marked := next(filter(_QUANTIZED.search, tensors or ()), None):
-        raise UnsupportedError(f"{source.name} is already quantized, as its tensor {marked} shows. {remedy}")
+    refuse_undeclared(source, tensors or ())
     model = build_meta_model(source, tensors, like)
     if tensors is None:
         split_experts(model)
@@ -91,6 +87,7 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
     for name, layer in placement.layers.items():
         packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)
         packed.set_tensors({})
+        packed.dense_dtype = torch.float32  # as the other weights are while it runs
         model.set_submodule(name, packed)
     matched = match_tensors(model, placement.dense)
     weights = attach(model, matched, source)

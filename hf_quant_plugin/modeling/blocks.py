@@ -53,8 +53,13 @@ def find_routers(block: nn.Module) -> set[nn.Module]:
 
 def find_towers(model: nn.Module) -> set[str]:
     """The names of the image and audio encoders of a language model."""
-    config: Any = getattr(model, "config", None)
+    configs = {type(module.__dict__.get("config")): module.__dict__.get("config") for module in model.modules()}
+    others = {cls for config in configs.values() for cls in _other_modalities(config)}
+    return {name for name, module in model.named_modules() if type(module.__dict__.get("config")) in others}
+
+
+def _other_modalities(config: Any) -> set[type]:
+    """The classes of the parts of a config that stand beside its language model."""
     parts = {key: type(getattr(config, key, None)) for key in getattr(config, "sub_configs", {})}
     text = {cls for key, cls in parts.items() if any(word in key for word in _TEXT_WORDS)}
-    others = {cls for key, cls in parts.items() if text and cls not in text and "encoder" not in key} - {type(None)}
-    return {name for name, module in model.named_modules() if type(module.__dict__.get("config")) in others}
+    return {cls for key, cls in parts.items() if text and cls not in text and "encoder" not in key} - {type(None)}

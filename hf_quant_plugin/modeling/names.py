@@ -1,7 +1,7 @@
 """The names that modules and tensors have in a checkpoint, where transformers renames or fuses them on loading."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,6 +10,9 @@ from transformers.core_model_loading import PrefixChange, WeightConverter, Weigh
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+_SERVER_NAMES = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
+    _FUSED["gate_up_proj"], "gate_up_proj"
+)
 
 
 def _rename(key: str, renamings: Sequence[Any]) -> str:
@@ -23,6 +26,13 @@ def _is_per_expert(converter: Any) -> bool:
     sources, targets = converter._original_source_patterns, converter._original_target_patterns
     projections = _FUSED.get(targets[0].rstrip("$").rpartition(".")[2], ())
     return len(targets) == 1 and len(sources) == len(projections) and all("*" in source for source in sources)
+
+
+def with_server_names(names: Iterable[str]) -> list[str]:
+    """These, and the names of the layers that a server fuses them into. Configs written for vLLM may use those."""
+    parts = [name.rpartition(".") for name in names]
+    fused = [f"{parent}.{_SERVER_NAMES[leaf]}" for parent, _, leaf in parts if leaf in _SERVER_NAMES]
+    return [*map("".join, parts), *fused]
 
 
 def saved_conversions(model: Any) -> list[Any]:

@@ -57,6 +57,14 @@ def shared_packed_layers(model: nn.Module) -> dict[str, str]:
     return {t: s for t, s in tied_layers(model).items() if t != s and identity(t) and identity(t) == identity(s)}
 
 
+def count_packed_weights(model: nn.Module) -> int:
+    """What the packed layers would add to `num_parameters` if they were dense. Shared and tied weights count once."""
+    tied = tied_layers(model)
+    layers = [module for name, module in model.named_modules() if isinstance(module, PackedLinear) and name not in tied]
+    sizes = {id(next(layer.buffers(), layer)): layer.in_features * layer.out_features for layer in layers}
+    return sum(sizes.values())
+
+
 def set_ties(model: Any, ties: Mapping[str, str]) -> None:
     """Make these the ties that loading, saving and `tie_weights` go by."""
     declared_ties(model)

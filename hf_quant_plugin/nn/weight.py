@@ -1,6 +1,7 @@
 """What `PackedLinear.weight` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from hf_quant_plugin.errors import UnsupportedError
 
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
 _METADATA |= {"__len__", "__hash__", "get_device"}
+_AS_IF_DENSE = {"layout": torch.strided, "is_sparse": False}
 _WRITES = {f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "div", "pow", "matmul")} | {"__setitem__"}
 
 
@@ -33,8 +35,11 @@ class WeightView(Tensor):
     _expand: Callable[[], Tensor]
 
     @staticmethod
-    def of(expand: Callable[[], Tensor], shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        view = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(WeightView)
+    def of(expand: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        # Assigning it to `other.data` cannot be intercepted, but torch refuses a tensor of another layout there.
+        view = Tensor._make_subclass(
+            WeightView, torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+        )
         view._expand = expand
         return view
 
@@ -54,7 +59,25 @@ class WeightView(Tensor):
         in_place = name in _WRITES or name == "__set__" or (name.endswith("_") and not name.endswith("__"))
         if (in_place and isinstance(first, cls)) or isinstance(kwargs.get("out"), cls):
             refuse_write()
-        if name not in _METADATA and attribute in (None, "T", "mT", "H", "mH", "real"):
-            args, kwargs = tree_map_only(cls, lambda view: view._expand(), (args, kwargs))
+        if attribute in _AS_IF_DENSE:
+            return _AS_IF_DENSE[attribute]
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            if name in _METADATA or attribute not in (None, "T", "mT", "H", "mH", "real"):
+                return func(*args, **kwargs)
+            copies: list[Tensor] = []
+
+            def expand(view: WeightView) -> Tensor:
+                copies.append(view._expand())
+                return copies[-1]
+
+            args, kwargs = tree_map_only(cls, expand, (args, kwargs))
+            result = func(*args, **kwargs)
+        # `weight[0]` or `weight.T` is a view of the copy, and a write to it would be lost as well.
+        return tree_map_only(Tensor, partial(_guard_view, copies), result)
+
+
+def _guard_view(copies: list[Tensor], result: Tensor) -> Tensor:
+    bases = {id(copy if copy._base is None else copy._base) for copy in copies}
+    if result._base is None or id(result._base) not in bases:
+        return result
+    return WeightView.of(lambda: result, result.shape, result.dtype, result.device)

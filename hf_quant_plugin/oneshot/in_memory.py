@@ -17,6 +17,7 @@ from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.history import mark_changed, provenance_of, remember
 from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.oneshot.installing import install
@@ -42,6 +43,7 @@ def quantize(
     backend: str = "auto",
     progress: bool = True,
     memory_budget: int | str | None = None,
+    text_column: str | None = None,
 ) -> Report:
     """Quantize a transformers model in place. If this raises, the model is unchanged.
 
@@ -50,6 +52,7 @@ def quantize(
             llm-compressor recipe, a compressed-tensors config or a Neural Compressor `qconfig.json`.
         dataset: A Hub id, a file, a `datasets.Dataset`, or a list of strings, chats, token ids or dicts of tensors.
             Left out, the model writes its own calibration text.
+        text_column: The column of `dataset` that holds the text, the chats or the token ids. Left out, it is found.
         tokenizer: A tokenizer, a processor or a name. Left out, the one stored with the model is used.
         num_samples: How many rows to take: by default 128 of a data set, or 32 self-written ones.
         max_length: Rows are cut to this many tokens, 512 by default.
@@ -69,6 +72,7 @@ def quantize(
         device=device,
         progress=progress,
         memory_budget=memory_budget,
+        text_column=text_column,
     )
     return quantize_model(model, recipe, options, backend=backend)
 
@@ -81,10 +85,14 @@ def quantize_model(
     with planned(model, recipe, options) as plan:
         origin = origin or provenance_of(LazyState.of(model), dense=True)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
-        outcome = runner.run(model, plan, prepare_data(model, plan, options, tokenizer), options)
+        data = prepare_data(model, plan, options, tokenizer)
+        if options.progress:
+            data.announce()
+        outcome = runner.run(model, plan, data, options)
         install(model, outcome, **kernels)
 
     report = outcome.report
+    data.record(report)
     if origin.report is not None and origin.report.weights_changed:
         report = mark_changed(report)
     if origin.unused:
@@ -109,6 +117,7 @@ def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> It
         raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
     if getattr(model, "peft_config", None):
         raise UnsupportedError("The model has a PEFT adapter. Call merge_and_unload() first.")
+    stop_rescaling(model)
     split_experts(model)
     try:
         plan = resolve(parsed, model, options.group_size)

@@ -30,6 +30,7 @@ from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_dense
 from hf_quant_plugin.oneshot.estimate import Estimate, estimate
 from hf_quant_plugin.oneshot.installing import packed_meta_model, quantized_state
+from hf_quant_plugin.oneshot.reload_check import check_reload
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
@@ -92,10 +93,10 @@ def prepare(
     return Job(source, folder, parsed, options, opened.model, plan, data, config, costs, overwrite, max_shard_bytes)
 
 
-def run(job: Job, *, finish: Callable[[Path, Provenance], None] | None = None, verify: bool = False) -> Report | None:
+def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, check: bool = True) -> Report | None:
     """Quantize and write. Ranks other than the first help to calibrate, and then return None.
 
-    `finish` gets the complete checkpoint before it moves to `job.output`. `verify` then reads it back.
+    `finish` gets the complete checkpoint first. It is then read back, and with `check` also run.
     """
     if job.output is None:
         raise OutputError("The job has no output folder. Name one.")
@@ -109,20 +110,24 @@ def run(job: Job, *, finish: Callable[[Path, Provenance], None] | None = None, v
                 job.check_room()
 
             ranks.on_first(begin)
+            if job.options.progress and not ranks.rank:
+                job.data.announce()
             opened, outcome = _calibrate(job, work, ranks)
             # The first rank is about to remove the resume state.
             ranks.gather(None)
         if ranks.rank:
             return None
         state, report, draft = quantized_state(opened, outcome), outcome.report, staging.draft()
+        job.data.record(report)
         report.seconds = round(time.perf_counter() - started, 1)
         tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
         provenance = Provenance(job.source, job.source, report, outcome.plan.recipe.to_yaml(), tokenizer, opened.unused)
         saving.save(state, provenance, draft, job.max_shard_bytes)
         if finish is not None:
             finish(draft, provenance)
-        if verify:
-            saving.verify(state, provenance, job.source.other(draft))
+        reloaded = saving.verify(state, provenance, job.source.other(draft))
+        if check:
+            check_reload(opened, outcome, job.data.rows, reloaded)
         staging.publish()
     return report
 

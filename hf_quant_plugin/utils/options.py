@@ -20,6 +20,8 @@ class Options:
 
     dataset: Any = None
     _: KW_ONLY
+    #: None: it is found by its name or its contents.
+    text_column: str | None = None
     tokenizer: Any = None
     num_samples: int | None = None
     max_length: int | None = None
@@ -42,6 +44,8 @@ class Options:
             value = getattr(self, name)
             if (value is not None or name == "seed") and (not isinstance(value, int) or not least <= value < 2**63):
                 raise HfQuantError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        if self.text_column is not None and (self.dataset is None or not isinstance(self.text_column, str)):
+            raise HfQuantError("--text-column (text_column) is the name of a column of the dataset; give both.")
         size = self.group_size
         if size is not None and (not isinstance(size, int) or (size < 1 and size != -1)):
             raise HfQuantError(f"group_size must be a positive whole number, or -1 for per channel, not {size!r}.")

@@ -56,7 +56,7 @@ def test_rounding_to_nearest_is_the_same_on_two_ranks(source, tmp_path):
 def test_more_ranks_than_rows_with_experts_that_get_no_token(tmp_path, chosen):
     source, rows = saved(tmp_path / "source", "glm4_moe"), token_rows(1, 2)
     run(source, tmp_path / "one", chosen, dataset=rows)
-    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", chosen, dataset=rows, verify=True))
+    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", chosen, dataset=rows))
     assert other is None and report.layers
     one, two = tensors_in(tmp_path / "one"), tensors_in(tmp_path / "two")
     for name in (name for name in one if "layers.0.self_attn.q_proj.input" in name):

@@ -99,9 +99,7 @@ def test_a_folder_run_that_spills(name, dataset, tmp_path):
     dense, batch = models.tiny(name), models.inputs(name)
     dense.save_pretrained(tmp_path / "dense")
     options = Options(dataset, num_samples=8, max_length=48, device="cuda", progress=False, memory_budget=0)
-    streamed.run(
-        streamed.prepare(CheckpointSource.of(tmp_path / "dense"), tmp_path / "out", "W8A8", options), verify=True
-    )
+    streamed.run(streamed.prepare(CheckpointSource.of(tmp_path / "dense"), tmp_path / "out", "W8A8", options))
     assert models.distance(models.logits(load(tmp_path / "out"), batch), models.logits(dense, batch)) < 0.1
 
 

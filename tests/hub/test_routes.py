@@ -13,7 +13,7 @@ from support.hub import NEAREST, byte_tokenizer, read_folder, save_base
 from support.loopback import WRITER
 from support.runs import edit_json, rewrite
 
-from hf_quant_plugin import FallbackWarning, HfQuantConfig, evaluate, quantize, quantize_and_push
+from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, evaluate, quantize, quantize_and_push
 
 from_pretrained = tf.AutoModelForCausalLM.from_pretrained
 NORM, MTP = "model.norm.weight", "mtp.fc.weight"
@@ -272,3 +272,15 @@ def test_a_push_adds_the_unused_tensors_that_release_0_1_0_left_out(hub, base, p
     files = hub.files("team/small")
     assert MTP in load(files["model.safetensors"]) and b'"mtp.fc"' in files["config.json"]
     assert MTP not in load_file(packed / "model.safetensors")
+
+
+def test_save_pretrained_takes_the_arguments_of_create_repo(hub, packed, tmp_path):
+    model, push = from_pretrained(packed), {"push_to_hub": True, "repo_id": "team/small"}
+    with pytest.raises(HfQuantError, match="no argument 'privat'"):
+        model.save_pretrained(tmp_path / "out", **push, privat=True)
+    assert not (tmp_path / "out").exists()
+    model.save_pretrained(tmp_path / "out", **push, visibility="private", region="eu", resource_group_id="abc")
+    assert hub.repos["team/small"].private and "config.json" in hub.files("team/small")
+    hub.add("team/open")
+    with pytest.raises(HfQuantError, match="is public"):
+        model.push_to_hub("team/open", visibility="private")

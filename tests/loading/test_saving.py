@@ -64,7 +64,7 @@ def test_parameters_that_ignore_the_meta_device_come_from_the_source(tmp_path):
             vocab_size=96, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
         )
     ).save_pretrained(tmp_path / "dense")
-    run(tmp_path / "dense", tmp_path / "out", NEAREST, verify=True)
+    run(tmp_path / "dense", tmp_path / "out", NEAREST)
     source, saved = (load_file(tmp_path / name / "model.safetensors") for name in ("dense", "out"))
     names = [name for name in source if "lambda_" in name]
     assert names and all(torch.equal(source[name], saved[name]) for name in names)

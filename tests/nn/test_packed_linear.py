@@ -43,10 +43,19 @@ def test_weight_can_be_read_but_not_written():
         lambda: setattr(packed.weight, "data", torch.zeros(8, 32)),
         lambda: setattr(packed, "weight", torch.nn.Parameter(torch.zeros(8, 32))),
         packed.reset_parameters,
+        lambda: packed.weight[0].zero_(),
+        lambda: packed.weight.T[:, 1:].view(32, 7).fill_(1),
+        lambda: packed.weight.data.chunk(2)[1].__setitem__(0, 1),
     ]
     for write in writes:
         with pytest.raises(UnsupportedError, match="cannot be changed"):
             write()
+    assert torch.equal(packed.weight.T[3] + 0, packed.dequantize()[:, 3]) and packed.weight.layout == torch.strided
+    dense = torch.nn.Linear(32, 8)
+    with pytest.raises(RuntimeError, match="incompatible"):
+        dense.weight.data = packed.weight.data
+    dense.weight.data = packed.weight.clone()
+    assert torch.equal(dense.weight, packed.dequantize())
 
 
 @pytest.mark.parametrize("scheme", [int_scheme(), PRESETS["W8A8"], PRESETS["NVFP4"]], ids=str)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning
 def assert_as_in_memory(source, chosen, **options):
     options = {"dataset": token_rows(2), **options}
     streamed, whole = source.with_name("streamed"), source.with_name("whole")
-    report = run(source, streamed, chosen, verify=True, **options)
+    report = run(source, streamed, chosen, **options)
     model = load(source)
     expected = quantize(model, chosen, progress=False, **options)
     model.save_pretrained(whole)
@@ -83,7 +83,7 @@ def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
     run(source, tmp_path / "one", NEAREST)
     job = prepare(source, tmp_path / "many", NEAREST, max_shard_size="10KB")
     assert list(tmp_path.iterdir()) == [tmp_path / "one"]
-    run(source, tmp_path / "many", NEAREST, max_shard_size="10KB", verify=True)
+    run(source, tmp_path / "many", NEAREST, max_shard_size="10KB")
     assert_same_checkpoint(tmp_path / "many", tmp_path / "one")
     tensors, index = tensors_in(tmp_path / "many"), json.loads((tmp_path / "many" / shards.INDEX).read_text())
     assert "lm_head.weight" not in tensors and index["weight_map"].keys() == tensors.keys()
@@ -130,7 +130,7 @@ def assert_has_extra(folder):
 def test_tensors_that_transformers_drops_are_copied_and_ignored(tmp_path):
     source, stale = saved(tmp_path / "source"), {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     rewrite(source, lambda tensors: tensors | EXTRA | stale)
-    assert any("Copied 3 tensors" in note for note in run(source, tmp_path / "out", NEAREST, verify=True).notes)
+    assert any("Copied 3 tensors" in note for note in run(source, tmp_path / "out", NEAREST).notes)
     reloaded = assert_has_extra(tmp_path / "out")
     quantize(in_memory := load(source), NEAREST, progress=False)
     for name, model in {"reloaded": reloaded, "in memory": in_memory}.items():
@@ -152,7 +152,7 @@ def _flip(name):
 )
 def test_the_reload_check_finds_a_wrong_bit_or_config(source, tmp_path, damage, message):
     with pytest.raises(CheckpointError, match=message):
-        run(source, tmp_path / "out", NEAREST, verify=True, finish=lambda folder, _: damage(folder))
+        run(source, tmp_path / "out", NEAREST, finish=lambda folder, _: damage(folder))
     assert not (tmp_path / "out").exists()
 
 

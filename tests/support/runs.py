@@ -38,8 +38,8 @@ def prepare(source, output, recipe="W4A16", overwrite=False, max_shard_size="5GB
     return streamed.prepare(CheckpointSource.of(source), output, recipe, options, overwrite, max_shard_size)
 
 
-def run(source, output, *args, verify=False, finish=None, **kwargs):
-    return streamed.run(prepare(source, output, *args, **kwargs), verify=verify, finish=finish)
+def run(source, output, *args, finish=None, **kwargs):
+    return streamed.run(prepare(source, output, *args, **kwargs), finish=finish)
 
 
 def tensors_in(folder):

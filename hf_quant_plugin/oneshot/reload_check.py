@@ -1,0 +1,111 @@
+"""Running a written checkpoint on a few tokens, beside the model as it was calibrated.
+
+The comparison of tensors cannot show a model that reads its weights in a way that packed layers do not serve.
+"""
+
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolated
+from hf_quant_plugin.calibration.engine.trace import evicting, main_output
+from hf_quant_plugin.calibration.passes.outcome import Outcome
+from hf_quant_plugin.data.batches import Batch, accepts, longest_row, probes, text_config, to_batches
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.kernels import select_kernel
+from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.modeling.blocks import find_blocks
+from hf_quant_plugin.modeling.replay import distance, on_entry
+from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
+from hf_quant_plugin.nn.ops import dense_weight
+
+_TOKENS = 16
+#: Both sides run the same kernels in float32, so they usually agree to the last bits.
+_TOLERANCE = 1e-2
+
+
+class _CalibratedWeights:
+    """A weight reader for the dense meta model, which gives its weights as they were smoothed and quantized."""
+
+    def __init__(self, dense: Opened, outcome: Outcome) -> None:
+        assert dense.weights is not None
+        self._model, self._stored, self._outcome = dense.model, dense.weights, outcome
+
+    def read(self, name: str) -> Tensor:
+        path = name.removesuffix(".weight")
+        if (layer := self._outcome.plan.layers.get(path)) is None:
+            return self._outcome.edited(name, self._stored.read(name))
+        weight = dense_weight(layer.scheme, self._outcome.tensors(path), layer.shape[1])
+        return weight.T if is_conv1d(self._model.get_submodule(path)) else weight
+
+    def rows(self, name: str, indices: Tensor) -> Tensor:
+        return self.read(name)[indices] if self._outcome.is_edited(name) else self._stored.rows(name, indices)
+
+
+def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, reloaded: Opened) -> None:
+    """`rows` are the calibration data, if any was read. Activations are not quantized, which would amplify noise."""
+    try:
+        batches = probes(to_batches(rows or _random_ids(dense.model), dense.model))
+        expected = _run_calibrated(dense, outcome, batches)
+    except Exception as error:  # Models raise whatever torch does, and may need inputs that nobody gave.
+        message = f"The checkpoint reloads, but was not run, since the dense model does not run here ({error!s:.200})."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return
+    try:
+        gap = distance(_run_reloaded(reloaded, batches), expected)
+        problem = None if gap <= _TOLERANCE else f"its output differs by {gap:.1%} from the calibrated model's"
+    except Exception as error:
+        problem = f"it fails to run ({error!s:.300})"
+    if problem:
+        raise CheckpointError(
+            f"The written checkpoint was not kept: {problem}. {type(dense.model).__name__} may use a weight in a way "
+            "that packed layers cannot serve; add that layer to `ignore`, and please report it. The same command "
+            "with --no-reload-check writes the finished work as it is."
+        )
+
+
+def _random_ids(model: Any) -> list[Batch]:
+    if not accepts(model, "input_ids"):
+        raise ValueError("it reads no text, and the recipe needed no data")
+    shape, generator = (1, longest_row(model, _TOKENS)), torch.Generator().manual_seed(0)
+    # Special tokens, such as those that stand for images, lie at the ends of a vocabulary.
+    size = text_config(model).vocab_size
+    return [{"input_ids": torch.randint(size // 4, size // 2, shape, generator=generator)}]
+
+
+def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> list[Tensor]:
+    layers = {dense.model.get_submodule(name): layer for name, layer in outcome.plan.layers.items()}
+    weights = LazyWeights(dense.model, source=_CalibratedWeights(dense, outcome), untied=layers)
+
+    def forward(module: Any, x: Tensor) -> Tensor:
+        layer = layers[module]
+        kernel = select_kernel(layer.scheme, outcome.tensors(layer.name), layer.shape[1], "auto", False)
+        return kernel(x, None if module.bias is None else weights.get(module, "bias"))
+
+    with ExitStack() as stack:
+        for module in layers:
+            weights.override(module, partial(forward, module), stack)
+        return _outputs(weights, batches)
+
+
+def _run_reloaded(reloaded: Opened, batches: list[Batch]) -> list[Tensor]:
+    for module in reloaded.model.modules():
+        if isinstance(module, PackedLinear):
+            module.quantize_activations = False
+        elif "round_kv_cache" in module.__dict__:
+            module.round_kv_cache = False
+    return _outputs(LazyWeights(reloaded.model, source=reloaded.weights), batches)
+
+
+def _outputs(weights: LazyWeights, batches: list[Batch]) -> list[Tensor]:
+    def read_bias(layer: Any, *_: object) -> None:
+        weights.get(layer, "bias")
+
+    biased = [m for m in weights.model.modules() if isinstance(m, PackedLinear) and m.bias is not None]
+    blocks = find_blocks(weights.model).values()
+    with isolated(weights.device, seed=0), weights, on_entry(biased, read_bias), evicting(weights, blocks):
+        return [main_output(weights, batch) for batch in batches]
