@@ -105,13 +105,16 @@ def _document(lines: _Lines, path: Path) -> Any:
     return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
 
 
-def _is_header(line: str, known: bool = True) -> bool:
-    """Names are short. With `known`, one of them must also be a usual name for text."""
+def _is_header(line: str) -> bool:
+    """Whether the line has short names, one of which is a usual name for text."""
     cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t|]", line)]
-    has_known_name = not KNOWN_COLUMNS.isdisjoint(cells)
-    if known:
-        return has_known_name and all(len(cell.split()) <= 3 for cell in cells)
-    return has_known_name or (len(line.split()) <= 6 * len(cells) and all(len(cell) <= 80 for cell in cells))
+    return not KNOWN_COLUMNS.isdisjoint(cells) and all(len(cell.split()) <= 3 for cell in cells)
+
+
+def _could_be_header(line: str, delimiter: str) -> bool:
+    """Whether the line has a usual name for text, or else no sentence."""
+    cells = [cell.strip().lower() for cell in next(_csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    return not KNOWN_COLUMNS.isdisjoint(cells) or all(len(cell.split()) <= 6 and len(cell) <= 80 for cell in cells)
 
 
 def _has_columns(top: list[tuple[int, str]], delimiter: str) -> bool:
@@ -132,7 +135,7 @@ def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator
     delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=header.count)
     if hint := re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", header):  # Excel's
         delimiter, top = hint[1], top[1:]
-    has_header = bool(top) and _is_header(top[0][1], known=False)
+    has_header = bool(top) and _could_be_header(top[0][1], delimiter)
     if not (delimiter in top[0][1] if has_header else _has_columns(top, delimiter)):
         delimiter = _NO_DELIMITER  # in a single column, commas need no quotes
     rows = _csv_rows(chain(top, lines), path, delimiter)

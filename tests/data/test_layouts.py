@@ -114,7 +114,7 @@ def test_a_named_column_is_used_shown_and_recorded(capsys):
     assert shown.startswith(f"Data: 12 rows and {tokens} tokens from the column 'Kept'. The first row starts: 'The har")
     assert report.data.text_column == "Kept" and "harbour" not in report.model_dump_json()
 
-    with pytest.raises(DataError, match="no column 'body'. Its columns are 'text', 'kept'"):
+    with pytest.raises(DataError, match=r"no column 'body'\. Its columns are 'text', 'kept'"):
         read(rows, text_column="body")
     with pytest.raises(DataError, match="has no columns"):
         read(TEXTS, text_column="body")

@@ -45,7 +45,7 @@ def test_rwkv_which_rescales_its_weights_in_place(tmp_path, route):
 
 def test_a_linear_that_is_stored_without_the_weight_suffix(tmp_path):
     model = models.tiny()
-    renaming = {r"mlp\.down_weight$": "mlp.down_proj.weight"}
+    renaming = {r"mlp\.down_weight": "mlp.down_proj.weight"}
     model.save_pretrained(tmp_path / "plain")
 
     def rename(tensors):
