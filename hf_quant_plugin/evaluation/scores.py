@@ -17,7 +17,6 @@ from hf_quant_plugin.errors import CheckpointError, DataError, UnsupportedError
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import on_entry
-from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress
 
@@ -87,19 +86,9 @@ class _Pass:
         self.logits: dict[int, Tensor] = {}
         blocks = list(find_blocks(side.model).values())
         head = getattr(language_model(side.model), "get_output_embeddings", lambda: None)()
-        # A kernel takes the bias by its address, so reading it cannot wait for its first use.
-        biased = [m for m in side.model.modules() if isinstance(m, PackedLinear) and m.bias is not None]
-
-        def read_bias(layer: nn.Module, *_: object) -> None:
-            lazy_weights.get(layer, "bias")
-
         order: dict[nn.Module, None] = {}
         places = [*blocks, *([head] if isinstance(head, nn.Module) else [])] or [side.model]
-        with (
-            on_entry(biased, read_bias),
-            on_entry(places, lambda module, *_: order.setdefault(module)),
-            evicting(lazy_weights, blocks),
-        ):
+        with on_entry(places, lambda module, *_: order.setdefault(module)), evicting(lazy_weights, blocks):
             for probe in probes(batches):
                 self._predict(probe)
         lazy_weights.evict()
@@ -111,7 +100,6 @@ class _Pass:
         self.sequential = stack.enter_context(
             SequentialPass(lazy_weights, self.pause_points, range(len(batches)), forward, spill)
         )
-        stack.enter_context(on_entry(biased, read_bias))
 
     def _predict(self, batch: Batch) -> Tensor:
         model = self.lazy_weights.model

@@ -87,7 +87,6 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
     for name, layer in placement.layers.items():
         packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)
         packed.set_tensors({})
-        packed.dense_dtype = torch.float32  # as the other weights are while it runs
         model.set_submodule(name, packed)
     matched = match_tensors(model, placement.dense)
     weights = attach(model, matched, source)

@@ -9,21 +9,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolated
 from hf_quant_plugin.calibration.engine.trace import evicting, main_output
 from hf_quant_plugin.calibration.passes.outcome import Outcome
-from hf_quant_plugin.data.batches import Batch, accepts, longest_row, probes, text_config, to_batches
+from hf_quant_plugin.data.batches import Batch, accepts, language_model, longest_row, probes, text_config, to_batches
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
-from hf_quant_plugin.modeling.replay import distance, on_entry
+from hf_quant_plugin.modeling.replay import distance
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
 
 _TOKENS = 16
+_HEAD_SLICES = 16
 #: Both sides run the same kernels in float32, so they usually agree to the last bits.
 _TOLERANCE = 1e-2
 
@@ -102,10 +103,16 @@ def _run_reloaded(reloaded: Opened, batches: list[Batch]) -> list[Tensor]:
 
 
 def _outputs(weights: LazyWeights, batches: list[Batch]) -> list[Tensor]:
-    def read_bias(layer: Any, *_: object) -> None:
-        weights.get(layer, "bias")
-
-    biased = [m for m in weights.model.modules() if isinstance(m, PackedLinear) and m.bias is not None]
     blocks = find_blocks(weights.model).values()
-    with isolated(weights.device, seed=0), weights, on_entry(biased, read_bias), evicting(weights, blocks):
+    head = getattr(language_model(weights.model), "get_output_embeddings", lambda: None)()
+    with isolated(weights.device, seed=0), weights, evicting(weights, blocks), ExitStack() as stack:
+        if type(head) is nn.Linear and "forward" not in head.__dict__:
+            weights.override(head, partial(_product_in_slices, weights, head), stack)
         return [main_output(weights, batch) for batch in batches]
+
+
+def _product_in_slices(weights: LazyWeights, head: nn.Linear, x: Tensor) -> Tensor:
+    """A dense head in float32 can be larger than anything else that the run holds."""
+    slices = torch.arange(head.out_features).chunk(_HEAD_SLICES)
+    logits = torch.cat([x @ weights.rows(weights.slot(head), rows).T for rows in slices], -1)
+    return logits if head.bias is None else logits + head.bias

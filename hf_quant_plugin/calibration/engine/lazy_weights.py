@@ -121,23 +121,33 @@ class LazyWeights:
         for module in self.model.modules():
             self._undo.callback(setattr, module, "training", module.training)
             module.training = False
-            self._move_buffers(module)
             if "_old_forward" in module.__dict__:  # accelerate would move inputs to the weights' own devices
                 self.override(module, module._old_forward, self._undo)
+            if isinstance(module, PackedLinear):
+                self._prepare_packed(module)
+            elif buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
+                self._undo.callback(module._buffers.update, buffers)
+                module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
         if (inner := language_model(self.model)) is not self.model:
             self.override(self.model, inner, self._undo)
         return self
 
-    def _move_buffers(self, module: nn.Module) -> None:
-        if isinstance(module, PackedLinear):  # its tensors keep their stored dtypes
-            stored = module.stored_tensors()
-            moved = {name: tensor.to(self.device) for name, tensor in stored.items()}
-            if any(moved[name] is not stored[name] for name in stored):
-                self._undo.callback(module.set_tensors, stored)
-                module.set_tensors(moved)
-        elif buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
-            self._undo.callback(module._buffers.update, buffers)
-            module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
+    def _prepare_packed(self, layer: PackedLinear) -> None:
+        stored, forward = layer.stored_tensors(), layer.forward
+        moved = {name: tensor.to(self.device) for name, tensor in stored.items()}  # in their stored dtypes
+        if any(moved[name] is not stored[name] for name in stored):
+            self._undo.callback(layer.set_tensors, stored)
+            layer.set_tensors(moved)
+        # Some models cast their activations to a weight's dtype.
+        self._undo.callback(setattr, layer, "dense_dtype", layer.dense_dtype)
+        layer.dense_dtype = self.dtype or layer.dense_dtype
+
+        def with_bias(input: Tensor) -> Tensor:
+            self.get(layer, "bias")  # a kernel takes it by its address, which a stand-in does not notice
+            return forward(input)
+
+        if layer.bias is not None:
+            self.override(layer, with_bias, self._undo)
 
     def __exit__(self, *_: object) -> None:
         self.evict()
