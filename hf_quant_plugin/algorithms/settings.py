@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hf_quant_plugin.algorithms.observers import SEARCH_DEFAULTS
+from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 
 RANGE_OBSERVERS = ("minmax", "static_minmax", "memoryless_minmax", "memoryless")
@@ -81,8 +82,8 @@ Mappings = Annotated[list[Mapping], Field(min_length=1)] | None
 
 
 def _check_cache(cache: QuantArgs) -> QuantArgs:
-    if cache.strategy != "tensor" or cache.dynamic:
-        raise ValueError("kv_cache_scheme must be static, with strategy 'tensor'")
+    if cache.strategy not in STATIC_CACHES or cache.dynamic:
+        raise ValueError("kv_cache_scheme must be static, with strategy 'tensor' or 'attn_head'")
     _check_observer(cache, weights=False)
     return cache
 

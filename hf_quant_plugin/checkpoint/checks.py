@@ -111,7 +111,7 @@ def check_layer_values(module: str, scheme: Scheme, tensors: Mapping[str, Tensor
                 raise fault(name, f"says {tensor.tolist()}, but the model's layer is [{rows}, {columns}]")
         elif leaf == "weight_g_idx":
             check_range(name, tensor, 0, tile_counts(args, rows, columns)[1] - 1, "the groups")
-        elif leaf == "weight_scale" and args.is_mxfp4:
+        elif leaf == "weight_scale" and args.is_mx:
             check_range(name, tensor, 0, 254, "finite exponents")
         elif leaf == CHANNEL_SCALE or (leaf.startswith("weight") and tensor.is_floating_point()):
             check_finite(name, tensor, positive=leaf == "weight_global_scale")

@@ -19,16 +19,21 @@ METHOD = "compressed-tensors"
 #: an unknown format makes them raise.
 MODULE_LAYOUT = "module-layout-"
 
+#: The strategies of a key-value cache whose scales are stored.
+STATIC_CACHES = ("tensor", "attn_head")
+
 _FORMATS = (
     formats.PACKED_INT,
     formats.SCALED_PACKED_INT,
     formats.NVFP4,
     formats.MXFP4,
+    formats.MXFP8,
     formats.INT_BYTES,
     formats.FLOAT_BYTES,
     formats.NAIVE_BYTES,
 )
 _MIXED = "mixed-precision"
+_DYNAMIC_CACHES = ("tensor", "token", "group")
 _STATUSES = ("initialized", "calibration", "frozen", "compressed", "decompressed")
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -104,7 +109,7 @@ class CompressedConfig:
             raise CheckpointError(f"quantization_status is {status!r}; it must be one of {', '.join(_STATUSES)}.")
         kv_raw = raw.get("kv_cache_scheme")
         kv = None if kv_raw is None else _read_args(kv_raw, "kv_cache_scheme")
-        if kv is not None and (kv.is_fp4 or not (kv.strategy == "tensor" or kv.dynamic)):
+        if kv is not None and (kv.is_fp4 or kv.strategy not in (_DYNAMIC_CACHES if kv.dynamic else STATIC_CACHES)):
             raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
         entries = _mapping(raw.get("config_groups") or {}, "config_groups")
         if not entries and kv is None:
@@ -128,9 +133,6 @@ class CompressedConfig:
 def _write_args(args: QuantArgs) -> dict[str, Any]:
     # vLLM reads `symmetric`, `strategy` and `dynamic` without applying defaults to all of them.
     written = {key: value for key, value in args.model_dump(mode="json").items() if value is not None and value != {}}
-    if args.is_mxfp4:
-        # The only sign that the scales are exponents.
-        written["scale_dtype"] = "torch.uint8"
     if args.strategy != "group":
         # It says only how the codes were found, and older readers refuse it without groups.
         written.pop("actorder", None)
@@ -165,12 +167,15 @@ def validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model
 def _read_args(raw: Any, field: str) -> QuantArgs:
     raw = _mapping(raw, field)
     kind, bits, strategy = str(raw.get("type")).lower(), raw.get("num_bits", 8), str(raw.get("strategy")).lower()
-    exponent_scales = str(raw.get("scale_dtype")).endswith("uint8")
     if kind == "codebook":
         raise StockFeatureError(f"{field} has type 'codebook', which is not supported.")
-    if (kind == "float" and bits == 6) or (exponent_scales and bits != 4):
-        raise StockFeatureError(f"{field} asks for MXFP{bits} (num_bits {bits}, scale_dtype); only MXFP4 is supported.")
-    if strategy == "attn_head" or (strategy == "tensor_group" and (kind, bits) != ("float", 4)):
+    if (kind, bits) == ("float", 6):
+        raise StockFeatureError(f"{field} asks for MXFP6 (num_bits 6), which is not supported.")
+    if kind != "float" and bits == 1:
+        raise StockFeatureError(f"{field} asks for 1-bit integers (num_bits 1), which are not supported.")
+    if (kind, bits, raw.get("symmetric")) == ("float", 8, False):
+        raise StockFeatureError(f"{field} asks for asymmetric FP8 (symmetric false), which is not supported.")
+    if strategy == "tensor_group" and (kind, bits) != ("float", 4):
         raise StockFeatureError(f"{field} has strategy {strategy!r}, which is not supported for it.")
     # Other keys describe how the scales were found, not what they mean.
     known = {key: value for key, value in raw.items() if key in QuantArgs.model_fields}
@@ -203,6 +208,8 @@ def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
     stored = str(entry.get("format") or top_format or "").removeprefix(MODULE_LAYOUT)
     if stored not in (*_FORMATS, _MIXED, ""):
         raise StockFeatureError(f"The format {stored!r} of {field} is not supported.")
+    if stored not in (_MIXED, "") and weights.is_mxfp8 != (stored == formats.MXFP8):
+        raise StockFeatureError(f"{field} has {weights} weights in the format {stored!r}, which is not supported.")
     scheme = {"weights": weights, "input_activations": inputs, "format": "" if stored == _MIXED else stored}
     return Group(_names(entry.get("targets"), f"{field}.targets"), validate(Scheme, scheme, field))
 

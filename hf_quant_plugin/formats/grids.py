@@ -54,7 +54,7 @@ def global_scale_for(absmax: Tensor) -> Tensor:
 
 def storable_scale(scale: Tensor, args: QuantArgs, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
     """The nearest positive scale that the format can hold; `dtype` is that of ordinary scales."""
-    if args.is_mxfp4:
+    if args.is_mx:
         return torch.exp2(scale.log2().round().clamp(-127, 127))
     if args.is_nvfp4:
         assert global_scale is not None
@@ -77,10 +77,11 @@ def scale_and_zero_point(
         scale = storable_scale(_over(high - low, top - bottom), args, dtype)
         return scale, (bottom - low / scale).clamp(bottom, top).round()
     absmax = torch.maximum(-low, high)
-    if args.is_mxfp4:
+    if args.is_mx:
         # Adding a quarter to the mantissa carries into the exponent from 1.75 upward.
         exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + 0x200000) >> 23
-        return torch.exp2((exponent - 2).clamp(0, 254).float() - 127), None
+        top_exponent = 2 if args.is_fp4 else 8
+        return torch.exp2((exponent - top_exponent).clamp(0, 254).float() - 127), None
     return storable_scale(_over(absmax, (top - bottom) / 2), args, dtype, global_scale), None
 
 

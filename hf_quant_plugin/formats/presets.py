@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.scheme import EXPONENTS, QuantArgs, Scheme
 
 
 def _int(bits: int, strategy: str, **more: Any) -> QuantArgs:
@@ -15,6 +15,8 @@ def _float(bits: int, strategy: str, **more: Any) -> QuantArgs:
 
 def _presets() -> dict[str, Scheme]:
     nvfp4, mxfp4 = _float(4, "tensor_group", group_size=16), _float(4, "group", group_size=32)
+    mxfp8 = _float(8, "group", group_size=32, scale_dtype=EXPONENTS)
+    fp8_groups = _float(8, "group", group_size=128, dynamic=True)
     int8_tokens, fp8_tokens = _int(8, "token", dynamic=True), _float(8, "token", dynamic=True)
     grouped = {bits: _int(bits, "group", group_size=128) for bits in range(2, 9)}
     pairs: dict[str, tuple[QuantArgs, QuantArgs | None]] = {
@@ -27,11 +29,14 @@ def _presets() -> dict[str, Scheme]:
         "W4AFP8": (grouped[4], fp8_tokens),
         "FP8": (_float(8, "tensor"), _float(8, "tensor")),
         "FP8_DYNAMIC": (_float(8, "channel"), fp8_tokens),
-        "FP8_BLOCK": (_float(8, "block", block_structure=(128, 128)), _float(8, "group", group_size=128, dynamic=True)),
+        "FP8_BLOCK": (_float(8, "block", block_structure=(128, 128)), fp8_groups),
         "NVFP4A16": (nvfp4, None),
         "NVFP4": (nvfp4, nvfp4.replace(dynamic="local")),
         "MXFP4A16": (mxfp4, None),
         "MXFP4": (mxfp4, mxfp4.replace(dynamic=True)),
+        "MXFP4XFP8": (mxfp4, fp8_groups),
+        "MXFP8A16": (mxfp8, None),
+        "MXFP8": (mxfp8, mxfp8.replace(dynamic=True)),
     }
     return {name: Scheme(weights=weights, input_activations=inputs) for name, (weights, inputs) in pairs.items()}
 
@@ -39,4 +44,4 @@ def _presets() -> dict[str, Scheme]:
 #: Keys are upper case; users may write them in any case.
 PRESETS = _presets()
 #: Presets of compressed-tensors that are refused by name.
-UNSUPPORTED_PRESETS = ("MXFP6A16", "MXFP8A16", "MXFP8", "MXFP6A8", "MXFP4XFP8", "LUTB", "LUTB_BLOCK32")
+UNSUPPORTED_PRESETS = ("MXFP6A16", "MXFP6A8", "LUTB", "LUTB_BLOCK32")

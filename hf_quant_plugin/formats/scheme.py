@@ -9,9 +9,13 @@ PACKED_INT = "pack-quantized"
 SCALED_PACKED_INT = "input-scaled-pack-quantized"
 NVFP4 = "nvfp4-pack-quantized"
 MXFP4 = "mxfp4-pack-quantized"
+MXFP8 = "mxfp8-quantized"
 INT_BYTES = "int-quantized"
 FLOAT_BYTES = "float-quantized"
 NAIVE_BYTES = "naive-quantized"
+
+#: The `scale_dtype` of the MX formats, whose scales are powers of two and are stored as exponents.
+EXPONENTS = "torch.uint8"
 
 _ACTORDER = {"static": "weight", "dynamic": "group", True: "group", False: None}
 
@@ -24,11 +28,12 @@ class QuantArgs(BaseModel):
     num_bits: int = Field(8, ge=2, le=8)
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group"] = "tensor"
+    strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] = "tensor"
     group_size: PositiveInt | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     dynamic: bool | Literal["local"] = False
     actorder: Literal["weight", "group"] | None = None
+    scale_dtype: Literal["torch.uint8"] | None = None
     observer: str | None = None
     observer_kwargs: dict[str, Any] = {}
 
@@ -39,13 +44,13 @@ class QuantArgs(BaseModel):
             return raw
         if blank := [key for key in ("num_bits", "type", "symmetric") if raw.get(key, "") is None]:
             raise ValueError(f"{blank[0]} has no value; give one")
-        # The two dtypes follow from the other fields.
+        # The two dtypes follow from the other fields, but only `scale_dtype` tells MXFP8 from FP8 in groups.
         data = {k: v for k, v in raw.items() if v is not None and k not in ("scale_dtype", "zp_dtype")}
         for key in ("type", "strategy", "dynamic", "actorder"):
             if isinstance(data.get(key), str):
                 data[key] = data[key].lower()
-        if str(raw.get("scale_dtype")).endswith("uint8") and (data.get("type"), data.get("num_bits")) != ("float", 4):
-            raise ValueError("exponent scales (MX formats) are supported for 4-bit floats only")
+        if str(raw.get("scale_dtype")).endswith("uint8"):
+            data["scale_dtype"] = EXPONENTS
         if isinstance(order := data.get("actorder"), str | bool):
             data["actorder"] = _ACTORDER.get(order, order)
         if isinstance(data.get("block_structure"), str):
@@ -67,6 +72,10 @@ class QuantArgs(BaseModel):
             raise ValueError("float grids must be symmetric and have 4 or 8 bits")
         if (self.is_fp4 or self.strategy == "tensor_group") and not (self.is_nvfp4 or self.is_mxfp4):
             raise ValueError("4-bit floats need 'tensor_group' 16 (NVFP4) or 'group' 32 (MXFP4), and only they use it")
+        if self.is_mxfp4:
+            object.__setattr__(self, "scale_dtype", EXPONENTS)
+        if self.is_mx and (self.type, self.strategy, self.group_size) != ("float", "group", 32):
+            raise ValueError("scale_dtype uint8 is for MXFP4 and MXFP8: type 'float', strategy 'group', group_size 32")
         if self.dynamic == "local" and not self.is_nvfp4:
             raise ValueError("dynamic: local is for NVFP4 only")
         if self.actorder == "group" and (self.strategy != "group" or self.type != "int"):
@@ -92,6 +101,14 @@ class QuantArgs(BaseModel):
     def is_mxfp4(self) -> bool:
         return self.is_fp4 and self.strategy == "group" and self.group_size == 32
 
+    @property
+    def is_mxfp8(self) -> bool:
+        return self.is_mx and self.num_bits == 8
+
+    @property
+    def is_mx(self) -> bool:
+        return self.scale_dtype == EXPONENTS
+
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """Height and width of the region of a `[rows, columns]` matrix that shares a scale."""
         if self.block_structure:
@@ -99,8 +116,8 @@ class QuantArgs(BaseModel):
         return (rows if self.strategy == "tensor" else 1), (self.group_size or columns)
 
     def __str__(self) -> str:
-        if self.is_fp4:
-            return "nvfp4" if self.is_nvfp4 else "mxfp4"
+        if self.is_nvfp4 or self.is_mx:
+            return "nvfp4" if self.is_nvfp4 else f"mxfp{self.num_bits}"
         words = [f"{'int' if self.type == 'int' else 'fp'}{self.num_bits}", self.strategy]
         if self.group_size or self.block_structure:
             words.append("x".join(map(str, self.block_structure or [self.group_size])))
@@ -119,12 +136,14 @@ class Scheme(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         weights, inputs = self.weights, self.input_activations
-        if weights.dynamic or weights.strategy == "token":
-            raise ValueError("weights cannot be dynamic or per token")
+        if weights.dynamic or weights.strategy in ("token", "attn_head"):
+            raise ValueError("weights cannot be dynamic, per token or per head")
         if inputs is not None:
             if inputs.is_nvfp4 != (inputs.dynamic == "local"):
                 raise ValueError("NVFP4 input_activations need dynamic: local")
-            if inputs.strategy in ("channel", "block") or not (inputs.dynamic or inputs.strategy == "tensor"):
+            if inputs.strategy != "tensor" and not (
+                inputs.dynamic and (inputs.strategy == "token" or inputs.group_size)
+            ):
                 raise ValueError("input_activations are static per tensor, or dynamic per tensor, token or group")
         formats = self._formats()
         if not self.format:
@@ -138,6 +157,8 @@ class Scheme(BaseModel):
         weight_only = self.input_activations is None
         if self.weights.is_fp4:
             return (NVFP4,) if self.weights.is_nvfp4 else (MXFP4,)
+        if self.weights.is_mxfp8:
+            return (MXFP8,)
         if self.weights.type == "float":
             return (NAIVE_BYTES, FLOAT_BYTES) if weight_only else (FLOAT_BYTES, NAIVE_BYTES)
         if weight_only:

@@ -64,10 +64,10 @@ def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
     args, inputs = scheme.weights, scheme.input_activations
     tiles = tile_counts(args, rows, columns)
     scale_shape = (1,) if args.strategy == "tensor" else tiles
-    specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, dtype)}
+    scale_dtype = FP8 if args.is_nvfp4 else torch.uint8 if args.is_mx else dtype
+    specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, scale_dtype)}
     if args.is_fp4:
         specs["weight_packed"] = ((rows, columns // 2), torch.uint8)
-        specs["weight_scale"] = (scale_shape, FP8 if args.is_nvfp4 else torch.uint8)
     elif is_packed_int(scheme):
         specs["weight_packed"] = ((rows, packed_width(columns, args.num_bits)), torch.int32)
         specs["weight_shape"] = ((2,), torch.int64)
@@ -106,7 +106,7 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
     if weight.global_scale is not None:
         values["weight_scale"] = weight.scale * weight.global_scale
         values["weight_global_scale"] = weight.global_scale.clone()
-    elif args.is_mxfp4:
+    elif args.is_mx:
         values["weight_scale"] = weight.scale.log2().round() + 127
     if weight.zero_point is not None:
         # Zero points are packed down the rows.
@@ -135,7 +135,7 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     global_scale = tensors.get("weight_global_scale")
     if global_scale is not None:
         scale = scale / global_scale
-    elif args.is_mxfp4:
+    elif args.is_mx:
         scale = torch.exp2(scale - 127)
     zero_point = tensors.get("weight_zero_point")
     if zero_point is not None and zero_point.dtype == torch.int32:

@@ -11,7 +11,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 
 F32, BF16, F16, E4M3, E8M0, INT8, FP4, PACKED = range(8)
-INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4 = range(5)
+INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8 = range(6)
 
 FLOAT_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
 _INTEGER_TYPES = {torch.int8: INT8, torch.int32: PACKED}
@@ -60,7 +60,10 @@ def quantizes_in_c(inputs: QuantArgs) -> bool:
 def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
     if inputs is None:
         return INPUT_NONE, 8, True, 0
-    floats = INPUT_NVFP4 if inputs.is_nvfp4 else INPUT_MXFP4 if inputs.is_mxfp4 else INPUT_FP8
+    if inputs.is_fp4:
+        floats = INPUT_NVFP4 if inputs.is_nvfp4 else INPUT_MXFP4
+    else:
+        floats = INPUT_MXFP8 if inputs.is_mx else INPUT_FP8
     return INPUT_INT if inputs.type == "int" else floats, inputs.num_bits, inputs.symmetric, inputs.group_size or 0
 
 

@@ -22,7 +22,7 @@ from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import MemoryNames
 from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
-from hf_quant_plugin.nn.kv_cache import attention_modules
+from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
 from hf_quant_plugin.nn.ops import dense_weight
 
@@ -185,10 +185,11 @@ def _read_kv(model: Any, reader: FormatReader, conversions: Sequence[Any]) -> di
     names = MemoryNames(conversions, {f"{name}.k_scale" for name in attentions}, model.base_model_prefix)
     homes = {names.of(f"{module}.k_scale", convert=False)[0]: module for module in found}
     scales = {}
-    for name in attentions:
+    for name, attention in attentions.items():
         stored = homes.get(f"{name}.k_scale", name)
         if stored in found or ignore.best([name]) is None:
-            scales[name] = read_kv_scales(stored, config.kv_cache_scheme, found.get(stored, {}))
+            heads = kv_heads(attention, model.config) if config.kv_cache_scheme.strategy == "attn_head" else 1
+            scales[name] = read_kv_scales(stored, config.kv_cache_scheme, found.get(stored, {}), heads)
     return scales
 
 

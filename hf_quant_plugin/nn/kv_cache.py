@@ -1,6 +1,7 @@
 """KV cache quantization: keys and values are fake-quantized as they enter the cache, after the rotary embedding."""
 
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
@@ -17,6 +19,9 @@ from hf_quant_plugin.nn.linear import move_keeping_dtype
 _Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 _BUFFERS = ("k_scale", "v_scale", "k_zero_point", "v_zero_point")
+#: What attention modules and configs call their number of key-value heads, or, lacking that, of heads.
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
+_HEADS = ("num_attention_heads", "num_heads", "n_heads")
 
 
 @cache
@@ -38,11 +43,38 @@ def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if _cache_argument(type(module))}  # type: ignore[arg-type]
 
 
+def kv_heads(attention: Any, config: Any) -> int:
+    """How many heads the module writes to the cache. `config` is the model's, for modules that keep none."""
+    if hasattr(attention, "kv_lora_rank"):
+        raise _no_heads(attention, "caches one latent vector for all heads")
+    width, head_dim = getattr(getattr(attention, "k_proj", None), "out_features", 0), getattr(attention, "head_dim", 0)
+    if width and head_dim:
+        return width // head_dim
+    holders = attention, getattr(attention, "config", None) or config.get_text_config()
+    for name, holder in itertools.product((*_KV_HEADS, *_HEADS), holders):
+        if isinstance(count := getattr(holder, name, None), int):
+            return count
+    raise _no_heads(attention, "does not state its number of heads")
+
+
+def check_heads(attention: nn.Module, heads: int, *states: Tensor) -> None:
+    """Scales per head need `[batch, heads, tokens, width]`. Any other shape might broadcast, and be silently wrong."""
+    for state in states:
+        if state.dim() != 4 or state.shape[1] != heads:
+            raise _no_heads(attention, f"has {heads} key-value heads, but caches states of {list(state.shape)}")
+
+
+def _no_heads(attention: nn.Module, reason: str) -> UnsupportedError:
+    name = type(attention).__name__
+    return UnsupportedError(f"{name} {reason}, so kv_cache_scheme cannot have strategy 'attn_head'; use 'tensor'.")
+
+
 class _Cache:
     """Stands between one attention call and the real cache, which may be None."""
 
     def __init__(self, real: Any, attention: nn.Module, transform: _Transform) -> None:
         self.real, self.attention, self.transform = real, attention, transform
+        self.empty: DynamicCache | None = None
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         key, value = self.transform(self.attention, key, value)
@@ -52,7 +84,12 @@ class _Cache:
         return 0 if self.real is None else self.real.get_seq_length(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+        if self.real is not None:
+            return getattr(self.real, name)
+        # Sparse attention and convolutions keep more than keys and values. To them, an empty cache is as good as none.
+        if self.empty is None:
+            self.empty = DynamicCache(config=getattr(self.attention, "config", None))
+        return getattr(self.empty, name)
 
 
 class _Intercept:
@@ -108,6 +145,8 @@ def _quantize(attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     if not attention.round_kv_cache:
         return key, value
     args, tensors = attention.kv_cache_scheme, attention._buffers
+    if args.strategy == "attn_head":
+        check_heads(attention, len(tensors["k_scale"]), key, value)
     quantized_key = fake_quantize_activations(key, args, tensors, "k").to(key.dtype)
     return quantized_key, fake_quantize_activations(value, args, tensors, "v").to(value.dtype)
 

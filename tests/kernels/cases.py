@@ -41,7 +41,10 @@ SCHEMES = {
     "fp8-weights": scheme(type="float", strategy="channel"),
     "fp8-small-blocks": scheme(type="float", strategy="block", block_structure=(5, 12)),
     **{name: PRESETS[name] for name in ("W8A16", "W8A8", "W4A8", "W4A4", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
-    **{name: PRESETS[name] for name in ("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4")},
+    **{name: PRESETS[name] for name in ("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4", "MXFP4XFP8", "MXFP8A16", "MXFP8")},
+    "mxfp4-mxfp8-inputs": Scheme(
+        weights=PRESETS["MXFP4"].weights, input_activations=PRESETS["MXFP8"].input_activations
+    ),
 }
 
 

@@ -121,15 +121,17 @@ class CompressedTensors:
         return scheme, tensors
 
 
-def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored]) -> dict[str, Tensor]:
-    """The checked tensors of one attention module."""
+def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored], heads: int) -> dict[str, Tensor]:
+    """The checked tensors of one attention module, which has `heads` key-value heads."""
+    per_head = args.strategy == "attn_head"
+    shape = (heads, 1, 1) if per_head else (1,)
     forms = {"scale": checks.ANY_FLOAT} if args.symmetric else {"scale": checks.ANY_FLOAT, "zero_point": torch.int8}
     wanted = {f"{which}_{kind}": dtype for which in "kv" for kind, dtype in forms.items() if not args.dynamic}
     blank = [leaf for leaf in found.keys() - wanted if "zero" in leaf and not found[leaf].read().float().any()]
     kept = {leaf: stored for leaf, stored in found.items() if leaf not in blank}
-    allowed = {leaf: checks.with_scalars([((1,), dtype)]) for leaf, dtype in wanted.items()}
-    checks.check_headers(module, kept, allowed, f"a kv_cache_scheme of {args}")
-    tensors = {leaf: stored.read_once().reshape(1) for leaf, stored in kept.items()}
+    allowed = {leaf: checks.with_scalars([(shape, dtype)]) for leaf, dtype in wanted.items()}
+    checks.check_headers(module, kept, allowed, f"a kv_cache_scheme of {args}" + f" for {heads} heads" * per_head)
+    tensors = {leaf: stored.read_once().reshape(shape) for leaf, stored in kept.items()}
     for which in "kv":
         checks.check_activation_values(module, args, tensors, which)
     return tensors
@@ -151,7 +153,7 @@ def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, colum
 def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, columns: int) -> dict[str, Stored]:
     """Round a weight that was saved as floats beside its scales (status `frozen`)."""
     args = scheme.weights
-    if args.is_fp4:
+    if args.is_fp4 or args.is_mx:
         raise CheckpointError(
             f"{module}.weight is not packed yet (quantization_status). Compress it with its writer, or pass "
             "quantization_config=CompressedTensorsConfig() to use the stock loader."

@@ -7,6 +7,10 @@ INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 16 *
 /* Whether a token is integer codes under a single scale, so that products with integer weights can be exact. */
 INLINE bool has_integer_inputs(const hfq_layer *l) { return l->input_format == INPUT_INT && !l->input_group; }
 
+INLINE bool has_fp4_inputs(const hfq_layer *l) {
+    return l->input_format == INPUT_NVFP4 || l->input_format == INPUT_MXFP4;
+}
+
 typedef struct {
     float bottom, top;
     float first_power; /* below this power of two the spacing stays the same */
@@ -18,7 +22,7 @@ static const grid FP8_GRID = {-448, 448, 0x1p-6f, 0x1.8p20f}, FP4_GRID = {-6, 6,
 INLINE grid input_grid(const hfq_layer *l) {
     float half = 1 << (l->input_bits - 1);
     if (l->input_format == INPUT_INT) return (grid){-half, half - 1, 256, 0x1.8p15f};
-    return l->input_format == INPUT_FP8 ? FP8_GRID : FP4_GRID;
+    return has_fp4_inputs(l) ? FP4_GRID : FP8_GRID;
 }
 
 INLINE vf round_to_grid(vf v, grid g) {
@@ -32,8 +36,8 @@ INLINE vf dynamic_scale(const hfq_layer *l, grid g, vf low, vf high, vf *zero_po
     vf absmax = raise_absmax(high, low);
     vf scale = l->input_symmetric ? absmax / ((g.top - g.bottom) / 2) : (high - low) / (g.top - g.bottom);
     *zero_point = splat(0);
-    if (l->input_format == INPUT_MXFP4) {
-        vi exponent = (vi)(((vu)absmax + 0x200000) >> 23) - 2;
+    if (l->input_format == INPUT_MXFP4 || l->input_format == INPUT_MXFP8) {
+        vi exponent = (vi)(((vu)absmax + 0x200000) >> 23) - (has_fp4_inputs(l) ? 2 : 8);
         return (vf)choose(exponent > 0, exponent << 23, splat_int(0x400000));
     }
     if (l->input_format == INPUT_NVFP4) {

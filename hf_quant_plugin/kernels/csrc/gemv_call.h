@@ -7,7 +7,7 @@ static gemv_kind choose_gemv(const hfq_layer *l) {
     if (l->weight.type <= F16) return GEMV_F32 + l->weight.type;
     if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? GEMV_FP8 : GEMV_EXPANDED;
     if (!groups_align(l, 16)) return GEMV_EXPANDED;
-    if (l->weight.type == FP4) return l->input_format >= INPUT_NVFP4 ? GEMV_FP4_BYTES : GEMV_FP4;
+    if (l->weight.type == FP4) return has_fp4_inputs(l) ? GEMV_FP4_BYTES : GEMV_FP4;
     if (is_packed(l, 4))
         return groups_align(l, 16 * LANES)  ? GEMV_INT4_DOUBLE
                : groups_align(l, 8 * LANES) ? GEMV_INT4_SINGLE
