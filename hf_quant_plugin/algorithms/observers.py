@@ -1,6 +1,7 @@
 """Weight observers, which choose the scale and zero point of each tile (group, channel or block); round-to-nearest."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,21 @@ from hf_quant_plugin.formats.storage import QuantizedWeight, spread
 
 #: A scale, and a zero point unless the scheme is symmetric.
 Grid = tuple[Tensor, Tensor | None]
+_MSE = {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0}
+#: From 1.8 times the min-max range down to 0.8 times. MX scales are powers of two, and go from 1 to 1/64 instead.
+_EXPANDED = {"maxshrink": 1 - 0.8 / 1.8, "grid": 200.0, "norm": 2.4, "expand": 1.8}
+_EXPANDED_MX = {**_EXPANDED, "maxshrink": 1 - 1 / 64, "expand": 1.0}
 #: The options of the observers that search, with llm-compressor's defaults.
-SEARCH_DEFAULTS = {
-    "mse": {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0},
+SEARCH_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mse": _MSE,
+    "memoryless_mse": _MSE,
     "imatrix_mse": {"maxshrink": 0.95, "grid": 20.0, "norm": 3.0, "expand": 1.0},
+    "nvfp4_expanded_mse": _EXPANDED,
+    "nvfp4_expanded_imatrix": _EXPANDED,
+    "fouroversix": _EXPANDED,
 }
+#: Those that need calibration data.
+IMATRIX_OBSERVERS = ("imatrix_mse", "nvfp4_expanded_imatrix")
 #: Weights are searched in slices of this many values, so that every candidate is scored in cache.
 _SLICE = 1 << 17
 
@@ -50,15 +61,49 @@ class GridRule:
         return storable_scale(scale.clamp(min=0), self.args, self.dtype), None
 
 
-def search_options(args: QuantArgs) -> dict[str, float] | None:
-    """The settings of the observer's search, or None if it takes the min-max range."""
-    defaults = SEARCH_DEFAULTS.get((args.observer or "").removeprefix("memoryless_"))
-    return defaults and {key: float(args.observer_kwargs.get(key, value)) for key, value in defaults.items()}
+@dataclass(frozen=True)
+class Search:
+    """What an observer tries, and the loss by which it chooses."""
+
+    factors: list[float]  # multiples of the min-max range, largest first
+    norm: float
+    by_importance: bool  # each error counts by the mean square of its input channel
+    by_magnitude: bool  # and by `sqrt(value² + absmax²)`
 
 
-def shrink_factors(options: dict[str, float]) -> list[float]:
+def observer_search(args: QuantArgs) -> Search | None:
+    """None if the observer takes the min-max range."""
+    if (defaults := SEARCH_DEFAULTS.get(args.observer or "")) is None:
+        return None
+    if defaults is _EXPANDED and args.is_mx:
+        defaults = _EXPANDED_MX
+    options = defaults | args.observer_kwargs
     count = max(int(options["maxshrink"] * options["grid"]), 1)
-    return [options["expand"] * (1 - index / options["grid"]) for index in range(count)]
+    factors = [1 - index / options["grid"] for index in range(count)]
+    if options.get("grid_type", "exponential" if args.is_mx else "linear") == "exponential":
+        halves = (2.0**-index for index in range(count))
+        factors = sorted({factors[-1], *(half for half in halves if half >= 1 - options["maxshrink"])}, reverse=True)
+    return Search(
+        [options["expand"] * factor for factor in (_one_per_fp8_scale(factors) if args.is_nvfp4 else factors)],
+        options["norm"],
+        by_importance=args.observer in IMATRIX_OBSERVERS,
+        by_magnitude=bool(options.get("magnitude_normalization")),
+    )
+
+
+def _one_per_fp8_scale(factors: list[float]) -> list[float]:
+    """Fewer factors that reach the same FP8 scales. The values that round to one scale span at least 6.8%."""
+    kept = factors[:1]
+    for factor, following in zip(factors[1:], [*factors[2:], 0], strict=False):
+        if following * 1.06 < kept[-1]:
+            kept.append(factor)
+    return kept
+
+
+def observer_headroom(args: QuantArgs) -> float:
+    """The largest multiple of the min-max range that the observer may choose. NVFP4's global scale must cover it."""
+    search = observer_search(args)
+    return search.factors[0] if search else 1.0
 
 
 def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
@@ -70,10 +115,18 @@ def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
     return weight.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
 
 
-def search_grid(weight: Tensor, rule: GridRule, factors: list[float], importance: Tensor | None, norm: float) -> Grid:
+def search_grid(
+    weight: Tensor,
+    rule: GridRule,
+    factors: list[float],
+    importance: Tensor | None,
+    norm: float,
+    by_magnitude: bool = False,
+) -> Grid:
     """For each tile, the best of the grids that cover its min-max range times one of `factors`.
 
-    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]`. Results are `[tile rows, tile columns]`.
+    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]`; see `Search` for `by_magnitude`.
+    Results are `[tile rows, tile columns]`.
     """
     args, tiled = rule.args, tiles(weight, rule.args)
     if importance is not None:
@@ -85,11 +138,14 @@ def search_grid(weight: Tensor, rule: GridRule, factors: list[float], importance
         low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
         # Relative errors, so that high powers of small weights do not underflow.
         unit = torch.maximum(-low, high).clamp(min=1e-30)
+        emphasis = importance
+        if by_magnitude:
+            emphasis = (part / unit).square_().add_(1).sqrt_().mul_(1 if importance is None else importance)
         least, best_scale, best_zero_point = (torch.full_like(low, value) for value in (torch.inf, 1, 0))
         for scale, zero_point in (rule.grid(low * factor, high * factor) for factor in factors):
             error = fake_quantize(part, scale, zero_point, args).sub_(part)
             error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
-            loss = (error if importance is None else error.mul_(importance)).sum(-1, keepdim=True)
+            loss = (error if emphasis is None else error.mul_(emphasis)).sum(-1, keepdim=True)
             better = loss < least
             least, best_scale = torch.where(better, loss, least), torch.where(better, scale, best_scale)
             if zero_point is not None:
@@ -100,13 +156,13 @@ def search_grid(weight: Tensor, rule: GridRule, factors: list[float], importance
 
 
 def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
-    """The grid that the scheme's observer picks. Only `imatrix_mse` uses `importance`, the mean square input."""
-    if (options := search_options(rule.args)) is None:
+    """The grid that the scheme's observer picks. Only imatrix ones use `importance`, the mean square input."""
+    if (search := observer_search(rule.args)) is None:
         tiled = tiles(weight, rule.args)
         scale, zero_point = rule.grid(tiled.amin(-1), tiled.amax(-1))
     else:
-        factors, importance = shrink_factors(options), importance if rule.args.observer == "imatrix_mse" else None
-        scale, zero_point = search_grid(weight, rule, factors, importance, options["norm"])
+        importance = importance if search.by_importance else None
+        scale, zero_point = search_grid(weight, rule, search.factors, importance, search.norm, search.by_magnitude)
     if rule.double_quant:
         scale = storable_scale(_quantize_scales(scale, rule.double_quant), rule.args, rule.dtype)
     return scale, zero_point

@@ -1,59 +1,71 @@
 """The parts of a recipe that modifiers share: config groups, mappings and the cache's scheme."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hf_quant_plugin.algorithms.observers import SEARCH_DEFAULTS
 from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 
-RANGE_OBSERVERS = ("minmax", "static_minmax", "memoryless_minmax", "memoryless")
-
-
-OBSERVERS = (*RANGE_OBSERVERS, "mse", "memoryless_mse", "imatrix_mse")
-
-
-#: `patience` ends llm-compressor's search early; here every candidate is tried.
-_OBSERVER_OPTIONS = {"patience": 1e9, "averaging_constant": 1, "maxshrink": 1, "grid": 1000, "norm": 10, "expand": 10}
-
+OBSERVERS = ("minmax", "static_minmax", "memoryless_minmax", "memoryless", *SEARCH_DEFAULTS)
 
 Names = Annotated[list[str], BeforeValidator(lambda raw: [] if raw is None else [raw] if isinstance(raw, str) else raw)]
-
-
-def _check_observer(args: QuantArgs | None, weights: bool) -> None:
-    if args is None:
-        return
-    known = OBSERVERS if weights else OBSERVERS[:-1]
-    if args.observer not in (None, *known):
-        raise ValueError(f"observer {args.observer!r} is not supported; use one of {', '.join(known)}")
-    for key, value in args.observer_kwargs.items():
-        if key not in _OBSERVER_OPTIONS:
-            raise ValueError(f"observer_kwargs {key!r} is not supported; use {', '.join(_OBSERVER_OPTIONS)}")
-        if not isinstance(value, int | float) or not 0 < value <= _OBSERVER_OPTIONS[key]:
-            raise ValueError(f"observer_kwargs {key} must be above 0 and at most {_OBSERVER_OPTIONS[key]:g}")
-        if key in SEARCH_DEFAULTS["mse"] and args.observer in (None, *RANGE_OBSERVERS):
-            raise ValueError(f"observer_kwargs {key} needs the observer mse or imatrix_mse")
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
+class ObserverOptions(Strict):
+    """What `observer_kwargs` may hold. The defaults are in `SEARCH_DEFAULTS`."""
+
+    averaging_constant: float | None = Field(None, ge=0, le=1)
+    maxshrink: float | None = Field(None, ge=0, le=1)
+    grid: float | None = Field(None, gt=0, le=1000)
+    norm: float | None = Field(None, gt=0, le=10)
+    expand: float | None = Field(None, gt=0, le=10)
+    grid_type: Literal["linear", "exponential"] | None = None
+    magnitude_normalization: bool | None = None
+    # These end llm-compressor's search early, or make its fallbacks errors. Here every candidate is tried.
+    patience: float | None = Field(None, ge=0)
+    triton_error_buffer: float | None = None
+    strict: bool | None = None
+
+
+def _check_observer(args: QuantArgs) -> QuantArgs:
+    """`args` with its `observer_kwargs` in their proper types: YAML reads `1e-2` as text."""
+    if args.observer not in (None, *OBSERVERS):
+        raise ValueError(f"observer {args.observer!r} is not supported; use one of {', '.join(OBSERVERS)}")
+    try:
+        options = ObserverOptions.model_validate(args.observer_kwargs).model_dump(exclude_none=True)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        unknown = f"not supported; use {', '.join(ObserverOptions.model_fields)}"
+        problem = unknown if error["type"] == "extra_forbidden" else f"invalid: {error['msg']}"
+        raise ValueError(f"observer_kwargs {error['loc'][0]!r} is {problem}") from None
+    for key in (*SEARCH_DEFAULTS["mse"], "grid_type", "magnitude_normalization"):
+        if options.get(key) and args.observer not in SEARCH_DEFAULTS:
+            raise ValueError(f"observer_kwargs {key} needs an observer that searches: {', '.join(SEARCH_DEFAULTS)}")
+    return args.model_copy(update={"observer_kwargs": options})
+
+
+ObservedArgs = Annotated[QuantArgs, AfterValidator(_check_observer)]
+
+
 class Group(Strict):
     """The layers that get one scheme."""
 
     targets: Names = Field(min_length=1)
-    weights: QuantArgs
-    input_activations: QuantArgs | None = None
+    weights: ObservedArgs
+    input_activations: ObservedArgs | None = None
     format: str | None = None
     #: Set for a named scheme: the group size is then the largest that fits the model.
     fit_group_size: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _check_observer(self.scheme.weights, weights=True)
-        _check_observer(self.input_activations, weights=False)
+        _ = self.scheme  # raises if the parts do not go together
         return self
 
     @property
@@ -84,8 +96,7 @@ Mappings = Annotated[list[Mapping], Field(min_length=1)] | None
 def _check_cache(cache: QuantArgs) -> QuantArgs:
     if cache.strategy not in STATIC_CACHES or cache.dynamic:
         raise ValueError("kv_cache_scheme must be static, with strategy 'tensor' or 'attn_head'")
-    _check_observer(cache, weights=False)
     return cache
 
 
-CacheScheme = Annotated[QuantArgs, AfterValidator(_check_cache)]
+CacheScheme = Annotated[ObservedArgs, AfterValidator(_check_cache)]

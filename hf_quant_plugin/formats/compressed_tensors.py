@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats import scheme as formats
-from hf_quant_plugin.formats.presets import PRESETS, UNSUPPORTED_PRESETS
+from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher
 
@@ -61,10 +61,13 @@ class CompressedConfig:
     #: False where layers are known to stay dense without a mention: auto-round omits the head, and a config that is
     #: nested in `text_config` does not speak of the other towers.
     ignore_is_complete: bool = True
+    #: The targets of groups that quantize nothing. They compete with the others, and the layers they win are dense.
+    unquantized: tuple[str, ...] = ()
 
     @cached_property
-    def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme]]:
-        schemes = {target: group.scheme for group in self.groups for target in group.targets}
+    def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme | None]]:
+        schemes: dict[str, Scheme | None] = {target: group.scheme for group in self.groups for target in group.targets}
+        schemes |= dict.fromkeys(self.unquantized)
         return Matcher(schemes), Matcher(self.ignore), schemes
 
     def __deepcopy__(self, memo: Any) -> "CompressedConfig":
@@ -87,6 +90,8 @@ class CompressedConfig:
                 entry["input_activations"] = _write_args(scheme.input_activations)
             groups[f"group_{index}"] = {**entry, "format": prefix + scheme.format}
         used = {entry["format"] for entry in groups.values()} or {"dense"}
+        if self.unquantized:
+            groups[UNQUANTIZED] = list(self.unquantized)
         config = {
             "quant_method": METHOD,
             "format": used.pop() if len(used) == 1 else _MIXED,
@@ -112,12 +117,16 @@ class CompressedConfig:
         if kv is not None and (kv.is_fp4 or kv.strategy not in (_DYNAMIC_CACHES if kv.dynamic else STATIC_CACHES)):
             raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
         entries = _mapping(raw.get("config_groups") or {}, "config_groups")
-        if not entries and kv is None:
-            raise StockFeatureError("The config has no config_groups, so there is nothing to keep packed.")
-        groups = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items()]
+        read = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items()]
+        groups = tuple(Group(targets, scheme) for targets, scheme in read if scheme is not None)
+        if not groups and kv is None:
+            raise StockFeatureError("The config has no config_groups with weights, so there is nothing to keep packed.")
+        # Of two groups with the same target, the later wins.
+        winners = {target: scheme for targets, scheme in read for target in targets}
         names = [raw.get("format"), *(entry.get("format") for entry in entries.values() if isinstance(entry, Mapping))]
         config = cls(
-            groups=tuple(group for group in groups if group is not None),
+            groups=groups,
+            unquantized=tuple(target for target, scheme in winners.items() if scheme is None),
             ignore=_names(raw.get("ignore") or [], "ignore"),
             kv_cache_scheme=kv,
             module_layout=any(str(name).startswith(MODULE_LAYOUT) for name in names),
@@ -182,11 +191,18 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
     return validate(QuantArgs, known, field)
 
 
-def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
+def is_unquantized(group: Mapping[str, Any]) -> bool:
+    """Whether a config group has only targets. compressed-tensors writes its preset UNQUANTIZED so."""
+    parts = ("weights", "input_activations", "output_activations")
+    return group.keys() <= {"targets", "format", *parts} and all(group.get(part) is None for part in parts)
+
+
+def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...], Scheme | None]:
+    """The targets, and their scheme unless they stay dense."""
     field = f"config_groups.{name}"
     if isinstance(entry, list):
-        if name.upper() == "UNQUANTIZED":
-            return None
+        if name.upper() == UNQUANTIZED:
+            return _names(entry, field), None
         if name.upper() in UNSUPPORTED_PRESETS:
             raise StockFeatureError(f"The preset {name} is not supported.")
         if name.upper() not in PRESETS:
@@ -194,6 +210,8 @@ def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
         preset = PRESETS[name.upper()]
         entry = {"targets": entry, **preset.model_dump(exclude={"format"})}
     entry = _mapping(entry, field)
+    if is_unquantized(entry):
+        return _names(entry.get("targets"), f"{field}.targets"), None
     if entry.get("output_activations") is not None:
         raise StockFeatureError(f"{field}.output_activations is not supported.")
     if entry.get("weights") is None:
@@ -211,7 +229,7 @@ def _read_group(name: str, entry: Any, top_format: Any) -> Group | None:
     if stored not in (_MIXED, "") and weights.is_mxfp8 != (stored == formats.MXFP8):
         raise StockFeatureError(f"{field} has {weights} weights in the format {stored!r}, which is not supported.")
     scheme = {"weights": weights, "input_activations": inputs, "format": "" if stored == _MIXED else stored}
-    return Group(_names(entry.get("targets"), f"{field}.targets"), validate(Scheme, scheme, field))
+    return _names(entry.get("targets"), f"{field}.targets"), validate(Scheme, scheme, field)
 
 
 def _check_sparsity(raw: Mapping[str, Any]) -> None:

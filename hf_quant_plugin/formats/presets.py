@@ -43,5 +43,7 @@ def _presets() -> dict[str, Scheme]:
 
 #: Keys are upper case; users may write them in any case.
 PRESETS = _presets()
+#: The name of a group whose targets stay dense.
+UNQUANTIZED = "UNQUANTIZED"
 #: Presets of compressed-tensors that are refused by name.
 UNSUPPORTED_PRESETS = ("MXFP6A16", "MXFP6A8", "LUTB", "LUTB_BLOCK32")

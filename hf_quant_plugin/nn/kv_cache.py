@@ -51,7 +51,7 @@ def kv_heads(attention: Any, config: Any) -> int:
     if width and head_dim:
         return width // head_dim
     holders = attention, getattr(attention, "config", None) or config.get_text_config()
-    for name, holder in itertools.product((*_KV_HEADS, *_HEADS), holders):
+    for holder, name in (*itertools.product(holders, _KV_HEADS), *itertools.product(holders, _HEADS)):
         if isinstance(count := getattr(holder, name, None), int):
             return count
     raise _no_heads(attention, "does not state its number of heads")

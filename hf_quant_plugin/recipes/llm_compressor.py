@@ -1,5 +1,6 @@
 """llm-compressor recipes, old and new, and compressed-tensors configs used as recipes."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ from hf_quant_plugin.algorithms.awq import Awq
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
 from hf_quant_plugin.algorithms.rtn import Rtn
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.formats.presets import PRESETS, UNSUPPORTED_PRESETS
+from hf_quant_plugin.formats.compressed_tensors import is_unquantized
+from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.recipes.messages import expect_mapping, suggest, validate
 from hf_quant_plugin.recipes.modifiers import MODIFIERS
@@ -25,9 +27,15 @@ _WITHOUT_EFFECT = (
     *("index", "group", "start", "end", "update", "requires_calibration_data", "awq_chunk_memory"),
     *("initialized_", "initialized_structure_", "finalized_", "started_", "ended_"),
 )
-_OBSERVER_KEYS = {"weight_observer": "weights", "input_observer": "input_activations"}
+_OBSERVER_KEYS = {
+    "weight_observer": "weights",
+    "input_observer": "input_activations",
+    "output_observer": "output_activations",
+}
+_OBSERVER_PARTS = {"weights": "weights", "input": "input_activations", "output": "output_activations"}
 _SCHEME_KEYS = ("config_groups", "scheme", "targets", "observer", *_OBSERVER_KEYS)
 _OLD_AWQ_KEYS = {"bits": "num_bits", "symmetric": "symmetric", "group_size": "group_size"}
+_STAGE_OR_GROUP = re.compile(r"(_stage(_\d+)?|modifiers)$", re.IGNORECASE)
 _CONFIG_KEYS = ("config_groups", "ignore", "kv_cache_scheme")
 
 
@@ -42,6 +50,8 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
     promised: dict[str, Any] = {}
     for name, raw in entries:
         fields = {key: value for key, value in expect_mapping(raw, name).items() if key not in _WITHOUT_EFFECT}
+        if name == "IMatrixGatherer":  # here the observers that need input statistics ask for them
+            continue
         if name == "LogarithmicEqualizationModifier":
             name, fields = "SmoothQuantModifier", {**fields, "algorithm": "log_equalization"}
         if name not in MODIFIERS:
@@ -83,7 +93,7 @@ def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]
         if key == "run_type" or (key in ("version", "metadata", "args") and level == 0):
             if key == "run_type" and str(value).lower() != "oneshot":
                 yield f"run_type: {value}", None
-        elif key[:1].isupper() and not key.lower().endswith(("_stage", "modifiers")):
+        elif key[:1].isupper() and not _STAGE_OR_GROUP.search(key):
             yield key, value
         elif level < 2 and isinstance(value, dict | list):
             yield from _entries(value, key, level + 1)
@@ -139,11 +149,11 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
         if "weights" in raw_groups:
             raw_groups = {"group_0": raw_groups}
     observers = _observers(fields, where)
-    groups = {}
+    groups, unquantized = {}, []
     for label, raw in raw_groups.items():
         group = expect_mapping(raw, label) if isinstance(raw, dict) else _named_scheme(label, raw, where)
-        if group is None:
-            fields["unquantized"] = raw
+        if is_unquantized(group):
+            unquantized += validate(Modifier, {"ignore": group.get("targets", targets)}, f"{where}.{label}").ignore
             continue
         if group.pop("output_activations", None):
             raise RecipeError(f"{where}.{label} has output_activations, which are not supported; remove them.")
@@ -155,15 +165,15 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
         if isinstance(group.get("weights"), dict) and actorder:
             group["weights"] = _with_actorder(group["weights"], actorder, f"{where}.{label}")
         groups[label] = {"targets": targets, **group}
-    modifier = validate(cls, {**fields, "config_groups": groups}, where, _SCHEME_KEYS)
+    modifier = validate(cls, {"unquantized": unquantized, **fields, "config_groups": groups}, where, _SCHEME_KEYS)
     if not groups and modifier.kv_cache_scheme is None:
         raise RecipeError(f"{where} has no scheme; add one such as 'scheme: W4A16', or config_groups.")
     return modifier
 
 
-def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any] | None:
-    if name.upper() == "UNQUANTIZED":
-        return None
+def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any]:
+    if name.upper() == UNQUANTIZED:
+        return {"targets": targets}
     if name.upper() in UNSUPPORTED_PRESETS:
         raise RecipeError(f"{where}: the scheme {name} is not supported. {suggest('', PRESETS)}")
     if name.upper() not in PRESETS:
@@ -177,9 +187,9 @@ def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """Take the observers that are set on the modifier itself. A bare name is for the weights."""
     raw = fields.pop("observer", None)
     given = {"weights": raw} if isinstance(raw, str) else expect_mapping(raw, f"{where}.observer")
-    if (unknown := min(set(given) - {"weights", "input"}, default=None)) is not None:
-        raise RecipeError(f"{where}.observer has the key {unknown!r}. {suggest(unknown, ['weights', 'input'])}")
-    observers = {key.replace("input", "input_activations"): value for key, value in given.items()}
+    if (unknown := min(set(given) - _OBSERVER_PARTS.keys(), default=None)) is not None:
+        raise RecipeError(f"{where}.observer has the key {unknown!r}. {suggest(unknown, _OBSERVER_PARTS)}")
+    observers = {_OBSERVER_PARTS[key]: value for key, value in given.items()}
     return observers | {key: fields.pop(field) for field, key in _OBSERVER_KEYS.items() if field in fields}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer, Smoothing
+from hf_quant_plugin.algorithms.observers import IMATRIX_OBSERVERS
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
@@ -40,7 +41,7 @@ class Layer:
     @property
     def needs_inputs(self) -> bool:
         """Whether quantizing it needs calibration data."""
-        weighted = self.scheme.weights.observer == "imatrix_mse"
+        weighted = self.scheme.weights.observer in IMATRIX_OBSERVERS
         return bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs
 
 

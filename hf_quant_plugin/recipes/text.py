@@ -1,8 +1,9 @@
 """Recipe text to plain data. Nothing in it is executed, and its size is bounded before it is built."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -14,6 +15,7 @@ MAX_DEPTH = 32
 #: Values after every alias is expanded.
 MAX_VALUES = 2_000_000
 
+_FRONT_MATTER_FENCE = re.compile(r"^(?:---|\+\+\+)[ \r]*$", re.MULTILINE)
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -25,11 +27,31 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
-def _refuse_tag(_: _Loader, node: yaml.Node) -> None:
+def _refuse_tag(_: _Loader, node: yaml.Node) -> NoReturn:
     raise RecipeError(f"The YAML tag {node.tag!r} on line {node.start_mark.line + 1} is not allowed; use plain data.")
 
 
+def _enum_value(loader: _Loader, _: str, node: yaml.Node) -> str:
+    """`!!python/object/apply:module.Enum [value]`. The class is never looked up."""
+    if not isinstance(node, yaml.SequenceNode) or len(node.value) != 1:
+        _refuse_tag(loader, node)
+    return loader.construct_scalar(node.value[0])
+
+
+def _enum_name(loader: _Loader, node: yaml.Node) -> str:
+    """`getattr [!!python/name:module.Enum, NAME]`, as some releases of Python 3.11 have enums dumped."""
+    parts = node.value if isinstance(node, yaml.SequenceNode) else []
+    if len(parts) != 2 or not parts[0].tag.startswith(tuple(f"{_PYTHON}name:{name}." for name in _ENUM_PACKAGES)):
+        _refuse_tag(loader, node)
+    name = loader.construct_scalar(parts[1]).lower()
+    return name.replace("_", "-") if parts[0].tag.endswith("CompressionFormat") else name
+
+
 _PYTHON = "tag:yaml.org,2002:python/"
+_ENUM_PACKAGES = ("compressed_tensors", "llmcompressor", "sparseml")
+for _package in _ENUM_PACKAGES:
+    _Loader.add_multi_constructor(f"{_PYTHON}object/apply:{_package}.", _enum_value)
+_Loader.add_constructor(_PYTHON + "object/apply:builtins.getattr", _enum_name)
 _Loader.add_constructor(_PYTHON + "tuple", lambda loader, node: loader.construct_sequence(node, deep=True))
 _Loader.add_constructor(
     _PYTHON + "object/apply:torch.device", lambda loader, node: ":".join(map(str, loader.construct_sequence(node)))
@@ -44,11 +66,14 @@ def read_file(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         _check_size(len(raw))
-        return raw.decode(detect_encoding(raw))
+        text = raw.decode(detect_encoding(raw))
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise RecipeError(f"The recipe {path} is not text; save it as UTF-8.") from None
+    # A recipe card is Markdown, with the recipe as its front matter.
+    parts = _FRONT_MATTER_FENCE.split(text, maxsplit=2) if path.suffix == ".md" else []
+    return parts[1] if len(parts) == 3 else text
 
 
 def parse(text: str) -> Any:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hf_quant_plugin import HfQuantError, UnsupportedError
 from hf_quant_plugin.checkpoint.readers.table import find_declared
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, StockFeatureError
 from hf_quant_plugin.formats.presets import PRESETS
 
 #: The fields that compressed-tensors 0.11 accepts. It refuses any other.
@@ -52,6 +52,24 @@ def test_precedence_of_targets():
     assert bits == {"a": 8, "b": 4, "bx": 2, "box": 3, "twice": 4, "bad": None, "bad.child": 4}
 
 
+@pytest.mark.parametrize("dense", [{"UNQUANTIZED": ["re:b.*"]}, {"group_1": {"targets": ["re:b.*"], "weights": None}}])
+def test_a_group_without_a_scheme_competes_for_layers(dense):
+    config = CompressedConfig.from_dict({"config_groups": {"W8A16": ["Linear", "box"], **dense}})
+    for read in (config, CompressedConfig.from_dict(config.to_dict())):
+        assert [name for name in ("a", "b", "box") if read.scheme_for([name], ["Linear"])] == ["a", "box"]
+
+
+@pytest.mark.parametrize("part", ["weights", "input_activations"])
+@pytest.mark.parametrize(
+    ("args", "name"), [({"num_bits": 1}, "1-bit"), ({"type": "float", "symmetric": False}, "asymmetric FP8")]
+)
+def test_grids_that_only_compressed_tensors_has_are_left_to_it(part, args, name):
+    raw = {"config_groups": {"g": {"targets": ["Linear"], "weights": {}, part: args}}}
+    QuantizationConfig.model_validate(raw)
+    with pytest.raises(StockFeatureError, match=name):
+        CompressedConfig.from_dict(raw)
+
+
 def test_published_configs(shared):
     for path in sorted((shared / "configs").glob("*.json")):
         content = json.loads(path.read_text())
@@ -69,7 +87,10 @@ def test_published_configs(shared):
 
 
 _WORDS = st.sampled_from(
-    ["int", "float", "group", "block", "token", "local", "re:(", "Linear", "pack-quantized", "4x4"]
+    [
+        *("int", "float", "group", "block", "token", "attn_head", "local", "re:(", "Linear", "pack-quantized", "4x4"),
+        *("torch.uint8", "UNQUANTIZED", "MXFP8", "targets", "weights", "strategy"),
+    ]
 )
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 17) | st.floats() | _WORDS,
@@ -91,7 +112,7 @@ _TOP = (
 def test_any_value_in_any_field_is_read_or_refused(value):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4}}
     groups = [{**group, key: value} for key in ("targets", "weights", "input_activations", "format")]
-    groups += [{**group, "weights": {key: value}} for key in OLD_FIELDS]
+    groups += [{**group, "weights": {key: value}} for key in (*OLD_FIELDS, "scale_dtype")]
     configs = [{"config_groups": {"g": entry}} for entry in [*groups, value]]
     for raw in [*configs, *({"config_groups": {"g": group}, key: value} for key in _TOP), value]:
         with contextlib.suppress(HfQuantError):

@@ -94,7 +94,7 @@ def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
     [
         (top(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (top(transform_config={"config_groups": {"r": {"apply": [{"location": "input"}]}}}), "rotations"),
-        (top(config_groups={"MXFP6A16": ["Linear"]}), "MXFP6"),
+        (top(config_groups={"LUTB": ["Linear"]}), "LUTB"),
         (top(config_groups={"g": {"targets": ["Linear"], "weights": {}, "format": "marlin-24"}}), "marlin-24"),
         (top(quant_method="awq"), "awq"),
     ],

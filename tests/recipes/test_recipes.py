@@ -5,10 +5,13 @@ import json
 
 import pytest
 import yaml
+from compressed_tensors.config import CompressionFormat
+from compressed_tensors.quantization import QuantizationStrategy, QuantizationType
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin import RecipeError
+from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.recipes import text
 from hf_quant_plugin.recipes.reader import load_recipe
 
@@ -121,9 +124,68 @@ def test_mistakes_are_named(source, message):
         load_recipe(source)
 
 
+def test_enums_that_python_dumped_are_plain_values():
+    weights = {"type": QuantizationType.FLOAT, "strategy": QuantizationStrategy.GROUP, "scale_dtype": "torch.uint8"}
+    group = {"weights": {**weights, "group_size": 32}, "format": CompressionFormat.mxfp8_quantized}
+    dumped = yaml.dump({"QuantizationModifier": {"config_groups": {"g": group}}})
+    assert dumped.count("!!python") >= 3
+    assert load_recipe(dumped).modifiers[0].config_groups["g"].scheme == PRESETS["MXFP8A16"]
+    by_name = "!!python/object/apply:builtins.getattr [!!python/name:compressed_tensors.{} '', {}]"
+    assert text.parse(by_name.format("QuantizationStrategy", "ATTN_HEAD")) == "attn_head"
+    assert text.parse(by_name.format("CompressionFormat", "pack_quantized")) == "pack-quantized"
+
+
+@pytest.mark.parametrize(
+    "same",
+    [
+        "IMatrixGatherer: {targets: [Linear], weight_observer: imatrix_mse}\nGPTQModifier: {scheme: W4A16}",
+        "GPTQModifier: {scheme: W4A16, output_observer: mse}",
+        "GPTQModifier: {scheme: W4A16, observer: {output: mse}}",
+        "Final_stage_1: {quant_modifiers: {GPTQModifier: {scheme: W4A16}}}",
+    ],
+)
+def test_what_has_no_effect_is_accepted(same):
+    assert load_recipe(same) == load_recipe("GPTQModifier: {scheme: W4A16}")
+
+
+def test_groups_without_a_scheme_are_unquantized():
+    groups = {"W4A16": ["Linear"], "UNQUANTIZED": "a", "group_2": {"targets": ["b"], "weights": None}}
+    assert load_recipe({"GPTQModifier": {"config_groups": groups}}).modifiers[0].unquantized == ["a", "b"]
+
+
+def test_a_recipe_card_holds_its_recipe_as_front_matter(tmp_path):
+    (tmp_path / "recipe.md").write_text(f"<!-- a: b -->\n---\n{GPTQ}---\n# Notes: 1\n\n---\nMore.", encoding="utf-8")
+    assert load_recipe(tmp_path / "recipe.md") == load_recipe(GPTQ)
+
+
+def observed(observer, options):
+    weights = f"{{observer: {observer}, observer_kwargs: {{{options}}}}}"
+    return f"QuantizationModifier: {{config_groups: {{g: {{weights: {weights}}}}}}}"
+
+
+def test_observer_options_get_their_types():
+    options = "maxshrink: 1e-1, patience: 0, strict: true, triton_error_buffer: 0.3, grid_type: null"
+    weights = load_recipe(observed("mse", options)).modifiers[0].config_groups["g"].weights
+    assert weights.observer_kwargs == {"maxshrink": 0.1, "patience": 0, "strict": True, "triton_error_buffer": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("observer", "option"), [("mse", "grid: 0"), ("mse", "grid_type: log"), ("mse", "gird: 5"), ("minmax", "norm: 2")]
+)
+def test_a_wrong_observer_option_is_named(observer, option):
+    with pytest.raises(RecipeError, match=f"observer_kwargs '?{option.split(':')[0]}"):
+        load_recipe(observed(observer, option))
+
+
 def test_no_tag_runs_anything(tmp_path):
-    with pytest.raises(RecipeError, match="tag"):
-        load_recipe(f"a: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]")
+    call = f"!!python/object/apply:os.mkdir [{tmp_path / 'made'}]"
+    for value in (
+        call,
+        f"!!python/object/apply:compressed_tensors.Enum [{call}]",
+        "!!python/object/apply:builtins.getattr [!!python/name:os.path '', sep]",
+    ):
+        with pytest.raises(RecipeError, match=r"tag|expected a scalar"):
+            load_recipe(f"a: {value}")
     assert not (tmp_path / "made").exists()
     assert text.parse("a: !!python/object/apply:torch.device [cpu]") == {"a": "cpu"}
 
@@ -143,7 +205,8 @@ def _words(node):
 
 _SAMPLES = [text.parse(GPTQ), AWQ, CONFIG, QCONFIG, yaml.safe_load(load_recipe(GPTQ).to_yaml())]
 _WORDS = st.sampled_from(
-    [word for word in _words(_SAMPLES) if isinstance(word, str)] + ["observer", "actorder", "bits", "kv_cache_scheme"]
+    [word for word in _words(_SAMPLES) if isinstance(word, str)]
+    + ["observer", "actorder", "bits", "kv_cache_scheme", "UNQUANTIZED", "output", "attn_head", "fouroversix", "grid"]
 )
 _SCALARS = _WORDS | st.none() | st.booleans() | st.integers(-2, 300) | st.floats() | st.text(max_size=5)
 _VALUES = st.recursive(

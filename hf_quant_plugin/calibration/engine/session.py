@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_quant_plugin.algorithms.observers import GridRule
+from hf_quant_plugin.algorithms.observers import GridRule, observer_headroom
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.calibration.engine.resume import ResumeState
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass
@@ -62,7 +62,8 @@ class Session:
         args, global_scale = layer.scheme.weights, None
         if args.is_nvfp4:
             peak = max(self.matrix(member.name).abs().max() for member in layer.fused)
-            global_scale = global_scale_for(peak * max(member.modifier.needs.weight_headroom for member in layer.fused))
+            room = (max(m.modifier.needs.weight_headroom, observer_headroom(m.scheme.weights)) for m in layer.fused)
+            global_scale = global_scale_for(peak * max(room))
         return layer.modifier.adjust_rule(GridRule(args, layer.dtype, global_scale))
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.observers import search_options, shrink_factors
+from hf_quant_plugin.algorithms.observers import observer_search
 from hf_quant_plugin.formats import grids
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.utils.ranks import Ranks
@@ -26,13 +26,15 @@ class RangeObserver:
             return
         x = x.nan_to_num(0.0, 0.0, 0.0)
         low, high = torch.aminmax(x)
-        if (options := search_options(self.args)) and not self.args.is_nvfp4:
+        if (search := observer_search(self.args)) and not self.args.is_nvfp4:
+            emphasis = torch.hypot(x, torch.maximum(-low, high)) if search.by_magnitude else 1
 
             def loss(factor: float) -> float:
                 grid = grids.scale_and_zero_point(low * factor, high * factor, self.args)
-                return grids.fake_quantize(x, *grid, self.args).sub_(x).abs_().pow_(options["norm"]).sum().item()
+                error = grids.fake_quantize(x, *grid, self.args).sub_(x).abs_()
+                return error.pow_(search.norm).mul_(emphasis).sum().item()
 
-            best = min(shrink_factors(options), key=loss)
+            best = min(search.factors, key=loss)
             low, high = low * best, high * best
         self._ranges.append((low.item(), high.item()))
 
