@@ -55,7 +55,7 @@ def _noise(args: QuantArgs) -> float:
     """The variance of the quantization error, as a share of the square of the group's largest value."""
     if args.type == "int":
         return 1 / (3 * (2**args.num_bits - 1) ** 2)
-    return 6e-4 if args.is_fp4 else 0.0  # FP8's error is relative to each value, so no scale changes it
+    return 6e-4 if args.is_fp4 else 0.0  # wider floats' error is relative to each value, so no scale changes it
 
 
 def balance(layers: BalanceLayers, compensated: bool) -> Tensor:

@@ -27,6 +27,7 @@ _FORMATS = (
     formats.SCALED_PACKED_INT,
     formats.NVFP4,
     formats.MXFP4,
+    formats.MXFP6,
     formats.MXFP8,
     formats.INT_BYTES,
     formats.FLOAT_BYTES,
@@ -178,8 +179,8 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
     kind, bits, strategy = str(raw.get("type")).lower(), raw.get("num_bits", 8), str(raw.get("strategy")).lower()
     if kind == "codebook":
         raise StockFeatureError(f"{field} has type 'codebook', which is not supported.")
-    if (kind, bits) == ("float", 6):
-        raise StockFeatureError(f"{field} asks for MXFP6 (num_bits 6), which is not supported.")
+    if (kind, bits) == ("float", 6) and not (raw.get("group_size") == 32 and "uint8" in str(raw.get("scale_dtype"))):
+        raise StockFeatureError(f"{field} asks for 6-bit floats other than MXFP6, which are not supported.")
     if kind != "float" and bits == 1:
         raise StockFeatureError(f"{field} asks for 1-bit integers (num_bits 1), which are not supported.")
     if (kind, bits, raw.get("symmetric")) == ("float", 8, False):

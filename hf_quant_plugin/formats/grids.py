@@ -1,4 +1,4 @@
-"""Integer, FP8 and FP4 grids: scales and zero points from a range, and round-to-nearest.
+"""Integer and float grids: scales and zero points from a range, and round-to-nearest.
 
 A value is `(code - zero_point) * scale`, and all three are float32 here. A scale is always one
 that the format can store, so weights are quantized with the very scale that a reader will see.
@@ -14,13 +14,15 @@ from hf_quant_plugin.formats.scheme import QuantArgs
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 FP4_MAX = 6.0
+#: E2M1, E2M3 and E4M3 by their width: the largest value, the smallest normal one, and the bits of the mantissa.
+_FLOAT_GRIDS = {4: (FP4_MAX, 1.0, 1), 6: (7.5, 1.0, 3), 8: (FP8_MAX, 2.0**-6, 3)}
 
 
 def code_range(args: QuantArgs) -> tuple[float, float]:
     """The lowest and the highest code."""
     if args.type == "int":
         return -(2.0 ** (args.num_bits - 1)), 2.0 ** (args.num_bits - 1) - 1
-    top = FP4_MAX if args.is_fp4 else FP8_MAX
+    top = _FLOAT_GRIDS[args.num_bits][0]
     return -top, top
 
 
@@ -29,7 +31,7 @@ def rounding_constants(args: QuantArgs) -> tuple[float, ...]:
 
     Adding that factor times a value's power of two pushes out the bits that the grid lacks.
     """
-    first_power, bits = (256.0, 8) if args.type == "int" else (1.0, 1) if args.is_fp4 else (2.0**-6, 3)
+    first_power, bits = (256.0, 8) if args.type == "int" else _FLOAT_GRIDS[args.num_bits][1:]
     return *code_range(args), first_power, 1.5 * 2 ** (23 - bits)
 
 
@@ -38,11 +40,12 @@ def round_to_grid(x: Tensor, args: QuantArgs) -> Tensor:
     x = x.clamp(*code_range(args))
     if args.type == "int":
         return x.round_()
-    if not args.is_fp4:
+    if args.num_bits == 8:
         return x.to(FP8).to(x.dtype)
-    # The spacing of E2M1 is half of the value's power of two, and at least 0.5.
+    # The spacing is a fixed share of the value's power of two, and stays the same among the subnormal values.
+    _, smallest_normal, mantissa = _FLOAT_GRIDS[args.num_bits]
     power = (x.float().view(torch.int32) & 0x7F800000).view(torch.float32)
-    spacing = power.clamp(min=1.0).mul_(0.5).to(x.dtype)
+    spacing = power.clamp(min=smallest_normal).mul_(2.0**-mantissa).to(x.dtype)
     return x.div_(spacing).round_().mul_(spacing)
 
 
@@ -78,9 +81,9 @@ def scale_and_zero_point(
         return scale, (bottom - low / scale).clamp(bottom, top).round()
     absmax = torch.maximum(-low, high)
     if args.is_mx:
-        # Adding a quarter to the mantissa carries into the exponent from 1.75 upward.
-        exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + 0x200000) >> 23
-        top_exponent = 2 if args.is_fp4 else 8
+        # Adding a quarter to the mantissa carries into the exponent from 1.75 upward. MXFP6 adds a sixteenth.
+        exponent = ((absmax.view(torch.int32) & 0x7FFFFFFF) + (0x80000 if args.is_mxfp6 else 0x200000)) >> 23
+        top_exponent = 8 if args.is_mxfp8 else 2
         return torch.exp2((exponent - top_exponent).clamp(0, 254).float() - 127), None
     return storable_scale(_over(absmax, (top - bottom) / 2), args, dtype, global_scale), None
 

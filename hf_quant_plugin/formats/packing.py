@@ -5,6 +5,8 @@ straddle words. Older writers, and Neural Compressor, put `32 // bits` whole fie
 the two agree at 2, 4 and 8 bits, and otherwise the number of words tells them apart.
 
 FP4: two codes per byte, the even column in the low nibble. Bit 3 is the sign, bits 0-2 index FP4_VALUES.
+
+FP6: a stream of 6-bit fields as for integers, but in bytes. Bit 5 is the sign, bits 0-4 index FP6_VALUES.
 """
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FP6_VALUES = (*(step / 8 for step in range(8)), *(power * step / 8 for power in (1, 2, 4) for step in range(8, 16)))
 
 
 def packed_width(count: int, bits: int, straddle: bool = True) -> int:
@@ -53,12 +56,37 @@ def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = 
 
 def pack_fp4(codes: Tensor) -> Tensor:
     """`[rows, K]` values of the FP4 grid, K even, to uint8 `[rows, K / 2]`."""
-    index = torch.bucketize(codes.abs().contiguous(), codes.new_tensor(FP4_VALUES), out_int32=True).to(torch.uint8)
-    nibbles = index | (codes < 0).to(torch.uint8) << 3
+    nibbles = _to_fields(codes, FP4_VALUES)
     return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def unpack_fp4(packed: Tensor) -> Tensor:
     """uint8 `[rows, K / 2]` to float32 `[rows, K]`."""
-    table = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=packed.device)
-    return table[torch.stack([packed & 15, packed >> 4], -1).flatten(1).int()]
+    return _from_fields(torch.stack([packed & 15, packed >> 4], -1).flatten(1), FP4_VALUES)
+
+
+def fp6_width(count: int) -> int:
+    """Bytes needed for `count` values."""
+    return -(-count * 6 // 8)
+
+
+def pack_fp6(codes: Tensor) -> Tensor:
+    """`[rows, K]` values of the FP6 grid to uint8 `[rows, fp6_width(K)]`."""
+    words = pack_fields(_to_fields(codes, FP6_VALUES), 6)
+    return words.flatten().view(torch.uint8).view(len(codes), -1)[:, : fp6_width(codes.shape[1])].contiguous()
+
+
+def unpack_fp6(packed: Tensor, count: int) -> Tensor:
+    """uint8 `[rows, fp6_width(count)]` to float32 `[rows, count]`."""
+    words = pad(packed, (0, -packed.shape[1] % 4)).flatten().view(torch.int32).view(len(packed), -1)
+    return _from_fields(unpack_fields(words, 6, count, straddle=True), FP6_VALUES)
+
+
+def _to_fields(codes: Tensor, magnitudes: tuple[float, ...]) -> Tensor:
+    """Each code's index among the magnitudes, with its sign in the next bit."""
+    index = torch.bucketize(codes.abs().contiguous(), codes.new_tensor(magnitudes), out_int32=True).to(torch.uint8)
+    return index | (codes < 0).to(torch.uint8) * len(magnitudes)
+
+
+def _from_fields(fields: Tensor, magnitudes: tuple[float, ...]) -> Tensor:
+    return torch.tensor([*magnitudes, *(-value for value in magnitudes)], device=fields.device)[fields.int()]

@@ -15,7 +15,7 @@ def _float(bits: int, strategy: str, **more: Any) -> QuantArgs:
 
 def _presets() -> dict[str, Scheme]:
     nvfp4, mxfp4 = _float(4, "tensor_group", group_size=16), _float(4, "group", group_size=32)
-    mxfp8 = _float(8, "group", group_size=32, scale_dtype=EXPONENTS)
+    mxfp6, mxfp8 = (_float(bits, "group", group_size=32, scale_dtype=EXPONENTS) for bits in (6, 8))
     fp8_groups = _float(8, "group", group_size=128, dynamic=True)
     int8_tokens, fp8_tokens = _int(8, "token", dynamic=True), _float(8, "token", dynamic=True)
     grouped = {bits: _int(bits, "group", group_size=128) for bits in range(2, 9)}
@@ -35,6 +35,8 @@ def _presets() -> dict[str, Scheme]:
         "MXFP4A16": (mxfp4, None),
         "MXFP4": (mxfp4, mxfp4.replace(dynamic=True)),
         "MXFP4XFP8": (mxfp4, fp8_groups),
+        "MXFP6A16": (mxfp6, None),
+        "MXFP6A8": (mxfp6, mxfp8.replace(dynamic=True)),
         "MXFP8A16": (mxfp8, None),
         "MXFP8": (mxfp8, mxfp8.replace(dynamic=True)),
     }
@@ -46,4 +48,4 @@ PRESETS = _presets()
 #: The name of a group whose targets stay dense.
 UNQUANTIZED = "UNQUANTIZED"
 #: Presets of compressed-tensors that are refused by name.
-UNSUPPORTED_PRESETS = ("MXFP6A16", "MXFP6A8", "LUTB", "LUTB_BLOCK32")
+UNSUPPORTED_PRESETS = ("LUTB", "LUTB_BLOCK32")

@@ -9,6 +9,7 @@ PACKED_INT = "pack-quantized"
 SCALED_PACKED_INT = "input-scaled-pack-quantized"
 NVFP4 = "nvfp4-pack-quantized"
 MXFP4 = "mxfp4-pack-quantized"
+MXFP6 = "mxfp6-pack-quantized"
 MXFP8 = "mxfp8-quantized"
 INT_BYTES = "int-quantized"
 FLOAT_BYTES = "float-quantized"
@@ -68,14 +69,14 @@ class QuantArgs(BaseModel):
             raise ValueError("group_size goes with strategy 'group' or 'tensor_group', and they need it")
         if (self.strategy == "block") != (self.block_structure is not None):
             raise ValueError("block_structure goes with strategy 'block', and it needs one")
-        if self.type == "float" and (self.num_bits not in (4, 8) or not self.symmetric):
-            raise ValueError("float grids must be symmetric and have 4 or 8 bits")
+        if self.type == "float" and (self.num_bits not in (4, 6, 8) or not self.symmetric):
+            raise ValueError("float grids must be symmetric and have 4, 6 or 8 bits")
         if (self.is_fp4 or self.strategy == "tensor_group") and not (self.is_nvfp4 or self.is_mxfp4):
             raise ValueError("4-bit floats need 'tensor_group' 16 (NVFP4) or 'group' 32 (MXFP4), and only they use it")
-        if self.is_mxfp4:
+        if self.is_mxfp4 or self.is_mxfp6:
             object.__setattr__(self, "scale_dtype", EXPONENTS)
         if self.is_mx and (self.type, self.strategy, self.group_size) != ("float", "group", 32):
-            raise ValueError("scale_dtype uint8 is for MXFP4 and MXFP8: type 'float', strategy 'group', group_size 32")
+            raise ValueError("MX formats (6-bit floats, scale_dtype uint8) need floats in groups of 32")
         if self.dynamic == "local" and not self.is_nvfp4:
             raise ValueError("dynamic: local is for NVFP4 only")
         if self.actorder == "group" and (self.strategy != "group" or self.type != "int"):
@@ -100,6 +101,10 @@ class QuantArgs(BaseModel):
     @property
     def is_mxfp4(self) -> bool:
         return self.is_fp4 and self.strategy == "group" and self.group_size == 32
+
+    @property
+    def is_mxfp6(self) -> bool:
+        return self.type == "float" and self.num_bits == 6
 
     @property
     def is_mxfp8(self) -> bool:
@@ -157,8 +162,8 @@ class Scheme(BaseModel):
         weight_only = self.input_activations is None
         if self.weights.is_fp4:
             return (NVFP4,) if self.weights.is_nvfp4 else (MXFP4,)
-        if self.weights.is_mxfp8:
-            return (MXFP8,)
+        if self.weights.is_mx:
+            return (MXFP8,) if self.weights.is_mxfp8 else (MXFP6,)
         if self.weights.type == "float":
             return (NAIVE_BYTES, FLOAT_BYTES) if weight_only else (FLOAT_BYTES, NAIVE_BYTES)
         if weight_only:

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.grids import FP8, from_codes
-from hf_quant_plugin.formats.packing import pack_fields, pack_fp4, packed_width, unpack_fields, unpack_fp4
+from hf_quant_plugin.formats.packing import (
+    fp6_width,
+    pack_fields,
+    pack_fp4,
+    pack_fp6,
+    packed_width,
+    unpack_fields,
+    unpack_fp4,
+    unpack_fp6,
+)
 from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
 
 #: float32 `[K]`, multiplied into the input before anything else. Only in SCALED_PACKED_INT.
@@ -68,6 +77,8 @@ def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
     specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, scale_dtype)}
     if args.is_fp4:
         specs["weight_packed"] = ((rows, columns // 2), torch.uint8)
+    elif args.is_mxfp6:
+        specs["weight_packed"] = ((rows, fp6_width(columns)), torch.uint8)
     elif is_packed_int(scheme):
         specs["weight_packed"] = ((rows, packed_width(columns, args.num_bits)), torch.int32)
         specs["weight_shape"] = ((2,), torch.int64)
@@ -98,6 +109,8 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
     values = {"weight_scale": weight.scale}
     if args.is_fp4:
         values["weight_packed"] = pack_fp4(weight.codes)
+    elif args.is_mxfp6:
+        values["weight_packed"] = pack_fp6(weight.codes)
     elif is_packed_int(scheme):
         values["weight_packed"] = pack_fields(weight.codes + offset, args.num_bits)
         values["weight_shape"] = torch.tensor([rows, columns], device=weight.codes.device)
@@ -126,6 +139,8 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     offset = 2 ** (args.num_bits - 1)
     if args.is_fp4:
         codes = unpack_fp4(tensors["weight_packed"])
+    elif args.is_mxfp6:
+        codes = unpack_fp6(tensors["weight_packed"], columns)
     elif is_packed_int(scheme):
         codes = unpack_fields(tensors["weight_packed"], args.num_bits, columns).float() - offset
     else:

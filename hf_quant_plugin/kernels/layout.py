@@ -54,7 +54,8 @@ class Layout:
 
 def quantizes_in_c(inputs: QuantArgs) -> bool:
     """Whether the C code can quantize these activations. It sees one token at a time, in whole vectors."""
-    return not (inputs.dynamic and inputs.strategy == "tensor") and (inputs.group_size or 0) % 16 == 0
+    per_tensor = inputs.dynamic and inputs.strategy == "tensor"
+    return not (per_tensor or inputs.is_mxfp6) and (inputs.group_size or 0) % 16 == 0
 
 
 def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
@@ -69,6 +70,8 @@ def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
 
 def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, inputs: QuantArgs | None) -> Layout:
     """A quantized layer whose activations are quantized to `inputs`."""
+    if scheme.weights.is_mxfp6:
+        raise ValueError("floats must have 4 or 8 bits")
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}
     if "weight_packed" in tensors:
         used["weight"] = tensors["weight_packed"]

@@ -12,6 +12,7 @@ from support.stock import stock_logits
 
 from hf_quant_plugin import CheckpointError, load, quantize
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import decode, encode
@@ -23,8 +24,9 @@ def values():
     return torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-8, 4, 64)[:, None]
 
 
-def test_mxfp8_weights_are_stored_as_compressed_tensors_stores_them():
-    weight, scheme, theirs = values(), PRESETS["MXFP8A16"], preset_name_to_scheme("MXFP8A16", ["Linear"])
+@pytest.mark.parametrize("preset", ["MXFP6A16", "MXFP8A16"])
+def test_weights_are_stored_as_compressed_tensors_stores_them(preset):
+    weight, scheme, theirs = values(), PRESETS[preset], preset_name_to_scheme(preset, ["Linear"])
     groups = weight.unflatten(1, (-1, 32))
     scale, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), theirs.weights)
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
@@ -32,9 +34,30 @@ def test_mxfp8_weights_are_stored_as_compressed_tensors_stores_them():
     stored = encode(scheme, round_to_nearest(weight, GridRule(scheme.weights, torch.float32)), torch.float32)
     assert stored.keys() == expected.keys()
     for name, tensor in stored.items():
-        assert tensor.dtype == expected[name].dtype and torch.equal(tensor.float(), expected[name].float())
-    expanded = compressor.decompress(expected, theirs)["weight"].float()
-    assert torch.equal(decode(scheme, stored, 256).dequantize(), expanded)
+        assert (tensor.dtype, tensor.shape) == (expected[name].dtype, expected[name].shape)
+    # The bytes may differ in the sign of a zero.
+    ours = decode(scheme, stored, 256).dequantize()
+    assert torch.equal(decode(scheme, expected, 256).dequantize(), ours)
+    assert torch.equal(compressor.decompress(stored, theirs)["weight"].float(), ours)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 34, 99])
+def test_mxfp6_packs_any_width(columns):
+    scheme = PRESETS["MXFP6A16"]
+    weight = round_to_nearest(values()[:, :columns], GridRule(scheme.weights, torch.float32))
+    assert torch.equal(decode(scheme, encode(scheme, weight, torch.float32), columns).codes, weight.codes)
+
+
+@pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
+def test_mxfp6_runs_on_the_reference(tmp_path):
+    model = models.tiny(num_hidden_layers=1)
+    dense, size = models.logits(model), sum(p.numel() for name, p in model.named_parameters() if "proj" in name)
+    quantize(model, "MXFP6A8", dataset=models.tokens(8, 64), progress=False)
+    model.save_pretrained(tmp_path)
+    assert 0 < models.distance(models.logits(model), dense) < 0.1
+    assert torch.equal(models.logits(load(tmp_path)), models.logits(model))
+    (group,) = inspect_checkpoint(tmp_path).groups
+    assert (group.weights, group.bits_per_weight) == (size, 6.25)
 
 
 @pytest.mark.parametrize("preset", ["MXFP4", "MXFP8"])

@@ -133,7 +133,7 @@ def rotary_case(positions, tokens, width, dtype):
     return *inputs, apply_rotary_pos_emb(*[tensor.float() for tensor in inputs])
 
 
-GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "FP8"]
+GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8"]
 
 
 def random_columns(preset, columns, rows, device="cpu"):

@@ -63,7 +63,11 @@ class CompressedTensors:
                 raise checks.fault(
                     f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen"
                 )
-            rows, columns = codes.shape[0], codes.shape[1] * (2 if "weight_packed" in found else 1)
+            rows, columns = codes.shape
+            if "weight_packed" in found:
+                # A group of FP4 has at most 16 bytes, and one of FP6 has 24.
+                groups = found["weight_scale"].shape[1:] if "weight_scale" in found else ()
+                columns = columns * 8 // (6 if groups and columns > 16 * groups[0] else 4)
         if min(rows, columns) < 1:
             raise checks.fault(f"{module}.weight_shape", f"says [{rows}, {columns}]")
         return rows, columns
