@@ -1,6 +1,7 @@
 """Matching module names against the `targets` and `ignore` lists of configs and recipes."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +15,8 @@ MAX_PATTERN_LENGTH = 10_000
 MAX_PATTERNS = 100_000
 #: What all patterns together may take on average, beyond a start-up allowance.
 _SECONDS_PER_NAME = 0.002
-#: `regex` unrolls counted repeats while compiling, so nested counts could exhaust memory.
-MAX_REPEAT_PRODUCT = 100_000
+#: Of all patterns that are not filed under a number, with their repeats written out. Compiling costs by this.
+MAX_UNROLLED_LENGTH = 250_000
 #: Words, dots and wildcards: nothing that could make a part of the pattern optional.
 _SIMPLE = regex.compile(r"re:(?:[\w^$]|\\\.|\.\*?)*+")
 _KEY_SIZE = 2
@@ -31,14 +32,27 @@ class Matcher:
         self.entries = list(dict.fromkeys(entries))
         self._plain = {entry for entry in self.entries if not entry.startswith("re:")}
         patterns = sorted(set(self.entries) - self._plain)
+        if len(patterns) > MAX_PATTERNS:
+            raise HfQuantError(f"There are more than {MAX_PATTERNS:,} patterns; list plain names, or merge patterns.")
+        if len(longest := max(patterns, key=len, default="")) > MAX_PATTERN_LENGTH:
+            raise HfQuantError(f"The pattern {longest!r:.80} has over {MAX_PATTERN_LENGTH:,} characters; split it.")
         # Recipes hold a pattern for each layer or expert. Each is filed under the numbers that it spells out,
         # so that a name is tried against a few and not against all.
         self._by_numbers: dict[frozenset[str], list[str]] = {}
         for entry in patterns:
             self._by_numbers.setdefault(_spelt_numbers(entry), []).append(entry)
-        if len(patterns) > MAX_PATTERNS or max(map(len, self._by_numbers.values()), default=0) > MAX_PATTERNS // 20:
+        if max(map(len, self._by_numbers.values()), default=0) > MAX_PATTERNS // 20:
             raise HfQuantError(f"{len(patterns):,} patterns are too many; list plain names, or merge the patterns.")
-        self._compiled = {entry: _compile(entry) for entry in patterns}
+        # Those under a number are simple, and so valid. They are compiled when a name needs them.
+        general = self._by_numbers.get(frozenset(), [])
+        lengths = itertools.accumulate(map(_unrolled_length, general))
+        for entry, length in zip(general, lengths, strict=True):
+            if length > MAX_UNROLLED_LENGTH:
+                raise HfQuantError(
+                    f"Patterns such as {entry!r:.80} are too large: with their repeats written out, they have over "
+                    f"{MAX_UNROLLED_LENGTH:,} characters. List the names, or use shorter patterns."
+                )
+        self._compiled = {entry: _compile(entry) for entry in general}
         self._seconds_left = 2 * PATTERN_SECONDS
 
     def best(self, names: Sequence[str], classes: Sequence[str] = ()) -> str | None:
@@ -48,23 +62,25 @@ class Matcher:
     def matches(self, names: Sequence[str], classes: Sequence[str] = ()) -> Iterable[str]:
         """Every entry that matches, in order of precedence."""
         yield from (name for name in names if name in self._plain)
-        if self._compiled:
+        if self._by_numbers:
             yield from self._matching_patterns(names)
         yield from (name for name in classes if name in self._plain)
 
     def _matching_patterns(self, names: Sequence[str]) -> list[str]:
         numbers = {part for name in names for part in name.split(".") if part.isdecimal()}
         keys = (frozenset(key) for size in range(_KEY_SIZE + 1) for key in itertools.combinations(numbers, size))
-        found, started = [], time.thread_time()
+        found, deadline = [], time.thread_time() + self._seconds_left + _SECONDS_PER_NAME
         for entry in sorted(entry for key in keys for entry in self._by_numbers.get(key, ())):
+            if entry not in self._compiled:
+                self._compiled[entry] = _compile(entry)
             try:
                 if any(self._compiled[entry].match(name, timeout=PATTERN_SECONDS) for name in names):
                     found.append(entry)
             except TimeoutError:
                 raise HfQuantError(f"The pattern {entry!r} takes too long on {names[0]!r}; simplify it.") from None
-        self._seconds_left += _SECONDS_PER_NAME - (time.thread_time() - started)
-        if self._seconds_left < 0:
-            raise HfQuantError(f"Matching patterns such as {min(self._compiled)!r:.80} takes too long; simplify them.")
+            if time.thread_time() > deadline:
+                raise HfQuantError(f"Matching patterns such as {entry!r:.80} takes too long; simplify them.")
+        self._seconds_left = deadline - time.thread_time()
         return found
 
 
@@ -80,13 +96,19 @@ def class_names(module: object) -> tuple[str, ...]:
     return tuple(cls.__name__ for cls in type(module).__mro__[:-1])
 
 
+def _unrolled_length(entry: str) -> float:
+    """A bound on the pattern's length once `regex` has written out its repeats, as it does while compiling."""
+    # In verbose mode, spaces and comments may stand inside a count.
+    forms = {entry, regex.sub(r"#[^\n]*+|\s", "", entry)}
+    lengths = []
+    for form in forms:
+        counts = (max(float(count), 1) for count in regex.findall(r"\{([0-9]+)", form))
+        lengths.append(math.prod([len(entry), *counts, *(2.0 for _ in regex.findall(r"\)[+{]", form))]))
+    return max(lengths)
+
+
 def _compile(entry: str) -> regex.Pattern[str]:
-    repeats = 1
-    for count in regex.findall(r"\{\s*(\d{1,20})", entry[:MAX_PATTERN_LENGTH]):
-        repeats *= max(int(count), 1)
-    if len(entry) > MAX_PATTERN_LENGTH or repeats > MAX_REPEAT_PRODUCT:
-        raise HfQuantError(f"The pattern {entry[:80]!r} is too large; list the names or use a shorter pattern.")
     try:
         return regex.compile(entry.removeprefix("re:"))
     except (regex.error, RecursionError, OverflowError) as error:
-        raise HfQuantError(f"{entry!r} is not a valid pattern ({error}); correct it, or drop 're:'.") from None
+        raise HfQuantError(f"{entry!r:.200} is not a valid pattern ({error}); correct it, or drop 're:'.") from None

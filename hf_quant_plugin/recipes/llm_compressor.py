@@ -11,15 +11,18 @@ from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.compressed_tensors import is_unquantized
 from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
-from hf_quant_plugin.recipes.messages import expect_mapping, suggest, validate
+from hf_quant_plugin.recipes.messages import check_count, expect_mapping, suggest, validate
 from hf_quant_plugin.recipes.modifiers import MODIFIERS
+
+MAX_MODIFIERS = 1_000
+MAX_GROUPS = 20_000
+_MAX_CONFIG_KEYS = 1_000
 
 #: Words in the names of llm-compressor's modifiers that get a message of their own, unless `MODIFIERS` has them.
 _REFUSED = {
     "sparsity": ("SparseGPT", "Wanda", "Pruning", "Sparsity"),
-    "AutoRound": ("AutoRound",),
     "rotation": ("QuIP", "SpinQuant"),
-    "distillation": ("Distillation", "QAD"),
+    "distillation": ("Distillation",),
 }
 #: Keys that steer only llm-compressor's scheduling and memory use, and cannot change a result.
 _WITHOUT_EFFECT = (
@@ -41,11 +44,12 @@ _CONFIG_KEYS = ("config_groups", "ignore", "kv_cache_scheme")
 
 def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
     entries = list(_entries(data, "The recipe"))
+    check_count(len(entries), MAX_MODIFIERS, "modifiers")
+    check_count(sum(_count_groups(raw) for _, raw in entries), MAX_GROUPS, "config groups")
     for name, _ in entries:  # before anything else, since no other correction would help
         for feature, words in _REFUSED.items():
             if name not in MODIFIERS and any(word in name for word in words):
-                remedy = "use RealignModifier or GPTQModifier" if feature == "AutoRound" else "remove the modifier"
-                raise RecipeError(f"{name} asks for {feature}, which is not supported; {remedy}.")
+                raise RecipeError(f"{name} asks for {feature}, which is not supported; remove the modifier.")
     modifiers: list[Modifier] = []
     promised: dict[str, Any] = {}
     for name, raw in entries:
@@ -76,11 +80,18 @@ def read_config(config: dict[str, Any]) -> list[Modifier]:
     for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
         if config.get(key) and expect_mapping(config[key], key).get("format") != "dense":
             raise RecipeError(f"{key} asks for sparsity or rotation, which is not supported; remove it.")
+    check_count(_count_groups(config), MAX_GROUPS, "config groups")
+    check_count(len(config), _MAX_CONFIG_KEYS, "keys in its quantization_config")
     for key in config:  # producers add keys of their own, so only near misses are refused
         if key not in _CONFIG_KEYS and (hint := suggest(key, _CONFIG_KEYS)).startswith("Did"):
             raise RecipeError(f"quantization_config has the unknown key {key!r}. {hint}")
     fields = {key: config[key] for key in _CONFIG_KEYS if key in config}
     return [_read_quantizer(Rtn, fields, "quantization_config")]
+
+
+def _count_groups(fields: Any) -> int:
+    holders = (fields.get("config_groups"), fields.get("scheme")) if isinstance(fields, dict) else ()
+    return sum(len(groups) for groups in holders if isinstance(groups, dict))
 
 
 def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]:

@@ -21,6 +21,13 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"Use one of: {', '.join(by_case.values())}."
 
 
+def check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise RecipeError(
+            f"The recipe has more than {limit:,} {what}; use a few config groups, with patterns as targets."
+        )
+
+
 def expect_mapping(value: Any, where: str) -> dict[str, Any]:
     """A copy of `value`, which must be a mapping or empty."""
     if value is not None and not isinstance(value, dict):
@@ -33,7 +40,7 @@ def validate(cls: type[Model], data: Any, where: str, more_keys: Iterable[str] =
     try:
         return cls.model_validate(data)
     except ValidationError as invalid:
-        error = min(invalid.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        error = min(invalid.errors(include_url=False), key=lambda found: found["type"] != "extra_forbidden")
     path = [str(part) for part in error["loc"]]
     if error["type"] != "extra_forbidden":
         got = f" (got {error['input']!r:.60})" if isinstance(error["input"], str | int | float) else ""

@@ -6,17 +6,18 @@ from typing import Any
 
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
 from hf_quant_plugin.algorithms.realign import Realign
-from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.errors import HfQuantError, RecipeError
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.targets import Matcher
 from hf_quant_plugin.recipes import text
-from hf_quant_plugin.recipes.llm_compressor import read_config, read_recipe
-from hf_quant_plugin.recipes.messages import expect_mapping, suggest
+from hf_quant_plugin.recipes.llm_compressor import MAX_GROUPS, read_config, read_recipe
+from hf_quant_plugin.recipes.messages import check_count, expect_mapping, suggest
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.neural_compressor import read_qconfig
 
 RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
 DEFAULT_PRESET = "W4A16"
+MAX_QCONFIG_LAYERS = 100_000
 _FILE_NAMES = ("recipe.yaml", "qconfig.json", "config.json")
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
@@ -32,14 +33,13 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
     modifiers = _read_modifiers(_plain_data(recipe))
     if not modifiers:
         raise RecipeError("The recipe is empty: it has no modifier and quantizes no layer. Add one, or name a preset.")
-    for modifier in modifiers:
-        _check_patterns(modifier)
+    _check_patterns(modifiers)
     return Recipe(modifiers)
 
 
 def _plain_data(recipe: RecipeLike) -> Any:
     if isinstance(recipe, dict | list):
-        return text.check_extent(recipe)
+        return text.check_extent(recipe, text.MAX_JSON_VALUES)
     if not isinstance(recipe, str | os.PathLike):
         raise RecipeError(f"A recipe is a preset name, a path, text or a dict, not a {type(recipe).__name__}.")
     # os.path.exists, unlike Path.exists, answers False for text that cannot be a path.
@@ -54,6 +54,13 @@ def _plain_data(recipe: RecipeLike) -> Any:
 
 
 def _read_modifiers(data: Any) -> list[Modifier]:
+    if isinstance(data, dict) and any(str(key).lstrip().startswith("(") for key in data):
+        check_count(len(data), MAX_QCONFIG_LAYERS, "layers")
+        check_count(len(set(map(repr, data.values()))), MAX_GROUPS, "sets of options")
+        for entry in data.values():
+            text.check_extent(entry, text.MAX_VALUES)
+        return read_qconfig(expect_mapping(data, "The qconfig"))
+    text.check_extent(data, text.MAX_VALUES)
     if isinstance(data, list):
         return read_recipe(data)
     data = expect_mapping(data, "The recipe")
@@ -63,12 +70,11 @@ def _read_modifiers(data: Any) -> list[Modifier]:
                 return read_config(expect_mapping(holder[key], key))
     if "config_groups" in data or "quant_method" in data:
         return read_config(data)
-    if any(key.lstrip().startswith("(") for key in data):
-        return read_qconfig(data)
     return read_recipe(data)
 
 
-def _check_patterns(modifier: Modifier) -> None:
+def _entries(modifier: Modifier) -> list[str]:
+    """Its names and patterns."""
     entries, smoothing = list(modifier.ignore), modifier.needs.smoothing
     if isinstance(modifier, Quantizer):
         entries += [target for group in modifier.config_groups.values() for target in group.targets]
@@ -78,7 +84,12 @@ def _check_patterns(modifier: Modifier) -> None:
     for entry in entries:
         if entry.startswith(('r"', "r'")):
             raise RecipeError(f"{modifier.name}: {entry} is Python's syntax; in a recipe write '{entry[2:-1]}'.")
+    return entries
+
+
+def _check_patterns(modifiers: list[Modifier]) -> None:
+    """The limits on patterns are for the whole recipe."""
     try:
-        Matcher(entries)
-    except ValueError as error:
-        raise RecipeError(f"{modifier.name}: {error}") from None
+        Matcher(entry for modifier in modifiers for entry in _entries(modifier))
+    except HfQuantError as error:
+        raise RecipeError(str(error)) from None

@@ -13,7 +13,9 @@ from hf_quant_plugin.utils.encoding import detect_encoding
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 #: Values after every alias is expanded.
-MAX_VALUES = 2_000_000
+MAX_VALUES = 500_000
+#: A qconfig repeats some twenty options for every layer, and JSON is quick to read.
+MAX_JSON_VALUES = 2_000_000
 
 _FRONT_MATTER_FENCE = re.compile(r"^(?:---|\+\+\+)[ \r]*$", re.MULTILINE)
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -81,8 +83,11 @@ def parse(text: str) -> Any:
     _check_size(len(text))
     text = text.lstrip("\ufeff")
     if text.lstrip().startswith("{"):
+        # Each value has at most a comma and a bracket of its own, so this refuses before anything is built.
+        if sum(map(text.count, ",[{")) > 2 * MAX_JSON_VALUES:
+            raise _too_many(MAX_JSON_VALUES)
         try:
-            return check_extent(json.loads(text, object_pairs_hook=_unique))
+            return check_extent(json.loads(text, object_pairs_hook=_unique), MAX_JSON_VALUES)
         except RecursionError:
             raise _too_deep() from None
         except RecipeError:
@@ -98,14 +103,14 @@ def parse(text: str) -> Any:
         raise RecipeError(f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}") from None
 
 
-def check_extent(data: Any) -> Any:
+def check_extent(data: Any, max_values: int) -> Any:
     """Return `data` if it is within the limits on depth and size."""
     level, count = [data], 0
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
         count += sum(map(len, containers))
-        if count > MAX_VALUES:
-            raise _too_many()
+        if count > max_values:
+            raise _too_many(max_values)
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
         if not level:
             return data
@@ -139,7 +144,7 @@ def _check_events(text: str) -> None:
         if depth > MAX_DEPTH:
             raise _too_deep()
         if count > MAX_VALUES:
-            raise _too_many()
+            raise _too_many(MAX_VALUES)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -160,5 +165,5 @@ def _too_deep() -> RecipeError:
     return RecipeError(f"The recipe nests deeper than {MAX_DEPTH} levels; check that it is a recipe.")
 
 
-def _too_many() -> RecipeError:
-    return RecipeError(f"The recipe expands to more than {MAX_VALUES:,} values; use fewer aliases, or patterns.")
+def _too_many(limit: int) -> RecipeError:
+    return RecipeError(f"The recipe expands to more than {limit:,} values; use fewer aliases, or patterns.")

@@ -13,6 +13,7 @@ from support.stock import stock_logits
 from hf_quant_plugin import CheckpointError, load, quantize
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import decode, encode
@@ -56,7 +57,7 @@ def test_mxfp6_runs_on_the_reference(tmp_path):
     model.save_pretrained(tmp_path)
     assert 0 < models.distance(models.logits(model), dense) < 0.1
     assert torch.equal(models.logits(load(tmp_path)), models.logits(model))
-    (group,) = inspect_checkpoint(tmp_path).groups
+    (group,) = inspect_checkpoint(CheckpointSource.of(tmp_path)).groups
     assert (group.weights, group.bits_per_weight) == (size, 6.25)
 
 

@@ -106,7 +106,7 @@ def test_what_is_written_is_plain_and_reads_back(source):
         ("GPTQModifier: {targets: Linear}", "no scheme"),
         ("GPTQModifier: {scheme: W4A16, scheme: W8A8}", "scheme"),
         ("SparseGPTModifier: {sparsity: 0.5}", "sparsity"),
-        ("AutoRoundModifier: {scheme: W4A16}", "AutoRound"),
+        ("QuIPModifier: {}", "rotation"),
         ("", "empty"),
         ("# nothing: here\n", "empty"),
         ({}, "empty"),
@@ -195,6 +195,33 @@ def test_a_huge_file_is_refused(tmp_path):
         file.truncate(text.MAX_BYTES + 1)
     with pytest.raises(RecipeError, match="64 MB"):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def ignoring(entries):
+    return {"QuantizationModifier": {"scheme": "W4A16", "ignore": entries}}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: json.dumps(ignoring(["a"] * text.MAX_VALUES)), "500,000 values"),
+        (lambda: '{"a": [' + "[]," * 2 * text.MAX_JSON_VALUES, "2,000,000 values"),
+        (lambda: {"('a', 'Linear')": {"rtn": {"white_list": [0] * text.MAX_VALUES}}}, "500,000 values"),
+        (lambda: {f"('{n}', 'Linear')": None for n in range(100_001)}, "100,000 layers"),
+        (lambda: [ignoring([])] * 1001, "1,000 modifiers"),
+        (lambda: {"config_groups": {str(n): {} for n in range(20_001)}}, "20,000 config groups"),
+        (lambda: ignoring([f"re:{n}" for n in range(100_001)]), "100,000 patterns"),
+        (lambda: ignoring(["re:" + "a" * 10_000]), "10,000 characters"),
+        (lambda: [ignoring([f"re:{n}" + "a" * 9000]) for n in range(30)], "250,000 characters"),
+        (lambda: ignoring([f"re:({'ab' * 100}){{2000}}"]), "250,000 characters"),
+        (lambda: ignoring(["re:" + "(" * 14 + "a" + ")+" * 14]), "250,000 characters"),
+        (lambda: ignoring(["re:(?x)a{9 9#\n9 9 9}"]), "250,000 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_limit_is_named(make, message):
+    with pytest.raises(RecipeError, match=message):
+        load_recipe(make())
 
 
 def _words(node):
