@@ -1,5 +1,7 @@
 """Recipe text to plain data. Nothing in it is executed, and its size is bounded before it is built."""
 
+import io
+import itertools
 import json
 import re
 from pathlib import Path
@@ -17,6 +19,12 @@ MAX_VALUES = 500_000
 #: A qconfig repeats some twenty options for every layer, and JSON is quick to read.
 MAX_JSON_VALUES = 2_000_000
 
+_SYNTAX_REMEDIES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the no-break space by an ordinary one.",
+    "```": "Remove the Markdown fence.",
+    "//": "JSON has no comments; remove them.",
+}
 _FRONT_MATTER_FENCE = re.compile(r"^(?:---|\+\+\+)[ \r]*$", re.MULTILINE)
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -82,6 +90,7 @@ def parse(text: str) -> Any:
     """JSON or YAML to dicts, lists and scalars."""
     _check_size(len(text))
     text = text.lstrip("\ufeff")
+    as_json: Exception | None = None
     if text.lstrip().startswith("{"):
         # Each value has at most a comma and a bracket of its own, so this refuses before anything is built.
         if sum(map(text.count, ",[{")) > 2 * MAX_JSON_VALUES:
@@ -92,15 +101,26 @@ def parse(text: str) -> Any:
             raise _too_deep() from None
         except RecipeError:
             raise
-        except ValueError:
-            pass  # YAML's flow style begins the same way
+        except ValueError as error:
+            as_json = error  # YAML's flow style begins the same way
     try:
         _check_events(text)
         return yaml.load(text, _Loader)
     except RecipeError:
         raise
     except (yaml.YAMLError, ValueError, KeyError, IndexError) as error:  # the last three: `!!int x` and the like
-        raise RecipeError(f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}") from None
+        raise _syntax_error(text, as_json or error) from None
+
+
+def _syntax_error(text: str, error: Exception) -> RecipeError:
+    """It quotes the lines, since the cause is often invisible, and YAML may notice it a line late."""
+    message = f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}."
+    mark = getattr(error, "problem_mark", None)
+    if number := (mark.line + 1 if mark else getattr(error, "lineno", 0)):
+        shown = "".join(itertools.islice(io.StringIO(text, newline=None), max(number - 2, 0), number))
+        message += f" It stops at the end of {shown[-200:]!r}."
+        message += "".join(f" {remedy}" for sign, remedy in _SYNTAX_REMEDIES.items() if sign in shown)
+    return RecipeError(message)
 
 
 def check_extent(data: Any, max_values: int) -> Any:
