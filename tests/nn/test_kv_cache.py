@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as tf
-from support import models
+from support import models, runs
 from support.packing import edited
 from support.stock import stock_logits
 
@@ -86,3 +86,10 @@ def test_without_a_cache_the_stand_in_changes_nothing():
         assert torch.equal(models.logits(model, batch), expected) and seen
     with_cache(model, {"num_bits": 8, "type": "float"})
     assert torch.equal(models.logits(model, batch), models.logits(model, {**batch, "use_cache": True}))
+
+
+def test_a_streamed_run_stores_scales_per_head(source, tmp_path):
+    runs.run(source, tmp_path / "out", runs.recipe(kv_cache_scheme=FP8_HEADS))
+    model = load(tmp_path / "out")
+    assert model.model.layers[0].self_attn.v_scale.shape == (model.config.num_key_value_heads, 1, 1)
+    assert models.logits(model).isfinite().all()
