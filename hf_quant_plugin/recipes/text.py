@@ -1,8 +1,11 @@
 """Recipe text to plain data. Nothing in it is executed, and its size is bounded before it is built."""
 
+import io
+import itertools
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -12,8 +15,17 @@ from hf_quant_plugin.utils.encoding import detect_encoding
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 #: Values after every alias is expanded.
-MAX_VALUES = 2_000_000
+MAX_VALUES = 500_000
+#: A qconfig repeats some twenty options for every layer, and JSON is quick to read.
+MAX_JSON_VALUES = 2_000_000
 
+_SYNTAX_REMEDIES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the no-break space by an ordinary one.",
+    "```": "Remove the Markdown fence.",
+    "//": "JSON has no comments; remove them.",
+}
+_FRONT_MATTER_FENCE = re.compile(r"^(?:---|\+\+\+)[ \r]*$", re.MULTILINE)
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -25,11 +37,31 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
-def _refuse_tag(_: _Loader, node: yaml.Node) -> None:
+def _refuse_tag(_: _Loader, node: yaml.Node) -> NoReturn:
     raise RecipeError(f"The YAML tag {node.tag!r} on line {node.start_mark.line + 1} is not allowed; use plain data.")
 
 
+def _enum_value(loader: _Loader, _: str, node: yaml.Node) -> str:
+    """`!!python/object/apply:module.Enum [value]`. The class is never looked up."""
+    if not isinstance(node, yaml.SequenceNode) or len(node.value) != 1:
+        _refuse_tag(loader, node)
+    return loader.construct_scalar(node.value[0])
+
+
+def _enum_name(loader: _Loader, node: yaml.Node) -> str:
+    """`getattr [!!python/name:module.Enum, NAME]`, as some releases of Python 3.11 have enums dumped."""
+    parts = node.value if isinstance(node, yaml.SequenceNode) else []
+    if len(parts) != 2 or not parts[0].tag.startswith(tuple(f"{_PYTHON}name:{name}." for name in _ENUM_PACKAGES)):
+        _refuse_tag(loader, node)
+    name = loader.construct_scalar(parts[1]).lower()
+    return name.replace("_", "-") if parts[0].tag.endswith("CompressionFormat") else name
+
+
 _PYTHON = "tag:yaml.org,2002:python/"
+_ENUM_PACKAGES = ("compressed_tensors", "llmcompressor", "sparseml")
+for _package in _ENUM_PACKAGES:
+    _Loader.add_multi_constructor(f"{_PYTHON}object/apply:{_package}.", _enum_value)
+_Loader.add_constructor(_PYTHON + "object/apply:builtins.getattr", _enum_name)
 _Loader.add_constructor(_PYTHON + "tuple", lambda loader, node: loader.construct_sequence(node, deep=True))
 _Loader.add_constructor(
     _PYTHON + "object/apply:torch.device", lambda loader, node: ":".join(map(str, loader.construct_sequence(node)))
@@ -44,43 +76,61 @@ def read_file(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         _check_size(len(raw))
-        return raw.decode(detect_encoding(raw))
+        text = raw.decode(detect_encoding(raw))
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise RecipeError(f"The recipe {path} is not text; save it as UTF-8.") from None
+    # A recipe card is Markdown, with the recipe as its front matter.
+    parts = _FRONT_MATTER_FENCE.split(text, maxsplit=2) if path.suffix == ".md" else []
+    return parts[1] if len(parts) == 3 else text
 
 
 def parse(text: str) -> Any:
     """JSON or YAML to dicts, lists and scalars."""
     _check_size(len(text))
     text = text.lstrip("\ufeff")
+    as_json: Exception | None = None
     if text.lstrip().startswith("{"):
+        # Each value has at most a comma and a bracket of its own, so this refuses before anything is built.
+        if sum(map(text.count, ",[{")) > 2 * MAX_JSON_VALUES:
+            raise _too_many(MAX_JSON_VALUES)
         try:
-            return check_extent(json.loads(text, object_pairs_hook=_unique))
+            return check_extent(json.loads(text, object_pairs_hook=_unique), MAX_JSON_VALUES)
         except RecursionError:
             raise _too_deep() from None
         except RecipeError:
             raise
-        except ValueError:
-            pass  # YAML's flow style begins the same way
+        except ValueError as error:
+            as_json = error  # YAML's flow style begins the same way
     try:
         _check_events(text)
         return yaml.load(text, _Loader)
     except RecipeError:
         raise
     except (yaml.YAMLError, ValueError, KeyError, IndexError) as error:  # the last three: `!!int x` and the like
-        raise RecipeError(f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}") from None
+        raise _syntax_error(text, as_json or error) from None
 
 
-def check_extent(data: Any) -> Any:
+def _syntax_error(text: str, error: Exception) -> RecipeError:
+    """It quotes the lines, since the cause is often invisible, and YAML may notice it a line late."""
+    message = f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}."
+    mark = getattr(error, "problem_mark", None)
+    if number := (mark.line + 1 if mark else getattr(error, "lineno", 0)):
+        shown = "".join(itertools.islice(io.StringIO(text, newline=None), max(number - 2, 0), number))
+        message += f" It stops at the end of {shown[-200:]!r}."
+        message += "".join(f" {remedy}" for sign, remedy in _SYNTAX_REMEDIES.items() if sign in shown)
+    return RecipeError(message)
+
+
+def check_extent(data: Any, max_values: int) -> Any:
     """Return `data` if it is within the limits on depth and size."""
     level, count = [data], 0
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
         count += sum(map(len, containers))
-        if count > MAX_VALUES:
-            raise _too_many()
+        if count > max_values:
+            raise _too_many(max_values)
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
         if not level:
             return data
@@ -114,7 +164,7 @@ def _check_events(text: str) -> None:
         if depth > MAX_DEPTH:
             raise _too_deep()
         if count > MAX_VALUES:
-            raise _too_many()
+            raise _too_many(MAX_VALUES)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -135,5 +185,5 @@ def _too_deep() -> RecipeError:
     return RecipeError(f"The recipe nests deeper than {MAX_DEPTH} levels; check that it is a recipe.")
 
 
-def _too_many() -> RecipeError:
-    return RecipeError(f"The recipe expands to more than {MAX_VALUES:,} values; use fewer aliases, or patterns.")
+def _too_many(limit: int) -> RecipeError:
+    return RecipeError(f"The recipe expands to more than {limit:,} values; use fewer aliases, or patterns.")

@@ -41,7 +41,10 @@ SCHEMES = {
     "fp8-weights": scheme(type="float", strategy="channel"),
     "fp8-small-blocks": scheme(type="float", strategy="block", block_structure=(5, 12)),
     **{name: PRESETS[name] for name in ("W8A16", "W8A8", "W4A8", "W4A4", "W4AFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
-    **{name: PRESETS[name] for name in ("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4")},
+    **{name: PRESETS[name] for name in ("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4", "MXFP4XFP8", "MXFP8A16", "MXFP8")},
+    "mxfp4-mxfp8-inputs": Scheme(
+        weights=PRESETS["MXFP4"].weights, input_activations=PRESETS["MXFP8"].input_activations
+    ),
 }
 
 
@@ -130,7 +133,7 @@ def rotary_case(positions, tokens, width, dtype):
     return *inputs, apply_rotary_pos_emb(*[tensor.float() for tensor in inputs])
 
 
-GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "FP8"]
+GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8"]
 
 
 def random_columns(preset, columns, rows, device="cpu"):
