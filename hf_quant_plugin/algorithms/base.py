@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
-from torch import Tensor
+from torch import Generator, Tensor
 
 from hf_quant_plugin.algorithms.observers import GridRule
 from hf_quant_plugin.algorithms.settings import CacheScheme, Group, Mappings, Names, Strict
@@ -39,8 +39,12 @@ class Smoothing:
 class Needs:
     """What the passes must provide. The default is nothing: no calibration data is read."""
 
-    #: What is optimized at once: the layers that share an input, or, by `Quantizer.train`, the whole model.
-    scope: Literal["layer", "model"] = "layer"
+    #: What is optimized at once: the layers that share an input; then also a block, by `Modifier.tune`; or the
+    #: whole model, by `Quantizer.train`. A quantizer tunes its own layers, another modifier those of earlier ones.
+    scope: Literal["layer", "block", "model"] = "layer"
+    #: For block scope, the target: the dense model's output at that block, or the dense block's on the same input.
+    teacher: Literal["model", "block"] = "model"
+    least_rows: int = 1  # for block scope
     smoothing: Smoothing | None = None
     statistics: Collection[Statistic] = ()  # for `Quantizer.quantize`, as is the rest
     quantized_inputs: bool = False  # apply the scheme's activation quantization during calibration
@@ -76,6 +80,27 @@ class BalanceLayers(Layers):
     ranks: Ranks
 
 
+class Block(Protocol):
+    """The layers to tune in one block. The loss is the mean squared error between its output and the teacher's.
+
+    Every rank must make the same calls, and gets the same results.
+    """
+
+    weights: list[Tensor]  # dense
+    rules: list[GridRule]
+    start: list[QuantizedWeight]
+    rows: list[int]  # the numbers of the calibration rows that reach the block
+    seed: int
+
+    def shuffled(self, rows: Sequence[int], generator: Generator) -> list[int]:
+        """A random order in which the ranks take turns."""
+
+    def loss(self, weights: Sequence[QuantizedWeight], rows: Sequence[int]) -> float: ...
+
+    def gradients(self, values: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
+        """Of the loss, for the `[N, K]` fake-quantized weights."""
+
+
 class Modifier(Strict):
     """An algorithm. Its fields are its keys in a recipe, and it overrides the methods that its `needs` call for."""
 
@@ -90,12 +115,24 @@ class Modifier(Strict):
     def needs(self) -> Needs:
         return Needs()
 
+    def notes(self) -> list[str]:
+        """For the report: the settings that have no effect."""
+        return []
+
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
         """The `[K]` scale that divides the layers' input and multiplies their columns."""
         raise NotImplementedError
 
     def smoothing_cost(self, active: float, total: int, width: int, tokens: int) -> Cost:
         """Beyond one forward pass, for a model of `total` weights, of which a token meets `active`."""
+        return Cost()
+
+    def tune(self, block: Block) -> list[QuantizedWeight]:
+        """For block scope. The result is kept only if its loss over all rows is below that of `block.start`."""
+        raise NotImplementedError
+
+    def tuning_cost(self, weights: int, active: float, rows: int, length: float) -> Cost:
+        """Of `tune`, for a block of so many `weights`, of which a token meets `active`."""
         return Cost()
 
     def to_dict(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Realign(Quantizer):
             weight, rule = layers.weights[index][:, columns], rules[index]
             if not self.search_scales:
                 return observe(weight, rule, importance[columns])
-            return search_grid(weight, rule, _range_factors(rule.args), importance[columns], norm=2)
+            return search_grid(weight, rule, range_factors(rule.args), importance[columns], norm=2)
 
         columns = Columns(layers, factor.order, grid_of)
         codes = column_loop(columns, factor.lower)
@@ -105,7 +105,7 @@ def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
 
 
-def _range_factors(args: QuantArgs) -> list[float]:
+def range_factors(args: QuantArgs) -> list[float]:
     """The multiples of the min-max range that the search tries."""
     if args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
         return [1.07**power for power in range(-2, 10)]

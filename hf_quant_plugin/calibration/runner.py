@@ -55,7 +55,8 @@ def run(
     rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
-    batches = to_batches(rows, model, tokens)
+    # Tuning draws its batches row by row.
+    batches = to_batches(rows, model, 0 if plan.tuners else tokens)
     report = Report(
         preset=plan.recipe.preset,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
@@ -66,7 +67,7 @@ def run(
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
         trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())
-        session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress)
+        session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress, options.seed)
         check_reach(session)
         _smooth(session, report)
         QuantizationPass(session).run()
@@ -114,7 +115,7 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
 def _smooth(session: Session, report: Report) -> None:
     folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
-        step = {"layer": smooth, "model": train_scales}[selection.modifier.needs.scope]
+        step = train_scales if selection.modifier.needs.scope == "model" else smooth
         step(session, folder, selection, f"scales{index}.")
     if folder.applied:
         report.folds, report.smoothing_error = folder.applied, folder.check_model()

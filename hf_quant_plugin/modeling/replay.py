@@ -59,11 +59,16 @@ def on_exit(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[
 
 
 class Replay:
-    """One call of a module. The arguments are copied, since a call may write to them, as it does to a cache."""
+    """One call of a module. The arguments are copied, since a call may write to them, as it does to a cache.
 
-    def __init__(self, module: nn.Module, args: Any, kwargs: Any, uncopied: dict[int, Any]) -> None:
+    While the original call is `paused`, its own arguments serve as the record.
+    """
+
+    def __init__(
+        self, module: nn.Module, args: Any, kwargs: Any, uncopied: dict[int, Any], paused: bool = False
+    ) -> None:
         self.module, self._uncopied = module, uncopied
-        self._arguments = self._copy((args, kwargs))
+        self._arguments = (args, kwargs) if paused else self._copy((args, kwargs))
 
     def of(self, other: nn.Module) -> "Replay":
         """The same arguments for another module."""
@@ -73,6 +78,11 @@ class Replay:
 
     def _copy(self, arguments: Any) -> Any:
         return copy.deepcopy(arguments, ChainMap({}, self._uncopied))  # type: ignore[arg-type]
+
+    def run(self) -> Any:
+        """The call's output."""
+        args, kwargs = self._copy(self._arguments)
+        return self.module(*args, **kwargs)
 
     def __call__(self) -> list[Tensor]:
         """Everything that the rest of the model can see of the call: its output, then its arguments afterwards."""

@@ -4,12 +4,23 @@ from dataclasses import dataclass
 
 import yaml
 
-from hf_quant_plugin.algorithms import awq, gptq, realign, rtn, smoothquant, teq
+from hf_quant_plugin.algorithms import autoround, awq, gptq, qad, realign, rtn, smoothquant, teq
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
+from hf_quant_plugin.errors import RecipeError
 
 #: Every algorithm, by its name in recipes.
 MODIFIERS: dict[str, type[Modifier]] = {
-    cls.name: cls for cls in (smoothquant.SmoothQuant, awq.Awq, rtn.Rtn, gptq.Gptq, teq.Teq, realign.Realign)
+    cls.name: cls
+    for cls in (
+        smoothquant.SmoothQuant,
+        awq.Awq,
+        rtn.Rtn,
+        gptq.Gptq,
+        teq.Teq,
+        realign.Realign,
+        autoround.AutoRound,
+        qad.Qad,
+    )
 }
 
 
@@ -18,6 +29,16 @@ class Recipe:
     modifiers: list[Modifier]
     #: The name, if this is a preset. Presets leave heads, routers and image or audio towers dense.
     preset: str | None = None
+
+    def __post_init__(self) -> None:
+        for modifier in self.modifiers:
+            if isinstance(modifier, Quantizer) and modifier.config_groups:
+                break
+            if modifier.needs.scope == "block" and not isinstance(modifier, Quantizer):
+                raise RecipeError(
+                    f"{modifier.name} tunes quantized weights. Put it after a modifier with a scheme, such as "
+                    "QuantizationModifier or GPTQModifier."
+                )
 
     @property
     def quantizers(self) -> list[Quantizer]:

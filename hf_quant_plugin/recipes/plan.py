@@ -98,6 +98,9 @@ class Plan:
     notes: list[str]
     fallbacks: list[str]
 
+    def __post_init__(self) -> None:
+        self.notes += [f"{modifier.name}: {note}" for modifier in self.recipe.modifiers for note in modifier.notes()]
+
     @property
     def weights(self) -> list[Layer]:
         return list(dict.fromkeys(self.layers.values()))
@@ -108,8 +111,20 @@ class Plan:
         return [entry for m in self.recipe.quantizers for entry in m.ignore]
 
     @property
+    def tuners(self) -> list[tuple[Modifier, list[Layer]]]:
+        """Each modifier with block scope, and the layers that it may tune: its own, or those of earlier quantizers."""
+        found = []
+        for index, modifier in enumerate(self.recipe.modifiers):
+            if modifier.needs.scope == "block":
+                owners = [modifier] if isinstance(modifier, Quantizer) else self.recipe.modifiers[:index]
+                found.append((modifier, [w for w in self.weights if any(w.modifier is owner for owner in owners)]))
+        return found
+
+    @property
     def needs_data(self) -> bool:
-        return bool(self.selections or self.kv_cache_scheme) or any(layer.needs_inputs for layer in self.weights)
+        if self.selections or self.kv_cache_scheme or self.tuners:
+            return True
+        return any(layer.needs_inputs for layer in self.weights)
 
     def describe(self) -> str:
         lines = []
@@ -125,6 +140,7 @@ class Plan:
             size = sum(layer.shape[0] * layer.shape[1] for layer in layers)
             listed = some((f"{count} {leaf}" for leaf, count in leaves.items()), 12)
             lines.append(f"Quantize {len(layers):,} layers, {size:,} weights, to {scheme} with {method}: {listed}.")
+        lines += [f"Tune the quantized layers of each block with {modifier.name}." for modifier, _ in self.tuners]
         if self.kv_cache_scheme:
             lines.append(f"Round the key-value cache to {self.kv_cache_scheme}.")
         if self.dense:

@@ -1,6 +1,6 @@
 """What the passes of one run share."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +15,21 @@ from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import Trace
 from hf_quant_plugin.data.batches import Batch, call
 from hf_quant_plugin.formats.grids import global_scale_for
+from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.nn.linear import is_conv1d
+from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.recipes.plan import Layer, Plan
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
 from hf_quant_plugin.utils.text import some
+
+#: A layer's output, from its input and bias.
+Product = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def key_of(layer: Layer) -> str:
+    """Of a layer's entry in the resume state."""
+    return f"layer.{layer.name}"
 
 
 class Fallbacks(dict[str, dict[str, None]]):
@@ -44,6 +54,7 @@ class Session:
     ranks: Ranks
     spill: Spill
     progress: Progress
+    seed: int = 0
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     notes: list[str] = field(default_factory=list)
     #: For unfolded TEQ, the `[K]` factor of each layer's input.
@@ -65,6 +76,18 @@ class Session:
             global_scale = global_scale_for(peak * max(member.modifier.needs.weight_headroom for member in layer.fused))
         return layer.modifier.adjust_rule(GridRule(args, layer.dtype, global_scale))
 
+    def product(self, layer: Layer, tensors: dict[str, Tensor], quantize_inputs: bool) -> Product:
+        """The quickest way to run a layer from its stored tensors."""
+        device = self.lazy_weights.device
+        tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+        quantize_inputs &= layer.scheme.input_activations is not None
+        if device.type == "cpu" and not native.MISSING:
+            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto", quantize_inputs)
+        if quantize_inputs:
+            return select_kernel(layer.scheme, tensors, layer.shape[1], "reference")
+        weight = dense_weight(layer.scheme, tensors, layer.shape[1])
+        return lambda x, bias: nn.functional.linear(x, weight, bias)
+
     @contextmanager
     def sequential(
         self, wanted: Collection[nn.Module], batches: Sequence[Batch], **options: Any
@@ -78,6 +101,6 @@ class Session:
 
         own = batches[self.ranks.rank :: self.ranks.size]
         with SequentialPass(
-            lazy_weights, pause_points, own, forward, self.spill, blocks=trace.blocks, **options
+            lazy_weights, pause_points, own, forward, self.spill, blocks=trace.blocks, uncopied=trace.uncopied, **options
         ) as sequential:
             yield sequential

@@ -32,6 +32,8 @@ class Trace:
     peaks: dict[nn.Module, float] = field(default_factory=dict)
     probes: list[Batch] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    #: By id, what a copy of a call's arguments shares with them: modules and configs.
+    uncopied: dict[int, Any] = field(default_factory=dict)
 
     def pause_points(self, wanted: Collection[nn.Module]) -> list[nn.Module]:
         """The wanted modules in order, and the blocks on the way to the last of them."""
@@ -53,9 +55,9 @@ def trace_model(lazy_weights: LazyWeights, batches: Sequence[Batch]) -> Trace:
     model = lazy_weights.model
     trace = Trace({module: name for name, module in model.named_modules()}, set(find_blocks(model).values()))
     trace.probes = probes(batches)
-    uncopied = {id(item): item for module in trace.names for item in (module, module.__dict__.get("config"))}
+    trace.uncopied = {id(item): item for module in trace.names for item in (module, module.__dict__.get("config"))}
     for probe in trace.probes:
-        recorder = _Recorder(trace, uncopied)
+        recorder = _Recorder(trace)
         watched = [m for m in trace.names if is_reader(m) or is_norm(m) or m in trace.blocks or m is model]
         try:
             with (
@@ -89,8 +91,8 @@ def _merge(known: list[nn.Module], new: list[nn.Module]) -> list[nn.Module]:
 
 
 class _Recorder:
-    def __init__(self, trace: Trace, uncopied: dict[int, Any]) -> None:
-        self.trace, self.uncopied = trace, uncopied
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.uncopied = trace, trace.uncopied
         self.order: dict[nn.Module, None] = {}
         # The tensors are held so that their addresses stay unique.
         self.inputs: dict[Any, tuple[nn.Module, Tensor]] = {}

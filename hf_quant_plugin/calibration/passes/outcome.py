@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.calibration.engine.resume import ResumeState
+from hf_quant_plugin.calibration.engine.session import key_of
 from hf_quant_plugin.calibration.passes.kv_cache import CACHE_KEY
-from hf_quant_plugin.calibration.passes.quantization import key_of
 from hf_quant_plugin.checkpoint.report import LayerReport, Report
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.recipes.plan import Layer, Plan

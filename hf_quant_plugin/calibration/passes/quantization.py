@@ -1,34 +1,32 @@
 """The quantization pass: layers are quantized in call order, each on the outputs of the quantized ones before it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from hf_quant_plugin.algorithms.statistics import InputStatistics
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass, current_task
-from hf_quant_plugin.calibration.engine.session import Session
+from hf_quant_plugin.calibration.engine.session import Session, key_of
 from hf_quant_plugin.calibration.passes.kv_cache import CACHE_KEY, record_cache, watch_cache
 from hf_quant_plugin.calibration.passes.ranges import widest
 from hf_quant_plugin.calibration.passes.solving import own_rows, solve
 from hf_quant_plugin.calibration.passes.statistics import collect_statistics
+from hf_quant_plugin.calibration.passes.tuning import TuningPass
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.modeling.residuals import Residual, find_residuals
 from hf_quant_plugin.nn.experts import Expert
-from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.recipes.plan import Layer
 from hf_quant_plugin.utils.progress import Advance
 from hf_quant_plugin.utils.text import some
 
 #: Without a sequential pass, results are committed after this many weights.
 _WEIGHTS_PER_COMMIT = 1 << 26
-
-
-def key_of(layer: Layer) -> str:
-    return f"layer.{layer.name}"
+#: The layers to quantize at each pause point.
+_Sites = dict[nn.Module, list[Layer]]
 
 
 def check_reach(session: Session) -> None:
@@ -51,26 +49,29 @@ class QuantizationPass:
         self.session, self.resume_state, self.plan = session, session.resume_state, session.plan
         self.layer_of = {session.module(name): layer for name, layer in self.plan.layers.items()}
         self.idle: list[Layer] = []
+        self.tuning = TuningPass(session)
 
     def run(self) -> None:
         with self.session.progress.stage("Quantizing", sum(map(_size, self.plan.weights))) as advance:
             todo = [layer for layer in self.plan.weights if key_of(layer) not in self.resume_state]
             needs_cache = self.plan.kv_cache_scheme is not None and CACHE_KEY not in self.resume_state
-            if needs_cache or any(layer.needs_inputs for layer in todo):
+            if needs_cache or any(layer.needs_inputs or layer in self.tuning.layers for layer in todo):
                 self._sequential(advance)
             self._quantize_without_data([layer for layer in todo if key_of(layer) not in self.resume_state], advance)
+        self.tuning.report()
 
     def _sequential(self, advance: Advance) -> None:
         session, trace = self.session, self.session.trace
-        at: dict[nn.Module, list[Layer]] = {}
+        at: _Sites = {}
         placed: set[Layer] = set()
         for module in trace.order:
             if (layer := self.layer_of.get(module)) is not None and layer not in placed:
                 at.setdefault(trace.site[module], []).append(layer)
                 placed.add(layer)
-        residuals = self._residuals()
+        residuals, tuned = self._residuals(), self._tuned_blocks(at, placed)
         options = {
-            "paired": any(layer.modifier.needs.drift for layer in placed),
+            "paired": self.tuning.needs_dense_model or any(layer.modifier.needs.drift for layer in placed),
+            "replayed": tuned,
             "watched": {residual.anchor for residual in residuals.values()},
             "to_end": self.plan.kv_cache_scheme is not None,
         }
@@ -78,14 +79,56 @@ class QuantizationPass:
             for module, layer in self.layer_of.items():
                 session.lazy_weights.override(module, partial(self._forward, module, layer, module.forward), stack)
             observers = watch_cache(session, stack)
-            with session.sequential(at, session.batches, **options) as sequential:
+            with session.sequential({*at, *tuned}, session.batches, **options) as sequential:
                 for pause_point in sequential:
                     if pause_point in trace.blocks:
                         self._end_block()
+                    if pause_point in tuned:
+                        self._tune_block(sequential, pause_point, tuned[pause_point], residuals, advance)
                     self._quantize_at(sequential, at.get(pause_point, []), residuals)
                     advance(sum(map(_size, at.get(pause_point, []))))
             record_cache(session, observers)
         self._end_block()
+
+    def _tuned_blocks(self, at: _Sites, placed: set[Layer]) -> dict[nn.Module, _Sites]:
+        """The blocks with layers to tune, and their layers, which are taken out of `at`.
+
+        Layers that the trace's few tokens missed, such as some experts in a module list, stand under the block itself.
+        """
+        trace, found = self.session.trace, dict[nn.Module, _Sites]()
+        inside: set[nn.Module] = set()
+        for module in trace.order:
+            if module in trace.blocks:
+                inside = set(module.modules())
+                members = dict.fromkeys(self.layer_of[m] for m in module.modules() if m in self.layer_of)
+                missed = [layer for layer in members if layer not in placed and layer in self.tuning.layers]
+                placed.update(missed)
+                sites = found[module] = {module: missed}
+            elif module in at and module in inside:
+                sites[module] = at[module]
+        tuned = {b: sites for b, sites in found.items() if not self.tuning.layers.isdisjoint(chain(*sites.values()))}
+        for site in chain(*tuned.values()):
+            at.pop(site, None)
+        return tuned
+
+    def _tune_block(
+        self, outer: SequentialPass, block: nn.Module, sites: _Sites, residuals: dict[Any, Residual], advance: Advance
+    ) -> None:
+        """Quantize the block's layers on replays of it, and tune them, before any batch goes through."""
+        layers = [layer for layer in chain(*sites.values()) if key_of(layer) not in self.resume_state]
+        self.idle += [layer for layer in sites[block] if layer in layers]
+        called = [site for site in sites if site is not block]
+        if any(layer.needs_inputs for layer in layers):
+            paired = any(layer.modifier.needs.drift for layer in layers)
+            with outer.within(called, paired, {residual.anchor for residual in residuals.values()}) as inner:
+                for site in inner:
+                    self._quantize_at(inner, sites[site], residuals)
+        else:
+            self.idle += [layer for layer in layers if layer not in sites[block]]
+        self._quantize_idle()
+        self.tuning.tune(outer, block, layers)
+        self._end_block()
+        advance(sum(map(_size, chain(*sites.values()))))
 
     def _residuals(self) -> dict[nn.Module, Residual]:
         trace, found = self.session.trace, dict[nn.Module, Residual]()
@@ -119,11 +162,14 @@ class QuantizationPass:
         for layer, entry in zip(layers, solve(self.session, layers, statistics), strict=True):
             self.resume_state.put(key_of(layer), entry)
 
-    def _end_block(self) -> None:
+    def _quantize_idle(self) -> None:
         for layer in self.idle:
             self._quantize([layer])
             self.session.lazy_weights.evict()
         self.idle.clear()
+
+    def _end_block(self) -> None:
+        self._quantize_idle()
         self.resume_state.commit()
 
     def _quantize_without_data(self, layers: Iterable[Layer], advance: Advance) -> None:
@@ -150,24 +196,14 @@ class QuantizationPass:
         return bounds
 
     def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
-        session, task = self.session, current_task()
+        session, task = self.session, current_task(replays=True)
         if task is None or not task.quantized or key_of(layer) not in self.resume_state:
             return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
         products = session.lazy_weights.scratch
         if layer not in products:
-            products[layer] = self._product(layer)
+            quantize_inputs = layer.modifier.needs.quantized_inputs or layer in self.tuning.layers
+            products[layer] = session.product(layer, self.resume_state.get(key_of(layer)).tensors, quantize_inputs)
         return products[layer](x, None if module.bias is None else session.lazy_weights.get(module, "bias"))
-
-    def _product(self, layer: Layer) -> Callable[[Tensor, Tensor | None], Tensor]:
-        device = self.session.lazy_weights.device
-        tensors = {name: tensor.to(device) for name, tensor in self.resume_state.get(key_of(layer)).tensors.items()}
-        quantize_inputs = layer.scheme.input_activations is not None and layer.modifier.needs.quantized_inputs
-        if device.type == "cpu" and not native.MISSING:
-            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto", quantize_inputs)
-        if quantize_inputs:
-            return select_kernel(layer.scheme, tensors, layer.shape[1], "reference")
-        weight = dense_weight(layer.scheme, tensors, layer.shape[1])
-        return lambda x, bias: nn.functional.linear(x, weight, bias)
 
 
 def _size(layer: Layer) -> int:

@@ -51,7 +51,7 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
             tensors |= static_scales(inputs, statistics.input_range, layer.dtype, "input")
         reasons |= {_ZERO_GROUP: not tiles(weight, result.args).any(-1).all(), _IDLE: idle}
         info = {
-            "error": _error(weight, result, hessian),
+            "error": relative_error(weight, result, hessian),
             "measured_on": "weight" if hessian is None else "output",
             "fallbacks": [reason for reason, applies in reasons.items() if applies],
             "span": statistics.input_range,
@@ -71,7 +71,7 @@ def _gather(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
     return results
 
 
-def _error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
+def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
     change = result.dequantize().sub_(weight)
     if hessian is None or not hessian.diagonal().any():
         return (change.norm() / weight.norm().clamp(min=1e-30)).item()
