@@ -72,6 +72,7 @@ TABLES = {
         *_pair("awq_w4a16", True),
         *_pair("smoothquant_gptq_w8a8", True),
         *_pair("smoothquant_gptq_nvfp4", True),
+        *_pair("autoround_w4a16"),
         Run(OURS, "teq_w4a16"),
     ],
     "Presets": [

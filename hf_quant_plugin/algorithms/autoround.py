@@ -19,6 +19,8 @@ from hf_quant_plugin.algorithms.trainable import TrainableWeight
 from hf_quant_plugin.formats.grids import code_range, rounding_constants, storable_scale, to_codes
 from hf_quant_plugin.formats.storage import QuantizedWeight
 
+_MAX_SCALE_RATE = 0.02
+
 
 class AutoRound(Quantizer):
     name = "AutoRoundModifier"
@@ -57,10 +59,20 @@ class AutoRound(Quantizer):
         return results
 
     def tune(self, block: Block) -> list[QuantizedWeight]:
-        # Few levels and many steps do better at twice the rate.
-        doubled = [self.iters >= 1000 and rule.args.num_bits <= 3 for rule in block.rules]
-        rates = [self.lr or (1 + double) / self.iters for double in doubled]
-        return signed_descent(block, self.iters, self.batch_size, rates)
+        parts = zip(block.weights, block.start, block.rules, strict=True)
+        layers = [_Rounding(dense, start, rule, self._rate(rule)) for dense, start, rule in parts]
+        generator = torch.Generator().manual_seed(block.seed)
+        rows = itertools.chain.from_iterable(block.shuffled(block.rows, generator) for _ in itertools.count())
+        for step in range(self.iters):
+            values = [layer.values() for layer in layers]
+            gradients = block.gradients(values, list(itertools.islice(rows, min(self.batch_size, len(block.rows)))))
+            for layer in layers:
+                layer.step(values.pop(0), gradients.pop(0), 1 - step / self.iters)
+        return [layer.quantized() for layer in layers]
+
+    def _rate(self, rule: GridRule) -> float:
+        """The first learning rate, which falls linearly to 0. The default is llm-compressor's."""
+        return self.lr or (2 if self.iters >= 1000 and rule.args.num_bits <= 3 else 1) / self.iters
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
         return Cost(4 * 6 * rows * columns, elements=100.0 * rows * columns * (not self.disable_opt_rtn))
@@ -77,40 +89,28 @@ def _round(weight: Tensor, rule: GridRule, scale: Tensor, zero_point: Tensor | N
     return replace(nearest, codes=codes, scale=scale, zero_point=zero_point)
 
 
-def signed_descent(block: Block, steps: int, batch_size: int, rates: Sequence[float]) -> list[QuantizedWeight]:
-    """`rates` has each weight's first learning rate, which falls linearly to 0."""
-    layers = [_Rounding(*parts) for parts in zip(block.weights, block.start, block.rules, strict=True)]
-    generator = torch.Generator().manual_seed(block.seed)
-    rows = itertools.chain.from_iterable(block.shuffled(block.rows, generator) for _ in itertools.count())
-    for step in range(steps):
-        values = [layer.values() for layer in layers]
-        gradients = block.gradients(values, list(itertools.islice(rows, min(batch_size, len(block.rows)))))
-        for layer, rate in zip(layers, rates, strict=True):
-            layer.step(values.pop(0), gradients.pop(0), rate * (1 - step / steps))
-    return [layer.quantized() for layer in layers]
-
-
 class _Rounding(TrainableWeight):
     offset: Tensor
 
-    def __init__(self, dense: Tensor, start: QuantizedWeight, rule: GridRule) -> None:
+    def __init__(self, dense: Tensor, start: QuantizedWeight, rule: GridRule, rate: float) -> None:
         super().__init__(dense, start)
-        self.rule, self.offset = rule, torch.zeros_like(self.weight)
+        self.rule, self.rate, self.offset = rule, rate, torch.zeros_like(self.weight)
+        # Moving a scale undoes the rounding learnt so far: the more so, the finer the grid. Floats gain little by it.
+        share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.args.type == "int" else 0.1
+        self.scale_rate = share * min(rate, _MAX_SCALE_RATE)
         self.factor, self.shift = torch.ones_like(self.scale), torch.zeros_like(self.scale)
         #: A float grid's codes are unevenly spaced, and an offset moves in units of the spacing around it.
         self.spacing = None if self.args.type == "int" else _spacing(self.unrounded(), rule)
 
-    def step(self, values: Tensor, gradient: Tensor, rate: float) -> None:
+    def step(self, values: Tensor, gradient: Tensor, decay: float) -> None:
         of_weight, of_scale, of_zero_point = self.backward(values, gradient)
         direction = of_weight.sign_()
-        self.offset.sub_(direction if self.spacing is None else direction.mul_(self.spacing), alpha=rate)
-        # On a fine grid, a small change of the scale moves the largest weights past many codes.
-        scale_rate = rate * min(2.0 ** (4 - self.args.num_bits), 1.0)
-        self.factor.sub_(of_scale.sign_(), alpha=scale_rate).clamp_(0.25, 2.0)
+        self.offset.sub_(direction if self.spacing is None else direction.mul_(self.spacing), alpha=self.rate * decay)
+        self.factor.sub_(of_scale.sign_(), alpha=self.scale_rate * decay).clamp_(0.25, 2.0)
         wanted = self.start.scale[..., None] * self.factor
         self.scale = storable_scale(wanted, self.args, self.rule.dtype, self.start.global_scale)
         if of_zero_point is not None and self.start.zero_point is not None:
-            self.shift.sub_(of_zero_point.sign_(), alpha=4 * rate)
+            self.shift.sub_(of_zero_point.sign_(), alpha=4 * self.scale_rate * decay)
             self.zero_point = (self.start.zero_point[..., None] + self.shift).round_().clamp_(*code_range(self.args))
 
 

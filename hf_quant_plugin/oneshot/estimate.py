@@ -1,8 +1,9 @@
 """What a run will cost in memory, disk and time, from shapes and a moment's measurement of the device."""
 
+import math
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -99,7 +100,7 @@ def estimate(
     """`model` is the dense meta model."""
     device, length = own_device(options.device), longest_row(model, options.length)
     tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
-    shapes = _Shapes(model, plan, tokens)
+    shapes = _Shapes(model, plan, tokens, options.rows if data.rows is None else len(data.rows))
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     activations = shapes.activation_bytes()
     whole = (
@@ -131,7 +132,7 @@ def _packed_bytes(layer: Layer) -> int:
 class _Shapes:
     """The factors here count the float32 copies and passes that the algorithms make."""
 
-    def __init__(self, model: nn.Module, plan: Plan, tokens: int) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, tokens: int, rows: int) -> None:
         self.plan, self.tokens, self.config = plan, tokens, text_config(model)
         self.dense_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.count = sum(parameter.numel() for parameter in model.parameters())
@@ -145,10 +146,25 @@ class _Shapes:
         self.shares = {n: min(chosen / len(m), 1) for n, m in model.named_modules() if isinstance(m, SplitExperts)}
         idle = sum(p.numel() * (1 - s) for n, s in self.shares.items() for p in model.get_submodule(n).parameters())
         self.active = (sum(sizes) or self.count) - idle
-        self.streams = 2 if any(layer.modifier.needs.drift for layer in plan.weights) else 1
+        self.streams = 2 if plan.needs_dense_model else 1
+        self.tuning = list(self._tuning_costs(rows, tokens / max(rows, 1)))
 
     def _share(self, layer: Layer) -> float:
         return next((self.shares[outer] for outer in ancestors(layer.name) if outer in self.shares), 1.0)
+
+    def _tuning_costs(self, rows: int, length: float) -> Iterator[Cost]:
+        """For each tuner and block. The pass adds three forward passes, the dense weights and one row's graph."""
+        for modifier, layers in self.plan.tuners:
+            by_block: dict[str, list[Layer]] = {}
+            for layer in layers:
+                if block := next((outer for outer in ancestors(layer.name) if outer in self.blocks), None):
+                    by_block.setdefault(block, []).append(layer)
+            for members in by_block.values():
+                weights = sum(math.prod(layer.shape) for layer in members)
+                active = sum(math.prod(layer.shape) * self._share(layer) for layer in members)
+                graph = round(8 * length * sum(sum(layer.shape) * self._share(layer) for layer in members))
+                own = modifier.tuning_cost(weights, active, rows, length)
+                yield own._replace(memory=own.memory + 8 * weights + graph, flops=own.flops + 6 * active * self.tokens)
 
     def activation_bytes(self) -> int:
         """Of all batches, where they wait before the widest layer."""
@@ -162,7 +178,8 @@ class _Shapes:
     def block_bytes(self) -> int:
         # A model's first call takes whole blocks, and the head.
         running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
-        return max([running, 4 * self.largest_tensor, *(self._cost(layer).memory for layer in self.plan.weights)])
+        costs = [*map(self._cost, self.plan.weights), *self.tuning]
+        return max([running, 4 * self.largest_tensor, *(cost.memory for cost in costs)])
 
     def generating_bytes(self, tokens: int) -> int:
         heads = getattr(self.config, "num_attention_heads", 1)
@@ -177,7 +194,7 @@ class _Shapes:
     def work(self, generates: bool) -> tuple[float, float, float]:
         """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
         flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * generates)
-        costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights)]
+        costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights), *self.tuning]
         for layer in self.plan.weights:
             searches = layer.scheme.weights.observer in ("mse", "imatrix_mse")
             costs.append(Cost(elements=(150 if searches else 20) * layer.shape[0] * layer.shape[1]))

@@ -121,6 +121,12 @@ class Plan:
         return found
 
     @property
+    def needs_dense_model(self) -> bool:
+        """Whether each batch goes through the dense model as well as the quantized one."""
+        is_teacher = any(modifier.needs.teacher == "model" for modifier, _ in self.tuners)
+        return is_teacher or any(layer.modifier.needs.drift for layer in self.weights)
+
+    @property
     def needs_data(self) -> bool:
         if self.selections or self.kv_cache_scheme or self.tuners:
             return True

@@ -101,6 +101,13 @@ class Session:
 
         own = batches[self.ranks.rank :: self.ranks.size]
         with SequentialPass(
-            lazy_weights, pause_points, own, forward, self.spill, blocks=trace.blocks, uncopied=trace.uncopied, **options
+            lazy_weights,
+            pause_points,
+            own,
+            forward,
+            self.spill,
+            blocks=trace.blocks,
+            uncopied=trace.uncopied,
+            **options,
         ) as sequential:
             yield sequential

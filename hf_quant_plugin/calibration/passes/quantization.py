@@ -70,7 +70,7 @@ class QuantizationPass:
                 placed.add(layer)
         residuals, tuned = self._residuals(), self._tuned_blocks(at, placed)
         options = {
-            "paired": self.tuning.needs_dense_model or any(layer.modifier.needs.drift for layer in placed),
+            "paired": self.plan.needs_dense_model,
             "replayed": tuned,
             "watched": {residual.anchor for residual in residuals.values()},
             "to_end": self.plan.kv_cache_scheme is not None,

@@ -20,7 +20,7 @@ OVERFLOW = "Activations overflow float16; calibration used float32, but run the 
 _DROPPED = "Tokens with NaN or overflowing activations were left out"
 _SINGULAR = "The Hessian is singular (too few tokens, or dead or duplicate channels), and damping stands in"
 _ZERO_GROUP = "All-zero groups got a placeholder scale"
-_IDLE = "Rounded to nearest, since no calibration token reached them"
+ROUNDED = "Rounded to nearest, since no calibration token reached them"
 #: The error of a layer's output is measured on about this many of its rows.
 _ERROR_ROWS = 64
 
@@ -49,7 +49,7 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
             tensors[CHANNEL_SCALE] = session.input_scales.get(layer, torch.ones(layer.shape[1]))
         if inputs is not None and statistics.input_range is not None:
             tensors |= static_scales(inputs, statistics.input_range, layer.dtype, "input")
-        reasons |= {_ZERO_GROUP: not tiles(weight, result.args).any(-1).all(), _IDLE: idle}
+        reasons |= {_ZERO_GROUP: not tiles(weight, result.args).any(-1).all(), ROUNDED: idle}
         info = {
             "error": relative_error(weight, result, hessian),
             "measured_on": "weight" if hessian is None else "output",

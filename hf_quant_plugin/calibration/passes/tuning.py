@@ -20,7 +20,7 @@ from hf_quant_plugin.algorithms.base import Modifier
 from hf_quant_plugin.calibration.engine.resume import Entry
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass, Task
 from hf_quant_plugin.calibration.engine.session import Product, Session, key_of
-from hf_quant_plugin.calibration.passes.solving import relative_error
+from hf_quant_plugin.calibration.passes.solving import ROUNDED, relative_error
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
@@ -54,7 +54,6 @@ class TuningPass:
             ignored = {} if own else ModuleIndex(session.lazy_weights.model).select(modifier.ignore)
             self.tuners.append((modifier, {layer for layer in layers if ignored.keys().isdisjoint(layer.names)}))
         self.layers = {layer for _, layers in self.tuners for layer in layers}
-        self.needs_dense_model = any(modifier.needs.teacher == "model" for modifier, _ in self.tuners)
 
     def tune(self, sequential: SequentialPass, block: nn.Module, layers: Sequence[Layer]) -> None:
         """`layers` have just been quantized, and their entries in the resume state are replaced."""
@@ -67,7 +66,11 @@ class TuningPass:
             targets = {task: output for task, output in outputs.items() if output.isfinite().all()}
             replayed = _ReplayedBlock(session, sequential, block, own, targets)
             reasons, losses = self._tune(modifier, replayed)
-            info = {"untuned": reasons, "losses": losses, "dropped": any(session.ranks.gather(len(targets) < len(tasks)))}
+            info = {
+                "untuned": reasons,
+                "losses": losses,
+                "dropped": any(session.ranks.gather(len(targets) < len(tasks))),
+            }
             session.resume_state.put(_key(number, session.trace.names[block]), Entry(info=info))
             session.lazy_weights.evict()
 
@@ -88,6 +91,8 @@ class TuningPass:
         for layer, weight, result in zip(block.layers, block.weights, results, strict=True):
             entry = self.session.resume_state.get(key_of(layer))
             info = {**entry.info, "error": relative_error(weight, result, None), "measured_on": "weight"}
+            if layer.modifier is modifier and layer.name in reached:  # the trace alone may have missed it
+                info["fallbacks"] = [reason for reason in info["fallbacks"] if reason != ROUNDED]
             tensors = entry.tensors | encode(layer.scheme, result, layer.dtype)
             self.session.resume_state.put(key_of(layer), Entry(tensors, info))
         return {name: None if name in reached else _IDLE for name in names}, [before, after]
