@@ -99,6 +99,9 @@ class Plan:
     notes: list[str]
     fallbacks: list[str]
 
+    def __post_init__(self) -> None:
+        self.notes += [f"{modifier.name}: {note}" for modifier in self.recipe.modifiers for note in modifier.notes()]
+
     @property
     def weights(self) -> list[Layer]:
         return list(dict.fromkeys(self.layers.values()))
@@ -109,8 +112,26 @@ class Plan:
         return [entry for m in self.recipe.quantizers for entry in m.ignore]
 
     @property
+    def tuners(self) -> list[tuple[Modifier, list[Layer]]]:
+        """Each modifier with block scope, and the layers that it may tune: its own, or those of earlier quantizers."""
+        found = []
+        for index, modifier in enumerate(self.recipe.modifiers):
+            if modifier.needs.scope == "block":
+                owners = [modifier] if isinstance(modifier, Quantizer) else self.recipe.modifiers[:index]
+                found.append((modifier, [w for w in self.weights if any(w.modifier is owner for owner in owners)]))
+        return found
+
+    @property
+    def needs_dense_model(self) -> bool:
+        """Whether each batch goes through the dense model as well as the quantized one."""
+        is_teacher = any(modifier.needs.teacher == "model" for modifier, _ in self.tuners)
+        return is_teacher or any(layer.modifier.needs.drift for layer in self.weights)
+
+    @property
     def needs_data(self) -> bool:
-        return bool(self.selections or self.kv_cache_scheme) or any(layer.needs_inputs for layer in self.weights)
+        if self.selections or self.kv_cache_scheme or self.tuners:
+            return True
+        return any(layer.needs_inputs for layer in self.weights)
 
     def describe(self) -> str:
         lines = []
@@ -126,6 +147,7 @@ class Plan:
             size = sum(layer.shape[0] * layer.shape[1] for layer in layers)
             listed = some((f"{count} {leaf}" for leaf, count in leaves.items()), 12)
             lines.append(f"Quantize {len(layers):,} layers, {size:,} weights, to {scheme} with {method}: {listed}.")
+        lines += [f"Tune the quantized layers of each block with {modifier.name}." for modifier, _ in self.tuners]
         if self.kv_cache_scheme:
             lines.append(f"Round the key-value cache to {self.kv_cache_scheme}.")
         if self.dense:
