@@ -15,6 +15,8 @@ from hf_quant_plugin.nn.experts import Expert, is_fused_experts, layout_of
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 
 _LINEAR = ("Linear", "Module")
+#: vLLM's head is no Linear, and in a multimodal model has a prefix that it does not add to a target without a dot.
+_HEAD_TARGET = "re:.*lm_head$"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,14 @@ def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tup
     found += [([name for module in members for name in module.names], members) for members in by_scheme.values()]
     # Stock transformers takes the first group for that of the experts.
     found.sort(key=lambda pair: not any(module.routed for module in pair[1]))
-    return tuple(Group(tuple(targets), members[0].scheme) for targets, members in found if members[0].scheme)
+    heads = {module for module in modules if any(name.endswith("lm_head") for name in module.names)}
+    groups = []
+    for targets, members in found:
+        if heads and heads.issubset(members) and _HEAD_TARGET not in targets:
+            targets = [*targets, _HEAD_TARGET]
+        assert members[0].scheme is not None
+        groups.append(Group(tuple(targets), members[0].scheme))
+    return tuple(groups)
 
 
 def build_config(

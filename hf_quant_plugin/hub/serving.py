@@ -1,9 +1,8 @@
-"""What vLLM needs from a compressed-tensors checkpoint. The rules come from reading its source; it is never imported.
+"""The verdict on whether vLLM loads a compressed-tensors checkpoint. vLLM is never imported; `tests/vllm` asks it.
 
-See `model_executor/layers/quantization/compressed_tensors` there, and `verify_with_parallel_config`.
+The rules for schemes and layers, which presets follow too, are in `recipes/vllm_schemes.py` and `vllm_layers.py`.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,19 +11,30 @@ from typing import Any
 from torch import nn
 
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
-from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
+from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
-from hf_quant_plugin.modeling.fused import fused_sets
+from hf_quant_plugin.modeling.blocks import find_towers
+from hf_quant_plugin.modeling.fused import experts_of, model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
+from hf_quant_plugin.recipes.vllm_layers import (
+    W4AFP8_EXPERT_MULTIPLE,
+    W4AFP8_LINEAR_MULTIPLE,
+    ServedLayer,
+    layer_refusals,
+    misses_w4afp8_kernel,
+    served_sets,
+)
+from hf_quant_plugin.recipes.vllm_schemes import is_w4a8, is_w4afp8, scheme_refusal
 
 VLLM_VERSION = "0.35"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 _MARLIN_GROUPS = (None, 32, 64, 128)
+_CACHE_STRATEGIES = ("tensor", "attn_head")
 #: Tensor parallelism splits the inputs of the first and the outputs of the second.
 _SPLIT_INPUTS = ("o_proj", "out_proj", "down_proj", "w2", "wo", "c_proj", "fc2", "linear_fc2", "dense_4h_to_h")
 _SPLIT_OUTPUTS = ("q_proj", "qkv_proj", "q_b_proj", "gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "c_fc")
-_EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
 
 @dataclass
@@ -41,34 +51,29 @@ class Serving:
         return [f"The config meets the rules of vLLM {VLLM_VERSION}. Tensor-parallel sizes: {sizes}.", *self.cautions]
 
 
-@dataclass(frozen=True)
-class _Layer:
-    name: str  # as stored
-    rows: int
-    columns: int
-    scheme: Scheme | None
-    is_head: bool
-
-    @property
-    def leaf(self) -> str:
-        return self.name.rpartition(".")[2]
-
-
 def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
-    """`model` has its experts split, and may be dense or packed and on the meta device. `config` is what is saved."""
-    config = config or CompressedConfig(groups=())
+    """`model` may be dense or packed, on the meta device, and have its experts fused. `config` is what is saved."""
+    config, model_type = config or CompressedConfig(groups=()), model_type_of(model)
     layers = list(_layers(model, config))
+    sets = served_sets(layers, model_type)
     overlaps, misread = _targets(layers, config)
-    problems = [*_layout(config), *_schemes(layers), *_fusions(layers), *misread]
+    problems = [*_layout(config), *_schemes(layers), *_refused_layers(sets, model_type), *_fusions(sets), *misread]
     heads = _heads(model.config)
-    shapes = {(layer.leaf, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
+    shapes = {(layer.leaf, layer.routed, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
     sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, heads) and all(_splits(layer, n) for layer in shapes)]
-    return Serving(problems, [*overlaps, *_slow_paths(layers)], [] if problems else sizes)
+    return Serving(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
 
 
-def _layers(model: Any, config: CompressedConfig) -> Iterator[_Layer]:
-    names, head = DiskNames(model), model.get_output_embeddings()
+def _modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The named modules, as if all experts were split. The model is not changed."""
     for name, module in model.named_modules():
+        yield from SplitExperts(module).named_modules(prefix=name) if is_fused_experts(module) else [(name, module)]
+
+
+def _layers(model: Any, config: CompressedConfig) -> Iterator[ServedLayer]:
+    """Each Linear with its stored scheme, under the name by which vLLM matches it."""
+    names, head = DiskNames(model), model.get_output_embeddings()
+    for name, module in _modules(model):
         if is_conv1d(module):
             columns, rows = module.weight.shape
         elif is_packable(module) or hasattr(module, "scheme"):
@@ -77,7 +82,10 @@ def _layers(model: Any, config: CompressedConfig) -> Iterator[_Layer]:
             continue
         stored = names.of(name)
         scheme = config.scheme_for([stored, name], (*class_names(module), "Linear"))
-        yield _Layer(stored, rows, columns, scheme, module is head)
+        if module is head and "." not in stored:
+            # vLLM renames only targets that have a dot, so this one has to match the name of vLLM's own module.
+            stored = "language_model.lm_head" if find_towers(model) else "lm_head"
+        yield ServedLayer(stored, rows, columns, scheme, module is head)
 
 
 def _some(names: Iterable[str]) -> str:
@@ -89,64 +97,41 @@ def _layout(config: CompressedConfig) -> Iterator[str]:
     if config.module_layout:
         yield "Its layers are stored as transformers holds them in memory, which only this plugin reads."
     cache = config.kv_cache_scheme
-    if cache is not None and (cache.type, cache.num_bits) != ("float", 8):
-        yield f"The cache is {cache}; it must be FP8."
+    if cache is not None and ((cache.type, cache.num_bits) != ("float", 8) or cache.strategy not in _CACHE_STRATEGIES):
+        yield f"The cache is {cache}; it must be FP8, with a scale per tensor or per head."
 
 
-def _refusal(scheme: Scheme) -> str | None:
-    weights, inputs = scheme.weights, scheme.input_activations
-    if scheme.has_channel_scale:
-        return "it scales its inputs at run time; use TEQ with folding"
-    if weights.actorder == "group":
-        return "g_idx is no longer read; use actorder 'weight'"
-    if weights.is_mxfp4 or (weights.is_nvfp4 and (inputs is None or inputs.is_nvfp4)):
-        return None
-    by_row, per_token = weights.strategy in ("group", "channel"), inputs is not None and inputs.strategy == "token"
-    if weights.type == "float":
-        known = not weights.is_fp4 and weights.strategy != "group" and (inputs is None or inputs.type == "float")
-    elif inputs is None:
-        known = by_row and scheme.format == PACKED_INT
-    elif inputs.type == "float":
-        known = (weights.num_bits, inputs.num_bits, weights.strategy) == (4, 8, "group") and per_token
-    elif scheme.format == PACKED_INT:
-        known = by_row and inputs.num_bits in (4, 8) and inputs.symmetric and inputs.strategy != "tensor"
-    elif weights.num_bits == 8:
-        known = weights.strategy in ("tensor", "channel") and (per_token or not inputs.dynamic)
-        known &= weights.symmetric and inputs.num_bits == 8
-    else:
-        known = (weights.num_bits, inputs.num_bits) == (4, 8) and by_row and per_token and weights.symmetric
-    return None if known else f"there is no kernel for it in the format {scheme.format}"
-
-
-def _schemes(layers: list[_Layer]) -> Iterator[str]:
-    by_scheme: dict[Scheme, list[_Layer]] = defaultdict(list)
+def _schemes(layers: list[ServedLayer]) -> Iterator[str]:
+    by_kind: dict[tuple[Scheme, bool], list[str]] = defaultdict(list)
     for layer in layers:
         if layer.scheme is not None:
-            by_scheme[layer.scheme].append(layer)
-    for scheme, members in by_scheme.items():
-        if reason := _refusal(scheme):
-            yield f"The scheme {scheme} ({_some(layer.name for layer in members)}): {reason}."
-        elif ragged := [layer.name for layer in members if layer.columns % (scheme.weights.group_size or 1)]:
-            yield f"The group size {scheme.weights.group_size} does not divide the inputs of {_some(ragged)}."
+            by_kind[layer.scheme, layer.routed].append(layer.name)
+    for (scheme, routed), names in by_kind.items():
+        if reason := scheme_refusal(scheme, routed):
+            yield f"The scheme {scheme} ({_some(names)}): {reason}."
 
 
-def _fusions(layers: list[_Layer]) -> Iterator[str]:
+def _refused_layers(sets: list[list[ServedLayer]], model_type: str) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for members in sets:
+        for reason, layer in layer_refusals(members, model_type):
+            by_reason[reason].append(layer.name)
+    for reason, names in by_reason.items():
+        yield f"Some layers cannot have their scheme ({_some(names)}), since {reason}; add them to ignore."
+
+
+def _fusions(sets: list[list[ServedLayer]]) -> Iterator[str]:
     """Fused projections share one kernel call, and so do all the experts of a layer."""
-    schemes = {layer.name: layer.scheme for layer in layers}
-    experts: dict[str, list[str]] = defaultdict(list)
-    for match in filter(None, map(_EXPERT.fullmatch, schemes)):
-        experts[match[1]].append(match[0])
-    others = fused_sets(name for name in schemes if not _EXPERT.fullmatch(name))
-    sets = {**{f"{names[0]} with {_leaves(names[1:])}": names for names in others}, **experts}
-    if mixed := [label for label, names in sets.items() if len({schemes[name] for name in names}) > 1]:
+    mixed = [
+        experts_of(first.name) or f"{first.name} with {', '.join(layer.leaf for layer in others)}"
+        for first, *others in sets
+        if any(layer.scheme != first.scheme for layer in others)
+    ]
+    if mixed:
         yield f"Layers that it fuses differ in scheme ({_some(mixed)}); quantize or ignore them together."
 
 
-def _leaves(names: Iterable[str]) -> str:
-    return ", ".join(name.rpartition(".")[2] for name in names)
-
-
-def _targets(layers: list[_Layer], config: CompressedConfig) -> tuple[list[str], list[str]]:
+def _targets(layers: list[ServedLayer], config: CompressedConfig) -> tuple[list[str], list[str]]:
     """vLLM sees stored names only, takes the first target that matches, and gives the head a class of its own."""
     schemes = {target: group.scheme for group in config.groups for target in group.targets}
     order = {target: index for index, target in enumerate(schemes)}
@@ -168,12 +153,25 @@ def _targets(layers: list[_Layer], config: CompressedConfig) -> tuple[list[str],
     return cautions, problems
 
 
-def _slow_paths(layers: list[_Layer]) -> Iterator[str]:
-    for scheme in dict.fromkeys(layer.scheme for layer in layers if layer.scheme is not None):
+def _slow_paths(sets: list[list[ServedLayer]]) -> list[str]:
+    """What loads, but not on the usual kernel or not on every device."""
+    cautions = []
+    for scheme, routed in dict.fromkeys((members[0].scheme, members[0].routed) for members in sets):
+        if scheme is None or scheme.weights.type != "int":
+            continue
         weights = scheme.weights
-        marlin = weights.num_bits in (4, 8) and weights.group_size in _MARLIN_GROUPS
-        if weights.type == "int" and scheme.input_activations is None and not marlin:
-            yield f"The Marlin kernel does not take {scheme}; whether another does depends on the GPU."
+        marlin_bits = weights.num_bits == 4 or (weights.num_bits == 8 and weights.symmetric)
+        if scheme.input_activations is None and not (marlin_bits and weights.group_size in _MARLIN_GROUPS):
+            cautions.append(f"The Marlin kernel does not take {scheme}; whether another does depends on the GPU.")
+        elif routed and is_w4a8(scheme):
+            cautions.append("W4A8 experts run only on CPUs.")
+        elif is_w4afp8(scheme):
+            cautions.append("W4AFP8 needs a Hopper GPU and bfloat16.")
+    if odd := [members[0].name for members in sets if misses_w4afp8_kernel(members)]:
+        cautions.append(
+            f"The W4AFP8 kernel needs outputs in multiples of {W4AFP8_LINEAR_MULTIPLE}; add {_some(odd)} to ignore."
+        )
+    return list(dict.fromkeys(cautions))
 
 
 def _heads(config: Any) -> set[tuple[int, int]]:
@@ -191,10 +189,12 @@ def _divides(size: int, counts: set[tuple[int, int]]) -> bool:
     return all(heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0) for heads, kv_heads in counts)
 
 
-def _splits(layer: _Layer, size: int) -> bool:
+def _splits(layer: ServedLayer, size: int) -> bool:
     """Whether each rank gets whole groups or blocks."""
     weights = layer.scheme.weights if layer.scheme else None
     height, width = (weights.block_structure or (1, weights.group_size or 1)) if weights else (1, 1)
+    if layer.scheme and is_w4afp8(layer.scheme):
+        height = width = W4AFP8_EXPERT_MULTIPLE if layer.routed else W4AFP8_LINEAR_MULTIPLE
     if size > 1 and layer.leaf in _SPLIT_INPUTS:
         return layer.columns % (size * width) == 0
     return size == 1 or layer.leaf not in _SPLIT_OUTPUTS or layer.rows % (size * height) == 0

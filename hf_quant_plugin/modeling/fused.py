@@ -1,24 +1,64 @@
 """Projections that servers concatenate into one matrix, which then has one scheme and one global scale."""
 
+import re
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-FUSED_PROJECTIONS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
+from transformers import PreTrainedConfig
+
+
+class _Fusion(NamedTuple):
+    #: Sibling layers, in the order of their rows in the fused matrix.
+    parts: tuple[str, ...]
+    #: Siblings without which the names mean something else.
+    needs: tuple[str, ...] = ()
+    #: How the model type starts, where names do not tell.
+    model_type: str = ""
+
+
+#: A layer joins the first fusion that applies. Names that differ between memory and disk are listed both ways.
+_FUSIONS = (
+    _Fusion(("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"), ("f_a_proj",), "glm5_next"),
+    _Fusion(("q_proj", "k_proj", "v_proj", "g_proj", "f_a_proj", "b_proj"), ("f_a_proj", "g_proj")),  # Kimi
+    _Fusion(("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"), ("f_a_proj",)),
+    _Fusion(("q_proj", "k_proj", "v_proj", "g_proj"), model_type="olmo_hybrid"),
+    _Fusion(("q_proj", "k_proj", "v_proj")),
+    _Fusion(("query", "key", "value")),
+    _Fusion(("gate_proj", "up_proj")),
+    _Fusion(("w1", "w3")),
+    _Fusion(("q_a_proj", "kv_a_proj_with_mqa", "g_proj"), ("q_a_proj", "kv_a_proj_with_mqa")),
+    _Fusion(("q_a_proj", "kv_proj")),  # DeepSeek V4
+    _Fusion(("wq_a", "wkv")),
+    _Fusion(("in_proj_qkv", "in_proj_z")),
+    _Fusion(("in_proj_b", "in_proj_a")),
 )
-_FAMILY = {leaf: family for family in FUSED_PROJECTIONS for leaf in family}
+_EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
 
-def fused_sets(names: Iterable[str]) -> list[list[str]]:
-    """The sets of two or more among these layers that get fused."""
-    sets: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+def model_type_of(model: Any) -> str:
+    """The type of the language model, or nothing for a module that is not from transformers."""
+    config = getattr(model, "config", None)
+    return config.get_text_config().model_type if isinstance(config, PreTrainedConfig) else ""
+
+
+def fused_sets(names: Iterable[str], model_type: str = "") -> list[list[str]]:
+    """The sets of two or more layers that get fused, each in row order. `names` has all Linears, dense ones too."""
+    siblings: dict[str, dict[str, str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
-        if leaf in _FAMILY:
-            sets.setdefault((parent, _FAMILY[leaf]), []).append(name)
-    return [members for members in sets.values() if len(members) > 1]
+        # transformers nests Kimi's f_a_proj.
+        siblings.setdefault(parent.removesuffix(".forget_gate"), {})[leaf] = name
+    fusions = [fusion for fusion in _FUSIONS if model_type.startswith(fusion.model_type)]
+    sets = []
+    for left in siblings.values():
+        for fusion in fusions:
+            parts = [part for part in fusion.parts if part in left]
+            if len(parts) > 1 and all(leaf in left for leaf in fusion.needs):
+                sets.append([left.pop(part) for part in parts])
+    return sets
+
+
+def experts_of(name: str) -> str | None:
+    """For a projection of a routed expert, the module that holds all the experts. Servers run them in one kernel."""
+    match = _EXPERT.fullmatch(name)
+    return match[1] if match else None

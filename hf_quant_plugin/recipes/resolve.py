@@ -1,6 +1,7 @@
 """From a recipe and a model to a Plan. Every mistake that names and shapes can show is raised here."""
 
 import copy
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -8,15 +9,17 @@ from hf_quant_plugin.algorithms.base import Quantizer
 from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
-from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers, matrix
-from hf_quant_plugin.modeling.fused import fused_sets
+from hf_quant_plugin.modeling.blocks import matrix
+from hf_quant_plugin.modeling.fused import experts_of, fused_sets, model_type_of
 from hf_quant_plugin.nn.kv_cache import attention_modules
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
-from hf_quant_plugin.recipes import sizes
+from hf_quant_plugin.recipes import presets, sizes
 from hf_quant_plugin.recipes.diagnostics import diagnose
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
+from hf_quant_plugin.recipes.vllm_layers import ServedLayer
+from hf_quant_plugin.recipes.vllm_schemes import with_served_format
 from hf_quant_plugin.utils.text import some
 
 
@@ -29,7 +32,7 @@ class _Resolver:
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         if any(isinstance(module, PackedLinear) for module in model.modules()):
             raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
-        self.model, self.index = model, ModuleIndex(model)
+        self.model, self.index, self.model_type = model, ModuleIndex(model), model_type_of(model)
         self.plan = Plan(recipe, {}, [], None, [], [], [], [])
         self.quantizers = recipe.quantizers
         # torch's attention reads the weight of its output projection without calling it.
@@ -46,11 +49,13 @@ class _Resolver:
         written = [(m.name, [*m.ignore, *vars(m).get("unquantized", ())]) for m in plan.recipe.modifiers]
         for quantizer in self.quantizers:
             if plan.recipe.preset:
-                quantizer.ignore += self._spared_by_presets()
-            self._assign(quantizer)
-        for members in fused_sets(plan.layers):
-            for name in members:
-                plan.layers[name].fused = [plan.layers[member] for member in members]
+                self._assign_preset(quantizer)
+            else:
+                self._assign(quantizer)
+        for names in fused_sets(self.linears, self.model_type):
+            members = [plan.layers[name] for name in names if name in plan.layers]
+            for member in members:
+                member.fused = members
         plan.dense = [name for name in self.linears if name not in plan.layers]
         plan.kv_cache_scheme = self._cache_scheme()
         for modifier in (*(m for m in plan.recipe.modifiers if m not in self.quantizers), *self.quantizers):
@@ -76,16 +81,28 @@ class _Resolver:
         if not changed:
             raise RecipeError(f"A group size of {size} was given, but the recipe has no integer groups; leave it out.")
 
-    def _spared_by_presets(self) -> list[str]:
-        blocks, towers = find_blocks(self.model), find_towers(self.model)
-        routers = {router for block in blocks.values() for router in find_routers(block)}
+    def _assign_preset(self, modifier: Quantizer) -> None:
+        plan, (group,) = self.plan, modifier.config_groups.values()
+        modifier.ignore += presets.spared(self.model, self.linears)
+        wanted = self._as_served(dict.fromkeys(self.linears.keys() - set(modifier.ignore), group.scheme))
+        if experts := presets.weight_only_experts(group, wanted, self.model_type):
+            modifier.config_groups["experts"] = experts
+            plan.fallbacks.append(
+                f"The experts' inputs are not quantized, since vLLM has no {plan.recipe.preset} for them."
+            )
+        self._assign(modifier)
+        assigned = self._as_served({name: layer.scheme for name, layer in plan.layers.items()})
+        for reason, names in presets.unserved(assigned, self.model_type).items():
+            modifier.ignore += names
+            plan.fallbacks.append(f"Left dense, since {reason}: {some(names)}.")
+            for name in names:
+                plan.layers.pop(name).names.remove(name)
+            if not plan.layers:
+                raise RecipeError(f"{plan.recipe.preset} leaves every layer dense, since {reason}. Use another preset.")
 
-        def is_spared(name: str) -> bool:
-            path = set(ancestors(name))
-            outside = bool(blocks) and blocks.keys().isdisjoint(path)
-            return outside or not towers.isdisjoint(path) or self.linears[name] in routers
-
-        return list(filter(is_spared, self.linears))
+    def _as_served(self, schemes: Mapping[str, Scheme]) -> list[ServedLayer]:
+        shapes = {name: matrix(module).shape for name, module in self.linears.items()}
+        return [ServedLayer(name, rows, columns, schemes.get(name)) for name, (rows, columns) in shapes.items()]
 
     def _members(self, modifier: Quantizer) -> dict[str, list[str]]:
         """The Linears of each group."""
@@ -125,6 +142,8 @@ class _Resolver:
                 scheme = Scheme(weights=scheme.weights, format=SCALED_PACKED_INT)
             elif scheme.has_channel_scale:
                 raise RecipeError(f"The format {scheme.format} is for TEQModifier with folding: false; leave it out.")
+            elif not group.format:
+                scheme = with_served_format(scheme, routed=any(map(experts_of, names)))
             if names:
                 self.plan.groups.append((group.targets, scheme))
             for name in names:
@@ -135,8 +154,8 @@ class _Resolver:
     def _fit(self, modifier: Quantizer, group: Group, widths: dict[str, int]) -> tuple[Group, list[str]]:
         lenient = group.fit_group_size or (self.plan.recipe.preset and group.weights.type != "int")
         if group.fit_group_size:
-            group = sizes.fit(group, widths)
-            self.plan.notes.append(f"Group size {group.weights.group_size}: the largest of 128, 64 and 32 that fits.")
+            group, reason = sizes.fit(group, widths)
+            self.plan.notes.append(f"Group size {group.weights.group_size}: {reason}.")
         bad = sizes.misfits(group, widths, modifier.bypass_divisibility_checks)
         if bad and (not lenient or len(bad) == len(widths)):
             raise sizes.misfit_error(group, widths, bad)

@@ -5,6 +5,7 @@ import math
 from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.recipes.vllm_schemes import W4AFP8_GROUP_SIZE, is_w4afp8
 from hf_quant_plugin.utils.text import some
 
 PREFERRED_SIZES = (128, 64, 32)
@@ -16,10 +17,12 @@ def with_group_size(group: Group, size: int) -> Group:
     return group.model_copy(update={"weights": weights, "fit_group_size": False})
 
 
-def fit(group: Group, widths: dict[str, int]) -> Group:
-    """The largest preferred size that divides all widths, or as many as any does."""
+def fit(group: Group, widths: dict[str, int]) -> tuple[Group, str]:
+    """The group with the largest preferred size that divides all widths, or as many as any does, and the reason."""
+    if is_w4afp8(group.scheme):
+        return with_group_size(group, W4AFP8_GROUP_SIZE), "the only one that vLLM takes for W4AFP8"
     size = max(PREFERRED_SIZES, key=lambda size: sum(width % size == 0 for width in widths.values()))
-    return with_group_size(group, size)
+    return with_group_size(group, size), "the largest of 128, 64 and 32 that fits"
 
 
 def misfits(group: Group, widths: dict[str, int], ragged: bool) -> list[str]:
