@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+VLLM_VENV := build/vllm
 # Compiling every installed module takes minutes, so only those that get imported are compiled, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-kernels test-transformers lint clean
+.PHONY: demo test test-kernels test-transformers test-vllm lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -21,6 +22,10 @@ test-transformers: $(VENV)/.tools
 # Sanitizers, emulated CPUs and Triton's compiler. Each test skips if its tool is missing.
 test-kernels: $(VENV)/.tools
 	HF_QUANT_SLOW_TESTS=1 $(BIN)/python -m pytest -q -rs tests/kernels
+
+# vLLM's own loader on what we write. Its pins differ from ours, so it has its own environment.
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest -q tests/vllm
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -42,6 +47,10 @@ $(VENV)/.tools: $(VENV)/.torch setup.cfg $(KERNELS)
 	$(PIP) -e '.[dev]'
 	$(PIP) --no-deps --upgrade --target build/compressed-tensors-0.11 compressed-tensors==0.11.0 frozendict
 	touch $@ $(VENV)/.package
+
+$(VLLM_VENV)/.installed: tests/vllm/install.sh constraints-dev.txt setup.cfg $(KERNELS)
+	sh tests/vllm/install.sh $(PYTHON) $(VLLM_VENV)
+	touch $@
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info hf_quant_plugin/kernels/*.so

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
@@ -31,7 +31,6 @@ from hf_quant_plugin.recipes.vllm_schemes import is_w4a8, is_w4afp8, scheme_refu
 VLLM_VERSION = "0.35"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 _MARLIN_GROUPS = (None, 32, 64, 128)
-_CACHE_STRATEGIES = ("tensor", "attn_head")
 #: Tensor parallelism splits the inputs of the first and the outputs of the second.
 _SPLIT_INPUTS = ("o_proj", "out_proj", "down_proj", "w2", "wo", "c_proj", "fc2", "linear_fc2", "dense_4h_to_h")
 _SPLIT_OUTPUTS = ("q_proj", "qkv_proj", "q_b_proj", "gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "c_fc")
@@ -97,7 +96,7 @@ def _layout(config: CompressedConfig) -> Iterator[str]:
     if config.module_layout:
         yield "Its layers are stored as transformers holds them in memory, which only this plugin reads."
     cache = config.kv_cache_scheme
-    if cache is not None and ((cache.type, cache.num_bits) != ("float", 8) or cache.strategy not in _CACHE_STRATEGIES):
+    if cache is not None and ((cache.type, cache.num_bits) != ("float", 8) or cache.strategy not in STATIC_CACHES):
         yield f"The cache is {cache}; it must be FP8, with a scale per tensor or per head."
 
 

@@ -59,7 +59,7 @@ def _takes(scheme: Scheme, routed: bool) -> bool:
     weights, inputs = scheme.weights, scheme.input_activations
     if weights.is_nvfp4:
         return inputs is None or inputs.is_nvfp4
-    if weights.is_mxfp4:
+    if weights.is_mx:
         # There is no parameter for a stored input scale.
         return inputs is None or inputs.dynamic is True
     return _takes_fp8(weights, inputs, routed) if weights.type == "float" else _takes_int(scheme, routed)

@@ -53,6 +53,19 @@ def test_targets_that_miss_the_stored_names_or_catch_a_norm_are_replaced():
     assert targets(pack(models.tiny("llama", models.NARROW), targets=("re:.*_proj",))) == [["re:.*_proj"]]
 
 
+def test_a_packed_head_gets_a_pattern_that_matches_it_under_any_prefix():
+    model = pack(models.tiny("llama", models.NARROW), ignore=())
+    assert targets(model) == [["Linear", "re:.*lm_head$"]]
+    config = model.config.quantization_config.checkpoint
+    assert build_config(model, [(group.targets, group.scheme) for group in config.groups]) == config
+
+    def scheme(name):
+        return int_scheme(8 if name == "lm_head" else 4)
+
+    model = pack(models.tiny("llama", models.NARROW), scheme, (), [("re:.*_proj",), ("lm_head",)])
+    assert targets(model) == [["re:.*_proj"], ["lm_head", "re:.*lm_head$"]]
+
+
 def test_routers_and_dense_experts_are_ignored_under_their_stored_names():
     ignore = written(pack(models.tiny("mixtral", models.NARROW), ignore=("lm_head", r"re:.*\.0\.mlp\.experts")))[
         "ignore"

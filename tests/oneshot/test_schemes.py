@@ -26,15 +26,18 @@ def one(*args):
 #: The settings, and the logits' error that their bits allow.
 SCHEMES = {
     **{name: ({"scheme": name}, 0.03) for name in ("W8A16", "W8A8")},
+    **{name: ({"scheme": name}, 0.1) for name in ("MXFP8", "MXFP8A16")},
     **{name: ({"scheme": name}, 0.1) for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
     **{name: ({"scheme": name}, 0.3) for name in ("W4A16", "W4A16_ASYM", "W4A8", "W4AFP8", "NVFP4A16", "MXFP4A16")},
-    **{name: ({"scheme": name}, 0.45) for name in ("W3A16", "NVFP4", "MXFP4")},
+    **{name: ({"scheme": name}, 0.45) for name in ("W3A16", "W3A8", "NVFP4", "MXFP4", "MXFP4XFP8")},
+    "W4A4": ({"scheme": "W4A4"}, 0.6),
     "channel": (one({"num_bits": 4, "strategy": "channel", "observer": "mse"}), 0.3),
     "imatrix": (one({**INT4, "observer": "imatrix_mse"}), 0.3),
     "g_idx": (one({**INT4, "actorder": "group"}), 0.3),
     "static": (one(INT8, {"num_bits": 8, "observer": "mse"}), 0.06),
     "static_asym": (one(INT8, {"num_bits": 8, "symmetric": False, "observer": "minmax"}), 0.06),
     "kv_cache": ({"scheme": "W8A16", "kv_cache_scheme": {"num_bits": 8, "type": "float"}}, 0.05),
+    "kv_per_head": ({"scheme": "W8A16", "kv_cache_scheme": {"type": "float", "strategy": "attn_head"}}, 0.05),
     "mixed": ({"scheme": {"W4A16": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}}, 0.3),
 }
 METHODS = {"QuantizationModifier": {}, "GPTQModifier": {}, "RealignModifier": {}, "TEQModifier": {"steps": 2}}
@@ -82,6 +85,20 @@ def test_stock_transformers_reproduces_our_logits(tmp_path):
         # Stock expands FP4 weights and experts to bfloat16, and FP4 inputs magnify that.
         allowed = {"NVFP4": 0.1, "MXFP4": 0.1}.get(scheme, 1e-2 if "FP4" in scheme or "moe" in name else 1e-3)
         assert models.distance(theirs, mine) < allowed, (name, scheme)
+
+
+def test_stock_transformers_reads_what_is_written_for_vllm(tmp_path):
+    """A packed head with its pattern, and experts in a group of their own."""
+    cases = {"llama": {"QuantizationModifier": {"scheme": "W4A8"}}, "mixtral": "W3A8"}
+    ours = []
+    for name, method in cases.items():
+        model = models.tiny(name, num_hidden_layers=1)
+        quantize(model, method, dataset=models.tokens(), backend="reference", progress=False)
+        model.save_pretrained(tmp_path / name)
+        ours.append(models.logits(model, {"input_ids": IDS}))
+    for mine, theirs in zip(ours, stock_logits([tmp_path / name for name in cases], IDS), strict=True):
+        assert isinstance(theirs, torch.Tensor), theirs
+        assert models.distance(theirs, mine) < 1e-2
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W8A8", "NVFP4"])

@@ -10,6 +10,7 @@ from support import models
 
 from hf_quant_plugin import HfQuantError, RecipeError
 from hf_quant_plugin.formats.targets import Matcher
+from hf_quant_plugin.modeling.fused import fused_sets
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.recipes.reader import load_recipe
 from hf_quant_plugin.recipes.resolve import resolve
@@ -57,6 +58,95 @@ def test_presets_spare_heads_routers_and_towers():
     plan = plan_for("W4A16", models.tiny("diffusion_gemma"))
     assert not [name for name in plan.layers if re.search("router|vision|lm_head|self_conditioning", name)]
     assert {len(layer.names) for layer in plan.weights} == {2}  # encoder and decoder
+
+
+def leaves(names):
+    return {name.rpartition(".")[2] for name in names}
+
+
+def test_w4afp8_keeps_its_groups_of_128():
+    plan = plan_for("W4AFP8", hidden_size=256, intermediate_size=192, head_dim=64)
+    assert {layer.scheme.weights.group_size for layer in plan.weights} == {128}
+    assert leaves(plan.dense) == {"down_proj", "lm_head"}
+    with pytest.raises(RecipeError, match="Group sizes that fit: 64"):
+        plan_for("W4AFP8", intermediate_size=64)
+    with pytest.raises(RecipeError, match="leaves every layer dense"):
+        plan_for("W4AFP8")
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "expected"),
+    [
+        *(("llama", scheme, "pack-quantized") for scheme in ("W4AFP8", "W3A8", "W4A8", "W4A4")),
+        ("llama", "W8A8", "int-quantized"),
+        ("mixtral", "W4A8", "int-quantized"),
+        ("mixtral", "W4AFP8", "pack-quantized"),
+        ("llama", {"weights": {"num_bits": 4, "group_size": 64}, "format": "int-quantized"}, "int-quantized"),
+    ],
+)
+def test_the_format_is_the_one_that_vllm_reads_unless_the_recipe_names_one(name, scheme, expected):
+    if isinstance(scheme, dict):
+        scheme = scheme | {"input_activations": {"strategy": "token", "dynamic": True}}
+    plan = plan_for(nearest(scheme=scheme), name=name, hidden_size=128, head_dim=32)
+    assert {layer.scheme.format for layer in plan.weights} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "dense"),
+    [
+        ("FP8_BLOCK", {"num_key_value_heads": 1}, {"q_proj", "k_proj", "v_proj"}),
+        ("W4A16", {"name": "mixtral", "intermediate_size": 100}, {"gate_proj", "up_proj", "down_proj"}),
+    ],
+)
+def test_a_preset_leaves_a_fused_set_dense_as_a_whole(preset, changes, dense):
+    changes = changes | {"hidden_size": 128, "head_dim": 64}
+    plan = plan_for(preset, **changes)
+    assert leaves(plan.dense) == {"lm_head", *dense} and leaves(plan.layers).isdisjoint(dense)
+    assert "fuse" in plan.fallbacks[-1]
+    assert plan_for(plan.recipe.to_yaml(), **changes).layers.keys() == plan.layers.keys()
+
+
+@pytest.mark.parametrize("preset", ["W3A8", "W4A4", "W4AFP8"])
+def test_a_preset_keeps_experts_packed_where_vllm_cannot_round_their_inputs(preset):
+    changes = {"name": "mixtral", "hidden_size": 128, "head_dim": 32}
+    plan = plan_for(preset, **changes)
+    schemes = {name: layer.scheme for name, layer in plan.layers.items()}
+    assert plan.dense == ["lm_head"] and "experts' inputs" in plan.fallbacks[0]
+    assert all((scheme.input_activations is None) == (".experts." in name) for name, scheme in schemes.items())
+    assert {name: layer.scheme for name, layer in plan_for(plan.recipe.to_yaml(), **changes).layers.items()} == schemes
+
+
+def test_presets_spare_what_vllm_builds_dense():
+    assert leaves(plan_for("W8A8", name="deepseek_v32").dense) == {"wk", "weights_proj", "lm_head"}
+    plan = plan_for("W8A8", name="deepseek_v4")
+    assert leaves(plan.dense) == {"kv_proj", "gate_proj", "weights_proj", "lm_head"}
+    assert "model.layers.0.self_attn.kv_proj" in plan.layers
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "fused"),
+    [
+        ("deepseek_v4", "kv_proj", {"q_a_proj", "kv_proj"}),
+        ("kimi_linear", "forget_gate.f_a_proj", {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"}),
+    ],
+)
+def test_fused_sets_are_found_under_the_names_in_memory(name, layer, fused):
+    layers = plan_for("NVFP4A16", name=name).layers
+    assert leaves(member.name for member in layers[f"model.layers.0.self_attn.{layer}"].fused) == fused
+
+
+@pytest.mark.parametrize(
+    ("fused", "apart"),
+    [
+        ("wq_a wkv", "wq_b"),
+        ("q_proj k_proj v_proj g_proj f_a_proj b_proj", "f_b_proj"),
+        ("q_a_proj kv_a_proj_with_mqa g_proj", "q_b_proj"),
+        ("q_proj k_proj v_proj", "g_proj b_proj"),
+    ],
+)
+def test_fused_sets_are_found_under_the_names_on_disk_in_row_order(fused, apart):
+    names = sorted(f"attn.{leaf}" for leaf in f"{fused} {apart}".split())
+    assert fused_sets(names) == [[f"attn.{leaf}" for leaf in fused.split()]]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,9 @@ def _configs(size):
     moe = size | {"num_experts_per_tok": 2}
     local_experts = moe | {"num_local_experts": 4}
     glm4 = moe | {"n_routed_experts": 4, "moe_intermediate_size": 32}
+    latent = plain | {"q_lora_rank": 64, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    deepseek_v4 = {"head_dim": 64, "o_groups": 2, "o_lora_rank": 32, "mlp_layer_types": ["moe"] * layers}
+    deepseek_v4 |= {"layer_types": ["compressed_sparse_attention"] * layers}
     seq2seq = {"vocab_size": vocabulary, "d_model": width}
     t5 = {"d_kv": 16, "d_ff": inner, "num_layers": layers, "num_heads": heads, "decoder_start_token_id": 0}
     half = {"layers": layers, "attention_heads": heads, "ffn_dim": inner}
@@ -71,6 +74,7 @@ def _configs(size):
     tower |= {"image_size": 16, "patch_size": 8}
     llava = {"text_config": {"model_type": "llama", **size}, "image_token_index": vocabulary - 1}
     llava |= {"vision_config": {"model_type": "clip_vision_model", **tower}, "vision_feature_layer": -1}
+    gemma3_vision = {"text_config": size, "vision_config": tower | {"vision_use_head": False}, "mm_tokens_per_image": 4}
     tied = {"tie_word_embeddings": True}
     byte = {"max_position_embeddings": 96, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
     llama_3_2 = _sizes(VOCAB_SIZE, 128, 16) | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
@@ -78,6 +82,8 @@ def _configs(size):
         "llama": ("LlamaForCausalLM", size),
         "qwen3": ("Qwen3ForCausalLM", size),
         "gemma3": ("Gemma3ForCausalLM", size),  # a computed buffer beside the embedding
+        "qwen2": ("Qwen2ForCausalLM", size),
+        "gemma2": ("Gemma2ForCausalLM", size),
         "phi3": ("Phi3ForCausalLM", size | _IDS),  # fused projections
         "opt": ("OPTForCausalLM", plain | {"ffn_dim": inner, "word_embed_proj_dim": width}),
         "gpt2": ("GPT2LMHeadModel", plain | _IDS),  # Conv1D
@@ -87,6 +93,9 @@ def _configs(size):
         "granite_moe": ("GraniteMoeForCausalLM", local_experts),
         "llama4": ("Llama4ForCausalLM", local_experts | {"intermediate_size_mlp": inner}),
         "glm4_moe": ("Glm4MoeForCausalLM", glm4),  # a stored buffer, kept in float32
+        "deepseek_v32": ("DeepseekV32ForCausalLM", latent | {"num_key_value_heads": heads, "n_group": 1}),
+        "deepseek_v4": ("DeepseekV4ForCausalLM", latent | deepseek_v4),
+        "kimi_linear": ("KimiLinearForCausalLM", plain | _IDS | {"intermediate_size": inner, "num_experts": 8}),
         "bert": ("BertForMaskedLM", encoder),
         "nomic_bert": ("NomicBertModel", encoder),  # projections that loading splits
         "t5": ("T5ForConditionalGeneration", seq2seq | t5),
@@ -94,6 +103,9 @@ def _configs(size):
         "whisper": ("WhisperForConditionalGeneration", bart | audio | _IDS),
         "vit": ("ViTForImageClassification", tower),
         "llava": ("LlavaForConditionalGeneration", llava),
+        "gemma3_vision": ("Gemma3ForConditionalGeneration", gemma3_vision),
+        "qwen3_5_text": ("Qwen3_5ForCausalLM", size),
+        "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", _qwen3_5(layers, 1, tied=False)),
         "byte_llama": ("LlamaForCausalLM", size | tied | byte | {"vocab_size": 257}),  # for hub.byte_tokenizer
         # Twins of published models have the original depth and module names, so that their recipes apply unchanged.
         "diffusion_gemma": ("DiffusionGemmaForBlockDiffusion", _diffusion_gemma()),  # both halves share their weights
