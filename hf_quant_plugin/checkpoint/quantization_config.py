@@ -17,6 +17,8 @@ from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 _LINEAR = ("Linear", "Module")
 #: vLLM's head is no Linear, and in a multimodal model has a prefix that it does not add to a target without a dot.
 _HEAD_TARGET = "re:.*lm_head$"
+#: vLLM holds the layers of these towers in a child `vision_model`, which transformers has dropped.
+_NESTED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,15 @@ def _misleads_readers(name: str, layer: PackedLinear, names: DiskNames) -> bool:
 
 def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
     modules = dict(model.named_modules(remove_duplicate=False))
+    towers = tuple(f"{name}." for name, module in modules.items() if type(module).__name__ in _NESTED_TOWERS)
     for name, module in modules.items():
         weight = module._parameters.get("weight")
         if isinstance(module, nn.Linear) or is_conv1d(module):
             routed = isinstance(modules[name.rpartition(".")[0]], Expert)
             known = (names.of(name),) if routed else tuple(dict.fromkeys([names.of(name), name]))
+            for inner in (name.removeprefix(tower) for tower in towers if name.startswith(tower)):
+                if known[0].endswith(inner) and "vision_model." not in known[0]:
+                    known += (f"{known[0].removesuffix(inner)}vision_model.{inner}",)
             if isinstance(module, PackedLinear):
                 yield _Seen(known, _LINEAR + ("Conv1D",) * module.transposed, module.scheme, routed=routed)
             else:

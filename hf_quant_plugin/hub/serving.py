@@ -57,6 +57,8 @@ def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
     sets = served_sets(layers, model_type)
     overlaps, misread = _targets(layers, config)
     problems = [*_layout(config), *_schemes(layers), *_refused_layers(sets, model_type), *_fusions(sets), *misread]
+    if model_type == "gpt_oss":
+        problems += _gpt_oss(layers, config)
     heads = _heads(model.config)
     shapes = {(layer.leaf, layer.routed, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
     sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, heads) and all(_splits(layer, n) for layer in shapes)]
@@ -98,6 +100,12 @@ def _layout(config: CompressedConfig) -> Iterator[str]:
     cache = config.kv_cache_scheme
     if cache is not None and ((cache.type, cache.num_bits) != ("float", 8) or cache.strategy not in STATIC_CACHES):
         yield f"The cache is {cache}; it must be FP8, with a scale per tensor or per head."
+
+
+def _gpt_oss(layers: list[ServedLayer], config: CompressedConfig) -> Iterator[str]:
+    """vLLM skips experts that are stored one by one, and looks for their scheme under names that ignore lacks."""
+    if any(layer.routed and layer.scheme for layer in layers) or config.scheme_for((), ["Linear"]):
+        yield "It would misread the experts of gpt-oss; quantize only the attention, with a pattern as the target."
 
 
 def _schemes(layers: list[ServedLayer]) -> Iterator[str]:

@@ -66,6 +66,11 @@ def test_a_packed_head_gets_a_pattern_that_matches_it_under_any_prefix():
     assert targets(model) == [["re:.*_proj"], ["lm_head", "re:.*lm_head$"]]
 
 
+def test_a_dense_clip_tower_is_also_ignored_under_the_names_that_vllm_gives_it():
+    ignore = written(pack(models.tiny("llava"), ignore=("lm_head", "re:.*vision_tower")))["ignore"]
+    assert {f"vision_tower.{nest}encoder.layers.1.mlp.fc1" for nest in ("", "vision_model.")} <= set(ignore)
+
+
 def test_routers_and_dense_experts_are_ignored_under_their_stored_names():
     ignore = written(pack(models.tiny("mixtral", models.NARROW), ignore=("lm_head", r"re:.*\.0\.mlp\.experts")))[
         "ignore"

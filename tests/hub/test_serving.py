@@ -174,6 +174,13 @@ def test_a_packed_head_needs_a_module_of_its_own_and_a_target_that_matches_it():
     assert "than is stored for language_model.lm_head" in problem
 
 
+def test_the_experts_of_gpt_oss_must_be_out_of_every_targets_reach():
+    for recipe in ("W8A8", nearest("W8A8", "lm_head", "re:.*experts")):
+        (problem,) = verdict(meta("gpt_oss"), recipe).problems
+        assert "gpt-oss" in problem
+    assert not verdict(meta("gpt_oss"), nearest({"W8A8": ["re:.*attn.*proj"]})).problems
+
+
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4"])
 @pytest.mark.parametrize("ignore", [[], ["re:.*experts"], [r"re:.*experts\.1\."]])
 def test_fused_experts_get_the_verdict_of_split_ones(name, ignore):

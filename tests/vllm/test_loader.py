@@ -1,6 +1,7 @@
 """Quantize, save, and load the folder in vLLM. Its logits must be ours, and the dry run must have foreseen a refusal."""
 
 import contextlib
+import gc
 import io
 import json
 from dataclasses import dataclass
@@ -69,6 +70,8 @@ def run(tmp_path_factory):
     model.save_pretrained(folder)
     dry_run_problems(folder, "W4A16")
     hq.quantize(model, "W4A16", dataset=CALIBRATION, progress=False)
+    model.save_pretrained(folder / "quantized")
+    gc.freeze()
 
     def run(case, recipe):
         model, folder = dense_model(case.partition("-")[0]), tmp_path_factory.mktemp("case")
@@ -91,6 +94,7 @@ def test_it_loads_and_gives_our_logits(run, case):
 
 
 @pytest.mark.parametrize("case", cases.REFUSED)
-def test_the_dry_run_foresees_a_refusal(run, case):
+def test_the_dry_run_foresees_a_refusal_or_misreading(run, case):
     result = run(case, cases.REFUSED[case])
-    assert result.refusal and result.problems
+    assert result.problems
+    assert result.refusal or result.weights_only > 0.05, "vLLM neither refuses nor misreads it"
