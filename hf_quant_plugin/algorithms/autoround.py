@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from hf_quant_plugin.algorithms.base import Block, Cost, Layers, Needs, Quantizer
-from hf_quant_plugin.algorithms.observers import GridRule, observe, round_to_nearest, search_grid, search_options
+from hf_quant_plugin.algorithms.observers import GridRule, observe, observer_search, round_to_nearest, search_grid
 from hf_quant_plugin.algorithms.realign import range_factors
 from hf_quant_plugin.algorithms.trainable import TrainableWeight
 from hf_quant_plugin.formats.grids import code_range, rounding_constants, storable_scale, to_codes
@@ -51,7 +51,7 @@ class AutoRound(Quantizer):
         importance = layers.statistics.power if layers.statistics.count else None
         results = []
         for weight, rule in zip(layers.weights, layers.rules, strict=True):
-            if self.disable_opt_rtn or search_options(rule.args):
+            if self.disable_opt_rtn or observer_search(rule.args):
                 grid = observe(weight, rule, importance)
             else:
                 grid = search_grid(weight, rule, range_factors(rule.args), importance, norm=2)

@@ -36,6 +36,15 @@ class Smoothing:
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """Which activations turn, by matrices that are folded into the weights on both sides."""
+
+    residual: bool
+    values: bool  # within each attention head
+    block_size: int | None = None  # of the residual stream's matrix; None is its whole width
+
+
+@dataclass(frozen=True)
 class Needs:
     """What the passes must provide. The default is nothing: no calibration data is read."""
 
@@ -45,6 +54,7 @@ class Needs:
     #: For block scope, the target: the dense model's output at that block, or the dense block's on the same input.
     teacher: Literal["model", "block"] = "model"
     least_rows: int = 1  # for block scope
+    rotation: Rotation | None = None
     smoothing: Smoothing | None = None
     statistics: Collection[Statistic] = ()  # for `Quantizer.quantize`, as is the rest
     quantized_inputs: bool = False  # apply the scheme's activation quantization during calibration
@@ -118,6 +128,10 @@ class Modifier(Strict):
     def notes(self) -> list[str]:
         """For the report: the settings that have no effect."""
         return []
+
+    def rotation(self, size: int, generator: Generator) -> Callable[[Tensor], Tensor]:
+        """A function that multiplies each run of `size` values in the last dimension by one orthogonal matrix."""
+        raise NotImplementedError
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
         """The `[K]` scale that divides the layers' input and multiplies their columns."""

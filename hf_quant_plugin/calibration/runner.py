@@ -16,6 +16,7 @@ from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.folding import ScaleFolder, scale_columns
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, check_reach
+from hf_quant_plugin.calibration.passes.rotation import rotate
 from hf_quant_plugin.calibration.passes.self_generated import generate_rows
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
@@ -51,7 +52,7 @@ def run(
     resume_state, ranks = ResumeState() if resume_state is None else resume_state, ranks or Ranks.alone()
     device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
     progress = Progress(options.progress and ranks.rank == 0)
-    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.layers})
+    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
     rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
@@ -66,8 +67,10 @@ def run(
     )
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+        moved = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
         trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())
         session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress, options.seed)
+        session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in moved]
         check_reach(session)
         _smooth(session, report)
         QuantizationPass(session).run()

@@ -93,6 +93,16 @@ def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
     return completed
 
 
+def random_ids(model: Any) -> list[Batch]:
+    """One short row, for checks of a run that has no data."""
+    if not accepts(model, "input_ids"):
+        raise DataError(f"{type(model).__name__} reads no text, and the recipe needed no data")
+    shape, generator = (1, longest_row(model, 16)), torch.Generator().manual_seed(0)
+    # Special tokens, such as those that stand for images, lie at the ends of a vocabulary.
+    size = text_config(model).vocab_size
+    return [{"input_ids": torch.randint(size // 4, size // 2, shape, generator=generator)}]
+
+
 def probes(batches: Sequence[Batch]) -> list[Batch]:
     """A small batch for each kind of input, such as text alone and text with images."""
     kinds: dict[frozenset[str], Batch] = {}

@@ -15,6 +15,7 @@ from torch import nn
 from tqdm import tqdm
 
 from hf_quant_plugin.algorithms.base import Cost
+from hf_quant_plugin.algorithms.observers import observer_search
 from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -176,8 +177,9 @@ class _Shapes:
         return layer.modifier.cost(*layer.shape, fused_rows, self.tokens * self._share(layer))
 
     def block_bytes(self) -> int:
-        # A model's first call takes whole blocks, and the head.
-        running = 4 * self.largest_block + 6 * self.largest_tensor if self.plan.needs_data else 0
+        # A model's first call takes whole blocks, and the head, of which a rotation makes further copies.
+        head = 14 if self.plan.rotations else 6 if self.plan.needs_data else 0
+        running = 4 * self.largest_block + head * self.largest_tensor
         costs = [*map(self._cost, self.plan.weights), *self.tuning]
         return max([running, 4 * self.largest_tensor, *(cost.memory for cost in costs)])
 
@@ -196,7 +198,7 @@ class _Shapes:
         flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * generates)
         costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights), *self.tuning]
         for layer in self.plan.weights:
-            searches = layer.scheme.weights.observer in ("mse", "imatrix_mse")
+            searches = observer_search(layer.scheme.weights) is not None
             costs.append(Cost(elements=(150 if searches else 20) * layer.shape[0] * layer.shape[1]))
         for selection in self.plan.selections:
             tokens = min(self.tokens, selection.smoothing.max_tokens or self.tokens)

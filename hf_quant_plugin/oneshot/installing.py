@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.loading.adopt import adopt
 from hf_quant_plugin.loading.state import LazyState, state_reader
 from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.experts import fuse_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache, remove_kv_quantization
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -21,9 +22,11 @@ from hf_quant_plugin.recipes.plan import Layer, Plan
 
 def install(model: Any, outcome: Outcome, **options: Any) -> None:
     """Smooth and pack the model, wholly or not at all. `options` are those of HfQuantConfig."""
-    plan, parameters = outcome.plan, model.named_parameters(remove_duplicate=False)
-    kept = {parameter: name for name, parameter in parameters if name.removesuffix(".weight") not in plan.layers}
+    plan = outcome.plan
     with ExitStack() as undo, torch.no_grad():
+        _untie(model, plan, undo)
+        parameters = model.named_parameters(remove_duplicate=False)
+        kept = {parameter: name for name, parameter in parameters if name.removesuffix(".weight") not in plan.layers}
         for parameter, name in kept.items():
             if outcome.is_edited(name):
                 undo.callback(parameter.data.copy_, parameter.to("cpu", copy=True))
@@ -40,6 +43,7 @@ def packed_meta_model(dense: Any, plan: Plan, cache_tensors: Mapping[str, Mappin
         return {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
 
     model = copy.deepcopy(dense)
+    _untie(model, plan, ExitStack())
     _pack(model, plan, placeholders, cache_tensors, ExitStack(), {})
     fuse_experts(model)
     return model
@@ -55,6 +59,13 @@ def quantized_state(opened: Opened, outcome: Outcome) -> LazyState:
     )
     # Only buffers have values here.
     return LazyState(model, tensors, lambda key: read(key) if tensors[key].is_meta else tensors[key])
+
+
+def _untie(model: Any, plan: Plan, undo: ExitStack) -> None:
+    """Give a weight of their own to the dense layers that need one."""
+    for layer in map(model.get_submodule, plan.untied - plan.layers.keys()):
+        undo.callback(setattr, layer, "weight", layer.weight)
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
 
 
 def _pack(
@@ -83,3 +94,5 @@ def _pack(
         quantize_kv_cache(attention, plan.kv_cache_scheme, {key: tensor.to(device) for key, tensor in scales.items()})
     if plan.layers or plan.kv_cache_scheme:
         adopt(model, plan.groups, plan.kv_cache_scheme, plan.ignore, **options)
+    elif plan.untied:
+        settle_ties(model)

@@ -5,7 +5,7 @@ The comparison of tensors cannot show a model that reads its weights in a way th
 
 import warnings
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolated
 from hf_quant_plugin.calibration.engine.trace import evicting, main_output
 from hf_quant_plugin.calibration.passes.outcome import Outcome
-from hf_quant_plugin.data.batches import Batch, accepts, language_model, longest_row, probes, text_config, to_batches
+from hf_quant_plugin.data.batches import (
+    Batch,
+    language_model,
+    probes,
+    random_ids,
+    to_batches,
+)
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.loading.streaming import Opened
@@ -23,7 +29,6 @@ from hf_quant_plugin.modeling.replay import distance
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
 
-_TOKENS = 16
 _HEAD_SLICES = 16
 #: Both sides run the same kernels in float32, so they usually agree to the last bits.
 _TOLERANCE = 1e-2
@@ -35,6 +40,7 @@ class _CalibratedWeights:
     def __init__(self, dense: Opened, outcome: Outcome) -> None:
         assert dense.weights is not None
         self._model, self._stored, self._outcome = dense.model, dense.weights, outcome
+        self._last_edited = lru_cache(1)(self.read)
 
     def read(self, name: str) -> Tensor:
         path = name.removesuffix(".weight")
@@ -44,13 +50,13 @@ class _CalibratedWeights:
         return weight.T if is_conv1d(self._model.get_submodule(path)) else weight
 
     def rows(self, name: str, indices: Tensor) -> Tensor:
-        return self.read(name)[indices] if self._outcome.is_edited(name) else self._stored.rows(name, indices)
+        return self._last_edited(name)[indices] if self._outcome.is_edited(name) else self._stored.rows(name, indices)
 
 
 def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, reloaded: Opened) -> None:
     """`rows` are the calibration data, if any was read. Activations are not quantized, which would amplify noise."""
     try:
-        batches = probes(to_batches(rows or _random_ids(dense.model), dense.model))
+        batches = probes(to_batches(rows or random_ids(dense.model), dense.model))
         expected = _run_calibrated(dense, outcome, batches)
     except Exception as error:  # Models raise whatever torch does, and may need inputs that nobody gave.
         message = f"The checkpoint reloads, but was not run, since the dense model does not run here ({error!s:.200})."
@@ -69,18 +75,10 @@ def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, relo
         )
 
 
-def _random_ids(model: Any) -> list[Batch]:
-    if not accepts(model, "input_ids"):
-        raise ValueError("it reads no text, and the recipe needed no data")
-    shape, generator = (1, longest_row(model, _TOKENS)), torch.Generator().manual_seed(0)
-    # Special tokens, such as those that stand for images, lie at the ends of a vocabulary.
-    size = text_config(model).vocab_size
-    return [{"input_ids": torch.randint(size // 4, size // 2, shape, generator=generator)}]
-
-
 def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> list[Tensor]:
     layers = {dense.model.get_submodule(name): layer for name, layer in outcome.plan.layers.items()}
-    weights = LazyWeights(dense.model, source=_CalibratedWeights(dense, outcome), untied=layers)
+    untied = {dense.model.get_submodule(name) for name in outcome.plan.untied}
+    weights = LazyWeights(dense.model, source=_CalibratedWeights(dense, outcome), untied=untied)
 
     def forward(module: Any, x: Tensor) -> Tensor:
         layer = layers[module]

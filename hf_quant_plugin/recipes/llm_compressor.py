@@ -21,7 +21,7 @@ _MAX_CONFIG_KEYS = 1_000
 #: Words in the names of llm-compressor's modifiers that get a message of their own, unless `MODIFIERS` has them.
 _REFUSED = {
     "sparsity": ("SparseGPT", "Wanda", "Pruning", "Sparsity"),
-    "rotation": ("QuIP", "SpinQuant"),
+    "run-time rotation": ("QuIP",),
     "distillation": ("Distillation",),
 }
 #: Keys that steer only llm-compressor's scheduling and memory use, and cannot change a result.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from hf_quant_plugin.algorithms import autoround, awq, gptq, qad, realign, rtn, smoothquant, teq
+from hf_quant_plugin.algorithms import autoround, awq, gptq, qad, realign, rtn, smoothquant, spinquant, teq
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
 from hf_quant_plugin.errors import RecipeError
 
@@ -12,6 +12,7 @@ from hf_quant_plugin.errors import RecipeError
 MODIFIERS: dict[str, type[Modifier]] = {
     cls.name: cls
     for cls in (
+        spinquant.SpinQuant,
         smoothquant.SmoothQuant,
         awq.Awq,
         rtn.Rtn,

@@ -13,6 +13,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.modifiers import Recipe
+from hf_quant_plugin.recipes.rotations import Rotated
 from hf_quant_plugin.utils.text import some
 
 
@@ -98,6 +99,8 @@ class Plan:
     dense: list[str]
     notes: list[str]
     fallbacks: list[str]
+    #: These run first of all.
+    rotations: list[Rotated] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.notes += [f"{modifier.name}: {note}" for modifier in self.recipe.modifiers for note in modifier.notes()]
@@ -110,6 +113,11 @@ class Plan:
     def ignore(self) -> list[str]:
         """What the recipe's quantizers were told to skip."""
         return [entry for m in self.recipe.quantizers for entry in m.ignore]
+
+    @property
+    def untied(self) -> set[str]:
+        """The layers that no longer share their weight with an embedding."""
+        return {*self.layers, *(rotated.head for rotated in self.rotations if rotated.head)}
 
     @property
     def tuners(self) -> list[tuple[Modifier, list[Layer]]]:
@@ -134,7 +142,7 @@ class Plan:
         return any(layer.needs_inputs for layer in self.weights)
 
     def describe(self) -> str:
-        lines = []
+        lines = [f"Rotate with {rotated.modifier.name}." for rotated in self.rotations]
         for selection in self.selections:
             verb = "Balance" if selection.smoothing.layers == "own" else "Smooth"
             where = f"at {len(selection.mapped)} mapped layers" if selection.mapped else "found from the data flow"

@@ -11,13 +11,14 @@ from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import matrix
 from hf_quant_plugin.modeling.fused import experts_of, fused_sets, model_type_of
-from hf_quant_plugin.nn.kv_cache import attention_modules
+from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
 from hf_quant_plugin.nn.linear import PackedLinear, is_packable
 from hf_quant_plugin.recipes import presets, sizes
 from hf_quant_plugin.recipes.diagnostics import diagnose
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Layer, Plan, select_folds
+from hf_quant_plugin.recipes.rotations import select_rotated
 from hf_quant_plugin.recipes.vllm_layers import ServedLayer
 from hf_quant_plugin.recipes.vllm_schemes import with_served_format
 from hf_quant_plugin.utils.text import some
@@ -61,6 +62,10 @@ class _Resolver:
         for modifier in (*(m for m in plan.recipe.modifiers if m not in self.quantizers), *self.quantizers):
             if smoothing := modifier.needs.smoothing:
                 plan.selections.append(select_folds(modifier, smoothing, self.model, self.index))
+        rotating = [(m, m.needs.rotation) for m in plan.recipe.modifiers if m.needs.rotation]
+        plan.rotations = [select_rotated(modifier, rotation, self.model) for modifier, rotation in rotating]
+        if not all(modifier.needs.rotation for modifier in plan.recipe.modifiers[: len(rotating)]):
+            plan.notes.append("Rotations run first, although the recipe lists them later.")
         searching = [s.modifier.title for s in plan.selections if s.smoothing.layers == "quantized"]
         if searching and not plan.layers:
             plan.notes.append(f"The recipe has no quantizer, so {searching[0]} searches for int4 in groups of 128.")
@@ -185,4 +190,7 @@ class _Resolver:
             raise RecipeError("Two modifiers have different kv_cache_scheme settings; keep one.")
         if schemes and not attention_modules(self.model):
             raise RecipeError("The model has no key-value cache; remove kv_cache_scheme.")
+        if schemes and schemes[0].strategy == "attn_head":
+            for attention in attention_modules(self.model).values():
+                kv_heads(attention, self.model.config)  # raises if it caches no heads
         return schemes[0] if schemes else None

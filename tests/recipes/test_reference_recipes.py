@@ -22,7 +22,6 @@ CASES = {
     "teq_qconfig.json": ("llama_3_2_1b", 0.4, (113, 0), (1, 8, 0)),
 }
 REFUSED = {
-    "autoround_w4a16_g32.yaml": "AutoRound",
     "sparse_2of4_user.yaml": "sparsity",
     "multistage_2of4_finetune_w4a16.yaml": "sparsity",
     "mixed_fp8_int4_user.yaml": "unknown key|Python's syntax",

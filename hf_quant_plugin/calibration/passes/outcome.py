@@ -67,6 +67,6 @@ class Outcome:
         """The bytes of all weights, before and after."""
         packed = {f"{name}.weight" for name in self.plan.layers}
         before = {id(slot.original): slot.original.nbytes for slot in self._slots.values()}
-        kept = {id(slot.original): slot.original.nbytes for name, slot in self._slots.items() if name not in packed}
+        kept = {id(slot): slot.original.nbytes for name, slot in self._slots.items() if name not in packed}
         specs = [s for w in self.plan.weights for s in tensor_specs(w.scheme, *w.shape, w.dtype).values()]
         return sum(before.values()), sum(kept.values()) + sum(torch.Size(s).numel() * d.itemsize for s, d in specs)
