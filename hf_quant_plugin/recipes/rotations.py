@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from hf_quant_plugin.algorithms.base import Modifier, Rotation
-from hf_quant_plugin.data.batches import text_config
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.modeling.blocks import find_blocks, find_towers
 from hf_quant_plugin.modeling.folds import is_norm, is_reader
@@ -48,7 +47,7 @@ def select_rotated(modifier: Modifier, rotation: Rotation, model: Any) -> Rotate
     require(blocks[0] if blocks else "blocks")
     if rotation.values:
         found.values = [(require(f"{b}.self_attn.v_proj"), require(f"{b}.self_attn.o_proj")) for b in blocks]
-        found.head_size = modules[found.values[0][1]].in_features // text_config(model).num_attention_heads
+        found.head_size = modules[found.values[0][1]].in_features // model.config.get_text_config().num_attention_heads
         if uneven := [name for name, _ in found.values if modules[name].out_features % found.head_size]:
             raise RecipeError(f"{modifier.name}: {uneven[0]} has heads of another size than the first. Leave out R2.")
     if rotation.residual:
