@@ -194,7 +194,10 @@ class CheckpointSource:
         home = self.config_source
         check_config(home.raw_config)
         arguments = {key: value for key, value in home.arguments.items() if key != "variant"}
-        return AutoConfig.from_pretrained(home.name, trust_remote_code=self.trust_remote_code, **arguments)
+        try:
+            return AutoConfig.from_pretrained(home.name, trust_remote_code=self.trust_remote_code, **arguments)
+        except errors.StrictDataclassError as error:
+            raise CheckpointError(f"config.json of {home.name} is invalid ({error!s:.300}). Correct it.") from None
 
     @property
     def declared(self) -> Declared | None:

@@ -37,13 +37,12 @@ def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | N
     config.name_or_path = source.name
     remove_declared(config)
     dtype = config.dtype or largest_weight_dtype(tensors or {})
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        if issubclass(cls, PreTrainedModel):
-            model = cls._from_config(config, dtype=dtype)
-        else:
-            # Once a class is registered, `code_revision` would be passed on to its constructor.
-            pinned = {} if type(config) in cls._model_mapping else {"code_revision": source.commit}
-            model = cls.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code, **pinned)
+    try:
+        model = _construct(cls, config, dtype, source)
+    except (KeyError, ArithmeticError) as error:  # such as an unknown activation, or no heads
+        raise CheckpointError(
+            f"config.json of {source.name} has a value that {cls.__name__} cannot use ({error!r:.200}). Correct it."
+        ) from error
     # Some constructors make Parameters in ways that ignore the default device, and fill them with random numbers.
     moved: dict[Tensor, nn.Parameter] = {}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
@@ -63,6 +62,15 @@ def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | N
             source.config_source.folder, config_file_name="config.json", _from_model_config=True
         )
     return model.eval().requires_grad_(False)
+
+
+def _construct(cls: Any, config: Any, dtype: torch.dtype, source: CheckpointSource) -> Any:
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        if issubclass(cls, PreTrainedModel):
+            return cls._from_config(config, dtype=dtype)
+        # Once a class is registered, `code_revision` would be passed on to its constructor.
+        pinned = {} if type(config) in cls._model_mapping else {"code_revision": source.commit}
+        return cls.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code, **pinned)
 
 
 def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool = True) -> FileWeightReader:

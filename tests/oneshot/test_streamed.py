@@ -195,3 +195,11 @@ def test_what_needs_the_whole_model_says_so_and_names_the_alternative(source, tm
 def test_a_bad_shard_size_is_refused(source, size):
     with pytest.raises(HfQuantError, match="is not a size"):
         prepare(source, None, max_shard_size=size)
+
+
+@pytest.mark.parametrize(("key", "value"), [("vocab_size", "512"), ("hidden_act", "SILU")])
+def test_a_bad_value_in_the_config_is_named(source, tmp_path, key, value):
+    config = shutil.copytree(source, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: value}))
+    with pytest.raises(CheckpointError, match=f"(?s)config.*{value}"):
+        prepare(config.parent, None)
