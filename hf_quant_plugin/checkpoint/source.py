@@ -196,7 +196,7 @@ class CheckpointSource:
         arguments = {key: value for key, value in home.arguments.items() if key != "variant"}
         try:
             return AutoConfig.from_pretrained(home.name, trust_remote_code=self.trust_remote_code, **arguments)
-        except errors.StrictDataclassError as error:
+        except (errors.StrictDataclassError, ArithmeticError) as error:
             raise CheckpointError(f"config.json of {home.name} is invalid ({error!s:.300}). Correct it.") from None
 
     @property

@@ -51,6 +51,8 @@ def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
     except (OSError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"{path} cannot be read ({reason}). Check the file.") from None
+    except MemoryError:
+        raise DataError(f"{path} is one document, which does not fit in memory. Put one row on each line.") from None
     except UnicodeError:
         raise DataError(f"{path} is not text in a known encoding; save it as UTF-8.") from None
 
