@@ -139,7 +139,12 @@ def test_experts_take_fewer_schemes_than_linears(scheme):
 @pytest.mark.parametrize(
     ("kind", "sizes", "scheme", "words"),
     [
-        ("Llama", {"num_key_value_heads": 1}, PRESETS["FP8_BLOCK"], "k_proj and 1 more), since fused layers need whole"),
+        (
+            "Llama",
+            {"num_key_value_heads": 1},
+            PRESETS["FP8_BLOCK"],
+            "k_proj and 1 more), since fused layers need whole",
+        ),
         ("Llama", {"num_key_value_heads": 1, "head_dim": 4}, PRESETS["W4A16_ASYM"], "zero points"),
         ("Mixtral", {"intermediate_size": 192}, PRESETS["FP8_BLOCK"], "whole blocks"),
         ("Mixtral", {"intermediate_size": 384}, variant("W4AFP8", PACKED_INT), "multiples of 256"),

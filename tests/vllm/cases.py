@@ -29,6 +29,7 @@ MODELS = {
     "gemma3": ("gemma3", GEMMA),
     "gemma3mm": ("gemma3_vision", {"text_config": SIZE | GEMMA}),
     "mixtral": ("mixtral", {"intermediate_size": 256}),
+    "granitemoe": ("granite_moe", {"intermediate_size": 256}),
     "glm": ("glm4_moe", {"moe_intermediate_size": 256, "attention_bias": True}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "oddmoe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 192}),  # one and a half blocks
@@ -79,7 +80,9 @@ INT8_TOKENS, INT8_TENSOR = {"strategy": "token", "dynamic": True}, {"strategy": 
 FP8_TOKENS = fp8("token", dynamic=True)
 MLP, ATTENTION = r"re:.*mlp\.(gate|up|down)_proj$", r"re:.*self_attn\.[qkvo]_proj$"
 HEADS = ("llama", "tied", "gemma3", "gemma3mm", "qwen35", "qwen35tied")
-EXPERT_PRESETS = "W4A16_ASYM W8A16 W3A16 W8A8 W4A8 W3A8 W4A4 W4AFP8 FP8 FP8_DYNAMIC FP8_BLOCK NVFP4 NVFP4A16 MXFP4 MXFP8"
+EXPERT_PRESETS = (
+    "W4A16_ASYM W8A16 W3A16 W8A8 W4A8 W3A8 W4A4 W4AFP8 FP8 FP8_DYNAMIC FP8_BLOCK NVFP4 NVFP4A16 MXFP4 MXFP8"
+)
 
 #: Keys are MODEL-LABEL.
 LOADED = {

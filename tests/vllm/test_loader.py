@@ -1,4 +1,4 @@
-"""Quantize, save, and load the folder in vLLM. Its logits must be ours, and the dry run must have foreseen a refusal."""
+"""Quantize, save, and load the folder in vLLM. Its logits must be ours, or the dry run must have said why not."""
 
 import contextlib
 import gc
