@@ -29,6 +29,7 @@ MODELS = {
     "gemma3": ("gemma3", GEMMA),
     "gemma3mm": ("gemma3_vision", {"text_config": SIZE | GEMMA}),
     "mixtral": ("mixtral", {"intermediate_size": 256}),
+    "granitemoe": ("granite_moe", {"intermediate_size": 256}),
     "glm": ("glm4_moe", {"moe_intermediate_size": 256, "attention_bias": True}),
     "qwen3moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "oddmoe": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 192}),  # one and a half blocks
