@@ -173,8 +173,10 @@ class SequentialPass:
         origins = [task for task in self.tasks() if task.partner or not paired]
 
         def forward(origin: Task) -> None:
-            origin = origin if getcurrent().quantized else origin.partner  # type: ignore[assignment]
-            origin.call.run()
+            task = current_task(replays=True)
+            source = origin if task is not None and task.quantized else origin.partner
+            assert source is not None
+            source.call.run()
 
         inner = SequentialPass(
             self._lazy_weights, pause_points, origins, forward, self._spill, paired=paired, watched=watched
