@@ -1,19 +1,22 @@
-"""Time per call for one Linear and for one mixture of experts, from one row to many. Weights are random.
+"""Time per call for one Linear and for one mixture of experts on a CPU, from one row to many. Weights are random.
 
-python benchmarks/speed_layers.py [--device cuda]
+python benchmarks/speed_layers.py
 """
 
 import argparse
 import copy
 import itertools
+import math
 import os
 import time
+from functools import partial
 
 import speed_runs
 import torch
 from torch import nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
+from hf_quant_plugin.formats.grids import code_range
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import tensor_specs
@@ -32,19 +35,30 @@ SCHEMES = {
 ROTATION_BYTES = 160e6
 
 
-def random_layer(scheme: Scheme, rows: int, columns: int) -> PackedLinear:
-    tensors = {}
+def random_layer(scheme: Scheme, rows: int, columns: int, device: str = "cpu") -> PackedLinear:
+    """Its weights are within 0.02 of zero."""
+    args, tensors = scheme.weights, {}
+    step = 0.02 / code_range(args)[1]
+    scale = 1.0 if args.is_nvfp4 else 127 + round(math.log2(step)) if args.is_mx else step
+    values = {"weight_scale": scale, "weight_global_scale": 1 / step}
     for name, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.bfloat16).items():
         if name == "weight_g_idx":
-            tensors[name] = (torch.randperm(columns) // scheme.weights.group_size).int()
+            tensors[name] = (torch.randperm(columns, device=device) // args.group_size).int()
         elif "scale" in name or name == "weight_shape":
-            tensors[name] = torch.ones(shape).to(dtype)
+            tensors[name] = torch.full(shape, values.get(name, 1), device=device).to(dtype)
         else:
+            noise = torch.randint(0, 256, (shape[0], shape[1] * dtype.itemsize), dtype=torch.uint8, device=device)
             # Without the lowest bit, no byte is an FP8 NaN.
-            tensor = torch.empty(shape, dtype=dtype)
-            row = torch.randint(0, 128, (tensor.nbytes // shape[0],), dtype=torch.uint8) * 2
-            tensors[name] = tensor.view(torch.uint8).copy_(row).view(dtype)
+            tensors[name] = (noise & 254 if dtype.is_floating_point else noise).view(dtype)
     return PackedLinear(scheme, tensors, columns)
+
+
+def replace_linears(module: nn.Module, make) -> nn.Module:
+    """`make` takes a Linear's rows and columns."""
+    for path, linear in list(module.named_modules()):
+        if isinstance(linear, nn.Linear):
+            module.set_submodule(path, make(linear.out_features, linear.in_features))
+    return module
 
 
 def size_of(layer: nn.Module) -> int:
@@ -56,28 +70,13 @@ def rotation(layer: nn.Module) -> list[nn.Module]:
 
 
 def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
-    """The median call. On a GPU, a sample is ten calls, launched without waiting."""
-    cycled, samples, first = itertools.cycle(layers), [], make_arguments()[0]
-    calls, deadline = 10 if first.is_cuda else 1, time.perf_counter() + budget
+    """The median call."""
+    cycled, samples, deadline = itertools.cycle(layers), [], time.perf_counter() + budget
     while len(samples) < 2 or time.perf_counter() < deadline:
         arguments, start = make_arguments(), time.perf_counter()
-        for _ in range(calls):
-            next(cycled)(*arguments)
-        if first.is_cuda:
-            torch.cuda.synchronize()
-        samples.append((time.perf_counter() - start) / calls)
+        next(cycled)(*arguments)
+        samples.append(time.perf_counter() - start)
     return 1e3 * sorted(samples)[(len(samples) - 1) // 2]
-
-
-def graph_milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
-    """The same without Python's share: all layers are replayed from one CUDA graph."""
-    arguments, graph = make_arguments(), torch.cuda.CUDAGraph()
-    for layer in layers:
-        layer(*arguments)
-    with torch.cuda.graph(graph):
-        for layer in layers:
-            layer(*arguments)
-    return milliseconds([lambda _: graph.replay()], make_arguments, budget) / len(layers)
 
 
 def print_row(name: str, cells: list) -> None:
@@ -96,16 +95,15 @@ def print_head(title: str, counts: list) -> None:
     print("|---" * (len(counts) + 1) + "|")
 
 
-def time_linears(args: argparse.Namespace, in_graph: bool = False) -> None:
-    (rows, columns), timer = args.shape, graph_milliseconds if in_graph else milliseconds
-    title = f"Milliseconds for a Linear of {rows} x {columns}{', in a CUDA graph' * in_graph}"
-    print_head(title, [*args.rows, "GB/s in the first column"])
+def time_linears(args: argparse.Namespace) -> None:
+    rows, columns = args.shape
+    print_head(f"Milliseconds for a Linear of {rows} x {columns}", [*args.rows, "GB/s in the first column"])
 
     def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
-        layers, cells = rotation(layer.to(args.device)), []
+        layers, cells = rotation(layer), []
         for count in args.rows:
-            x = torch.randn(count, columns, dtype=dtype, device=args.device)
-            cells.append(timer(layers, lambda x=x: [x], args.seconds))
+            x = torch.randn(count, columns, dtype=dtype)
+            cells.append(milliseconds(layers, lambda x=x: [x], args.seconds))
         print_row(name, [*cells, size_of(layer) / cells[0] / 1e6])
 
     dense = nn.Linear(columns, rows, bias=False)
@@ -114,8 +112,7 @@ def time_linears(args: argparse.Namespace, in_graph: bool = False) -> None:
     accelerate_dense(dense, "auto")
     row("Unquantized bfloat16", dense)
     for name, scheme in SCHEMES.items():
-        if args.device == "cpu" or scheme.weights.num_bits in (4, 8):
-            row(name, random_layer(scheme, rows, columns))
+        row(name, random_layer(scheme, rows, columns))
 
 
 def time_experts(args: argparse.Namespace) -> None:
@@ -127,10 +124,10 @@ def time_experts(args: argparse.Namespace) -> None:
 
     def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
         def route(count: int) -> list[torch.Tensor]:
-            weights, chosen = torch.rand(count, config.num_experts, device=args.device).topk(config.num_experts_per_tok)
-            return [torch.randn(count, config.hidden_size, dtype=dtype, device=args.device), chosen, weights.to(dtype)]
+            weights, chosen = torch.rand(count, config.num_experts).topk(config.num_experts_per_tok)
+            return [torch.randn(count, config.hidden_size, dtype=dtype), chosen, weights.to(dtype)]
 
-        layers = rotation(layer.to(args.device))
+        layers = rotation(layer)
         print_row(name, [milliseconds(layers, lambda n=n: route(n), args.seconds) for n in counts])
 
     fused = Qwen3MoeExperts(config)
@@ -139,35 +136,28 @@ def time_experts(args: argparse.Namespace) -> None:
     row("transformers, float32", fused, torch.float32)
     row("transformers, bfloat16", fused.bfloat16())
     for name in ("W4A16", "W8A8", "NVFP4"):
-        experts = SplitExperts(fused)
-        for path, linear in list(experts.named_modules()):
-            if isinstance(linear, nn.Linear):
-                experts.set_submodule(path, random_layer(SCHEMES[name], *linear.weight.shape))
-        row(name, experts)
+        row(name, replace_linears(SplitExperts(fused), partial(random_layer, SCHEMES[name])))
 
 
 def time_overhead(args: argparse.Namespace) -> None:
-    x, options = torch.ones(1, 128, dtype=torch.bfloat16, device=args.device), {"dtype": torch.bfloat16, "bias": False}
+    x, options = torch.ones(1, 128, dtype=torch.bfloat16), {"dtype": torch.bfloat16, "bias": False}
     layers = {"W4A16": random_layer(SCHEMES["W4A16"], 8, 128), "torch": nn.Linear(128, 8, **options)}
-    times = {name: milliseconds([layer.to(args.device)], lambda: [x], args.seconds) for name, layer in layers.items()}
+    times = {name: milliseconds([layer], lambda: [x], args.seconds) for name, layer in layers.items()}
     print("\nMicroseconds for a call of 8 x 128:", ", ".join(f"{name} {1e3 * ms:.1f}" for name, ms in times.items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--shape", type=int, nargs=2, default=[8192, 2048], metavar=("OUT", "IN"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 512, 2048])
     parser.add_argument("--seconds", type=float, default=0.1, help="for each cell, which takes at least two calls")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    settings = speed_runs.Settings(args.threads, 0, 0, 0, args.device)
+    settings = speed_runs.Settings(args.threads, 0, 0, 0, "cpu")
     print(f"Memory is read at {speed_runs.bandwidth(settings) / 1e9:.1f} GB/s")
     with torch.no_grad():
         time_linears(args)
-        if args.device != "cpu":
-            time_linears(args, in_graph=True)
         time_experts(args)
         time_overhead(args)
 

@@ -55,12 +55,12 @@ def in_c(
 def in_triton(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
-    from hf_quant_plugin.kernels import triton_programs as programs
+    from hf_quant_plugin.kernels.gpu import launch, quantize
 
     tensors, grid = _with_outputs(wanted, reference, feedback, scale, zero_point), (-(-wanted.shape[1] // 8),)
     with torch.cuda.device_of(wanted):
-        programs.quantize_columns[grid](
-            *tensors, *wanted.shape, *rounding_constants(args), MAX_BLOCK_COLUMNS, 8, num_warps=1, **programs.OPTIONS
+        quantize.quantize_columns[grid](
+            *tensors, *wanted.shape, *rounding_constants(args), MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
         )
     return tensors[-2], tensors[-1]
 

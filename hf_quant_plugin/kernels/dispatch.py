@@ -1,11 +1,14 @@
 """Choosing the kernel for a layer."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
@@ -19,6 +22,18 @@ class Kernel(Protocol):
     name: str
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+
+
+class ExpertsKernel(Protocol):
+    """One projection of a mixture of experts: `[T, K]` and the chosen experts `[T, C]` to `[T * C, N]`.
+
+    An index that names no expert gives zeros. The result is None where the kernel cannot take the call.
+    """
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor | None: ...
+
+    def check(self, dtype: torch.dtype) -> None:
+        """Run every first-use check for inputs of `dtype`."""
 
 
 def select_kernel(
@@ -38,6 +53,19 @@ def select_kernel(
     return ReferenceKernel(scheme, tensors, quantize_activations)
 
 
+def select_experts_kernel(kernels: Sequence[Kernel], biases: Sequence[Tensor | None]) -> ExpertsKernel | None:
+    """One kernel for the same projection of all experts, if their own kernels can be joined. Only Triton's can."""
+    if any(kernel.name != "triton" for kernel in kernels):
+        return None
+    from hf_quant_plugin.kernels.gpu.experts import TritonExperts
+
+    try:
+        return TritonExperts(kernels, biases)
+    except ValueError as error:
+        warnings.warn(f"Packed experts run one by one, which is slow: {error}.", FallbackWarning, stacklevel=2)
+        return None
+
+
 class _Unavailable(Exception):
     pass
 
@@ -52,7 +80,7 @@ def _fast_kernel(
         build = partial(native.native_kernel, isa=native.choose_isa())
     elif device == "cuda":
         try:
-            from hf_quant_plugin.kernels.triton_kernel import TritonKernel as build
+            from hf_quant_plugin.kernels.gpu.linear import TritonKernel as build
         except ImportError:
             raise _Unavailable("Triton is missing. Run pip install 'hf-quant-plugin[triton]'") from None
     else:

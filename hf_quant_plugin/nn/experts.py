@@ -1,16 +1,18 @@
 """Mixture-of-experts layers as one Linear per expert and projection, as checkpoints and recipes name them."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from hf_quant_plugin.nn import grouped
 from hf_quant_plugin.nn.linear import PackedLinear
 
-#: What accelerate and torch bind to one module object.
-_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+#: What accelerate, torch and `grouped` bind to one module object.
+_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_group")
 _Cache = dict[Any, tuple[Any, Any]]
 
 
@@ -47,6 +49,10 @@ class Expert(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = self._modules
+        return self.through(layers, x, self.index)
+
+    def through(self, layers: Mapping[str, Callable[[Tensor], Tensor]], x: Tensor, index: int | Tensor) -> Tensor:
+        """An expert's work with the given projections. `index` is the expert of all rows, or of each."""
         shell = self._shell
         if "gate_proj" not in layers:
             hidden = shell.act_fn(layers["up_proj"](x))
@@ -58,7 +64,8 @@ class Expert(nn.Module):
             hidden = shell.act_fn(layers["gate_proj"](x)) * layers["up_proj"](x)
         output = layers["down_proj"](hidden)
         if self._normed:
-            return shell._apply_post_expert_norm(output, torch.full(x.shape[:-1], self.index, device=x.device))
+            indices = index if isinstance(index, Tensor) else torch.full(x.shape[:-1], index, device=x.device)
+            return shell._apply_post_expert_norm(output, indices)
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -75,6 +82,7 @@ class SplitExperts(nn.Module):
     layout: dict[str, tuple[str, ...]]
     is_transposed: bool
     is_concatenated: bool
+    _group: grouped.Group | None = None
 
     def __init__(self, fused: nn.Module, shared: _Cache | None = None) -> None:
         super().__init__()
@@ -155,12 +163,63 @@ class SplitExperts(nn.Module):
     def _run(self, index: int, x: Tensor) -> Tensor:
         return self._modules[str(index)](x)  # type: ignore[misc]
 
+    def _experts(self) -> list[Any]:
+        return [self._modules[str(index)] for index in range(self.num_experts)]
+
+    def _current_group(self) -> grouped.Group | None:
+        if self._group is None or not self._group.is_current():
+            layers = grouped.packed_layers(experts := self._experts(), Expert)
+            self._group = grouped.Group(self._modules, experts, layers) if layers else None
+        return self._group
+
+    @torch.compiler.assume_constant_result
+    def _prepare_for_graph(self) -> bool:
+        """This runs while the graph is traced. Memory that outlives a call must not come from a CUDA graph's pool."""
+        self._current_group()
+        return True
+
+    def warm_up(self, dtype: torch.dtype | None = None) -> None:
+        """As `PackedLinear.warm_up`, for the kernels that take all experts at once."""
+        if (group := self._current_group()) is not None and dtype is not None:
+            for kernel in group.kernels.values():
+                kernel.check(dtype)
+
+    def _grouped_projections(self, x: Tensor) -> Mapping[str, grouped.Projection] | None:
+        """Each projection as one call for all experts, unless something needs to see the experts' own calls."""
+        if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in self.parameters())):
+            return None
+        if is_compiling():
+            projections = grouped.projections(self._experts(), Expert)
+            return projections if projections and self._prepare_for_graph() else None
+        # On a CPU, reading the choice of experts costs nothing.
+        group = self._current_group() if grouped.has_kernels(x) else None
+        return None if group is None else group.projections()
+
+    def _run_grouped(self, projections: Mapping[str, grouped.Projection], x: Tensor, chosen: Tensor) -> Tensor:
+        """`[T, hidden]` through the experts `[T, C]`, as `[T * C, hidden]`. An index of no expert gives zeros."""
+        pairs = chosen.reshape(-1, 1)
+        layers = {name: partial(f, chosen=pairs if name == "down_proj" else chosen) for name, f in projections.items()}
+        outputs = self[0].through(layers, x, pairs[:, 0].clamp(max=self.num_experts - 1))
+        return torch.where(pairs < self.num_experts, outputs, 0) if self[0]._normed else outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A group holds addresses, which mean nothing in a copy.
+        return {**super().__getstate__(), "_group": None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._group = None  # it would keep the old tensors alive
+        return super()._apply(fn, recurse)
+
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
         """`[tokens, hidden]` in and out; the other two are `[tokens, top_k]`."""
+        projections = self._grouped_projections(hidden_states)
         if top_k_index is None or top_k_weights is None:
-            return self._forward_prescaled(hidden_states)
+            return self._forward_prescaled(hidden_states, projections)
+        if projections is not None:
+            outputs = self._run_grouped(projections, hidden_states, top_k_index).unflatten(0, top_k_index.shape)
+            return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
         if is_compiling():
             return self._forward_masked(hidden_states, top_k_index, top_k_weights)
         chosen = top_k_index.reshape(-1)
@@ -187,9 +246,13 @@ class SplitExperts(nn.Module):
             total = total + output * (top_k_weights * chosen).sum(-1, keepdim=True)
         return total.to(hidden_states.dtype)
 
-    def _forward_prescaled(self, hidden_states: Tensor) -> Tensor:
+    def _forward_prescaled(self, hidden_states: Tensor, projections: Mapping[str, grouped.Projection] | None) -> Tensor:
         """Llama 4 passes a copy of the tokens for each expert, times the routing weight, which is mostly zero."""
         copies = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
+        if projections is not None:
+            indices = torch.arange(self.num_experts, device=copies.device)[:, None]
+            chosen = torch.where(copies.ne(0).any(-1), indices, self.num_experts)
+            return self._run_grouped(projections, copies.flatten(0, 1), chosen.reshape(-1, 1))
         if is_compiling():
             return torch.cat([self._run(index, copies[index]) for index in range(self.num_experts)])
         output, routed = torch.zeros_like(copies), copies.ne(0).any(-1)

@@ -143,10 +143,16 @@ class PackedLinear(nn.Linear):
             ops.remember(kernel, self._description, tensors.values())
         return kernel
 
-    def warm_up(self) -> None:
-        """Have a kernel ready if the tensors are there. Compiled graphs and autograd would choose one per call."""
+    def warm_up(self, dtype: torch.dtype | None = None) -> None:
+        """Have a kernel ready if the tensors are there. Compiled graphs and autograd would choose one per call.
+
+        With the inputs' `dtype`, a GPU kernel also compiles and checks itself for every number of rows, which it
+        cannot do while a CUDA graph is captured.
+        """
         if self._kernel is None and not self.offloaded and self._device.type != "meta":
             self.prepare()
+        if dtype is not None and (check := getattr(self._kernel, "check", None)):
+            check(dtype, self.bias)
 
     def _forget_kernel(self) -> None:
         self._kernel: Kernel | None = None

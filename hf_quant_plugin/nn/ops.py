@@ -11,14 +11,19 @@ from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
-from hf_quant_plugin.kernels import Kernel, select_kernel
+from hf_quant_plugin.kernels import ExpertsKernel, Kernel, select_kernel
 
 _library = torch.library.Library("hf_quant", "FRAGMENT")
 _library.define("linear(Tensor x, Tensor? bias, Tensor[] tensors, str description, int rows, bool routed) -> Tensor")
+_library.define(
+    "experts(Tensor x, Tensor chosen, Tensor[] biases, Tensor[] tensors, str description, int rows) -> Tensor"
+)
 _library.define("expand(Tensor[] tensors, str description, int rows, int columns) -> Tensor")
 
 #: The kernels that live layers own, so that the operator need not choose one on every call.
-_kernels: WeakValueDictionary[tuple[Any, ...], Kernel] = WeakValueDictionary()
+_kernels: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+#: Precedes the description under which the kernel of a projection of all experts is remembered.
+EXPERTS = "experts"
 
 
 def describe(scheme: Scheme, names: Iterable[str], backend: str, quantize_activations: bool) -> str:
@@ -41,7 +46,7 @@ def _key(description: str, tensors: Iterable[Tensor]) -> tuple[Any, ...]:
     return (description, *[tensor.data_ptr() for tensor in tensors])
 
 
-def remember(kernel: Kernel, description: str, tensors: Iterable[Tensor]) -> None:
+def remember(kernel: Kernel | ExpertsKernel, description: str, tensors: Iterable[Tensor]) -> None:
     """Let the operator use `kernel` for these tensors for as long as the caller keeps it alive."""
     _kernels[_key(description, tensors)] = kernel
 
@@ -72,18 +77,45 @@ def _linear(
     return output
 
 
+def _experts(
+    x: Tensor, chosen: Tensor, biases: Sequence[Tensor], tensors: Sequence[Tensor], description: str, rows: int
+) -> Tensor:
+    """See `ExpertsKernel`. `tensors` are those of each expert in turn, and `biases` may be empty."""
+    kernel = _kernels.get(_key(EXPERTS + description, [*biases, *tensors]))
+    if kernel is not None and (output := kernel(x, chosen)) is not None:
+        return output
+    each, share, chosen = len(_parse(description)[1]), chosen.shape[-1], chosen.reshape(-1)
+    output, wanted = x.new_zeros(len(chosen), rows), set(chosen.tolist()) if x.is_cpu else None
+    for index in range(len(tensors) // each):
+        layer = biases[index] if biases else None, tensors[index * each : (index + 1) * each], description, rows, False
+        if wanted is None:
+            # Asking a GPU which experts are chosen would break a CUDA graph, so each gets every token.
+            mine = (chosen == index)[:, None]
+            output = torch.where(mine, _linear(torch.where(mine, x.repeat_interleave(share, 0), 0), *layer), output)
+        elif index in wanted:
+            places = (chosen == index).nonzero().flatten()
+            output[places] = _linear(x[places // share], *layer)
+    return output
+
+
 def _expand(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
     scheme, names, _, _ = _parse(description)
     return dense_weight(scheme, dict(zip(names, tensors, strict=True)), columns).contiguous()
 
 
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
+_library.impl("experts", _experts, "CompositeExplicitAutograd")
 _library.impl("expand", _expand, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("hf_quant::linear", lib=_library)
 def _linear_shape(x: Tensor, bias: Any, tensors: Any, description: str, rows: int, routed: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], rows)
+
+
+@torch.library.register_fake("hf_quant::experts", lib=_library)
+def _experts_shape(x: Tensor, chosen: Tensor, biases: Any, tensors: Any, description: str, rows: int) -> Tensor:
+    return x.new_empty(chosen.numel(), rows)
 
 
 @torch.library.register_fake("hf_quant::expand", lib=_library)

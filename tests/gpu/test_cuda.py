@@ -6,7 +6,8 @@ import pytest
 import torch
 from support import models
 from support.runs import recipe, smoothed
-from transformers import AutoModelForCausalLM
+from torch._dynamo.utils import counters
+from transformers import AutoModelForCausalLM, CompileConfig
 
 from hf_quant_plugin import quantize
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -17,12 +18,15 @@ from hf_quant_plugin.utils.options import Options
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning"),
-    pytest.mark.filterwarnings("error:.*(slow torch reference|slower loop)"),
+    pytest.mark.filterwarnings("error:.*(slow torch reference|slower loop|slower kernel|one by one)"),
 ]
 
 CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 RECIPES = {
-    **{name: name for name in ("W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP4", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
+    **{
+        name: name
+        for name in ("W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP4", "MXFP8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    },
     "nearest": recipe(),
     "awq": recipe("AWQModifier", "W8A16"),
     "teq": recipe("TEQModifier", "W8A16", steps=4),
@@ -127,12 +131,37 @@ def test_ways_onto_the_gpu(folder, route, tmp_path):
     assert torch.equal(models.logits(load(tmp_path / "again"), batch), expected)
 
 
-def test_generation_eager_and_in_cuda_graphs(folder):
-    prompt, options = models.tokens(1, 8), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+def test_generation_eager_and_in_cuda_graphs(folder, monkeypatch):
+    prompt, options = models.tokens(1, 8), {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
     expected, model = load(folder).generate(prompt, **options), load(folder, device_map="cuda")
-    for cache in ("dynamic", "static"):  # a static cache makes `generate` compile the model
-        assert torch.equal(model.generate(prompt.cuda(), cache_implementation=cache, **options).cpu(), expected)
+    assert torch.equal(model.generate(prompt.cuda(), **options).cpu(), expected)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    torch.compiler.reset()
+    counters.clear()
+    options |= {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
+    assert torch.equal(model.generate(prompt.cuda(), **options).cpu(), expected)
+    # Of the seven steps after the prompt, the first warms up and the second is recorded.
+    assert len(replays) >= 5 and len(set(replays)) == 1 and not counters["inductor"]["cudagraph_skips"]
     assert kernels(model) == {"triton"}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_capture_after_warming_up(folder, tokens):
+    """A capture fails if anything waits for the device, so this also shows that experts do not."""
+    mlp, x = load(folder, device_map="cuda").model.layers[0].mlp, torch.randn(1, tokens, 64, device="cuda")
+    for module in mlp.modules():
+        if hasattr(module, "warm_up"):
+            module.warm_up(x.dtype)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        x[0] @ x[0].T  # cuBLAS sets itself up, for the router
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        output = mlp(x)
+    x.normal_()
+    graph.replay()
+    assert models.distance(output, mlp(x)) < 1e-5
 
 
 def test_gradients_reach_the_input(folder):

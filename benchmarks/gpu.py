@@ -1,0 +1,193 @@
+"""Layers from 1 to 2,048 rows, and a model shaped like Llama 3 8B, on a GPU beside dense weights and torch's kernels.
+
+    python benchmarks/gpu.py
+    python benchmarks/gpu.py --device cpu --toy    # only to try this script
+
+Weights are random, so nothing is downloaded. Whatever would not finish within --minutes is left out, and says so.
+"""
+
+import argparse
+import gc
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from gpu_peers import PEERS
+from speed_layers import SCHEMES, milliseconds, print_head, print_row, random_layer, replace_linears, rotation
+from torch import nn
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig, Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from hf_quant_plugin.nn.experts import SplitExperts
+
+DENSE = "torch, bfloat16"
+LAYERS = [DENSE, "W4A16", *PEERS, "W8A8", "FP8_DYNAMIC", "NVFP4", "W3A16", "W4A16, g_idx"]
+MODELS = [DENSE, "W4A16", "torch int4", "W8A8", "FP8_DYNAMIC", "NVFP4"]
+LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+EXPERTS = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+TOY_LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
+TOY_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TOY_EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
+
+
+def make_layer(name: str, device: str, rows: int, columns: int) -> nn.Module:
+    if name == DENSE:
+        return nn.Linear(columns, rows, bias=False, device=device, dtype=torch.bfloat16)
+    return PEERS[name](rows, columns, device) if name in PEERS else random_layer(SCHEMES[name], rows, columns, device)
+
+
+def wait(device: str) -> float:
+    """The time at which the device has finished its work."""
+    if device != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def microseconds(calls: list[Callable], arguments: list, args: argparse.Namespace, in_graph: bool = True) -> float:
+    """The mean of the calls in the median round. On a GPU, a round is replayed from a CUDA graph, without Python."""
+    calls = calls * (1 if args.toy else -(-20 // len(calls)))
+
+    def run() -> None:
+        for call in calls:
+            call(*arguments)
+
+    run()
+    if in_graph and args.device != "cpu":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+        run = graph.replay
+    return 1e3 * milliseconds([lambda: (run(), wait(args.device))], list, args.seconds) / len(calls)
+
+
+def print_table(
+    title: str, heads: list, names: list[str], measure: Callable, deadline: float, faster: Callable
+) -> None:
+    """A row for each name, with each figure's speed over that of the first row."""
+    print_head(title, heads)
+    first, longest = None, 0.0
+    for name in names:
+        if (start := time.perf_counter()) + longest > deadline:
+            print_row(name, ["left out: no time"])
+            continue
+        try:
+            figures = measure(name)
+        except RuntimeError as error:  # such as a peer that this GPU lacks
+            print_row(name, [f"failed: {str(error).splitlines()[0][:200]}"])
+            continue
+        first = figures if name == names[0] else first
+        ratios = [f" ({faster(*pair):.2f}x)" for pair in zip(figures, first, strict=True)] if first else None
+        print_row(name, [f"{figure:.1f}{ratios[i] if ratios else ''}" for i, figure in enumerate(figures)])
+        longest = max(longest, time.perf_counter() - start)
+
+
+def time_layer(args: argparse.Namespace, name: str) -> list[float]:
+    layers, figures = rotation(make_layer(name, args.device, *args.shape))[: 2 if args.toy else None], []
+    for count, in_graph in [*((count, True) for count in args.rows), (1, False)]:
+        x = torch.randn(count, args.shape[1], dtype=torch.bfloat16, device=args.device)
+        arguments = layers[0].arguments(x) if hasattr(layers[0], "arguments") else [x]
+        figures.append(microseconds(layers, arguments, args, in_graph))
+    return figures
+
+
+def time_method(args: argparse.Namespace, counts: list[int], name: str) -> list[float]:
+    """W4A16 by one method, to show where another should take over."""
+    from hf_quant_plugin.kernels.gpu.product import Method, Product
+
+    layers = rotation(make_layer("W4A16", args.device, *args.shape))[: 1 if args.toy else None]
+    products, figures = [Product(one.scheme, one.stored_tensors(), one.in_features, None) for one in layers], []
+    for count in counts:
+        x = torch.randn(count, args.shape[1], dtype=torch.bfloat16, device=args.device)
+        method = products[0].gemm_for(count, x.dtype) if name == "gemm" else Method(name)
+        figures.append(microseconds([product.run for product in products], [method, x, None], args))
+    return figures
+
+
+def time_experts(args: argparse.Namespace, counts: list[int], name: str) -> list[float]:
+    config = Qwen3MoeConfig(**(TOY_EXPERTS if args.toy else EXPERTS))
+    config._experts_implementation = "grouped_mm"
+    with torch.device(args.device):
+        experts, figures = Qwen3MoeExperts(config).bfloat16(), []
+    for parameter in experts.parameters():
+        parameter.normal_(std=0.02)
+    if name != DENSE:
+        experts = replace_linears(SplitExperts(experts), partial(make_layer, name, args.device))
+    for count in counts:
+        x, calls = torch.randn(count, config.hidden_size, dtype=torch.bfloat16, device=args.device), []
+        for _ in range(2 if args.toy else 20):  # other experts each time, so that they come from memory
+            weights, chosen = torch.rand(count, config.num_experts, device=args.device).topk(config.num_experts_per_tok)
+            calls.append(partial(experts, x, chosen, weights.bfloat16()))
+        figures.append(microseconds(calls, [], args))
+    return figures
+
+
+def time_model(args: argparse.Namespace, name: str) -> list[float]:
+    """Tokens per second through `generate` with a static cache, which on a GPU replays decode as a CUDA graph."""
+    torch.compiler.reset()
+    gc.collect()
+    with torch.device(args.device):
+        config = LlamaConfig(**(TOY_LLAMA if args.toy else LLAMA))
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if name != DENSE:
+        replace_linears(model.model.layers, partial(make_layer, name, args.device))
+    length, new = (8, 4) if args.toy else (512, 128)
+    prompt, compiled = torch.randint(3, 60, (1, length), device=args.device), CompileConfig(fullgraph=True)
+    if args.device == "cpu":
+        compiled = CompileConfig(fullgraph=True, backend="eager", mode=None)
+        compiled._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": compiled, "max_cache_len": length + new}
+
+    def seconds(tokens: int) -> float:
+        start = wait(args.device)
+        model.generate(prompt, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, pad_token_id=0, **options)
+        return wait(args.device) - start
+
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    seconds(new)
+    if torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] > skips:
+        raise RuntimeError("CUDA graphs were not used")
+    first, whole = (min(seconds(tokens) for _ in range(2)) for tokens in (1, new))
+    return [(new - 1) / (whole - first), length / first]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = ["layers", "methods", "experts", "model"]
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--only", nargs="+", default=parts, choices=parts)
+    parser.add_argument("--shape", type=int, nargs=2, default=[14336, 4096], metavar=("OUT", "IN"))
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 256, 512, 2048])
+    parser.add_argument("--seconds", type=float, default=0.05, help="for each cell, which takes at least two rounds")
+    parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
+    parser.add_argument("--toy", action="store_true", help="tiny shapes, whose times mean nothing")
+    args, start = parser.parse_args(), time.perf_counter()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU. To try the script without one, pass --device cpu --toy")
+    if args.toy:
+        args.shape, args.rows, args.seconds = [32, 128], [1, 32], 0
+    print(f"{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, torch {torch.__version__}")
+
+    def table(part: str, title: str, heads: list, names: list[str], measure: Callable, share: float) -> None:
+        """A part may run until `share` of the time is gone."""
+        if part in args.only:
+            deadline = start + 60 * args.minutes * (share if "model" in args.only else 1)
+            faster = (lambda rate, first: rate / first) if part == "model" else (lambda time, first: first / time)
+            print_table(title + ", at toy size" * args.toy, heads, names, measure, deadline, faster)
+
+    shape, few = " x ".join(map(str, args.shape)), [count for count in args.rows if count <= 512]
+    with torch.no_grad():
+        heads = [*args.rows, "1, without a graph"]
+        table("layers", f"Microseconds for a Linear of {shape}", heads, LAYERS, partial(time_layer, args), 0.25)
+        if args.device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+            measure = partial(time_method, args, few)
+            table("methods", "Microseconds for W4A16 by each method", few, ["dequantize", "gemv", "gemm"], measure, 0.3)
+        measure = partial(time_model, args)
+        table("model", "Tokens per second for Llama 3 8B", ["Decode", "Prompt"], MODELS, measure, 0.93)
+        measure = partial(time_experts, args, few)
+        table("experts", "Microseconds for the experts of Qwen3-30B-A3B", few, [DENSE, "W4A16"], measure, 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+# mypy: ignore-errors
+# ruff: noqa: RUF005, SIM108
+"""Reading the stored formats in Triton. `F` is a `layout.Format`.
+
+A thread decodes a chunk of 32 columns. Every value is a 1-D tensor with an element for each chunk, and the columns
+are the items of a tuple, so that all shifts and masks are constants and nothing passes between threads.
+Indices beyond the matrix are clamped into it. Callers multiply what they get there by zero, or do not store it.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, OVERRUN: tl.constexpr):
+    """The COUNT elements of each chunk of a row of LENGTH. Past its end, OVERRUN is "zero", "clamp" or "never"."""
+    columns = ()
+    for first in tl.static_range(0, COUNT, VECTOR):
+        at = chunk * COUNT + first
+        if OVERRUN == "clamp":
+            at = tl.minimum(at, LENGTH - VECTOR)
+        pointers = (row + at)[:, None] + tl.arange(0, VECTOR)[None, :]
+        if OVERRUN == "zero":
+            parts = (tl.load(pointers, (at < LENGTH)[:, None], other=0),)
+        else:
+            parts = (tl.load(pointers),)
+        if row.dtype.element_ty.is_fp8():
+            parts = (parts[0].to(tl.float16).to(tl.float32),)  # before they are parted, as the GPU converts pairs
+        for level in tl.static_range(4):
+            if (1 << level) < VECTOR:
+                evens, odds = (), ()
+                for i in tl.static_range(1 << level):
+                    even, odd = tl.split(tl.reshape(parts[i], (chunk.shape[0], VECTOR >> (level + 1), 2)))
+                    evens, odds = evens + (even,), odds + (odd,)
+                parts = evens + odds
+        for i in tl.static_range(VECTOR):
+            columns = columns + (tl.reshape(parts[i], (chunk.shape[0],)),)
+    return columns
+
+
+@triton.jit
+def _integer_fields(words, F: tl.constexpr):
+    """The 32 unsigned codes of a chunk, each still shifted left by its `F.shifts`."""
+    fields = ()
+    for i in tl.static_range(32):
+        word = words[i * F.bits // F.word_bits].to(tl.uint32, bitcast=F.word_bits == 32)
+        if F.codes == "signed":
+            word = word ^ 0x80808080
+        if F.shifts[i] != i * F.bits % F.word_bits:
+            word = word >> 16
+            if i * F.bits % 32 + F.bits > 32:
+                word = word | (words[i * F.bits // 32 + 1].to(tl.uint32, bitcast=True) << 16)
+        fields = fields + (word & (((1 << F.bits) - 1) << F.shifts[i]),)
+    return fields
+
+
+@triton.jit
+def _float_fields(words, F: tl.constexpr):
+    """The 32 FP4 or FP8 codes of a chunk, with their sign, exponent and mantissa moved to where float32 has them."""
+    EACH: tl.constexpr = F.word_bits // F.bits
+    fields = ()
+    for i in tl.static_range(32):
+        word = words[i // EACH].to(tl.int32)
+        if F.bits == 4 and i % EACH < 7:
+            # One product makes two copies of a nibble, for its sign and for the rest. One 12 bits away misses both.
+            spaced = word & (0x0F00F00F << (i % EACH % 3 * 4) & 0x0FFFFFFF)
+            moved = (spaced >> 24) * 0x10400000 if i % EACH == 6 else spaced * (0x10400000 >> (i % EACH * 4))
+        else:
+            moved = word << (32 - F.bits - i % EACH * F.bits) >> (6 if F.bits == 4 else 4)
+        fields = fields + (moved.to(tl.uint32, bitcast=True) & (0x81C00000 if F.bits == 4 else 0x87F00000),)
+    return fields
+
+
+@triton.jit
+def chunk_codes(words, F: tl.constexpr):
+    """The bits of the float32 `code * 2**(shift - 149)`, for `F.shifts`. Native FP8 gives the codes themselves."""
+    if F.is_integer:
+        codes = _integer_fields(words, F)
+    elif F.codes == "e4m3_native":
+        codes = words
+    else:
+        codes = _float_fields(words, F)
+    return codes
+
+
+@triton.jit
+def run_groups(g_idx, chunk, F: tl.constexpr, RAGGED: tl.constexpr):
+    """The group of each of a chunk's runs of `F.run` columns. RAGGED chunks may reach past the row."""
+    if F.has_g_idx:
+        stored = load_columns(g_idx, chunk, 32, F.K, 4 if F.K % 4 == 0 else 1, "clamp" if RAGGED else "never")
+    groups = ()
+    for i in tl.static_range(32 // F.run):
+        if F.has_g_idx:
+            group = tl.maximum(stored[i], 0)
+        elif F.groups == 1:
+            group = chunk * 0
+        elif 32 % F.group_size == 0:
+            group = chunk * (32 // F.group_size) + i
+        else:
+            group = ((chunk * 32 + i * F.run).to(tl.uint32) // F.group_size).to(tl.int32)
+        if F.has_g_idx or RAGGED:
+            group = tl.minimum(group, F.groups - 1)
+        groups = groups + (group,)
+    return groups
+
+
+@triton.jit
+def load_grid(scales, zeros, n, group, F: tl.constexpr):
+    """The float32 scale of rows `n` in `group`, and the unsigned code that stands for zero."""
+    band = n.to(tl.int64)
+    if F.height > 1:
+        band = (n // F.height).to(tl.int64)
+    stored = tl.load(scales + band * F.groups + group)
+    if F.scales == "e4m3":
+        moved = (stored.to(tl.int32) << 20).to(tl.uint32, bitcast=True) & 0x87F00000
+        scale = moved.to(tl.float32, bitcast=True) * 2.0**120
+    elif F.scales == "e8m0":
+        scale = tl.maximum(stored.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
+    else:
+        scale = stored.to(tl.float32)
+    if F.zeros == "packed":
+        # They are packed down the rows.
+        at, shift = (n * F.bits >> 5).to(tl.int64) * F.groups + group, (n * F.bits & 31).to(tl.uint32)
+        field = tl.load(zeros + at).to(tl.uint32, bitcast=True) >> shift
+        if 32 % F.bits != 0:
+            above = tl.load(zeros + at + tl.where(shift + F.bits > 32, F.groups, 0)).to(tl.uint32, bitcast=True)
+            field = field | (above << 1 << (31 - shift))
+        zero = (field & ((1 << F.bits) - 1)).to(tl.float32)
+    elif F.zeros == "bytes":
+        zero = tl.load(zeros + band * F.groups + group).to(tl.float32) + (1 << (F.bits - 1))
+    else:
+        zero = tl.full(scale.shape, 1 << (F.bits - 1), tl.float32)
+    return scale, zero
+
+
+@triton.jit
+def of_expert(like, table, expert, SLOT: tl.constexpr):
+    """The pointer in an expert's row of the table. Its slots are `layout.ARGUMENTS`, and then the bias."""
+    pointer = tl.load(table + expert * 7 + SLOT).to(like.dtype)
+    if SLOT < 6:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def expert_weight(weight, scales, zeros, g_idx, divisor, table, expert):
+    """An expert's tensors, which have the types of those given."""
+    return (
+        of_expert(weight, table, expert, 0),
+        of_expert(scales, table, expert, 1),
+        of_expert(zeros, table, expert, 2),
+        of_expert(g_idx, table, expert, 3),
+        of_expert(divisor, table, expert, 4),
+    )
+
+
+@triton.jit
+def finish(total, m, n, token_scale, divisor, bias, F: tl.constexpr):
+    """`total * token_scale / divisor + bias`, at indices `m` and `n` that exist and broadcast."""
+    if token_scale is not None:
+        total *= tl.load(token_scale + m)
+    if F.has_divisor:
+        total /= tl.load(divisor).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + n).to(tl.float32)
+    return total

@@ -1,0 +1,53 @@
+"""Launching Triton programs, and what the choice of one needs to know about the device."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+#: Triton warns where the first is left to its default. Decoding lets integers overflow on purpose.
+OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
+
+
+class Hardware(NamedTuple):
+    processors: int
+    #: 90 for sm_90.
+    architecture: int
+
+
+@cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":  # the interpreter
+        return Hardware(4, 90)
+    properties = torch.cuda.get_device_properties(device)
+    return Hardware(properties.multi_processor_count, 10 * properties.major + properties.minor)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Launcher:
+    """A program with its last arguments bound, for first arguments that keep their types and alignment.
+
+    Triton's own dispatch takes several times as long as a layer's product for one token.
+    """
+
+    def __init__(self, program: Any, bound: dict[str, Any], **options: int) -> None:
+        self.program, self._options = program, OPTIONS | options
+        self.bound = {name: bound[name] for name in program.arg_names if name in bound}
+        self._last = tuple(self.bound.values())
+        self._compiled: Any = None
+
+    def compile(self, *arguments: Any) -> Any:
+        return self.program.warmup(*arguments, *self._last, grid=(1,), **self._options)
+
+    def __call__(self, grid: tuple[int, int, int], first: Tensor, *others: Any) -> None:
+        if not first.is_cuda:  # the interpreter
+            self.program[grid](first, *others, *self._last, **self._options)
+            return
+        if self._compiled is None:
+            self._compiled = self.compile(first, *others)
+        self._compiled[grid](first, *others, *self._last)

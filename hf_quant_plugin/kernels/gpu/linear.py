@@ -1,0 +1,65 @@
+"""A packed Linear on a GPU."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.kernels.gpu import checks
+from hf_quant_plugin.kernels.gpu.product import GEMM_TOKENS, GEMV, Method, Product
+from hf_quant_plugin.kernels.layout import FLOAT_TYPES
+from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
+from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether a program can be launched on `x`."""
+    return type(x) in PLAIN_TYPES and not is_traced() and x.dtype in FLOAT_TYPES and x.numel() > 0
+
+
+class TritonKernel:
+    """Takes the best method for each call that has passed its first-use check, or else the reference."""
+
+    def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool) -> None:
+        self.name, self.reference = "triton", ReferenceKernel(scheme, tensors, quantize_activations)
+        self.product = Product(scheme, tensors, columns, self.reference.inputs)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        device, rows, columns = self.product.device, self.product.format.N, self.product.format.K
+        if not is_readable(x):
+            return self.reference(x, bias)
+        if x.device != device or x.shape[-1] != columns:
+            raise RuntimeError(f"Expected [..., {columns}] on {device}, got {list(x.shape)} on {x.device}.")
+        if bias is not None and (bias.device, bias.shape) != (device, (rows,)):
+            raise RuntimeError(f"Expected a bias of [{rows}] on {device}, got {list(bias.shape)}.")
+        if x.is_cuda and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(x, bias)
+        method = self._method(x.numel() // columns, x.dtype, bias)
+        if method is None:
+            return self.reference(x, bias)
+        return self.product.run(method, x.reshape(-1, columns), bias).view(*x.shape[:-1], rows)
+
+    def check(self, dtype: torch.dtype, bias: Tensor | None) -> None:
+        """Run the first-use checks for every number of tokens."""
+        with torch.cuda.device_of(self.product.layout.tensors["weight"]):
+            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1) if dtype in FLOAT_TYPES else ():
+                self._method(tokens, dtype, bias)
+
+    def _method(self, tokens: int, dtype: torch.dtype, bias: Tensor | None) -> Method | None:
+        product = self.product
+
+        def trial(method: Method) -> tuple[Tensor, Tensor]:
+            # One whole block of tokens, and part of another.
+            x = checks.trial_input(
+                3 if method == GEMV else method.block_m + 3 if method.block_m else 32, product, dtype
+            )
+            return product.run(method, x, bias), self.reference(x.float(), bias)
+
+        dtypes = dtype, None if bias is None else bias.dtype
+        method = checks.first_trusted(product, product.methods(tokens, dtype), dtypes, trial)
+        if method is None:
+            warn_of_reference(f"no GPU kernel for {product.scheme} has passed its check")
+        self.name = "reference" if method is None else "triton"
+        return method

@@ -1,0 +1,241 @@
+"""The ways to multiply by a packed weight on a GPU: which suit how many tokens, their tiles, and their launches."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats.grids import FP8, fake_quantize_activations, rounding_constants
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE
+from hf_quant_plugin.kernels.gpu import gemm, gemv, launch, quantize
+from hf_quant_plugin.kernels.gpu.layout import CHUNK, FLOATS, describe
+
+#: The GEMV's work grows with each token, while the GEMM takes up to 16 for about the instructions of two.
+GEMV_TOKENS = 2
+#: The GEMV stands in for a GEMM that fails its check, up to here.
+MAX_GEMV_TOKENS = 8
+#: Beyond this, dequantizing the weight once for torch's product costs less than doing so for each block of tokens.
+GEMM_TOKENS = 256
+_BLOCK_K = 128
+#: The bits of float32's 1.0.
+_ONE = 0x3F800000
+
+
+class Method(NamedTuple):
+    """One compiled way to multiply: "gemv", "gemm", "dequantize", "int_mm" or "scaled_mm"."""
+
+    name: str
+    #: The tokens that one program of the GEMM takes.
+    block_m: int = 0
+
+    @property
+    def block_n(self) -> int:
+        return max(self.block_m, 64)
+
+
+GEMV, DEQUANTIZE, INT_MM, SCALED_MM = map(Method, ("gemv", "dequantize", "int_mm", "scaled_mm"))
+
+
+def _cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
+    """The program that quantizes such inputs, and its constants. Torch quantizes the others."""
+    if inputs is None or not inputs.symmetric:
+        return None
+    grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), rounding_constants(inputs), strict=True))
+    if inputs.strategy == ("token" if inputs.dynamic else "tensor"):
+        return quantize.quantize_token, {**grid, "BLOCK_K": 2048, "DYNAMIC": bool(inputs.dynamic)}
+    if inputs.group_size not in (16, 32, 64, 128):
+        return None
+    scales = "e4m3" if inputs.is_nvfp4 else "e8m0" if inputs.is_mx else "float"
+    return quantize.quantize_groups, {**grid, "BLOCK_K": 1024, "GROUP": inputs.group_size, "SCALES": scales}
+
+
+class Product:
+    """`x @ weight.T + bias` by a given method, unchecked. A layer that it cannot read raises ValueError.
+
+    With a `table` (see `experts.py`), it multiplies by the chosen ones among many layers that are laid out like this.
+    """
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        tensors: Mapping[str, Tensor],
+        columns: int,
+        inputs: QuantArgs | None,
+        table: Tensor | None = None,
+        bias_stride: int = 1,
+    ) -> None:
+        self.scheme, self.tensors, self.inputs, self._table = scheme, tensors, inputs, table
+        self._bias_stride, self.device = bias_stride, tensors["weight_scale"].device
+        self._hardware = launch.hardware(self.device)
+        self.layout = describe(scheme, tensors, columns, has_fp8=self._hardware.architecture >= 89)
+        self.format = format = self.layout.format
+        self.quantizer = _quantizer(inputs)
+        if inputs is not None and inputs.dynamic is not True and self.layout.tensors["input_scale"].dtype not in FLOATS:
+            raise ValueError("it has no input scale")
+        # Where both sides have one scale for each row, the codes themselves can be multiplied.
+        by_rows = self.quantizer is not None and self.quantizer[0] is quantize.quantize_token
+        by_rows = by_rows and format.groups == 1 and format.zeros == "none"
+        input_type = inputs and inputs.type
+        # An int32 holds the sum of fewer than 2**17 products of bytes.
+        self._in_int8 = by_rows and (format.codes, input_type) == ("signed", "int") and columns < 2**17
+        self._in_fp8 = by_rows and (format.codes, format.scales, input_type) == ("e4m3_native", "float", "float")
+        self._in_fp8 = self._in_fp8 and self._hardware.architecture >= 90 and format.height in (1, format.N)
+        self._fits_torch = format.N % 16 == columns % 16 == self.layout.tensors["weight"].data_ptr() % 16 == 0
+        # Triton specializes on each tensor's presence, dtype and alignment. A string is hashed only once.
+        stored = [(t.dtype, t.data_ptr() % 16 == 0) for t in self.layout.tensors.values()]
+        #: Products with equal keys run the same compiled programs.
+        self.key = repr((scheme, inputs, format, stored, self.device, table is None or len(table), bias_stride))
+        self._launchers: dict[tuple[Any, ...], launch.Launcher] = {}
+
+    def gemm_for(self, tokens: int, dtype: torch.dtype) -> Method:
+        """Float32 runs without the matrix units, and has no registers for larger tiles. Only Hopper has for 128."""
+        if tokens <= 16 or dtype == torch.float32:
+            return Method("gemm", 16)
+        return Method("gemm", 128 if tokens > 64 and self._hardware.architecture == 90 else 64)
+
+    def methods(self, tokens: int, dtype: torch.dtype) -> list[Method]:
+        """The methods for so many tokens, best first."""
+        tiled = self.gemm_for(tokens, dtype)
+        if tokens <= GEMV_TOKENS:
+            return [GEMV, tiled, DEQUANTIZE]
+        if tokens <= MAX_GEMV_TOKENS:
+            return [tiled, GEMV, DEQUANTIZE]
+        if tokens <= (16 if dtype == torch.float32 else GEMM_TOKENS):
+            return [tiled, DEQUANTIZE]
+        if self._in_int8 and self._fits_torch:
+            return [INT_MM, tiled]
+        if self._in_fp8 and self._fits_torch and dtype == torch.bfloat16:
+            return [SCALED_MM, DEQUANTIZE]
+        return [DEQUANTIZE, tiled]
+
+    def run(self, method: Method, x: Tensor, bias: Tensor | None, chosen: Tensor | None = None) -> Tensor:
+        """`[M, K]` to `[M, N]`. With a table, `chosen` is int64 `[M * share]`, and there is an output for each."""
+        tokens = len(x if chosen is None else chosen)
+        in_int8 = self._in_int8 and method.name in ("gemm", "int_mm")
+        codes_type = torch.int8 if in_int8 else FP8 if method == SCALED_MM else x.dtype
+        codes, token_scale = self._quantize(x, chosen, codes_type)
+        if method == DEQUANTIZE:
+            return self._dequantize(codes, token_scale, bias)
+        if method == SCALED_MM:
+            return self._scaled_mm(codes, token_scale, bias)
+        if bias is not None and chosen is None:
+            bias = bias.contiguous()
+        out, types = x.new_empty(tokens, self.format.N), (x.dtype, None if bias is None else bias.dtype)
+        if method == GEMV:
+            launcher = self._launcher(gemv.gemv, method, types)
+            grid = tokens * _cdiv(self.format.N, launcher.bound["ROWS"]), 1, 1
+            launcher(grid, codes, token_scale, bias, out, chosen, tokens, tokens // len(codes))
+            return out
+        if method == INT_MM:
+            parts = torch._int_mm(codes, self.tensors["weight"].T)
+        else:
+            splits = self._splits(method)
+            parts = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=torch.float32)
+            blocks, order, bounds = _cdiv(tokens, method.block_m), None, None
+            if chosen is not None:
+                order, bounds = self._sort(chosen)
+                blocks = min(tokens, blocks + len(bounds) - 1)
+                out.zero_()
+            grid = blocks, _cdiv(self.format.N, method.block_n), splits
+            launcher = self._launcher(gemm.gemm, method, types)
+            launcher(grid, codes, token_scale, bias, parts, order, bounds, tokens, tokens // len(codes))
+        if parts is not out:
+            launcher = self._launcher(gemm.gather, method, types)
+            launcher(
+                (tokens, _cdiv(self.format.N, launcher.bound["BLOCK_N"]), 1), parts, token_scale, bias, out, tokens
+            )
+        return out
+
+    def _sort(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs in order of their experts, and where each expert's begin. Nothing is read back to the host."""
+        assert self._table is not None
+        experts, order = chosen.sort()
+        indices = torch.arange(len(self._table) + 1, device=self.device)
+        return order, torch.searchsorted(experts, indices, out_int32=True)
+
+    def _quantize(self, x: Tensor, chosen: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The input as it is multiplied, and each token's float32 factor that the product still needs."""
+        if self.scheme.has_channel_scale:
+            x = (x * self.tensors[CHANNEL_SCALE]).to(x.dtype)
+        if self.inputs is not None and self.quantizer is None:
+            x = fake_quantize_activations(x, self.inputs, self.tensors).to(x.dtype)
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        if self.quantizer is None:
+            return x, None
+        (program, constants), tokens = self.quantizer, len(x if chosen is None else chosen)
+        codes, token_scale = x.new_empty((tokens, self.format.K), dtype=dtype), None
+        if constants.get("SCALES", "e4m3") == "e4m3":
+            token_scale = x.new_empty(tokens, dtype=torch.float32)
+        grid = tokens, _cdiv(self.format.K, constants["BLOCK_K"]) if "GROUP" in constants else 1, 1
+        self._launcher(program, None, (x.dtype, dtype))(grid, x, codes, token_scale, chosen, tokens // len(x))
+        return codes, token_scale
+
+    def _dequantize(self, x: Tensor, token_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        if token_scale is not None:
+            x.mul_(token_scale[:, None])
+        dense, launcher = x.new_empty(self.format.N, self.format.K), self._launcher(gemm.dequantize, None, (x.dtype,))
+        launcher((_cdiv(self.format.N * _cdiv(self.format.K, CHUNK), launcher.bound["CHUNKS"]), 1, 1), dense)
+        return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
+
+    def _scaled_mm(self, codes: Tensor, token_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        assert token_scale is not None
+        scales = self.tensors["weight_scale"].float().reshape(1, -1).expand(1, self.format.N).contiguous()
+        bias = None if bias is None else bias.to(torch.bfloat16).contiguous()
+        weight = self.tensors["weight"].T
+        return torch._scaled_mm(codes, weight, token_scale[:, None], scales, bias, out_dtype=torch.bfloat16)
+
+    def _splits(self, method: Method) -> int:
+        """Few tokens give too few tiles to occupy the device, so their columns are split over several programs."""
+        if method.name != "gemm" or self._table is not None:
+            return 1
+        programs = {16: 4, 64: 2, 128: 1}[method.block_m] * self._hardware.processors
+        wanted = min(programs // _cdiv(self.format.N, method.block_n), self.format.K // (2 * _BLOCK_K), 16)
+        return 1 << (max(wanted, 1).bit_length() - 1)
+
+    def _launcher(self, program: Any, method: Method | None, types: tuple[Any, ...]) -> launch.Launcher:
+        """One for each program, tile and combination of dtypes."""
+        if (launcher := self._launchers.get(key := (id(program), method, types))) is None:
+            experts = 0 if self._table is None else len(self._table)
+            bound = {**self.layout.tensors, "table": self._table, "EXPERTS": experts, "F": self.format, "one": _ONE}
+            bound["BIAS_STRIDE"] = self._bias_stride
+            tile, options = self._tile(program, method, types[0], experts)
+            launcher = self._launchers[key] = launch.Launcher(program, bound | tile, **options)
+        return launcher
+
+    def _tile(
+        self, program: Any, method: Any, dtype: torch.dtype, experts: int
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """A program's constants and Triton's options. They follow from the shape, so nothing is tuned at run time."""
+        rows, columns = self.format.N, self.format.K
+        if program is gemv.gemv:
+            # A scale for every few columns takes the registers that more rows would need.
+            height = min(8 if self.format.run >= 16 else 2, 1 << (rows.bit_length() - 1))
+            # As many warps as keep the device busy, if the columns give each of them work.
+            wanted = _cdiv(16 * self._hardware.processors * height, rows * (4 if experts else 1))
+            warps = 1 << (max(min(wanted, columns // (32 * CHUNK), 4), 1).bit_length() - 1)
+            tile = {"ROWS": height, "THREADS": 32 * warps, "X_VECTOR": math.gcd(16 // dtype.itemsize, columns)}
+            return tile | {"steps": _cdiv(columns, 32 * warps * CHUNK)}, {"num_warps": warps, "num_stages": 1}
+        if program is gemm.gemm:
+            splits = self._splits(method)
+            tile = {
+                "BLOCK_M": method.block_m,
+                "BLOCK_N": method.block_n,
+                "SPLITS": splits,
+                "PADDED": 1 << experts.bit_length(),
+            }
+            options = {"num_warps": method.block_n // 16, "num_stages": 3 if method.block_m == 16 else 2}
+            return tile | {"steps": _cdiv(columns, splits * _BLOCK_K)}, options
+        if program is gemm.gather:
+            return {"SPLITS": self._splits(method), "BLOCK_N": 1024}, {}
+        if program is gemm.dequantize:
+            return {"CHUNKS": 128}, {}
+        assert self.quantizer is not None
+        return {**self.quantizer[1], "K": columns}, {}

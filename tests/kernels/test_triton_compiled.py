@@ -1,0 +1,69 @@
+"""What Triton's compiler makes of the kernels for sm_80 and sm_90. It needs no GPU."""
+
+import os
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from .cases import SCHEMES, random_layer
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
+slow = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
+
+LIMITS = {"W4A16": 3.0, "NVFP4": 4.5, "W8A8": 3.5, "FP8_DYNAMIC": 3.5}
+LIMITS |= {f"W{bits}A16": 3.5 for bits in (2, 3, 5, 6, 7, 8)}
+
+
+@pytest.fixture(scope="module")
+def tools():
+    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "gpu_instructions.py"))
+
+
+@pytest.mark.parametrize("preset", [name if name == "W4A16" else pytest.param(name, marks=slow) for name in LIMITS])
+def test_instructions_per_weight(tools, preset):
+    found = tools.count(preset, 90)
+    assert found["instructions_per_weight"] <= LIMITS[preset]
+    assert found["byte_loads_of_weights"] == found["spilled_bytes"] == found["barriers"] == 0
+    # The loop that was counted holds one step's products, and keeps their denormals.
+    assert 256 <= found["opcodes"]["FFMA"] < 300
+    assert not any(opcode.startswith(("FFMA.FTZ", "FMUL.FTZ")) for opcode in found["opcodes"])
+
+
+@slow
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "counts", "grouped"),
+    [
+        ("int4-g128", torch.bfloat16, (2, 1024), (1, 16, 256), True),
+        ("int4-g_idx-zeros", torch.bfloat16, (1, 512), (1, 16), False),
+        ("int3-zeros", torch.float32, (1, 162), (1, 16, 300), False),
+        ("W8A8", torch.bfloat16, (16, 1024), (16, 256, 300), False),
+        ("w8a8-static", torch.float16, (1, 33), (1, 16), True),
+        ("FP8_DYNAMIC", torch.bfloat16, (16, 512), (16, 300), False),
+        ("NVFP4", torch.float16, (1, 512), (1, 64), True),
+        ("MXFP8", torch.bfloat16, (1, 512), (300,), False),
+    ],
+    ids=str,
+)
+def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, grouped):
+    from hf_quant_plugin.kernels.gpu.product import Product
+
+    scheme, (rows, columns) = SCHEMES[name], shape
+    table = torch.zeros(5, 7, dtype=torch.int64) if grouped else None
+    with tools.compiling_for(architecture) as built:
+        product = Product(scheme, random_layer(scheme, rows, columns, dtype), columns, scheme.input_activations, table)
+        methods = {product.methods(tokens, dtype)[0] for tokens in counts}
+        for method in methods:
+            x, chosen = torch.zeros(17, columns, dtype=dtype), torch.zeros(17, dtype=torch.int64) if grouped else None
+            product.run(method, x, torch.zeros(rows, dtype=dtype), chosen)
+    assert len(built) >= len(counts)
+    for _, binary in built:
+        instructions, resources = tools.disassemble(binary)
+        assert binary.metadata.shared < 99 * 1024 and not any("FFMA.FTZ" in opcode for _, opcode, _ in instructions)
+        if binary.name == "gemm" and dtype != torch.float32:
+            assert any("MMA" in opcode for _, opcode, _ in instructions)
+        assert resources["STACK"] == 0 or product.format.run == 1 or dtype == torch.float32, binary.name
