@@ -19,8 +19,8 @@ Projection = Callable[..., Tensor]
 
 
 def has_kernels(x: Tensor) -> bool:
-    """Whether there are grouped kernels for the device of `x`."""
-    return x.is_cuda
+    """Whether there are grouped kernels for the device and dtype of `x`."""
+    return x.is_cuda and x.dtype != torch.float64
 
 
 def _is_plain(module: nn.Module, kind: type) -> bool:

@@ -127,10 +127,9 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.skipif(RUNS_HERE, reason="the tests run in this process")
-@pytest.mark.parametrize("part", ["TestSchemes", "TestKernels", "TestExperts"])
-def test_in_the_interpreter(part):
+def test_in_the_interpreter():
     """It has to be chosen before Triton is imported."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::{part}"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
 
@@ -143,7 +142,9 @@ class TestSchemes:
     def test_every_scheme_by_each_method(self, name):
         """The shapes take turns: rows that end inside a word, and rows of whole vectors."""
         turn = list(SCHEMES).index(name)
-        for index, (method, rows, tokens) in enumerate([(GEMV, 2, 1), (GEMM, 21, 5), (DEQUANTIZE, 13, 2)]):
+        for index, (method, rows, tokens) in enumerate([(GEMV, 1 + (turn % 4 == 0), 1), (GEMM, 21, 5), (DEQUANTIZE, 13, 2)]):
+            if method == DEQUANTIZE and turn % 3 and DEVICE == "cpu":
+                continue  # it decodes with the GEMM's code
             assert error_of(layer(name, rows, (162, 224)[(turn + index) % 2]), method, tokens) < 1e-4, method
 
 

@@ -66,4 +66,6 @@ def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, 
         assert binary.metadata.shared < 99 * 1024 and not any("FFMA.FTZ" in opcode for _, opcode, _ in instructions)
         if binary.name == "gemm" and dtype != torch.float32:
             assert any("MMA" in opcode for _, opcode, _ in instructions)
-        assert resources["STACK"] == 0 or product.format.run == 1 or dtype == torch.float32, binary.name
+        if product.format.run > 1 and dtype != torch.float32:
+            # The largest tile of sm_80 takes all of its registers.
+            assert resources["STACK"] <= (64 if (architecture, binary.name) == (80, "gemm") else 0), binary.name

@@ -41,7 +41,7 @@ class TritonExperts:
         if any(address % 16 for row in addresses for address in row[:-1]):
             raise ValueError("their tensors are not aligned to 16 bytes")
         if launch.is_capturing(first.device):
-            raise ValueError("they were first used during a CUDA graph capture. Run the same shapes once before")
+            raise RuntimeError("Packed experts cannot be set up during a CUDA graph capture. Run them once before it.")
         table = torch.tensor(addresses, dtype=torch.int64, device=first.device)
         self.product = Product(first.scheme, first.tensors, first.format.K, inputs, table, stride)
         self._references, self._bias_type = [kernel.reference for kernel in kernels], bias_type
