@@ -25,7 +25,9 @@ def graphs():
 
 
 def packed(name, scheme=None):
-    model = models.tiny(name, models.NARROW, num_hidden_layers=1, layer_types=["full_attention"])
+    # The cache of a sliding window counts in Python, for which transformers compiles twice.
+    changes = {"layer_types": ["full_attention"]} if name == "gpt_oss" else {}
+    model = models.tiny(name, models.NARROW, num_hidden_layers=1, **changes)
     return packing.pack(model, scheme, ignore=("lm_head", "re:.*router"), backend="auto")
 
 
@@ -34,7 +36,8 @@ def experts_of(model):
 
 
 ROTARY = pytest.mark.xfail(
-    reason="the wrapper of the rotary embedding recurses when the `kernels` package is installed"
+    reason="the wrapper of the rotary embedding recurses when the `kernels` package is installed",
+    raises=torch._dynamo.exc.InternalTorchDynamoError,
 )
 
 
