@@ -142,7 +142,8 @@ class TestSchemes:
     def test_every_scheme_by_each_method(self, name):
         """The shapes take turns: rows that end inside a word, and rows of whole vectors."""
         turn = list(SCHEMES).index(name)
-        for index, (method, rows, tokens) in enumerate([(GEMV, 1 + (turn % 4 == 0), 1), (GEMM, 21, 5), (DEQUANTIZE, 13, 2)]):
+        calls = [(GEMV, 1 + (turn % 4 == 0), 1), (GEMM, 21, 5), (DEQUANTIZE, 13, 2)]
+        for index, (method, rows, tokens) in enumerate(calls):
             if method == DEQUANTIZE and turn % 3 and DEVICE == "cpu":
                 continue  # it decodes with the GEMM's code
             assert error_of(layer(name, rows, (162, 224)[(turn + index) % 2]), method, tokens) < 1e-4, method
