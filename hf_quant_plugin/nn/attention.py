@@ -94,12 +94,13 @@ def _wrap_rotary(namespace: dict[str, Any]) -> None:
         namespace[_ROTARY].is_ours = True
     elif isinstance(stock, nn.Module):
         # The `kernels` package makes the function a module, which it finds again by its identity.
+        # Its `forward` stays: while compiling, that package would take another one for a kernel, and recurse.
         original = type(stock)
 
-        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return _rotate(args, kwargs) or original.forward(self, *args, **kwargs)
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return _rotate(args, kwargs) or original.__call__(self, *args, **kwargs)
 
-        stock.__class__ = type(original.__name__, (original,), {"forward": forward, "is_ours": True})
+        stock.__class__ = type(original.__name__, (original,), {"__call__": call, "is_ours": True})
 
 
 def accelerate_attention(model: nn.Module, enabled: bool) -> None:

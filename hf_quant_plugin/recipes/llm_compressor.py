@@ -69,7 +69,9 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
                 fields = _inherit_scheme(fields, modifiers)
             modifiers.append(_read_quantizer(cls, fields, name))
         else:
-            modifiers.append(validate(cls, {k: v for k, v in fields.items() if v is not None}, name))
+            # An empty value asks for the default, but an empty `max_grad_norm` for no clipping.
+            given = {key: value for key, value in fields.items() if value is not None or key == "max_grad_norm"}
+            modifiers.append(validate(cls, given, name))
     return modifiers + _keep_promise(promised, modifiers)
 
 

@@ -35,13 +35,7 @@ def experts_of(model):
     return next(module for module in model.modules() if isinstance(module, SplitExperts))
 
 
-ROTARY = pytest.mark.xfail(
-    reason="the wrapper of the rotary embedding recurses when the `kernels` package is installed",
-    raises=torch._dynamo.exc.InternalTorchDynamoError,
-)
-
-
-@pytest.mark.parametrize(("name", "linears", "grouped"), [pytest.param("llama", 7, 0, marks=ROTARY), ("gpt_oss", 4, 3)])
+@pytest.mark.parametrize(("name", "linears", "grouped"), [("llama", 7, 0), ("gpt_oss", 4, 3)])
 def test_generation_with_a_static_cache_is_one_graph(graphs, name, linears, grouped):
     model, options = packed(name), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
     config = CompileConfig(fullgraph=True, backend=graphs, mode=None)

@@ -265,3 +265,9 @@ def test_damaged_recipes_raise_nothing_but_recipe_errors(sample, data):
 def test_damaged_text_raises_nothing_but_recipe_errors(place, insert):
     with contextlib.suppress(RecipeError):
         assert load_recipe(GPTQ[:place] + insert + GPTQ[place + 1 :]).modifiers
+
+
+def test_qad_without_clipping_stays_so_when_saved():
+    recipe = load_recipe("QuantizationModifier: {scheme: W4A16}\nQADModifier: {max_grad_norm: null, lr: null}")
+    for read in (recipe, load_recipe(recipe.to_yaml())):
+        assert (read.modifiers[1].max_grad_norm, read.modifiers[1].lr) == (None, 2e-6)
