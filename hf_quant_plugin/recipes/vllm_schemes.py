@@ -61,7 +61,7 @@ def _takes(scheme: Scheme, routed: bool) -> bool:
         return inputs is None or inputs.is_nvfp4
     if weights.is_mx:
         # There is no parameter for a stored input scale.
-        return inputs is None or inputs.dynamic is True
+        return (inputs is None or inputs.dynamic is True) and not (routed and weights.is_mxfp6)
     return _takes_fp8(weights, inputs, routed) if weights.type == "float" else _takes_int(scheme, routed)
 
 

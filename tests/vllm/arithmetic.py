@@ -42,6 +42,10 @@ def _dequantize(parameter, args, part_rows):
             codes -= 2 ** (args.num_bits - 1)
         else:
             codes -= _spread(_unpack(parameter("weight_zero_point").T, args.num_bits).T, codes, args, part_rows)
+    elif codes.dtype == torch.uint8 and args.num_bits == 6:
+        fields = _unpack(codes.contiguous().view(torch.int32), 6).long()
+        exponent, fraction = fields >> 3 & 3, (fields & 7) / 8  # E2M3
+        codes = (1 - 2 * (fields >> 5)) * torch.where(exponent > 0, (1 + fraction) * 2.0 ** (exponent - 1), fraction)
     elif codes.dtype == torch.uint8:
         nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
         codes = torch.cat([E2M1, -E2M1])[nibbles.long()]

@@ -88,6 +88,7 @@ EXPERT_PRESETS = (
 LOADED = {
     **{f"llama-preset_{name}": name for name in PRESETS},
     **{f"{model}-preset": "W4A16" for model in MODELS if model not in ("llama", "gpt2")},
+    "qwen3moe-preset_MXFP4XFP8": "MXFP4XFP8",
     **{f"qwen3moe-preset_{name}": name for name in EXPERT_PRESETS.split()},
     **{f"qwen35-preset_{name}": name for name in ("W4A16_ASYM", "W4AFP8", "FP8", "FP8_BLOCK", "NVFP4")},
     **{f"oddmoe-preset_{name}": name for name in ("W4AFP8", "FP8_BLOCK")},
@@ -127,6 +128,7 @@ LOADED = {
 }
 
 REFUSED = {
+    "qwen3moe-preset_MXFP6A16": "MXFP6A16",
     "gpt2-preset": "W4A16",
     "llama-teq_unfolded": recipe("W4A16", modifier="TEQModifier", steps=4, folding=False),
     "llama-g_idx": recipe(group(ints(4, 32)), modifier="GPTQModifier", actorder="group"),
