@@ -88,7 +88,6 @@ EXPERT_PRESETS = (
 LOADED = {
     **{f"llama-preset_{name}": name for name in PRESETS},
     **{f"{model}-preset": "W4A16" for model in MODELS if model not in ("llama", "gpt2")},
-    "qwen3moe-preset_MXFP4XFP8": "MXFP4XFP8",
     **{f"qwen3moe-preset_{name}": name for name in EXPERT_PRESETS.split()},
     **{f"qwen35-preset_{name}": name for name in ("W4A16_ASYM", "W4AFP8", "FP8", "FP8_BLOCK", "NVFP4")},
     **{f"oddmoe-preset_{name}": name for name in ("W4AFP8", "FP8_BLOCK")},
