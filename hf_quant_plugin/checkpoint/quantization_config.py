@@ -12,7 +12,8 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.experts import Expert, is_fused_experts, layout_of
-from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
+from hf_quant_plugin.nn.linear import is_conv1d
+from hf_quant_plugin.nn.packed import PackedModule
 
 _LINEAR = ("Linear", "Module")
 #: vLLM's head is no Linear, and in a multimodal model has a prefix that it does not add to a target without a dot.
@@ -33,7 +34,7 @@ class _Seen:
     routed: bool = False
 
 
-def _misleads_readers(name: str, layer: PackedLinear, names: DiskNames) -> bool:
+def _misleads_readers(name: str, layer: PackedModule, names: DiskNames) -> bool:
     """Whether other readers would transpose or permute a layer that we store as it multiplies."""
     return layer.transposed or (not layer.routed and names.would_convert(f"{name}.weight"))
 
@@ -49,7 +50,7 @@ def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
             for inner in (name.removeprefix(tower) for tower in towers if name.startswith(tower)):
                 if known[0].endswith(inner) and "vision_model." not in known[0]:
                     known += (f"{known[0].removesuffix(inner)}vision_model.{inner}",)
-            if isinstance(module, PackedLinear):
+            if isinstance(module, PackedModule):
                 yield _Seen(known, _LINEAR + ("Conv1D",) * module.transposed, module.scheme, routed=routed)
             else:
                 yield _Seen(known, class_names(module))
@@ -118,7 +119,7 @@ def build_config(
     """
     names = DiskNames(model)
     everything = dict(model.named_modules(remove_duplicate=False))
-    packed = {name: module for name, module in everything.items() if isinstance(module, PackedLinear)}
+    packed = {name: module for name, module in everything.items() if isinstance(module, PackedModule)}
     for name in (name for name in packed if name.endswith(".base_layer")):
         raise UnsupportedError(
             f"{name.removesuffix('.base_layer')} is wrapped in an adapter. Save the adapter with the PEFT model's "

@@ -40,18 +40,25 @@ def pack_fields(fields: Tensor, bits: int) -> Tensor:
 def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = None) -> Tensor:
     """int32 `[rows, words]` to uint8 `[rows, count]`. `straddle` is inferred from the width unless given."""
     mask = (1 << bits) - 1
-    if straddle is None:
-        straddle = words.shape[1] == packed_width(count, bits)
     if 8 % bits == 0:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
         as_bytes = (
             words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).reshape(words.shape[0], -1, 1)
         )
         return ((as_bytes >> shifts) & mask).flatten(1)[:, :count]
-    index = torch.arange(count, device=words.device)
+    return take_fields(words, bits, count, torch.arange(count, device=words.device), straddle)
+
+
+def take_fields(words: Tensor, bits: int, count: int, index: Tensor, straddle: bool | None = None) -> Tensor:
+    """Of each row's `count` fields, those at `index`."""
+    if straddle is None:
+        straddle = words.shape[1] == packed_width(count, bits)
     start = index * bits if straddle else index // (32 // bits) * 32 + index % (32 // bits) * bits
-    pairs = (words.long() & 0xFFFFFFFF) | (pad(words[:, 1:], (0, 1)).long() << 32)
-    return ((pairs[:, start // 32] >> (start % 32)) & mask).to(torch.uint8)
+    # Shifts of int32 fill with the sign, which the masks remove. A field within one word has no bits in the next.
+    shift, low_bits = (start % 32).int(), (32 - start % 32).clamp(max=bits).int()
+    low = (words[:, start // 32] >> shift) & ((1 << low_bits) - 1)
+    high = words[:, (start + bits - 1) // 32] << low_bits
+    return ((low | high) & ((1 << bits) - 1)).to(torch.uint8)
 
 
 def pack_fp4(codes: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from hf_quant_plugin.formats.packing import (
     pack_fp4,
     pack_fp6,
     packed_width,
+    take_fields,
     unpack_fields,
     unpack_fp4,
     unpack_fp6,
@@ -158,3 +159,22 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     elif zero_point is not None:
         zero_point = zero_point.float().reshape(tiles)
     return QuantizedWeight(args, codes, scale, zero_point, global_scale, tensors.get("weight_g_idx"))
+
+
+def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids: Tensor) -> Tensor:
+    """The float32 rows `ids` of the weight. No other row is read."""
+    args, codes = scheme.weights, "weight_packed" if "weight_packed" in tensors else "weight"
+    rows = len(tensors[codes])
+    if not len(ids):
+        return torch.empty(0, columns, dtype=torch.float32, device=ids.device)
+    # Unlike indexing, this refuses negative ids.
+    taken = {**tensors, codes: tensors[codes].index_select(0, ids)}
+    (height, width), tiles = args.tile(rows, columns), tile_counts(args, rows, columns)
+    for name in tensors.keys() & {"weight_scale", "weight_zero_point"}:
+        if tensors[name].dtype == torch.int32:
+            taken[name] = take_fields(tensors[name].T, args.num_bits, rows, ids).T.float() - 2 ** (args.num_bits - 1)
+        else:
+            taken[name] = tensors[name].reshape(tiles).index_select(0, ids // height if height > 1 else ids)
+    if height > 1:
+        scheme = scheme.model_copy(update={"weights": args.replace(strategy="block", block_structure=(1, width))})
+    return decode(scheme, taken, columns).dequantize()

@@ -13,15 +13,18 @@ from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.dense import accelerate_dense
+from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import fuse_experts, linear_from
 from hf_quant_plugin.nn.kv_cache import remove_kv_quantization
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 
-def _expand(layer: PackedLinear, shared: dict[Any, nn.Parameter]) -> nn.Module:
+def _expand(layer: Any, shared: dict[Any, nn.Parameter]) -> nn.Module:
     key = tuple(id(tensor) for name, tensor in layer.stored_tensors().items() if name.startswith("weight"))
     if key not in shared or layer.scheme.has_channel_scale:
         shared[key] = nn.Parameter(layer.dense_weight().contiguous())
+    if isinstance(layer, PackedEmbedding):
+        return layer.with_dense_weight(shared[key])
     if not layer.transposed:
         return linear_from(shared[key], layer.bias).train(layer.training)
     with torch.device("meta"):
@@ -42,7 +45,7 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
     modules = list(model.named_modules(remove_duplicate=False))
     for name, module in modules:
         remove_kv_quantization(module)
-        if isinstance(module, PackedLinear):
+        if isinstance(module, PackedModule):
             model.set_submodule(name, _expand(module, shared))
         elif isinstance(module, PreTrainedModel):
             vars(module.config).pop("_is_quantized", None)

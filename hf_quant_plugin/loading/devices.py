@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 _OFFLOADED = ("cpu", "disk")
 
@@ -36,7 +36,7 @@ def home_of(name: str, device_map: Mapping[str, Any] | None, running: bool = Fal
     return torch.device(next(accelerators, "cpu") if running else "cpu")
 
 
-def keep_from_offloading(layer: PackedLinear, name: str, device_map: Mapping[str, Any] | None) -> None:
+def keep_from_offloading(layer: PackedModule, name: str, device_map: Mapping[str, Any] | None) -> None:
     """accelerate has not seen the layer's tensors, so the layer itself takes them to the device that computes."""
     if device_map and len(device_map) > 1:
         layer.offloaded = home_of(name, device_map) != home_of(name, device_map, running=True)

@@ -16,7 +16,7 @@ from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.modeling.ties import shared_packed_layers
 from hf_quant_plugin.nn.experts import Expert
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 #: Small blocks are converted together up to this size, since each conversion takes a pass over the whole model.
 _PART_BYTES = 64 << 20
@@ -45,7 +45,7 @@ class Layout:
         self._state, self._names = state, DiskNames(model)
         self._keys = [key for key in state.tensors if key not in omitted]
         self._modules = modules = dict(model.named_modules(remove_duplicate=False))
-        self._packed = {name for name, module in modules.items() if isinstance(module, PackedLinear)}
+        self._packed = {name for name, module in modules.items() if isinstance(module, PackedModule)}
         self._routed = {name for name in modules if isinstance(modules.get(name.rpartition(".")[0]), Expert)}
         # Projections that dense checkpoints fuse cannot be joined again once some of them are packed.
         self._apart = any(self._names.is_converted(name) for name in self._packed - self._routed)

@@ -9,7 +9,7 @@ from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.dense import accelerate_dense
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 
 def mark_quantized(model: Any, quantizer: Any) -> None:
@@ -23,7 +23,7 @@ def mark_quantized(model: Any, quantizer: Any) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config._is_quantized = True
-        elif isinstance(module, PackedLinear):
+        elif isinstance(module, PackedModule):
             module.backend, module.quantize_activations = options.backend, options.quantize_activations
             module.warm_up()
         elif "round_kv_cache" in module.__dict__:

@@ -22,8 +22,10 @@ from hf_quant_plugin.modeling.ties import differ
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 
 
-def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | None, like: Any = None) -> Any:
-    """Everything on the meta device, in the dtypes that `from_pretrained` would choose.
+def build_meta_model(
+    source: CheckpointSource, tensors: Mapping[str, Stored] | None, like: Any = None, dtype: torch.dtype | None = None
+) -> Any:
+    """Everything on the meta device, in the dtypes that `from_pretrained` would choose for `dtype`.
 
     `like` is a model that was loaded from `source`. It gives the class, and the config if the source has another class.
     """
@@ -36,7 +38,7 @@ def build_meta_model(source: CheckpointSource, tensors: Mapping[str, Stored] | N
     config = copy.deepcopy(config)
     config.name_or_path = source.name
     remove_declared(config)
-    dtype = config.dtype or largest_weight_dtype(tensors or {})
+    dtype = dtype or config.dtype or largest_weight_dtype(tensors or {})
     try:
         model = _construct(cls, config, dtype, source)
     except (KeyError, ArithmeticError) as error:  # such as an unknown activation, or no heads

@@ -21,6 +21,7 @@ from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import MemoryNames, with_server_names
 from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
+from hf_quant_plugin.nn.embedding import is_table, table_scheme
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
 from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
@@ -139,7 +140,9 @@ class _Placer:
             raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
         # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
         sideways = is_conv1d(module) and isinstance(self.reader, CompressedTensors) and not self.config.module_layout
-        if module is not None and is_packable(module) and not sideways:
+        if is_table(module):
+            self.result.layers[name] = self.reader.layer(stored, table_scheme(scheme), found, *module.weight.shape)
+        elif module is not None and is_packable(module) and not sideways:
             rows, columns = module.weight.shape[:: -1 if is_conv1d(module) else 1]
             self.result.layers[name] = self.reader.layer(stored, scheme, found, rows, columns)
             self._place_bias(stored, name, module)
@@ -204,7 +207,7 @@ class _Placer:
         pairs = list(tied_layers(self.model).items())
         for absent, present in [pair[::-1] for pair in pairs] + pairs:
             lacking = absent not in layers and f"{absent}.weight" not in stored
-            if lacking and present in layers and is_packable(self.modules[absent]):
+            if lacking and present in layers and (is_packable(self.modules[absent]) or is_table(self.modules[absent])):
                 layers[absent] = layers[present]
 
 

@@ -23,9 +23,11 @@ from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
 from hf_quant_plugin.loading.placing import must_be_stored, place
 from hf_quant_plugin.modeling import ties
 from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.embedding import is_table, packed_like
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
-from hf_quant_plugin.nn.linear import PackedLinear, is_packable
+from hf_quant_plugin.nn.linear import is_packable
+from hf_quant_plugin.nn.packed import PackedModule
 
 
 class Reading:
@@ -64,7 +66,7 @@ class Reading:
         dense = {name: model.get_submodule(name) for name in self.placement.layers}
         wide = model._get_dtype_plan(model.config.dtype)
         for name, layer in self.placement.layers.items():
-            packed = PackedLinear.replacing(dense[name], layer.scheme, layer.placeholders)
+            packed = packed_like(dense[name], layer.scheme, layer.placeholders)
             packed.dense_dtype = next((wide[part] for part in wide if f".{part}." in f".{name}."), packed.dense_dtype)
             model.set_submodule(name, packed)
         for module in model.modules():
@@ -115,9 +117,9 @@ class Reading:
         for key in sorted(key for key in missing if tied.get(key, key) not in sources):
             path, _, leaf = key.rpartition(".")
             module = model.get_submodule(path)
-            if isinstance(module, PackedLinear) or (leaf in module._parameters and must_be_stored(model, key)):
+            if isinstance(module, PackedModule) or (leaf in module._parameters and must_be_stored(model, key)):
                 names = DiskNames(model)
-                linear = leaf == "weight" and is_packable(module)
+                linear = leaf == "weight" and (is_packable(module) or is_table(module))
                 scheme = self.reader.config.scheme_for([names.of(path), path], class_names(module))
                 leaves = self.reader.missing(scheme) if linear and scheme else [leaf]
                 raise checks.fault(" or ".join(f"{names.of(path)}.{name}" for name in leaves), "is missing")

@@ -19,7 +19,7 @@ from hf_quant_plugin.loading.layout import Layout
 from hf_quant_plugin.loading.state import LazyState, first_difference
 from hf_quant_plugin.loading.streaming import Opened, open_checkpoint
 from hf_quant_plugin.modeling.ties import settle_ties
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 
 def current_config(model: Any) -> CompressedConfig | None:
@@ -30,7 +30,7 @@ def current_config(model: Any) -> CompressedConfig | None:
     known = getattr(getattr(model.config, "quantization_config", None), "checkpoint", None) or CompressedConfig(())
     caches = (module.kv_cache_scheme for module in model.modules() if "kv_cache_scheme" in module.__dict__)
     cache = next(caches, None)
-    if cache is None and not any(isinstance(module, PackedLinear) for module in model.modules()):
+    if cache is None and not any(isinstance(module, PackedModule) for module in model.modules()):
         return None
     return build_config(model, [(group.targets, group.scheme) for group in known.groups], cache, known.ignore)
 
@@ -70,7 +70,7 @@ def verify(state: LazyState, provenance: Provenance, saved: CheckpointSource) ->
     found = open_checkpoint(saved)
     assert found is not None
     modules = state.model.named_modules(remove_duplicate=False)
-    packed = {name: module.scheme for name, module in modules if isinstance(module, PackedLinear)}
+    packed = {name: module.scheme for name, module in modules if isinstance(module, PackedModule)}
     schemes = {(name, str(scheme), scheme.format) for name, scheme in packed.items()}
     schemes ^= {(name, str(layer.scheme), layer.scheme.format) for name, layer in found.layers.items()}
     lost = (

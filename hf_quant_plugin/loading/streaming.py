@@ -24,9 +24,9 @@ from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, match_tensors
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
+from hf_quant_plugin.nn.embedding import PackedEmbedding, packed_like
 from hf_quant_plugin.nn.experts import split_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
-from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.utils.process import require_supported_transformers
 
 
@@ -47,7 +47,9 @@ class Opened:
         return state_reader(self.model, self.weights.stored, self.layers, lambda name: self.layers[name].read()[1])
 
 
-def open_dense(source: CheckpointSource, values: bool = True, like: Any = None) -> Opened:
+def open_dense(
+    source: CheckpointSource, values: bool = True, like: Any = None, dtype: torch.dtype | None = None
+) -> Opened:
     """Without `values`, no weight is downloaded or read, and buffers stay on the meta device."""
     require_supported_transformers()
     remedy = "Start from the dense model that it was made from."
@@ -55,7 +57,7 @@ def open_dense(source: CheckpointSource, values: bool = True, like: Any = None) 
         raise UnsupportedError(f"{source.name} is already quantized. {remedy}")
     tensors = source.tensors() if values else source.headers()
     refuse_undeclared(source, tensors or ())
-    model = build_meta_model(source, tensors, like)
+    model = build_meta_model(source, tensors, like, dtype)
     if tensors is None:
         split_experts(model)
         return Opened(model)
@@ -85,7 +87,7 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
     model = build_meta_model(source, tensors, like)
     placement = place(model, settings, source.weight_files, tensors)
     for name, layer in placement.layers.items():
-        packed = PackedLinear.replacing(model.get_submodule(name), layer.scheme, layer.placeholders)
+        packed = packed_like(model.get_submodule(name), layer.scheme, layer.placeholders)
         packed.set_tensors({})
         model.set_submodule(name, packed)
     matched = match_tensors(model, placement.dense)
@@ -113,6 +115,11 @@ class _LayerLoader:
         blocks = find_blocks(model)
         units: dict[str, dict[Any, Layer]] = {}
         for name, layer in layers.items():
+            if isinstance(table := model.get_submodule(name), PackedEmbedding):
+                # Models read tables from anywhere. They stay mapped, so only the rows in use take memory.
+                table.scheme, tensors = layer.read()
+                table.set_tensors(tensors)
+                continue
             unit = next((outer for outer in ancestors(name) if outer in blocks), name)
             units.setdefault(unit, {})[model.get_submodule(name)] = layer
         #: The last block, and the last layer outside the blocks.

@@ -1,5 +1,6 @@
 """Tied weights, once some of them are packed. transformers can tie Parameters only."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.nn.experts import SplitExperts
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.packed import PackedModule
 
 
 def declared_ties(model: Any) -> dict[str, str]:
@@ -52,7 +53,7 @@ def shared_packed_layers(model: nn.Module) -> dict[str, str]:
 
     def identity(name: str) -> Any:
         layer = model.get_submodule(name)
-        return isinstance(layer, PackedLinear) and (layer.scheme, [id(t) for t in layer.stored_tensors().values()])
+        return isinstance(layer, PackedModule) and (layer.scheme, [id(t) for t in layer.stored_tensors().values()])
 
     return {t: s for t, s in tied_layers(model).items() if t != s and identity(t) and identity(t) == identity(s)}
 
@@ -60,8 +61,8 @@ def shared_packed_layers(model: nn.Module) -> dict[str, str]:
 def count_packed_weights(model: nn.Module) -> int:
     """What the packed layers would add to `num_parameters` if they were dense. Shared and tied weights count once."""
     tied = tied_layers(model)
-    layers = [module for name, module in model.named_modules() if isinstance(module, PackedLinear) and name not in tied]
-    sizes = {id(next(layer.buffers(), layer)): layer.in_features * layer.out_features for layer in layers}
+    layers = [module for name, module in model.named_modules() if isinstance(module, PackedModule) and name not in tied]
+    sizes = {id(next(iter(layer.stored_tensors().values()), layer)): math.prod(layer.matrix_shape) for layer in layers}
     return sum(sizes.values())
 
 

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs
-from hf_quant_plugin.nn.linear import move_keeping_dtype
+from hf_quant_plugin.nn.packed import move_keeping_dtype
 
 _Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")

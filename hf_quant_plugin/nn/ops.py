@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode, decode_rows
 from hf_quant_plugin.kernels import ExpertsKernel, Kernel, select_kernel
 
 _library = torch.library.Library("hf_quant", "FRAGMENT")
@@ -19,6 +19,7 @@ _library.define(
     "experts(Tensor x, Tensor chosen, Tensor[] biases, Tensor[] tensors, str description, int rows) -> Tensor"
 )
 _library.define("expand(Tensor[] tensors, str description, int rows, int columns) -> Tensor")
+_library.define("embedding(Tensor ids, Tensor[] tensors, str description, int columns) -> Tensor")
 
 #: The kernels that live layers own, so that the operator need not choose one on every call.
 _kernels: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -103,6 +104,13 @@ def _expand(tensors: Sequence[Tensor], description: str, rows: int, columns: int
     return dense_weight(scheme, dict(zip(names, tensors, strict=True)), columns).contiguous()
 
 
+def _embedding(ids: Tensor, tensors: Sequence[Tensor], description: str, columns: int) -> Tensor:
+    scheme, names, _, _ = _parse(description)
+    found = decode_rows(scheme, dict(zip(names, tensors, strict=True)), columns, ids.flatten().to(tensors[0].device))
+    return found.reshape(*ids.shape, columns).to(ids.device).contiguous()
+
+
+_library.impl("embedding", _embedding, "CompositeExplicitAutograd")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("experts", _experts, "CompositeExplicitAutograd")
 _library.impl("expand", _expand, "CompositeExplicitAutograd")
@@ -121,6 +129,11 @@ def _experts_shape(x: Tensor, chosen: Tensor, biases: Any, tensors: Any, descrip
 @torch.library.register_fake("hf_quant::expand", lib=_library)
 def _expand_shape(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
     return tensors[0].new_empty(rows, columns, dtype=torch.float32)
+
+
+@torch.library.register_fake("hf_quant::embedding", lib=_library)
+def _embedding_shape(ids: Tensor, tensors: Any, description: str, columns: int) -> Tensor:
+    return ids.new_empty(*ids.shape, columns, dtype=torch.float32)
 
 
 class PackedProduct(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What `PackedLinear.weight` returns."""
+"""What a packed module's `weight` returns."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,12 +34,10 @@ class WeightView(Tensor):
     _is_hf_initialized = True
     _expand: Callable[[], Tensor]
 
-    @staticmethod
-    def of(expand: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    @classmethod
+    def of(cls, expand: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         # Assigning it to `other.data` cannot be intercepted, but torch refuses a tensor of another layout there.
-        view = Tensor._make_subclass(
-            WeightView, torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
-        )
+        view = Tensor._make_subclass(cls, torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo))
         view._expand = expand
         return view
 
@@ -57,7 +55,7 @@ class WeightView(Tensor):
         if name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad"):
             return first
         in_place = name in _WRITES or name == "__set__" or (name.endswith("_") and not name.endswith("__"))
-        if (in_place and isinstance(first, cls)) or isinstance(kwargs.get("out"), cls):
+        if (in_place and isinstance(first, WeightView)) or isinstance(kwargs.get("out"), WeightView):
             refuse_write()
         if attribute in _AS_IF_DENSE:
             return _AS_IF_DENSE[attribute]
@@ -70,7 +68,7 @@ class WeightView(Tensor):
                 copies.append(view._expand())
                 return copies[-1]
 
-            args, kwargs = tree_map_only(cls, expand, (args, kwargs))
+            args, kwargs = tree_map_only(WeightView, expand, (args, kwargs))
             result = func(*args, **kwargs)
         # `weight[0]` or `weight.T` is a view of the copy, and a write to it would be lost as well.
         return tree_map_only(Tensor, partial(_guard_view, copies), result)

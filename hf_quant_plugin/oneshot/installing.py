@@ -14,9 +14,9 @@ from hf_quant_plugin.loading.adopt import adopt
 from hf_quant_plugin.loading.state import LazyState, state_reader
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.ties import settle_ties
+from hf_quant_plugin.nn.embedding import packed_like
 from hf_quant_plugin.nn.experts import fuse_experts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache, remove_kv_quantization
-from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.recipes.plan import Layer, Plan
 
 
@@ -79,7 +79,7 @@ def _pack(
     for layer in plan.weights:
         dense_layers = [model.get_submodule(name) for name in layer.names]
         tensors = {leaf: tensor.to(dense_layers[0].weight.device) for leaf, tensor in tensors_of(layer).items()}
-        packed = {dense: PackedLinear.replacing(dense, layer.scheme, tensors, **options) for dense in dense_layers}
+        packed = {dense: packed_like(dense, layer.scheme, tensors, **options) for dense in dense_layers}
         for name, dense in zip(layer.names, dense_layers, strict=True):
             # A backend that cannot run the layer raises here, before the model is marked as quantized.
             packed[dense].warm_up()

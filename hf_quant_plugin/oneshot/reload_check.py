@@ -26,8 +26,9 @@ from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import distance
-from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
+from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
+from hf_quant_plugin.nn.packed import PackedModule
 
 _HEAD_SLICES = 16
 #: Both sides run the same kernels in float32, so they usually agree to the last bits.
@@ -93,7 +94,7 @@ def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> li
 
 def _run_reloaded(reloaded: Opened, batches: list[Batch]) -> list[Tensor]:
     for module in reloaded.model.modules():
-        if isinstance(module, PackedLinear):
+        if isinstance(module, PackedModule):
             module.quantize_activations = False
         elif "round_kv_cache" in module.__dict__:
             module.round_kv_cache = False

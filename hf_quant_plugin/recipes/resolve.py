@@ -12,7 +12,8 @@ from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
 from hf_quant_plugin.modeling.blocks import matrix
 from hf_quant_plugin.modeling.fused import experts_of, fused_sets, model_type_of
 from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
-from hf_quant_plugin.nn.linear import PackedLinear, is_packable
+from hf_quant_plugin.nn.linear import is_packable
+from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.recipes import presets, sizes
 from hf_quant_plugin.recipes.diagnostics import diagnose
 from hf_quant_plugin.recipes.index import ModuleIndex
@@ -31,7 +32,7 @@ def resolve(recipe: Recipe, model: nn.Module, group_size: int | None = None) -> 
 
 class _Resolver:
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
-        if any(isinstance(module, PackedLinear) for module in model.modules()):
+        if any(isinstance(module, PackedModule) for module in model.modules()):
             raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
         self.model, self.index, self.model_type = model, ModuleIndex(model), model_type_of(model)
         self.plan = Plan(recipe, {}, [], None, [], [], [], [])

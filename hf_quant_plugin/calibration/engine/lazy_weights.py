@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map_only
 from hf_quant_plugin.data.batches import language_model
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.kernels.reference import full_precision
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.embedding import is_table
+from hf_quant_plugin.nn.packed import PackedModule
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -95,7 +96,7 @@ class LazyWeights:
         self._stand_ins: dict[Slot, Tensor] = {}
         self._loaded: dict[Slot, Tensor] = {}
         self._undo = ExitStack()
-        tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+        tables = {id(m.weight) for m in model.modules() if is_table(m)}
         by_identity: dict[tuple[int, bool], Slot] = {}
         for prefix, module in model.named_modules():
             for leaf, tensor in module._parameters.items():
@@ -123,16 +124,17 @@ class LazyWeights:
             module.training = False
             if "_old_forward" in module.__dict__:  # accelerate would move inputs to the weights' own devices
                 self.override(module, module._old_forward, self._undo)
-            if isinstance(module, PackedLinear):
+            if isinstance(module, PackedModule):
                 self._prepare_packed(module)
-            elif buffers := {name: tensor for name, tensor in module._buffers.items() if tensor is not None}:
+            stored = module._stored_names() if isinstance(module, PackedModule) else ()
+            if buffers := {n: t for n, t in module._buffers.items() if t is not None and n not in stored}:
                 self._undo.callback(module._buffers.update, buffers)
                 module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
         if (inner := language_model(self.model)) is not self.model:
             self.override(self.model, inner, self._undo)
         return self
 
-    def _prepare_packed(self, layer: PackedLinear) -> None:
+    def _prepare_packed(self, layer: PackedModule) -> None:
         stored, forward = layer.stored_tensors(), layer.forward
         moved = {name: tensor.to(self.device) for name, tensor in stored.items()}  # in their stored dtypes
         if any(moved[name] is not stored[name] for name in stored):
@@ -146,7 +148,7 @@ class LazyWeights:
             self.get(layer, "bias")  # a kernel takes it by its address, which a stand-in does not notice
             return forward(input)
 
-        if layer.bias is not None:
+        if layer._parameters.get("bias") is not None:
             self.override(layer, with_bias, self._undo)
 
     def __exit__(self, *_: object) -> None:
