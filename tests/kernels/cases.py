@@ -46,6 +46,14 @@ SCHEMES = {
         weights=PRESETS["MXFP4"].weights, input_activations=PRESETS["MXFP8"].input_activations
     ),
 }
+#: The C code also has a path for each width, by the size of its groups.
+NATIVE_SCHEMES = {
+    **SCHEMES,
+    **{f"int{bits}-g{size}": scheme(num_bits=bits, group_size=size) for bits in (2, 3, 5, 6) for size in (64, 128)},
+    **{f"int{bits}-channel-zeros": scheme(num_bits=bits, strategy="channel", symmetric=False) for bits in (2, 3, 7)},
+    **{f"w{bits}a8": scheme(TOKENS, "pack-quantized", num_bits=bits, group_size=32) for bits in (2, 3, 6)},
+    "int5-g16": scheme(num_bits=5, group_size=16),
+}
 
 
 def random_layer(scheme, rows, columns, dtype=torch.bfloat16, seed=0):

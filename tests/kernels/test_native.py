@@ -19,7 +19,8 @@ from hf_quant_plugin.kernels.layout import packed_layout
 from hf_quant_plugin.kernels.native import native_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
-from .cases import SCHEMES, error, random_input, random_layer, repack_in_whole_words
+from .cases import NATIVE_SCHEMES as SCHEMES
+from .cases import error, random_input, random_layer, repack_in_whole_words
 
 #: Weight-only kernels hold the input in 16 bits.
 TOLERANCE = 5e-4
@@ -89,7 +90,9 @@ def test_w8a8_is_exact_where_byte_instructions_would_saturate(isa, tokens, code)
 
 
 @each_isa
-@pytest.mark.parametrize("name", ["int4-channel-zeros", "int4-g128", "int8-zeros", "W8A16", "NVFP4A16"])
+@pytest.mark.parametrize(
+    "name", [*(f"int{bits}-channel-zeros" for bits in (2, 3, 4, 7)), "int4-g128", "int8-zeros", "W8A16", "NVFP4A16"]
+)
 def test_the_largest_codes_and_inputs_do_not_overflow(isa, name):
     tensors = random_layer(SCHEMES[name], 9, 1024)
     tensors["weight_packed"].view(torch.uint8).fill_(0x77 if name == "NVFP4A16" else 0xFF)

@@ -19,7 +19,7 @@ from hf_quant_plugin.kernels.reference import ReferenceKernel
 
 from .cases import (
     GRIDS,
-    SCHEMES,
+    NATIVE_SCHEMES,
     attention_case,
     random_columns,
     random_input,
@@ -66,7 +66,7 @@ def linear_case(described, reference, tokens, dtype):
 
 def linear_cases():
     dtypes = itertools.cycle([*DTYPES, torch.float32, torch.float32])
-    for (name, scheme), (rows, columns, tokens) in itertools.product(SCHEMES.items(), SHAPES):
+    for (name, scheme), (rows, columns, tokens) in itertools.product(NATIVE_SCHEMES.items(), SHAPES):
         inputs, dtype = scheme.input_activations, next(dtypes)
         if inputs is None or layout.quantizes_in_c(inputs):
             tensors = random_layer(scheme, rows, columns, dtype)

@@ -1,4 +1,4 @@
-/* What the two AVX-512 variants share. */
+/* What all AVX-512 variants share. */
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
@@ -10,6 +10,15 @@ INLINE vi dot16(vi a, vi b) { return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)
 
 INLINE vi lookup(const void *table, vi at) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)at);
+}
+
+INLINE vi shuffle_bytes(vi v, vi at) { return (vi)_mm512_shuffle_epi8((__m512i)v, (__m512i)at); }
+
+INLINE vi load_blocks(const uint8_t *from, int first, int step) {
+    const vi lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    __m512i at = (__m512i)(lane / 4 * step + lane % 4 + first), low = (__m512i)load_once(from);
+    if (__builtin_constant_p(step) && step == 3) return (vi)_mm512_permutexvar_epi32(at, low);
+    return (vi)_mm512_permutex2var_epi32(low, at, (__m512i)load_once(from + VECTOR_BYTES));
 }
 
 INLINE vf spread(const float *from, vi at) {

@@ -7,16 +7,19 @@
 #include <sys/auxv.h>
 #endif
 
-extern const hfq_isa hfq_avx512_vnni, hfq_avx512, hfq_avx2, hfq_neon_dot, hfq_neon, hfq_portable;
+extern const hfq_isa hfq_avx512_bf16, hfq_avx512_vnni, hfq_avx512, hfq_avx2, hfq_neon_dot, hfq_neon, hfq_portable;
 
 const hfq_isa *hfq_supported_isa(int index) {
-    const hfq_isa *found[4];
+    const hfq_isa *found[5];
     int count = 0;
 #if defined(__x86_64__)
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* no such CPU lacks F16C */
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (avx512 && __builtin_cpu_supports("avx512vnni")) found[count++] = &hfq_avx512_vnni;
+    bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    if (vnni && __builtin_cpu_supports("avx512vbmi") && hfq_cpu_multiplies_bfloat16())
+        found[count++] = &hfq_avx512_bf16;
+    if (vnni) found[count++] = &hfq_avx512_vnni;
     if (avx512) found[count++] = &hfq_avx512;
     if (avx2) found[count++] = &hfq_avx2;
 #elif defined(__aarch64__)

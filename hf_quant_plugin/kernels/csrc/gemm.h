@@ -21,6 +21,7 @@ typedef struct {
     vf *run_scales;  /* [vectors][runs] */
     vi *run_starts; /* [vectors][runs]: what cancels DOT8_OFFSET */
     int32_t *run_group, *column_group;
+    field_shuffles shuffles;
 } gemm_job;
 
 typedef struct {
@@ -96,8 +97,8 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
     for (i64 at = 0; at < size; at += 64) prefetch_far(codes, ahead + at);
     if (job->kind == FLOATS) return expand_floats(l, row, begin, begin + words, grid, (float *)out);
 
-    uint8_t spare[4 * PANEL_WORDS];
-    codes = padded(codes, size, weight_end(l), spare);
+    uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES], bytes[4 * PANEL_WORDS];
+    codes = padded(codes, size + 2 * VECTOR_BYTES, weight_end(l), spare);
     if (job->kind == BYTES) {
         vi flip = splat_int((l->weight.type == PACKED) != (DOT8_OFFSET == 128) ? 0x80808080 : 0);
         for (i64 w = 0; w < words; w += LANES) store(out + w, load(codes + 4 * w) ^ flip);
@@ -105,6 +106,10 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_fp4(codes + w));
     } else if (bits == 4) {
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - 8));
+    } else if (bits < 8) {
+        const int16_t middle = 1 << (bits - 1);
+        fields_to_bytes(codes, &job->shuffles, 2 * words, bytes);
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(bytes + 2 * w) - middle));
     } else {
         int16_t flip = l->weight.type == PACKED ? -128 : 0;
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));

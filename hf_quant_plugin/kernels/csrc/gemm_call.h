@@ -4,7 +4,7 @@
 #define BLOCK_TOKENS 512
 
 static arithmetic choose_arithmetic(const hfq_layer *l) {
-    bool integer = has_byte_codes(l) || is_packed(l, 4) || l->weight.type == FP4;
+    bool integer = has_byte_codes(l) || has_narrow_fields(l) || l->weight.type == FP4;
     if (!integer || !groups_align(l, l->zero_point.data ? 32 : 16)) return FLOATS;
     if (!has_integer_inputs(l)) return FAST_DOT16 ? SHORTS : FLOATS;
     return HAS_DOT8 && has_byte_codes(l) && l->input_symmetric && !l->zero_point.data ? BYTES : SHORTS;
@@ -77,6 +77,7 @@ static void run_packing(hfq_work *work, void *scratch) {
 static bool gemm_linear(const hfq_call *call) {
     const hfq_layer *l = call->layer;
     gemm_job job = {call, choose_arithmetic(l)};
+    if (has_narrow_fields(l)) job.shuffles = make_field_shuffles(l->bits);
     job.words = ceil_div(l->columns, job.kind);
     job.input_stride = job.words + 1;
     job.run_words = choose_run_words(l, job.kind);

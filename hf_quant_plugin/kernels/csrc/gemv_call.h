@@ -12,6 +12,11 @@ static gemv_kind choose_gemv(const hfq_layer *l) {
         return groups_align(l, 16 * LANES)  ? GEMV_INT4_DOUBLE
                : groups_align(l, 8 * LANES) ? GEMV_INT4_SINGLE
                                             : GEMV_INT4;
+    if (has_narrow_fields(l) && groups_align(l, 32)) {
+        if (l->bits == 2) return GEMV_INT2;
+        if (l->bits == 3) return groups_align(l, 16 * LANES) ? GEMV_INT3_DOUBLE : GEMV_INT3;
+        return HAS_PICK_BITS ? GEMV_PICKED : GEMV_FIELDS;
+    }
     if (!has_byte_codes(l)) return GEMV_EXPANDED;
     if (has_integer_inputs(l) && l->groups == 1 && !l->zero_point.data && l->columns <= EXACT_COLUMNS)
         return HAS_DOT8 && l->input_symmetric ? GEMV_EXACT8 : GEMV_EXACT16;
@@ -39,21 +44,26 @@ INLINE vi low_bytes(vu16 a, vu16 b) { return (vi)((a & 0xFF) | b << 8); }
 /* Writes the planes for one vector of codes, from its `n` columns. Returns the sum in each lane. */
 INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi *out) {
     vi total = {0};
-    vu16 pairs[4];
+    vu16 pairs[8];
     UNROLL for (int p = 0; p < n / 2; p++) {
-        pairs[p] = (vu16)pair16(columns[p] * inverse, columns[p + n / 2] * inverse);
-        total = add_dot16(total, (vi)pairs[p], splat_int(0x10001));
+        const int place = place_value(kind, p);
+        const vf factor = place == 1 ? inverse : inverse / 4;
+        vf first = columns[p], second = columns[p + n / 2];
+        if (HAS_PICK_BITS && n == 8 && kind == GEMV_PICKED)
+            first = columns[p % 2 * 4 + p / 2], second = columns[p % 2 * 4 + p / 2 + 2];
+        pairs[p] = (vu16)pair16(first * factor, second * factor);
+        total = add_dot16(total, (vi)pairs[p], splat_int(0x10001 * place));
     }
     if (kind == GEMV_EXACT8) out[0] = low_bytes(pairs[0], pairs[1]);
-    else UNROLL for (int p = 0; p < 2; p++) {
+    else UNROLL for (int p = 0; p < 2 + n / 16 * 2; p++) {
         if (n == 4) {
             out[p] = (vi)pairs[p];
         } else if (kind == GEMV_FP4_BYTES) {
             out[p] = low_bytes(pairs[p], pairs[p + 2]);
         } else {
             /* The low byte is signed too, so the high one rounds to nearest. */
-            out[2 * p] = low_bytes(pairs[p], pairs[p + 2]);
-            out[2 * p + 1] = low_bytes((pairs[p] + 128) >> 8, (pairs[p + 2] + 128) >> 8);
+            out[2 * p] = low_bytes(pairs[p], pairs[p + n / 4]);
+            out[2 * p + 1] = low_bytes((pairs[p] + 128) >> 8, (pairs[p + n / 4] + 128) >> 8);
         }
     }
     return total;
@@ -68,13 +78,15 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
     const float top = kind == GEMV_FP4_BYTES ? 120 : 127 * 256;
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
     for (i64 s = 0; s < job->chunks; s++) {
-        vf v[2][8], absmax = {0}, scale = splat(1), inverse = scale;
+        vf v[2][16], absmax = {0}, inverse = splat(kind <= GEMV_INT3_DOUBLE ? 4 : 1), scale = 1 / inverse;
         vi total = {0};
         for (int u = 0; u < vectors; u++) {
             UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
             deinterleave(v[u], n);
-            if (quantizes) UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         }
+        if (n == 4 && kind == GEMV_FIELDS) UNROLL for (int i = 0; i < n; i++) deal(OF_BLOCKS, (vf *)v + i, 2, 16);
+        for (int u = 0; quantizes && u < vectors; u++)
+            UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         if (quantizes) scale = integer_scale(absmax, top, &inverse);
         for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
         if (!is_exact(kind)) *out++ = (vi)scale;
@@ -84,7 +96,7 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
 
 static void sum_groups(const gemv_job *job, const float *lane_sums, float *out) {
     const hfq_layer *l = job->call->layer;
-    const i64 lanes = job->chunks * LANES, factor = l->zero_point.data ? 1 : code_offset(job->kind);
+    const i64 lanes = job->chunks * LANES, factor = l->zero_point.data ? 1 : code_offset(l, job->kind);
     const i64 per_group = l->groups > 1 ? l->group / (lane_columns(job->kind) * chunk_vectors(job->kind)) : lanes;
     memset(out, 0, scale_stride(l) * sizeof *out);
     if (factor == 0) return;
@@ -107,7 +119,9 @@ static void prepare_gemv(const gemv_job *job, float *x) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
         job->token_scale[t] = load_token(call, t, integer && has_integer_inputs(l), to);
         if (!integer) continue;
-        has_nibbles(job->kind) ? arrange_token(job, 8, t, x) : arrange_token(job, 4, t, x);
+        if (lane_columns(job->kind) == 16) arrange_token(job, 16, t, x);
+        else if (lane_columns(job->kind) == 8) arrange_token(job, 8, t, x);
+        else arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));
     }
 }
@@ -116,6 +130,7 @@ static bool gemv_linear(const hfq_call *call) {
     const hfq_layer *l = call->layer;
     const i64 tokens = call->tokens;
     gemv_job job = {call, choose_gemv(l), .width = padded_columns(l)};
+    if (job.kind == GEMV_FIELDS || job.kind == GEMV_PICKED) job.shuffles = make_field_shuffles(l->bits);
     job.chunks = ceil_div(l->columns, lane_columns(job.kind) * chunk_vectors(job.kind) * LANES);
     job.token_bytes = job.kind < GEMV_F32 ? job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
 

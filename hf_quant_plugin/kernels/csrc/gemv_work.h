@@ -21,15 +21,16 @@ static void load_band(const gemv_job *job, const gemv_block *block, int band) {
     float *scales = block->scales + band * size, *shifts = block->shifts + band * size;
     load_tables(l, block->first[band], LANES, scales, shifts);
     if (!l->zero_point.data || job->kind == GEMV_EXPANDED) return;
-    float offset = code_offset(job->kind);
+    float offset = code_offset(l, job->kind);
     for (i64 i = 0; i < size; i += LANES)
         store(shifts + i, (vi)(((vf)load(shifts + i) + offset) * (vf)load(scales + i)));
 }
 
-/* The bytes that a tile reads from each row. */
+/* The bytes that a tile may read from each row. Shuffles load more than they use. */
 INLINE i64 bytes_read(const gemv_job *job) {
-    if (job->kind < GEMV_F32) return job->chunks * chunk_vectors(job->kind) * VECTOR_BYTES;
-    return round_up(job->call->layer->columns, 2 * LANES) * type_size(float_type(job->kind));
+    const hfq_layer *l = job->call->layer;
+    if (job->kind < GEMV_F32) return job->chunks * chunk_bytes(l, job->kind) + 2 * VECTOR_BYTES;
+    return round_up(l->columns, 2 * LANES) * type_size(float_type(job->kind));
 }
 
 /* Whether tiles can read a block where it is stored. Integer chunks may run into the next row, since the input is
@@ -40,12 +41,13 @@ static bool is_readable(const gemv_job *job, i64 first) {
     return (first + LANES - 1) * l->row_bytes + bytes_read(job) <= l->weight.size;
 }
 
-/* Row `i` of a band, copied so that tiles can read it. */
+/* Row `i` of a band, copied if tiles cannot read it where it is. */
 static const uint8_t *copy_row(const gemv_job *job, const gemv_block *block, int band, int i) {
     const hfq_layer *l = job->call->layer;
     const i64 row = min(block->first[band] + i, l->rows - 1), at = band * table_size(l, LANES) + i * l->groups;
     const uint8_t *codes = weight_row(l, row);
     float *spare = block->spare + band * job->width;
+    if (job->kind < GEMV_F32) return padded(codes, bytes_read(job), weight_end(l), spare);
     if (job->kind != GEMV_EXPANDED) return padded(codes, bytes_read(job), codes + l->row_bytes, spare);
     for (i64 line = 0; line < l->row_bytes; line += 64) prefetch_far(codes, l->row_bytes + line);
     store((uint8_t *)spare + bytes_read(job) - VECTOR_BYTES, (vi){0});
@@ -111,11 +113,16 @@ typedef void (*block_function)(const gemv_job *, const gemv_block *);
     static void multiply_##kind(const gemv_job *job, const gemv_block *block) { \
         multiply_block(job, GEMV_##kind, block); \
     }
+BLOCK_FUNCTION(INT2)
+BLOCK_FUNCTION(INT3)
+BLOCK_FUNCTION(INT3_DOUBLE)
+BLOCK_FUNCTION(PICKED)
 BLOCK_FUNCTION(INT4)
 BLOCK_FUNCTION(INT4_SINGLE)
 BLOCK_FUNCTION(INT4_DOUBLE)
 BLOCK_FUNCTION(FP4)
 BLOCK_FUNCTION(FP4_BYTES)
+BLOCK_FUNCTION(FIELDS)
 BLOCK_FUNCTION(INT8)
 BLOCK_FUNCTION(INT8_DOUBLE)
 BLOCK_FUNCTION(EXACT16)
@@ -126,10 +133,19 @@ BLOCK_FUNCTION(F16)
 BLOCK_FUNCTION(FP8)
 BLOCK_FUNCTION(EXPANDED)
 
+/* Fetches what lies between a band's start and where the loops fetch ahead. */
+static void start_streams(const hfq_layer *l, i64 row) {
+    const i64 scale_bytes = l->groups * type_size(l->scale.type);
+    for (i64 at = 0; l->scale.data && at < 2 * LANES * scale_bytes; at += 64)
+        prefetch_far(l->scale.data, row * scale_bytes + at);
+    for (i64 at = 0; at < STREAM_BYTES; at += 64) prefetch_far(l->weight.data, row * l->row_bytes + at);
+}
+
 static void run_gemv(hfq_work *work, void *scratch) {
     static const block_function functions[] = {
-        multiply_INT4, multiply_INT4_SINGLE, multiply_INT4_DOUBLE, multiply_FP4,
-        multiply_FP4_BYTES, multiply_INT8, multiply_INT8_DOUBLE, multiply_EXACT16,
+        multiply_INT2, multiply_INT3, multiply_INT3_DOUBLE, HAS_PICK_BITS ? multiply_PICKED : NULL,
+        multiply_INT4, multiply_INT4_SINGLE, multiply_INT4_DOUBLE, multiply_FP4, multiply_FP4_BYTES,
+        HAS_PICK_BITS ? NULL : multiply_FIELDS, multiply_INT8, multiply_INT8_DOUBLE, multiply_EXACT16,
         HAS_DOT8 ? multiply_EXACT8 : NULL, multiply_F32, multiply_BF16, multiply_F16,
         multiply_FP8, multiply_EXPANDED,
     };
@@ -140,7 +156,8 @@ static void run_gemv(hfq_work *work, void *scratch) {
     block.shifts = block.scales + BANDS * table_size(l, LANES);
     block.spare = block.shifts + BANDS * table_size(l, LANES);
     block.sums = (vf *)(block.spare + BANDS * job->width);
-    for (i64 item, end; hfq_claim(work, &item, &end);)
+    for (i64 item, end; hfq_claim(work, &item, &end);) {
+        for (int band = 0; band < BANDS; band++) start_streams(l, (item + band * work->count) * LANES);
         for (; item < end; item++) {
             block.readable = true;
             for (int band = 0; band < BANDS; band++) {
@@ -153,4 +170,5 @@ static void run_gemv(hfq_work *work, void *scratch) {
             for (int band = 0; band < BANDS; band++)
                 if (band == 0 || block.first[band] != block.first[0]) write_band(job, &block, band, factor);
         }
+    }
 }

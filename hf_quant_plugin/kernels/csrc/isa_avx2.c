@@ -23,6 +23,13 @@ INLINE vi lookup(const void *table, vi at) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)at);
 }
 
+INLINE vi shuffle_bytes(vi v, vi at) { return (vi)_mm256_shuffle_epi8((__m256i)v, (__m256i)at); }
+
+INLINE vi load_blocks(const uint8_t *from, int first, int step) {
+    __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)(from + 4 * first)));
+    return (vi)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(from + 4 * (first + step))), 1);
+}
+
 INLINE vf spread(const float *from, vi at) {
     return _mm256_permutevar_ps(_mm256_broadcast_ps((const __m128 *)(const void *)from), (__m256i)at);
 }

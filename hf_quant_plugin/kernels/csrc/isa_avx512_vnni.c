@@ -1,19 +1,7 @@
 #if defined(__x86_64__)
 #define ISA avx512_vnni
 #define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
-#define DOT8_OFFSET 128
-#include "avx512.h"
-
-/* Assembly, because GCC 12 copies the sum to another register and back around each of these intrinsics. */
-INLINE vi add_dot16(vi sum, vi a, vi b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-}
-
-INLINE vi add_dot8(vi sum, vi w, vi x) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
-}
+#include "vnni.h"
 
 #include "kernels.h"
 #endif

@@ -22,6 +22,8 @@ static vi lookup_bytes(const uint8_t *table, vu8 at) {
 }
 
 INLINE vi lookup(const void *table, vi at) { return lookup_bytes(table, (vu8)at); }
+INLINE vi shuffle_bytes(vi v, vi at) { return lookup(&v, at); }
+INLINE vi load_blocks(const uint8_t *from, int first, int step) { return load(from + 4 * first); }
 INLINE vf gather(const float *from, vi at) { return (vf){from[at[0]], from[at[1]], from[at[2]], from[at[3]]}; }
 INLINE vf spread(const float *from, vi at) { return gather(from, at); }
 INLINE vi widen_u8(const uint8_t *from) { return (vi){from[0], from[1], from[2], from[3]}; }

@@ -9,6 +9,7 @@
 #include "numbers.h"
 #include "activations.h"
 #include "weights.h"
+#include "fields.h"
 #include "gemv.h"
 #include "gemv_work.h"
 #include "gemv_call.h"
@@ -43,7 +44,7 @@ static void run_read(hfq_work *work, void *scratch) {
         for (; line < end; line++)
             UNROLL for (int band = 0; band < 2 * BANDS; band++) {
                 const uint8_t *from = job->data + (band * work->count + line) * 64;
-                prefetch(from, PREFETCH_BYTES);
+                prefetch_stream(from, 0);
                 UNROLL for (int at = 0; at < 64; at += VECTOR_BYTES) sum += (vu)load(from + at);
             }
     for (int i = 0; i < LANES; i++) job->sum += sum[i];

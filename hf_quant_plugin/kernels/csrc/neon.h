@@ -13,6 +13,8 @@ INLINE vi dot16(vi a, vi b) {
 
 INLINE vi add_dot16(vi sum, vi a, vi b) { return (vi)((vu)sum + (vu)dot16(a, b)); }
 INLINE vi lookup(const void *table, vi at) { return (vi)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)at); }
+INLINE vi shuffle_bytes(vi v, vi at) { return (vi)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)at); }
+INLINE vi load_blocks(const uint8_t *from, int first, int step) { return load(from + 4 * first); }
 INLINE vf spread(const float *from, vi at) { return (vf)lookup(from, at * 0x04040404 + 0x03020100); }
 INLINE vf gather(const float *from, vi at) { return (vf){from[at[0]], from[at[1]], from[at[2]], from[at[3]]}; }
 

@@ -21,6 +21,7 @@ typedef enum { OF_LANES, IN_BLOCKS, OF_BLOCKS } alternation;
 #define LANE_OF_LANES(i, odd) (2 * i + odd)
 #define LANE_IN_BLOCKS(i, odd) (i / 4 * 4 + i % 2 * 2 + odd + (i & 2 ? LANES : 0))
 #define LANE_OF_BLOCKS(i, odd) ((i / 4 * 2 + odd) * 4 + i % 4)
+#define LANE_OF_ZIPPED_BLOCKS(i, first) ((i + first) / 8 * 4 + i % 4 + ((i + first) & 4 ? LANES : 0))
 #define ALTERNATE(how, a, b, odd)                             \
     (how == OF_LANES    ? (vf)SHUFFLE(a, b, LANE_OF_LANES, odd)  \
      : how == IN_BLOCKS ? (vf)SHUFFLE(a, b, LANE_IN_BLOCKS, odd) \
@@ -29,7 +30,7 @@ typedef enum { OF_LANES, IN_BLOCKS, OF_BLOCKS } alternation;
 /* Deals the elements of `count` vectors, which lie `stride` apart, out among them in turn. */
 INLINE void deal(alternation how, vf *v, int count, int stride) {
     UNROLL for (int stage = 0; stage < __builtin_ctz(count); stage++) {
-        vf next[8];
+        vf next[16];
         UNROLL for (int i = 0; i < count / 2; i++) {
             next[i] = ALTERNATE(how, v[2 * i * stride], v[(2 * i + 1) * stride], 0);
             next[count / 2 + i] = ALTERNATE(how, v[2 * i * stride], v[(2 * i + 1) * stride], 1);
@@ -43,7 +44,7 @@ INLINE void transpose(vf v[LANES]) {
     UNROLL for (int i = 0; i < 4; i++) deal(OF_BLOCKS, v + i, LANES / 4, 4);
 }
 
-/* Afterward v[i][j] is what was element j * count + i. `count` is 4 or 8. */
+/* Afterward v[i][j] is what was element j * count + i. `count` is 4, 8 or 16. */
 INLINE void deinterleave(vf *v, int count) { count == LANES ? transpose(v) : deal(OF_LANES, v, count, 1); }
 
 /* Lane i is the sum of the lanes of v[i], taken as floats or as integers. */

@@ -27,6 +27,7 @@ typedef uint16_t vhalf __attribute__((vector_size(VECTOR_BYTES / 2))); /* LANES 
 INLINE vi dot16(vi a, vi b);                /* in each lane, the sum of two int16 products */
 INLINE vi add_dot16(vi sum, vi a, vi b);    /* sum + dot16(a, b) */
 INLINE vi lookup(const void *table, vi at); /* each byte, 0 to 15, picks one of 16 bytes */
+INLINE vi shuffle_bytes(vi v, vi at);       /* the same, where each block of 16 bytes has its own table */
 INLINE vf spread(const float *from, vi at); /* from[at], where at < LANES / 2 and LANES floats can be read */
 INLINE vf gather(const float *from, vi at); /* from[at] */
 INLINE vi widen_u8(const uint8_t *from);    /* LANES bytes to int32 */
@@ -35,9 +36,17 @@ INLINE vi16 widen_i8(const uint8_t *from);  /* 2 * LANES signed bytes to int16 *
 INLINE vf from_half(vhalf h);
 INLINE vhalf to_half(vf v);
 INLINE float sum_lanes(vf v);
+/* Block k is the 16 bytes from word `first + k * step` on. It reads at most 2 * VECTOR_BYTES. */
+INLINE vi load_blocks(const uint8_t *from, int first, int step);
 /* And one of these two, where the bytes of x are signed:
  *   DOT8_OFFSET, with add_dot8(sum, w, x)   adds four products to each lane; w holds weights plus DOT8_OFFSET
- *   dot8_pairs(w, x)                        the sum of two products in each int16; w is in [0, 31] */
+ *   dot8_pairs(w, x)                        the sum of two products in each int16; w is in [0, 32]
+ * It may also define HAS_PICK_BITS, with pick_bits(low, high, bytes, starts). That gathers `bytes` from two vectors,
+ * and then fills each byte with the bits from its start on, within its 64-bit word. */
+#ifndef HAS_PICK_BITS
+#define HAS_PICK_BITS false
+INLINE vi pick_bits(vi low, vi high, vi bytes, vi starts) { __builtin_unreachable(); }
+#endif
 
 INLINE vi load(const void *from) {
     vi v;
@@ -116,4 +125,11 @@ static bool run_with_scratch(hfq_work *work, i64 size) {
 INLINE void prefetch(const void *base, i64 ahead) { __builtin_prefetch((const void *)((uintptr_t)base + ahead)); }
 INLINE void prefetch_far(const void *base, i64 ahead) {
     __builtin_prefetch((const void *)((uintptr_t)base + ahead), 0, 2);
+}
+
+/* A sequential read is fetched in two steps: into the second-level cache, and later into the first. */
+#define STREAM_BYTES 2048
+INLINE void prefetch_stream(const void *base, i64 at) {
+    prefetch_far(base, at + STREAM_BYTES);
+    prefetch(base, at + STREAM_BYTES / 4);
 }

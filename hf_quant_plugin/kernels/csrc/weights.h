@@ -66,7 +66,7 @@ static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales,
         for (i64 r = 0; r < rows; r++) scales[r] = 1;
     } else if (l->height == 1) {
         const i64 bytes = groups * type_size(l->scale.type);
-        for (i64 at = 0; at < count * bytes; at += 64) prefetch(l->scale.data, (first + 2 * count) * bytes + at);
+        for (i64 at = 0; at < count * bytes; at += 64) prefetch_far(l->scale.data, (first + 2 * count) * bytes + at);
         convert_floats(&l->scale, first * groups, rows * groups, scales);
     } else {
         for (i64 r = 0; r < rows; r++) convert_floats(&l->scale, first_tile(l, first + r), groups, scales + r * groups);

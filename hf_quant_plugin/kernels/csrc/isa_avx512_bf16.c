@@ -1,0 +1,13 @@
+#if defined(__x86_64__)
+#define ISA avx512_bf16
+#define TARGET "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512bf16"
+#define HAS_PICK_BITS true
+#include "vnni.h"
+
+INLINE vi pick_bits(vi low, vi high, vi bytes, vi starts) {
+    __m512i picked = _mm512_permutex2var_epi8((__m512i)low, (__m512i)bytes, (__m512i)high);
+    return (vi)_mm512_multishift_epi64_epi8((__m512i)starts, picked);
+}
+
+#include "kernels.h"
+#endif
