@@ -18,13 +18,14 @@ def generate(
     temperature: Annotated[float, general("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
     seed: Annotated[int, general("The seed for sampling.", min=0, metavar="N")] = 0,
     raw: Annotated[bool, general("Do not apply the chat template.", "--raw")] = False,
-    backend: Annotated[str, general("The kernel, such as reference. Default: the fastest.", metavar="NAME")] = "auto",
+    backend: Annotated[str, general("The kernels: auto (the default), int8 or reference.", metavar="NAME")] = "auto",
     dtype: options.Dtype = "auto",
     device: options.Device = None,
     base_model: options.BaseModel = None,
     revision: options.SourceRevision = None,
     trust_remote_code: options.TrustCode = False,
     as_json: options.Json = False,
+    no_fuse: Annotated[bool, general("Run decoder blocks module by module.", "--no-fuse")] = False,
 ) -> None:
     """Answer a prompt, and show the speed and the kernel."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
@@ -35,13 +36,18 @@ def generate(
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.loading.auto import load_source
+    from hf_quant_plugin.loading.config import HfQuantConfig
+    from hf_quant_plugin.nn.block import FUSED, block_statuses
     from hf_quant_plugin.utils.options import Options
 
     hide_progress_bars()
     Options(device=device)  # refuses one that cannot be used
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    kernel_options = HfQuantConfig(fuse_blocks=False) if no_fuse else None
     # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
-    model = load_source(source, backend, dtype=dtype, device_map=device, use_kernels=False)
+    model = load_source(
+        source, backend, dtype=dtype, device_map=device, use_kernels=False, quantization_config=kernel_options
+    )
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
     if (tokenizer := source.tokenizer()) is None:
@@ -52,6 +58,7 @@ def generate(
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    statuses = block_statuses(model) if model.device.type == "cpu" else []
     torch.manual_seed(seed)
     streamer = _streamer(tokenizer, echo=not as_json)
     model.generate(**inputs.to(model.device), max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
@@ -64,6 +71,8 @@ def generate(
         "seconds_to_first_token": times[1] - times[0],
         "tokens_per_second": sum(counts[2:]) / (times[-1] - times[1]) if len(times) > 2 else None,
         "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "scheme")}),
+        "fused_blocks": statuses.count(FUSED),
+        "not_fused": sorted(set(statuses) - {FUSED}),
         "bytes": model.get_memory_footprint(),
     }
     if as_json:
@@ -72,7 +81,10 @@ def generate(
         speed = f", then {result['tokens_per_second']:.1f} tokens/s" if result["tokens_per_second"] else ""
         kernels = ", ".join(result["kernels"]) or "none (dense)"
         first = f"First token after {result['seconds_to_first_token']:.2f} s"
-        say(f"{first}{speed}. Kernel: {kernels}. Weights: {size_text(result['bytes'])}.")
+        fused = f", {result['fused_blocks']} fused blocks" if result["fused_blocks"] else ""
+        say(f"{first}{speed}. Kernel: {kernels}{fused}. Weights: {size_text(result['bytes'])}.")
+        for reason in result["not_fused"]:
+            say(f"{statuses.count(reason)} of {len(statuses)} blocks are not fused: {reason}.")
 
 
 def _streamer(tokenizer: Any, echo: bool) -> Any:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 _Fields = tuple[int, ...]
@@ -8,17 +9,6 @@ def linear(
 ) -> None: ...
 def normalize(
     isa: str, x: _Fields, weight: _Fields, epsilon: float, offset: float, out: int, threads: int, /
-) -> None: ...
-def rotate(
-    isa: str,
-    queries: _Fields,
-    keys: _Fields,
-    cosines: _Fields,
-    sines: _Fields,
-    shape: _Fields,
-    out: _Fields,
-    threads: int,
-    /,
 ) -> None: ...
 def attend(
     isa: str,
@@ -32,6 +22,9 @@ def attend(
     threads: int,
     /,
 ) -> None: ...
+def plan_block(isa: str, block: bytes, /) -> object: ...
+def run_block(plan: object, confirm: Callable[[int], bool] | None, /, *fields: int) -> bool: ...
+def identities(objects: tuple[object, ...], /) -> bytes: ...
 def quantize_columns(
     isa: str, buffers: tuple[_Fields, ...], shape: _Fields, grid: tuple[float, ...], threads: int, /
 ) -> None: ...

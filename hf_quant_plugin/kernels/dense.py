@@ -1,4 +1,4 @@
-"""The C kernels for what is not quantized: a dense Linear, RMSNorm, the rotary embedding and attention.
+"""The C kernels for what is not quantized: a dense Linear, RMSNorm and attention.
 
 Each returns None where it does not apply, and the caller then runs torch's own operators.
 """
@@ -24,6 +24,11 @@ def is_slow_in_torch(dtype: torch.dtype) -> bool:
     return dtype == torch.float16 or (dtype == torch.bfloat16 and not native.extension.multiplies_bfloat16())
 
 
+def beats_torch(tokens: int, dtype: torch.dtype) -> bool:
+    """Whether the C kernel is the faster one for a dense Linear."""
+    return tokens < _MANY_TOKENS or is_slow_in_torch(dtype)
+
+
 def may_bypass_torch(x: Tensor, *others: Tensor) -> bool:
     """Whether these are CPU floats of one dtype, and nothing in torch has to see the operation."""
     if is_compiling() or native.MISSING or native.is_traced() or torch.is_autocast_enabled("cpu"):
@@ -37,15 +42,19 @@ def may_bypass_torch(x: Tensor, *others: Tensor) -> bool:
     return dtype in FLOAT_TYPES and x.numel() > 0
 
 
+def product(weight: Tensor) -> native.Product:
+    return native.Product(dense_layout(weight), native.choose_isa(), lambda x, bias: F.linear(x, weight, bias))
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     if not (may_bypass_torch(x, weight) if bias is None else may_bypass_torch(x, weight, bias)):
         return None
     if weight.dim() != 2 or weight.shape[1:] != x.shape[-1:] or not weight.is_contiguous() or not weight.numel():
         return None
-    if x.numel() >= _MANY_TOKENS * x.shape[-1] and not is_slow_in_torch(x.dtype):
+    if not beats_torch(x.numel() // x.shape[-1], x.dtype):
         return None
     # Planned anew each time, so that nothing here keeps a replaced weight alive.
-    return native.Product(dense_layout(weight), native.choose_isa(), lambda x, bias: F.linear(x, weight, bias))(x, bias)
+    return product(weight)(x, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
@@ -57,33 +66,6 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor
     fields = (x.data_ptr(), x.nbytes, kind), (weight.data_ptr(), weight.nbytes, kind)
     native.extension.normalize(native.choose_isa(), *fields, epsilon, offset, out.data_ptr(), torch.get_num_threads())
     return out
-
-
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
-    """`x * cos + rotate_half(x) * sin` for transposed `[B, T, heads, D]` states and `[B or 1, T, D]` angles."""
-    if not may_bypass_torch(query, key, cos, sin) or not query.dim() == key.dim() == 4 or not key.numel():
-        return None
-    (batch, _, tokens, width), angles = query.shape, cos.shape
-    if width % 2 or angles != sin.shape or angles not in ((1, tokens, width), (batch, tokens, width)):
-        return None
-    if key.shape != (batch, key.shape[1], tokens, width):
-        return None
-    for x in (query, key):
-        if not (x if tokens == 1 else x.transpose(1, 2)).is_contiguous():
-            return None
-    cos, sin, kind = cos.contiguous(), sin.contiguous(), FLOAT_TYPES[query.dtype]
-    new_query, new_key = torch.empty_like(query), torch.empty_like(key)
-    native.extension.rotate(
-        native.choose_isa(),
-        (query.data_ptr(), query.nbytes, kind),
-        (key.data_ptr(), key.nbytes, kind),
-        (cos.data_ptr(), cos.nbytes, kind),
-        (sin.data_ptr(), sin.nbytes, kind),
-        (batch * tokens, width),
-        (new_query.data_ptr(), new_key.data_ptr()),
-        torch.get_num_threads(),
-    )
-    return new_query, new_key
 
 
 def _cache_fields(states: Tensor, kind: int) -> tuple[int, ...] | None:

@@ -65,17 +65,17 @@ class Product:
     """
 
     def __init__(self, layout: Layout, isa: str, in_torch: Callable[[Tensor, Tensor | None], Tensor]) -> None:
-        self._layout, self.name, self._in_torch = layout, isa, in_torch
+        self.layout, self.name, self._in_torch = layout, isa, in_torch
         self._rows, self._columns = layout.numbers[:2]
         self._tensors = tuple(layout.tensors.values())
         self._bind()
 
     def _bind(self) -> None:
-        self._plan = extension.plan(self.name, array("q", self._layout.fields()).tobytes())
+        self._plan = extension.plan(self.name, array("q", self.layout.fields()).tobytes())
         self._addresses = [*map(_address, self._tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Product, (self._layout, self.name, self._in_torch)
+        return Product, (self.layout, self.name, self._in_torch)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if type(x) not in PLAIN_TYPES or _is_tracing() or _dispatch_modes():

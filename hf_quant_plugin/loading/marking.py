@@ -28,4 +28,4 @@ def mark_quantized(model: Any, quantizer: Any) -> None:
             module.warm_up()
         elif "round_kv_cache" in module.__dict__:
             module.round_kv_cache = options.quantize_activations
-    accelerate_dense(model, options.backend)
+    accelerate_dense(model, options.backend, options.fuse_blocks)

@@ -29,7 +29,7 @@ def _is_plain(module: nn.Module, kind: type) -> bool:
     return type(module) is kind and not hooked
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
 
 
@@ -65,7 +65,7 @@ def packed_layers(experts: Sequence[Any], kind: type) -> dict[str, list[Any]]:
 
 def projections(experts: Sequence[Any], kind: type) -> dict[str, Projection]:
     """Each projection as one operator of a compiled graph, or nothing. The experts must be of the class `kind`."""
-    if _has_global_hooks():
+    if has_global_hooks():
         return {}
     return {name: partial(_operator, layers) for name, layers in packed_layers(experts, kind).items()}
 
@@ -111,4 +111,4 @@ class Group:
         return facts == self._facts and all(map(is_, objects, self._objects))
 
     def projections(self) -> Mapping[str, Projection] | None:
-        return self._projections if self._projections and not _has_global_hooks() else None
+        return self._projections if self._projections and not has_global_hooks() else None

@@ -131,16 +131,6 @@ def attention_case(batch, heads, cache_heads, length, width, dtype, masked):
     return query, key, value, mask, attention(query.float(), key.float(), value.float(), mask, enable_gqa=True)
 
 
-def rotary_case(positions, tokens, width, dtype):
-    """Queries, keys, cosines and sines for a batch of 3, and the float32 results of transformers."""
-    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
-    generator = torch.Generator().manual_seed(width)
-    states = [torch.randn(3, tokens, heads, width, generator=generator).to(dtype).transpose(1, 2) for heads in (4, 2)]
-    inputs = [*states, *torch.randn(2, positions, tokens, width, generator=generator).to(dtype)]
-    return *inputs, apply_rotary_pos_emb(*[tensor.float() for tensor in inputs])
-
-
 GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8"]
 
 

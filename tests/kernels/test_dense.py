@@ -1,4 +1,4 @@
-"""The head, norms, attention and the cache against stock transformers."""
+"""The head, norms, attention and the cache against stock transformers, in blocks that are not fused."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from hf_quant_plugin.kernels import dense, native
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.linear import is_packable
 
-from .cases import attention_case, error, random_input, rotary_case
+from .cases import attention_case, error, random_input
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -37,7 +37,7 @@ def isa(request, monkeypatch):
 def calls(monkeypatch):
     """The names of the C functions that have been called."""
     seen = set()
-    for name in ("linear", "normalize", "rotate", "attend"):
+    for name in ("linear", "normalize"):
         real = getattr(native.extension, name)
         monkeypatch.setattr(native.extension, name, lambda *a, name=name, real=real: (seen.add(name), real(*a)))
     return seen
@@ -52,7 +52,7 @@ def pair(kind="llama", dtype=torch.float32, **options):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
     stock = transformers.AutoModelForCausalLM.from_config(config).eval().to(dtype)
     ours = copy.deepcopy(stock)
-    accelerate_dense(ours, "auto")
+    accelerate_dense(ours, "auto", fuse_blocks=False)
     return ours, stock
 
 
@@ -80,22 +80,6 @@ def test_attention_to_nothing_is_zero_and_other_shapes_are_left_to_torch():
     assert dense.attend(query.expand(1, 2, 3, 16), key, value, None, None) is None
     assert dense.attend(query, key, value[..., :8], None, None) is None
     assert dense.attend(query, key.mT.contiguous().mT, value, None, None) is None
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("positions", "tokens", "width"), [(1, 1, 64), (3, 1, 2), (1, 20, 80), (3, 5, 38)])
-def test_rotation(isa, dtype, positions, tokens, width):
-    query, key, cos, sin, expected = rotary_case(positions, tokens, width, dtype)
-    for actual, wanted in zip(dense.rotate(query, key, cos, sin), expected, strict=True):
-        assert error(actual, wanted) < tolerance(dtype)
-    assert dense.rotate(query, key, cos[..., :-2], sin[..., :-2]) is None
-
-
-def test_an_interleaved_rotation_is_left_alone(calls):
-    ours, stock = pair("cohere")
-    ids = torch.arange(1, 9)[None]
-    calls.clear()
-    assert error(ours(ids).logits, stock(ids).logits) < 1e-4 and calls == {"linear"}
 
 
 class EarlyRMSNorm(LlamaRMSNorm):
@@ -133,7 +117,7 @@ def test_generation_matches_stock(kind, options, search, calls):
     expected = stock.generate(ids, **how)
     assert not calls
     actual = ours.generate(ids, **how)
-    assert calls == {"linear", "normalize", "rotate", "attend"} and torch.equal(actual.sequences, expected.sequences)
+    assert calls == {"linear", "normalize"} and torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
 

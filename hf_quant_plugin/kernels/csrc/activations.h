@@ -115,3 +115,20 @@ INLINE vf integer_scale(vf absmax, float top, vf *inverse) {
     *inverse = top / absmax;
     return absmax * (1 / top);
 }
+
+static bool have_same_bytes(hfq_buffer a, hfq_buffer b) {
+    return a.size == b.size && a.type == b.type && (a.data == b.data || !memcmp(a.data, b.data, a.size));
+}
+
+/* Whether the input that was prepared for one call also serves the other. */
+static bool share_input(const hfq_call *one, const hfq_call *other) {
+    const hfq_layer *a = one->layer, *b = other->layer;
+    return one->x.data == other->x.data && one->tokens == other->tokens && a->columns == b->columns &&
+           a->weight.type == b->weight.type && a->bits == b->bits && a->weight_fields == b->weight_fields &&
+           a->group == b->group && !a->zero_point.data == !b->zero_point.data && have_same_bytes(a->g_idx, b->g_idx) &&
+           a->input_format == b->input_format && a->input_bits == b->input_bits &&
+           a->input_symmetric == b->input_symmetric && a->input_group == b->input_group &&
+           have_same_bytes(a->channel_scale, b->channel_scale) && have_same_bytes(a->input_scale, b->input_scale) &&
+           have_same_bytes(a->input_zero_point, b->input_zero_point) &&
+           have_same_bytes(a->input_global_scale, b->input_global_scale);
+}

@@ -8,20 +8,28 @@ INLINE vf exp_negative(vf x) {
     return (vf)((vi)(series * (vf)(((vu)shifted + 127) << 23)) & ~(x < -87));
 }
 
-/* The products of a query with every key. Meanwhile the values are fetched, as a second stream. */
-INLINE void score_keys(const hfq_attention *a, i64 type, const float *query, const uint8_t *keys, const uint8_t *values,
-                       float *scores) {
+/* Tokens whose values stay in the first-level cache while the heads that share them take turns. */
+#define VALUE_TOKENS 32
+
+INLINE i64 score_stride(const hfq_attention *a) { return round_up(a->length, LANES); }
+
+/* The products of `count` queries with every key. Meanwhile the values are fetched, as a second stream. */
+INLINE void score_keys(const hfq_attention *a, i64 type, const float *queries, i64 count, const uint8_t *keys,
+                       const uint8_t *values, float *scores) {
     const i64 width = a->width, length = a->length, size = type_size(type), row_bytes = width * size;
     for (i64 first = 0; first < length; first += LANES) {
-        vf sums[LANES] = {0};
         const uint8_t *rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = keys + min(first + i, length - 1) * row_bytes;
         for (i64 at = first * row_bytes; at < (first + LANES) * row_bytes; at += 64)
-            prefetch(keys, at + 2048), prefetch_far(values, at);
-        for (i64 k = 0; k < width; k += LANES)
-            UNROLL for (int i = 0; i < LANES; i++)
-                sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(query + k);
-        store(scores + first, (vi)(sum_each(sums, false) * a->scale));
+            prefetch_far(keys, at + 2 * STREAM_BYTES), prefetch_far(values, at);
+        for (i64 q = 0; q < count; q++) {
+            vf sums[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) sums[i] = splat(0);
+            for (i64 k = 0; k < width; k += LANES)
+                UNROLL for (int i = 0; i < LANES; i++)
+                    sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(queries + q * width + k);
+            store(scores + q * score_stride(a) + first, (vi)(sum_each(sums, false) * a->scale));
+        }
     }
 }
 
@@ -43,43 +51,58 @@ static float soften(const hfq_attention *a, const uint8_t *mask, float *scores) 
     return sum_lanes(total) == 0 ? 0 : 1 / sum_lanes(total);
 }
 
-/* `V` vectors of the output. */
-INLINE void mix_values(const hfq_attention *a, i64 type, int V, const uint8_t *values, const float *weights,
-                       float factor,
-                       uint8_t *out) {
-    const i64 length = a->length, row_bytes = a->width * type_size(type), bytes = LANES * type_size(type);
-    vf sums[8] = {0};
-    for (i64 s = 0; s < length; s++, values += row_bytes)
-        UNROLL for (int v = 0; v < V; v++) sums[v] += load_floats(values + v * bytes, type) * weights[s];
-    UNROLL for (int v = 0; v < V; v++) store_floats(out + v * bytes, type, LANES, sums[v] * factor);
+/* Adds `tokens` weighted values to `V` vectors of the output. */
+INLINE void mix_values(i64 type, int V, const uint8_t *values, i64 row_bytes, const float *weights, i64 tokens,
+                       float *out) {
+    vf sums[8];
+    UNROLL for (int v = 0; v < V; v++) sums[v] = (vf)load(out + v * LANES);
+    for (i64 s = 0; s < tokens; s++, values += row_bytes)
+        UNROLL for (int v = 0; v < V; v++)
+            sums[v] += load_floats(values + v * LANES * type_size(type), type) * weights[s];
+    UNROLL for (int v = 0; v < V; v++) store(out + v * LANES, (vi)sums[v]);
 }
 
-INLINE void attend_as(const hfq_attention *a, i64 type, i64 item, float *query) {
-    const i64 size = type_size(type), batch = item / a->heads, shared = item % a->heads / (a->heads / a->cache_heads);
-    const uint8_t *keys = a->keys.data + (batch * a->key_strides[0] + shared * a->key_strides[1]) * size;
-    const uint8_t *values = a->values.data + (batch * a->value_strides[0] + shared * a->value_strides[1]) * size;
-    uint8_t *out = a->out + item * a->width * size;
-    float *scores = query + a->width;
-    convert_floats(&a->queries, item * a->width, a->width, query);
-    score_keys(a, type, query, keys, values, scores);
-    float factor = soften(a, a->mask.data ? a->mask.data + batch * a->length : NULL, scores);
-    i64 k = 0;
-    for (; k + 8 * LANES <= a->width; k += 8 * LANES)
-        mix_values(a, type, 8, values + k * size, scores, factor, out + k * size);
-    for (; k < a->width; k += LANES) mix_values(a, type, 1, values + k * size, scores, factor, out + k * size);
+/* `count` heads from `item` on, which share their keys and values. `heads` holds their queries, then their results. */
+INLINE void attend_as(const hfq_attention *a, i64 type, i64 item, i64 count, float *heads) {
+    const i64 width = a->width, size = type_size(type), stride = score_stride(a), row_bytes = width * size;
+    const i64 batch = item / a->heads, shared = item % a->heads / (a->heads / a->cache_heads);
+    const uint8_t *keys = a->keys.buffer.data + (batch * a->keys.strides[0] + shared * a->keys.strides[1]) * size;
+    const uint8_t *values =
+        a->values.buffer.data + (batch * a->values.strides[0] + shared * a->values.strides[1]) * size;
+    float *scores = heads + count * width, *factors = scores + count * stride;
+    convert_floats(&a->queries, item * width, count * width, heads);
+    score_keys(a, type, heads, count, keys, values, scores);
+    for (i64 q = 0; q < count; q++)
+        factors[q] = soften(a, a->mask.data ? a->mask.data + batch * a->length : NULL, scores + q * stride);
+    memset(heads, 0, count * width * sizeof *heads);
+    for (i64 s = 0; s < a->length; s += VALUE_TOKENS, values += VALUE_TOKENS * row_bytes)
+        for (i64 q = 0, tokens = min(VALUE_TOKENS, a->length - s); q < count; q++) {
+            const float *weights = scores + q * stride + s;
+            i64 k = 0;
+            UNROLL for (int tier = 3; tier >= 0; tier--)
+                for (const int V = 1 << tier; k + V * LANES <= width; k += V * LANES)
+                    mix_values(type, V, values + k * size, row_bytes, weights, tokens, heads + q * width + k);
+        }
+    for (i64 k = 0; k < count * width; k += LANES)
+        store_floats(a->out + (item * width + k) * size, type, LANES, (vf)load(heads + k) * factors[k / width]);
 }
 
 static void run_attention(hfq_work *work, void *scratch) {
     const hfq_attention *a = work->job;
+    const i64 group = a->heads / a->cache_heads;
     for (i64 item, end; hfq_claim(work, &item, &end);)
-        for (; item < end; item++)
-            if (a->queries.type == BF16) attend_as(a, BF16, item, scratch);
-            else if (a->queries.type == F16) attend_as(a, F16, item, scratch);
-            else attend_as(a, F32, item, scratch);
+        for (i64 count; item < end; item += count) {
+            count = min(end - item, group - item % group);
+            if (a->queries.type == BF16) attend_as(a, BF16, item, count, scratch);
+            else if (a->queries.type == F16) attend_as(a, F16, item, count, scratch);
+            else attend_as(a, F32, item, count, scratch);
+        }
 }
 
 static bool attend(const hfq_attention *a) {
-    const i64 count = a->batch * a->heads;
-    hfq_work work = {run_attention, a, count, ceil_div(8192, a->length * a->width), count, .threads = a->threads};
-    return run_with_scratch(&work, (a->width + round_up(a->length, LANES)) * 4);
+    const i64 count = a->batch * a->heads, group = a->heads / a->cache_heads;
+    /* Groups stay whole if there are enough of them for the threads. */
+    const i64 unit = round_up(ceil_div(8192, a->length * a->width), count >= 2 * group * a->threads ? group : 1);
+    hfq_work work = {run_attention, a, count, unit, count, .threads = a->threads};
+    return run_with_scratch(&work, group * (a->width + score_stride(a) + 1) * 4);
 }

@@ -74,7 +74,8 @@ static void run_packing(hfq_work *work, void *scratch) {
     }
 }
 
-static bool gemm_linear(const hfq_call *call) {
+/* The calls share their input. */
+static bool gemm_linears(const hfq_call *call, i64 count) {
     const hfq_layer *l = call->layer;
     gemm_job job = {call, choose_arithmetic(l)};
     if (has_narrow_fields(l)) job.shuffles = make_field_shuffles(l->bits);
@@ -106,9 +107,12 @@ static bool gemm_linear(const hfq_call *call) {
     for (; job.first_token < call->tokens; job.first_token += job.tokens) {
         job.tokens = min(vectors * LANES, call->tokens - job.first_token);
         job.vectors = ceil_div(job.tokens, LANES);
-        /* 48 rows are whole strips and whole vectors. */
         hfq_run(&(hfq_work){run_packing, &job, job.vectors, 1, 1, scratch, scratch_size, call->threads});
-        hfq_run(&(hfq_work){run_gemm, &job, l->rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
+        for (gemm_job each = job; each.call < call + count; each.call++) {
+            /* 48 rows are whole strips and whole vectors. */
+            const i64 rows = each.call->layer->rows;
+            hfq_run(&(hfq_work){run_gemm, &each, rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
+        }
     }
     free(block);
     return true;

@@ -33,6 +33,7 @@ typedef enum {
 typedef struct {
     const hfq_call *call;
     gemv_kind kind;
+    i64 first_item, items; /* its part of the work */
     i64 chunks, width; /* a chunk is the one or two vectors that are scaled together; `width` is padded_columns */
     uint8_t *inputs;   /* [tokens][token_bytes]: for each chunk its planes and then their scale, or plain floats */
     i64 token_bytes;

@@ -126,33 +126,47 @@ static void prepare_gemv(const gemv_job *job, float *x) {
     }
 }
 
-static bool gemv_linear(const hfq_call *call) {
+static gemv_job plan_gemv(const hfq_call *call, arena *memory) {
     const hfq_layer *l = call->layer;
-    const i64 tokens = call->tokens;
     gemv_job job = {call, choose_gemv(l), .width = padded_columns(l)};
-    if (job.kind == GEMV_FIELDS || job.kind == GEMV_PICKED) job.shuffles = make_field_shuffles(l->bits);
     job.chunks = ceil_div(l->columns, lane_columns(job.kind) * chunk_vectors(job.kind) * LANES);
     job.token_bytes = job.kind < GEMV_F32 ? job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
+    job.inputs = take(memory, call->tokens * job.token_bytes);
+    job.token_scale = take(memory, call->tokens * 4);
+    job.group_sums = take(memory, call->tokens * scale_stride(l) * 4);
+    job.chunk_group = take(memory, job.chunks * 4);
+    job.lane_group = take(memory, job.width * 4);
+    if (job.kind == GEMV_FIELDS || job.kind == GEMV_PICKED) job.shuffles = make_field_shuffles(l->bits);
+    return job;
+}
 
+/* The calls are one piece of work, so that the threads meet only once. */
+static bool gemv_linears(const hfq_call *calls, i64 count) {
+    hfq_work work = {run_gemv, .most = INT32_MAX, .threads = calls->threads};
     /* A claim is at least 16 KB of weights; smaller layers are done before another thread would have started. */
-    hfq_work work = {run_gemv, &job, ceil_div(l->rows, BANDS * LANES), .most = l->rows, .threads = call->threads};
-    work.unit = ceil_div(16384, l->row_bytes * BANDS * LANES * tokens);
-    work.scratch_size = gemv_scratch_size(call);
-
+    work.unit = ceil_div(16384, calls->layer->row_bytes * BANDS * LANES * calls->tokens);
+    i64 width = 0;
+    for (i64 i = 0; i < count; i++) {
+        work.scratch_size = max(work.scratch_size, gemv_scratch_size(calls + i));
+        width = max(width, padded_columns(calls[i].layer));
+    }
     arena memory = {0};
     void *block = NULL;
-    float *x;
     for (int pass = 0; pass < 2; pass++) {
         if (pass && !(block = allocate(&memory))) return false;
-        x = take(&memory, job.width * 4);
-        job.inputs = take(&memory, tokens * job.token_bytes);
-        job.token_scale = take(&memory, tokens * 4);
-        job.group_sums = take(&memory, tokens * scale_stride(l) * 4);
-        job.chunk_group = take(&memory, job.chunks * 4);
-        job.lane_group = take(&memory, job.width * 4);
-        work.scratch = take(&memory, work.threads * work.scratch_size);
+        float *x = take(&memory, width * 4);
+        gemv_job *jobs = take(&memory, count * sizeof *jobs), job;
+        work.job = jobs, work.scratch = take(&memory, work.threads * work.scratch_size), work.count = 0;
+        for (i64 i = 0; i < count; i++, work.count += job.items) {
+            if (i == 0 || !share_input(calls + i - 1, calls + i)) {
+                job = plan_gemv(calls + i, &memory);
+                if (pass) prepare_gemv(&job, x);
+            }
+            job.call = calls + i, job.first_item = work.count;
+            job.items = ceil_div(calls[i].layer->rows, BANDS * LANES);
+            if (pass) jobs[i] = job;
+        }
     }
-    prepare_gemv(&job, x);
     hfq_run(&work);
     free(block);
     return true;

@@ -141,7 +141,7 @@ static void start_streams(const hfq_layer *l, i64 row) {
     for (i64 at = 0; at < STREAM_BYTES; at += 64) prefetch_far(l->weight.data, row * l->row_bytes + at);
 }
 
-static void run_gemv(hfq_work *work, void *scratch) {
+static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
     static const block_function functions[] = {
         multiply_INT2, multiply_INT3, multiply_INT3_DOUBLE, HAS_PICK_BITS ? multiply_PICKED : NULL,
         multiply_INT4, multiply_INT4_SINGLE, multiply_INT4_DOUBLE, multiply_FP4, multiply_FP4_BYTES,
@@ -149,26 +149,33 @@ static void run_gemv(hfq_work *work, void *scratch) {
         HAS_DOT8 ? multiply_EXACT8 : NULL, multiply_F32, multiply_BF16, multiply_F16,
         multiply_FP8, multiply_EXPANDED,
     };
-    const gemv_job *job = work->job;
     const hfq_layer *l = job->call->layer;
     const float factor = layer_factor(l) * (job->kind == GEMV_FP8 ? FP8_FACTOR : 1);
     gemv_block block = {.scales = scratch};
     block.shifts = block.scales + BANDS * table_size(l, LANES);
     block.spare = block.shifts + BANDS * table_size(l, LANES);
     block.sums = (vf *)(block.spare + BANDS * job->width);
-    for (i64 item, end; hfq_claim(work, &item, &end);) {
-        for (int band = 0; band < BANDS; band++) start_streams(l, (item + band * work->count) * LANES);
-        for (; item < end; item++) {
-            block.readable = true;
-            for (int band = 0; band < BANDS; band++) {
-                i64 first = (item + band * work->count) * LANES;
-                block.first[band] = first < l->rows ? first : item * LANES;
-                block.readable &= is_readable(job, block.first[band]);
-                load_band(job, &block, band);
-            }
-            functions[job->kind](job, &block);
-            for (int band = 0; band < BANDS; band++)
-                if (band == 0 || block.first[band] != block.first[0]) write_band(job, &block, band, factor);
+    for (int band = 0; band < BANDS; band++) start_streams(l, (item + band * job->items) * LANES);
+    for (; item < end; item++) {
+        block.readable = true;
+        for (int band = 0; band < BANDS; band++) {
+            i64 first = (item + band * job->items) * LANES;
+            block.first[band] = first < l->rows ? first : item * LANES;
+            block.readable &= is_readable(job, block.first[band]);
+            load_band(job, &block, band);
         }
+        functions[job->kind](job, &block);
+        for (int band = 0; band < BANDS; band++)
+            if (band == 0 || block.first[band] != block.first[0]) write_band(job, &block, band, factor);
     }
+}
+
+static void run_gemv(hfq_work *work, void *scratch) {
+    const gemv_job *job = work->job;
+    for (i64 item, end; hfq_claim(work, &item, &end);)
+        for (i64 stop; item < end; item = stop) {
+            while (item >= job->first_item + job->items) job++;
+            stop = min(end, job->first_item + job->items);
+            multiply_items(job, item - job->first_item, stop - job->first_item, scratch);
+        }
 }

@@ -50,33 +50,86 @@ typedef struct {
     i64 tokens, threads;
 } hfq_call;
 
-/* out = x / sqrt(mean(x * x) + epsilon) * (weight + offset), for each token of x[tokens, columns]. */
+/* A norm: x / sqrt(mean(x * x) + epsilon) * (weight + offset) + bias. A LayerNorm centers x first. */
 typedef struct {
-    hfq_buffer x, weight;
+    hfq_buffer weight, bias;
+    double epsilon, offset;
+    i64 centers;
+} hfq_gain;
+
+/* That norm of each token of x[tokens, columns]. `out` may be `x`. */
+typedef struct {
+    hfq_buffer x;
+    hfq_gain gain;
     uint8_t *out;
     i64 threads;
-    float epsilon, offset;
     i64 tokens, columns; /* derived by hfq_check_norm */
 } hfq_norm;
 
-/* out[batch, heads, width] = softmax(queries @ keys.T * scale) @ values, with one query for each head.
- * Keys and values are [batch, cache_heads, length, width], with these strides in front of a contiguous matrix. */
+/* Keys or values: [batch, cache_heads, length, width], with two strides in front of a contiguous matrix. */
 typedef struct {
-    hfq_buffer queries, keys, values;
+    hfq_buffer buffer;
+    i64 strides[2];
+} hfq_states;
+
+/* out[batch, heads, width] = softmax(queries @ keys.T * scale) @ values, with one query for each head.
+ * `out` may be `queries`. */
+typedef struct {
+    hfq_buffer queries;
+    hfq_states keys, values;
     hfq_buffer mask; /* [batch, length] bytes: whether a key may be seen */
-    i64 batch, heads, cache_heads, length, width, key_strides[2], value_strides[2];
+    i64 batch, heads, cache_heads, length, width;
     uint8_t *out;
     i64 threads;
     float scale;
 } hfq_attention;
 
-/* out = x * cosines + [-second half of x, first half of x] * sines, for queries and keys of [tokens, heads, width].
- * Cosines and sines are [positions, width], and repeat along the tokens. */
+/* block.py repeats these enumerations, and the order of the fields from here to hfq_block_call. */
+enum { SILU, GELU_TANH };
+/* The experts' weights are a softmax over all of them, or over those chosen, or PhiMoE's sparse mixer. */
+enum { ROUTE_ALL, ROUTE_CHOSEN, ROUTE_SPARSE };
+/* Up to the attention, from there on, or everything for one new token in each row. */
+enum { STEP_PROJECT, STEP_FINISH, STEP_ALL };
+
+/* An absent part of a block is all zeros. */
 typedef struct {
-    hfq_buffer states[2], cosines, sines;
-    uint8_t *out[2];
-    i64 tokens, width, threads;
-} hfq_rotary;
+    hfq_layer layer;
+    hfq_buffer bias;
+} hfq_projection;
+
+/* down(activate(gate(x)) * up(x)). Without `up`, that is the second half of the rows of `gate`. */
+typedef struct {
+    hfq_projection gate, up, down;
+} hfq_mlp;
+
+/* A decoder block. Each half adds after(branch(before(x))) * residual_factor to x. */
+typedef struct {
+    i64 hidden, heads, cache_heads, width, activation, expert_count, top_k, routing;
+    double scale, residual_factor, jitter;
+    hfq_gain before[2], after[2];
+    hfq_gain head_norms[2]; /* of the queries and keys */
+    hfq_projection qkv[3];  /* or the first alone, with the rows of all three */
+    hfq_projection output, router, shared_gate;
+    hfq_mlp mlp; /* beside experts, the one that all tokens share */
+    hfq_mlp experts[];
+} hfq_block;
+
+/* x and out are [batch, tokens, hidden]. The new keys and values are written to the last `tokens` of `length`. */
+typedef struct {
+    i64 steps, batch, tokens, length, rotated, threads;
+    hfq_buffer x, out;
+    hfq_buffer cosines, sines; /* [batch or 1, tokens, rotated] */
+    hfq_buffer queries;        /* [batch, tokens, heads, width]: STEP_PROJECT's result, or the attention's */
+    hfq_buffer mask;
+    hfq_states keys, values;
+
+    const hfq_block *block;
+    /* If set, it is given each expert's number of tokens before their weights are read, and may end the call. */
+    bool (*confirm)(void *context, const i64 *counts, i64 experts);
+    void *context;
+} hfq_block_call;
+
+typedef enum { HFQ_DONE, HFQ_REFUSED, HFQ_NO_MEMORY } hfq_status;
 
 /* The tensors of column_loop.quantize_columns: float32 [columns, rows], but feedback [columns, columns]. */
 typedef struct {
@@ -85,14 +138,14 @@ typedef struct {
     float bottom, top, first_power, magic;
 } hfq_column_loop;
 
-/* The first five return false when out of memory. */
+/* The first four return false when out of memory. */
 typedef struct {
     const char *name;
     bool (*linear)(const hfq_call *);
     bool (*normalize)(const hfq_norm *);
-    bool (*rotate)(const hfq_rotary *);
     bool (*attend)(const hfq_attention *);
     bool (*quantize_columns)(const hfq_column_loop *);
+    hfq_status (*run_block)(const hfq_block_call *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 
@@ -100,8 +153,9 @@ typedef struct {
 const char *hfq_check_layer(hfq_layer *layer);
 const char *hfq_check_call(hfq_call *call);
 const char *hfq_check_norm(hfq_norm *norm);
-const char *hfq_check_rotary(hfq_rotary *rotary);
 const char *hfq_check_attention(hfq_attention *attention);
+const char *hfq_check_block(hfq_block *block, i64 size);
+const char *hfq_check_block_call(hfq_block_call *call);
 const char *hfq_check_column_loop(hfq_column_loop *loop);
 
 /* cpu.c: the index-th instruction set that this CPU runs, fastest first, or NULL. */
@@ -123,6 +177,7 @@ void hfq_use_openmp(hfq_gomp_parallel entry);
 void hfq_run(hfq_work *work);
 bool hfq_claim(hfq_work *work, i64 *begin, i64 *end);
 
+static inline bool is_present(const hfq_projection *p) { return p->layer.rows; }
 static inline i64 min(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 max(i64 a, i64 b) { return a > b ? a : b; }
 static inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }

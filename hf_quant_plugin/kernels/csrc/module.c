@@ -4,7 +4,7 @@
 
 #include "hfq.h"
 
-static const char PLAN[] = "hf_quant_plugin.plan";
+static const char PLAN[] = "hf_quant_plugin.plan", BLOCK_PLAN[] = "hf_quant_plugin.block_plan";
 
 typedef struct {
     hfq_layer layer;
@@ -24,7 +24,7 @@ static const hfq_isa *find_isa(const char *name) {
     return NULL;
 }
 
-static void free_plan(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, PLAN)); }
+static void free_plan(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))); }
 
 static PyObject *make_plan(PyObject *self, PyObject *args) {
     const char *name, *fields;
@@ -49,13 +49,18 @@ static PyObject *finish(PyThreadState *state, bool done) {
     Py_RETURN_NONE;
 }
 
+static bool read_integers(PyObject *const *args, int count, i64 *out) {
+    for (int i = 0; i < count; i++)
+        if ((out[i] = PyLong_AsLongLong(args[i])) == -1 && PyErr_Occurred()) return false;
+    return true;
+}
+
 static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 9) return fail("linear takes 9 arguments");
     const plan *p = PyCapsule_GetPointer(args[0], PLAN);
     if (!p) return NULL;
     i64 v[8];
-    for (int i = 0; i < 8; i++)
-        if ((v[i] = PyLong_AsLongLong(args[i + 1])) == -1 && PyErr_Occurred()) return NULL;
+    if (!read_integers(args + 1, 8, v)) return NULL;
     hfq_call call = {
         .layer = &p->layer,
         .x = {(const uint8_t *)v[0], v[1], v[2]},
@@ -72,13 +77,14 @@ static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count)
 
 /* An address, a size and a type, for PyArg_ParseTuple. */
 #define BUFFER(b) &(b).data, &(b).size, &(b).type
+#define STATES(s) BUFFER((s).buffer), &(s).strides[0], &(s).strides[1]
 
 static PyObject *normalize(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_norm n = {0};
-    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)ffLL", &name, BUFFER(n.x), BUFFER(n.weight), &n.epsilon, &n.offset, &n.out,
-                          &n.threads) ||
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)ddLL", &name, BUFFER(n.x), BUFFER(n.gain.weight), &n.gain.epsilon,
+                          &n.gain.offset, &n.out, &n.threads) ||
         !(isa = find_isa(name)))
         return NULL;
     const char *problem = hfq_check_norm(&n);
@@ -87,27 +93,12 @@ static PyObject *normalize(PyObject *self, PyObject *args) {
     return finish(state, isa->normalize(&n));
 }
 
-static PyObject *rotate(PyObject *self, PyObject *args) {
-    const char *name;
-    const hfq_isa *isa;
-    hfq_rotary r = {0};
-    if (!PyArg_ParseTuple(args, "s(LLL)(LLL)(LLL)(LLL)(LL)(LL)L", &name, BUFFER(r.states[0]), BUFFER(r.states[1]),
-                          BUFFER(r.cosines), BUFFER(r.sines), &r.tokens, &r.width, &r.out[0], &r.out[1], &r.threads) ||
-        !(isa = find_isa(name)))
-        return NULL;
-    const char *problem = hfq_check_rotary(&r);
-    if (problem) return fail(problem);
-    PyThreadState *state = PyEval_SaveThread();
-    return finish(state, isa->rotate(&r));
-}
-
 static PyObject *attend(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_attention a = {0};
-    if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLL)fLL", &name, BUFFER(a.queries), BUFFER(a.keys),
-                          &a.key_strides[0], &a.key_strides[1], BUFFER(a.values), &a.value_strides[0],
-                          &a.value_strides[1], BUFFER(a.mask), &a.batch, &a.heads, &a.cache_heads, &a.length, &a.width,
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLL)fLL", &name, BUFFER(a.queries), STATES(a.keys),
+                          STATES(a.values), BUFFER(a.mask), &a.batch, &a.heads, &a.cache_heads, &a.length, &a.width,
                           &a.scale, &a.out, &a.threads) ||
         !(isa = find_isa(name)))
         return NULL;
@@ -115,6 +106,79 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     if (problem) return fail(problem);
     PyThreadState *state = PyEval_SaveThread();
     return finish(state, isa->attend(&a));
+}
+
+static PyObject *plan_block(PyObject *self, PyObject *args) {
+    const char *name, *fields;
+    Py_ssize_t size;
+    const hfq_isa *isa;
+    if (!PyArg_ParseTuple(args, "sy#", &name, &fields, &size) || !(isa = find_isa(name))) return NULL;
+    hfq_block *block = malloc(size + 1);
+    if (!block) return PyErr_NoMemory();
+    const char *problem = hfq_check_block(memcpy(block, fields, size), size);
+    PyObject *capsule = problem ? fail(problem) : PyCapsule_New(block, BLOCK_PLAN, free_plan);
+    if (capsule) PyCapsule_SetContext(capsule, (void *)isa);
+    else free(block);
+    return capsule;
+}
+
+typedef struct {
+    PyObject *function;
+    PyThreadState *state;
+} confirmation;
+
+/* Asks the function about each expert that has tokens. An exception counts as a no, and stays set. */
+static bool confirm_experts(void *context, const i64 *counts, i64 experts) {
+    confirmation *c = context;
+    bool confirmed = true;
+    PyEval_RestoreThread(c->state);
+    for (i64 e = 0; confirmed && e < experts; e++) {
+        if (!counts[e]) continue;
+        PyObject *answer = PyObject_CallFunction(c->function, "L", (long long)e);
+        confirmed = answer == Py_True;
+        Py_XDECREF(answer);
+    }
+    c->state = PyEval_SaveThread();
+    return confirmed;
+}
+
+static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    enum { FIELDS = offsetof(hfq_block_call, block) / 8 };
+    if (count != 2 + FIELDS) return fail("run_block takes a plan, a function or None, and the fields of the call");
+    confirmation context = {args[1]};
+    hfq_block_call call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context};
+    i64 fields[FIELDS];
+    if (!call.block || !read_integers(args + 2, FIELDS, fields)) return NULL;
+    memcpy(&call, fields, sizeof fields);
+    if (context.function != Py_None) call.confirm = confirm_experts;
+    const char *problem = hfq_check_block_call(&call);
+    if (problem) return fail(problem);
+    const hfq_isa *isa = PyCapsule_GetContext(args[0]);
+    context.state = PyEval_SaveThread();
+    hfq_status status = isa->run_block(&call);
+    PyEval_RestoreThread(context.state);
+    if (status == HFQ_NO_MEMORY) return PyErr_NoMemory();
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == HFQ_DONE);
+}
+
+/* In Python this would touch every object, and those have left the cache since the last token. */
+static PyObject *identities(PyObject *self, PyObject *objects) {
+    const Py_ssize_t count = PyTuple_Size(objects);
+    Py_ssize_t size = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *object = PyTuple_GetItem(objects, i);
+        size += 1 + (PyDict_Check(object) ? 2 * PyDict_Size(object) : 0);
+    }
+    PyObject *bytes = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, size * sizeof(PyObject *));
+    if (!bytes) return NULL;
+    PyObject **out = (PyObject **)(void *)PyBytes_AsString(bytes);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *object = PyTuple_GetItem(objects, i), *key, *value;
+        *out++ = (PyObject *)Py_TYPE(object);
+        for (Py_ssize_t at = 0; PyDict_Check(object) && PyDict_Next(object, &at, &key, &value);)
+            *out++ = key, *out++ = value;
+    }
+    return bytes;
 }
 
 static PyObject *quantize_columns(PyObject *self, PyObject *args) {
@@ -168,8 +232,10 @@ static PyMethodDef methods[] = {
     {"plan", make_plan, METH_VARARGS, "Check a layer's description and bind it to an instruction set."},
     {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, "Multiply by a planned layer."},
     {"normalize", normalize, METH_VARARGS, "RMSNorm."},
-    {"rotate", rotate, METH_VARARGS, "The rotary embedding."},
     {"attend", attend, METH_VARARGS, "Attention for one new token."},
+    {"plan_block", plan_block, METH_VARARGS, "Check a decoder block's description and bind it to an instruction set."},
+    {"run_block", (PyCFunction)(void (*)(void))run_block, METH_FASTCALL, "Run a planned block. False if refused."},
+    {"identities", identities, METH_O, "The addresses of the keys and values of dicts, and of other objects' types."},
     {"quantize_columns", quantize_columns, METH_VARARGS, "The inner loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},

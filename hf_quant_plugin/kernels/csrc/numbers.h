@@ -76,6 +76,15 @@ INLINE void store_floats(uint8_t *to, i64 type, i64 count, vf v) {
     count >= LANES ? memcpy(to, &h, sizeof h) : memcpy(to, &h, count * 2);
 }
 
+/* `count` floats, padded with zeros to whole vectors, and back. */
+static void read_floats(const uint8_t *from, i64 type, i64 count, float *out) {
+    convert_floats(&(hfq_buffer){from, count * type_size(type), type}, 0, count, out);
+}
+
+static void write_floats(uint8_t *to, i64 type, i64 count, const float *x) {
+    for (i64 k = 0; k < count; k += LANES) store_floats(to + k * type_size(type), type, count - k, (vf)load(x + k));
+}
+
 /* Adds the bias to up to LANES sums, and writes them in the output's type. */
 INLINE void write_output(const hfq_call *call, i64 token, i64 row, vf sums) {
     const i64 type = call->x.type, rows = call->layer->rows;

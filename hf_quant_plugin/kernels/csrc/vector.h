@@ -121,6 +121,12 @@ static bool run_with_scratch(hfq_work *work, i64 size) {
     return block;
 }
 
+/* Or none at all. */
+static void run_without_scratch(void (*run)(hfq_work *, void *), const void *job, i64 count, i64 unit, i64 threads) {
+    uint8_t nothing;
+    hfq_run(&(hfq_work){run, job, count, unit, count, &nothing, 0, threads});
+}
+
 /* The address may lie past the tensor: a prefetch never faults. */
 INLINE void prefetch(const void *base, i64 ahead) { __builtin_prefetch((const void *)((uintptr_t)base + ahead)); }
 INLINE void prefetch_far(const void *base, i64 ahead) {

@@ -1,0 +1,136 @@
+"""Fused decoder blocks on a CPU: a block runs in one C call for a new token, and in two for a prompt.
+
+A block gets a subclass that tries this first. It is read and checked at first use, and again after any change to it.
+Whatever the C code cannot serve exactly runs the original `forward`, on the same children and the same cache.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.nn.block_check import check_block
+from hf_quant_plugin.nn.block_run import FusedBlock
+from hf_quant_plugin.nn.experts import Expert
+from hf_quant_plugin.nn.grouped import has_global_hooks
+from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.subclasses import fast_function, original_class, set_fast_function
+from hf_quant_plugin.nn.watch import Watch
+
+FUSED = "fused"
+
+
+class _State:
+    """What is known of a block as it was when this was made."""
+
+    def __init__(self, block: nn.Module) -> None:
+        modules = [*block.modules()][1:]
+        for module in modules:
+            if isinstance(module, PackedLinear):
+                module.warm_up()
+        # An expert is looked at only when it is chosen.
+        experts = [module for module in modules if isinstance(module, Expert)]
+        self._experts = [Watch(expert.modules()) for expert in experts]
+        routed = {module for expert in experts for module in expert.modules()}
+        shells = {module for expert in experts for module in expert._shell.modules()}
+        self.watch = Watch([*(module for module in modules if module not in routed), *shells], block)
+        self.parameters = [*inspect.signature(original_class(block).forward).parameters][1:]
+        self.fused: FusedBlock | None = None
+        self.refusal: str | None = None
+        self.is_stale, self._sdpa = False, ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def is_current(self) -> bool:
+        return not self.is_stale and self.watch.is_current() and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
+
+    def confirm(self, expert: int | None) -> bool:
+        """Whether an expert, or with None every expert, is unchanged and has no hooks."""
+        for watch in self._experts if expert is None else (self._experts[expert],):
+            if not watch.is_current():
+                self.is_stale = True
+            if self.is_stale or watch.has_hooks():
+                return False
+        return True
+
+    def prepare(self, block: nn.Module) -> FusedBlock | None:
+        if self.fused is None and self.refusal is None:
+            try:
+                with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                    fused = FusedBlock(block)
+                    check_block(block)
+                self.fused = fused
+            except (ValueError, AttributeError) as error:
+                self.refusal = str(error)
+        return self.fused
+
+
+#: Kept apart from the blocks, so that copies and pickles start anew.
+_states: WeakKeyDictionary[nn.Module, _State] = WeakKeyDictionary()
+
+
+def _state_of(block: nn.Module) -> _State:
+    state = _states.get(block)
+    if state is None or not state.is_current():
+        state = _states[block] = _State(block)
+    return state
+
+
+def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    if is_compiling() or torch.is_grad_enabled() or native.is_traced() or has_global_hooks():
+        return None
+    x = args[0] if args else kwargs.get("hidden_states")
+    # accelerate moves the tensors of an offloaded block for each call.
+    if not (isinstance(x, Tensor) and x.is_cpu) or "_hf_hook" in block.__dict__:
+        return None
+    state = _state_of(block)
+    if state.watch.has_hooks() or (fused := state.fused or state.prepare(block)) is None:
+        return None
+    if len(args) > 1:
+        named = dict(zip(state.parameters, args, strict=False))
+        if len(named) < len(args) or named.keys() & kwargs.keys():
+            return None
+        kwargs = {**named, **kwargs}
+    return fused(x, kwargs, state.confirm)
+
+
+def _status(block: nn.Module) -> str:
+    """FUSED, or why the block is not. This runs the check if that is still to be done."""
+    if not all(tensor.is_cpu for tensor in (*block.parameters(), *block.buffers())) or "_hf_hook" in vars(block):
+        return "it is not held on the CPU"
+    state = _state_of(block)
+    hooked = state.watch.has_hooks() or has_global_hooks() or not state.confirm(None)
+    if state.is_stale:
+        return _status(block)
+    return "a hook sees its children" if hooked else FUSED if state.prepare(block) else str(state.refusal)
+
+
+def _extra_repr(block: nn.Module) -> str:
+    status = _status(block)
+    lines = original_class(block).extra_repr(block), FUSED if status == FUSED else f"not fused: {status}"
+    return "\n".join(filter(None, lines))
+
+
+def _apply(block: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+    _states.pop(block, None)  # it would keep the old tensors alive
+    return original_class(block)._apply(block, fn, *args, **kwargs)
+
+
+def is_decoder_block(module: nn.Module) -> bool:
+    """Whether `module` is worth checking."""
+    has_children = "self_attn" in module._modules and "input_layernorm" in module._modules
+    return has_children and "position_embeddings" in inspect.signature(original_class(module).forward).parameters
+
+
+def set_fused(block: nn.Module, enabled: bool) -> None:
+    _states.pop(block, None)
+    set_fast_function(block, _forward if enabled else None, extra_repr=_extra_repr, _apply=_apply)
+
+
+def block_statuses(model: nn.Module) -> list[str]:
+    """For each block that may be fused: FUSED, or why it is not."""
+    return [_status(module) for module in model.modules() if fast_function(module) is _forward]

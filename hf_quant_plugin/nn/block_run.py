@@ -1,0 +1,109 @@
+"""One call of a fused block: deciding whether it can be served exactly, and running it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.kernels.block import BlockKernel
+from hf_quant_plugin.kernels.native import PLAIN_TYPES
+from hf_quant_plugin.nn import cache as caches
+from hf_quant_plugin.nn.block_parts import NotFusable, is_known_code, read_block
+
+#: Arguments that a fused block reads, or that do not change what the original computes.
+_KNOWN = {"hidden_states", "attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"}
+_KNOWN |= {"cache", "past_key_values", "output_hidden_states", "return_dict"}
+
+
+def _are_known(arguments: dict[str, Any]) -> bool:
+    return _KNOWN.issuperset(arguments) or all(
+        name in _KNOWN or value is None or (value is False and name.startswith("output_"))
+        for name, value in arguments.items()
+    )
+
+
+class FusedBlock:
+    """A block's kernel, and what surrounds it in Python. Raises ValueError for a block that the C code cannot run.
+
+    It takes inputs of `dtype`, by default that of the block's parameters.
+    """
+
+    def __init__(self, block: Any, dtype: torch.dtype | None = None) -> None:
+        self.layout = layout = read_block(block)
+        self._kernel, self._attention = BlockKernel(layout), block.self_attn
+        self._index, self._sdpa = block.self_attn.layer_idx, ALL_ATTENTION_FUNCTIONS["sdpa"]
+        if block.self_attn.config._attn_implementation != "sdpa" or not is_known_code(self._sdpa):
+            raise NotFusable("its attention is not the sdpa of transformers")
+        dtypes = {dtype or parameter.dtype for parameter in block.parameters()}
+        if len(dtypes) > 1:
+            raise NotFusable("its parameters have several dtypes")
+        self._dtype = dtypes.pop()
+        experts = layout.mixture.experts if layout.mixture else ()
+        projections = [p for group in (layout.qkv, [layout.output], layout.mlp, *experts) for p in group if p]
+        self._has_dense_layers = any("weight_scale" not in p.layout.tensors for p in projections)
+
+    def __call__(
+        self, x: Any, arguments: dict[str, Any], confirm: Callable[[int | None], bool] | None = None
+    ) -> Tensor | None:
+        """The block's output, or None, with the cache untouched, for a call that the original has to serve.
+
+        `confirm` says whether an expert, or with None every expert, is still what the kernel was planned for.
+        """
+        angles, mask, cache = map(arguments.get, ("position_embeddings", "attention_mask", "cache"))
+        if cache is None:
+            cache = arguments.get("past_key_values")
+        if not (type(angles) is tuple and len(angles) == 2 and _are_known(arguments) and self._fits(x, *angles)):
+            return None
+        if mask is not None and not (type(mask) in PLAIN_TYPES and mask.is_cpu and mask.dim() == 4):
+            return None
+        x, angles = x.contiguous(), (angles[0].contiguous(), angles[1].contiguous())
+        if cache is not None:
+            layer = caches.stock_layer(cache, self._index)
+            if layer is None or arguments.get("use_cache") is False:
+                return None
+            (batch, tokens, _), layout = x.shape, self.layout
+            length = caches.growing_length(layer, batch, layout.cache_heads, layout.width, x.dtype)
+            fits = mask is None or (mask.dtype == torch.bool and mask.shape == (batch, 1, 1, length + 1))
+            if tokens == 1 and length and fits:
+                return self._decode(x, angles, layer, length + 1, mask, confirm)
+        return self._in_steps(x, angles, cache, mask) if confirm is None or confirm(None) else None
+
+    def _fits(self, x: Any, cos: Any, sin: Any) -> bool:
+        if type(x) not in PLAIN_TYPES or x.dtype != self._dtype or not dense.may_bypass_torch(x, cos, sin):
+            return False
+        shape, angles = x.shape, cos.shape
+        if len(shape) != 3 or len(angles) != 3 or angles != sin.shape:
+            return False
+        (batch, tokens, hidden), (rows, positions, rotated) = shape, angles
+        if self._has_dense_layers and not dense.beats_torch(batch * tokens, x.dtype):
+            return False
+        is_rotation = rows in (1, batch) and positions == tokens and rotated % 2 == 0
+        return hidden == self.layout.hidden and is_rotation and 0 < rotated <= self.layout.width
+
+    def _decode(
+        self, x: Tensor, angles: Any, layer: Any, length: int, mask: Tensor | None, confirm: Any
+    ) -> Tensor | None:
+        """One C call, which writes the new key and value behind those that the cache shows."""
+        keys, values = caches.Room.behind(layer.keys, 1), caches.Room.behind(layer.values, 1)
+        states = length, keys.fields(), values.fields()
+        output = self._kernel.decode(x, angles, states, None if mask is None else mask.contiguous(), confirm)
+        if output is not None:
+            caches.commit(layer, keys, values, 1)
+        return output
+
+    def _in_steps(self, x: Tensor, angles: Any, cache: Any, mask: Tensor | None) -> Tensor | None:
+        """Two C calls, with the cache's own `update` and the attention between them."""
+        query, key, value = self._kernel.project(x, angles)
+        if cache is not None:
+            key, value = cache.update(key, value, self._index)
+        scale = self.layout.scale
+        attended = dense.attend(query, key, value, mask, scale)
+        if attended is None:
+            if dense.is_slow_in_torch(x.dtype):
+                query, key, value = query.float(), key.float(), value.float()
+                mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+            attended, _ = self._sdpa(self._attention, query, key, value, mask, dropout=0.0, scaling=scale)
+        return self._kernel.finish(x, attended)

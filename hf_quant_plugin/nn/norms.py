@@ -1,0 +1,58 @@
+"""Recognising the RMSNorms that the C kernel computes."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.nn.subclasses import Fast, fast_function, original_class
+
+
+def epsilon_of(module: nn.Module) -> Any:
+    return module.__dict__.get("variance_epsilon", module.__dict__.get("eps"))
+
+
+def _norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offset: float = 0.0) -> Tensor | None:
+    return dense.rms_norm(args[0], module.weight, epsilon_of(module), offset) if len(args) == 1 and not kwargs else None
+
+
+def _offset_norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    return _norm(module, args, kwargs, 1.0)
+
+
+def offset_of(module: nn.Module) -> float | None:
+    """What a norm that runs on the kernel adds to its weight. None for any other module."""
+    fast = fast_function(module)
+    return 0.0 if fast is _norm else 1.0 if fast is _offset_norm else None
+
+
+def matching_norm(module: nn.Module) -> Fast | None:
+    """The kernel that computes what a norm does. Their classes differ in small ways, so each is tried on numbers."""
+    weight = module._parameters.get("weight")
+    if weight is None or weight.dim() != 1 or len(module.state_dict()) > 1 or not isinstance(epsilon_of(module), float):
+        return None
+    if len(inspect.signature(original_class(module).forward).parameters) != 2 or weight.dtype not in dense.FLOAT_TYPES:
+        return None
+    values = torch.rand(
+        5, len(weight), generator=torch.Generator("cpu").manual_seed(0), device="cpu", dtype=torch.float32
+    )
+    # One token is so small that epsilon counts.
+    x = (values[1:] - 0.3) * values.new_tensor([[1.0], [30.0], [0.1], [epsilon_of(module) ** 0.5]])
+    probe = copy.copy(module)
+
+    def agrees(fast: Fast, dtype: torch.dtype, tolerance: float) -> bool:
+        probe._parameters = {**module._parameters, "weight": nn.Parameter((values[0] + 0.5).to(dtype), False)}
+        tokens = x.to(dtype).view(2, 2, -1)
+        expected, actual = original_class(module).forward(probe, tokens), fast(probe, (tokens,), {})
+        if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            return False
+        return torch.allclose(actual, expected, rtol=tolerance, atol=1e-7)
+
+    try:
+        candidates = (_norm, _offset_norm)
+        return next((f for f in candidates if agrees(f, torch.float32, 1e-5) and agrees(f, torch.bfloat16, 2e-2)), None)
+    except (RuntimeError, ValueError, IndexError):  # it wants another shape of input
+        return None

@@ -1,0 +1,500 @@
+"""Fused decoder blocks against the model's own code, and every way in which a call must leave them."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+import transformers
+from support import models, packing
+from torch import nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.nn import block
+from hf_quant_plugin.nn.block import FUSED, block_statuses
+from hf_quant_plugin.nn.dense import accelerate_dense
+from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
+
+SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+EXPERTS = {"num_experts": 6, "num_local_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 5},
+    "mixtral": EXPERTS,
+    "qwen2": {},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3": {"head_dim": 48},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "num_experts_per_tok": 5},
+    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"partial_rotary_factor": 0.75},
+    "phimoe": EXPERTS | {"router_jitter_noise": 0.3},
+    "granite": {"residual_multiplier": 0.22, "attention_multiplier": 0.1},
+    "granitemoe": EXPERTS | {"residual_multiplier": 0.22},
+    "granitemoeshared": EXPERTS | {"shared_intermediate_size": 64},
+}
+PADDED = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
+PROJECT, FINISH, WHOLE = range(3)
+INT4 = packing.int_scheme(4, 16)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The steps of each C call to a block."""
+    seen, real = [], native.extension.run_block
+    monkeypatch.setattr(native.extension, "run_block", lambda *args: (seen.append(args[2]), real(*args))[1])
+    return seen
+
+
+def pair(kind="llama", scheme=INT4, dtype=torch.float32, ignore=("lm_head",), **options):
+    """A fused model, and one with the same packed layers that runs stock code between them."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | FAMILIES.get(kind, {}) | options)
+    ours = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in ours.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(torch.rand_like(parameter) - 0.5)
+    packing.pack(ours.to(dtype), scheme, ignore, backend="auto")
+    stock = copy.deepcopy(ours)
+    accelerate_dense(stock, "reference")
+    block_statuses(ours)  # the check also calls the C code
+    return ours, stock
+
+
+def generate(model, ids=PADDED, count=6, **options):
+    how = {"max_new_tokens": count, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(ids, attention_mask=ids > 0, **how, **options).logits)
+
+
+def assert_same(ours, stock, **options):
+    assert models.distance(generate(ours, **options), generate(stock, **options)) < 2e-4
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_takes_one_call_for_a_token(kind, steps):
+    ours, stock = pair(kind)
+    assert block_statuses(ours) == [FUSED] * 2 and "\n        fused\n" in repr(ours)
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    for ids in (PADDED, PADDED[1:]):
+        steps.clear()
+        assert_same(ours, stock, ids=ids)
+        assert steps == [PROJECT, FINISH] * 2 + [WHOLE] * 10
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize("kind", ["gemma3_text", "phi3", "qwen2_moe"])
+def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypatch):
+    monkeypatch.setattr(native, "choose_isa", lambda: isa)
+    sizes = {"hidden_size": 50, "intermediate_size": 70, "moe_intermediate_size": 21, "num_key_value_heads": 1}
+    ours, stock = pair(kind, **sizes, num_attention_heads=5)
+    assert block_statuses(ours) == [FUSED] * 2
+    assert_same(ours, stock, ids=models.tokens(3, 23, vocabulary=99), count=3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+def test_a_long_prompt_is_taken_in_parts(kind, steps):
+    ours, stock = pair(kind)
+    ids = models.tokens(3, 201, vocabulary=99)
+    steps.clear()
+    assert models.distance(ours(ids, use_cache=False).logits, stock(ids).logits) < 2e-4 and len(steps) == 4
+
+
+def test_each_layer_keeps_its_own_format():
+    widths = {"q_proj": 2, "k_proj": 3, "v_proj": 3, "o_proj": 5, "gate_proj": 6, "up_proj": 8, "down_proj": 4}
+
+    def scheme(name):
+        return packing.int_scheme(widths[name.rpartition(".")[2]], 32, symmetric="v_proj" in name)
+
+    ours, stock = pair(scheme=scheme, ignore=("lm_head", "re:.*1.self_attn.k_proj"))
+    assert block_statuses(ours) == [FUSED] * 2
+    assert_same(ours, stock, ids=models.tokens(1, 40, vocabulary=99))
+
+
+@pytest.mark.parametrize("preset", ["W8A8", "NVFP4", "FP8"])
+def test_activations_are_rounded_by_each_layers_own_scale(preset, steps):
+    ours, stock = pair(scheme=PRESETS[preset], num_hidden_layers=1)
+    for model in (ours, stock):
+        for name, tensor in model.model.layers[0].self_attn.v_proj.named_buffers():
+            if name.startswith("input"):
+                tensor.mul_(30)
+    unrounded = copy.deepcopy(stock)
+    for layer in packing.packed_layers(unrounded).values():
+        layer.quantize_activations = False
+    for length in (1, 30):
+        ids = models.tokens(1, length, vocabulary=99)
+        steps.clear()
+        expected = stock(ids).logits
+        # A last bit can tip a code over, so the measure is the effect of rounding itself.
+        assert models.distance(ours(ids).logits, expected) < 0.3 * models.distance(unrounded(ids).logits, expected)
+        assert steps
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, steps):
+    ours, stock = pair(kind, dtype=dtype)
+    ids = models.tokens(4, 12, vocabulary=99)
+    exact = copy.deepcopy(stock).float()(ids).logits
+
+    def stepwise(model):
+        cache = DynamicCache(config=model.config)
+        return torch.cat([model(part, cache=cache).logits for part in ids.split([6, 1, 1, 3, 1], 1)], 1)
+
+    assert models.distance(stepwise(ours), exact) < 1.2 * models.distance(stepwise(stock), exact) and WHOLE in steps
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize(
+    "search",
+    [
+        {"num_beams": 3},
+        {"cache_implementation": "static"},
+        {"use_cache": False},
+        {"prompt_lookup_num_tokens": 2, "ids": torch.tensor([[5, 6, 7] * 4])},
+        {"count": 80, "ids": PADDED[:1]},
+    ],
+    ids=["beams", "static", "no-cache", "lookup", "outgrown"],
+)
+def test_searches_and_caches(kind, search, steps):
+    ours, stock = pair(kind)
+    steps.clear()
+    assert_same(ours, stock, **search)
+    assert steps
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_the_cache_is_what_stock_leaves_and_its_branches_stay_apart(kind):
+    ours, stock = pair(kind)
+    ids, caches = models.tokens(1, 12, vocabulary=99), []
+    for model in (ours, stock):
+        caches.append(cache := DynamicCache(config=model.config))
+        with torch.inference_mode():
+            for part in ids.split([3, 1, 1, 1, 1, 5], 1)[:-1]:
+                model(part, cache=cache)
+    for actual, expected in zip(*(cache.layers for cache in caches), strict=True):
+        assert actual.get_seq_length() == expected.get_seq_length() == 7
+        torch.testing.assert_close((actual.keys, actual.values), (expected.keys, expected.values), atol=1e-3, rtol=0)
+
+    cache, shown = caches[0], caches[0].layers[0].keys
+    before, shallow = shown.clone(), copy.copy(cache)
+    shallow.layers = [copy.copy(layer) for layer in cache.layers]
+    branches = [cache, shallow, copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))]
+    for token, branch in enumerate(branches):
+        ours(ids[:, 7 + token, None], cache=branch)
+    for token, branch in enumerate(branches):
+        expected = stock(torch.cat([ids[:, :7], ids[:, 7 + token, None], ids[:, -1:]], 1)).logits[:, -1:]
+        assert models.distance(ours(ids[:, -1:], cache=branch).logits, expected) < 2e-4
+    assert torch.equal(shown, before)
+
+
+@pytest.mark.parametrize("form", ["additive", "for each head", "hides everything"])
+def test_a_mask_of_the_users_own(form):
+    ours, stock = pair()
+    seen = torch.tensor([True, False, True, False, True]).expand(2, 1, 1, 5)
+    masks = {"additive": torch.linspace(-3, 1, 5).expand(2, 1, 1, 5), "hides everything": seen & False}
+    mask = masks.get(form, torch.cat([seen, ~seen, seen, seen], 1))
+    actual, expected = (m(PADDED[:, -1:], cache=m(PADDED).cache, attention_mask=mask).logits for m in (ours, stock))
+    assert models.distance(actual, expected) < 2e-4
+
+
+class HalvingLayer(DynamicLayer):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys, values / 2, *args, **kwargs)
+
+
+class HalvingCache(DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys, values / 2, *args, **kwargs)
+
+
+@pytest.mark.parametrize("form", ["cache", "layer", "method"])
+def test_another_cache_gets_its_own_update(form, steps):
+    def make():
+        cache = HalvingCache() if form == "cache" else DynamicCache()
+        cache.layers = [HalvingLayer() if form == "layer" else DynamicLayer() for _ in range(2)]
+        for layer in cache.layers if form == "method" else ():
+            layer.update = lambda k, v, *_, layer=layer, **__: DynamicLayer.update(layer, k, v / 2)
+        return cache
+
+    ours, stock = pair()
+    steps.clear()
+    assert models.distance(generate(ours, cache=make()), generate(stock, cache=make())) < 2e-4 and not steps
+
+
+def halve(module, args, output):
+    return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+
+@pytest.mark.parametrize(
+    "path", ["self_attn", "self_attn.v_proj", "input_layernorm", "mlp", "mlp.experts.act_fn", "mlp.experts.3.up_proj"]
+)
+def test_a_hook_on_a_child_runs_for_as_long_as_it_is_there(path, steps):
+    ours, stock = pair("qwen3_moe")
+    before = generate(ours)
+    handles = [model.model.layers[1].get_submodule(path).register_forward_hook(halve) for model in (ours, stock)]
+    assert_same(ours, stock)
+    assert models.distance(generate(ours), before) > 1e-3
+    assert block_statuses(ours) == [FUSED, "a hook sees its children"]
+    handles[0].remove()
+    steps.clear()
+    assert torch.equal(generate(ours), before) and steps.count(WHOLE) == 10
+
+
+def test_a_global_hook_sees_every_module():
+    ours, _ = pair()
+    seen = set()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, args: seen.add(module)):
+        generate(ours)
+    assert seen >= set(ours.model.layers[0].modules())
+
+
+def test_hidden_states_are_served_and_router_logits_fall_back_only_when_asked_for(steps):
+    ours, stock = pair("mixtral")
+    for name, expected_steps in (("hidden_states", 4), ("router_logits", 0), ("hidden_states", 4)):
+        steps.clear()
+        actual, expected = (getattr(model(PADDED, **{f"output_{name}": True}), name) for model in (ours, stock))
+        assert models.distance(torch.stack(actual), torch.stack(expected)) < 2e-4 and len(steps) == expected_steps
+    for model in (ours, stock):
+        model.config.output_router_logits = True
+    assert len(ours.model(PADDED).router_logits) == 2
+    for model in (ours, stock):
+        model.set_attn_implementation("eager")
+    actual, expected = (torch.stack(model(PADDED, output_attentions=True).attentions) for model in (ours, stock))
+    assert models.distance(actual, expected) < 2e-4
+
+
+def first(model):
+    return model.model.layers[0]
+
+
+def other_layer(model, path):
+    first(model).set_submodule(path, model.model.layers[1].get_submodule(path))
+
+
+def new_scales(model, path):
+    scale = first(model).get_submodule(path).weight_scale
+    scale.data = 2 * scale
+
+
+CHANGES = {
+    "a child": lambda m: other_layer(m, "self_attn.v_proj"),
+    "an expert's layer": lambda m: other_layer(m, "mlp.experts.2.down_proj"),
+    "data": lambda m: new_scales(m, "self_attn.o_proj"),
+    "an expert's data": lambda m: new_scales(m, "mlp.experts.2.down_proj"),
+    "a norm in place": lambda m: first(m).input_layernorm.weight.mul_(2),
+    "a bias": lambda m: setattr(first(m).self_attn.o_proj, "bias", nn.Parameter(torch.ones(64))),
+    "the scale": lambda m: setattr(first(m).self_attn, "scaling", 2.0),
+    "epsilon": lambda m: setattr(first(m).post_attention_layernorm, "variance_epsilon", 1.0),
+    "the number of experts": lambda m: setattr(first(m).mlp.gate, "top_k", 3),
+    "a forward": lambda m: setattr(first(m).mlp, "forward", torch.tanh),
+    "a class": lambda m: setattr(first(m).input_layernorm, "__class__", nn.Identity),
+    "a parametrization": lambda m: nn.utils.parametrize.register_parametrization(
+        first(m).mlp.gate, "weight", nn.ReLU()
+    ),
+    "a rounded cache": lambda m: quantize_kv_cache(
+        first(m).self_attn, QuantArgs(), {"k_scale": torch.ones(1), "v_scale": torch.ones(1)}
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_two_tokens_is_seen(change):
+    results = []
+    ours, stock = pair("qwen3_moe")
+    for model, changes in ((ours, True), (copy.deepcopy(stock), False), (stock, True)):
+        cache = model(PADDED[:, :3]).cache
+        if changes:
+            CHANGES[change](model)
+        results.append(torch.cat([model(PADDED[:, 3:], cache=cache).logits for _ in range(2)]))
+    assert models.distance(results[0], results[2]) < 2e-4 < 1e-3 < models.distance(results[1], results[2])
+
+
+def test_memory_that_moves_is_followed(steps):
+    ours, stock = pair("mixtral")
+    for tensor in (*ours.parameters(), *ours.buffers()):
+        tensor.share_memory_()
+    assert_same(ours, stock)
+    assert WHOLE in steps
+
+
+@pytest.mark.parametrize("patch", ["class", "helper", "sdpa"])
+def test_patched_code_is_run(patch, monkeypatch):
+    ours, stock = pair()
+    before, sdpa = generate(ours), ALL_ATTENTION_FUNCTIONS["sdpa"]
+    if patch == "class":
+        monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
+    elif patch == "helper":
+        monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
+    else:
+        monkeypatch.setitem(
+            type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", lambda *a, **k: halve(0, 0, sdpa(*a, **k))
+        )
+    assert_same(ours, stock)
+    assert models.distance(generate(ours), before) > 1e-3 and FUSED not in block_statuses(ours)
+
+
+def test_an_adapter_runs_and_the_block_is_fused_again_without_it():
+    ours, stock = pair()
+    before, adapted = generate(ours), []
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+        adapted.append(peft.get_peft_model(model, settings).eval())
+    assert_same(*adapted)
+    assert models.distance(generate(adapted[0]), before) > 1e-3 and "adapter" in block_statuses(ours)[0]
+    assert torch.equal(generate(adapted[0].unload()), before)
+
+
+def test_gradients_dropout_and_autocast_run_the_original(steps):
+    ours, stock = pair(attention_dropout=0.5)
+    steps.clear()
+    with torch.enable_grad():
+        for model in (ours, stock):
+            model(PADDED, labels=PADDED).loss.backward()
+    assert all(
+        torch.equal(a.grad, b.grad)
+        for a, b in zip(ours.parameters(), stock.parameters(), strict=True)
+        if a.requires_grad
+    )
+    with torch.autocast("cpu"):
+        assert torch.equal(ours(PADDED).logits, stock(PADDED).logits)
+    assert not torch.equal(ours.train()(PADDED).logits, ours(PADDED).logits) and not steps
+    assert block_statuses(ours.eval()) == [FUSED] * 2
+
+
+def test_an_unknown_argument_reaches_the_attention(steps):
+    ours, stock = pair()
+    x, angles = torch.randn(1, 4, 64), tuple(torch.randn(2, 1, 4, 16))
+    for arguments, is_fused in (({"is_causal": False}, False), ({"output_attentions": False}, True)):
+        steps.clear()
+        actual, expected = (first(model)(x, None, position_embeddings=angles, **arguments) for model in (ours, stock))
+        assert models.distance(actual, expected) < 2e-4 and bool(steps) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("helium", {}, "something else"),  # an interleaved rotation
+        ("ministral3", {}, "something else"),  # it scales the queries far into a text
+        ("smollm3", {"no_rope_layers": [0, 0]}, "something else"),
+        (
+            "olmoe",
+            EXPERTS | {"clip_qkv": 8.0, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64},
+            "else",
+        ),
+        ("olmoe", EXPERTS, "another width"),
+        ("llama", {"hidden_act": "gelu"}, "activation"),
+        ("llama", {"head_dim": 24}, "multiple of 16"),
+        ("cohere", {}, "unknown norm"),
+        ("gemma2", {}, "sdpa|something else"),
+        ("glm4", {}, "also has post_self_attn_layernorm"),
+    ],
+)
+def test_a_block_that_differs_is_left_alone_and_says_why(kind, options, reason):
+    ours, stock = pair(kind, **options)
+    assert any(part in block_statuses(ours)[0] for part in reason.split("|")) and "not fused: " in repr(ours)
+    assert_same(ours, stock)
+
+
+def test_the_check_runs_once_and_leaves_no_trace(monkeypatch):
+    ours, _ = pair("qwen2_moe", PRESETS["W8A8"])
+    twin, checked, real = copy.deepcopy(ours), [], block.check_block
+    monkeypatch.setattr(block, "check_block", lambda module: (checked.append(module), real(module)))
+    state, noise = copy.deepcopy(twin.state_dict()), torch.get_rng_state()
+    assert all(torch.equal(generate(twin), generate(ours)) for _ in range(2)) and checked == [*twin.model.layers]
+    assert all(torch.equal(tensor.float(), twin.state_dict()[name].float()) for name, tensor in state.items())
+    assert torch.equal(noise, torch.get_rng_state())
+
+
+def test_copies_are_fused_and_independent(steps):
+    ours, _ = pair("granitemoe")
+    before = generate(ours)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        steps.clear()
+        assert torch.equal(generate(twin), before) and steps.count(WHOLE) >= 10
+        first(twin).self_attn.o_proj.weight_scale.zero_()
+        assert not torch.equal(generate(twin), before)
+    assert torch.equal(generate(ours), before)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_python_threads_share_a_model_and_the_number_of_threads_changes_nothing(kind):
+    ours, _ = pair(kind, hidden_size=256, intermediate_size=512, moe_intermediate_size=128)
+    prompts = [models.tokens(1 + seed % 2, 3 + 9 * seed, seed, 99) for seed in range(4)]
+    threads, fresh = torch.get_num_threads(), copy.deepcopy(ours)
+    expected = [generate(ours, ids) for ids in prompts]
+
+    def call(ids):
+        torch.set_num_threads(3)
+        return generate(fresh, ids)
+
+    try:
+        with ThreadPoolExecutor(4) as callers:
+            assert max(map(models.distance, callers.map(call, prompts), expected)) < 1e-4
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_nothing_keeps_old_weights_alive():
+    ours, _ = pair("mixtral")
+    norm = weakref.ref(first(ours).input_layernorm.weight.untyped_storage())
+    generate(ours)
+    ours.bfloat16()
+    assert norm() is None
+    generate(ours)
+    packed = weakref.ref(first(ours).self_attn.q_proj)
+    ours.dequantize()
+    gc.collect()
+    assert packed() is None and "fused" not in repr(ours)
+    ours, _ = pair("mixtral")
+    generate(ours)
+    packed = weakref.ref(first(ours).mlp.experts[0].up_proj)
+    del ours
+    gc.collect()
+    assert packed() is None
+
+
+def test_it_can_be_turned_off_and_changes_no_code_of_other_models(steps):
+    functions = ALL_ATTENTION_FUNCTIONS["sdpa"], modeling_llama.apply_rotary_pos_emb
+    generate(pair()[0])
+    assert functions[0].__module__.startswith("transformers") and not hasattr(functions[1], "is_ours")
+    steps.clear()
+    model = packing.pack(models.tiny(), backend="auto", fuse_blocks=False)
+    generate(model)
+    assert not steps and not block_statuses(model) and "fused" not in repr(model)
+
+
+def test_the_c_code_checks_every_field():
+    ours, _ = pair("qwen2_moe", num_hidden_layers=1)
+    calls, real = [], native.extension.run_block
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native.extension, "run_block", lambda *args: (calls.append(args), real(*args))[1])
+        generate(ours, count=2)
+    plan, _, *fields = calls[-1]
+    # The steps and the shape; the size of each buffer; and the strides of the keys and values.
+    for index in (0, 1, 2, 3, 4, 7, 10, 13, 16, 22, 25, 27, 28, 30, 32, 33):
+        for value in (-1, -(2**63)) if index in (25, 30) else (-1, 2**25 + 1, 2**63 - 1):
+            with pytest.raises(ValueError):
+                real(plan, None, *fields[:index], value, *fields[index + 1 :])
+    fields = block._states[first(ours)].fused.layout.fields()
+    for index, value in [(i, value) for i in range(8) for value in (-1, 2**25, 2**63 - 1)] + [(5, 5), (6, 7), (12, 4)]:
+        with pytest.raises(ValueError):
+            damaged = torch.tensor([*fields[:index], value, *fields[index + 1 :]])
+            native.extension.plan_block("portable", damaged.numpy().tobytes())
