@@ -6,7 +6,6 @@ zero point. The loss is the squared error between the quantized block's output a
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -16,7 +15,7 @@ from hf_quant_plugin.algorithms.base import Block, Cost, Layers, Needs, Quantize
 from hf_quant_plugin.algorithms.observers import GridRule, observe, observer_search, round_to_nearest, search_grid
 from hf_quant_plugin.algorithms.realign import range_factors
 from hf_quant_plugin.algorithms.trainable import TrainableWeight
-from hf_quant_plugin.formats.grids import code_range, rounding_constants, storable_scale, to_codes
+from hf_quant_plugin.formats.grids import code_range, rounding_constants, storable_scale
 from hf_quant_plugin.formats.storage import QuantizedWeight
 
 _MAX_SCALE_RATE = 0.02
@@ -55,7 +54,7 @@ class AutoRound(Quantizer):
                 grid = observe(weight, rule, importance)
             else:
                 grid = search_grid(weight, rule, range_factors(rule.args), importance, norm=2)
-            results.append(_round(weight, rule, *grid))
+            results.append(round_to_nearest(weight, rule, grid=grid))
         return results
 
     def tune(self, block: Block) -> list[QuantizedWeight]:
@@ -80,13 +79,6 @@ class AutoRound(Quantizer):
     def tuning_cost(self, weights: int, active: float, rows: int, length: float) -> Cost:
         flops = 6.0 * active * self.iters * min(self.batch_size, rows) * length
         return Cost(4 * 5 * weights, flops, 14.0 * weights * self.iters)
-
-
-def _round(weight: Tensor, rule: GridRule, scale: Tensor, zero_point: Tensor | None) -> QuantizedWeight:
-    nearest = round_to_nearest(weight, rule)
-    zero_points = None if zero_point is None else nearest.spread(zero_point)
-    codes = to_codes(weight, nearest.spread(scale), zero_points, rule.args)
-    return replace(nearest, codes=codes, scale=scale, zero_point=zero_point)
 
 
 class _Rounding(TrainableWeight):

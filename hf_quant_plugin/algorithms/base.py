@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from pydantic import Field
 from torch import Generator, Tensor
 
-from hf_quant_plugin.algorithms.observers import GridRule
+from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest
 from hf_quant_plugin.algorithms.settings import CacheScheme, Group, Mappings, Names, Strict
 from hf_quant_plugin.algorithms.statistics import InputStatistics, Statistic
 from hf_quant_plugin.formats.scheme import QuantArgs
@@ -172,6 +172,10 @@ class Quantizer(Modifier):
     def quantize(self, layers: Layers) -> list[QuantizedWeight]:
         """The layers have the same scheme. With several ranks, each gets some of the rows of every weight."""
         raise NotImplementedError
+
+    def quantize_table(self, weight: Tensor, rule: GridRule) -> QuantizedWeight:
+        """For a table that no head shares, which has no inputs to calibrate on."""
+        return round_to_nearest(weight, rule)
 
     def train(self, log_scales: list[Tensor], loss: DistillationLoss, ranks: Ranks, progress: Progress) -> list[float]:
         """For model scope: optimize the logarithms of the smooth scales in place, and return each step's loss."""

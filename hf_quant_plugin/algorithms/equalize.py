@@ -58,29 +58,40 @@ def _noise(args: QuantArgs) -> float:
     return 6e-4 if args.is_fp4 else 0.0  # wider floats' error is relative to each value, so no scale changes it
 
 
+def clip_tokens(sample: Tensor) -> Tensor:
+    """A few tokens are thousands of times larger than the rest, and would decide alone."""
+    norms = sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return sample * (3 * norms.median() / norms).clamp(max=1)
+
+
+def column_costs(sample: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
+    """What a squared error in each column costs on these tokens, which all ranks have.
+
+    `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb.
+    """
+    power = sample.square().sum(0)
+    ridge = 0.05 * power + 0.3 * power[power > 0].median().nan_to_num(1.0)
+    if not compensated:
+        return power + ridge
+    hessian = sample.new_zeros(len(power), len(power))
+    add_gram(hessian, sample[ranks.rank :: ranks.size].contiguous())
+    return HessianFactor.factor(mirror(ranks.sum_(hessian)), 0.0, True, ridge).pivots()
+
+
 def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
-    """The `[K]` smooth scale. `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb."""
+    """The `[K]` smooth scale. `compensated` is as for `column_costs`."""
     weights, args, inputs, tie = layers.weights, layers.rules[0].args, layers.input_activations, layers.tie
     # Each rank takes a share of the rows and tokens.
     sample, share = layers.statistics.sample, slice(layers.ranks.rank, None, layers.ranks.size)
-    width, norms = sample.shape[1], sample.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    width = sample.shape[1]
     t = sample.new_ones(width)
     if not (_noise(args) or (inputs and _noise(inputs))) or not sample.any():
         return t
-    # A few tokens are thousands of times larger than the rest, and would decide alone.
-    clipped = sample * (3 * norms.median() / norms).clamp(max=1)
+    clipped = clip_tokens(sample)
     # Each layer counts by its relative error.
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
-    power = clipped.square().sum(0)
-    ridge = 0.05 * power + 0.3 * power[power > 0].median().nan_to_num(1.0)
-    if compensated:
-        hessian = clipped.new_zeros(width, width)
-        add_gram(hessian, clipped[share].contiguous())
-        cost = HessianFactor.factor(mirror(layers.ranks.sum_(hessian)), 0.0, True, ridge).pivots()
-        del hessian
-    else:
-        cost = power + ridge
+    cost = column_costs(clipped, compensated, layers.ranks)
     sides = [_Side(squares[share], _noise(args) * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"

@@ -125,22 +125,22 @@ def search_grid(
 ) -> Grid:
     """For each tile, the best of the grids that cover its min-max range times one of `factors`.
 
-    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]`; see `Search` for `by_magnitude`.
-    Results are `[tile rows, tile columns]`.
+    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]` or `[N, K]`; see `Search` for
+    `by_magnitude`. Results are `[tile rows, tile columns]`.
     """
     args, tiled = rule.args, tiles(weight, rule.args)
     if importance is not None:
-        height = args.tile(*weight.shape)[0]
+        height = args.tile(*weight.shape)[0] if importance.dim() == 1 else len(weight)
         importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
     per_slice = max(_SLICE // tiled[0].numel(), 1) if weight.is_cpu else len(tiled)
     scales, zero_points = [], []
-    for part in tiled.split(per_slice):
+    for number, part in enumerate(tiled.split(per_slice)):
         low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
         # Relative errors, so that high powers of small weights do not underflow.
         unit = torch.maximum(-low, high).clamp(min=1e-30)
-        emphasis = importance
+        emphasis = importance if importance is None or len(importance) == 1 else importance.split(per_slice)[number]
         if by_magnitude:
-            emphasis = (part / unit).square_().add_(1).sqrt_().mul_(1 if importance is None else importance)
+            emphasis = (part / unit).square_().add_(1).sqrt_().mul_(1 if emphasis is None else emphasis)
         least, best_scale, best_zero_point = (torch.full_like(low, value) for value in (torch.inf, 1, 0))
         for scale, zero_point in (rule.grid(low * factor, high * factor) for factor in factors):
             error = fake_quantize(part, scale, zero_point, args).sub_(part)
@@ -168,9 +168,12 @@ def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) ->
     return scale, zero_point
 
 
-def round_to_nearest(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> QuantizedWeight:
+def round_to_nearest(
+    weight: Tensor, rule: GridRule, importance: Tensor | None = None, grid: Grid | None = None
+) -> QuantizedWeight:
+    """To `grid`, or else to the one that the observer picks."""
     args, (rows, columns) = rule.args, weight.shape
-    scale, zero_point = observe(weight, rule, importance)
+    scale, zero_point = grid or observe(weight, rule, importance)
     zero_points = None if zero_point is None else spread(zero_point, args, rows, columns)
     codes = to_codes(weight, spread(scale, args, rows, columns), zero_points, args)
     g_idx = None

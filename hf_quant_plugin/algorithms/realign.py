@@ -17,7 +17,7 @@ from torch import Tensor
 from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Layers, Needs, Quantizer
 from hf_quant_plugin.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.algorithms.gptq import Columns, Gptq, column_loop
-from hf_quant_plugin.algorithms.observers import Grid, observe, search_grid
+from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, round_to_nearest, search_grid
 from hf_quant_plugin.algorithms.statistics import HessianFactor
 from hf_quant_plugin.formats.grids import from_codes, storable_scale
 from hf_quant_plugin.formats.scheme import QuantArgs
@@ -76,6 +76,10 @@ class Realign(Quantizer):
                     _refit_scales(columns, codes, gradient, factor.hessian)
                 _descend(columns, codes, gradient, factor.hessian, last=not left)
         return columns.unstack(codes)
+
+    def quantize_table(self, weight: Tensor, rule: GridRule) -> QuantizedWeight:
+        grid = search_grid(weight, rule, range_factors(rule.args), None, norm=2) if self.search_scales else None
+        return round_to_nearest(weight, rule, grid=grid)
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
         n, k, fused, base = rows, columns, len(fused_rows), Gptq.cost(rows, columns, fused_rows, tokens)

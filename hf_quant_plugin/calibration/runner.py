@@ -1,4 +1,4 @@
-"""The one runner: data, trace, smoothing, quantization, report. It reads the model and leaves it unchanged."""
+"""The one runner: data, sensitivity, trace, smoothing, quantization, report. It leaves the model unchanged."""
 
 import time
 import warnings
@@ -18,6 +18,7 @@ from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, check_reach
 from hf_quant_plugin.calibration.passes.rotation import rotate
 from hf_quant_plugin.calibration.passes.self_generated import generate_rows
+from hf_quant_plugin.calibration.passes.sensitivity import SensitivityPass, sensitivity_batches
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
 from hf_quant_plugin.calibration.passes.training import train_scales
@@ -52,8 +53,18 @@ def run(
     resume_state, ranks = ResumeState() if resume_state is None else resume_state, ranks or Ranks.alone()
     device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
     progress = Progress(options.progress and ranks.rank == 0)
-    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
+    lazy_weights = LazyWeights(model, device, source)
     rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
+    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
+    if (allocation := plan.allocation) is not None:
+        few = sensitivity_batches(rows, model, device)
+        with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+            trace = trace_model(lazy_weights, few)
+            session = Session(lazy_weights, plan, trace, few, resume_state, ranks, spill, progress, options.seed)
+            losses = SensitivityPass(session, allocation.sets).run()
+        plan = allocation.choose(losses)
+        plan.fallbacks += session.fallbacks.lines()
+    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
     # Tuning draws its batches row by row.
@@ -61,11 +72,11 @@ def run(
     report = Report(
         preset=plan.recipe.preset,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
+        dtype=options.dtype and str(options.dtype).removeprefix("torch."),
         group_size=options.group_size,
         seed=options.seed,
         data=_describe(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
     )
-    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
         moved = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
         trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())

@@ -1,7 +1,7 @@
 """The `quantization_config` that describes a model's packed layers to other readers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -44,7 +44,10 @@ def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
     towers = tuple(f"{name}." for name, module in modules.items() if type(module).__name__ in _NESTED_TOWERS)
     for name, module in modules.items():
         weight = module._parameters.get("weight")
-        if isinstance(module, nn.Linear) or is_conv1d(module):
+        if isinstance(module, nn.Embedding):
+            scheme = module.scheme if isinstance(module, PackedModule) else None
+            yield _Seen(tuple(dict.fromkeys([names.of(name), name])), class_names(module), scheme, linear=False)
+        elif isinstance(module, nn.Linear) or is_conv1d(module):
             routed = isinstance(modules[name.rpartition(".")[0]], Expert)
             known = (names.of(name),) if routed else tuple(dict.fromkeys([names.of(name), name]))
             for inner in (name.removeprefix(tower) for tower in towers if name.startswith(tower)):
@@ -59,7 +62,7 @@ def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
             for index in range(len(module.get_parameter("down_proj"))):
                 yield from (_Seen((names.of(f"{name}.{index}.{part}"),), _LINEAR) for part in parts)
         elif weight is not None:
-            router = weight.dim() == 2 and not isinstance(module, nn.Embedding) and "Norm" not in type(module).__name__
+            router = weight.dim() == 2 and "Norm" not in type(module).__name__
             yield _Seen((names.of(name),), class_names(module), linear=router)
 
 
@@ -94,8 +97,8 @@ def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tup
     for module in left:
         by_scheme.setdefault(module.scheme, []).append(module)
     found += [([name for module in members for name in module.names], members) for members in by_scheme.values()]
-    # Stock transformers takes the first group for that of the experts.
-    found.sort(key=lambda pair: not any(module.routed for module in pair[1]))
+    # Stock transformers decodes all experts with the first group. With the widest there, narrower ones make it raise.
+    found.sort(key=lambda pair: (not any(m.routed for m in pair[1]), -pair[1][0].scheme.weights.num_bits))  # type: ignore[union-attr]
     heads = {module for module in modules if any(name.endswith("lm_head") for name in module.names)}
     groups = []
     for targets, members in found:
@@ -104,6 +107,15 @@ def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tup
         assert members[0].scheme is not None
         groups.append(Group(tuple(targets), members[0].scheme))
     return tuple(groups)
+
+
+def _table_groups(tables: Sequence[_Seen]) -> list[Group]:
+    """vLLM finds a table only by its class."""
+    names: dict[Scheme, list[str]] = {}
+    for table in tables:
+        if table.scheme is not None:
+            names.setdefault(table.scheme, []).extend(table.names)
+    return [Group(("Embedding",) if len(names) == 1 else tuple(own), scheme) for scheme, own in names.items()]
 
 
 def build_config(
@@ -128,10 +140,15 @@ def build_config(
     modules = list(_modules_as_seen(model, names))
     ignored = [name for module in modules if module.scheme is None and module.linear for name in module.names]
     if plain := {entry for entry in ignore if not entry.startswith("re:")}:
-        others = ((name, names.of(name)) for name in everything if name and name not in packed)
-        ignored += [stored for name, stored in others if name in plain or stored in plain]
+        dense = ((name, names.of(name)) for name in everything if name and name not in packed)
+        ignored += [stored for name, stored in dense if name in plain or stored in plain]
+    tables = [module for module in modules if "Embedding" in module.classes]
+    if any(table.scheme for table in tables):
+        ignored += [name for table in tables if table.scheme is None for name in table.names]
+    # To the Linears' targets, a packed table is as much in the way as a dense one.
+    others = [replace(module, scheme=None) if "Embedding" in module.classes else module for module in modules]
     return CompressedConfig(
-        groups=_groups([targets for targets, _ in groups], modules),
+        groups=(*_groups([targets for targets, _ in groups], others), *_table_groups(tables)),
         ignore=tuple(dict.fromkeys(ignored)),
         kv_cache_scheme=kv_cache_scheme,
         module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),

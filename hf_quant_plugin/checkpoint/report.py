@@ -71,6 +71,8 @@ class Report(_Record):
     preset: str | None = None
     modifiers: list[str] = []
     group_size: int | None = None
+    #: Set if the model was cast to it.
+    dtype: str | None = None
     seed: int = 0
     data: DataReport | None = None
     layers: list[LayerReport] = []

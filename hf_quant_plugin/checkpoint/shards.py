@@ -16,6 +16,8 @@ from hf_quant_plugin.utils.files import write_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+#: The most that a shard takes besides its tensors and their entries: a length, metadata and padding.
+_SHARD_BYTES = 128
 
 
 def listed_shards(index: Path) -> list[str]:
@@ -110,8 +112,20 @@ def _write_files(layouts: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable
         raise RuntimeError(f"{min(places)} was laid out, but never written.")
 
 
+def largest_file_bytes(layout: Mapping[str, Tensor], max_bytes: int) -> int:
+    """A close bound on the size of all shards. One header of all tensors has offsets as long as any shard's."""
+    data = sum(tensor.nbytes for tensor in layout.values())
+    return len(_header(layout)[0]) + data + _SHARD_BYTES * len(_split(layout, max_bytes))
+
+
 def _write_header(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
-    """Start the file, and give each tensor's place in it."""
+    header, places = _header(layout)
+    path.write_bytes(header)
+    return places
+
+
+def _header(layout: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file, and each tensor's place in it."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     # Wide elements first, so that every tensor is aligned.
@@ -121,5 +135,5 @@ def _write_header(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
         end += stored.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
-    path.write_bytes(struct.pack("<Q", len(text)) + text)
-    return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in layout}
+    places = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in layout}
+    return struct.pack("<Q", len(text)) + text, places

@@ -16,6 +16,10 @@ def calibration(help: str, *names: str, **more: Any) -> Any:
     return _option("Calibration", help, *names, **more)
 
 
+def choosing(help: str, *names: str, **more: Any) -> Any:
+    return _option("Without a recipe file", help, *names, **more)
+
+
 def checking(help: str, *names: str, **more: Any) -> Any:
     return _option("Checks", help, *names, **more)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from hf_quant_plugin.cli import options
-from hf_quant_plugin.cli.options import calibration, checking, general, pushing
+from hf_quant_plugin.cli.options import calibration, checking, choosing, general, pushing
 from hf_quant_plugin.cli.output import hide_progress_bars, say, show, show_json
 from hf_quant_plugin.errors import HfQuantError
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hf_quant_plugin.oneshot.streamed import Job
 
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
+_METHOD = "rtn, gptq, awq, autoround or realign. Default: realign."
+_IGNORE = "Layers to leave dense, such as down_proj or 'layers.0.*'. It may be repeated."
 _DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text that the model writes."
 
 
@@ -23,6 +25,15 @@ def quantize(
     output: Annotated[Path | None, general("The folder to write.", "--output", "-o", metavar="DIR")] = None,
     recipe: Annotated[str | None, general(_RECIPE, "--recipe", "-r", metavar="RECIPE")] = None,
     group_size: Annotated[int | None, general("Weights per scale; -1 for one per channel.", metavar="N")] = None,
+    size: Annotated[
+        str | None, choosing("Fit the weights in this, such as 4GB, as accurately as can be.", metavar="SIZE")
+    ] = None,
+    bits: Annotated[float | None, choosing("The same, as mean bits per parameter, such as 4.5.", metavar="N")] = None,
+    embedding_bits: Annotated[int | None, choosing("Pack the embedding and the head too.", metavar="N")] = None,
+    runtime: Annotated[str | None, choosing("Keep to what vllm or llama.cpp reads.", metavar="NAME")] = None,
+    method: Annotated[str | None, choosing(_METHOD, metavar="NAME")] = None,
+    ignore: Annotated[list[str] | None, choosing(_IGNORE, metavar="PATTERN")] = None,
+    dtype: options.Dtype = "auto",
     dry_run: Annotated[bool, general("Show the plan and its costs; read no weights.", "--dry-run")] = False,
     overwrite: options.Overwrite = False,
     max_shard_size: Annotated[str, general("The largest weight file. Default: 5GB.", metavar="SIZE")] = "5GB",
@@ -80,6 +91,13 @@ def quantize(
         device=device,
         progress=not quiet,
         memory_budget=memory_budget,
+        size=size,
+        bits=bits,
+        embedding_bits=embedding_bits,
+        runtime=runtime,
+        method=method,
+        ignore=ignore,
+        dtype=dtype,
     )
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = CheckpointSource.of(model, revision=model_revision, trust_remote_code=trust_remote_code), None
@@ -151,9 +169,9 @@ def push(
 
 
 def _show_plan(job: "Job", as_json: bool) -> None:
-    from hf_quant_plugin.hub.serving import check_serving
+    from hf_quant_plugin.checkpoint.serving import check_serving
 
-    plan, serving = job.plan, check_serving(job.meta_model, job.config)
+    plan, serving = job.plan, check_serving(job.packed_model, job.config)
     if not as_json:
         return show(
             "\n".join(

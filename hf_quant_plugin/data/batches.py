@@ -10,20 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.modeling.vocabulary import language_model, text_config
 
 Batch = dict[str, Tensor]
 
 #: Tensors with one entry per token, which can be cut and stacked like the tokens.
 TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids"})
 _PROBE_TOKENS = 24
-
-
-def language_model(model: nn.Module) -> Any:
-    """The model itself, or if it has no `forward`, its first part that generates text, such as Qwen3-Omni's thinker."""
-    if type(model).forward is not nn.Module.forward:
-        return model
-    callable_parts = (part for part in model.modules() if type(part).forward is not nn.Module.forward)
-    return next((part for part in callable_parts if getattr(part, "can_generate", bool)()), model)
 
 
 def accepts(model: nn.Module, argument: str) -> bool:
@@ -33,11 +26,6 @@ def accepts(model: nn.Module, argument: str) -> bool:
 @cache
 def _parameters(forward: Any) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters)
-
-
-def text_config(model: nn.Module) -> Any:
-    config: Any = getattr(language_model(model), "config", None)
-    return config.get_text_config() if hasattr(config, "get_text_config") else None
 
 
 def longest_row(model: nn.Module, wanted: int) -> int:

@@ -12,7 +12,7 @@ from torch import nn
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.data.batches import text_config, to_batches
+from hf_quant_plugin.data.batches import to_batches
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.evaluation.quality import Quality
@@ -22,6 +22,7 @@ from hf_quant_plugin.loading.history import possible_sources, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_streamed
 from hf_quant_plugin.modeling.rescaling import stop_rescaling
+from hf_quant_plugin.modeling.vocabulary import text_config
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.progress import Progress
 

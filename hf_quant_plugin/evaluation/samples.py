@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from hf_quant_plugin.checkpoint.report import DataReport, Report
-from hf_quant_plugin.data.batches import Batch, accepts, count_tokens, digest, language_model, longest_row, text_config
+from hf_quant_plugin.data.batches import Batch, accepts, count_tokens, digest, longest_row
 from hf_quant_plugin.data.records import describe
 from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.errors import DataError, FallbackWarning, UnsupportedError
+from hf_quant_plugin.modeling.vocabulary import language_model, text_config
 from hf_quant_plugin.utils.options import ROW_LENGTH, Options
 
 ROWS = 16

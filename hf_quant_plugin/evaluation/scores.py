@@ -12,11 +12,12 @@ from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolate
 from hf_quant_plugin.calibration.engine.sequential import SequentialPass
 from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import evicting
-from hf_quant_plugin.data.batches import Batch, call, language_model, probes
+from hf_quant_plugin.data.batches import Batch, call, probes
 from hf_quant_plugin.errors import CheckpointError, DataError, UnsupportedError
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import on_entry
+from hf_quant_plugin.modeling.vocabulary import head_of, language_model
 from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress
 
@@ -85,7 +86,7 @@ class _Pass:
         self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.weights))
         self.logits: dict[int, Tensor] = {}
         blocks = list(find_blocks(side.model).values())
-        head = getattr(language_model(side.model), "get_output_embeddings", lambda: None)()
+        head = head_of(side.model)
         order: dict[nn.Module, None] = {}
         places = [*blocks, *([head] if isinstance(head, nn.Module) else [])] or [side.model]
         with on_entry(places, lambda module, *_: order.setdefault(module)), evicting(lazy_weights, blocks):

@@ -1,5 +1,6 @@
 """The tensors that hold one quantized Linear with N outputs and K inputs, under their on-disk names."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -101,6 +102,10 @@ def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
         if not inputs.symmetric:
             specs["input_zero_point"] = ((1,), torch.int8)
     return specs
+
+
+def stored_bytes(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> int:
+    return sum(math.prod(shape) * kind.itemsize for shape, kind in tensor_specs(scheme, rows, columns, dtype).values())
 
 
 def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:

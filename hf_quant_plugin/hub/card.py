@@ -14,13 +14,13 @@ from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.serving import check_serving
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
-from hf_quant_plugin.hub.serving import check_serving
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.text import hub_id, size_text, some
 

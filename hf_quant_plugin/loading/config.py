@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,13 @@ class HfQuantConfig(QuantizationConfigMixin):
         group_size: int | None = None,
         memory_budget: int | str | None = None,
         text_column: str | None = None,
+        size: int | str | None = None,
+        bits: float | None = None,
+        embedding_bits: int | None = None,
+        runtime: str | None = None,
+        method: str | None = None,
+        ignore: str | Sequence[str] | None = None,
+        dtype: Any = None,
     ) -> None:
         from hf_quant_plugin.errors import HfQuantError
         from hf_quant_plugin.nn.linear import check_backend
@@ -51,6 +58,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.dataset, self.tokenizer, self.group_size = dataset, tokenizer, group_size
         self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
         self.memory_budget, self.text_column = memory_budget, text_column
+        self.size, self.bits, self.embedding_bits, self.runtime = size, bits, embedding_bits, runtime
+        self.method, self.ignore, self.dtype = method, ignore, dtype
         Options(**self.run_options())
         self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
         #: How a packed model's layers are quantized. This alone is saved.

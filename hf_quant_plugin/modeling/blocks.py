@@ -26,6 +26,13 @@ def _blocks_under(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
             yield from _blocks_under(child, f"{prefix}{name}.")
 
 
+def packable_linears(model: nn.Module) -> dict[str, nn.Module]:
+    # torch's attention reads the weight of its output projection without calling it.
+    unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if name and is_packable(module) and module not in unreachable}
+
+
 def ancestors(name: str) -> Iterator[str]:
     """`a.b.c` gives `a.b.c`, `a.b` and `a`."""
     while name:
@@ -34,7 +41,7 @@ def ancestors(name: str) -> Iterator[str]:
 
 
 def matrix(layer: Any) -> Tensor:
-    """The weight of a Linear, a Conv1D or a router, as `[N, K]`."""
+    """The weight of a Linear, a Conv1D, a router or a table, as `[N, K]`."""
     return layer.weight.T if is_conv1d(layer) else layer.weight
 
 

@@ -20,10 +20,10 @@ from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
-from hf_quant_plugin.data.batches import count_tokens, longest_row, text_config
+from hf_quant_plugin.data.batches import count_tokens, longest_row
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
+from hf_quant_plugin.modeling.vocabulary import text_config
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.recipes.plan import Layer, Plan
 from hf_quant_plugin.utils.memory import default_budget, free_memory
@@ -116,18 +116,13 @@ def estimate(
     return Estimate(
         memory_bytes=working + host * (device.type == "cpu"),
         output_bytes=output_bytes,
-        scratch_bytes=sum(map(_packed_bytes, plan.weights)) + max(activations - budget, 0),
+        scratch_bytes=sum(layer.nbytes for layer in plan.weights) + max(activations - budget, 0),
         download_bytes=0 if source.is_downloaded else max(shapes.dense_bytes - fetched, 0),
         seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
         device=str(device),
         whole_model_step=step,
         whole_model_bytes=whole[step] if step else 0,
     )
-
-
-def _packed_bytes(layer: Layer) -> int:
-    specs = tensor_specs(layer.scheme, *layer.shape, layer.dtype).values()
-    return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in specs)
 
 
 class _Shapes:

@@ -1,12 +1,13 @@
 """Quantizing a model that is in memory."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.calibration import runner
 from hf_quant_plugin.calibration.inputs import prepare_data
@@ -21,9 +22,10 @@ from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.oneshot.installing import install
+from hf_quant_plugin.oneshot.planning import Planner
+from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
-from hf_quant_plugin.recipes.resolve import resolve
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.process import require_supported_transformers
 
@@ -44,6 +46,13 @@ def quantize(
     progress: bool = True,
     memory_budget: int | str | None = None,
     text_column: str | None = None,
+    size: int | str | None = None,
+    bits: float | None = None,
+    embedding_bits: int | None = None,
+    runtime: str | None = None,
+    method: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    dtype: str | torch.dtype | None = None,
 ) -> Report:
     """Quantize a transformers model in place. If this raises, the model is unchanged.
 
@@ -60,6 +69,14 @@ def quantize(
         device: Where each block is calibrated. The model stays where it is.
         progress: Whether to show progress and the report on standard error.
         memory_budget: Activations past this many bytes, or text such as "500MB", go to temporary files.
+        size: In place of a recipe: the most that the saved weight files may take, such as "4GB". Each layer's width is
+            chosen by its sensitivity, and the embedding and the head are packed too.
+        bits: The same limit, as mean bits per parameter.
+        embedding_bits: Pack the embedding and the head with this width.
+        runtime: "vllm" or "llama.cpp", to keep to what that reads.
+        method: "rtn", "gptq", "awq", "autoround" or "realign" (the default), for a preset or a size.
+        ignore: Layers to leave dense: names, parts of names, wildcards or `re:` patterns.
+        dtype: Cast the model to this first. Scales are stored in it.
     """
     options = Options(
         dataset,
@@ -73,6 +90,13 @@ def quantize(
         progress=progress,
         memory_budget=memory_budget,
         text_column=text_column,
+        size=size,
+        bits=bits,
+        embedding_bits=embedding_bits,
+        runtime=runtime,
+        method=method,
+        ignore=ignore,
+        dtype=dtype,
     )
     return quantize_model(model, recipe, options, backend=backend)
 
@@ -82,14 +106,18 @@ def quantize_model(
 ) -> Report:
     """`origin` is the dense model's provenance, if it is known already. `kernels` are options of HfQuantConfig."""
     check_backend(kernels.get("backend", "auto"))
-    with planned(model, recipe, options) as plan:
+    with prepared(model, recipe) as parsed, ExitStack() as undo:
         origin = origin or provenance_of(LazyState.of(model), dense=True)
+        if options.dtype is not None:
+            _cast(model, options.dtype, undo)
+        plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
         data = prepare_data(model, plan, options, tokenizer)
         if options.progress:
             data.announce()
         outcome = runner.run(model, plan, data, options)
         install(model, outcome, **kernels)
+        undo.pop_all()
 
     report = outcome.report
     data.record(report)
@@ -99,16 +127,35 @@ def quantize_model(
         report.notes.append(describe(origin.unused))
     credit(report, origin.base)
     model.__dict__["quantization_report"] = report
-    made = Provenance(origin.source, origin.base, report, plan.recipe.to_yaml(), tokenizer)
+    made = Provenance(origin.source, origin.base, report, outcome.plan.recipe.to_yaml(), tokenizer)
     remember(model, made, tokenizer_was_given=options.tokenizer is not None)
     if options.progress:
         print(report, file=sys.stderr)
     return report
 
 
+def _cast(model: Any, dtype: torch.dtype, undo: ExitStack) -> None:
+    """As `from_pretrained(dtype=...)` does, which leaves buffers and some Parameters in float32."""
+    wide = model._get_dtype_plan(dtype)
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not any(f".{part}." in f".{name}." for part in wide):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = parameter.data.to(dtype)
+    for config in {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values():
+        undo.callback(setattr, config, "dtype", config.dtype)
+        config.dtype = dtype
+
+
 @contextmanager
 def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> Iterator[Plan]:
-    """Raises what shapes can show. Experts are split within, and those that were not packed are fused again."""
+    """Raises what shapes can show."""
+    with prepared(model, recipe) as parsed:
+        yield Planner(model, options).plan(parsed)
+
+
+@contextmanager
+def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
+    """Experts are split within, and those that were not packed are fused again."""
     if not isinstance(model, nn.Module):
         raise HfQuantError(f"quantize takes a loaded model, not a {type(model).__name__}; call from_pretrained first.")
     require_supported_transformers()
@@ -117,12 +164,11 @@ def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> It
         raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
     if getattr(model, "peft_config", None):
         raise UnsupportedError("The model has a PEFT adapter. Call merge_and_unload() first.")
+    if parsed.quantizers and not hasattr(model, "config"):
+        raise UnsupportedError(f"A {type(model).__name__} has no config. Pass a transformers model.")
     stop_rescaling(model)
     split_experts(model)
     try:
-        plan = resolve(parsed, model, options.group_size)
-        if (plan.layers or plan.kv_cache_scheme) and not hasattr(model, "config"):
-            raise UnsupportedError(f"A {type(model).__name__} has no config. Pass a transformers model.")
-        yield plan
+        yield parsed
     finally:
         fuse_experts(model)

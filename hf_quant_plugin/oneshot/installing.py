@@ -36,13 +36,14 @@ def install(model: Any, outcome: Outcome, **options: Any) -> None:
 
 
 def packed_meta_model(dense: Any, plan: Plan, cache_tensors: Mapping[str, Mapping[str, Tensor]]) -> Any:
-    """A copy of a meta model, with the modules and the config that it has once it is quantized."""
+    """A copy of a model on the meta device, with the modules and the config that it has once it is quantized."""
 
     def placeholders(layer: Layer) -> dict[str, Tensor]:
         specs = tensor_specs(layer.scheme, *layer.shape, layer.dtype)
         return {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
 
-    model = copy.deepcopy(dense)
+    empty = {id(p): nn.Parameter(p.to("meta"), requires_grad=False) for p in dense.parameters() if not p.is_meta}
+    model = copy.deepcopy(dense, empty)
     _untie(model, plan, ExitStack())
     _pack(model, plan, placeholders, cache_tensors, ExitStack(), {})
     fuse_experts(model)

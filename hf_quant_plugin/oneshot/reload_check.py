@@ -14,18 +14,14 @@ from torch import Tensor, nn
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, isolated
 from hf_quant_plugin.calibration.engine.trace import evicting, main_output
 from hf_quant_plugin.calibration.passes.outcome import Outcome
-from hf_quant_plugin.data.batches import (
-    Batch,
-    language_model,
-    probes,
-    random_ids,
-    to_batches,
-)
+from hf_quant_plugin.data.batches import Batch, probes, random_ids, to_batches
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.formats.storage import decode_rows
 from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.replay import distance
+from hf_quant_plugin.modeling.vocabulary import head_of
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.nn.packed import PackedModule
@@ -51,6 +47,9 @@ class _CalibratedWeights:
         return weight.T if is_conv1d(self._model.get_submodule(path)) else weight
 
     def rows(self, name: str, indices: Tensor) -> Tensor:
+        path = name.removesuffix(".weight")
+        if layer := self._outcome.plan.layers.get(path):
+            return decode_rows(layer.scheme, self._outcome.tensors(path), layer.shape[1], indices)
         return self._last_edited(name)[indices] if self._outcome.is_edited(name) else self._stored.rows(name, indices)
 
 
@@ -77,7 +76,7 @@ def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, relo
 
 
 def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> list[Tensor]:
-    layers = {dense.model.get_submodule(name): layer for name, layer in outcome.plan.layers.items()}
+    layers = {dense.model.get_submodule(name): layer for layer in outcome.plan.weights for name in layer.linears}
     untied = {dense.model.get_submodule(name) for name in outcome.plan.untied}
     weights = LazyWeights(dense.model, source=_CalibratedWeights(dense, outcome), untied=untied)
 
@@ -103,7 +102,7 @@ def _run_reloaded(reloaded: Opened, batches: list[Batch]) -> list[Tensor]:
 
 def _outputs(weights: LazyWeights, batches: list[Batch]) -> list[Tensor]:
     blocks = find_blocks(weights.model).values()
-    head = getattr(language_model(weights.model), "get_output_embeddings", lambda: None)()
+    head = head_of(weights.model)
     with isolated(weights.device, seed=0), weights, evicting(weights, blocks), ExitStack() as stack:
         if type(head) is nn.Linear and "forward" not in head.__dict__:
             weights.override(head, partial(_product_in_slices, weights, head), stack)

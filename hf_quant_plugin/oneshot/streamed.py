@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +25,14 @@ from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import DataError, FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.loading import saving
-from hf_quant_plugin.loading.layout import Layout
-from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_dense
 from hf_quant_plugin.oneshot.estimate import Estimate, estimate
-from hf_quant_plugin.oneshot.installing import packed_meta_model, quantized_state
+from hf_quant_plugin.oneshot.installing import quantized_state
+from hf_quant_plugin.oneshot.planning import Planner
 from hf_quant_plugin.oneshot.reload_check import check_reload
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
-from hf_quant_plugin.recipes.resolve import resolve
 from hf_quant_plugin.utils.options import Options, size_in_bytes
 from hf_quant_plugin.utils.ranks import Ranks
 
@@ -52,6 +50,8 @@ class Job:
     options: Options
     #: The dense model on the meta device, with its experts split.
     meta_model: Any
+    #: The same, as the plan leaves it.
+    packed_model: Any
     plan: Plan
     data: Data
     #: What will be written. None if the recipe only smooths.
@@ -78,19 +78,15 @@ def prepare(
     folder = None if output is None else check_output(output, source.folder, overwrite)
     source.auxiliary()  # A damaged file would otherwise show only after calibration.
 
-    opened = open_dense(source, values=False)
-    plan = resolve(parsed, opened.model, options.group_size)
+    opened = open_dense(source, values=False, dtype=options.dtype)
+    planner = Planner(opened.model, options, source, opened.unused, max_shard_bytes)
+    plan = planner.plan(parsed)
     data = prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source))
-    packed = packed_meta_model(opened.model, plan, {})
-    config = getattr(getattr(packed.config, "quantization_config", None), "checkpoint", None)
-    if config is not None:
-        config = replace(config, ignore=tuple(dict.fromkeys([*config.ignore, *unused.ignore_entries(opened.unused)])))
-    stored: list[Any] = [
-        *Layout(LazyState.of(packed), source, values=False).placeholders().values(),
-        *opened.unused.values(),
-    ]
-    costs = estimate(source, opened.model, plan, data, options, sum(tensor.nbytes for tensor in stored))
-    return Job(source, folder, parsed, options, opened.model, plan, data, config, costs, overwrite, max_shard_bytes)
+    costs = estimate(source, opened.model, plan, data, options, sum(t.nbytes for t in planner.tensors(plan).values()))
+    packed, config = planner.packed(plan)
+    return Job(
+        source, folder, parsed, options, opened.model, packed, plan, data, config, costs, overwrite, max_shard_bytes
+    )
 
 
 def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, check: bool = True) -> Report | None:
@@ -135,11 +131,12 @@ def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, chec
 def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
     source, options = job.source, job.options
     weights = ranks.on_first(source.digest)
-    opened = open_dense(source)
+    opened = open_dense(source, dtype=options.dtype)
     # Stored values can undo a tie, so the plan from the headers is not final.
-    plan = resolve(job.recipe, opened.model, options.group_size)
+    plan = Planner(opened.model, options, source, opened.unused, job.max_shard_bytes).plan(job.recipe)
     rows = f"{options.rows} self-written rows of {options.length}" if job.data.rows is None else digest(job.data.rows)
     identity = {"model": weights, "recipe": plan.recipe.to_yaml(), "calibration data": rows, "seed": options.seed}
+    identity |= {"size": [options.size, options.bits, options.runtime], "dtype": str(options.dtype)}
     if any(other != identity for other in ranks.gather(identity)):
         raise DataError("The ranks have different data, recipes or seeds. Give all the same; they share the rows out.")
     resume_state = DiskResumeState(work / "journal", {**identity, "version of hf-quant": __version__}, ranks)

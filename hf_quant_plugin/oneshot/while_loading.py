@@ -27,6 +27,9 @@ class RecipeQuantizer(PackedQuantizer):
         super().__init__(quantization_config)
         self._options = Options(**quantization_config.run_options())
 
+    def update_dtype(self, dtype: Any) -> Any:
+        return self._options.dtype or dtype
+
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if has_neural_compressor_weights(self._files):
             raise RecipeError(_ALREADY_QUANTIZED)

@@ -6,6 +6,7 @@ from torch import nn
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
+from hf_quant_plugin.modeling.vocabulary import find_head, token_tables
 from hf_quant_plugin.nn.linear import is_packable
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.plan import Plan
@@ -13,6 +14,7 @@ from hf_quant_plugin.utils.text import some
 
 #: Weights that cannot be packed are reported from this share of the model's bytes on.
 _NOTABLE_SHARE = 0.01
+_LARGE_TABLES = 0.25
 
 
 def diagnose(plan: Plan, index: ModuleIndex, model: nn.Module, ignored: Sequence[tuple[str, list[str]]]) -> None:
@@ -65,3 +67,18 @@ def _unpackable(plan: Plan, index: ModuleIndex, model: nn.Module) -> str | None:
         return None
     names = some(sorted(sizes, key=lambda name: -sizes[name]), 3)
     return f"{share:.0%} of the model's bytes stay dense, since they are not in plain Linear layers: {names}."
+
+
+def dense_tables_note(plan: Plan, model: nn.Module) -> list[str]:
+    """A note, if tables and a head that stay dense are much of the result."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    kept = {parameter: name for name, parameter in parameters if name.removesuffix(".weight") not in plan.layers}
+    large = {f"{name}.weight" for name in (*token_tables(model), find_head(model))}
+    total = sum(parameter.nbytes for parameter in kept) + sum(layer.nbytes for layer in plan.weights)
+    share = sum(parameter.nbytes for parameter, name in kept.items() if name in large) / max(total, 1)
+    if share <= _LARGE_TABLES or not plan.layers:
+        return []
+    return [
+        f"The dense embedding and head are {share:.0%} of the result. --size or --embedding-bits (size=, "
+        "embedding_bits=) packs them, though fewer runtimes read that."
+    ]

@@ -1,7 +1,9 @@
 """A recipe resolved against a model: which layer gets what. It needs shapes only, so it runs before any work."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from hf_quant_plugin.algorithms.base import Modifier, Quantizer, Smoothing
 from hf_quant_plugin.algorithms.observers import IMATRIX_OBSERVERS
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import stored_bytes
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.recipes.index import ModuleIndex
 from hf_quant_plugin.recipes.modifiers import Recipe
@@ -29,10 +32,26 @@ class Layer:
     modifier: Quantizer
     #: The layers that a server fuses with this one, itself included.
     fused: list["Layer"] = field(default_factory=list, repr=False)
+    #: Those of `names` that look rows up.
+    tables: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def linears(self) -> list[str]:
+        """Those of `names` that multiply."""
+        return [name for name in self.names if name not in self.tables]
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows an algorithm gets. Only tables and heads have more; each slice factors H again."""
+        return max(8 * self.shape[1], 8192)
+
+    @property
+    def nbytes(self) -> int:
+        return stored_bytes(self.scheme, *self.shape, self.dtype)
 
     @property
     def has_static_inputs(self) -> bool:
@@ -43,7 +62,7 @@ class Layer:
     def needs_inputs(self) -> bool:
         """Whether quantizing it needs calibration data."""
         weighted = self.scheme.weights.observer in IMATRIX_OBSERVERS
-        return bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs
+        return bool(self.linears) and (bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs)
 
 
 @dataclass
@@ -86,6 +105,24 @@ def select_folds(modifier: Modifier, smoothing: Smoothing, model: nn.Module, ind
     return Selection(modifier, smoothing, ignored, mapped)
 
 
+@dataclass(frozen=True, eq=False)
+class FusedSet:
+    """Layers that get one grid, and the grids that a size target may give them."""
+
+    names: tuple[str, ...]
+    grids: tuple[QuantArgs, ...]
+
+
+#: What each grid is predicted to add to the KL.
+Losses = Mapping[FusedSet, Mapping[QuantArgs, float]]
+
+
+class Allocator(Protocol):
+    sets: list[FusedSet]
+
+    def choose(self, measured: Losses) -> "Plan": ...
+
+
 @dataclass
 class Plan:
     #: With group sizes and skipped layers written out, so that it reproduces the run.
@@ -101,6 +138,8 @@ class Plan:
     fallbacks: list[str]
     #: These run first of all.
     rotations: list[Rotated] = field(default_factory=list)
+    #: Set while the schemes are a guess for a size target. It gives the real plan, once sensitivities are measured.
+    allocation: Allocator | None = None
 
     def __post_init__(self) -> None:
         self.notes += [f"{modifier.name}: {note}" for modifier in self.recipe.modifiers for note in modifier.notes()]
@@ -117,7 +156,8 @@ class Plan:
     @property
     def untied(self) -> set[str]:
         """The layers that no longer share their weight with an embedding."""
-        return {*self.layers, *(rotated.head for rotated in self.rotations if rotated.head)}
+        packed = (name for layer in self.weights if not layer.tables for name in layer.names)
+        return {*packed, *(rotated.head for rotated in self.rotations if rotated.head)}
 
     @property
     def tuners(self) -> list[tuple[Modifier, list[Layer]]]:
@@ -126,7 +166,8 @@ class Plan:
         for index, modifier in enumerate(self.recipe.modifiers):
             if modifier.needs.scope == "block":
                 owners = [modifier] if isinstance(modifier, Quantizer) else self.recipe.modifiers[:index]
-                found.append((modifier, [w for w in self.weights if any(w.modifier is owner for owner in owners)]))
+                layers = [w for w in self.weights if not w.tables and any(w.modifier is owner for owner in owners)]
+                found.append((modifier, layers))
         return found
 
     @property
@@ -137,12 +178,14 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
-        if self.selections or self.kv_cache_scheme or self.tuners:
+        if self.selections or self.kv_cache_scheme or self.tuners or self.allocation:
             return True
         return any(layer.needs_inputs for layer in self.weights)
 
     def describe(self) -> str:
         lines = [f"Rotate with {rotated.modifier.name}." for rotated in self.rotations]
+        if self.allocation:
+            lines.append("Measure each layer's sensitivity, and choose its grid. Those below are a guess of that size.")
         for selection in self.selections:
             verb = "Balance" if selection.smoothing.layers == "own" else "Smooth"
             where = f"at {len(selection.mapped)} mapped layers" if selection.mapped else "found from the data flow"

@@ -9,10 +9,10 @@ from hf_quant_plugin.algorithms.base import Quantizer
 from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError, UnsupportedError
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
-from hf_quant_plugin.modeling.blocks import matrix
+from hf_quant_plugin.modeling.blocks import matrix, packable_linears
 from hf_quant_plugin.modeling.fused import experts_of, fused_sets, model_type_of
+from hf_quant_plugin.nn.embedding import is_table, table_scheme
 from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
-from hf_quant_plugin.nn.linear import is_packable
 from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.recipes import presets, sizes
 from hf_quant_plugin.recipes.diagnostics import diagnose
@@ -37,12 +37,9 @@ class _Resolver:
         self.model, self.index, self.model_type = model, ModuleIndex(model), model_type_of(model)
         self.plan = Plan(recipe, {}, [], None, [], [], [], [])
         self.quantizers = recipe.quantizers
-        # torch's attention reads the weight of its output projection without calling it.
-        unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-        self.linears = {
-            n: e.module for n, e in self.index.items() if is_packable(e.module) and e.module not in unreachable
-        }
-        self.by_weight: dict[tuple[int, int, Scheme], Layer] = {}
+        self.linears = packable_linears(model)
+        self.tables = {name: entry.module for name, entry in self.index.items() if is_table(entry.module)}
+        self.by_weight: dict[tuple[int, int, Scheme, bool], Layer] = {}
 
     def resolve(self, group_size: int | None) -> Plan:
         plan = self.plan
@@ -50,7 +47,7 @@ class _Resolver:
             self._override(group_size)
         written = [(m.name, [*m.ignore, *vars(m).get("unquantized", ())]) for m in plan.recipe.modifiers]
         for quantizer in self.quantizers:
-            if plan.recipe.preset:
+            if plan.recipe.preset and quantizer is self.quantizers[0]:
                 self._assign_preset(quantizer)
             else:
                 self._assign(quantizer)
@@ -111,19 +108,20 @@ class _Resolver:
         return [ServedLayer(name, rows, columns, schemes.get(name)) for name, (rows, columns) in shapes.items()]
 
     def _members(self, modifier: Quantizer) -> dict[str, list[str]]:
-        """The Linears of each group."""
+        """The layers of each group. A target that matches Linears takes no tables, which few readers load packed."""
         label_of = {target: label for label, group in modifier.config_groups.items() for target in group.targets}
         matched = self.index.select([*label_of, *modifier.unquantized])
         modifier.ignore += [n for n, found in matched.items() if found[0] in modifier.unquantized and n in self.linears]
         ignored, modifier.unquantized = self.index.select(modifier.ignore), []
         useful = {target for name, targets in matched.items() if name in self.linears for target in targets}
+        for_tables = {t for name, targets in matched.items() if name in self.tables for t in targets} - useful
         for target in label_of:
-            if target in useful:
+            if target in useful or target in for_tables:
                 continue
             if other := next((name for name, targets in matched.items() if target in targets), None):
                 raise RecipeError(
-                    f"{modifier.name}: the target {target!r} matches no Linear layer, only modules such as {other} "
-                    f"({self.index[other].classes[0]}), which cannot be quantized. Remove it, or name the Linears."
+                    f"{modifier.name}: the target {target!r} matches no Linear or Embedding, only modules such as "
+                    f"{other} ({self.index[other].classes[0]}), which cannot be quantized. Remove it."
                 )
             raise self.index.unmatched(target, f"{modifier.name}: the target")
         members: dict[str, list[str]] = {label: [] for label in modifier.config_groups}
@@ -131,16 +129,21 @@ class _Resolver:
         for name, targets in matched.items():
             if name in self.linears and name not in ignored:
                 members[label_of[targets[0]]].append(name)
+            elif name in self.tables and name not in ignored and (own := [t for t in targets if t in for_tables]):
+                if own[0] in label_of:
+                    members[label_of[own[0]]].append(name)
             elif name not in ignored and isinstance(self.index[name].module, nn.Linear | nn.Embedding):
                 special.append(name)
         if special:
-            self.plan.fallbacks.append(f"Left dense, since they are not plain Linear layers: {some(special)}.")
+            self.plan.fallbacks.append(
+                f"Left dense, since they are not plain Linear layers: {some(special)}. A table needs its own target."
+            )
         return members
 
     def _assign(self, modifier: Quantizer) -> None:
         count = len(self.plan.layers)
         for label, names in self._members(modifier).items():
-            widths = {name: matrix(self.linears[name]).shape[1] for name in names}
+            widths = {name: matrix(self.index[name].module).shape[1] for name in names}
             group, names = self._fit(modifier, modifier.config_groups[label], widths)
             modifier.config_groups[label] = group
             scheme = group.scheme
@@ -177,11 +180,17 @@ class _Resolver:
                 f"{name} is a target of both {earlier.modifier.name} and {modifier.name}. "
                 "A layer is quantized once; add it to the ignore list of one of them."
             )
-        module = self.linears[name]
+        module, is_lookup = self.index[name].module, name in self.tables
+        if is_lookup and modifier.needs.scope == "model":
+            raise RecipeError(f"{modifier.name} cannot quantize the table {name}; give it to another modifier.")
+        scheme = table_scheme(scheme) if is_lookup else scheme
+        # A rotation of the residual stream gives a tied head other values than its table.
+        apart = is_lookup and any(m.needs.rotation and m.needs.rotation.residual for m in self.plan.recipe.modifiers)
         rows, columns = matrix(module).shape
         layer = Layer([], (rows, columns), matrix(module).dtype, scheme, modifier)
-        layer = self.by_weight.setdefault((id(module.weight), id(modifier), scheme), layer)
+        layer = self.by_weight.setdefault((id(module.weight), id(modifier), scheme, apart), layer)
         layer.names.append(name)
+        layer.tables += [name] * is_lookup
         layer.fused = [layer]
         self.plan.layers[name] = layer
 

@@ -20,6 +20,11 @@ _DENSE_NAME = re.compile(rf"(^|\.)({'|'.join(_ALWAYS_DENSE)})$")
 #: Model types for which vLLM takes the logits from the embedding, or builds the head without that config.
 _DENSE_HEADS = {"cohere", "cohere2", "cohere2_moe", "gemma2", "gemma3n_text", "bloom", "deepseek_v4", "falcon_h1"}
 _DENSE_HEADS |= {"gpt_oss", "mamba2", "opt", "phimoe", "qwen3_next", "zamba2", "zaya"}
+#: Model types whose input embedding vLLM builds with that config.
+_PACKED_TABLES = {"llama", "llama4_text", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_vl_text", "phi"}
+_PACKED_TABLES |= {"phi3", "gemma", "gemma3_text", "gemma3n_text", "gemma4_text", "olmo", "olmo2", "olmo3", "smollm3"}
+_PACKED_TABLES |= {"deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4", "glm4_moe_lite", "glm_moe_dsa"}
+_PACKED_TABLES |= {"minimax_m2", "nemotron_h", "gpt2", "granite", "exaone4", "apertus"}
 W4AFP8_LINEAR_MULTIPLE, W4AFP8_EXPERT_MULTIPLE = 128, 256
 
 
@@ -38,6 +43,18 @@ class ServedLayer:
     @property
     def routed(self) -> bool:
         return experts_of(self.name) is not None
+
+    @property
+    def is_down(self) -> bool:
+        return self.leaf in ("down_proj", "w2")
+
+
+def has_dense_head(model_type: str) -> bool:
+    return model_type in _DENSE_HEADS
+
+
+def has_dense_tables(model_type: str) -> bool:
+    return model_type not in _PACKED_TABLES
 
 
 def is_always_dense(name: str) -> bool:
@@ -75,7 +92,7 @@ def misses_w4afp8_kernel(members: Sequence[ServedLayer]) -> bool:
 
 def _must_be_dense(layer: ServedLayer, scheme: Scheme, model_type: str) -> bool:
     if layer.is_head:
-        return model_type in _DENSE_HEADS
+        return has_dense_head(model_type)
     is_fp8 = scheme.weights.type == "float" and scheme.weights.num_bits == 8
     return is_always_dense(layer.name) and not (layer.leaf == "wk" and is_fp8)
 
@@ -87,7 +104,7 @@ def _shape_refusal(layer: ServedLayer, scheme: Scheme, is_last: bool) -> str | N
     if layer.routed and is_w4afp8(scheme) and layer.columns % W4AFP8_EXPERT_MULTIPLE:
         return f"W4AFP8 experts need sizes in multiples of {W4AFP8_EXPERT_MULTIPLE}"
     # Scales and zero points are concatenated like the weights, so a part must end where one of them does.
-    is_followed = layer.leaf not in ("down_proj", "w2") if layer.routed else not is_last
+    is_followed = not layer.is_down if layer.routed else not is_last
     if is_followed and weights.block_structure and layer.rows % weights.block_structure[0]:
         return f"fused layers need whole blocks of {weights.block_structure[0]} rows"
     if is_followed and scheme.format == PACKED_INT and not weights.symmetric and layer.rows * weights.num_bits % 32:

@@ -1,10 +1,11 @@
 """What a user can set for a run, besides the recipe."""
 
+import re
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from typing import Any
 
 import torch
-from accelerate.utils import convert_file_size_to_int
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.ranks import own_device
@@ -12,6 +13,16 @@ from hf_quant_plugin.utils.ranks import own_device
 DATASET_ROWS = 128
 WRITTEN_ROWS = 32
 ROW_LENGTH = 512
+RUNTIMES = ("vllm", "llama.cpp")
+#: The modifiers that each stands for.
+METHODS = {
+    "rtn": ("QuantizationModifier",),
+    "gptq": ("GPTQModifier",),
+    "awq": ("AWQModifier", "QuantizationModifier"),
+    "autoround": ("AutoRoundModifier",),
+    "realign": ("RealignModifier",),
+}
+DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -34,8 +45,20 @@ class Options:
     progress: bool = True
     #: Bytes of activations that may stay in memory before they spill to disk. Text such as "500MB" is converted.
     memory_budget: Any = None
+    #: The most bytes that the weight files may have. Text such as "4GB" is converted.
+    size: Any = None
+    #: The same limit, as the files' bits per parameter.
+    bits: float | None = None
+    embedding_bits: int | None = None
+    runtime: str | None = None
+    method: str | None = None
+    #: Patterns of layers to leave dense. A single one is converted to a tuple.
+    ignore: Any = None
+    #: Of the dense tensors and the scales. A name is converted; None keeps the model's.
+    dtype: Any = None
 
     def __post_init__(self) -> None:
+        self._check_choices()
         if self.memory_budget is not None:
             object.__setattr__(
                 self, "memory_budget", size_in_bytes(self.memory_budget, "--memory-budget (memory_budget)")
@@ -56,6 +79,36 @@ class Options:
                 cause = str(error).partition("\n")[0][:120]
                 raise HfQuantError(f"The device {self.device!r} cannot be used ({cause}); try 'cpu'.") from None
 
+    def _check_choices(self) -> None:
+        if self.size is not None and self.bits is not None:
+            raise HfQuantError("--size (size) and --bits (bits) state the same limit; give one of them.")
+        if self.size is not None:
+            object.__setattr__(self, "size", size_in_bytes(self.size, "--size (size)", least=1))
+        if self.bits is not None and not (type(self.bits) in (int, float) and 0 < self.bits <= 64):
+            raise HfQuantError(f"--bits (bits) is the mean bits per parameter, such as 4.5, not {self.bits!r}.")
+        allowed = {"embedding_bits": range(2, 9), "runtime": RUNTIMES, "method": METHODS, "dtype": DTYPES}
+        for name, values in allowed.items():
+            value = getattr(self, name)
+            value = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+            value = value.lower() if isinstance(value, str) else value
+            if value is not None and not (type(value) in (int, str) and value in values):
+                flag, known = name.replace("_", "-"), ", ".join(map(str, values))
+                raise HfQuantError(f"--{flag} ({name}) is {value!r:.60}; use one of {known}.")
+            object.__setattr__(self, name, DTYPES.get(value) if name == "dtype" else value)
+        ignore = [self.ignore] if isinstance(self.ignore, str) else self.ignore or ()
+        if not isinstance(ignore, list | tuple) or not all(isinstance(entry, str) and entry for entry in ignore):
+            raise HfQuantError(f"--ignore (ignore) takes names or patterns of layers, not {self.ignore!r:.60}.")
+        object.__setattr__(self, "ignore", tuple(ignore) or None)
+
+    @property
+    def has_target(self) -> bool:
+        return self.size is not None or self.bits is not None
+
+    @property
+    def changes_recipe(self) -> bool:
+        """Whether a preset's name no longer says what is run."""
+        return bool(self.has_target or self.embedding_bits or self.method or self.ignore or self.runtime == "llama.cpp")
+
     @property
     def rows(self) -> int:
         return self.num_samples or (WRITTEN_ROWS if self.dataset is None else DATASET_ROWS)
@@ -66,10 +119,10 @@ class Options:
 
 
 def size_in_bytes(size: int | str, what: str, least: int = 0) -> int:
-    try:
-        count = convert_file_size_to_int(int(size) if isinstance(size, str) and size.isdecimal() else size)
-    except (ValueError, AttributeError, OverflowError):
-        count = -1
+    # accelerate's parser reads "92Mb" and "92mb" as bits.
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?)b?|b)?", str(size).strip().lower())
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
+    count = int(Decimal(found[1]) * unit) if found else -1
     if count < least:
         raise HfQuantError(f"{what} {size!r} is not a size. Give a number of bytes, or text such as 500MB or 5GB.")
     return count

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from hf_quant_plugin.data.batches import language_model
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.kernels.reference import full_precision
+from hf_quant_plugin.modeling.vocabulary import language_model
 from hf_quant_plugin.nn.embedding import is_table
 from hf_quant_plugin.nn.packed import PackedModule
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
@@ -10,7 +9,6 @@ from hf_quant_plugin.calibration.engine.resume import ResumeState
 from hf_quant_plugin.calibration.engine.session import key_of
 from hf_quant_plugin.calibration.passes.kv_cache import CACHE_KEY
 from hf_quant_plugin.checkpoint.report import LayerReport, Report
-from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.recipes.plan import Layer, Plan
 
 
@@ -68,5 +66,4 @@ class Outcome:
         packed = {f"{name}.weight" for name in self.plan.layers}
         before = {id(slot.original): slot.original.nbytes for slot in self._slots.values()}
         kept = {id(slot): slot.original.nbytes for name, slot in self._slots.items() if name not in packed}
-        specs = [s for w in self.plan.weights for s in tensor_specs(w.scheme, *w.shape, w.dtype).values()]
-        return sum(before.values()), sum(kept.values()) + sum(torch.Size(s).numel() * d.itemsize for s, d in specs)
+        return sum(before.values()), sum(kept.values()) + sum(layer.nbytes for layer in self.plan.weights)

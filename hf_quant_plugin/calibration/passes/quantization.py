@@ -47,7 +47,7 @@ def check_reach(session: Session) -> None:
 class QuantizationPass:
     def __init__(self, session: Session) -> None:
         self.session, self.resume_state, self.plan = session, session.resume_state, session.plan
-        self.layer_of = {session.module(name): layer for name, layer in self.plan.layers.items()}
+        self.layer_of = {session.module(name): layer for layer in self.plan.weights for name in layer.linears}
         self.idle: list[Layer] = []
         self.tuning = TuningPass(session)
 
@@ -145,7 +145,7 @@ class QuantizationPass:
         for layer in layers:
             if key_of(layer) not in self.resume_state:
                 residual = residuals.get(self.session.module(layer.name))
-                alone = residual is not None or layer.scheme.has_channel_scale
+                alone = residual is not None or layer.scheme.has_channel_scale or bool(layer.tables)
                 alike.setdefault((id(layer.modifier), layer.scheme, residual, alone and layer), []).append(layer)
         for (_, _, residual, _), group in alike.items():
             rows, needed = own_rows(self.session, group), group[0].needs_inputs

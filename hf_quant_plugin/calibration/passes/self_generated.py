@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightReader, isolated
-from hf_quant_plugin.data.batches import Batch, language_model, longest_row, text_config
+from hf_quant_plugin.data.batches import Batch, longest_row
 from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.modeling.vocabulary import language_model, text_config
 from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 

@@ -29,7 +29,10 @@ Choice = tuple[Fold, list[str]]
 
 def choose_folds(session: Session, folder: ScaleFolder, selection: Selection) -> list[Choice]:
     modifier, smoothing, mapped, trace = selection.modifier, selection.smoothing, selection.mapped, session.trace
-    outside = mapped or [trace.names[n] for m, n in trace.fed_by.items() if trace.names[m] in session.plan.layers]
+    layers = {name for layer in session.plan.weights if not layer.tables for name in layer.names}
+    if smoothing.layers == "own":
+        layers = {name for name in layers if session.plan.layers[name].modifier is modifier}
+    outside = mapped or [trace.names[n] for m, n in trace.fed_by.items() if trace.names[m] in layers]
     found = folder.find(dict.fromkeys(outside))
     choices, paired, ignored = [], set(), selection.ignored
     for fold in found:

@@ -1,6 +1,7 @@
 """Quantizing the layers that share an input with their modifier's algorithm, each rank taking some of the rows."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,11 +26,20 @@ ROUNDED = "Rounded to nearest, since no calibration token reached them"
 _ERROR_ROWS = 64
 
 
+def _has_own_rows(layer: Layer) -> bool:
+    """Rows are independent unless they share a scale."""
+    rule = layer.modifier.adjust_rule(GridRule(layer.scheme.weights, layer.dtype))
+    return rule.args.strategy not in ("tensor", "block") and not rule.double_quant
+
+
+def _is_tall(layers: Sequence[Layer]) -> bool:
+    return len(layers) == 1 and _has_own_rows(layers[0]) and layers[0].shape[0] > layers[0].rows_at_once
+
+
 def own_rows(session: Session, layers: Sequence[Layer]) -> list[slice]:
-    """The rows of each weight that this rank quantizes. Rows are independent unless they share a scale."""
-    ranks, first, counts = session.ranks, layers[0], [layer.shape[0] for layer in layers]
-    rule = first.modifier.adjust_rule(GridRule(first.scheme.weights, first.dtype))
-    if ranks.size == 1 or rule.args.strategy in ("tensor", "block") or rule.double_quant or min(counts) < ranks.size:
+    """The rows of each weight that this rank quantizes."""
+    ranks, counts = session.ranks, [layer.shape[0] for layer in layers]
+    if ranks.size == 1 or not _has_own_rows(layers[0]) or min(counts) < ranks.size:
         return [slice(None)] * len(layers)
     return [slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size) for count in counts]
 
@@ -39,7 +49,14 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
     weights, rules = [session.matrix(layer.name) for layer in layers], [session.rule(layer) for layer in layers]
     rows, idle = own_rows(session, layers), layers[0].needs_inputs and not statistics.count
     own = Layers([weight[part] for weight, part in zip(weights, rows, strict=True)], rules, statistics)
-    results = list(map(round_to_nearest, own.weights, rules)) if idle else layers[0].modifier.quantize(own)
+    modifier, is_table = layers[0].modifier, not layers[0].linears
+
+    def quantize(part: Layers) -> list[QuantizedWeight]:
+        if idle or is_table:
+            return list(map(modifier.quantize_table if is_table else round_to_nearest, part.weights, rules))
+        return modifier.quantize(part)
+
+    results = _in_slices(quantize, own, layers[0].rows_at_once) if _is_tall(layers) else quantize(own)
     results = results if rows[0] == slice(None) else _gather(session.ranks, results)
     hessian, entries = statistics.hessian if len(statistics.hessian) else None, []
     reasons = {_SINGULAR: statistics.singular, _DROPPED: statistics.dropped, OVERFLOW: statistics.overflows_float16}
@@ -60,15 +77,30 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
     return entries
 
 
+def _in_slices(quantize: Callable[[Layers], list[QuantizedWeight]], layer: Layers, rows: int) -> list[QuantizedWeight]:
+    """An algorithm makes several copies of a weight, which a table or a head is too large for."""
+    statistics, parts = copy.copy(layer.statistics), list[QuantizedWeight]()
+    for start in range(0, len(layer.weights[0]), rows):
+        own = slice(start, start + rows)
+        statistics.drifts = layer.statistics.drifts and [drift[:, own] for drift in layer.statistics.drifts]
+        parts += map(_compact, quantize(Layers([layer.weights[0][own]], layer.rules, statistics)))
+    layer.statistics.singular = statistics.singular
+    return [_stack(parts)]
+
+
 def _gather(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    # Every grid's codes fit bfloat16 exactly, which halves the traffic.
-    shares = ranks.gather([replace(result, codes=result.codes.bfloat16()) for result in own])
-    results = []
-    for parts in zip(*shares, strict=True):
-        codes, scale = torch.cat([part.codes for part in parts]).float(), torch.cat([part.scale for part in parts])
-        zero_point = None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts])
-        results.append(replace(parts[0], codes=codes, scale=scale, zero_point=zero_point))
-    return results
+    return [_stack(parts) for parts in zip(*ranks.gather(list(map(_compact, own))), strict=True)]
+
+
+def _compact(result: QuantizedWeight) -> QuantizedWeight:
+    """Every grid's codes fit bfloat16 exactly, which halves their memory and traffic."""
+    return replace(result, codes=result.codes.bfloat16())
+
+
+def _stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    codes, scale = torch.cat([part.codes for part in parts]).float(), torch.cat([part.scale for part in parts])
+    zero_point = None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts])  # type: ignore[misc]
+    return replace(parts[0], codes=codes, scale=scale, zero_point=zero_point)
 
 
 def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:

@@ -28,7 +28,9 @@ def collect_statistics(
         if observed := observer.reduce(ranks):
             statistics.input_range = bounds = headroom * observed[0], headroom * observed[1]
             stored = {name: t.to(device) for name, t in static_scales(inputs, bounds, first.dtype, "input").items()}
-    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if needs.drift else None
+    # Moving a head that is also a table would change what the blocks were calibrated on.
+    drifts = needs.drift and not first.tables
+    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if drifts else None
     token_weights = _TokenWeights(session.matrix(first.name), residual) if needs.token_weights else None
     peak = torch.zeros(1, device=device)
     for task in sequential.tasks():

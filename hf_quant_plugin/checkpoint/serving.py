@@ -10,18 +10,20 @@ from typing import Any
 
 from torch import nn
 
+from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
-from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
 from hf_quant_plugin.modeling.fused import experts_of, model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
-from hf_quant_plugin.nn.linear import is_conv1d, is_packable
+from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 from hf_quant_plugin.recipes.vllm_layers import (
     W4AFP8_EXPERT_MULTIPLE,
     W4AFP8_LINEAR_MULTIPLE,
     ServedLayer,
+    has_dense_tables,
     layer_refusals,
     misses_w4afp8_kernel,
     served_sets,
@@ -57,12 +59,35 @@ def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
     sets = served_sets(layers, model_type)
     overlaps, misread = _targets(layers, config)
     problems = [*_layout(config), *_schemes(layers), *_refused_layers(sets, model_type), *_fusions(sets), *misread]
+    problems += _table_problems(model, config)
     if model_type == "gpt_oss":
         problems += _gpt_oss(layers, config)
     heads = _heads(model.config)
     shapes = {(layer.leaf, layer.routed, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
     sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, heads) and all(_splits(layer, n) for layer in shapes)]
     return Serving(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
+
+
+def readers(model: nn.Module, config: CompressedConfig | None) -> str:
+    """Who can open a checkpoint, in a sentence or two."""
+    stock = "can" if is_portable(config) else "cannot"
+    vllm = "cannot; --runtime vllm makes one that it can" if check_serving(model, config).problems else "can"
+    return f"transformers with hf-quant-plugin reads this checkpoint. Without the plugin it {stock}, and vLLM {vllm}."
+
+
+def _table_problems(model: Any, config: CompressedConfig) -> Iterator[str]:
+    tables = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    for name, module in tables:
+        if (scheme := config.scheme_for([DiskNames(model).of(name), name], class_names(module))) is None:
+            continue
+        weights = scheme.weights
+        is_plain = scheme.format == PACKED_INT and weights.symmetric and weights.strategy in ("group", "channel")
+        if has_dense_tables(model_type_of(model)) or module is not model.get_input_embeddings():
+            yield f"It loads the table {name} only dense."
+        elif model.config.get_text_config().tie_word_embeddings:
+            yield "It cannot tie a head to a packed table; the two must be stored apart."
+        elif not is_plain or weights.num_bits not in (2, 4, 8) or weights.actorder == "group":
+            yield f"The table is {scheme}; it must be symmetric integers of 2, 4 or 8 bits, packed."
 
 
 def _modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -77,7 +102,7 @@ def _layers(model: Any, config: CompressedConfig) -> Iterator[ServedLayer]:
     for name, module in _modules(model):
         if is_conv1d(module):
             columns, rows = module.weight.shape
-        elif is_packable(module) or hasattr(module, "scheme"):
+        elif is_packable(module) or isinstance(module, PackedLinear):
             rows, columns = module.out_features, module.in_features
         else:
             continue

@@ -5,10 +5,10 @@ import torch
 import transformers as tf
 from support import models
 
+from hf_quant_plugin.checkpoint.serving import check_serving
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import INT_BYTES, PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
-from hf_quant_plugin.hub.serving import check_serving
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
 from hf_quant_plugin.oneshot.installing import packed_meta_model
 from hf_quant_plugin.recipes.reader import load_recipe
