@@ -33,6 +33,8 @@ def _buffer(tensor: Tensor | None) -> tuple[int, int, int]:
 
 
 def _doubles(*numbers: float) -> tuple[int, ...]:
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise ValueError("its factors must be plain numbers")
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 

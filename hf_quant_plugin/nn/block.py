@@ -7,7 +7,6 @@ Whatever the C code cannot serve exactly runs the original `forward`, on the sam
 import inspect
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.nn.grouped import has_global_hooks
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.subclasses import fast_function, original_class, set_fast_function
-from hf_quant_plugin.nn.watch import Watch
+from hf_quant_plugin.nn.watch import SLOT, Watch
 
 FUSED = "fused"
 
@@ -45,8 +44,8 @@ class _State:
         self.refusal: str | None = None
         self.is_stale, self._sdpa = False, ALL_ATTENTION_FUNCTIONS["sdpa"]
 
-    def is_current(self) -> bool:
-        return not self.is_stale and self.watch.is_current() and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
+    def is_current(self, block: nn.Module) -> bool:
+        return not self.is_stale and self.watch.is_current(block) and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
 
     def confirm(self, expert: int | None) -> bool:
         """Whether an expert, or with None every expert, is unchanged and has no hooks."""
@@ -64,28 +63,38 @@ class _State:
                     fused = FusedBlock(block)
                     check_block(block)
                 self.fused = fused
-            except (ValueError, AttributeError) as error:
+            except Exception as error:  # any model's code runs here, and whatever it lacks, the original works
                 self.refusal = str(error)
         return self.fused
 
 
-#: Kept apart from the blocks, so that copies and pickles start anew.
-_states: WeakKeyDictionary[nn.Module, _State] = WeakKeyDictionary()
+class _Slot:
+    """Where a block keeps its state. A copy or a pickle gets an empty one."""
+
+    state: _State | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Slot, ()
 
 
 def _state_of(block: nn.Module) -> _State:
-    state = _states.get(block)
-    if state is None or not state.is_current():
-        state = _states[block] = _State(block)
+    slot = block.__dict__[SLOT]
+    state = slot.state
+    if state is None or not state.is_current(block):
+        state = slot.state = _State(block)
     return state
+
+
+def _is_managed(block: nn.Module) -> bool:
+    """Whether accelerate, or FSDP by a subclass of ours, moves the block's tensors for each call."""
+    return "_hf_hook" in block.__dict__ or fast_function(block) is None
 
 
 def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     if is_compiling() or torch.is_grad_enabled() or native.is_traced() or has_global_hooks():
         return None
     x = args[0] if args else kwargs.get("hidden_states")
-    # accelerate moves the tensors of an offloaded block for each call.
-    if not (isinstance(x, Tensor) and x.is_cpu) or "_hf_hook" in block.__dict__:
+    if not (isinstance(x, Tensor) and x.is_cpu) or _is_managed(block):
         return None
     state = _state_of(block)
     if state.watch.has_hooks() or (fused := state.fused or state.prepare(block)) is None:
@@ -100,7 +109,7 @@ def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _status(block: nn.Module) -> str:
     """FUSED, or why the block is not. This runs the check if that is still to be done."""
-    if not all(tensor.is_cpu for tensor in (*block.parameters(), *block.buffers())) or "_hf_hook" in vars(block):
+    if not all(tensor.is_cpu for tensor in (*block.parameters(), *block.buffers())) or _is_managed(block):
         return "it is not held on the CPU"
     state = _state_of(block)
     hooked = state.watch.has_hooks() or has_global_hooks() or not state.confirm(None)
@@ -109,15 +118,15 @@ def _status(block: nn.Module) -> str:
     return "a hook sees its children" if hooked else FUSED if state.prepare(block) else str(state.refusal)
 
 
-def _extra_repr(block: nn.Module) -> str:
+def _extra_repr(block: Any) -> str:
     status = _status(block)
-    lines = original_class(block).extra_repr(block), FUSED if status == FUSED else f"not fused: {status}"
+    lines = block._unaccelerated.extra_repr(block), FUSED if status == FUSED else f"not fused: {status}"
     return "\n".join(filter(None, lines))
 
 
-def _apply(block: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-    _states.pop(block, None)  # it would keep the old tensors alive
-    return original_class(block)._apply(block, fn, *args, **kwargs)
+def _apply(block: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+    vars(block)[SLOT].state = None  # it would keep the old tensors alive
+    return block._unaccelerated._apply(block, fn, *args, **kwargs)
 
 
 def is_decoder_block(module: nn.Module) -> bool:
@@ -127,7 +136,9 @@ def is_decoder_block(module: nn.Module) -> bool:
 
 
 def set_fused(block: nn.Module, enabled: bool) -> None:
-    _states.pop(block, None)
+    vars(block).pop(SLOT, None)
+    if enabled:
+        vars(block)[SLOT] = _Slot()
     set_fast_function(block, _forward if enabled else None, extra_repr=_extra_repr, _apply=_apply)
 
 

@@ -113,7 +113,7 @@ def check_block(block: nn.Module) -> None:
     _use_own_code(twin)
     try:
         agrees = all(_passes(twin, fused, *trial) for trial in _TRIALS)
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):  # it wants more than it got
+    except Exception:  # it wants more than it got
         agrees = False
     if not agrees:
         raise NotFusable("it computes something else than the fused block")

@@ -1,16 +1,27 @@
 """Noticing, cheaply enough to ask for every token, that modules have changed or have gained hooks."""
 
 import inspect
+from array import array
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.nn.subclasses import original_class
 
+SLOT = "_fused_block"
 _forward, _address = attrgetter("forward"), Tensor.data_ptr
+
+
+def _fingerprint_of(module: nn.Module) -> int:
+    return native.extension.fingerprint((module.__dict__,), b"")
+
+
+def _has_memory(tensor: Any) -> bool:
+    return type(tensor) in native.PLAIN_TYPES and tensor.layout == torch.strided
 
 
 def _is_idle(hook: Any) -> bool:
@@ -26,7 +37,7 @@ def _is_idle(hook: Any) -> bool:
 class Watch:
     """Sees any attribute, child or tensor of `modules` being replaced, and their classes and configs being patched.
 
-    `root` is watched as they are, but is not kept alive, and its own hooks do not count.
+    `root` is watched as they are, but its own hooks do not count. It may hold this in SLOT, which makes no cycle.
     """
 
     def __init__(self, modules: Iterable[nn.Module], root: nn.Module | None = None) -> None:
@@ -34,26 +45,34 @@ class Watch:
         everyone = children if root is None else [root, *children]
         self._classes = [*{original_class(module) for module in everyone}]
         self._forwards = [*map(_forward, self._classes)]
-        tables = [table for m in everyone for table in (vars(m), m._modules, m._parameters, m._buffers)]
+        tables = [table for module in everyone for table in (module._modules, module._parameters, module._buffers)]
+        tables += map(vars, children)
         tables += [vars(module.config) for module in everyone if hasattr(vars(module).get("config"), "__dict__")]
         if root is not None:
             # The model's file, which holds helpers such as the rotation.
-            tables.append(inspect.unwrap(original_class(root).forward).__globals__)
+            tables.append(getattr(inspect.unwrap(original_class(root).forward), "__globals__", {}))
+            self._root = _fingerprint_of(root), [value for name, value in vars(root).items() if name != SLOT]
         unique = [*{id(table): table for table in tables}.values()]
         self._watched = (*unique, *children)
-        self._identities = native.extension.identities(self._watched)
-        own = (tensor for module in everyone for tensor in (*module._parameters.values(), *module._buffers.values()))
-        self._tensors: list[Any] = [tensor for tensor in own if type(tensor) in native.PLAIN_TYPES]
+        own = (item for module in everyone for item in (*module._parameters.items(), *module._buffers.items()))
+        self._tensors: list[Any] = [t for name, t in own if _has_memory(t) and name != "weight_shape"]
         self._addresses = [*map(_address, self._tensors)]
         # While the old objects and their memory are alive, no new one can have the same address.
         self._kept = [[*table.items()] for table in unique], [tensor.detach() for tensor in self._tensors]
         self._hooks = [hooks for module in children for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        # What the checks read, so that it is fetched from memory all at once.
+        lines = [*map(id, (*self._watched, *self._hooks, *self._tensors))]
+        lines += [tensor._cdata + offset for tensor in self._tensors for offset in (0, 64, 128, 192)]
+        lines += [tensor.untyped_storage()._cdata + offset for tensor in self._tensors for offset in (0, 64)]
+        self._lines = array("Q", lines).tobytes()
+        self._fingerprint = native.extension.fingerprint(self._watched, b"")
 
-    def is_current(self) -> bool:
+    def is_current(self, root: nn.Module | None = None) -> bool:
         return (
-            native.extension.identities(self._watched) == self._identities
+            native.extension.fingerprint(self._watched, self._lines) == self._fingerprint
             and [*map(_address, self._tensors)] == self._addresses
             and [*map(_forward, self._classes)] == self._forwards
+            and (root is None or _fingerprint_of(root) == self._root[0])
         )
 
     def has_hooks(self) -> bool:

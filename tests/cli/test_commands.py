@@ -147,6 +147,12 @@ def test_generate_samples_by_seed_and_reports_on_standard_error(packed, cli):
     assert "Kernel: reference" in first.err
 
 
+def test_generate_shows_fused_blocks_and_can_do_without(packed, cli):
+    command = ["generate", packed, "Hi", "--max-new-tokens", 2]
+    assert ", 2 fused blocks." in cli(*command, "--backend", "int8").err
+    assert cli(*command, "--no-fuse", "--json").json["fused_blocks"] == 0
+
+
 def test_generate_borrows_a_missing_tokenizer(base, packed, cli):
     for file in packed.glob("tokenizer*"):
         file.unlink()

@@ -301,6 +301,7 @@ CHANGES = {
     "a norm in place": lambda m: first(m).input_layernorm.weight.mul_(2),
     "a bias": lambda m: setattr(first(m).self_attn.o_proj, "bias", nn.Parameter(torch.ones(64))),
     "the scale": lambda m: setattr(first(m).self_attn, "scaling", 2.0),
+    "a norm": lambda m: setattr(first(m), "input_layernorm", first(m).post_attention_layernorm),
     "epsilon": lambda m: setattr(first(m).post_attention_layernorm, "variance_epsilon", 1.0),
     "the number of experts": lambda m: setattr(first(m).mlp.gate, "top_k", 3),
     "a forward": lambda m: setattr(first(m).mlp, "forward", torch.tanh),
@@ -324,6 +325,12 @@ def test_a_change_between_two_tokens_is_seen(change):
             CHANGES[change](model)
         results.append(torch.cat([model(PADDED[:, 3:], cache=cache).logits for _ in range(2)]))
     assert models.distance(results[0], results[2]) < 2e-4 < 1e-3 < models.distance(results[1], results[2])
+
+
+def test_a_setting_of_the_block_itself_is_seen():
+    ours, stock = pair("granite")
+    first(ours).residual_multiplier = first(stock).residual_multiplier = 3.0
+    assert_same(ours, stock)
 
 
 def test_memory_that_moves_is_followed(steps):
@@ -466,9 +473,15 @@ def test_nothing_keeps_old_weights_alive():
     ours, _ = pair("mixtral")
     generate(ours)
     packed = weakref.ref(first(ours).mlp.experts[0].up_proj)
-    del ours
-    gc.collect()
+    del ours.model.layers[0]
     assert packed() is None
+
+
+def test_a_subclass_of_the_block_runs_the_original():
+    ours, stock = pair()
+    first(ours).__class__ = type("Sharded", (type(first(ours)),), {})
+    assert_same(ours.float(), stock)
+    assert "not fused" in repr(first(ours))
 
 
 def test_it_can_be_turned_off_and_changes_no_code_of_other_models(steps):
@@ -493,7 +506,7 @@ def test_the_c_code_checks_every_field():
         for value in (-1, -(2**63)) if index in (25, 30) else (-1, 2**25 + 1, 2**63 - 1):
             with pytest.raises(ValueError):
                 real(plan, None, *fields[:index], value, *fields[index + 1 :])
-    fields = block._states[first(ours)].fused.layout.fields()
+    fields = block._state_of(first(ours)).fused.layout.fields()
     for index, value in [(i, value) for i in range(8) for value in (-1, 2**25, 2**63 - 1)] + [(5, 5), (6, 7), (12, 4)]:
         with pytest.raises(ValueError):
             damaged = torch.tensor([*fields[:index], value, *fields[index + 1 :]])

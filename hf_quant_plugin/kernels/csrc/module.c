@@ -161,24 +161,32 @@ static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t cou
     return PyErr_Occurred() ? NULL : PyBool_FromLong(status == HFQ_DONE);
 }
 
-/* In Python this would touch every object, and those have left the cache since the last token. */
-static PyObject *identities(PyObject *self, PyObject *objects) {
+static uint64_t mix(uint64_t hash, const void *address) {
+    hash = (hash ^ (uintptr_t)address) * 0x9E3779B97F4A7C15;
+    return hash ^ hash >> 29;
+}
+
+/* The objects have left the cache since the last token, so what counts is to wait for many of them at once. */
+static PyObject *fingerprint(PyObject *self, PyObject *args) {
+    PyObject *objects, *key, *value;
+    const char *hints;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "O!y#", &PyTuple_Type, &objects, &hints, &size)) return NULL;
+    for (const void *address; size >= 8; size -= 8, hints += 8)
+        __builtin_prefetch(*(const void **)memcpy(&address, hints, 8), 0, 2);
     const Py_ssize_t count = PyTuple_Size(objects);
-    Py_ssize_t size = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *object = PyTuple_GetItem(objects, i);
-        size += 1 + (PyDict_Check(object) ? 2 * PyDict_Size(object) : 0);
+        if (PyDict_Check(object)) PyDict_Next(object, &(Py_ssize_t){0}, &key, &value);
     }
-    PyObject *bytes = count < 0 ? NULL : PyBytes_FromStringAndSize(NULL, size * sizeof(PyObject *));
-    if (!bytes) return NULL;
-    PyObject **out = (PyObject **)(void *)PyBytes_AsString(bytes);
+    uint64_t hash = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *object = PyTuple_GetItem(objects, i), *key, *value;
-        *out++ = (PyObject *)Py_TYPE(object);
-        for (Py_ssize_t at = 0; PyDict_Check(object) && PyDict_Next(object, &at, &key, &value);)
-            *out++ = key, *out++ = value;
+        PyObject *object = PyTuple_GetItem(objects, i);
+        hash = mix(hash, Py_TYPE(object));
+        if (!PyDict_Check(object)) continue;
+        for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value);) hash = mix(mix(hash, key), value);
     }
-    return bytes;
+    return PyLong_FromUnsignedLongLong(hash);
 }
 
 static PyObject *quantize_columns(PyObject *self, PyObject *args) {
@@ -235,7 +243,7 @@ static PyMethodDef methods[] = {
     {"attend", attend, METH_VARARGS, "Attention for one new token."},
     {"plan_block", plan_block, METH_VARARGS, "Check a decoder block's description and bind it to an instruction set."},
     {"run_block", (PyCFunction)(void (*)(void))run_block, METH_FASTCALL, "Run a planned block. False if refused."},
-    {"identities", identities, METH_O, "The addresses of the keys and values of dicts, and of other objects' types."},
+    {"fingerprint", fingerprint, METH_VARARGS, "Hash the identities of objects' types, and of the items of dicts."},
     {"quantize_columns", quantize_columns, METH_VARARGS, "The inner loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
