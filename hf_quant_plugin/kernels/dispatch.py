@@ -13,7 +13,8 @@ from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
-BACKENDS = ("auto", "reference")
+#: "int8" is "auto", except that a CPU rounds the activations of a prompt to int8 in blocks.
+BACKENDS = ("auto", "int8", "reference")
 
 
 class Kernel(Protocol):
@@ -45,9 +46,9 @@ def select_kernel(
 ) -> Kernel:
     """The fastest kernel for these tensors, given under their stored names and dtypes, on their device."""
     device = tensors["weight_scale"].device.type
-    if backend == "auto" and device != "meta":
+    if backend != "reference" and device != "meta":
         try:
-            return _fast_kernel(device, scheme, tensors, in_features, quantize_activations)
+            return _fast_kernel(device, scheme, tensors, in_features, quantize_activations, backend == "int8")
         except _Unavailable as error:
             warn_of_reference(str(error))
     return ReferenceKernel(scheme, tensors, quantize_activations)
@@ -71,13 +72,13 @@ class _Unavailable(Exception):
 
 
 def _fast_kernel(
-    device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool
+    device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, int8: bool
 ) -> Kernel:
     build: Callable[..., Kernel]
     if device == "cpu":
         if native.MISSING:
             raise _Unavailable(f"the C extension is not built ({native.MISSING}). Install a C compiler, then reinstall")
-        build = partial(native.native_kernel, isa=native.choose_isa())
+        build = partial(native.native_kernel, isa=native.choose_isa(), int8=int8)
     elif device == "cuda":
         try:
             from hf_quant_plugin.kernels.gpu.linear import TritonKernel as build

@@ -11,7 +11,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 
 F32, BF16, F16, E4M3, E8M0, INT8, FP4, PACKED = range(8)
-INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8 = range(6)
+INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8, INPUT_ROUNDABLE = range(7)
 
 FLOAT_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
 _INTEGER_TYPES = {torch.int8: INT8, torch.int32: PACKED}
@@ -58,9 +58,9 @@ def quantizes_in_c(inputs: QuantArgs) -> bool:
     return not (per_tensor or inputs.is_mxfp6) and (inputs.group_size or 0) % 16 == 0
 
 
-def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
+def _input_format(inputs: QuantArgs | None, roundable: bool = False) -> tuple[int, ...]:
     if inputs is None:
-        return INPUT_NONE, 8, True, 0
+        return INPUT_ROUNDABLE if roundable else INPUT_NONE, 8, True, 0
     if inputs.is_fp4:
         floats = INPUT_NVFP4 if inputs.is_nvfp4 else INPUT_MXFP4
     else:
@@ -68,8 +68,10 @@ def _input_format(inputs: QuantArgs | None) -> tuple[int, ...]:
     return INPUT_INT if inputs.type == "int" else floats, inputs.num_bits, inputs.symmetric, inputs.group_size or 0
 
 
-def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, inputs: QuantArgs | None) -> Layout:
-    """A quantized layer whose activations are quantized to `inputs`."""
+def packed_layout(
+    scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, inputs: QuantArgs | None, roundable: bool = False
+) -> Layout:
+    """A quantized layer whose activations are quantized to `inputs`, or else are `roundable` to int8 in a GEMM."""
     if scheme.weights.is_mxfp6:
         raise ValueError("floats must have 4 or 8 bits")
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}
@@ -85,7 +87,7 @@ def packed_layout(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, i
     used = {name: tensor.float() if tensor.dtype == torch.float64 else tensor for name, tensor in used.items()}
     rows = len(used["weight"])
     height, group = scheme.weights.tile(rows, columns)
-    return Layout((rows, columns, scheme.weights.num_bits, height, group, *_input_format(inputs)), used)
+    return Layout((rows, columns, scheme.weights.num_bits, height, group, *_input_format(inputs, roundable)), used)
 
 
 def dense_layout(weight: Tensor) -> Layout:

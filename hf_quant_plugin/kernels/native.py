@@ -115,11 +115,17 @@ class _QuantizeInTorch:
 
 
 def native_kernel(
-    scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, isa: str
+    scheme: Scheme,
+    tensors: Mapping[str, Tensor],
+    columns: int,
+    quantize_activations: bool,
+    isa: str,
+    int8: bool = False,
 ) -> Product | _QuantizeInTorch:
+    """With `int8`, many rows of a layer that does not quantize its activations are rounded to int8 in blocks."""
     inputs = scheme.input_activations if quantize_activations else None
     if inputs is None or quantizes_in_c(inputs):
         reference = ReferenceKernel(scheme, tensors, quantize_activations)
-        return Product(packed_layout(scheme, tensors, columns, inputs), isa, reference)
+        return Product(packed_layout(scheme, tensors, columns, inputs, int8), isa, reference)
     product = Product(packed_layout(scheme, tensors, columns, None), isa, ReferenceKernel(scheme, tensors, False))
     return _QuantizeInTorch(product, inputs, tensors)

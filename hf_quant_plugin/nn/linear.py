@@ -130,7 +130,8 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
 
     def extra_repr(self) -> str:
         skipped = self.scheme.input_activations is not None and not self.quantize_activations
-        return f"{super().extra_repr()}, scheme={self.scheme}{' (not rounded)' * skipped}, kernel={self.kernel_name}"
+        kernel = self.kernel_name + " (int8 prompts)" * (self.backend == "int8" and self._device.type == "cpu")
+        return f"{super().extra_repr()}, scheme={self.scheme}{' (not rounded)' * skipped}, kernel={kernel}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "backend":

@@ -69,6 +69,51 @@ def test_random_shapes(name, rows, pairs, tokens, quantize_activations):
     assert error(kernel(x, None), reference(x, None)) < TOLERANCE
 
 
+@each_isa
+@pytest.mark.parametrize("name", SCHEMES)
+def test_bfloat16_prompts(name, isa):
+    """These may take the CPU's bfloat16 products."""
+    kernel, reference = both(SCHEMES[name], random_layer(SCHEMES[name], 50, 642), 642, isa)
+    x = random_input(35, 642, torch.bfloat16)
+    assert error(kernel(x, None), reference(x.float(), None)) < TOLERANCE + 2**-8
+
+
+def rounded_in_blocks(x, size):
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    return ((blocks * (127 / largest)).round() * largest / 127).flatten(1)[:, : x.shape[1]]
+
+
+@each_isa
+@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if not scheme.has_channel_scale])
+def test_the_int8_backend_rounds_blocks_of_many_rows_or_nothing(name, isa):
+    scheme, tensors = SCHEMES[name], random_layer(SCHEMES[name], 37, 1090)
+    exact, reference = both(scheme, tensors, 1090, isa)
+    kernel, x = native_kernel(scheme, tensors, 1090, True, isa, int8=True), random_input(41, 1090)
+    assert torch.equal(kernel(x[:2], None), exact(x[:2], None))
+    is_rounded = not torch.equal(kernel(x, None), exact(x, None))
+    if is_rounded:
+        size = 16 if (scheme.weights.group_size or 0) % 32 else 32
+        assert scheme.input_activations is None
+        assert error(kernel(x, None), reference(rounded_in_blocks(x, size), None)) < TOLERANCE
+    if name in ("int2-zeros", "int4-g128", "int4-g32-zeros", "int5-g64", "NVFP4A16"):
+        assert is_rounded == (isa not in ("neon", "portable"))
+
+
+@each_isa
+@pytest.mark.parametrize("name", ["int4-channel-zeros", "int5-g64", "int7-channel-zeros", "W8A16"])
+@pytest.mark.parametrize("fill", [0, 255])
+def test_int8_prompts_do_not_overflow(isa, name, fill):
+    tensors = random_layer(SCHEMES[name], 9, 1024)
+    tensors["weight_packed"].view(torch.uint8).fill_(fill)
+    if "weight_zero_point" in tensors:
+        tensors["weight_zero_point"].fill_(0 if fill else -1)
+    kernel, x = native_kernel(SCHEMES[name], tensors, 1024, True, isa, int8=True), torch.ones(30, 1024)
+    x[::2], x[5, 7] = -1, torch.nan
+    actual, expected = kernel(x, None), ReferenceKernel(SCHEMES[name], tensors)(x, None)
+    assert actual[5].isnan().all() and error(actual[6:], expected[6:]) < 1e-5
+
+
 @pytest.mark.parametrize("bits", [3, 5, 6, 7])
 def test_the_older_packing(bits):
     scheme = SCHEMES[f"int{bits}-zeros"]

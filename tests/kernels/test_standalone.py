@@ -7,15 +7,18 @@ import re
 import shutil
 import struct
 import subprocess
+from array import array
 from pathlib import Path
 
 import pytest
 import torch
+from support import models, packing
 
 from hf_quant_plugin.formats.grids import rounding_constants
-from hf_quant_plugin.kernels import layout
+from hf_quant_plugin.kernels import layout, native
 from hf_quant_plugin.kernels.column_loop import in_torch
 from hf_quant_plugin.kernels.reference import ReferenceKernel
+from hf_quant_plugin.nn.block import block_statuses
 
 from .cases import (
     GRIDS,
@@ -25,7 +28,6 @@ from .cases import (
     random_input,
     random_layer,
     repack_in_whole_words,
-    rotary_case,
 )
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
@@ -34,7 +36,7 @@ HERE = Path(__file__).parent / "standalone"
 SOURCES = Path(layout.__file__).parent / "csrc"
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
-LINEAR, NORM, ATTENTION, ROTARY, COLUMN_LOOP = 1, 2, 3, 4, 5
+LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP = 1, 2, 3, 4, 5
 DTYPES = list(layout.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
@@ -44,10 +46,10 @@ def fields(tensor):
     return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes, layout.FLOAT_TYPES.get(tensor.dtype, 0))
 
 
-def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0)):
+def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0), tolerance=5e-4):
     """A `header` of driver.c, and what follows it."""
     addresses, sizes, types = zip(*buffers, *[(0, 0, 0)] * (11 - len(buffers)), strict=True)
-    tolerance = 5e-4 + torch.finfo(dtype).eps / 2
+    tolerance += torch.finfo(dtype).eps / 2
     result = layout.FLOAT_TYPES[dtype], expected.shape[-1], expected.numel()
     head = struct.pack(
         "10q3d25q", kind, *numbers, *[0] * (9 - len(numbers)), *reals, tolerance, *result, *sizes, *types
@@ -55,13 +57,13 @@ def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0)):
     return head + b"".join(map(ctypes.string_at, addresses, sizes)) + expected.contiguous().numpy().tobytes()
 
 
-def linear_case(described, reference, tokens, dtype):
+def linear_case(described, reference, tokens, dtype, tolerance=5e-4):
     rows, columns, *_ = numbers = described.fields()
     x, bias = random_input(tokens, columns, dtype), torch.linspace(-1, 1, rows, dtype=dtype) if tokens > 1 else None
     if tokens > 3 and dtype == torch.float32:
         x[1, -1], x[2] = torch.nan, 0
     buffers = [*zip(numbers[9::3], numbers[10::3], numbers[11::3], strict=True), fields(x), fields(bias)]
-    return encode(LINEAR, numbers[:9], buffers, reference(x.float(), bias), dtype)
+    return encode(LINEAR, numbers[:9], buffers, reference(x.float(), bias), dtype, tolerance=tolerance)
 
 
 def linear_cases():
@@ -74,6 +76,12 @@ def linear_cases():
                 tensors = repack_in_whole_words(scheme, tensors, columns)
             described = layout.packed_layout(scheme, tensors, columns, inputs)
             yield f"{name} {rows} {dtype}", linear_case(described, ReferenceKernel(scheme, tensors), tokens, dtype)
+        if inputs is None and tokens > 30:
+            described, reference = (
+                layout.packed_layout(scheme, tensors, columns, None, True),
+                ReferenceKernel(scheme, tensors),
+            )
+            yield f"{name} {rows} int8", linear_case(described, reference, tokens, dtype, 0.1)
     for dtype, (rows, columns, tokens) in itertools.product(DTYPES, SHAPES):
         weight = random_input(rows, columns, dtype, seed=1) / 8
 
@@ -93,10 +101,6 @@ def other_cases():
         numbers = [2, 4, 2, length, width, *key.stride()[:2], *value.stride()[:2]]
         buffers = [fields(tensor) for tensor in (query, key, value, mask)]
         yield f"attention {length} {dtype}", encode(ATTENTION, numbers, buffers, expected, dtype, (width**-0.5, 0))
-    for dtype, width in itertools.product(DTYPES, (2, 38, 64)):
-        *inputs, results = rotary_case(1, 5, width, dtype)
-        expected = torch.cat([result.transpose(1, 2).reshape(-1, width) for result in results])
-        yield f"rotary {width} {dtype}", encode(ROTARY, [15, width], [*map(fields, inputs)], expected, dtype)
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
         *inputs, args = random_columns(grid, *shape)
         (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))
@@ -104,9 +108,54 @@ def other_cases():
         yield f"column loop {grid} {shape}", encode(COLUMN_LOOP, numbers, buffers, expected, torch.float32, reals)
 
 
+def record_block_calls(model, ids):
+    """Each C call of a generation, as a case. What is expected is this CPU's result, which test_block.py checks."""
+    plan_block, run_block, descriptions, recorded = native.extension.plan_block, native.extension.run_block, {}, []
+
+    def plan(isa, description):
+        descriptions[made := plan_block(isa, description)] = description
+        return made
+
+    def run(made, confirm, *call):
+        # Only addresses are numbers of this size, and each is followed by its tensor's size.
+        places = {a: n for a, n in itertools.pairwise([*array("q", descriptions[made]), *call]) if 2**22 < a < 2**48}
+        table, contents = (
+            array("q", itertools.chain(*places.items())),
+            b"".join(map(ctypes.string_at, places, places.values())),
+        )
+        parts = [
+            torch.frombuffer(bytearray(part), dtype=torch.uint8)
+            for part in (descriptions[made], array("q", call), table, contents)
+        ]
+        done, result = run_block(made, confirm, *call), call[9 if call[0] else 18]
+        output = torch.frombuffer(bytearray(ctypes.string_at(result, places[result])), dtype=model.dtype)
+        expected, tolerance = output.float().view(call[1] * call[2], -1), 2e-3 + 4 * torch.finfo(model.dtype).eps
+        recorded.append(encode(BLOCK, [result], [*map(fields, parts)], expected, model.dtype, tolerance=tolerance))
+        return done
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native.extension, "plan_block", plan)
+        block_statuses(model)
+        patch.setattr(native.extension, "run_block", run)
+        model.generate(ids, attention_mask=ids > 20, min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    assert len(recorded) == 3
+    return recorded
+
+
+def block_cases():
+    sizes = {"hidden_size": 54, "intermediate_size": 70, "num_attention_heads": 6, "num_key_value_heads": 2}
+    kinds = [("gemma3", torch.bfloat16, {}), ("phi3", torch.float16, {"partial_rotary_factor": 0.375})]
+    kinds += [("qwen2", torch.float32, {}), ("qwen3_moe", torch.float32, {"num_experts": 9, "num_experts_per_tok": 5})]
+    for (kind, dtype, changes), shape in itertools.product(kinds, [(1, 2), (3, 173)]):
+        model = models.tiny(kind, dtype=dtype, num_hidden_layers=1, **sizes, **changes)
+        packing.pack(model, packing.int_scheme(3, 32, symmetric=False), backend="auto")
+        for step, case in enumerate(record_block_calls(model, models.tokens(*shape))):
+            yield f"block {kind} {shape} {step}", case
+
+
 @pytest.fixture(scope="module")
 def cases():
-    names, data = zip(*linear_cases(), *other_cases(), strict=True)
+    names, data = zip(*linear_cases(), *other_cases(), *block_cases(), strict=True)
     return names, b"".join(data) + bytes(38 * 8)
 
 

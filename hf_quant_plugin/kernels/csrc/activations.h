@@ -4,6 +4,10 @@
 /* Columns are padded with zeros to whole chunks of the widest kernel. */
 INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 16 * LANES); }
 
+INLINE bool quantizes_inputs(const hfq_layer *l) {
+    return l->input_format != INPUT_NONE && l->input_format != INPUT_ROUNDABLE;
+}
+
 /* Whether a token is integer codes under a single scale, so that products with integer weights can be exact. */
 INLINE bool has_integer_inputs(const hfq_layer *l) { return l->input_format == INPUT_INT && !l->input_group; }
 
@@ -106,7 +110,7 @@ static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x
         for (i64 k = 0; k < l->columns; k += LANES)
             store(x + k, (vi)((vf)load(x + k) * floats_at(&l->channel_scale, k)));
     memset(x + l->columns, 0, (padded_columns(l) - l->columns) * sizeof *x);
-    return l->input_format == INPUT_NONE ? 1 : quantize_token(l, x, as_codes);
+    return quantizes_inputs(l) ? quantize_token(l, x, as_codes) : 1;
 }
 
 /* The scale that maps `absmax` to `top`, and its inverse. The floor keeps the inverse finite. */
@@ -125,7 +129,8 @@ static bool share_input(const hfq_call *one, const hfq_call *other) {
     const hfq_layer *a = one->layer, *b = other->layer;
     return one->x.data == other->x.data && one->tokens == other->tokens && a->columns == b->columns &&
            a->weight.type == b->weight.type && a->bits == b->bits && a->weight_fields == b->weight_fields &&
-           a->group == b->group && !a->zero_point.data == !b->zero_point.data && have_same_bytes(a->g_idx, b->g_idx) &&
+           a->group == b->group && a->scale.type == b->scale.type && a->zero_point.type == b->zero_point.type &&
+           !a->zero_point.data == !b->zero_point.data && have_same_bytes(a->g_idx, b->g_idx) &&
            a->input_format == b->input_format && a->input_bits == b->input_bits &&
            a->input_symmetric == b->input_symmetric && a->input_group == b->input_group &&
            have_same_bytes(a->channel_scale, b->channel_scale) && have_same_bytes(a->input_scale, b->input_scale) &&

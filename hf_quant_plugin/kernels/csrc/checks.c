@@ -53,7 +53,7 @@ static const char *check_scales(hfq_layer *l) {
 }
 
 static const char *check_inputs(const hfq_layer *l) {
-    if (l->input_format < INPUT_NONE || l->input_format > INPUT_MXFP8 || l->input_bits < 2 || l->input_bits > 8 ||
+    if (l->input_format < INPUT_NONE || l->input_format > INPUT_ROUNDABLE || l->input_bits < 2 || l->input_bits > 8 ||
         l->input_group < 0 || l->input_group > MAX_SIDE || l->input_group % 16)
         return "unknown activation format";
     if (!absent_or(l->channel_scale, holds_floats(l->channel_scale, l->columns)))

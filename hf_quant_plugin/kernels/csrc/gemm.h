@@ -1,25 +1,37 @@
 /* GEMM for prefill, which is compute-bound. Lanes hold tokens, and each weight is broadcast, so weights are
  * never transposed: a thread unpacks a panel of rows by PANEL_WORDS into its cache, and uses it for every token.
  *
- * A word is 32 bits of neighbouring columns: one float, two int16 or four bytes. Integer sums are scaled
+ * A word is 32 bits of neighbouring columns: one float, two int16 or bfloat16, or four bytes. Sums are scaled
  * and added to float sums after each run, a stretch of columns that lies inside one group. */
 
 #define PANEL_WORDS 128
 #define PANEL_ROWS 96
 #define STRIP 12 /* rows unpacked at a time */
+#define HAS_FAST_BYTES (HAS_DOT8 || FAST_DOT16)
 #define TILE_VECTORS (REGISTERS / 8)
 
-typedef enum { FLOATS = 1, SHORTS = 2, BYTES = 4 } arithmetic; /* the value is the columns in a word */
+typedef enum { FLOATS, BFLOATS, SHORTS, BYTES } arithmetic;
+
+/* What the panel's bytes hold more than the weight's code. */
+#define BYTE_OFFSET (HAS_DOT8 ? DOT8_OFFSET : 16)
+
+INLINE int word_columns(arithmetic kind) { return kind == BYTES ? 4 : kind == FLOATS ? 1 : 2; }
+
+/* Whether a code times its scale is still a bfloat16, so that the panel can hold their product. */
+INLINE bool folds_scales(const hfq_layer *l) {
+    return l->scale.type == E8M0 || (l->weight.type == FP4 && l->scale.type == FP8);
+}
 
 typedef struct {
     const hfq_call *call;
     arithmetic kind;
     i64 first_token, tokens, vectors; /* this block of the input; a vector is LANES tokens */
     i64 words, run_words, runs;
+    int run_shift; /* run_words is 1 << run_shift */
     i64 input_stride;
     vi *inputs;     /* [vectors][input_stride] words */
     vf *run_scales;  /* [vectors][runs] */
-    vi *run_starts; /* [vectors][runs]: what cancels DOT8_OFFSET */
+    vi *run_starts; /* [vectors][runs]: what cancels BYTE_OFFSET */
     int32_t *run_group, *column_group;
     field_shuffles shuffles;
 } gemm_job;
@@ -35,7 +47,7 @@ INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const 
     const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
     const i64 input_stride = job->input_stride, run_words = job->run_words, runs = job->runs;
     const vi *inputs = job->inputs + vector * input_stride + first_word;
-    for (i64 w = 0, run = first_word / run_words; w < end; run++) {
+    for (i64 w = 0, run = first_word >> job->run_shift; w < end; run++) {
         /* One array for each type: GCC spills sums that are cast back and forth. */
         vi parts[STRIP][TILE_VECTORS];
         vf floats[STRIP][TILE_VECTORS];
@@ -51,6 +63,7 @@ INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const 
                 const int32_t *word = weights + r * PANEL_WORDS + w;
                 UNROLL for (int v = 0; v < V; v++) {
                     if (kind == FLOATS) floats[r][v] += *(const float *)word * (vf)x[v];
+                    else if (kind == BFLOATS) floats[r][v] = add_dot_bf16(floats[r][v], splat_int(*word), x[v]);
                     else if (kind == SHORTS) parts[r][v] = add_dot16(parts[r][v], splat_int(*word), x[v]);
                     else parts[r][v] = add_dot8(parts[r][v], splat_int(*word), x[v]);
                 }
@@ -59,11 +72,66 @@ INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const 
         const float *scale = scales + job->run_group[run];
         UNROLL for (int v = 0; v < V; v++) {
             vf input_scale = job->run_scales[(vector + v) * runs + run];
-            UNROLL for (int r = 0; r < R; r++)
-                sums[v * PANEL_ROWS + r] +=
-                    kind == FLOATS ? floats[r][v] : to_float(parts[r][v]) * input_scale * scale[r * stride];
+            UNROLL for (int r = 0; r < R; r++) {
+                vf part = kind <= BFLOATS ? floats[r][v] : to_float(parts[r][v]);
+                sums[v * PANEL_ROWS + r] += kind == FLOATS ? part : part * input_scale * scale[r * stride];
+            }
         }
     }
+}
+
+/* The same for bytes in runs of only `W` words, whose float sums stay in registers. `spans` says that a group has
+ * several runs: its scale then waits for the last of them. */
+INLINE void short_run_tile(const gemm_job *job, int W, bool spans, int R, int V, const int32_t *weights,
+                           const float *scales, i64 first_word, i64 vector, vf *sums) {
+    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
+    const i64 input_stride = job->input_stride, runs = job->runs;
+    const vi *inputs = job->inputs + vector * input_stride + first_word, *starts = job->run_starts + vector * runs;
+    const vf *input_scales = job->run_scales + vector * runs;
+    const int32_t *run_group = job->run_group;
+    for (i64 w = 0, run = first_word / W; w < end;) {
+        const int32_t group = run_group[run];
+        vf floats[STRIP][2];
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) floats[r][v] = splat(0);
+        do {
+            vi parts[STRIP][2];
+            UNROLL for (int v = 0; v < V; v++) UNROLL for (int r = 0; r < R; r++) parts[r][v] = starts[v * runs + run];
+            UNROLL for (int i = 0; i < W; i++) {
+                vi x[2];
+                UNROLL for (int v = 0; v < V; v++) x[v] = inputs[v * input_stride + w + i];
+                UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+                    parts[r][v] = add_small(parts[r][v], splat_int(weights[r * PANEL_WORDS + w + i]), x[v]);
+            }
+            UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+                vf scale = input_scales[v * runs + run] * (spans ? 1 : scales[r * stride + run_group[run]]);
+                floats[r][v] += to_float(widen_small(parts[r][v], 0)) * scale;
+            }
+            w += W, run++;
+        } while (w < end && (!spans || run_group[run] == group));
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+            sums[v * PANEL_ROWS + r] += floats[r][v] * (spans ? scales[r * stride + group] : 1);
+    }
+}
+
+INLINE void short_run_strip(const gemm_job *job, int W, bool spans, const int32_t *weights, const float *scales,
+                            i64 first_word, i64 vector, i64 count, vf *sums) {
+    for (; count > 0; count -= 2, vector += 2, sums += 2 * PANEL_ROWS)
+        UNROLL for (int V = 1; V <= 2; V++) {
+            const int R = REGISTERS == 32 ? STRIP / 2 : STRIP / 2 / V;
+            if (min(count, 2) != V) continue;
+            _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r += R)
+                short_run_tile(job, W, spans, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups,
+                               first_word, vector, sums + r);
+        }
+}
+
+static __attribute__((noinline)) void multiply_short_runs(const gemm_job *job, const int32_t *weights,
+                                                          const float *scales, i64 first_word, i64 vector, i64 count,
+                                                          vf *sums) {
+    const bool spans = job->call->layer->group > 32;
+    if (job->run_words == 4) short_run_strip(job, 4, false, weights, scales, first_word, vector, count, sums);
+    else if (spans) short_run_strip(job, 8, true, weights, scales, first_word, vector, count, sums);
+    else short_run_strip(job, 8, false, weights, scales, first_word, vector, count, sums);
 }
 
 /* STRIP rows by `count` vectors. Narrow tiles are taller, to keep enough sums in flight. */
@@ -80,82 +148,9 @@ INLINE void strip_as(const gemm_job *job, arithmetic kind, const int32_t *weight
 
 static __attribute__((noinline)) void multiply_strip(const gemm_job *job, const int32_t *weights, const float *scales,
                                                      i64 first_word, i64 vector, i64 count, vf *sums) {
-    if (HAS_DOT8 && job->kind == BYTES) strip_as(job, BYTES, weights, scales, first_word, vector, count, sums);
+    if (HAS_DOT_BF16 && job->kind == BFLOATS)
+        strip_as(job, BFLOATS, weights, scales, first_word, vector, count, sums);
+    else if (HAS_DOT8 && job->kind == BYTES) strip_as(job, BYTES, weights, scales, first_word, vector, count, sums);
     else if (job->kind == SHORTS) strip_as(job, SHORTS, weights, scales, first_word, vector, count, sums);
     else strip_as(job, FLOATS, weights, scales, first_word, vector, count, sums);
-}
-
-/* One row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
-INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
-    const hfq_layer *l = job->call->layer;
-    const i64 words = min(PANEL_WORDS, job->words - first_word), begin = first_word * job->kind;
-    const int bits = l->weight.type == FP4 ? 4 : l->weight.type == PACKED ? l->bits : 8 * type_size(l->weight.type);
-    const i64 size = PANEL_WORDS * job->kind * bits / 8, offset = begin * bits / 8;
-    const uint8_t *codes = weight_row(l, row) + offset;
-    /* The next panel lies to the right, or else at the start of the rows below. */
-    i64 ahead = first_word + words < job->words ? size : PANEL_ROWS * l->row_bytes - offset;
-    for (i64 at = 0; at < size; at += 64) prefetch_far(codes, ahead + at);
-    if (job->kind == FLOATS) return expand_floats(l, row, begin, begin + words, grid, (float *)out);
-
-    uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES], bytes[4 * PANEL_WORDS];
-    codes = padded(codes, size + 2 * VECTOR_BYTES, weight_end(l), spare);
-    if (job->kind == BYTES) {
-        vi flip = splat_int((l->weight.type == PACKED) != (DOT8_OFFSET == 128) ? 0x80808080 : 0);
-        for (i64 w = 0; w < words; w += LANES) store(out + w, load(codes + 4 * w) ^ flip);
-    } else if (l->weight.type == FP4) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_fp4(codes + w));
-    } else if (bits == 4) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - 8));
-    } else if (bits < 8) {
-        const int16_t middle = 1 << (bits - 1);
-        fields_to_bytes(codes, &job->shuffles, 2 * words, bytes);
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(bytes + 2 * w) - middle));
-    } else {
-        int16_t flip = l->weight.type == PACKED ? -128 : 0;
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));
-    }
-    if (!l->zero_point.data) return;
-    for (i64 w = 0, run = first_word / job->run_words; w < words; run++) {
-        int16_t zero_point = grid.zero_points[job->run_group[run]];
-        for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES)
-            store(out + w, (vi)((vi16)load(out + w) - zero_point));
-    }
-}
-
-static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sums) {
-    float factor = layer_factor(job->call->layer);
-    for (i64 vector = 0; vector < job->vectors; vector++)
-        for (i64 r = 0; r < count; r += LANES) {
-            vf block[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) block[i] = sums[vector * PANEL_ROWS + r + i] * factor;
-            transpose(block);
-            for (i64 i = 0; i < min(LANES, job->tokens - vector * LANES); i++)
-                write_output(job->call, job->first_token + vector * LANES + i, first + r, block[i]);
-        }
-}
-
-static void run_gemm(hfq_work *work, void *scratch) {
-    const gemm_job *job = work->job;
-    const hfq_layer *l = job->call->layer;
-    const i64 stride = l->groups, size = table_size(l, PANEL_ROWS);
-    panel *p = scratch;
-    float *scales = p->tables, *zero_points = scales + size;
-    vf *sums = (vf *)(zero_points + size);
-    for (i64 first, end; hfq_claim(work, &first, &end);) {
-        const i64 count = round_up(end - first, STRIP); /* the last row is repeated to fill its strip */
-        load_tables(l, first, count, scales, zero_points);
-        memset(sums, 0, job->vectors * PANEL_ROWS * sizeof *sums);
-        for (i64 word = 0; word < job->words; word += PANEL_WORDS)
-            for (i64 vector = 0; vector < job->vectors; vector += TILE_VECTORS)
-                for (i64 r = 0; r < count; r += STRIP) {
-                    /* Unpacking a strip just before its first use spreads the memory traffic between the products. */
-                    for (i64 i = r; vector == 0 && i < r + STRIP; i++) {
-                        row_grid grid = {scales + i * stride, zero_points + i * stride, job->column_group};
-                        unpack_row(job, min(first + i, end - 1), word, grid, p->weights[i]);
-                    }
-                    multiply_strip(job, p->weights[r], scales + r * stride, word, vector,
-                                   min(TILE_VECTORS, job->vectors - vector), sums + vector * PANEL_ROWS + r);
-                }
-        write_panel(job, first, end - first, sums);
-    }
 }

@@ -3,43 +3,94 @@
 /* Tokens in a block. It bounds the scratch memory, and keeps a thread's sums in its cache. */
 #define BLOCK_TOKENS 512
 
-static arithmetic choose_arithmetic(const hfq_layer *l) {
-    bool integer = has_byte_codes(l) || has_narrow_fields(l) || l->weight.type == FP4;
-    if (!integer || !groups_align(l, l->zero_point.data ? 32 : 16)) return FLOATS;
-    if (!has_integer_inputs(l)) return FAST_DOT16 ? SHORTS : FLOATS;
-    return HAS_DOT8 && has_byte_codes(l) && l->input_symmetric && !l->zero_point.data ? BYTES : SHORTS;
+/* Unquantized inputs that become bytes share a scale in blocks of this many columns. */
+#define ROUNDED_COLUMNS 32
+
+/* The largest magnitude of a code less its zero point. */
+INLINE int code_reach(const hfq_layer *l) {
+    const int bits = l->weight.type == PACKED ? l->bits : 8;
+    /* Zero points that are stored as bytes could be any. */
+    if (l->zero_point.data) return l->zero_point.type == PACKED ? (1 << bits) - 1 : 255;
+    return l->weight.type == FP4 ? 12 : 1 << (bits - 1);
 }
 
+/* Whether weights and inputs are bfloat16, but for the scales of runs. FP8 inputs count by their codes. */
+static bool fits_bfloats(const hfq_call *call) {
+    const hfq_layer *l = call->layer;
+    const i64 type = l->weight.type;
+    const bool is_usual_fp4 = type == FP4 && folds_scales(l) && (l->group == 16 || l->group == 32);
+    if (!(type == BF16 || type == FP8 || is_usual_fp4) || !groups_align(l, 16)) return false;
+    if (!quantizes_inputs(l)) return call->x.type == BF16 && !l->channel_scale.data;
+    if (l->input_format == INPUT_MXFP8) return !l->input_scale.data;
+    if (l->input_format != INPUT_FP8 || !l->input_symmetric || l->input_zero_point.data) return false;
+    return !l->input_group || (l->input_group == 128 && groups_align(l, 128) && !l->input_scale.data);
+}
+
+static arithmetic choose_arithmetic(const hfq_call *call) {
+    const hfq_layer *l = call->layer;
+    const bool has_integer_codes = has_byte_codes(l) || has_narrow_fields(l) || l->weight.type == FP4;
+    const bool integer = has_integer_codes && groups_align(l, l->zero_point.data ? 32 : 16);
+    /* Without add_dot8, an int16 holds the 16 products of a block. */
+    const bool fits_bytes = integer && HAS_FAST_BYTES && code_reach(l) <= (HAS_DOT8 ? 128 : 16);
+    if (fits_bytes && (l->input_format == INPUT_ROUNDABLE || (has_fp4_inputs(l) && l->input_group))) return BYTES;
+    if (integer && has_integer_inputs(l)) return HAS_DOT8 && fits_bytes && l->input_symmetric ? BYTES : SHORTS;
+    if (HAS_DOT_BF16 && fits_bfloats(call)) return BFLOATS;
+    return integer && FAST_DOT16 ? SHORTS : FLOATS;
+}
+
+/* A panel of SHORTS is 256 columns, and so many products with a code of up to 255 just fit in int32. */
 static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
-    if (kind == FLOATS) return PANEL_WORDS;
-    /* 256 products of an int16 with a code of up to 255 just fit in int32. */
-    i64 columns = has_integer_inputs(l) ? PANEL_WORDS * kind : 256;
-    while (!groups_align(l, columns)) columns /= 2;
-    return columns / kind;
+    i64 columns = PANEL_WORDS * word_columns(kind);
+    if (kind == BYTES && !has_integer_inputs(l)) columns = l->input_group % 32 ? 16 : ROUNDED_COLUMNS;
+    if (kind == BFLOATS && l->input_format == INPUT_FP8 && l->input_group) columns = l->input_group;
+    while (kind != FLOATS && !(kind == BFLOATS && folds_scales(l)) && !groups_align(l, columns)) columns /= 2;
+    return columns / word_columns(kind);
+}
+
+/* Whether load_token gives codes under one scale. */
+INLINE bool loads_codes(const gemm_job *job) {
+    const hfq_layer *l = job->call->layer;
+    if (job->kind == BFLOATS) return l->input_format == INPUT_FP8 && !l->input_group;
+    return job->kind != FLOATS && has_integer_inputs(l);
+}
+
+/* What a run's largest input is scaled to, or 0 if it is taken as it is. */
+INLINE float run_top(const gemm_job *job) {
+    const hfq_layer *l = job->call->layer;
+    if (job->kind == FLOATS || loads_codes(job)) return 0;
+    /* A group's largest FP8 code is the grid's top, so this finds its codes again. Any FP4 value divides 120. */
+    if (job->kind == BFLOATS) return l->input_format == INPUT_FP8 ? FP8_GRID.top : 0;
+    return job->kind == SHORTS ? 32767 : has_fp4_inputs(l) ? 120 : 127;
 }
 
 /* Turns a run of `columns`, one token in each lane, into words. */
 INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns, i64 words, vf scale) {
+    const arithmetic kind = job->kind;
+    const float top = run_top(job);
     vi *out = job->inputs + vector * job->input_stride + run * job->run_words, total = {0};
     vf inverse = splat(1);
-    if (job->kind == SHORTS && !has_integer_inputs(job->call->layer)) {
+    if (top) {
         vf absmax = {0};
-        for (i64 k = 0; k < 2 * words; k++) absmax = raise_absmax(absmax, columns[k]);
-        scale *= integer_scale(absmax, 32767, &inverse);
+        for (i64 k = 0; k < words * word_columns(kind); k++) absmax = raise_absmax(absmax, columns[k]);
+        scale *= integer_scale(absmax, top, &inverse);
     }
-    for (i64 w = 0; w < words; w++, columns += job->kind) {
-        if (job->kind == FLOATS) {
+    for (i64 w = 0; w < words; w++, columns += word_columns(kind)) {
+        if (kind == FLOATS) {
             out[w] = (vi)columns[0];
-        } else if (job->kind == SHORTS) {
+        } else if (kind == SHORTS) {
             out[w] = pair16(columns[0] * inverse, columns[1] * inverse);
-        } else if (HAS_DOT8) {
-            vu even = (vu)pair16(columns[0], columns[2]), odd = (vu)pair16(columns[1], columns[3]);
-            out[w] = (vi)((even & 0x00FF00FF) | (odd & 0x00FF00FF) << 8);
-            total = add_dot8(total, splat_int(0x01010101), out[w]);
+        } else if (kind == BFLOATS) {
+            vu low = (vu)(columns[0] * inverse) + 0x8000, high = (vu)(columns[1] * inverse) + 0x8000;
+            out[w] = (vi)(low >> 16 | (high & 0xFFFF0000));
+        } else {
+            vu16 even = (vu16)pair16(columns[0] * inverse, columns[2] * inverse);
+            out[w] = low_bytes(even, (vu16)pair16(columns[1] * inverse, columns[3] * inverse));
+            total = add_small(total, splat_int(0x01010101), out[w]);
         }
     }
     job->run_scales[vector * job->runs + run] = scale;
-    job->run_starts[vector * job->runs + run] = total * -DOT8_OFFSET;
+    /* Sums of two int16 may wrap around on the way; their true values fit. */
+    job->run_starts[vector * job->runs + run] = HAS_DOT8 ? total * -BYTE_OFFSET : (vi)-((vu16)total * BYTE_OFFSET);
 }
 
 /* The extra vector keeps the tokens of a transpose out of each other's cache sets. */
@@ -48,27 +99,26 @@ INLINE i64 token_stride(const hfq_layer *l) { return padded_columns(l) + 16; }
 static void run_packing(hfq_work *work, void *scratch) {
     const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;
-    const i64 stride = token_stride(l), panel_columns = PANEL_WORDS * job->kind;
+    const i64 stride = token_stride(l), each = word_columns(job->kind);
     vf *columns = scratch;
-    float *x = (float *)(columns + panel_columns);
+    float *x = (float *)(columns + PANEL_WORDS * each);
     for (i64 vector, end; hfq_claim(work, &vector, &end);) {
         vf scale = {0};
         for (i64 i = 0, token = vector * LANES; i < LANES; i++, token++) {
-            bool as_codes = job->kind != FLOATS && has_integer_inputs(l);
             if (token < job->tokens)
-                scale[i] = load_token(job->call, job->first_token + token, as_codes, x + i * stride);
+                scale[i] = load_token(job->call, job->first_token + token, loads_codes(job), x + i * stride);
             else memset(x + i * stride, 0, stride * sizeof *x);
         }
         for (i64 word = 0; word < job->words; word += PANEL_WORDS) {
             i64 words = min(PANEL_WORDS, job->words - word);
-            for (i64 k = 0; k < words * job->kind; k += LANES) {
+            for (i64 k = 0; k < words * each; k += LANES) {
                 vf block[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) block[i] = (vf)load(x + i * stride + word * job->kind + k);
+                UNROLL for (int i = 0; i < LANES; i++) block[i] = (vf)load(x + i * stride + word * each + k);
                 transpose(block);
                 UNROLL for (int i = 0; i < LANES; i++) columns[k + i] = block[i];
             }
             for (i64 w = 0; w < words; w += job->run_words)
-                pack_run(job, vector, (word + w) / job->run_words, columns + w * job->kind,
+                pack_run(job, vector, (word + w) >> job->run_shift, columns + w * each,
                          min(job->run_words, words - w), scale);
         }
     }
@@ -77,11 +127,13 @@ static void run_packing(hfq_work *work, void *scratch) {
 /* The calls share their input. */
 static bool gemm_linears(const hfq_call *call, i64 count) {
     const hfq_layer *l = call->layer;
-    gemm_job job = {call, choose_arithmetic(l)};
-    if (has_narrow_fields(l)) job.shuffles = make_field_shuffles(l->bits);
-    job.words = ceil_div(l->columns, job.kind);
+    gemm_job job = {call, choose_arithmetic(call)};
+    job.shuffles = make_field_shuffles(has_narrow_fields(l) ? l->bits : 4);
+    /* Short runs are always whole. Past the last column, the input is zero. */
+    job.words = round_up(ceil_div(l->columns, word_columns(job.kind)), job.kind == BYTES ? 8 : 1);
     job.input_stride = job.words + 1;
     job.run_words = choose_run_words(l, job.kind);
+    job.run_shift = __builtin_ctzll(job.run_words);
     job.runs = ceil_div(job.words, job.run_words);
     const i64 vectors = ceil_div(ceil_div(call->tokens, ceil_div(call->tokens, BLOCK_TOKENS)), LANES);
     const i64 packing = 4 * PANEL_WORDS * VECTOR_BYTES + LANES * token_stride(l) * 4;
@@ -100,7 +152,8 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
         job.column_group = take(&memory, padded_columns(l) * 4);
         scratch = take(&memory, call->threads * scratch_size);
     }
-    for (i64 run = 0; run < job.runs; run++) job.run_group[run] = run * job.run_words * job.kind / l->group;
+    for (i64 run = 0; run < job.runs; run++)
+        job.run_group[run] = min(run * job.run_words * word_columns(job.kind) / l->group, l->groups - 1);
     if (groups_align(l, LANES)) job.column_group = NULL;
     else column_groups(l, padded_columns(l), job.column_group);
 

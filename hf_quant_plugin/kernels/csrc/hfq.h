@@ -19,7 +19,8 @@ typedef int64_t i64;
 
 /* layout.py repeats these enumerations, and the order of the fields of hfq_layer. */
 enum { F32, BF16, F16, FP8, E8M0, INT8, FP4, PACKED };
-enum { INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8 };
+/* INPUT_ROUNDABLE is unquantized too, but lets GEMM round it to int8 in blocks. */
+enum { INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8, INPUT_ROUNDABLE };
 
 /* A tensor's bytes, at any alignment. An absent tensor is all zeros. */
 typedef struct {

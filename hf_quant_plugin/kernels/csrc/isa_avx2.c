@@ -10,13 +10,7 @@
 
 INLINE vi dot16(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
-/* The empty statement pins the order of the additions; GCC would otherwise regroup them and run out of registers. */
-INLINE vi add_dot16(vi sum, vi a, vi b) {
-    sum = (vi)((vu)sum + (vu)dot16(a, b));
-    __asm__("" : "+x"(sum));
-    return sum;
-}
-
+INLINE vi add_dot16(vi sum, vi a, vi b) { return in_register((vi)((vu)sum + (vu)dot16(a, b))); }
 INLINE vi16 dot8_pairs(vi w, vi x) { return (vi16)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 
 INLINE vi lookup(const void *table, vi at) {

@@ -15,6 +15,7 @@
 #include "gemv_call.h"
 #include "gemv_g_idx.h"
 #include "gemm.h"
+#include "gemm_work.h"
 #include "gemm_call.h"
 #include "linear.h"
 #include "norm.h"

@@ -42,7 +42,12 @@ INLINE vi load_blocks(const uint8_t *from, int first, int step);
  *   DOT8_OFFSET, with add_dot8(sum, w, x)   adds four products to each lane; w holds weights plus DOT8_OFFSET
  *   dot8_pairs(w, x)                        the sum of two products in each int16; w is in [0, 32]
  * It may also define HAS_PICK_BITS, with pick_bits(low, high, bytes, starts). That gathers `bytes` from two vectors,
- * and then fills each byte with the bits from its start on, within its 64-bit word. */
+ * and then fills each byte with the bits from its start on, within its 64-bit word. Likewise HAS_DOT_BF16, with
+ * add_dot_bf16(sum, a, b), which adds two products of bfloat16 to each lane. */
+#ifndef HAS_DOT_BF16
+#define HAS_DOT_BF16 false
+INLINE vf add_dot_bf16(vf sum, vi a, vi b) { __builtin_unreachable(); }
+#endif
 #ifndef HAS_PICK_BITS
 #define HAS_PICK_BITS false
 INLINE vi pick_bits(vi low, vi high, vi bytes, vi starts) { __builtin_unreachable(); }
@@ -54,15 +59,15 @@ INLINE vi load(const void *from) {
     return v;
 }
 
-/* On x86, GCC would otherwise read the memory again for each use. */
-INLINE vi load_once(const void *from) {
-    vi v = load(from);
+/* On x86, GCC would otherwise read memory again for each use, or regroup sums and run out of registers. */
+INLINE vi in_register(vi v) {
 #if defined(__x86_64__)
     __asm__("" : "+v"(v));
 #endif
     return v;
 }
 
+INLINE vi load_once(const void *from) { return in_register(load(from)); }
 INLINE void store(void *to, vi v) { memcpy(to, &v, sizeof v); }
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_int(int32_t x) { return x + (vi){0}; }

@@ -4,7 +4,7 @@
 
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, ROTARY, COLUMN_LOOP, BUFFERS = 11 };
+enum { END, LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, BUFFERS = 11 };
 
 typedef struct {
     i64 kind, numbers[9];
@@ -36,18 +36,39 @@ static bool matches(const header *h, const uint8_t *out, const uint8_t *expected
     return true;
 }
 
+/* The buffers are an hfq_block and a call as Python made them, the address and size of each tensor that those name,
+ * and the tensors' bytes. The tensor at `result` is replaced by `out`. */
+static bool run_block(const hfq_isa *isa, const hfq_buffer *b, i64 result, uint8_t *out, i64 threads) {
+    const i64 count = b[2].size / 16, fields = (b[0].size + b[1].size) / 8;
+    i64 *words = malloc(8 * fields), *moved = malloc(8 * fields);
+    uint8_t **tensors = malloc(count * sizeof *tensors);
+    memcpy(words, b[0].data, b[0].size), memcpy(words + b[0].size / 8, b[1].data, b[1].size);
+    memcpy(moved, words, 8 * fields);
+    for (i64 i = 0, at = 0, place[2]; i < count; i++, at += place[1]) {
+        memcpy(place, b[2].data + 16 * i, 16);
+        memcpy((tensors[i] = malloc(place[1] + 1)) + 1, b[3].data + at, place[1]);
+        for (i64 w = 0; w < fields; w++)
+            if (words[w] == place[0]) moved[w] = (i64)(place[0] == result ? out : tensors[i] + 1);
+    }
+    hfq_block_call call = {.block = (hfq_block *)moved};
+    memcpy(&call, moved + b[0].size / 8, b[1].size);
+    call.threads = threads;
+    bool done = !hfq_check_block((hfq_block *)moved, b[0].size) && !hfq_check_block_call(&call) &&
+                isa->run_block(&call) == HFQ_DONE;
+    for (i64 i = 0; i < count; i++) free(tensors[i]);
+    free(tensors), free(words), free(moved);
+    return done;
+}
+
 static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_t *out, i64 threads) {
     const i64 *n = h->numbers;
     if (h->kind == NORM) {
-        hfq_norm norm = {b[0], b[1], out, threads, h->reals[0], h->reals[1]};
+        hfq_norm norm = {b[0], {b[1], {0}, h->reals[0], h->reals[1]}, out, threads};
         return !hfq_check_norm(&norm) && isa->normalize(&norm);
     }
-    if (h->kind == ROTARY) {
-        hfq_rotary r = {{b[0], b[1]}, b[2], b[3], {out, out + b[0].size}, n[0], n[1], threads};
-        return !hfq_check_rotary(&r) && isa->rotate(&r);
-    }
+    if (h->kind == BLOCK) return run_block(isa, b, n[0], out, threads);
     if (h->kind == ATTENTION) {
-        hfq_attention a = {b[0], b[1], b[2], b[3], n[0], n[1], n[2], n[3], n[4], {n[5], n[6]}, {n[7], n[8]},
+        hfq_attention a = {b[0], {b[1], {n[5], n[6]}}, {b[2], {n[7], n[8]}}, b[3], n[0], n[1], n[2], n[3], n[4],
                            out, threads, h->reals[0]};
         return !hfq_check_attention(&a) && isa->attend(&a);
     }
@@ -83,7 +104,7 @@ static void run_all(const hfq_isa *isa, const uint8_t *data) {
 }
 
 int main(int count, char **arguments) {
-    static uint8_t data[64 << 20];
+    static uint8_t data[128 << 20];
     if (!fread(data, 1, sizeof data, stdin) || !feof(stdin)) return 1;
     for (int i = 0; hfq_supported_isa(i); i++) run_all(hfq_supported_isa(i), data);
 }

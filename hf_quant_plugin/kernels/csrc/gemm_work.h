@@ -1,0 +1,128 @@
+/* GEMM: a thread's walk through the matrix. It unpacks a panel, multiplies by it, and writes the sums out. */
+
+INLINE void unpack_bfloats(const hfq_layer *l, i64 row, i64 begin, i64 words, row_grid grid, int32_t *out) {
+    float floats[2 * PANEL_WORDS];
+    const i64 end = min(begin + 2 * words, l->columns);
+    for (i64 k = (end - begin) / LANES * LANES; k < round_up(2 * words, 2 * LANES); k += LANES)
+        store(floats + k, (vi){0});
+    if (folds_scales(l)) expand_floats(l, row, begin, end, grid, floats);
+    else read_floats(weight_row(l, row) + begin * type_size(l->weight.type), l->weight.type, end - begin, floats);
+    for (i64 w = 0; w < words; w += LANES) {
+        vf pair[2] = {(vf)load(floats + 2 * w), (vf)load(floats + 2 * w + LANES)};
+        deal(OF_LANES, pair, 2, 1);
+        store(out + w, (vi)((vu)pair[0] >> 16 | (vu)pair[1]));
+    }
+}
+
+INLINE void unpack_bytes(const gemm_job *job, const uint8_t *codes, i64 first_word, i64 words, row_grid grid,
+                         int32_t *out) {
+    const hfq_layer *l = job->call->layer;
+    if (has_byte_codes(l)) {
+        vi flip = splat_int((l->weight.type == PACKED) != (DOT8_OFFSET == 128) ? 0x80808080 : 0);
+        for (i64 w = 0; w < words; w += LANES) store(out + w, load(codes + 4 * w) ^ flip);
+        return;
+    }
+    fields_to_bytes(codes, &job->shuffles, 4 * words, (uint8_t *)out);
+    const bool is_fp4 = l->weight.type == FP4, has_zero_points = l->zero_point.data;
+    const uint8_t offset = BYTE_OFFSET - (is_fp4 ? 0 : 1 << (job->shuffles.bits - 1));
+    for (i64 w = 0; w < words; w += LANES) {
+        vu8 bytes = (vu8)(is_fp4 ? lookup(FP4_DOUBLED, load(out + w)) : load(out + w)) + offset;
+        if (has_zero_points) {
+            /* The 4 * LANES columns lie in one group, or half of them do. */
+            const i64 last = job->runs - 1, word = first_word + w;
+            const int32_t low = grid.zero_points[job->run_group[word >> job->run_shift]];
+            const int32_t high = grid.zero_points[job->run_group[min((word + LANES / 2) >> job->run_shift, last)]];
+            bytes -= (vu8)choose(IOTA < LANES / 2, (vi)((vu8){0} + (uint8_t)low), (vi)((vu8){0} + (uint8_t)high));
+        }
+        store(out + w, (vi)bytes);
+    }
+}
+
+/* One row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
+INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
+    const hfq_layer *l = job->call->layer;
+    const i64 words = min(PANEL_WORDS, job->words - first_word), begin = first_word * word_columns(job->kind);
+    const int bits = l->weight.type == FP4 ? 4 : l->weight.type == PACKED ? l->bits : 8 * type_size(l->weight.type);
+    const i64 size = PANEL_WORDS * word_columns(job->kind) * bits / 8, offset = begin * bits / 8;
+    const uint8_t *codes = weight_row(l, row) + offset;
+    /* The next panel lies to the right, or else at the start of the rows below. */
+    i64 ahead = first_word + words < job->words ? size : PANEL_ROWS * l->row_bytes - offset;
+    for (i64 at = 0; at < size; at += 64) prefetch_far(codes, ahead + at);
+    if (job->kind == FLOATS) return expand_floats(l, row, begin, begin + words, grid, (float *)out);
+    const bool as_bfloats = HAS_DOT_BF16 && job->kind == BFLOATS;
+    if (as_bfloats && l->weight.type != FP4) return unpack_bfloats(l, row, begin, words, grid, out);
+
+    uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES], bytes[4 * PANEL_WORDS];
+    codes = padded(codes, size + 2 * VECTOR_BYTES, weight_end(l), spare);
+    if (job->kind == BYTES) return unpack_bytes(job, codes, first_word, words, grid, out);
+    if (as_bfloats) {
+        const int shift = l->group == 16 ? 3 : 4; /* from words to groups */
+        for (i64 w = 0; w < words; w += LANES) {
+            vi pairs = (vi)widen_fp4(codes + w);
+            vf scale = spread(grid.scales + ((first_word + w) >> shift), IOTA >> shift);
+            vf low = to_float((vi)((vu)pairs << 16) >> 16) * scale, high = to_float(pairs >> 16) * scale;
+            store(out + w, (vi)((vu)low >> 16 | (vu)high));
+        }
+    } else if (l->weight.type == FP4) {
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_fp4(codes + w));
+    } else if (bits == 4) {
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - 8));
+    } else if (bits < 8) {
+        const int16_t middle = 1 << (bits - 1);
+        fields_to_bytes(codes, &job->shuffles, 2 * words, bytes);
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(bytes + 2 * w) - middle));
+    } else {
+        int16_t flip = l->weight.type == PACKED ? -128 : 0;
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));
+    }
+    if (!l->zero_point.data) return;
+    for (i64 w = 0, run = first_word >> job->run_shift; w < words; run++) {
+        int16_t zero_point = grid.zero_points[job->run_group[run]];
+        for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES)
+            store(out + w, (vi)((vi16)load(out + w) - zero_point));
+    }
+}
+
+static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sums) {
+    float factor = layer_factor(job->call->layer);
+    for (i64 vector = 0; vector < job->vectors; vector++)
+        for (i64 r = 0; r < count; r += LANES) {
+            vf block[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) block[i] = sums[vector * PANEL_ROWS + r + i] * factor;
+            transpose(block);
+            for (i64 i = 0; i < min(LANES, job->tokens - vector * LANES); i++)
+                write_output(job->call, job->first_token + vector * LANES + i, first + r, block[i]);
+        }
+}
+
+static void run_gemm(hfq_work *work, void *scratch) {
+    const gemm_job *job = work->job;
+    const hfq_layer *l = job->call->layer;
+    const i64 stride = l->groups, size = table_size(l, PANEL_ROWS);
+    const bool has_short_runs = HAS_FAST_BYTES && job->kind == BYTES && job->run_words <= 8;
+    const __auto_type multiply = has_short_runs ? multiply_short_runs : multiply_strip;
+    panel *p = scratch;
+    float *scales = p->tables, *zero_points = scales + size, *run_scales = scales;
+    vf *sums = (vf *)(zero_points + size);
+    if (job->kind == BFLOATS && folds_scales(l)) {
+        run_scales = zero_points;
+        for (i64 i = 0; i < size; i++) run_scales[i] = 1;
+    }
+    for (i64 first, end; hfq_claim(work, &first, &end);) {
+        const i64 count = round_up(end - first, STRIP); /* the last row is repeated to fill its strip */
+        load_tables(l, first, count, scales, zero_points);
+        memset(sums, 0, job->vectors * PANEL_ROWS * sizeof *sums);
+        for (i64 word = 0; word < job->words; word += PANEL_WORDS)
+            for (i64 vector = 0; vector < job->vectors; vector += TILE_VECTORS)
+                for (i64 r = 0; r < count; r += STRIP) {
+                    /* Unpacking a strip just before its first use spreads the memory traffic between the products. */
+                    for (i64 i = r; vector == 0 && i < r + STRIP; i++) {
+                        row_grid grid = {scales + i * stride, zero_points + i * stride, job->column_group};
+                        unpack_row(job, min(first + i, end - 1), word, grid, p->weights[i]);
+                    }
+                    multiply(job, p->weights[r], run_scales + r * stride, word, vector,
+                             min(TILE_VECTORS, job->vectors - vector), sums + vector * PANEL_ROWS + r);
+                }
+        write_panel(job, first, end - first, sums);
+    }
+}
