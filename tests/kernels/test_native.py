@@ -95,7 +95,9 @@ def test_the_int8_backend_rounds_blocks_of_many_rows_or_nothing(name, isa):
     if is_rounded:
         size = 16 if (scheme.weights.group_size or 0) % 32 else 32
         assert scheme.input_activations is None
-        assert error(kernel(x, None), reference(rounded_in_blocks(x, size), None)) < TOLERANCE
+        order = tensors.get("weight_g_idx", torch.zeros(1090)).argsort(stable=True)
+        rounded = rounded_in_blocks(x[:, order], size)[:, order.argsort()]
+        assert error(kernel(x, None), reference(rounded, None)) < TOLERANCE
     if name in ("int2-zeros", "int4-g128", "int4-g32-zeros", "int5-g64", "NVFP4A16"):
         assert is_rounded == (isa not in ("neon", "portable"))
 

@@ -77,10 +77,8 @@ def linear_cases():
             described = layout.packed_layout(scheme, tensors, columns, inputs)
             yield f"{name} {rows} {dtype}", linear_case(described, ReferenceKernel(scheme, tensors), tokens, dtype)
         if inputs is None and tokens > 30:
-            described, reference = (
-                layout.packed_layout(scheme, tensors, columns, None, True),
-                ReferenceKernel(scheme, tensors),
-            )
+            described = layout.packed_layout(scheme, tensors, columns, None, roundable=True)
+            reference = ReferenceKernel(scheme, tensors)
             yield f"{name} {rows} int8", linear_case(described, reference, tokens, dtype, 0.1)
     for dtype, (rows, columns, tokens) in itertools.product(DTYPES, SHAPES):
         weight = random_input(rows, columns, dtype, seed=1) / 8
@@ -104,7 +102,7 @@ def other_cases():
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
         *inputs, args = random_columns(grid, *shape)
         (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))
-        numbers, buffers = [*shape, int(bottom), int(top)], [*map(fields, inputs)]
+        numbers, buffers = [*shape, int(2 * bottom), int(2 * top)], [*map(fields, inputs)]
         yield f"column loop {grid} {shape}", encode(COLUMN_LOOP, numbers, buffers, expected, torch.float32, reals)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,7 @@ FAMILIES = {
 }
 PADDED = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
 PROJECT, FINISH, WHOLE = range(3)
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 INT4 = packing.int_scheme(4, 16)
 
 
@@ -81,6 +83,15 @@ def pair(kind="llama", scheme=INT4, dtype=torch.float32, ignore=("lm_head",), **
 def generate(model, ids=PADDED, count=6, **options):
     how = {"max_new_tokens": count, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return torch.stack(model.generate(ids, attention_mask=ids > 0, **how, **options).logits)
+
+
+def step(model, ids, cache, **options):
+    return model(ids, **{CACHE: cache}, **options).logits
+
+
+def filled(model, ids):
+    step(model, ids, cache := DynamicCache(config=model.config))
+    return cache
 
 
 def assert_same(ours, stock, **options):
@@ -155,7 +166,7 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, steps):
 
     def stepwise(model):
         cache = DynamicCache(config=model.config)
-        return torch.cat([model(part, cache=cache).logits for part in ids.split([6, 1, 1, 3, 1], 1)], 1)
+        return torch.cat([step(model, part, cache) for part in ids.split([6, 1, 1, 3, 1], 1)], 1)
 
     assert models.distance(stepwise(ours), exact) < 1.2 * models.distance(stepwise(stock), exact) and WHOLE in steps
 
@@ -187,7 +198,7 @@ def test_the_cache_is_what_stock_leaves_and_its_branches_stay_apart(kind):
         caches.append(cache := DynamicCache(config=model.config))
         with torch.inference_mode():
             for part in ids.split([3, 1, 1, 1, 1, 5], 1)[:-1]:
-                model(part, cache=cache)
+                step(model, part, cache)
     for actual, expected in zip(*(cache.layers for cache in caches), strict=True):
         assert actual.get_seq_length() == expected.get_seq_length() == 7
         torch.testing.assert_close((actual.keys, actual.values), (expected.keys, expected.values), atol=1e-3, rtol=0)
@@ -197,10 +208,10 @@ def test_the_cache_is_what_stock_leaves_and_its_branches_stay_apart(kind):
     shallow.layers = [copy.copy(layer) for layer in cache.layers]
     branches = [cache, shallow, copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))]
     for token, branch in enumerate(branches):
-        ours(ids[:, 7 + token, None], cache=branch)
+        step(ours, ids[:, 7 + token, None], branch)
     for token, branch in enumerate(branches):
         expected = stock(torch.cat([ids[:, :7], ids[:, 7 + token, None], ids[:, -1:]], 1)).logits[:, -1:]
-        assert models.distance(ours(ids[:, -1:], cache=branch).logits, expected) < 2e-4
+        assert models.distance(step(ours, ids[:, -1:], branch), expected) < 2e-4
     assert torch.equal(shown, before)
 
 
@@ -210,7 +221,7 @@ def test_a_mask_of_the_users_own(form):
     seen = torch.tensor([True, False, True, False, True]).expand(2, 1, 1, 5)
     masks = {"additive": torch.linspace(-3, 1, 5).expand(2, 1, 1, 5), "hides everything": seen & False}
     mask = masks.get(form, torch.cat([seen, ~seen, seen, seen], 1))
-    actual, expected = (m(PADDED[:, -1:], cache=m(PADDED).cache, attention_mask=mask).logits for m in (ours, stock))
+    actual, expected = (step(m, PADDED[:, -1:], filled(m, PADDED), attention_mask=mask) for m in (ours, stock))
     assert models.distance(actual, expected) < 2e-4
 
 
@@ -235,7 +246,7 @@ def test_another_cache_gets_its_own_update(form, steps):
 
     ours, stock = pair()
     steps.clear()
-    assert models.distance(generate(ours, cache=make()), generate(stock, cache=make())) < 2e-4 and not steps
+    assert models.distance(generate(ours, **{CACHE: make()}), generate(stock, **{CACHE: make()})) < 2e-4 and not steps
 
 
 def halve(module, args, output):
@@ -320,10 +331,10 @@ def test_a_change_between_two_tokens_is_seen(change):
     results = []
     ours, stock = pair("qwen3_moe")
     for model, changes in ((ours, True), (copy.deepcopy(stock), False), (stock, True)):
-        cache = model(PADDED[:, :3]).cache
+        cache = filled(model, PADDED[:, :3])
         if changes:
             CHANGES[change](model)
-        results.append(torch.cat([model(PADDED[:, 3:], cache=cache).logits for _ in range(2)]))
+        results.append(torch.cat([step(model, PADDED[:, 3:], cache) for _ in range(2)]))
     assert models.distance(results[0], results[2]) < 2e-4 < 1e-3 < models.distance(results[1], results[2])
 
 

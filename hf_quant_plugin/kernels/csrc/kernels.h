@@ -17,6 +17,7 @@
 #include "gemm.h"
 #include "gemm_work.h"
 #include "gemm_call.h"
+#include "gemm_g_idx.h"
 #include "linear.h"
 #include "norm.h"
 #include "rotary.h"
