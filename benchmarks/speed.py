@@ -16,6 +16,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,18 @@ from huggingface_hub import snapshot_download
 
 DENSE = ("bfloat16", "float32")
 #: Each scheme, and llama.cpp's nearest format.
-SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "NVFP4": None}
+SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "Mixed": "Q4_K_M", "NVFP4": None}
+#: A scheme's name with this ending is its checkpoint on the int8 backend.
+INT8 = "+int8"
 PEERS = [kind for kind in SCHEMES.values() if kind]
 #: A model this slow, as dense bfloat16 is without instructions for it, is timed once.
 SLOW_PROMPT_SECONDS = 30
+#: What --conditions adds to the results of W4A16 and its peer: the title, the prompt's length and the batch.
+CONDITIONS = {
+    "decode_long": ("After 2,048 tokens", 2048, 1),
+    "decode_batch": ("Batch of 4", None, 4),
+    "decode_busy": ("Beside a busy process", None, 1),
+}
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -43,6 +52,7 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
 def prepare(name: str, source: Path, work: Path) -> Path:
     if name in DENSE:
         return source
+    name = name.removesuffix(INT8)
     target, partial = work / name, work / f"{name}.partial"
     if not target.exists():
         print(f"Making {target}", file=sys.stderr)
@@ -52,33 +62,54 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     return target
 
 
-def measure(paths: dict[str, Path], settings: runs.Settings) -> dict:
+def peer_of(name: str) -> str | None:
+    return SCHEMES.get(name.removesuffix(INT8))
+
+
+def measure_condition(key: str, process: ProcessPoolExecutor, settings: runs.Settings) -> float:
+    _, prompt, batch = CONDITIONS[key]
+    with ExitStack() as stack:
+        if key == "decode_busy":
+            (rival := multiprocessing.get_context("spawn").Process(target=runs.spin, daemon=True)).start()
+            stack.callback(rival.join)
+            stack.callback(rival.kill)
+        return process.submit(runs.time_once, replace(settings, prompt=prompt or settings.prompt), batch).result()[
+            "decode"
+        ]
+
+
+def measure(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -> dict:
     """The best repeat of each model. They take turns, so that a change in the machine's speed reaches all of them."""
     print(f"Timing {' and '.join(paths)}", file=sys.stderr)
     with ExitStack() as stack:
         processes, results = {name: stack.enter_context(new_process()) for name in paths}, {}
         for name, path in paths.items():
-            dtype = name if name in DENSE else "bfloat16"
-            load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype)
+            dtype, backend = name if name in DENSE else "bfloat16", "int8" if name.endswith(INT8) else "auto"
+            load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype, backend)
             results[name] = {"label": label(name), **processes[name].submit(*load, settings).result()}
         for _, name in itertools.product(range(settings.repeats), paths):
             if results[name].get("prompt", math.inf) < settings.prompt / SLOW_PROMPT_SECONDS:
                 continue
             for key, rate in processes[name].submit(runs.time_once, settings).result().items():
                 results[name][key] = max(rate, results[name].get(key, 0))
+        chosen = [name for name in paths if conditions and name in ("W4A16", peer_of("W4A16"))]
+        # llama.cpp runs twice, for its two kinds of attention.
+        for key, name in itertools.product(CONDITIONS, [*chosen, *(name for name in chosen if name in PEERS)]):
+            results[name][key] = max(measure_condition(key, processes[name], settings), results[name].get(key, 0))
     return results
 
 
-def measure_all(paths: dict[str, Path], settings: runs.Settings) -> dict:
+def measure_all(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -> dict:
     results: dict = {}
     for name in paths:
         if name not in results:
-            group = {other: paths[other] for other in (name, SCHEMES.get(name)) if other in paths}
-            results |= measure(group, settings)
+            group = (other for other in (name, name + INT8, peer_of(name)) if other in paths and other not in results)
+            results |= measure({other: paths[other] for other in group}, settings, conditions)
     return results
 
 
 def label(name: str) -> str:
+    name = name.replace("Mixed", "Mixed widths").replace(INT8, ", int8 prompts")
     return f"Dense {name}" if name in DENSE else f"llama.cpp {name}" if name in PEERS else name
 
 
@@ -90,19 +121,29 @@ def print_table(report: dict) -> None:
         return f"{results[name][measure] / max(rates):.2f}x" if rates and name not in (*DENSE, *PEERS) else ""
 
     print(f"{report['model']}, {report['hardware']}, memory read at {report['bandwidth'] / 1e9:.1f} GB/s\n")
-    heads = ["", "Decode, tokens/s", "Over dense", "Over llama.cpp", "Bandwidth limit, tokens/s"]
+    heads = ["", "Decode, tokens/s", "Over dense", "Over llama.cpp", "Of bandwidth"]
     heads += ["Prompt, tokens/s", "Over dense", "Over llama.cpp", "Weights, MB", "Of bfloat16", "Peak over file size"]
     print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
     for name, result in results.items():
         cells = [result["label"]]
         for measure in ("decode", "prompt"):
-            cells += [f"{result[measure]:.1f}", ratio(name, measure, DENSE), ratio(name, measure, [SCHEMES.get(name)])]
-        cells.insert(4, f"{report['bandwidth'] / result['bytes']:.1f}")
+            cells += [f"{result[measure]:.1f}", ratio(name, measure, DENSE), ratio(name, measure, [peer_of(name)])]
+        cells.insert(
+            4, "" if report["has_experts"] else f"{result['decode'] * result['bytes'] / report['bandwidth']:.0%}"
+        )
         cells += [f"{result['bytes'] / 1e6:,.0f}"]
         cells += [f"{result['bytes'] / results['bfloat16']['bytes']:.2f}" if "bfloat16" in results else ""]
         cells += [f"{result['peak']:.2f}" if result.get("kernel") else ""]
         print(f"| {' | '.join(cells)} |")
-    print("\nKernels:", ", ".join(f"{name} {r['kernel']}" for name, r in results.items() if r.get("kernel")))
+    if stressed := [result for result in results.values() if CONDITIONS.keys() <= result.keys()]:
+        print(f"\n| Decode, tokens/s | {' | '.join(title for title, *_ in CONDITIONS.values())} |\n|---|---|---|---|")
+        for result in stressed:
+            print(f"| {result['label']} |", " | ".join(f"{result[key]:.1f}" for key in CONDITIONS), "|")
+    packed = {name: result for name, result in results.items() if result.get("kernel")}
+    print(
+        "\nKernels:",
+        ", ".join(f"{name} {r['kernel']} ({r['fused_blocks']} fused blocks)" for name, r in packed.items()),
+    )
 
 
 def hardware(settings: runs.Settings) -> str:
@@ -120,12 +161,18 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a Hub id or a folder")
-    add("--only", nargs="+", metavar="NAME", help=f"any of {', '.join([*DENSE, *PEERS])} and the presets")
+    add(
+        "--only",
+        nargs="+",
+        metavar="NAME",
+        help=f"any of {', '.join([*DENSE, *PEERS])}, Mixed and the presets; {INT8} after those two kinds",
+    )
     add("--device", default="cpu")
     add("--threads", type=int, default=os.cpu_count())
     add("--prompt", type=int, default=256, help="tokens")
     add("--new-tokens", type=int, default=25)
     add("--repeats", type=int, default=2, help="llama.cpp uses flash attention in every other one")
+    add("--conditions", action="store_true", help="also a long context, a batch and a busy core, for W4A16 and Q4_0")
     add("--work", type=Path, default=Path("out/speed"), help="where checkpoints and results.json are kept")
     add("--prepare", action="store_true", help="make the checkpoints and stop")
     add("--chart", type=Path, help="draw the results in this PNG file")
@@ -138,7 +185,12 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.device)
-    names = args.only or [*DENSE, *(name for pair in SCHEMES.items() for name in pair if name)]
+    names = args.only or [
+        *DENSE,
+        *(name for pair in SCHEMES.items() for name in pair if name),
+        "W4A16+int8",
+        "Mixed+int8",
+    ]
     if set(names) & set(PEERS) and not (find_spec("llama_cpp") and find_spec("gguf") and args.device == "cpu"):
         print("Leaving out llama.cpp: it is timed on the CPU, with llama-cpp-python and gguf.", file=sys.stderr)
         names = [name for name in names if name not in PEERS]
@@ -153,7 +205,8 @@ def main() -> None:
     os.environ.setdefault("OMP_PROC_BIND", "true")
     report = {"version": 1, "model": Path(args.model).name, "hardware": hardware(settings), "settings": vars(settings)}
     report["bandwidth"] = apart(runs.bandwidth, settings)
-    report["results"] = measure_all(paths, settings)
+    report["has_experts"] = "num_experts_per_tok" in json.loads((source / "config.json").read_text())
+    report["results"] = measure_all(paths, settings, args.conditions)
     report["bandwidth"] = max(report["bandwidth"], apart(runs.bandwidth, settings))
     work.mkdir(parents=True, exist_ok=True)
     (work / "results.json").write_text(json.dumps(report, indent=2))

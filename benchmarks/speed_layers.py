@@ -29,7 +29,8 @@ SCHEMES = {
     "W4A16": PRESETS["W4A16"],
     "W4A16, group 32, zero points": Scheme(weights=INT4.replace(group_size=32, symmetric=False)),
     "W4A16, g_idx": Scheme(weights=INT4.replace(actorder="group")),
-    **{name: PRESETS[name] for name in ("W8A8", "W8A16", "NVFP4", "NVFP4A16", "FP8_DYNAMIC", "W3A16")},
+    **{name: PRESETS[name] for name in ("W8A8", "W8A16", "NVFP4", "NVFP4A16", "FP8_DYNAMIC")},
+    **{f"W{bits}A16": Scheme(weights=INT4.replace(num_bits=bits)) for bits in (2, 3, 5, 6)},
 }
 #: Layers are used in turn until they fill this much, so that weights come from memory as they do in a model.
 ROTATION_BYTES = 160e6
@@ -113,6 +114,9 @@ def time_linears(args: argparse.Namespace) -> None:
     row("Unquantized bfloat16", dense)
     for name, scheme in SCHEMES.items():
         row(name, random_layer(scheme, rows, columns))
+    layer = random_layer(SCHEMES["W4A16"], rows, columns)
+    layer.backend = "int8"
+    row("W4A16, int8 prompts", layer)
 
 
 def time_experts(args: argparse.Namespace) -> None:

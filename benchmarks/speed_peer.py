@@ -1,22 +1,21 @@
 """llama.cpp as the peer of speed.py. It needs the packages `gguf` and `llama-cpp-python`; see docs/speed.md."""
 
 import json
+import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 
+#: llama.cpp's names for the tensors of Granite's mixture of experts. The first holds both the gates and the ups.
+MIXTURE = {"input_linear": ("ffn_gate_exps", "ffn_up_exps"), "output_linear": ("ffn_down_exps",)}
+MIXTURE |= {"router.layer": ("ffn_gate_inp",)}
 
-def write_gguf(source: Path, target: Path, kind: str) -> None:
-    """A Llama with 16-bit embeddings and head, as in our checkpoints. It is for timing, and has no tokenizer."""
-    from safetensors import safe_open
 
-    config = json.loads((source / "config.json").read_text())
-    if config["model_type"] != "llama":
-        raise SystemExit(f"The peer is set up for Llama models, not {config['model_type']}; pass --only.")
-    writer = gguf.GGUFWriter(target, "llama", use_temp_file=True)
+def describe(writer: gguf.GGUFWriter, config: dict) -> None:
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -26,13 +25,57 @@ def write_gguf(source: Path, target: Path, kind: str) -> None:
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+
+
+def named_weights(source: Path, layers: int) -> Iterator[tuple[str, np.ndarray]]:
+    from safetensors import safe_open
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for path in sorted(source.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             for stored in file.keys():  # noqa: SIM118
-                name, weight = names.get_name(stored, [".weight"]), file.get_tensor(stored).float().numpy()
-                grid = gguf.GGMLQuantizationType["F32" if weight.ndim == 1 else kind if "blk" in name else "F16"]
-                writer.add_tensor(name, gguf.quantize(weight, grid), raw_dtype=grid)
+                weight = file.get_tensor(stored).float().numpy()
+                if found := re.search(r"(\d+)\.block_sparse_moe\.(.*)\.weight", stored):
+                    parts = MIXTURE[found[2]]
+                    for part, rows in zip(parts, np.split(weight, len(parts), -2), strict=True):
+                        yield f"blk.{found[1]}.{part}.weight", np.ascontiguousarray(rows)
+                else:
+                    yield names.get_name(stored, [".weight"]), weight
+
+
+def write_mix(source: Path, target: Path, kind: str) -> None:
+    """A type such as Q4_K_M, for which llama.cpp chooses each tensor's format, the embedding's included."""
+    dense = target.with_suffix(".dense")
+    write_gguf(source, dense, "F16")
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    failed = llama_cpp.llama_model_quantize(bytes(dense), bytes(target), options)
+    dense.unlink()
+    if failed:
+        raise RuntimeError("llama_model_quantize failed")
+
+
+def write_gguf(source: Path, target: Path, kind: str) -> None:
+    """A model with 16-bit embeddings and head, as in our presets. It is for timing, and has no tokenizer."""
+    if kind not in gguf.GGMLQuantizationType.__members__:
+        write_mix(source, target, kind)
+        return
+    config = json.loads((source / "config.json").read_text())
+    if config["model_type"] not in ("llama", "granitemoe"):
+        raise SystemExit(f"The peer is set up for Llama and GraniteMoe, not {config['model_type']}; pass --only.")
+    writer = gguf.GGUFWriter(target, config["model_type"], use_temp_file=True)
+    describe(writer, config)
+    for name, weight in named_weights(source, config["num_hidden_layers"]):
+        is_exact = weight.ndim == 1 or "ffn_gate_inp" in name
+        grid = gguf.GGMLQuantizationType["F32" if is_exact else kind if "blk" in name else "F16"]
+        writer.add_tensor(name, gguf.quantize(weight, grid), raw_dtype=grid)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -42,31 +85,41 @@ def write_gguf(source: Path, target: Path, kind: str) -> None:
 class Peer:
     """Greedy generation through llama.cpp's C interface."""
 
-    def __init__(self, path: Path, threads: int, length: int) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
-        self.bytes = llama_cpp.llama_model_size(self.model)
-        #: Without and with flash attention. They take turns.
-        self.contexts = []
-        for flash in (0, 1):
-            options = llama_cpp.llama_context_default_params()
-            options.n_ctx, options.flash_attn_type = length, flash
-            options.n_threads = options.n_threads_batch = threads
-            self.contexts.append(llama_cpp.llama_init_from_model(self.model, options))
+        self.bytes, self.threads = llama_cpp.llama_model_size(self.model), threads
+        self.context, self.flash = None, 1
 
-    def generate(self, prompt: list[int], new_tokens: int) -> list[float]:
+    def start(self, length: int, batch: int) -> None:
+        """A context for `batch` texts. It is without and with flash attention in turn."""
+        if self.context:
+            llama_cpp.llama_free(self.context)
+        self.flash = 1 - self.flash
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx = options.n_batch = length * batch
+        options.n_seq_max, options.flash_attn_type = batch, self.flash
+        options.n_threads = options.n_threads_batch = self.threads
+        self.context = llama_cpp.llama_init_from_model(self.model, options)
+
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
         """The time of the start and of each new token."""
-        context, tokens = self.contexts[0], prompt
-        if new_tokens > 2:  # not a warm-up
-            self.contexts.reverse()
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
+        batch, rows, done = llama_cpp.llama_batch_init(len(prompts) * len(prompts[0]), 0, 1), prompts, 0
         times = [time.perf_counter()]
         for _ in range(new_tokens):
-            array = (llama_cpp.llama_token * len(tokens))(*tokens)
-            if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(array, len(tokens))):
+            count = len(rows[0])
+            batch.n_tokens = len(rows) * count
+            for index in range(batch.n_tokens):
+                row, column = divmod(index, count)
+                batch.token[index], batch.pos[index] = rows[row][column], done + column
+                batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = 1, row, column == count - 1
+            if llama_cpp.llama_decode(self.context, batch):
                 raise RuntimeError("llama_decode failed")
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (self.vocabulary,))
-            tokens = [int(logits.argmax())]
+            logits = [llama_cpp.llama_get_logits_ith(self.context, i) for i in range(count - 1, batch.n_tokens, count)]
+            rows = [[int(np.ctypeslib.as_array(row, (self.vocabulary,)).argmax())] for row in logits]
+            done += count
             times.append(time.perf_counter())
+        llama_cpp.llama_batch_free(batch)
         return times

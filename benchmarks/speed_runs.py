@@ -17,16 +17,36 @@ class Settings:
     device: str
 
 
-#: This process's model: it takes a prompt and a count, and gives the time of the start and of each new token.
-_generate: Callable[[list[int], int], list[float]]
+#: This process's model: it takes prompts and a count, and gives the time of the start and of each new token.
+_generate: Callable[[list[list[int]], int], list[float]]
+#: llama.cpp is told the length and the number of texts beforehand.
+_start: Callable[[int, int], None] | None = None
+
+#: The bits, group size and symmetry of each kind of layer in the mixed model. They add up to the size of Q4_K_M.
+MIX = {
+    "re:.*q_proj": (3, 32, False),
+    "re:.*k_proj": (4, 64, False),
+    "re:.*v_proj re:.*embed_tokens lm_head": (6, 64, True),
+    "re:.*o_proj re:.*down_proj": (5, 128, True),
+    "re:.*gate_proj": (4, 128, False),
+    "re:.*up_proj": (5, 64, False),
+}
 
 
-def time_once(settings: Settings) -> dict[str, float]:
-    """Tokens per second of the model that this process has loaded."""
-    prompt = [10 + index * 37 % 200 for index in range(settings.prompt)]
-    _generate(prompt[:2], 2)  # wakes the threads, and reads any weights that have been paged out
-    times = _generate(prompt, settings.new_tokens)
-    return {"prompt": len(prompt) / (times[1] - times[0]), "decode": (len(times) - 2) / (times[-1] - times[1])}
+def time_once(settings: Settings, batch: int = 1) -> dict[str, float]:
+    """Tokens per second of the model that this process has loaded, summed over the batch."""
+    prompts = [[10 + (index * 37 + row) % 200 for index in range(settings.prompt)] for row in range(batch)]
+    if _start:
+        _start(settings.prompt + settings.new_tokens, batch)
+    _generate([prompt[:2] for prompt in prompts], 2)  # wakes the threads, and reads any weights that were paged out
+    times = _generate(prompts, settings.new_tokens)
+    prompt_seconds, token_seconds = times[1] - times[0], (times[-1] - times[1]) / (len(times) - 2)
+    return {"prompt": batch * settings.prompt / prompt_seconds, "decode": batch / token_seconds}
+
+
+def spin() -> None:
+    while True:
+        pass
 
 
 class _Clock(list):
@@ -55,31 +75,38 @@ def make_checkpoint(source: Path, target: Path, preset: str) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
     modifier = {"QuantizationModifier": {"targets": ["Linear"], "scheme": preset, "ignore": ["lm_head"]}}
+    if preset == "Mixed":
+        grids = [dict(zip(("num_bits", "group_size", "symmetric"), grid, strict=True)) for grid in MIX.values()]
+        groups = {f"group_{i}": {"targets": targets.split(), "weights": grids[i]} for i, targets in enumerate(MIX)}
+        modifier = {"QuantizationModifier": {"config_groups": groups}}
     recipe = {"default_stage": {"default_modifiers": modifier}}
     quantize(model, recipe, dataset=[torch.arange(10, 42)], progress=False)
     model.save_pretrained(target)
 
 
-def load_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
+def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings) -> dict:
     global _generate
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     import hf_quant_plugin.loading.quantizer  # noqa: F401
+    from hf_quant_plugin import HfQuantConfig
+    from hf_quant_plugin.nn.block import FUSED, block_statuses
 
     torch.set_num_threads(settings.threads)
     AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]  # imports the model's code
     imports = _peak_bytes()
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(settings.device)
+    options = {} if backend == "auto" else {"quantization_config": HfQuantConfig(backend)}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(settings.device)
     model.generation_config.eos_token_id = None  # every run is as long as the others
 
-    def generate(prompt: list[int], count: int) -> list[float]:
-        ids, clock = torch.tensor([prompt], device=settings.device), _Clock()
+    def generate(prompts: list[list[int]], count: int) -> list[float]:
+        ids, clock = torch.tensor(prompts, device=settings.device), _Clock()
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=count, do_sample=False)
         assert len(clock) == count + 1
         return clock
 
-    generate([10], 1)  # mapped weights count as memory only once they are read
+    generate([[10]], 1)  # mapped weights count as memory only once they are read
     peak = _peak_bytes() - imports
     _generate = generate
     storages = {
@@ -87,7 +114,8 @@ def load_transformers(folder: Path, dtype: str, settings: Settings) -> dict:
     }
     kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
     file_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    return {"bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
+    result = {"bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
+    return result | {"fused_blocks": block_statuses(model).count(FUSED)}
 
 
 def make_gguf(source: Path, target: Path, kind: str) -> None:
@@ -97,11 +125,11 @@ def make_gguf(source: Path, target: Path, kind: str) -> None:
 
 
 def load_llama_cpp(path: Path, settings: Settings) -> dict:
-    global _generate
+    global _generate, _start
     from speed_peer import Peer
 
-    peer = Peer(path, settings.threads, settings.prompt + settings.new_tokens)
-    _generate = peer.generate
+    peer = Peer(path, settings.threads)
+    _generate, _start = peer.generate, peer.start
     return {"bytes": peer.bytes}
 
 
