@@ -22,8 +22,13 @@ SMALL, MEDIUM, GPT2 = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "openai-community/gpt2",
 )
-OURS, PEER, AUTOROUND = "hf-quant-plugin", "llm-compressor", "auto-round"
-SCRIPTS = {OURS: "run_plugin.py", PEER: "run_llmcompressor.py", AUTOROUND: "run_autoround.py"}
+OURS, PEER, AUTOROUND, LLAMA_CPP = "hf-quant-plugin", "llm-compressor", "auto-round", "llama.cpp"
+SCRIPTS = {
+    OURS: "run_plugin.py",
+    PEER: "run_llmcompressor.py",
+    AUTOROUND: "run_autoround.py",
+    LLAMA_CPP: "run_llamacpp.py",
+}
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
 #: The steps whose worth depends on whether inputs are rounded.
 INPUT_STEPS = ("equalize", "weigh_tokens")
@@ -98,7 +103,10 @@ TABLES = {
 
 
 def quantize(run: Run, arguments: argparse.Namespace) -> None:
-    folder, python = run.folder(arguments.work), sys.executable if run.tool == OURS else arguments.peer_python
+    folder, python = (
+        run.folder(arguments.work),
+        sys.executable if run.tool in (OURS, LLAMA_CPP) else arguments.peer_python,
+    )
     if (folder / "cost.json").exists() or python is None:
         return
     file = HERE / "recipes" / f"{run.name}.yaml"
@@ -140,21 +148,29 @@ def print_table(title: str, runs: list[Run], work: Path) -> None:
             print("|", " | ".join([run.model.rpartition("/")[2], run.tool, run.name, *main, *others, seconds]), "|")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str, name: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--evaluation", type=Path, required=True)
     parser.add_argument("--peer-python", help="the Python of an environment with llmcompressor and auto-round")
-    parser.add_argument("--work", type=Path, default=Path("out/accuracy"))
+    parser.add_argument("--work", type=Path, default=Path("out", name))
     parser.add_argument("--only", default="", help="a pattern for the runs to make, matched against model/tool/name")
     parser.add_argument("--device", default="cpu", help="where the plugin calibrates, and where all are scored")
-    parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / "accuracy.png")
-    arguments = parser.parse_args()
-    runs = list(dict.fromkeys(run for table in TABLES.values() for run in table))
+    parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / f"{name}.png")
+    return parser.parse_args()
+
+
+def run_chosen(runs: list[Run], arguments: argparse.Namespace) -> None:
     chosen = [run for run in runs if re.search(arguments.only, run.folder(Path()).as_posix())]
     for run in chosen:
         quantize(run, arguments)
     score(chosen, arguments)
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, "accuracy")
+    runs = list(dict.fromkeys(run for table in TABLES.values() for run in table))
+    run_chosen(runs, arguments)
     for title, table in TABLES.items():
         print_table(title, table, arguments.work)
     points = [

@@ -21,6 +21,7 @@ class Job:
     dense: bool
     group_size: int | None
     device: str
+    options: dict
 
     @classmethod
     def from_arguments(cls) -> "Job":
@@ -31,9 +32,12 @@ class Job:
         parser.add_argument("--text", type=Path, help="JSON lines with a 'text' field")
         parser.add_argument("--rows", type=int, default=32)
         parser.add_argument("--length", type=int, default=512)
-        parser.add_argument("--dense", action="store_true", help="save rounded floats, for Conv1D models")
+        parser.add_argument(
+            "--dense", action="store_true", help="save rounded floats, for what stock transformers cannot load"
+        )
         parser.add_argument("--group-size", type=int, help="for a preset")
         parser.add_argument("--device", default="cpu", help="for the plugin")
+        parser.add_argument("--options", type=json.loads, default={}, help="more of the plugin's, as JSON")
         return cls(**vars(parser.parse_args()))
 
     def texts(self) -> list[str] | None:
@@ -42,13 +46,14 @@ class Job:
         return [json.loads(line)["text"] for line in self.text.read_text(encoding="utf-8").splitlines()[: self.rows]]
 
     @contextlib.contextmanager
-    def measured(self) -> Iterator[None]:
-        """Write cost.json beside the checkpoint once the body has loaded, quantized and saved."""
+    def measured(self) -> Iterator[dict]:
+        """Write cost.json beside the checkpoint once the body has loaded, quantized and saved. It may add figures."""
         wall, cpu = time.perf_counter(), time.process_time()
-        yield
-        cost = {
+        cost = {}
+        yield cost
+        cost |= {
             "wall_s": round(time.perf_counter() - wall, 1),
             "cpu_s": round(time.process_time() - cpu, 1),
-            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 // 10**6,
         }
         (self.output / "cost.json").write_text(json.dumps(cost))

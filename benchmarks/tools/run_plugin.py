@@ -1,5 +1,6 @@
 """Quantize a model with this package, and record the cost. Without --text, the model writes its own."""
 
+import torch
 from job import Job
 from transformers import AutoModelForCausalLM
 
@@ -8,13 +9,16 @@ from hf_quant_plugin import quantize
 
 def main() -> None:
     job = Job.from_arguments()
-    with job.measured():
+    with job.measured() as cost:
         model = AutoModelForCausalLM.from_pretrained(job.model)
         options = {"num_samples": job.rows, "max_length": job.length, "group_size": job.group_size}
-        quantize(model, job.recipe, dataset=job.texts(), device=job.device, **options)
+        quantize(model, job.recipe, dataset=job.texts(), device=job.device, **options, **job.options)
+        packed = job.output / "packed" if job.dense else job.output
+        model.save_pretrained(packed)
+        cost["bytes"] = sum(path.stat().st_size for path in packed.glob("*.safetensors"))
         if job.dense:
-            model.dequantize()
-        model.save_pretrained(job.output)
+            model.dequantize(torch.float32)
+            model.save_pretrained(job.output)
 
 
 if __name__ == "__main__":

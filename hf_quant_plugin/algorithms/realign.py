@@ -117,7 +117,7 @@ def range_factors(args: QuantArgs) -> list[float]:
         return [1.0, 0.5, 2.0] if args.is_mxfp4 else [1.0]
     # The fewer the levels, the more it pays to clip the largest values.
     least = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.8}.get(args.num_bits, 0.9)
-    most, count = (1.15, 16) if args.num_bits < 6 else (1.0, 5)
+    most, count = (1.15, 16) if args.num_bits < 8 else (1.0, 5)
     return [least + (most - least) * index / (count - 1) for index in range(count)]
 
 

@@ -1,14 +1,15 @@
 """The `quantization_config` that describes a model's packed layers to other readers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from hf_quant_plugin.errors import UnsupportedError
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group
+from hf_quant_plugin.formats.compressed_tensors import EXPERTS_GUARD, LINEARS_GUARD, CompressedConfig, Group
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import is_packed_int
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.experts import Expert, is_fused_experts, layout_of
@@ -97,8 +98,8 @@ def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tup
     for module in left:
         by_scheme.setdefault(module.scheme, []).append(module)
     found += [([name for module in members for name in module.names], members) for members in by_scheme.values()]
-    # Stock transformers decodes all experts with the first group. With the widest there, narrower ones make it raise.
-    found.sort(key=lambda pair: (not any(m.routed for m in pair[1]), -pair[1][0].scheme.weights.num_bits))  # type: ignore[union-attr]
+    # Stock transformers takes the first group for that of the experts.
+    found.sort(key=lambda pair: not any(module.routed for module in pair[1]))
     heads = {module for module in modules if any(name.endswith("lm_head") for name in module.names)}
     groups = []
     for targets, members in found:
@@ -116,6 +117,15 @@ def _table_groups(tables: Sequence[_Seen]) -> list[Group]:
         if table.scheme is not None:
             names.setdefault(table.scheme, []).extend(table.names)
     return [Group(("Embedding",) if len(names) == 1 else tuple(own), scheme) for scheme, own in names.items()]
+
+
+def _guards(modules: Sequence[_Seen]) -> tuple[str, ...]:
+    def differ(members: Iterable[_Seen], *keys: str) -> bool:
+        grids = (m.scheme.weights for m in members if m.scheme is not None and is_packed_int(m.scheme))
+        return len({tuple(getattr(args, key) for key in keys) for args in grids}) > 1
+
+    experts = differ((module for module in modules if module.routed), "num_bits", "symmetric")
+    return (EXPERTS_GUARD,) * experts + (LINEARS_GUARD,) * differ(modules, "num_bits")
 
 
 def build_config(
@@ -151,6 +161,7 @@ def build_config(
         groups=(*_groups([targets for targets, _ in groups], others), *_table_groups(tables)),
         ignore=tuple(dict.fromkeys(ignored)),
         kv_cache_scheme=kv_cache_scheme,
+        guards=_guards(modules),
         module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),
     )
 

@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
-from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
+from hf_quant_plugin.formats.compressed_tensors import EXPERTS_GUARD, STATIC_CACHES, CompressedConfig
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
 from hf_quant_plugin.modeling.fused import experts_of, model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 from hf_quant_plugin.recipes.vllm_layers import (
@@ -53,7 +54,7 @@ class Serving:
 
 
 def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
-    """`model` may be dense or packed, on the meta device, and have its experts fused. `config` is what is saved."""
+    """`model` may be on the meta device, and have its Linears dense or its experts fused. `config` is what is saved."""
     config, model_type = config or CompressedConfig(groups=()), model_type_of(model)
     layers = list(_layers(model, config))
     sets = served_sets(layers, model_type)
@@ -68,9 +69,15 @@ def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
     return Serving(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
 
 
+def loads_without_plugin(model: nn.Module, config: CompressedConfig | None) -> bool:
+    """Whether stock transformers with compressed-tensors gets past the features on which it is known to raise."""
+    has_tables = any(isinstance(module, PackedEmbedding) for module in model.modules())
+    return is_portable(config) and not has_tables and not (config and EXPERTS_GUARD in config.guards)
+
+
 def readers(model: nn.Module, config: CompressedConfig | None) -> str:
     """Who can open a checkpoint, in a sentence or two."""
-    stock = "can" if is_portable(config) else "cannot"
+    stock = "can" if loads_without_plugin(model, config) else "cannot"
     vllm = "cannot; --runtime vllm makes one that it can" if check_serving(model, config).problems else "can"
     return f"transformers with hf-quant-plugin reads this checkpoint. Without the plugin it {stock}, and vLLM {vllm}."
 

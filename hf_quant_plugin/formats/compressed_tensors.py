@@ -22,6 +22,12 @@ MODULE_LAYOUT = "module-layout-"
 #: The strategies of a key-value cache whose scales are stored.
 STATIC_CACHES = ("tensor", "attn_head")
 
+#: Stock transformers decodes all experts, and with `dequantize=True` all other layers, by the first group that seems to
+#: be theirs, and so misreads mixed widths silently. These targets match nothing, but come first, with a grid on which
+#: it raises.
+EXPERTS_GUARD, LINEARS_GUARD = "re:^decode_experts_by_their_own_groups$", "re:^decode_layers_by_their_own_groups$"
+_GUARD_WEIGHTS = QuantArgs(num_bits=8, symmetric=False, strategy="group", group_size=7)
+
 _FORMATS = (
     formats.PACKED_INT,
     formats.SCALED_PACKED_INT,
@@ -64,6 +70,8 @@ class CompressedConfig:
     ignore_is_complete: bool = True
     #: The targets of groups that quantize nothing. They compete with the others, and the layers they win are dense.
     unquantized: tuple[str, ...] = ()
+    #: Those of EXPERTS_GUARD and LINEARS_GUARD that it needs.
+    guards: tuple[str, ...] = ()
 
     @cached_property
     def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme | None]]:
@@ -84,12 +92,15 @@ class CompressedConfig:
     def to_dict(self) -> dict[str, Any]:
         prefix = MODULE_LAYOUT if self.module_layout else ""
         groups: dict[str, Any] = {}
-        for index, group in enumerate(self.groups):
+        guards = [Group((target,), Scheme(weights=_GUARD_WEIGHTS)) for target in self.guards]
+        # Files are written with sorted keys.
+        digits = len(str(len(guards) + len(self.groups) - 1))
+        for index, group in enumerate([*guards, *self.groups]):
             scheme = group.scheme
             entry = {"targets": list(group.targets), "weights": _write_args(scheme.weights)}
             if scheme.input_activations is not None:
                 entry["input_activations"] = _write_args(scheme.input_activations)
-            groups[f"group_{index}"] = {**entry, "format": prefix + scheme.format}
+            groups[f"group_{index:0{digits}}"] = {**entry, "format": prefix + scheme.format}
         used = {entry["format"] for entry in groups.values()} or {"dense"}
         if self.unquantized:
             groups[UNQUANTIZED] = list(self.unquantized)
@@ -118,7 +129,8 @@ class CompressedConfig:
         if kv is not None and (kv.is_fp4 or kv.strategy not in (_DYNAMIC_CACHES if kv.dynamic else STATIC_CACHES)):
             raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
         entries = _mapping(raw.get("config_groups") or {}, "config_groups")
-        read = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items()]
+        guards = {name: entry["targets"][0] for name, entry in entries.items() if is_guard(entry)}
+        read = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items() if name not in guards]
         groups = tuple(Group(targets, scheme) for targets, scheme in read if scheme is not None)
         if not groups and kv is None:
             raise StockFeatureError("The config has no config_groups with weights, so there is nothing to keep packed.")
@@ -127,6 +139,7 @@ class CompressedConfig:
         names = [raw.get("format"), *(entry.get("format") for entry in entries.values() if isinstance(entry, Mapping))]
         config = cls(
             groups=groups,
+            guards=tuple(guards.values()),
             unquantized=tuple(target for target, scheme in winners.items() if scheme is None),
             ignore=_names(raw.get("ignore") or [], "ignore"),
             kv_cache_scheme=kv,
@@ -190,6 +203,10 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
     # Other keys describe how the scales were found, not what they mean.
     known = {key: value for key, value in raw.items() if key in QuantArgs.model_fields}
     return validate(QuantArgs, known, field)
+
+
+def is_guard(group: Any) -> bool:
+    return isinstance(group, Mapping) and group.get("targets") in ([EXPERTS_GUARD], [LINEARS_GUARD])
 
 
 def is_unquantized(group: Mapping[str, Any]) -> bool:

@@ -60,6 +60,8 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
     It stands below the model's own subclass of Embedding, if there is one, whose `forward` still scales the rows.
     """
 
+    #: Loading leaves it to the model's initialiser to fill a subclass's buffers, such as its scale.
+    _is_hf_initialized = False
     _view = _TableView
     _dense_class: type[nn.Embedding] = nn.Embedding
 

@@ -14,7 +14,10 @@ class StockError(Exception):
 
 
 def stock_logits(
-    folders: Sequence[Path], input_ids: torch.Tensor | Sequence[Mapping], dtype: torch.dtype = torch.float32
+    folders: Sequence[Path],
+    input_ids: torch.Tensor | Sequence[Mapping],
+    dtype: torch.dtype = torch.float32,
+    dequantize: bool = False,
 ) -> list[torch.Tensor | StockError]:
     """One float32 result per folder, from one process. `input_ids` may also be each folder's keyword arguments.
 
@@ -23,14 +26,22 @@ def stock_logits(
     inputs = [{"input_ids": input_ids}] * len(folders) if torch.is_tensor(input_ids) else list(input_ids)
     with tempfile.TemporaryDirectory() as scratch:
         job = Path(scratch, "job.pt")
-        torch.save({"folders": [str(folder) for folder in folders], "inputs": inputs, "dtype": dtype}, job)
+        torch.save(
+            {
+                "folders": [str(folder) for folder in folders],
+                "inputs": inputs,
+                "dtype": dtype,
+                "dequantize": dequantize,
+            },
+            job,
+        )
         done = subprocess.run([sys.executable, __file__, job], capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"The stock process failed:\n{done.stderr[-4000:]}")
         return [StockError(result) if isinstance(result, str) else result for result in torch.load(job)]
 
 
-def _logits(folder: str, inputs: dict, dtype: torch.dtype) -> torch.Tensor:
+def _logits(folder: str, inputs: dict, dtype: torch.dtype, dequantize: bool) -> torch.Tensor:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -38,8 +49,9 @@ def _logits(folder: str, inputs: dict, dtype: torch.dtype) -> torch.Tensor:
         if (group.get("input_activations") or {}).get("dynamic") == "local":
             # NVFP4's live scales are FP8. Old readers refuse this key, and new ones skip that rounding without it.
             group["input_activations"].setdefault("scale_dtype", "torch.float8_e4m3fn")
+    more = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if dequantize else {}
     model, info = getattr(transformers, config.architectures[0]).from_pretrained(
-        folder, config=config, dtype=dtype, output_loading_info=True
+        folder, config=config, dtype=dtype, output_loading_info=True, **more
     )
     if info["missing_keys"]:
         raise StockError(f"missing {sorted(info['missing_keys'])[:3]}")
@@ -59,7 +71,7 @@ def _main(path: str) -> None:
     torch.set_grad_enabled(False)
     for folder, inputs in zip(job["folders"], job["inputs"], strict=True):
         try:
-            results.append(_logits(folder, inputs, job["dtype"]))
+            results.append(_logits(folder, inputs, job["dtype"], job["dequantize"]))
         except Exception as error:
             results.append(f"{type(error).__name__}: {error}")
     assert "hf_quant_plugin" not in sys.modules

@@ -42,7 +42,7 @@ _Sample = tuple[Tensor, Tensor]
 
 def sensitivity_tokens(total: int) -> int:
     """About how many of the calibration data's tokens the pass takes."""
-    return min(max(total // 4, 1024), 4096, total)
+    return min(max(total // 8, 1024), 8192, total)
 
 
 def sensitivity_batches(rows: Sequence[Batch], model: nn.Module, device: torch.device) -> list[Batch]:

@@ -1,0 +1,58 @@
+"""Size against KL, for size targets and for llama.cpp's types. Prints Markdown tables and draws the README's chart.
+
+It needs the `gguf` package, and `llama-quantize` on the PATH. Runs are kept and picked as in accuracy.py.
+"""
+
+import json
+
+from accuracy import LLAMA_CPP, OURS, SMALL, Run, parse_arguments, read, run_chosen
+from accuracy_chart import draw_sizes
+from accuracy_texts import DOMAINS
+
+LARGE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def ours(name: str, model: str = SMALL, **options: object) -> Run:
+    """Stock transformers reads no packed table, so these are scored as rounded floats."""
+    return Run(OURS, name, "W4A16", model, True, ("--dense", "--options", json.dumps(options)))
+
+
+def peer(kind: str, model: str = SMALL) -> Run:
+    return Run(LLAMA_CPP, kind, model=model, other_domains=True)
+
+
+TABLES = {
+    SMALL: [
+        *(ours(size, size=size) for size in ("70MB", "79MB", "92MB", "104MB")),
+        ours("Q4_0", runtime="llama.cpp"),
+        ours("W4A16"),
+        *map(peer, ("IQ4_XS", "Q4_0", "Q3_K_M", "Q4_K_M", "Q5_K_M")),
+    ],
+    # The targets are the sizes of the runs below them.
+    LARGE: [
+        *(ours(size, LARGE, size=size) for size in ("938MB", "1053MB")),
+        *(peer(kind, LARGE) for kind in ("IQ4_XS", "Q4_K_M")),
+    ],
+    EXPERTS: [ours("726MB", EXPERTS, size="726MB"), ours("one-width", EXPERTS, embedding_bits=8)],
+}
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, "size")
+    run_chosen([run for runs in TABLES.values() for run in runs], arguments)
+    points = []
+    for model, runs in TABLES.items():
+        print(f"\n### {model}\n\n| Tool | Setting | MB | KL | Chat | Code | Prose | CPU s |\n{'|---' * 8}|")
+        for run in runs:
+            if scores := read(run, arguments.work, "scores.json"):
+                cost = read(run, arguments.work, "cost.json")
+                kls = [f"{scores[name]['kl']:.3g}" for name in ("evaluation", *DOMAINS)]
+                seconds = f"{cost['cpu_s']:,.0f}" if run.tool == OURS else ""
+                print("|", " | ".join([run.tool, run.name, f"{cost['bytes'] / 1e6:,.1f}", *kls, seconds]), "|")
+                points += [(run.tool, run.name, cost["bytes"] / 1e6, scores["evaluation"]["kl"])] * (model == SMALL)
+    if points:
+        draw_sizes(points, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
