@@ -106,6 +106,11 @@ class Report(_Record):
     def __str__(self) -> str:
         kinds = Counter((layer.scheme, layer.method) for layer in self.layers)
         lines = [f"Quantized {count} layers to {scheme} with {method}." for (scheme, method), count in kinds.items()]
+        if len(kinds) > 4:
+            grids = Counter(layer.scheme.split()[0] for layer in self.layers)
+            lines = [
+                f"Quantized {len(self.layers)} layers: {', '.join(f'{n} to {g}' for g, n in sorted(grids.items()))}."
+            ]
         if self.folds:
             lines.append(f"Folded {self.folds} scales; the float32 output moved by {self.smoothing_error:.0e}.")
         if data := self.data:

@@ -10,17 +10,18 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
-from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import Report
-from hf_quant_plugin.checkpoint.serving import check_serving
+from hf_quant_plugin.checkpoint.serving import check_serving, loads_without_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
+from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.text import hub_id, size_text, some
 
@@ -55,8 +56,9 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
     checkpoint = CheckpointSource.of(folder)
     config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
     inherited = _inherited_metadata(provenance)
+    widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
-        replace_file(folder / contents.PLOT, plot.draw(series))
+        replace_file(folder / contents.PLOT, plot.draw(series, widths))
     command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
     data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
     kinds = {"output": "output on the calibration data", "weight": "weight"}
@@ -68,10 +70,13 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
         report=report,
         quality=Quality.of(report),
         groups=info.groups,
-        schemes=" and ".join(dict.fromkeys(group.scheme for group in info.groups)),
+        schemes=_schemes(info),
         size_before=size_text(report.bytes_before) if report.bytes_before else "",
         size_after=size_text(info.file_bytes),
         portable=is_portable(config),
+        loads_without_plugin=loads_without_plugin(model, config),
+        has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
+        widths=bool(widths),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         python=snippets.usage(name, model, folder),
         serving=check_serving(model, config),
@@ -86,6 +91,13 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
     )
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
     replace_file(folder / CARD, _sealed(card.content))
+
+
+def _schemes(info: CheckpointInfo) -> str:
+    schemes = dict.fromkeys(group.scheme for group in info.groups)
+    if len(schemes) <= 3:
+        return " and ".join(schemes)
+    return f"{info.bits_per_weight:.2f} bits per parameter, with a scheme for each layer,"
 
 
 def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:

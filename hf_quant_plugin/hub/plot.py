@@ -1,12 +1,14 @@
-"""The card's plot: each layer's error against its depth, one line per kind of layer."""
+"""The card's plot: each layer's error against its depth, one line per kind of layer, and its width if those differ."""
 
 import io
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
+
+from hf_quant_plugin.checkpoint.inspection import LayerInfo
 
 MAX_LINES = 12
 _BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)\.(.+)")
@@ -30,14 +32,51 @@ def error_series(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
     return {kind: {block: fmean(found) for block, found in sorted(blocks.items())} for kind, blocks in points.items()}
 
 
-def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
+def width_series(layers: Sequence[LayerInfo]) -> dict[str, dict[int, float]]:
+    """As `error_series`, for the bits of the packed layers. It is empty if all have the same."""
+    widths = {layer.name: layer.scheme.weights.num_bits for layer in layers if layer.scheme}
+    return error_series(dict(sorted(widths.items()))) if len(set(widths.values())) > 1 else {}
+
+
+def width_rows(widths: Mapping[str, Mapping[int, float]]) -> list[str]:
+    """The same picture as text: a digit for each block."""
+    blocks = range(max(max(own) for own in widths.values()) + 1)
+    rows = {kind: "".join(f"{own[b]:.0f}" if b in own else " " for b in blocks) for kind, own in widths.items()}
+    rows = {"Bits by block": "".join(f"{block:<10}" for block in blocks[::10]), **rows}
+    return [f"{kind:<{max(map(len, rows))}}  {digits}".rstrip() for kind, digits in rows.items()]
+
+
+def _draw_widths(axes: Any, widths: Mapping[str, Mapping[int, float]]) -> None:
+    blocks = range(max(max(own) for own in widths.values()) + 1)
+    axes.imshow(
+        [[own.get(b, math.nan) for b in blocks] for own in widths.values()], "YlGnBu", aspect="auto", vmin=2, vmax=8
+    )
+    for row, own in enumerate(widths.values()):
+        for block, bits in own.items():
+            colour = "white" if bits > 5.5 else "black"
+            axes.text(
+                block, row, f"{bits:.0f}", ha="center", va="center", color=colour, fontsize=min(9, 450 / len(blocks))
+            )
+    axes.set_yticks(range(len(widths)), list(map(_label, widths)), fontsize=9)
+    axes.set(xlabel="Block", title="Bits per weight, without scales")
+
+
+def _label(kind: str) -> str:
+    return kind[-48:].replace("$", r"\$")
+
+
+def draw(series: Mapping[str, Mapping[int, float]], widths: Mapping[str, Mapping[int, float]] | None = None) -> bytes:
     """A PNG. Past MAX_LINES kinds, those with the least error are drawn in grey."""
     # pyplot would choose a backend for the whole process.
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-    figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")
-    axes = figure.subplots()
+    below = 1 + min(len(widths) / 4, 10) if widths else 0
+    figure = Figure(figsize=(9, 4 + below), dpi=110, layout="constrained")
+    upper, lower = figure.subfigures(2, height_ratios=[4, below]) if widths else (figure, None)  # type: ignore[misc]
+    axes = upper.subplots()
+    if widths and lower:
+        _draw_widths(lower.subplots(), widths)
     worst = sorted(series, key=lambda kind: -max(series[kind].values()))[:MAX_LINES]
     lines: list[Any] = []
     labels = []
@@ -45,7 +84,7 @@ def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
         if kind in worst:
             marker = _MARKERS[len(lines)]
             lines += axes.plot(list(points), list(points.values()), marker=marker, markersize=4, linewidth=1.2)
-            labels.append(kind[-48:].replace("$", r"\$"))
+            labels.append(_label(kind))
         else:
             axes.plot(list(points), list(points.values()), color="0.75", marker=".", linewidth=0.8, zorder=1)
     axes.set(xlabel="Block", ylabel="Relative error")
@@ -59,7 +98,7 @@ def draw(series: Mapping[str, Mapping[int, float]]) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(lines, labels, loc="outside right center", frameon=False, fontsize=9)
+    upper.legend(lines, labels, loc="outside right center", frameon=False, fontsize=9)
     image = io.BytesIO()
     figure.savefig(image, format="png")
     return image.getvalue()

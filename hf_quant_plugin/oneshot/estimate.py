@@ -18,6 +18,7 @@ from hf_quant_plugin.algorithms.base import Cost
 from hf_quant_plugin.algorithms.observers import observer_search
 from hf_quant_plugin.calibration.inputs import Data
 from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
+from hf_quant_plugin.calibration.passes.sensitivity import sensitivity_tokens
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
 from hf_quant_plugin.data.batches import count_tokens, longest_row
@@ -35,6 +36,8 @@ from hf_quant_plugin.utils.text import size_text
 _SMALL_FILES = 32 << 20
 #: For the temporaries of one batch, freed pages that the allocator still holds, and code that is not yet loaded.
 _OVERHEAD = 80 << 20
+#: For each weight of a table or a head that is solved in slices: itself, its codes and their temporaries.
+_TALL_BYTES = 18
 #: A row of images or audio counts as this many tokens.
 _MEDIA_TOKENS = 512
 
@@ -168,14 +171,31 @@ class _Shapes:
         return round(4 * self.streams * self.tokens * (widest + 4 * self.hidden))
 
     def _cost(self, layer: Layer) -> Cost:
-        fused_rows = [member.shape[0] for member in layer.fused]
-        return layer.modifier.cost(*layer.shape, fused_rows, self.tokens * self._share(layer))
+        (rows, columns), tokens = layer.shape, self.tokens * self._share(layer)
+        if not layer.linears:
+            return Cost(_TALL_BYTES * rows * columns, elements=100 * rows * columns)
+        cost = layer.modifier.cost(rows, columns, [member.shape[0] for member in layer.fused], tokens)
+        if rows <= (part := layer.rows_at_once) or layer.fused[1:]:
+            return cost
+        drifts = 8 * (layer.modifier.needs.drift and not layer.tables)
+        own = layer.modifier.cost(part, columns, [part], tokens).memory
+        return cost._replace(memory=max((6 + drifts) * rows * columns + own, (_TALL_BYTES + drifts) * rows * columns))
+
+    def _sensitivity_cost(self) -> Cost:
+        """Two forward passes, a backward one with another, and the Hessians. One row's logits are held twice."""
+        if self.plan.allocation is None:
+            return Cost()
+        tokens, rows = sensitivity_tokens(self.tokens), max(layer.shape[0] for layer in self.plan.weights)
+        memory = 4 * (self.largest_block + self.largest_tensor) + 4 * 512 * (2 * rows + 40 * self.hidden)
+        return Cost(
+            memory, 10.0 * (self.active + self.largest_tensor) * tokens, calls=1e4 * len(self.plan.allocation.sets)
+        )
 
     def block_bytes(self) -> int:
         # A model's first call takes whole blocks, and the head, of which a rotation makes further copies.
         head = 14 if self.plan.rotations else 6 if self.plan.needs_data else 0
         running = 4 * self.largest_block + head * self.largest_tensor
-        costs = [*map(self._cost, self.plan.weights), *self.tuning]
+        costs = [*map(self._cost, self.plan.weights), *self.tuning, self._sensitivity_cost()]
         return max([running, 4 * self.largest_tensor, *(cost.memory for cost in costs)])
 
     def generating_bytes(self, tokens: int) -> int:
@@ -192,6 +212,7 @@ class _Shapes:
         """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
         flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * generates)
         costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights), *self.tuning]
+        costs.append(self._sensitivity_cost())
         for layer in self.plan.weights:
             searches = observer_search(layer.scheme.weights) is not None
             costs.append(Cost(elements=(150 if searches else 20) * layer.shape[0] * layer.shape[1]))

@@ -123,6 +123,6 @@ def size_in_bytes(size: int | str, what: str, least: int = 0) -> int:
     found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?) ?(?:([kmgt])(i?)b?|b)?", str(size).strip().lower())
     unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
     count = int(Decimal(found[1]) * unit) if found else -1
-    if count < least:
+    if count < least or not found or (unit == 1 and "." in found[1]):
         raise HfQuantError(f"{what} {size!r} is not a size. Give a number of bytes, or text such as 500MB or 5GB.")
     return count

@@ -75,6 +75,7 @@ def _configs(size):
     llava = {"text_config": {"model_type": "llama", **size}, "image_token_index": vocabulary - 1}
     llava |= {"vision_config": {"model_type": "clip_vision_model", **tower}, "vision_feature_layer": -1}
     gemma3_vision = {"text_config": size, "vision_config": tower | {"vision_use_head": False}, "mm_tokens_per_image": 4}
+    per_layer = {"vocab_size_per_layer_input": vocabulary, "hidden_size_per_layer_input": 32, "global_head_dim": 16}
     tied = {"tie_word_embeddings": True}
     byte = {"max_position_embeddings": 96, "bos_token_id": 0, "eos_token_id": 0, "initializer_range": 0.1}
     llama_3_2 = _sizes(VOCAB_SIZE, 128, 16) | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
@@ -82,6 +83,7 @@ def _configs(size):
         "llama": ("LlamaForCausalLM", size),
         "qwen3": ("Qwen3ForCausalLM", size),
         "gemma3": ("Gemma3ForCausalLM", size),  # a computed buffer beside the embedding
+        "gemma4": ("Gemma4ForCausalLM", size | per_layer),  # a second table, with a part for each block
         "qwen2": ("Qwen2ForCausalLM", size),
         "gemma2": ("Gemma2ForCausalLM", size),
         "phi3": ("Phi3ForCausalLM", size | _IDS),  # fused projections

@@ -57,6 +57,14 @@ def _dequantize(parameter, args, part_rows):
     return codes.float() * _spread(scale, codes, args, part_rows)
 
 
+def embedding(method, layer, ids):
+    """Its kernel knows no zero point, and takes whole fields from each word."""
+    bits, columns = method.num_bits, torch.arange(layer.hidden_size)
+    words = layer.weight_packed[ids][..., columns // (32 // bits)]
+    codes = (words >> columns % (32 // bits) * bits & 2**bits - 1) - 2 ** (bits - 1)
+    return codes * layer.weight_scale[ids][..., columns * layer.weight_scale.shape[1] // len(columns)]
+
+
 def _to_fp8(x):
     return x.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).float()
 

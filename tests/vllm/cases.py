@@ -53,6 +53,10 @@ def build(name):
     return model.to(torch.bfloat16)
 
 
+class Options(dict):
+    """Arguments of `quantize`, in place of a recipe."""
+
+
 def ints(bits, group_size=-1, **more):
     return {"num_bits": bits, "group_size": group_size, **more}
 
@@ -123,12 +127,40 @@ LOADED = {
     "qwen3moe-channel": recipe(group(ints(4))),
     **{f"{m}-dense_experts": recipe("W4A16", ignore=["lm_head", "re:.*experts.*"]) for m in ("qwen3moe", "mixtral")},
     **{f"{m}-only_experts": recipe(group(ints(4, 128), targets=r"re:.*experts\.\d")) for m in ("qwen3moe", "mixtral")},
+    **{
+        f"{model}-bits_{bits}": Options(bits=bits, runtime="vllm")
+        for model, bits in [
+            ("llama", 5),
+            ("tied", 5.5),
+            ("tied", 8),
+            ("qwen2", 6),
+            ("phi3", 6),
+            ("gemma3", 6),
+            ("gemma3mm", 7),
+            ("gemma2", 7),
+            ("qwen3moe", 6.5),
+            ("mixtral", 7),
+            ("granitemoe", 7),
+            ("qwen35", 8),
+        ]
+    },
+    **{
+        f"{model}-table": Options(embedding_bits=4, runtime="vllm") for model in ("llama", "tied", "gemma3", "qwen3moe")
+    },
+    "llama-table_only": recipe(group(ints(2, 32), targets="Embedding")),
+    "llama-odd_widths": recipe(group(ints(5, 64), targets=MLP), group(ints(3, 128), targets=ATTENTION)),
     "mixtral-one_dense_block": recipe("W4A16", ignore=["lm_head", r"re:.*layers\.0\."]),
 }
 
 REFUSED = {
     "qwen3moe-preset_MXFP6A16": "MXFP6A16",
     "gpt2-preset": "W4A16",
+    "tied-table_shared": Options(embedding_bits=8),
+    "gemma3-table_shared": Options(embedding_bits=8),
+    "tied-any_widths": Options(bits=5),
+    "llama-table_5_bits": Options(embedding_bits=5),
+    "llama-table_asym": recipe(group(ints(4, 32, symmetric=False), targets="Embedding")),
+    "mixtral-table": Options(embedding_bits=8),
     "llama-teq_unfolded": recipe("W4A16", modifier="TEQModifier", steps=4, folding=False),
     "llama-g_idx": recipe(group(ints(4, 32)), modifier="GPTQModifier", actorder="group"),
     "llama-half_qkv": recipe("W4A16", ignore=["lm_head", "re:.*k_proj$"]),

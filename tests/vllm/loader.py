@@ -23,6 +23,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     CompressedTensorsConfig,
     CompressedTensorsLinearMethod,
 )
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
+    CompressedTensorsEmbeddingWNA16Int,
+)
 from vllm.model_executor.model_loader import get_model
 from vllm.platforms import CpuArchEnum, current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -80,6 +83,7 @@ def _patch_arithmetic():
     CompressedTensorsLinearMethod.process_weights_after_loading = _nothing
     UnquantizedFusedMoEMethod.apply = arithmetic.experts
     UnquantizedFusedMoEMethod.process_weights_after_loading = _nothing
+    CompressedTensorsEmbeddingWNA16Int.embedding = arithmetic.embedding
     Attention.forward = arithmetic.attention
     QwenGatedDeltaNetAttention.forward = arithmetic.gated_delta_net
     utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear)

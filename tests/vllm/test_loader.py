@@ -29,10 +29,11 @@ class Result:
     rounded: float | None = None
 
 
-def dry_run_problems(folder, recipe):
+def dry_run_problems(folder, recipe, options=()):
     text = recipe if isinstance(recipe, str) else json.dumps(recipe)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in dict(options).items()]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        main(["quantize", str(folder), "--recipe", text, "--dry-run", "--json"])
+        main(["quantize", str(folder), "--recipe", text, "--dry-run", "--json", *flags])
     return json.loads(output.getvalue())["vllm"]["problems"]
 
 
@@ -43,9 +44,10 @@ def distance(served, model, round_activations):
 
 
 def try_recipe(model, recipe, folder):
+    recipe, options = ("W4A16", recipe) if isinstance(recipe, cases.Options) else (recipe, {})
     model.save_pretrained(folder / "dense")
-    problems = dry_run_problems(folder / "dense", recipe)
-    hq.quantize(model, recipe, dataset=CALIBRATION, progress=False)
+    problems = dry_run_problems(folder / "dense", recipe, options)
+    hq.quantize(model, recipe, dataset=CALIBRATION, progress=False, **options)
     model.save_pretrained(folder / "quantized")
     try:
         served = loader.Served(folder / "quantized", multimodal=hasattr(model.config, "vision_config"))
