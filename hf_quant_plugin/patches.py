@@ -10,7 +10,8 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
@@ -19,8 +20,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from hf_quant_plugin.checkpoint import undeclared
 from hf_quant_plugin.checkpoint.limits import check_config
-from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 from hf_quant_plugin.utils import process
@@ -45,8 +46,27 @@ _USED = {
 }
 
 
-class _FoundNeuralCompressor(Exception):
+@dataclass
+class _Load:
+    """What the wrappers of one `from_pretrained` tell each other. The files may overturn what the config suggested."""
+
+    #: Whether the files can still make the load ours: the config declares nothing, or transformers was left with it.
+    is_open: bool = False
+    #: What the config declares, if we took the load unasked and so can still give it back.
+    taken: Any = None
+    #: For a second try: a `quantization_config` that was found in a file of its own, or that transformers is to load.
+    side_config: Any = None
+    is_stock: bool = False
+
+
+_load: ContextVar[_Load] = ContextVar("load")
+
+
+class _FoundOurs(Exception):
     """The files showed, too late to choose a quantizer, that the load is ours."""
+
+    def __init__(self, declared: Any) -> None:
+        self.side_config = declared.raw if declared is not None and declared.is_side_config else None
 
 
 def _is_ours(quantizer_or_config: Any) -> bool:
@@ -79,10 +99,16 @@ def _get_hf_quantizer(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    asked, quantizer = _is_ours(passed), None
+    asked, quantizer, load = _is_ours(passed), None, _load.get(_Load())
+    if load.side_config is not None:
+        config.quantization_config = load.side_config
     if asked and isinstance(passed, dict):
         passed = HfQuantConfig.from_dict(passed)
-    if kwargs.get("gguf_file") or not (asked or (passed is None and not process.is_disabled())):
+    may_take = not (load.is_stock or kwargs.get("gguf_file")) and (
+        asked or (passed is None and not process.is_disabled())
+    )
+    load.is_open = may_take and not _may_be_quantized(config)
+    if not may_take:
         if _is_ours(getattr(config, "quantization_config", None)):
             config.quantization_config = config.quantization_config.to_dict()
     elif asked and passed.recipe is not None:
@@ -90,9 +116,13 @@ def _get_hf_quantizer(
 
         quantizer = RecipeQuantizer(passed, config)
     elif asked or _may_be_quantized(config):
+        from hf_quant_plugin.checkpoint.readers.table import find_declared
         from hf_quant_plugin.loading.dispatch import choose_quantizer
 
-        quantizer = choose_quantizer(config, passed)
+        declared = find_declared(config)
+        quantizer = choose_quantizer(config, passed, device_map)
+        load.is_open |= quantizer is None
+        load.taken = None if asked or quantizer is None else declared
     if quantizer is None:
         return original(config, passed, device_map, weights_only, user_agent, *args, **kwargs)
     user_agent["quant"] = METHOD
@@ -105,28 +135,37 @@ def _may_be_quantized(config: Any) -> bool:
 
 
 def _get_resolved_checkpoint_files(original: Any, *args: Any, **kwargs: Any) -> Any:
+    load, method = _load.get(_Load()), kwargs.get("user_agent", {}).get("quant")
     try:
-        return original(*args, **kwargs)
+        files, sharded = original(*args, **kwargs)
     except OSError:
-        method = kwargs.get("user_agent", {}).get("quant")
-        others = method != METHOD and (method is not None or process.is_disabled())
-        if others or kwargs.get("use_safetensors") or (files := _neural_compressor_files(kwargs)) is None:
+        source = _quantized_source(kwargs) if method == METHOD or (method is None and load.is_open) else None
+        if source is None or (kwargs.get("use_safetensors") and source.is_pickled):
             raise
-    if method != METHOD:
-        raise _FoundNeuralCompressor
-    return files, None
+        if method != METHOD or (load.is_open and source.declared is not None):
+            raise _FoundOurs(source.declared) from None
+        return list(map(str, source.weight_files)), None
+    if load.is_open and files:
+        names = undeclared.tensor_names(files[0], sharded)
+        # transformers would drop the scales of vLLM's FP8 checkpoints.
+        if method == "fp8" and any(name.endswith(".weight_scale") for name in names):
+            raise _FoundOurs(None)
+        if method in (None, METHOD) and undeclared.may_have_side_config(files[0], names):
+            source = _quantized_source(kwargs)
+            if source is not None and source.declared is not None and source.declared.is_side_config:
+                raise _FoundOurs(source.declared)
+    return files, sharded
 
 
-def _neural_compressor_files(arguments: dict[str, Any]) -> list[str] | None:
-    from hf_quant_plugin.checkpoint.readers.table import has_neural_compressor_weights
+def _quantized_source(arguments: dict[str, Any]) -> Any:
+    """The CheckpointSource, if it is quantized and has weights, be it under a name that transformers does not know."""
     from hf_quant_plugin.checkpoint.source import CheckpointSource
 
-    try:
+    with suppress(OSError, ValueError):
         location = {**arguments["download_kwargs"], "variant": arguments.get("variant")}
-        files = CheckpointSource.of(arguments["pretrained_model_name_or_path"], **location).weight_files
-    except (OSError, ValueError):
-        return None
-    return list(map(str, files)) if has_neural_compressor_weights(files) else None
+        source = CheckpointSource.of(arguments["pretrained_model_name_or_path"], **location)
+        return source if source.weight_files and source.is_quantized else None
+    return None
 
 
 def _get_dtype(
@@ -148,11 +187,27 @@ def _get_dtype(
 
 
 def _from_pretrained(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    token = _load.set(load := _Load())
     try:
+        try:
+            return original(cls, *args, **kwargs)
+        except _FoundOurs as found:
+            load.side_config = found.side_config
+            kwargs |= {
+                "quantization_config": kwargs.get("quantization_config") or HfQuantConfig(),
+                "weights_only": True,
+            }
+        except UnsupportedError as error:
+            from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
+            from hf_quant_plugin.loading.dispatch import fall_back
+
+            if load.taken is None or not isinstance(error, StockFeatureError):
+                raise
+            fall_back(error, load.taken)
+            load.is_stock = True
         return original(cls, *args, **kwargs)
-    except _FoundNeuralCompressor:
-        pass
-    return original(cls, *args, **{**kwargs, "quantization_config": HfQuantConfig(), "weights_only": True})
+    finally:
+        _load.reset(token)
 
 
 def _load_pretrained_model(
@@ -179,10 +234,11 @@ def _load_pretrained_model(
 
 def _warn_of_dropped_scales(model: Any, unexpected: Iterable[str]) -> None:
     """transformers casts the codes of a checkpoint without `quantization_config` to floats, and logs the scales."""
-    if marked := [key for key in unexpected if QUANTIZED_TENSOR.search(key)]:
+    if marked := [key for key in unexpected if undeclared.QUANTIZED_TENSOR.search(key)]:
         modules = dict(model.named_modules())
         if name := next((key for key in sorted(marked) if key.rpartition(".")[0] in modules), None):
-            warnings.warn(f"This model is wrong: {undeclared_quantization(name)}", FallbackWarning, stacklevel=2)
+            message = f"This model is wrong: {undeclared.undeclared_quantization(name)}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def _origin(load_config: Any, file: Path) -> dict[str, Any]:
@@ -329,13 +385,14 @@ def _refuse_quantized(original: Any, cls: type, *args: Any, **kwargs: Any) -> An
     """Without the patches, the stock loader would expand or misread the checkpoints that are ours."""
     from hf_quant_plugin.checkpoint.readers.table import find_declared
     from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.loading.dispatch import is_ours
 
     ours, config = _is_ours(kwargs.get("quantization_config")), kwargs.get("config")
     if kwargs.get("quantization_config") is None and not process.is_disabled():
         with suppress(OSError, ValueError, TypeError):
             source = CheckpointSource.of(args[0] if args else kwargs.get("pretrained_model_name_or_path", ""), **kwargs)
             declared = find_declared(config) if hasattr(config, "get_text_config") else source.declared
-            ours = source.is_quantized if declared is None else declared.settings() is not None
+            ours = source.is_quantized if declared is None else is_ours(declared) and bool(declared.settings())
     if ours:
         process.require_supported_transformers()
     return original(cls, *args, **kwargs)

@@ -26,17 +26,17 @@ def describe(shape: tuple[int, ...], dtype: torch.dtype) -> str:
 
 
 def check_headers(module: str, found: Mapping[str, Stored], allowed: Mapping[str, list[TensorSpec]], why: str) -> None:
-    """`found` must have exactly the names in `allowed`, each in one of its forms."""
+    """`found` must have exactly the names in `allowed`, each in one of its forms. With no `module`, they are whole."""
+    prefix = f"{module}." if module else ""
     for leaf in sorted(allowed.keys() - found.keys()):
-        raise fault(f"{module}.{leaf}", f"is missing, and {why} needs it")
+        raise fault(prefix + leaf, f"is missing, and {why} needs it")
     for leaf in sorted(found.keys() - allowed.keys()):
-        raise fault(f"{module}.{leaf}", f"is unexpected: {why} has no use for it")
+        raise fault(prefix + leaf, f"is unexpected: {why} has no use for it")
     for leaf, forms in allowed.items():
         shape, dtype = found[leaf].shape, found[leaf].dtype
         if (shape, dtype) not in forms and not (dtype in FLOATS and (shape, ANY_FLOAT) in forms):
             raise fault(
-                f"{module}.{leaf}",
-                f"has dtype and shape {describe(shape, dtype)}, but {why} needs {describe(*forms[0])}",
+                prefix + leaf, f"has dtype and shape {describe(shape, dtype)}, but {why} needs {describe(*forms[0])}"
             )
 
 

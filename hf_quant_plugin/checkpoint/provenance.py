@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import constants
 
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.shards import inside
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -22,7 +23,7 @@ class Provenance:
 
     #: Where the model was read from. It supplies config.json and the auxiliary files.
     source: CheckpointSource | None = None
-    #: The dense model of which this is a plain quantization, and so the one to credit and to measure against.
+    #: The model of which this is a plain quantization, and so the one to credit and to measure against.
     base: CheckpointSource | None = None
     report: Report | None = None
     recipe: str | None = None
@@ -49,9 +50,21 @@ def credit(report: Report, base: CheckpointSource | None) -> None:
     # A save must not fail because the base is out of reach. If the note cannot be written, a push asks instead.
     with suppress(OSError, HfQuantError):
         report.base_revision = base.commit if base else None
+        if base is not None and report.modifiers and base.is_quantized:
+            _describe_quantized(report, base)
         if base is not None and not base.hub_id and report.modifiers:
             _note(report).parent.mkdir(parents=True, exist_ok=True)
             _note(report).write_text(f"{Path(base.name).resolve()}\n{base.stamp()}", "utf-8")
+
+
+def _describe_quantized(report: Report, base: CheckpointSource) -> None:
+    info, name = inspect_checkpoint(base), base.hub_id or Path(base.name).resolve().name
+    schemes = "; ".join(dict.fromkeys(group.scheme for group in info.groups))
+    note = (
+        f"The source, {name}, was already quantized ({info.dialect}: {schemes}). "
+        "Its weights were expanded and rounded again, and the figures compare with it, not with the original model."
+    )
+    report.notes, report.bytes_before = list(dict.fromkeys([*report.notes, note])), info.file_bytes
 
 
 def _note(report: Report) -> Path:

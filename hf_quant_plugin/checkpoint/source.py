@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -19,11 +20,12 @@ from transformers.utils import cached_file
 from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, TOKENIZER, all_files, has_tokenizer
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
 from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
-from hf_quant_plugin.checkpoint.readers import neural_compressor
+from hf_quant_plugin.checkpoint.readers import gptq, neural_compressor
 from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, inside, listed_shards, with_variant
 from hf_quant_plugin.checkpoint.tensors import Stored, open_files, stored_from_header
+from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, SIDE_CONFIGS
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError
 from hf_quant_plugin.recipes import text
 from hf_quant_plugin.utils.files import file_digest, read_json
@@ -49,6 +51,14 @@ class HubAccessError(CheckpointError, OSError):
 class NoProgress(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise CheckpointError(f"{path} is larger than {size_text(MAX_FILE_BYTES)}. Use the model's own config.")
+    config = read_json(path)
+    check_config(config)
+    return config
 
 
 @dataclass
@@ -183,11 +193,7 @@ class CheckpointSource:
     def raw_config(self) -> dict[str, Any]:
         """config.json as it is written. Empty if there is none."""
         path = self.file("config.json")
-        if path is not None and path.stat().st_size > MAX_FILE_BYTES:
-            raise CheckpointError(f"{path} is larger than {size_text(MAX_FILE_BYTES)}. Use the model's own config.")
-        config = read_json(path) if path else self.fallback.raw_config if self.fallback else {}
-        check_config(config)
-        return config
+        return _read_config(path) if path else self.fallback.raw_config if self.fallback else {}
 
     @cached_property
     def config(self) -> Any:
@@ -199,9 +205,28 @@ class CheckpointSource:
         except (errors.StrictDataclassError, ArithmeticError) as error:
             raise CheckpointError(f"config.json of {home.name} is invalid ({error!s:.300}). Correct it.") from None
 
-    @property
+    @cached_property
     def declared(self) -> Declared | None:
-        return find_declared(self.raw_config)
+        """From config.json, or else from a file of its own. Such a file may be left over beside dense weights."""
+        if (declared := find_declared(self.raw_config)) is not None:
+            return declared
+        # The cached headers of a dense model spare it the requests.
+        cached = self.hub_id and self.is_downloaded and not self.is_pickled
+        if (cached and self._looks_dense()) or self._side_declared is None or self._looks_dense():
+            return None
+        return self._side_declared
+
+    def _looks_dense(self) -> bool:
+        headers = self.headers()
+        return headers is not None and not any(map(QUANTIZED_TENSOR.search, headers))
+
+    @cached_property
+    def _side_declared(self) -> Declared | None:
+        with suppress(OSError):  # Without the Hub, the tensors are refused as undeclared.
+            for path in filter(None, map(self.file, SIDE_CONFIGS)):
+                declared = Declared(_read_config(path), False, False, str(self.raw_config.get("model_type")), True)
+                return declared if declared.is_foreign else None
+        return None
 
     @property
     def is_quantized(self) -> bool:
@@ -264,12 +289,17 @@ class CheckpointSource:
         """The first complete set of weight files is the checkpoint's. `find` tells whether a file is there."""
         named = self.raw_config.get("transformers_weights")
         entries = [inside(self.name, str(named))] if named else [with_variant(n, self.variant) for n in _WEIGHTS]
-        entry = next(filter(find, entries), None)
+        entry = next(filter(find, entries), None) or next(filter(find, self._autogptq_names()), None)
         if entry is None or not entry.endswith(".json") or (index := self.file(entry)) is None:
             return [entry] if entry else []
         if not (names := listed_shards(index)):
             raise CheckpointError(f"{index} lists no shard. Download or write it again.")
         return names
+
+    def _autogptq_names(self) -> list[str]:
+        declared = find_declared(self.raw_config) or self._side_declared
+        is_gptq = declared is not None and declared.is_foreign and gptq.recognises(declared)
+        return [inside(self.name, name) for name in gptq.weight_names(declared.raw)] if declared and is_gptq else []
 
     @property
     def is_downloaded(self) -> bool:

@@ -1,8 +1,29 @@
 """Recognising quantized tensors in a checkpoint whose config does not say how to read them."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+#: Where older releases of ModelOpt, AutoGPTQ and AutoAWQ put what is now the `quantization_config`.
+SIDE_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 QUANTIZED_TENSOR = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
+
+
+def tensor_names(file: str, sharded_metadata: dict[str, Any] | None) -> list[str]:
+    """Those that a load can learn at no cost: from the index, or from the header of a single safetensors file."""
+    if sharded_metadata is not None:
+        return list(sharded_metadata.get("weight_map", ()))
+    with suppress(SafetensorError, OSError), safe_open(file, framework="pt", backend="pread") as opened:
+        return list(opened.keys())
+    return []
+
+
+def may_have_side_config(file: str, names: list[str]) -> bool:
+    """Whether looking for one is worth a request to the Hub."""
+    return any(map(QUANTIZED_TENSOR.search, names)) or any(Path(file).with_name(n).exists() for n in SIDE_CONFIGS)
 
 
 def undeclared_quantization(tensor: str) -> str:

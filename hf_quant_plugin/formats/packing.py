@@ -61,6 +61,19 @@ def take_fields(words: Tensor, bits: int, count: int, index: Tensor, straddle: b
     return ((low | high) & ((1 << bits) - 1)).to(torch.uint8)
 
 
+def transpose_nibbles(words: Tensor) -> Tensor:
+    """A matrix of 4-bit fields, int32 `[rows, words]`, as its transpose: int32 `[8 * words, packed_width(rows, 4)]`."""
+    width = words.shape[1]
+    tiles = pad(words, (0, 0, 0, -len(words) % 8)).contiguous()
+    # Eight words are an 8 x 8 tile. Swapping its off-diagonal quarters, then theirs, and then theirs transposes it.
+    for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = tiles.view(-1, 2, step, width).unbind(1)
+        difference = ((upper >> 4 * step) ^ lower) & mask
+        lower ^= difference
+        upper ^= difference << 4 * step
+    return tiles.view(-1, 8, width).permute(2, 1, 0).reshape(8 * width, -1).contiguous()
+
+
 def pack_fp4(codes: Tensor) -> Tensor:
     """`[rows, K]` values of the FP4 grid, K even, to uint8 `[rows, K / 2]`."""
     nibbles = _to_fields(codes, FP4_VALUES)

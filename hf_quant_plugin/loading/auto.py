@@ -12,6 +12,7 @@ from hf_quant_plugin.checkpoint.readers.table import find_declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
 from hf_quant_plugin.errors import CheckpointError, HfQuantError, UnsupportedError
+from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.utils.process import is_disabled
 
@@ -64,13 +65,17 @@ def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: 
         kwargs.setdefault("generation_config", generation_config(source) or GenerationConfig.from_model_config(config))
 
     passed = _with_backend(kwargs.pop("quantization_config", None), backend)
-    is_dense = find_declared(config) is None and not source.is_quantized
+    declared = find_declared(config)
+    is_dense = declared is None and not source.is_quantized
     if is_dense and not (kwargs.get("gguf_file") or is_disabled()):
         with suppress(CheckpointError):  # from_pretrained knows more kinds of files, and reports its own faults.
             refuse_undeclared(source, source.headers() or ())
     if passed is not None and not (is_dense and isinstance(passed, HfQuantConfig) and passed.recipe is None):
         kwargs["quantization_config"] = passed
     arguments = {"trust_remote_code": source.trust_remote_code, **kwargs, **source.arguments}
+    if passed is None and declared is not None and declared.is_foreign and not is_disabled():
+        with suppress(StockFeatureError):  # The plain load goes to the maker's loader, or says why it cannot.
+            return model_class(config).from_pretrained(source.name, **arguments, quantization_config=HfQuantConfig())
     return model_class(config).from_pretrained(source.name, **arguments)
 
 

@@ -1,4 +1,4 @@
-"""Rewriting a quantized checkpoint as a dense one, or a Neural Compressor folder as safetensors."""
+"""Rewriting a quantized checkpoint as a dense one, or as compressed-tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ def convert(
 ) -> Conversion:
     """Write `source` anew. The folder appears whole or not at all.
 
-    Left to itself, Neural Compressor stays packed and compressed-tensors becomes dense. `overwrite` replaces a folder
+    Left to itself, Neural Compressor stays packed and the others become dense. `overwrite` replaces a folder
     that this package wrote, and `finish` gets the complete checkpoint first. Other arguments go to `from_pretrained`.
     """
     check_output(output, source.fallback.name if source.fallback else None, overwrite)
@@ -47,7 +47,7 @@ def convert(
         if kind == "dense":
             raise HfQuantError(f"{source.name} is not quantized, so there is nothing to convert.")
         model = load_source(source, "reference", **kwargs)
-        if dense or (dense is None and kind == "compressed-tensors"):
+        if dense or (dense is None and kind != "neural-compressor"):
             model.dequantize()
         config, state = current_config(model), LazyState.of(model)
         result = Conversion(staging.output, config.to_dict()["format"] if config else "dense", is_portable(config))

@@ -3,7 +3,7 @@
 import copy
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import FLOATS, as_bytes
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.loading.state import LazyState, casts_of, first_difference
-from hf_quant_plugin.loading.streaming import Opened, open_checkpoint
+from hf_quant_plugin.loading.streaming import Opened, open_checkpoint, open_dense
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.utils.process import tokens
 from hf_quant_plugin.utils.text import hub_id
@@ -78,8 +78,10 @@ def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Prove
         sources.sort(key=lambda source: not _is_as_stored(state, _open(source, model)))
         model.__dict__["_hf_quant_origin"] = _location(sources[0])
     source = next(iter(sources), None)
-    opened = _open(source, model) if source else None
-    if history is not None:
+    # A model from another maker's checkpoint has been dequantized, and that checkpoint is its base.
+    expanded = bool(dense and source and source.declared and source.declared.is_foreign)
+    opened = _open(source, model, open_dense if expanded else open_checkpoint) if source else None
+    if history is not None and not (expanded and history.recipe is None):
         found, unchanged = _from_history(history, source, access), _is_as_recorded(state, history)
     elif source is not None:
         found = Provenance(source, source) if dense else _from_source(source)
@@ -153,10 +155,10 @@ def _reach(location: dict[str, Any], access: dict[str, Any]) -> CheckpointSource
         return None
 
 
-def _open(source: CheckpointSource, model: Any) -> Opened | None:
+def _open(source: CheckpointSource, model: Any, opener: Callable[..., Any] = open_checkpoint) -> Opened | None:
     """None if its weights are not at hand, or do not fit the model."""
     try:
-        return open_checkpoint(source, model) if isinstance(model, PreTrainedModel) and source.is_downloaded else None
+        return opener(source, like=model) if isinstance(model, PreTrainedModel) and source.is_downloaded else None
     except Exception:  # A constructor may need more than its config, or a real device.
         return None
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.quantization_config import build_config
-from hf_quant_plugin.checkpoint.readers.neural_compressor import NeuralCompressor
+from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.readers.table import Settings
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files, same_bits
 from hf_quant_plugin.errors import FallbackWarning
@@ -142,7 +142,7 @@ class Reading:
                 stacklevel=2,
             )
         groups = [(group.targets, group.scheme) for group in config.groups]
-        if isinstance(self.reader, NeuralCompressor):
+        if not isinstance(self.reader, CompressedTensors):
             groups = []
         return build_config(model, groups, config.kv_cache_scheme, config.ignore)
 

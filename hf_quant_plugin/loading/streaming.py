@@ -1,14 +1,15 @@
 """Opening a checkpoint so that only the block in use takes memory."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.checkpoint.readers.base import Layer
@@ -19,10 +20,11 @@ from hf_quant_plugin.checkpoint.unused import worth_keeping
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.loading.auto import load_source, refuse_undeclared
+from hf_quant_plugin.loading.expanding import expanded_unused, expanded_weights
 from hf_quant_plugin.loading.meta_model import attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
-from hf_quant_plugin.loading.weight_reader import FileWeightReader, match_tensors
+from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, match_tensors
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.embedding import PackedEmbedding, packed_like
 from hf_quant_plugin.nn.experts import split_experts
@@ -50,19 +52,41 @@ class Opened:
 def open_dense(
     source: CheckpointSource, values: bool = True, like: Any = None, dtype: torch.dtype | None = None
 ) -> Opened:
-    """Without `values`, no weight is downloaded or read, and buffers stay on the meta device."""
+    """A dense checkpoint, or another maker's quantized one, whose layers are expanded as they are read.
+
+    Without `values`, no weight is downloaded or read, and buffers stay on the meta device.
+    """
     require_supported_transformers()
-    remedy = "Start from the dense model that it was made from."
-    if source.is_quantized:
-        raise UnsupportedError(f"{source.name} is already quantized. {remedy}")
+    settings = source.declared.settings() if source.declared and source.declared.is_foreign else None
+    if source.is_quantized and settings is None:
+        raise UnsupportedError(f"{source.name} is already quantized. Start from the dense model that it was made from.")
     tensors = source.tensors() if values else source.headers()
-    refuse_undeclared(source, tensors or ())
+    if settings is None:
+        refuse_undeclared(source, tensors or ())
     model = build_meta_model(source, tensors, like, dtype)
     if tensors is None:
         split_experts(model)
         return Opened(model)
-    matched = match_tensors(model, tensors)
+    if settings is None:
+        matched = match_tensors(model, tensors)
+    else:
+        matched = _match_expanded(model, settings, tensors if values or source.is_downloaded else _stand_ins(tensors))
     return Opened(model, attach(model, matched, source, values), worth_keeping(matched.unused))
+
+
+def _match_expanded(model: Any, settings: Settings, tensors: Mapping[str, Stored]) -> Matched:
+    conversions = get_model_conversion_mapping(model)
+    placement = place(model, settings, (), tensors, conversions)
+    matched = match_tensors(model, placement.dense, conversions)
+    matched.held |= expanded_weights(model, placement.layers)
+    matched.unused = expanded_unused(placement.reader, matched.unused, model.dtype)
+    return matched
+
+
+def _stand_ins(headers: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Values that pass for those which `place` reads: biases that the model lacks, and the cache's scales."""
+    fill = {name: torch.zeros if name.endswith("bias") else torch.ones for name in headers}
+    return {name: Stored.computed(t.shape, t.dtype, partial(fill[name], t.shape)) for name, t in headers.items()}
 
 
 def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None:
@@ -76,9 +100,9 @@ def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None
         return _open_packed(source, None, like)
     try:
         settings = source.declared.settings()
+        return None if settings is None else _open_packed(source, settings, like)
     except StockFeatureError:
         return None
-    return None if settings is None else _open_packed(source, settings, like)
 
 
 def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any) -> Opened:
@@ -96,6 +120,8 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
         assert placement.reader.config.kv_cache_scheme is not None
         quantize_kv_cache(model.get_submodule(name), placement.reader.config.kv_cache_scheme, scales)
     _LayerLoader(model, placement.layers)
+    if source.declared and source.declared.is_foreign:
+        matched.unused = expanded_unused(placement.reader, matched.unused, model.dtype)
     return Opened(model, weights, worth_keeping(matched.unused), placement.layers)
 
 

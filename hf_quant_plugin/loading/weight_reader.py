@@ -50,9 +50,9 @@ class Matched:
     conversions: list[Any] = field(default_factory=list)
 
 
-def match_tensors(model: Any, tensors: Mapping[str, Stored]) -> Matched:
+def match_tensors(model: Any, tensors: Mapping[str, Stored], conversions: Sequence[Any] | None = None) -> Matched:
     """Do what `from_pretrained` would, but on headers. `model` is on the meta device."""
-    conversions = get_model_conversion_mapping(model)
+    conversions = get_model_conversion_mapping(model) if conversions is None else conversions
     renamings = [entry for entry in conversions if isinstance(entry, loader.WeightRenaming)]
     converters = [entry for entry in conversions if isinstance(entry, loader.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

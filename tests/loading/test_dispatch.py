@@ -96,7 +96,7 @@ def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
         (top(transform_config={"config_groups": {"r": {"apply": [{"location": "input"}]}}}), "rotations"),
         (top(config_groups={"LUTB": ["Linear"]}), "LUTB"),
         (top(config_groups={"g": {"targets": ["Linear"], "weights": {}, "format": "marlin-24"}}), "marlin-24"),
-        (top(quant_method="awq"), "awq"),
+        (top(quant_method="hqq"), "hqq"),
     ],
 )
 def test_unsupported_features_are_named(change, name, int4_folder, tmp_path):
@@ -129,16 +129,6 @@ def test_stock_config_and_the_switch_reach_the_stock_loader(int4_folder, monkeyp
     assert packed_layers(AutoModelForCausalLM.from_pretrained(int4_folder, quantization_config=HfQuantConfig()))
     with pytest.raises(OSError, match=r"model\.safetensors"):
         AutoModelForCausalLM.from_pretrained(FIXTURES / "teq_asym_g128_lm_head")
-
-
-def test_real_gptq_goes_to_its_own_loader(tmp_path, monkeypatch):
-    def stop(config, **_):
-        raise LookupError(type(config).__name__)
-
-    monkeypatch.setattr("transformers.quantizers.AutoHfQuantizer.from_config", stop)
-    folder = edited(FIXTURES / "teq_sym_folded_hf", tmp_path / "model", config=top(damp_percent=0.1))
-    with pytest.raises(LookupError, match="GPTQConfig"):
-        AutoModelForCausalLM.from_pretrained(folder)
 
 
 def test_dense_checkpoints(tmp_path):

@@ -2,13 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
+
+
+class Declaration(NamedTuple):
+    """The `quantization_config` of a model's config, of any method."""
+
+    raw: Any
+    #: Whether it stands under the key of 2024.
+    legacy: bool
+    #: Whether it stands in the config of a part, such as `text_config`.
+    nested: bool
+    model_type: str
+    #: Whether it stands in a file of its own, where transformers does not look.
+    is_side_config: bool = False
+
+    @property
+    def method(self) -> str | None:
+        """Its `quant_method`, in lower case and with hyphens."""
+        method = self.raw.get("quant_method")
+        return None if method is None else str(getattr(method, "value", method)).lower().replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -38,3 +57,7 @@ class FormatReader(Protocol):
 
     def missing(self, scheme: Scheme) -> Sequence[str]:
         """The tensors to name when a layer has none."""
+
+
+#: A parsed config. It takes the tensors, and a test for those that are the model's own.
+Opener: TypeAlias = Callable[[Mapping[str, Stored], Callable[[str], bool]], FormatReader]

@@ -17,7 +17,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.readers.base import Declaration, Layer, Opener
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, validate
@@ -32,9 +32,13 @@ _KEY = regex.compile(r"""\(\s*['"]([^'"]*)['"]\s*,\s*['"][^'"]*['"]\s*\)""")
 _LEAVES = ("qweight", "qzeros", "scales", "g_idx", "scale_bf16_to_fp8")
 
 
-def is_huggingface_format(raw: Any) -> bool:
-    """Its config says `gptq`, but with a damping of zero, which GPTQ does not allow."""
-    return isinstance(raw, Mapping) and raw.get("quant_method") == "gptq" and raw.get("damp_percent") == 0
+def recognises(declared: Declaration) -> bool:
+    """The config of the huggingface format says `gptq`, but with a damping of zero, which GPTQ does not allow."""
+    return declared.method == "gptq" and declared.raw.get("damp_percent") == 0
+
+
+def parse(declared: Declaration) -> Opener:
+    return lambda tensors, _: NeuralCompressor(declared.raw, tensors)
 
 
 class _Options(BaseModel):

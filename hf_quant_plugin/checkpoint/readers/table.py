@@ -4,39 +4,64 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from hf_quant_plugin.checkpoint.readers import neural_compressor
-from hf_quant_plugin.checkpoint.readers.base import FormatReader
+from hf_quant_plugin.checkpoint.readers import auto_round, awq, fp8, gptq, modelopt, mxfp4, neural_compressor
+from hf_quant_plugin.checkpoint.readers.base import Declaration, FormatReader, Opener
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 
-#: A compressed-tensors config, or the `quantization_config` of Neural Compressor's huggingface format.
-Settings: TypeAlias = CompressedConfig | Mapping[str, Any]
+Settings: TypeAlias = CompressedConfig | Opener
 
 _LEGACY_KEY = "compression_config"
 CONFIG_KEYS = ("quantization_config", _LEGACY_KEY)
 
 
-class Declared(NamedTuple):
-    """The `quantization_config` of a model's config, of any method."""
+class Format(NamedTuple):
+    name: str
+    recognises: Callable[[Declaration], bool]
+    parse: Callable[[Declaration], Settings]
+    #: What transformers needs, besides itself, to load the format.
+    packages: tuple[str, ...] = ()
+    #: Whether it is another maker's: left to transformers where that keeps it packed, and a source for `quantize`.
+    is_foreign: bool = True
 
-    raw: Any
-    #: Whether it stands under the key of 2024.
-    legacy: bool
-    #: Whether it stands in the config of a part, such as `text_config`.
-    nested: bool
+
+def _is_compressed_tensors(declared: Declaration) -> bool:
+    return declared.method == METHOD or (declared.method in (None, "sparseml") and _has_groups(declared.raw))
+
+
+def _parse_compressed_tensors(declared: Declaration) -> CompressedConfig:
+    return CompressedConfig.from_dict(declared.raw, declared.legacy, declared.nested)
+
+
+#: The first row that recognises a config reads it.
+FORMATS = (
+    Format("neural-compressor", neural_compressor.recognises, neural_compressor.parse, is_foreign=False),
+    Format("gptq", gptq.recognises, gptq.parse, ("optimum", "gptqmodel")),
+    Format("awq", awq.recognises, awq.parse, ("gptqmodel",)),
+    Format("auto-round", auto_round.recognises, auto_round.parse, ("auto_round",)),
+    Format("fp8", fp8.recognises, fp8.parse),
+    Format("modelopt", modelopt.recognises, modelopt.parse),
+    Format("mxfp4", mxfp4.recognises, mxfp4.parse),
+    Format(METHOD, _is_compressed_tensors, _parse_compressed_tensors, ("compressed_tensors",), is_foreign=False),
+)
+
+
+class Declared(Declaration):
+    @property
+    def format(self) -> Format | None:
+        """None for a method that has no reader here."""
+        if not isinstance(self.raw, Mapping):
+            return FORMATS[-1]  # whose parser says what is wrong
+        return next((row for row in FORMATS if row.recognises(self)), None)
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.format is not None and self.format.is_foreign
 
     def settings(self) -> Settings | None:
-        """None if it belongs to a method that has no reader here."""
-        if neural_compressor.is_huggingface_format(self.raw):
-            return self.raw
-        if isinstance(self.raw, Mapping):
-            method = self.raw.get("quant_method")
-            spelling = str(getattr(method, "value", method)).lower().replace("_", "-")
-            if spelling != METHOD and not (method in (None, "sparseml") and _has_groups(self.raw)):
-                return None
-        return CompressedConfig.from_dict(*self)
+        return None if self.format is None else self.format.parse(self)
 
 
 def _has_groups(raw: Any) -> bool:
@@ -53,14 +78,14 @@ def config_parts(config: Any) -> list[dict[str, Any]]:
 def find_declared(config: Any) -> Declared | None:
     """None for a dense model."""
     parts = config_parts(config)
+    model_type = str(config.get("model_type") if isinstance(config, dict) else config.model_type)
     for key in CONFIG_KEYS:
         for part in parts:
             raw: Any = part.get(key)
             # The old key is a common enough name for other things.
             if _has_groups(raw) or (key != _LEGACY_KEY and raw not in (None, {})):
-                return Declared(
-                    raw.to_dict() if hasattr(raw, "to_dict") else raw, key == _LEGACY_KEY, part is not parts[0]
-                )
+                raw = raw.to_dict() if hasattr(raw, "to_dict") else raw
+                return Declared(raw, key == _LEGACY_KEY, part is not parts[0], model_type)
     return None
 
 
@@ -86,7 +111,7 @@ def open_reader(
     if isinstance(settings, CompressedConfig):
         return CompressedTensors(settings, tensors, is_own)
     if settings is not None:
-        return neural_compressor.NeuralCompressor(settings, tensors)
+        return settings(tensors, is_own)
     raise HfQuantError(
         "This checkpoint has no quantization_config, so there is nothing to keep packed. "
         "Pass HfQuantConfig(recipe='W4A16') to quantize it while it loads, or leave out HfQuantConfig."

@@ -1,0 +1,64 @@
+"""auto-round's own config. Its `packing_format` says which other format's tensors it holds."""
+
+from functools import partial
+from typing import Any
+
+from hf_quant_plugin.checkpoint.readers import fp8
+from hf_quant_plugin.checkpoint.readers.awq import AwqGemm
+from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
+from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
+from hf_quant_plugin.checkpoint.readers.gptq import Gptq, Zeros
+from hf_quant_plugin.checkpoint.readers.grouped import read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
+from hf_quant_plugin.formats.presets import PRESETS
+
+_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
+#: These store zero points as they are.
+_EXACT_GPTQ = ("auto_round", "auto_round:gptqmodel")
+_AWQ = ("auto_round:auto_awq", "auto_round:awq")
+_FP8 = ("auto_round:fp8", "auto_round:fp8_static")
+_COMPRESSED = "auto_round:llm_compressor"
+#: By `data_type`, `bits` and `act_bits`.
+_PRESETS = {
+    ("mx_fp", 4, 4): "MXFP4",
+    ("mx_fp", 4, 16): "MXFP4A16",
+    ("mx_fp", 8, 8): "MXFP8",
+    ("mx_fp", 8, 16): "MXFP8A16",
+    ("nv_fp", 4, 4): "NVFP4",
+    ("nv_fp", 4, 16): "NVFP4A16",
+}
+
+
+def recognises(declared: Declaration) -> bool:
+    return declared.method in ("auto-round", "intel/auto-round")
+
+
+def parse(declared: Declaration) -> Opener:
+    settings = with_overrides(declared.raw, "extra_config")
+    for entry in settings:
+        refuse_settings("auto-round", entry, rotation_config=(), hadamard_config=(), spinquant_config=(), super_bits=())
+    # Older releases call it `backend`.
+    first = settings[0]
+    packing = str(first.get("packing_format") or first.get("backend") or "auto").lower()
+    if packing in _FP8 or (packing, first.get("data_type")) == ("auto", "fp"):
+        return fp8.parse(declared._replace(raw=first if first.get("act_bits") == 8 else first | fp8.WEIGHT_ONLY))
+    if packing == _COMPRESSED:
+        return partial(CompressedTensors, _compressed_config(settings))
+    refuse_settings("auto-round", {"packing_format": packing}, packing_format=(*_GPTQ, *_EXACT_GPTQ, *_AWQ))
+    for entry in settings:
+        refuse_settings("auto-round", entry, data_type=("int", "int_sym", "int_asym"), act_bits=(16, 32))
+    if packing in _AWQ:
+        return partial(AwqGemm, "auto-round", read_schemes(settings), (4,))
+    zeros: Zeros = "exact" if packing in _EXACT_GPTQ else "low"
+    return partial(Gptq, zeros, "auto-round", read_schemes(settings), (2, 3, 4, 5, 6, 7, 8))
+
+
+def _compressed_config(settings: list[dict[str, Any]]) -> CompressedConfig:
+    grids = [(entry.get("data_type"), entry.get("bits"), entry.get("act_bits", 16)) for entry in settings]
+    preset = next((name for grid, name in _PRESETS.items() if all(other == grid for other in grids)), None)
+    if preset is None:
+        raise StockFeatureError(
+            f"auto-round with data_type, bits and act_bits of {grids!r:.200} is not supported; one of "
+            f"{', '.join(_PRESETS.values())} for all layers is."
+        )
+    return CompressedConfig((Group(("Linear",), PRESETS[preset]),), ignore_is_complete=False)

@@ -1,0 +1,128 @@
+"""FP8 as transformers, DeepSeek and vLLM store it: `weight` is float8_e4m3fn `[N, K]`, and its scales multiply it.
+
+A scale covers a block of `weight_block_size`, a channel or the tensor. With `expert_dtype: "fp4"`, an int8 `weight`
+`[N, K / 2]` is MXFP4.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import prod
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor
+
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
+from hf_quant_plugin.checkpoint.readers.kv_scales import FP8_CACHE, take_kv_scales
+from hf_quant_plugin.checkpoint.readers.translating import EXPONENT_DTYPES, Forms, Found, Translating
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.formats.compressed_tensors import validate
+from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import tile_counts
+
+WEIGHT_ONLY = {"activation_scheme": "none"}
+#: The spellings of each scale. `scale_inv` follows the name of a stack.
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "qscale_weight")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+_PER_TENSOR, _PER_CHANNEL = PRESETS["FP8"].weights, PRESETS["FP8_DYNAMIC"].weights
+_PER_TOKEN = _PER_TENSOR.replace(strategy="token", dynamic=True)
+
+
+class _Options(BaseModel):
+    activation_scheme: Literal["dynamic", "static", "none"] = "dynamic"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+    expert_dtype: str | None = None
+    #: Embeddings, which may have one scale whatever the other layers have.
+    modules_to_convert: list[str] | None = None
+
+
+def recognises(declared: Declaration) -> bool:
+    return declared.method == "fp8"
+
+
+def parse(declared: Declaration) -> Opener:
+    if "weight_scale_semantics" in declared.raw:
+        raise UnsupportedError("GPTQModel's FP8 (weight_scale_semantics) is not supported; load it with GPTQModel.")
+    activations = str(declared.raw.get("activation_scheme") or "dynamic").lower()
+    return partial(Fp8, validate(_Options, {**declared.raw, "activation_scheme": activations}, "quantization_config"))
+
+
+class Fp8(Translating):
+    marks = ("weight_scale_inv", "weight_scale", "scale_inv")
+
+    def __init__(self, options: _Options, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]) -> None:
+        self._options = options
+        super().__init__("FP8", tensors, is_own)
+
+    def sort(self, is_own: Callable[[str], bool]) -> None:
+        self.kv = take_kv_scales(self.dense, is_own)
+        self.kv_cache_scheme = FP8_CACHE if self.kv else None
+        super().sort(is_own)
+        self._used = {leaf for found in self.quantized.values() for leaf in found}
+        for found in self.quantized.values() if self._options.activation_scheme != "static" else ():
+            found.pop(self._leaf(_INPUT_SCALES, found), None)
+
+    def _leaf(self, spellings: tuple[str, ...], found: Found) -> str:
+        """A scale that is missing goes by its name in the other layers."""
+        return next((leaf for names in (found, self._used) for leaf in spellings if leaf in names), spellings[0])
+
+    def scheme_of(self, module: str, found: Found) -> Scheme:
+        options, scale = self._options, found.get(self._leaf(_WEIGHT_SCALES, found))
+        block, codes = options.weight_block_size, found.get("weight")
+        if options.expert_dtype == "fp4" and codes is not None and codes.dtype == torch.int8:
+            return PRESETS["MXFP4XFP8"]
+        shape = () if scale is None else scale.shape[module in self.stacks :]
+        if prod(shape) == 1 and (block is None or (options.modules_to_convert and len(shape) < 2)):
+            weights = _PER_TENSOR
+        elif block is None and codes is not None and shape in (codes.shape[-2:-1], (*codes.shape[-2:-1], 1)):
+            weights = _PER_CHANNEL
+        else:
+            weights = QuantArgs(num_bits=8, type="float", strategy="block", block_structure=block or (128, 128))
+        if options.activation_scheme == "none":
+            return Scheme(weights=weights)
+        if options.activation_scheme == "static":
+            inputs = _PER_TENSOR
+        elif weights.block_structure:
+            inputs = QuantArgs(num_bits=8, type="float", group_size=weights.block_structure[1], dynamic=True)
+        else:
+            inputs = _PER_TOKEN
+        return Scheme(weights=weights, input_activations=inputs)
+
+    def shape(self, module: str) -> tuple[int, int]:
+        rows, width = self.header(module, "weight")
+        return rows, width * (2 if self.quantized[module]["weight"].dtype == torch.int8 else 1)
+
+    def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
+        args, single = scheme.weights, [(), (1,), (1, 1)]
+        shapes = {"tensor": single, "channel": [(rows, 1), (rows,)]}.get(
+            args.strategy, [tile_counts(args, rows, columns)]
+        )
+        dtypes = EXPONENT_DTYPES if args.is_fp4 else (checks.ANY_FLOAT, *EXPONENT_DTYPES)
+        forms: Forms = {
+            "weight": [((rows, columns // 2), torch.int8) if args.is_fp4 else ((rows, columns), FP8)],
+            self._leaf(_WEIGHT_SCALES, found): [(shape, dtype) for shape in shapes for dtype in dtypes],
+        }
+        if scheme.input_activations == _PER_TENSOR:
+            forms[self._leaf(_INPUT_SCALES, found)] = [(shape, checks.ANY_FLOAT) for shape in single]
+        return forms
+
+    def translate(
+        self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        args, leaf = scheme.weights, self._leaf(_WEIGHT_SCALES, found)
+        scale = self.checked(module, leaf, found[leaf])
+        if args.is_fp4:
+            return scheme, {"weight_packed": found["weight"].read().view(torch.uint8), "weight_scale": scale}
+        if scale.dtype == torch.uint8:
+            scale = torch.exp2(scale.float() - 127)
+        scale = scale.reshape((1,) if args.strategy == "tensor" else tile_counts(args, rows, columns))
+        tensors = {"weight": self.checked(module, "weight", found["weight"]), "weight_scale": scale}
+        if scheme.input_activations == _PER_TENSOR:
+            leaf = self._leaf(_INPUT_SCALES, found)
+            tensors["input_scale"] = self.checked(module, leaf, found[leaf], positive=True).reshape(1)
+        return scheme, tensors

@@ -1,0 +1,130 @@
+"""GPTQ, as AutoGPTQ, GPTQModel, optimum and auto-round write it.
+
+`qweight` is int32 `[K * b / 32, N]` with a bit stream down each column, and `qzeros` int32 `[G, N * b / 32]` with one
+along each row. `scales` is `[G, N]`, and `g_idx` `[K]` gives the group of each input.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
+from hf_quant_plugin.checkpoint.readers.grouped import Grouped, read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.translating import Forms, Found
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.formats.packing import packed_width, unpack_fields
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.storage import tile_counts
+
+#: How zero points are stored: as they are, or one too low. GPTQModel subtracts the ones from whole words, so that a
+#: field may borrow from the next, and its older releases have another rule at 3 bits.
+Zeros = Literal["exact", "low", "gptqmodel", "old gptqmodel"]
+
+_FORMATS = ("gptq", "gptq_v2")
+_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+_GPTQMODEL = re.compile(r"gptqmodel:(\d{1,9})\.(\d{1,9})", re.IGNORECASE)
+
+
+def recognises(declared: Declaration) -> bool:
+    unnamed = declared.method is None and "bits" in declared.raw and bool({"desc_act", "sym"} & declared.raw.keys())
+    return declared.method == "gptq" or unnamed
+
+
+def weight_names(raw: Mapping[str, Any]) -> list[str]:
+    """What AutoGPTQ calls the weights."""
+    stems = filter(None, [raw.get("model_file_base_name"), f"gptq_model-{raw.get('bits')}bit-{raw.get('group_size')}g"])
+    return [f"{stem}{suffix}" for stem in stems for suffix in (".safetensors", ".safetensors.index.json", ".bin")]
+
+
+def parse(declared: Declaration) -> Opener:
+    settings = with_overrides(declared.raw, "dynamic")
+    for entry in settings:
+        refuse_settings("GPTQ", entry, checkpoint_format=_FORMATS, format=_FORMATS, pack_dtype=("int32",))
+        refuse_settings("GPTQ", entry, is_marlin_format=(), rotation=(), adapter=(), activation=())
+    stored_as, meta = settings[0].get("checkpoint_format") or settings[0].get("format"), settings[0].get("meta")
+    zeros: Zeros = "low"
+    if str(stored_as).lower() == "gptq_v2":
+        zeros = "exact"
+    elif isinstance(meta, Mapping) and (release := _GPTQMODEL.search(str(meta.get("quantizer")))):
+        zeros = "gptqmodel" if (int(release[1]), int(release[2])) >= (7, 3) else "old gptqmodel"
+    # GPTQModel stores 5, 6 and 7 bits as bit planes, in tensors of the same shapes.
+    return partial(Gptq, zeros, "GPTQ", read_schemes(settings), (2, 3, 4, 8))
+
+
+class Gptq(Grouped):
+    def __init__(
+        self,
+        zeros: Zeros,
+        method: str,
+        schemes: tuple[Scheme, ...],
+        bits: tuple[int, ...],
+        tensors: Mapping[str, Stored],
+        is_own: Callable[[str], bool],
+    ) -> None:
+        self._zeros = zeros
+        super().__init__(method, schemes, bits, tensors, is_own)
+
+    def shape_with(self, bits: int, qweight: tuple[int, ...]) -> tuple[int, int]:
+        return qweight[1], qweight[0] * 32 // bits
+
+    def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
+        bits, groups = scheme.weights.num_bits, tile_counts(scheme.weights, rows, columns)[1]
+        forms: Forms = {
+            "qweight": [((packed_width(columns, bits), rows), torch.int32)],
+            "qzeros": [((groups, packed_width(rows, bits)), torch.int32)],
+            "scales": [((groups, rows), checks.ANY_FLOAT)],
+        }
+        if "g_idx" in found or scheme.weights.actorder == "group":
+            forms["g_idx"] = [((columns,), torch.int32), ((columns,), torch.int64)]
+        return forms
+
+    def translate(
+        self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        args, scales = scheme.weights, self.checked(module, "scales", found["scales"])
+        size = args.group_size or columns
+        in_order = torch.arange(columns, dtype=torch.int32) // size
+        g_idx = found["g_idx"].read_once() if "g_idx" in found else in_order
+        checks.check_range(f"{module}.g_idx", g_idx, 0, len(scales) - 1, "the groups")
+        if (largest := int(g_idx.bincount().max())) > size:
+            raise checks.fault(f"{module}.g_idx", f"puts {largest} inputs in one group, but group_size is {size}")
+        # `desc_act` does not decide: with static groups, the inputs keep their order.
+        order = None if torch.equal(g_idx.int(), in_order) else "group"
+        if order != args.actorder:
+            scheme = scheme.model_copy(update={"weights": args.replace(actorder=order)})
+        zeros = self._zero_points(f"{module}.qzeros", found["qzeros"].read_once(), args.num_bits, rows)
+        words = found["qweight"].read_once().T.contiguous()
+        scheme, tensors = self.assembled(module, scheme, words, zeros, scales, columns)
+        return scheme, tensors | ({"weight_g_idx": g_idx.int()} if order else {})
+
+    def _zero_points(self, name: str, words: Tensor, bits: int, rows: int) -> Tensor:
+        """uint8 `[G, N]`."""
+        if self._zeros.endswith("gptqmodel") and bits in _ONES:
+            return unpack_fields(words + _ONES[bits], bits, rows, straddle=True)
+        stored, top = unpack_fields(words, bits, rows, straddle=True), 2**bits - 1
+        if self._zeros == "old gptqmodel" and not stored.any():
+            return stored + 4
+        if self._zeros == "old gptqmodel" and (stored != 3).any():
+            raise UnsupportedError(
+                f"{name} holds asymmetric 3-bit zero points, which GPTQModel before 7.3 stored in more than one way. "
+                "Load the checkpoint with the release that wrote it, and save it with format='gptq_v2'."
+            )
+        if self._zeros == "low" and bits in _ONES and _overran(stored == top, 32 // bits):
+            message = f"AutoGPTQ has overwritten some zero points, as in {name}. Those weights are wrong in any loader."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return stored if self._zeros == "exact" else (stored + 1) & top
+
+
+def _overran(all_ones: Tensor, per_word: int) -> bool:
+    """Whether each field of all ones has only such fields above it. AutoGPTQ does that with a zero point of 0."""
+    if all_ones.shape[1] % per_word:
+        return False
+    fields = all_ones.reshape(-1, per_word)
+    return bool(fields[:, :-1].any() and not (fields[:, :-1] & ~fields[:, 1:]).any())

@@ -1,0 +1,126 @@
+"""The common part of GPTQ and AWQ: integer codes in `qweight`, and `qzeros` and `scales` for each group of inputs."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from pydantic import AliasChoices, BaseModel, Field
+from torch import Tensor
+
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.translating import Found, Translating
+from hf_quant_plugin.checkpoint.tensors import Stored
+from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.formats.compressed_tensors import StockFeatureError, validate
+from hf_quant_plugin.formats.packing import pack_fields
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+
+
+class _Grid(BaseModel):
+    bits: int = Field(4, ge=2, le=8, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: int = Field(128, ge=-1, validation_alias=AliasChoices("group_size", "q_group_size"))
+    sym: bool = True
+    desc_act: bool = False
+
+
+def with_overrides(raw: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    """The config's own settings, and then those that each entry of `raw[key]` gives its quantized layers."""
+    overrides = raw.get(key) or {}
+    if not isinstance(overrides, Mapping) or not all(isinstance(entry, Mapping) for entry in overrides.values()):
+        raise CheckpointError(f"quantization_config.{key} must map patterns to settings; correct config.json.")
+    kept = [
+        entry for name, entry in overrides.items() if not name.startswith("-:") and entry.get("bits") not in (16, 32)
+    ]
+    return [{k: v for part in (raw, entry) for k, v in part.items() if v is not None} for entry in (raw, *kept)]
+
+
+def refuse_settings(method: str, settings: Mapping[str, Any], **readable: tuple[Any, ...]) -> None:
+    """Each key of `readable` must be unset, or have one of its values."""
+    for key, values in readable.items():
+        value = settings.get(key)
+        if value and (value.lower() if isinstance(value, str) else value) not in values:
+            only = f"; only {', '.join(map(repr, values))} can be read" if values else ""
+            raise StockFeatureError(f"{method} with {key} {value!r:.80} is not supported{only}.")
+
+
+def read_schemes(settings: Iterable[Mapping[str, Any]]) -> tuple[Scheme, ...]:
+    schemes = []
+    for grid in (validate(_Grid, entry, "quantization_config") for entry in settings):
+        order = "group" if grid.desc_act and grid.group_size > 0 else None
+        args = {"num_bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.sym, "actorder": order}
+        schemes.append(Scheme(weights=validate(QuantArgs, args, "quantization_config")))
+    return tuple(dict.fromkeys(schemes))
+
+
+class Grouped(Translating):
+    """`schemes` are the config's own and its overrides, and `bits` the widths that are packed as `forms` says.
+
+    A layer takes the first scheme that its shapes fit. The overrides' patterns are not matched: they are written for
+    names that a model had in another release of transformers.
+    """
+
+    marks = ("qweight", "qzeros", "g_idx")
+
+    def __init__(
+        self,
+        method: str,
+        schemes: tuple[Scheme, ...],
+        bits: tuple[int, ...],
+        tensors: Mapping[str, Stored],
+        is_own: Callable[[str], bool],
+    ) -> None:
+        self._method, self._schemes, self._bits = method, schemes, bits
+        super().__init__(method, tensors, is_own)
+
+    @abstractmethod
+    def shape_with(self, bits: int, qweight: tuple[int, ...]) -> tuple[int, int]:
+        """`[N, K]` from the shape of the codes."""
+
+    def scheme_of(self, module: str, found: Found) -> Scheme:
+        qweight = self.header(module, "qweight")
+
+        def misfits(scheme: Scheme) -> int:
+            forms = self.forms(scheme, found, *self.shape_with(scheme.weights.num_bits, qweight))
+            return sum(leaf not in found or found[leaf].shape != shapes[0][0] for leaf, shapes in forms.items())
+
+        best = min(self._schemes, key=misfits)
+        bits, columns = best.weights.num_bits, self.shape_with(best.weights.num_bits, qweight)[1]
+        fitting = [scheme.weights for scheme in self._schemes if not misfits(scheme)]
+        sizes = {min(args.group_size or columns, columns) for args in fitting}
+        if len(sizes) > 1 and "g_idx" not in found:
+            raise StockFeatureError(f"The shape of {module}.scales fits the group sizes {sorted(sizes)} alike.")
+        if fitting and bits not in self._bits:
+            raise StockFeatureError(f"{module}.qweight has {bits} bits, which are not supported for {self._method}.")
+        return best
+
+    def shape(self, module: str) -> tuple[int, int]:
+        scheme = self.config.scheme_for([module], ())
+        assert scheme is not None
+        rows, columns = self.shape_with(scheme.weights.num_bits, self.header(module, "qweight"))
+        self.layer(module, scheme, self.quantized[module], rows, columns)
+        return rows, columns
+
+    def assembled(
+        self, module: str, scheme: Scheme, words: Tensor, zeros: Tensor, scales: Tensor, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        """From the packed rows `[N, K * b / 32]`, and the unsigned zero points and the scales, both `[G, N]`.
+
+        Negative scales stay, as auto-round's symmetric grids have them: without, those would need zero points.
+        """
+        bits, middle = scheme.weights.num_bits, 2 ** (scheme.weights.num_bits - 1)
+        tensors = {"weight_packed": words, "weight_scale": scales.T.contiguous()}
+        tensors["weight_shape"] = torch.tensor([len(words), columns])
+        low, high = (int(value) for value in zeros.aminmax())
+        if scheme.weights.symmetric and low == high != middle:
+            raise checks.fault(
+                f"{module}.qzeros",
+                f"gives every group the zero point {low}, but a symmetric grid has {middle}, so the config names the "
+                "wrong checkpoint_format or packing_format",
+            )
+        # Some configs say `sym` of grids that are not.
+        if scheme.weights.symmetric and low != high:
+            scheme = scheme.model_copy(update={"weights": scheme.weights.replace(symmetric=False)})
+        if not scheme.weights.symmetric:
+            tensors["weight_zero_point"] = pack_fields(zeros, bits).T.contiguous()
+        return scheme, tensors

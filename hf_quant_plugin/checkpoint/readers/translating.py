@@ -1,0 +1,183 @@
+"""The common part of the readers whose layers are translated to the layout of `storage`, with their codes unchanged.
+
+The tensors say which layers are quantized. The configs' lists of skipped layers are not read, since each loader matches
+them in its own way.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
+from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import TensorSpec, tensor_specs
+
+#: A layer's tensors, and the shapes and dtypes that each may have, by the last part of their names.
+Found = Mapping[str, Stored]
+Forms = dict[str, list[TensorSpec]]
+
+#: A scale of these dtypes is `2 ** (byte - 127)`.
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+#: A stack holds one projection of all experts. Its other tensors are named like `gate_up_proj_scales`.
+_STACK = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
+
+
+class Translating(ABC):
+    """`method` names the format in errors. `is_own` tells the model's own tensors, should any be named like a scale."""
+
+    #: Besides a weight that is not floats, these show that a layer is quantized.
+    marks: ClassVar[tuple[str, ...]]
+
+    def __init__(self, method: str, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]) -> None:
+        self.dense = dict(tensors)
+        self.quantized: dict[str, dict[str, Stored]] = {}
+        self.kv: dict[str, dict[str, Stored]] = {}
+        self.kv_cache_scheme: QuantArgs | None = None
+        #: For each layer whose tensors lie in a stack, the stack's name.
+        self.stacks: dict[str, str] = {}
+        #: The names in the files of the tensors that belong to a layer, but are not stored under it.
+        self.aliases: dict[tuple[str, str], str] = {}
+        self.sort(is_own)
+        if not self.quantized:
+            raise StockFeatureError(
+                f"The quantization_config says {method}, but no tensor is stored that way. If the weights are dense, "
+                "remove that key from config.json."
+            )
+        if codes := next((key for key, stored in self.dense.items() if stored.dtype == FP8), None):
+            raise StockFeatureError(f"The tensor {codes} holds FP8 codes in a layout that is not supported.")
+        names: dict[Scheme, list[str]] = {}
+        for module, found in self.quantized.items():
+            names.setdefault(self.scheme_of(module, found), []).append(module)
+        groups = tuple(Group(tuple(targets), scheme) for scheme, targets in names.items())
+        self.config = CompressedConfig(groups, kv_cache_scheme=self.kv_cache_scheme)
+
+    @abstractmethod
+    def scheme_of(self, module: str, found: Found) -> Scheme:
+        """From the config and the headers, which may be damaged."""
+
+    @abstractmethod
+    def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
+        """The tensors that a layer must have, the codes first."""
+
+    @abstractmethod
+    def translate(
+        self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
+    ) -> tuple[Scheme, dict[str, Tensor]]:
+        """The `read` of a Layer."""
+
+    @abstractmethod
+    def shape(self, module: str) -> tuple[int, int]: ...
+
+    def sort(self, is_own: Callable[[str], bool]) -> None:
+        """Move all that lies under a quantized layer out of `dense`, so that a tensor of unknown use is refused."""
+        homes = {key: _home(key) for key in self.dense}
+        for key, (module, leaf) in homes.items():
+            if (leaf == "weight" and self.dense[key].dtype not in FLOATS) or (leaf in self.marks and not is_own(key)):
+                self.quantized[module] = {}
+                if _STACK.fullmatch(key):
+                    self.stacks[module] = module
+        for key, (module, leaf) in homes.items():
+            parent, _, child = module.rpartition(".")
+            if module in self.quantized and leaf != "bias":
+                self.quantized[module][leaf] = self.dense.pop(key)
+            elif parent in self.quantized and not is_own(key):
+                self.quantized[parent][f"{child}.{leaf}"] = self.dense.pop(key)
+
+    def split_stacks(self, transposed: bool, interleaved: bool) -> None:
+        """Make a layer of each expert's projections.
+
+        The tensors are `[E, N, ...]`, or `[E, K, N]` if `transposed`. Gate and up share the outputs: by turns if
+        `interleaved`, and otherwise by halves. A single value stands for all experts.
+        """
+        for stack in list(self.stacks):
+            del self.stacks[stack]
+            found = self.quantized.pop(stack)
+            if f"{stack}_bias" in self.dense:
+                found["bias"] = self.dense.pop(f"{stack}_bias")
+            experts, _, fused = stack.rpartition(".")
+            parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+            stacked = {leaf: stored for leaf, stored in found.items() if len(stored.shape) > 1}
+            count = max((stored.shape[0] for stored in stacked.values()), default=0)
+            for leaf, stored in found.items():
+                outputs = stored.shape[-1 if transposed else 1] if leaf in stacked else 0
+                if not count or (leaf in stacked and (stored.shape[0] != count or outputs % len(parts))):
+                    problem = f"has shape {list(stored.shape)}, which does not stack the {fused} of {count} experts"
+                    raise checks.fault(_in_stack(stack, leaf), problem)
+            for index in range(count):
+                for part, projection in enumerate(parts):
+                    module = f"{experts}.{index}.{projection}"
+                    cut = partial(_expert_part, index, part, len(parts), transposed, interleaved)
+                    layer = found | {leaf: cut(stored) for leaf, stored in stacked.items()}
+                    if "bias" in layer:
+                        self.dense[f"{module}.bias"] = layer.pop("bias")
+                    self.quantized[module], self.stacks[module] = layer, stack
+
+    def name(self, module: str, leaf: str) -> str:
+        """The name in the files of a layer's tensor."""
+        if module in self.stacks:
+            return _in_stack(self.stacks[module], leaf)
+        return self.aliases.get((module, leaf), f"{module}.{leaf}")
+
+    def header(self, module: str, leaf: str, dimensions: int = 2) -> tuple[int, ...]:
+        """The shape of a tensor from which the layer's own is worked out."""
+        stored = self.quantized[module].get(leaf)
+        if stored is None or len(stored.shape) != dimensions or 0 in stored.shape:
+            raise checks.fault(self.name(module, leaf), "is missing or misshapen")
+        return stored.shape
+
+    def missing(self, scheme: Scheme) -> Sequence[str]:
+        return self.marks
+
+    def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> Layer:
+        args = scheme.weights
+        why = f"a [{rows}, {columns}] layer of {scheme} (bits {args.num_bits}, by the config)"
+        checks.check_headers(
+            "",
+            {self.name(module, leaf): stored for leaf, stored in found.items()},
+            {self.name(module, leaf): forms for leaf, forms in self.forms(scheme, found, rows, columns).items()},
+            f"each expert, as {why}," if module in self.stacks else why,
+        )
+        specs = tensor_specs(scheme, rows, columns, torch.float16)
+        placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
+        return Layer(scheme, placeholders, partial(self.translate, module, scheme, found, rows, columns))
+
+    def checked(self, module: str, leaf: str, stored: Stored, positive: bool = False) -> Tensor:
+        """The values of a tensor of floats or of uint8 exponents, which must be finite."""
+        tensor = stored.read() if leaf == "weight" else stored.read_once()
+        if tensor.dtype in EXPONENT_DTYPES:
+            tensor = tensor.view(torch.uint8)
+            checks.check_range(self.name(module, leaf), tensor, 0, 254, "finite exponents")
+        else:
+            checks.check_finite(self.name(module, leaf), tensor, positive)
+        return tensor
+
+
+def _home(key: str) -> tuple[str, str]:
+    if match := _STACK.fullmatch(key):
+        return match[1], match[2] or "weight"
+    module, _, leaf = key.rpartition(".")
+    return module, leaf
+
+
+def _in_stack(stack: str, leaf: str) -> str:
+    return stack if leaf == "weight" else f"{stack}_{leaf}"
+
+
+def _expert_part(index: int, part: int, parts: int, transposed: bool, interleaved: bool, stack: Stored) -> Stored:
+    def read() -> Tensor:
+        expert = stack.rows([index])[0]
+        expert = expert.movedim(-1, 0) if transposed else expert
+        rows = expert[part::parts] if interleaved else expert.chunk(parts)[part]
+        return rows.clone(memory_format=torch.contiguous_format)
+
+    outputs, *others = (stack.shape[-1], *stack.shape[1:-1]) if transposed else stack.shape[1:]
+    return Stored.computed((outputs // parts, *others), stack.dtype, read)
