@@ -65,8 +65,8 @@ _load: ContextVar[_Load] = ContextVar("load")
 class _FoundOurs(Exception):
     """The files showed, too late to choose a quantizer, that the load is ours."""
 
-    def __init__(self, declared: Any) -> None:
-        self.side_config = declared.raw if declared is not None and declared.is_side_config else None
+    def __init__(self, source: Any = None) -> None:
+        self.side_config = source.declared.raw if source is not None and source.has_side_config else None
 
 
 def _is_ours(quantizer_or_config: Any) -> bool:
@@ -135,25 +135,27 @@ def _may_be_quantized(config: Any) -> bool:
 
 
 def _get_resolved_checkpoint_files(original: Any, *args: Any, **kwargs: Any) -> Any:
-    load, method = _load.get(_Load()), kwargs.get("user_agent", {}).get("quant")
+    load, method = _load.get(_Load()), (kwargs.get("user_agent") or {}).get("quant")
+    # An adapter's files may be resolved later in the same load.
+    is_open, load.is_open = load.is_open, False
     try:
         files, sharded = original(*args, **kwargs)
     except OSError:
-        source = _quantized_source(kwargs) if method == METHOD or (method is None and load.is_open) else None
+        source = _quantized_source(kwargs) if method == METHOD or (method is None and is_open) else None
         if source is None or (kwargs.get("use_safetensors") and source.is_pickled):
             raise
-        if method != METHOD or (load.is_open and source.declared is not None):
-            raise _FoundOurs(source.declared) from None
+        if method != METHOD or (is_open and source.has_side_config):
+            raise _FoundOurs(source) from None
         return list(map(str, source.weight_files)), None
-    if load.is_open and files:
+    if is_open and files:
         names = undeclared.tensor_names(files[0], sharded)
         # transformers would drop the scales of vLLM's FP8 checkpoints.
         if method == "fp8" and any(name.endswith(".weight_scale") for name in names):
-            raise _FoundOurs(None)
+            raise _FoundOurs
         if method in (None, METHOD) and undeclared.may_have_side_config(files[0], names):
             source = _quantized_source(kwargs)
-            if source is not None and source.declared is not None and source.declared.is_side_config:
-                raise _FoundOurs(source.declared)
+            if source is not None and source.has_side_config:
+                raise _FoundOurs(source)
     return files, sharded
 
 

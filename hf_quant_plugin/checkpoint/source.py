@@ -216,6 +216,11 @@ class CheckpointSource:
             return None
         return self._side_declared
 
+    @property
+    def has_side_config(self) -> bool:
+        """Whether its config stands in a file of its own, where transformers does not look."""
+        return self.declared is not None and find_declared(self.raw_config) is None
+
     def _looks_dense(self) -> bool:
         headers = self.headers()
         return headers is not None and not any(map(QUANTIZED_TENSOR.search, headers))
@@ -224,7 +229,7 @@ class CheckpointSource:
     def _side_declared(self) -> Declared | None:
         with suppress(OSError):  # Without the Hub, the tensors are refused as undeclared.
             for path in filter(None, map(self.file, SIDE_CONFIGS)):
-                declared = Declared(_read_config(path), False, False, str(self.raw_config.get("model_type")), True)
+                declared = Declared(_read_config(path), False, False, str(self.raw_config.get("model_type")))
                 return declared if declared.is_foreign else None
         return None
 

@@ -168,7 +168,7 @@ DAMAGE = {
     "layers.0.mlp.experts.gate_up_proj": _without("0.block_sparse_moe.experts.3.w1"),
     "layers.0.mlp.experts.down_proj": _without("0.block_sparse_moe.experts.3.w2"),
     r"has the shape \[96, 32\]": lambda folder: edit_config(folder, vocab_size=97),
-    "is already quantized. Start": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
+    "is already quantized. Start": lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}),
     "q_proj.weight is stored as torch.int8": lambda f: rewrite(f, lambda all: {**all, _Q: all[_Q].to(torch.int8)}),
     "its tensor .*weight_scale": lambda f: rewrite(f, lambda all: {**all, f"{_Q}_scale": torch.ones(1)}),
 }

@@ -20,8 +20,6 @@ class Declaration(NamedTuple):
     #: Whether it stands in the config of a part, such as `text_config`.
     nested: bool
     model_type: str
-    #: Whether it stands in a file of its own, where transformers does not look.
-    is_side_config: bool = False
 
     @property
     def method(self) -> str | None:

@@ -4,17 +4,17 @@ import warnings
 from typing import Any
 
 from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.serving import VLLM_VERSION, check_serving
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.hub.serving import VLLM_VERSION, check_serving
-from hf_quant_plugin.loading.saving import current_config
+from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.modeling.fused import fused_sets, model_type_of
 from hf_quant_plugin.nn.linear import PackedLinear
 
 
-def warn_if_unserved(model: Any, provenance: Provenance) -> None:
+def warn_if_unserved(model: Any, config: CompressedConfig, provenance: Provenance) -> None:
     """A model that this package quantized has a card to say so."""
     declared = provenance.source.declared if provenance.source else None
-    if declared is None or not declared.is_foreign or (config := current_config(model)) is None:
+    if declared is None or not declared.is_foreign or provenance.recipe is not None:
         return
     if problems := check_serving(model, config).problems + _unshared_global_scales(model):
         warnings.warn(
