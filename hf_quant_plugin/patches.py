@@ -104,9 +104,8 @@ def _get_hf_quantizer(
         config.quantization_config = load.side_config
     if asked and isinstance(passed, dict):
         passed = HfQuantConfig.from_dict(passed)
-    may_take = not (load.is_stock or kwargs.get("gguf_file")) and (
-        asked or (passed is None and not process.is_disabled())
-    )
+    is_free = passed is None and not (load.is_stock or process.is_disabled())
+    may_take = (asked or is_free) and not kwargs.get("gguf_file")
     load.is_open = may_take and not _may_be_quantized(config)
     if not may_take:
         if _is_ours(getattr(config, "quantization_config", None)):
@@ -195,10 +194,7 @@ def _from_pretrained(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any
             return original(cls, *args, **kwargs)
         except _FoundOurs as found:
             load.side_config = found.side_config
-            kwargs |= {
-                "quantization_config": kwargs.get("quantization_config") or HfQuantConfig(),
-                "weights_only": True,
-            }
+            kwargs.update(quantization_config=kwargs.get("quantization_config") or HfQuantConfig(), weights_only=True)
         except UnsupportedError as error:
             from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
             from hf_quant_plugin.loading.dispatch import fall_back

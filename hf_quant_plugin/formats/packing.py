@@ -9,12 +9,15 @@ FP4: two codes per byte, the even column in the low nibble. Bit 3 is the sign, b
 FP6: a stream of 6-bit fields as for integers, but in bytes. Bit 5 is the sign, bits 0-4 index FP6_VALUES.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP6_VALUES = (*(step / 8 for step in range(8)), *(power * step / 8 for power in (1, 2, 4) for step in range(8, 16)))
+_STRIP_ROWS = 256
 
 
 def packed_width(count: int, bits: int, straddle: bool = True) -> int:
@@ -61,17 +64,24 @@ def take_fields(words: Tensor, bits: int, count: int, index: Tensor, straddle: b
     return ((low | high) & ((1 << bits) - 1)).to(torch.uint8)
 
 
-def transpose_nibbles(words: Tensor) -> Tensor:
-    """A matrix of 4-bit fields, int32 `[rows, words]`, as its transpose: int32 `[8 * words, packed_width(rows, 4)]`."""
+def transpose_nibbles(words: Tensor, places: Sequence[int]) -> Tensor:
+    """A matrix of 4-bit fields, int32 `[rows, words]`, as its transpose: int32 `[8 * words, packed_width(rows, 4)]`.
+
+    `places` tells where each of eight neighbouring columns lies in its word.
+    """
     width = words.shape[1]
-    tiles = pad(words, (0, 0, 0, -len(words) % 8)).contiguous()
-    # Eight words are an 8 x 8 tile. Swapping its off-diagonal quarters, then theirs, and then theirs transposes it.
-    for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        upper, lower = tiles.view(-1, 2, step, width).unbind(1)
-        difference = ((upper >> 4 * step) ^ lower) & mask
-        lower ^= difference
-        upper ^= difference << 4 * step
-    return tiles.view(-1, 8, width).permute(2, 1, 0).reshape(8 * width, -1).contiguous()
+    result = words.new_empty(width, 8, packed_width(len(words), 4))
+    # A strip at a time stays in the cache, and leaves no large temporaries on the heap.
+    for strip, output in zip(words.split(_STRIP_ROWS), result.split(_STRIP_ROWS // 8, 2), strict=True):
+        tiles = pad(strip, (0, 0, 0, -len(strip) % 8)).contiguous()
+        # Eight words are an 8 x 8 tile. Swapping its off-diagonal quarters, then theirs, then theirs, transposes it.
+        for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+            upper, lower = tiles.view(-1, 2, step, width).unbind(1)
+            difference = ((upper >> 4 * step) ^ lower) & mask
+            lower ^= difference
+            upper ^= difference << 4 * step
+        output.copy_(tiles.view(-1, 8, width)[:, list(places)].permute(2, 1, 0))
+    return result.flatten(0, 1)
 
 
 def pack_fp4(codes: Tensor) -> Tensor:

@@ -28,6 +28,9 @@ from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import is_packable
 from hf_quant_plugin.nn.packed import PackedModule
+from hf_quant_plugin.utils.memory import trim_heap
+
+_TRIM_BYTES = 16 << 20
 
 
 class Reading:
@@ -149,6 +152,7 @@ class Reading:
     def _fill_layers(self, model: Any) -> None:
         layers, sources = self.placement.layers, ties.tied_layers(model)
         done: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
+        untrimmed = 0
         for name in sorted(layers, key=lambda name: name in sources):
             layer, device = layers[name], home_of(name, self._device_map)
             scheme, tensors = done.get(id(layer)) or layer.read()
@@ -165,6 +169,11 @@ class Reading:
             packed.scheme = scheme
             packed.set_tensors(tensors)
             keep_from_offloading(packed, name, self._device_map)
+            # A layer that was rearranged leaves a hole of its own size.
+            untrimmed += sum(tensor.nbytes for tensor in tensors.values())
+            if untrimmed > _TRIM_BYTES:
+                untrimmed = 0
+                trim_heap()
 
 
 def _misshapen(name: str, found: Sequence[int], needed: Sequence[int]) -> Exception:

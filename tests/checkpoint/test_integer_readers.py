@@ -73,7 +73,7 @@ def test_gptq(writer, bits, rows, columns, group_size, data):
     assert torch.equal(decoded(config, weight.shape, **tensors, **{"g_idx": group} if shuffled else {}), weight)
 
 
-@given(st.integers(1, 5), st.integers(1, 70), st.sampled_from([-1, 8, 32]))
+@given(st.integers(1, 5), st.integers(1, 600), st.sampled_from([-1, 8, 32]))
 def test_awq_gemm(words, columns, group_size):
     codes, zeros, scales, _, weight = random_layer(4, 8 * words, columns, group_size)
     order = torch.arange(8 * words).reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()

@@ -73,7 +73,7 @@ def test_floats_beside_their_scales_are_packed(tmp_path):
     assert torch.equal(models.logits(load(frozen, backend="reference")), models.logits(model))
 
 
-def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
+def test_quantized_embedding_stays_packed(int4_folder, tmp_path):
     def quantize_embedding(state):
         tensors = quantize_weight(state.pop("model.embed_tokens.weight"), int_scheme(8))
         state.update({f"model.embed_tokens.{leaf}": tensor for leaf, tensor in tensors.items()})
@@ -82,8 +82,8 @@ def test_quantized_embedding_is_expanded_with_a_warning(int4_folder, tmp_path):
         group = {"targets": ["Embedding"], "weights": {"num_bits": 8, "group_size": 16}}
         config["quantization_config"]["config_groups"]["group_1"] = group
 
-    with pytest.warns(FallbackWarning, match="embed_tokens"):
-        model = load(edited(int4_folder, tmp_path / "model", quantize_embedding, target_it))
+    model = load(edited(int4_folder, tmp_path / "model", quantize_embedding, target_it))
+    assert "model.embed_tokens.weight_packed" in model.state_dict()
     assert 0 < distance(models.logits(model), models.logits(load(int4_folder))) < 0.02
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(models.logits(load(tmp_path / "saved")), models.logits(model))

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,13 +122,16 @@ def test_mxfp4_experts(mxfp4, tmp_path):
     assert_reads_as(mxfp4, stock_logits(mxfp4, Mxfp4Config), tmp_path / "saved")
 
 
-def test_stacked_fp8_experts_are_expanded(tmp_path):
-    folder = write_fp8(tmp_path / "model", "llama4")
-    state, dense = load_file(folder / "model.safetensors"), models.tiny("llama4")
+@pytest.mark.parametrize(("kind", "block"), [("llama4", (16, 16)), ("llama4", None), ("gpt_oss", (16, 16))])
+def test_stacked_fp8_experts_are_split_or_else_expanded(kind, block, tmp_path):
+    folder = write_fp8(tmp_path / "model", kind, block)
+    state, dense = load_file(folder / "model.safetensors"), models.tiny(kind)
     for key in [key.removesuffix("_scale_inv") for key in state if key.endswith("_scale_inv")]:
-        scales = state[f"{key}_scale_inv"].repeat_interleave(16, -1).repeat_interleave(16, -2)
+        scales = state[f"{key}_scale_inv"]
+        scales = scales.repeat_interleave(16, -1).repeat_interleave(16, -2) if block else scales
         dense.get_parameter(key).data = state[key].float() * scales
-    with pytest.warns(FallbackWarning, match="down_proj"):
+    with pytest.warns(FallbackWarning, match="expanded") if kind == "gpt_oss" else nullcontext():
+        assert any(".experts." in name for name in packed_layers(load(folder))) == (kind == "llama4")
         assert_reads_as(folder, models.logits(dense), tmp_path / "saved")
 
 

@@ -49,7 +49,9 @@ def write_fp8(folder, kind="qwen3_moe", block=(16, 16), **config):
         if not key.endswith(("_proj.weight", "_proj")):
             return None
         *experts, rows, columns = tensor.shape
-        shape = (*experts, -(-rows // block[0]), -(-columns // block[1])) if block else ()
+        shape = (
+            (*experts, -(-rows // block[0]), -(-columns // block[1])) if block else (*experts, 1, 1) if experts else ()
+        )
         return {key: (50 * torch.randn(tensor.shape)).to(FP8), f"{key}_scale_inv": (1 + torch.rand(shape)) / 1000}
 
     return _write(folder, models.tiny(kind), encode, {"quant_method": "fp8", "weight_block_size": block, **config})

@@ -83,10 +83,10 @@ class AwqGemm(_Awq):
     def translate(
         self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
     ) -> tuple[Scheme, dict[str, Tensor]]:
-        outputs = torch.arange(rows)
-        places = outputs - outputs % 8 + torch.tensor(_PLACES)[outputs % 8]
-        words, zero_words = transpose_nibbles(found["qweight"].read_once())[places], found["qzeros"].read_once()
-        zeros = unpack_fields(zero_words, 4, 8 * zero_words.shape[1])[:, places]
+        words, zero_words = (
+            transpose_nibbles(found[leaf].read_once(), _PLACES)[:rows] for leaf in ("qweight", "qzeros")
+        )
+        zeros = unpack_fields(zero_words, 4, found["qzeros"].shape[0], straddle=True).T
         scales = self.checked(module, "scales", found["scales"])
         scheme, tensors = self.assembled(module, scheme, words, zeros, scales, columns)
         return scheme, tensors | self._input_scales(module, found)

@@ -29,6 +29,8 @@ WEIGHT_ONLY = {"activation_scheme": "none"}
 #: The spellings of each scale. `scale_inv` follows the name of a stack.
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+#: The model types that are published with stacked experts, whose first outputs are the gate's.
+_STACKED_BY_HALVES = ("llama4", "llama4_text", "mistral3", "mistral4", "qwen3_vl_moe")
 _PER_TENSOR, _PER_CHANNEL = PRESETS["FP8"].weights, PRESETS["FP8_DYNAMIC"].weights
 _PER_TOKEN = _PER_TENSOR.replace(strategy="token", dynamic=True)
 
@@ -49,23 +51,40 @@ def parse(declared: Declaration) -> Opener:
     if "weight_scale_semantics" in declared.raw:
         raise UnsupportedError("GPTQModel's FP8 (weight_scale_semantics) is not supported; load it with GPTQModel.")
     activations = str(declared.raw.get("activation_scheme") or "dynamic").lower()
-    return partial(Fp8, validate(_Options, {**declared.raw, "activation_scheme": activations}, "quantization_config"))
+    options = validate(_Options, {**declared.raw, "activation_scheme": activations}, "quantization_config")
+    return partial(Fp8, options, declared.model_type)
 
 
 class Fp8(Translating):
     marks = ("weight_scale_inv", "weight_scale", "scale_inv")
 
-    def __init__(self, options: _Options, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]) -> None:
-        self._options = options
+    def __init__(
+        self, options: _Options, model_type: str, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]
+    ) -> None:
+        self._options, self._model_type = options, model_type
         super().__init__("FP8", tensors, is_own)
 
     def sort(self, is_own: Callable[[str], bool]) -> None:
         self.kv = take_kv_scales(self.dense, is_own)
         self.kv_cache_scheme = FP8_CACHE if self.kv else None
         super().sort(is_own)
+        if self._model_type in _STACKED_BY_HALVES:
+            self._split_stacks_at_a_blocks_edge()
         self._used = {leaf for found in self.quantized.values() for leaf in found}
         for found in self.quantized.values() if self._options.activation_scheme != "static" else ():
             found.pop(self._leaf(_INPUT_SCALES, found), None)
+
+    def _split_stacks_at_a_blocks_edge(self) -> None:
+        """Stacks that are left whole are expanded."""
+        gate_up = next((stack for stack in self.stacks if stack.endswith("gate_up_proj")), "")
+        if (down := gate_up.replace("gate_up_proj", "down_proj")) not in self.stacks:
+            return
+        _, first, second = self.header(gate_up, "weight", 3)
+        # Either way round: `[hidden, 2 * width]` goes with `[width, hidden]`.
+        transposed = self.header(down, "weight", 3)[1:] == (second // 2, first)
+        height, width = self._options.weight_block_size or (1, 1)
+        if height == width and (second if transposed else first) % (2 * height) == 0:
+            self.split_stacks(transposed, interleaved=False)
 
     def _leaf(self, spellings: tuple[str, ...], found: Found) -> str:
         """A scale that is missing goes by its name in the other layers."""
@@ -76,7 +95,9 @@ class Fp8(Translating):
         block, codes = options.weight_block_size, found.get("weight")
         if options.expert_dtype == "fp4" and codes is not None and codes.dtype == torch.int8:
             return PRESETS["MXFP4XFP8"]
-        shape = () if scale is None else scale.shape[module in self.stacks :]
+        shape = () if scale is None else scale.shape
+        if self.stacks.get(module) == module:
+            shape = shape[1:]
         if prod(shape) == 1 and (block is None or (options.modules_to_convert and len(shape) < 2)):
             weights = _PER_TENSOR
         elif block is None and codes is not None and shape in (codes.shape[-2:-1], (*codes.shape[-2:-1], 1)):

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import ClassVar
 
 import torch
@@ -96,7 +97,7 @@ class Translating(ABC):
         """Make a layer of each expert's projections.
 
         The tensors are `[E, N, ...]`, or `[E, K, N]` if `transposed`. Gate and up share the outputs: by turns if
-        `interleaved`, and otherwise by halves. A single value stands for all experts.
+        `interleaved`, and otherwise by halves. A single value may stand for an expert, or for all.
         """
         for stack in list(self.stacks):
             del self.stacks[stack]
@@ -105,10 +106,10 @@ class Translating(ABC):
                 found["bias"] = self.dense.pop(f"{stack}_bias")
             experts, _, fused = stack.rpartition(".")
             parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
-            stacked = {leaf: stored for leaf, stored in found.items() if len(stored.shape) > 1}
+            stacked = {leaf: stored for leaf, stored in found.items() if stored.shape not in ((), (1,))}
             count = max((stored.shape[0] for stored in stacked.values()), default=0)
             for leaf, stored in found.items():
-                outputs = stored.shape[-1 if transposed else 1] if leaf in stacked else 0
+                outputs = stored.shape[-1 if transposed else 1] if prod(stored.shape[1:]) > 1 else 0
                 if not count or (leaf in stacked and (stored.shape[0] != count or outputs % len(parts))):
                     problem = f"has shape {list(stored.shape)}, which does not stack the {fused} of {count} experts"
                     raise checks.fault(_in_stack(stack, leaf), problem)
@@ -173,6 +174,9 @@ def _in_stack(stack: str, leaf: str) -> str:
 
 
 def _expert_part(index: int, part: int, parts: int, transposed: bool, interleaved: bool, stack: Stored) -> Stored:
+    if prod(stack.shape[1:]) == 1:
+        return Stored.computed(stack.shape[1:], stack.dtype, lambda: stack.rows([index])[0])
+
     def read() -> Tensor:
         expert = stack.rows([index])[0]
         expert = expert.movedim(-1, 0) if transposed else expert
