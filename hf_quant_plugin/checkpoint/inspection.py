@@ -8,7 +8,6 @@ import torch
 
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.readers.base import FormatReader
-from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.readers.table import has_neural_compressor_weights, open_reader
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
@@ -47,7 +46,7 @@ class GroupInfo:
 @dataclass(frozen=True)
 class CheckpointInfo:
     source: str
-    #: "compressed-tensors", "neural-compressor" or "dense".
+    #: The name of a row of `FORMATS`, or "dense".
     dialect: str
     architecture: str | None
     #: The size of all tensors, and the number of values that they stand for.
@@ -128,7 +127,7 @@ def inspect_checkpoint(source: CheckpointSource) -> CheckpointInfo:
     kind, dense, packed, kv = "dense", tensors, [], None
     if settings is not None or has_neural_compressor_weights(files):
         reader = open_reader(settings, files, tensors)
-        kind = "compressed-tensors" if isinstance(reader, CompressedTensors) else "neural-compressor"
+        kind = declared.format.name if declared and declared.format else "neural-compressor"
         dense, kv = reader.dense, reader.config.kv_cache_scheme
         packed = [_packed_layer(reader, name, found, bool(files)) for name, found in reader.quantized.items()]
     skipped = _dense_layers(dense)

@@ -106,7 +106,7 @@ def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
     if isinstance(settings, CompressedConfig) or not checkpoint.is_quantized:
         return settings if isinstance(settings, CompressedConfig) else None
     foreign = checkpoint.declared is not None and settings is None
-    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert` on it first"
+    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert --packed` on it first"
     raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
 
 

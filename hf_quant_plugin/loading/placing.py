@@ -99,7 +99,8 @@ class _Placer:
         for key in self.reader.dense:
             module, _, leaf = key.rpartition(".")
             if module in self.routed:
-                self.result.dense[f"{self.routed[module]}.{leaf}"] = self.result.dense.pop(key)
+                if key in self.result.dense:  # A bias of zeros has been dropped.
+                    self.result.dense[f"{self.routed[module]}.{leaf}"] = self.result.dense.pop(key)
                 continue
             held, converted = self.names.of(key)
             name = (held or "").removesuffix(".weight")
@@ -173,9 +174,11 @@ class _Placer:
 
         parts = [{leaf: one_expert(tensor, index) for leaf, tensor in found.items()} for index in range(count)]
         layers = [self.reader.layer(stored, scheme, part, rows, columns) for part in parts]
-        self.result.dense[key] = Stored.computed(
-            codes.shape, torch.float32, lambda: torch.stack([_expand(layer, columns) for layer in layers])
-        )
+
+        def read(experts: Sequence[int] = range(count)) -> Tensor:
+            return torch.stack([_expand(layers[index], columns) for index in experts])
+
+        self.result.dense[key] = Stored(codes.shape, torch.float32, read, read, read)
         self.result.expanded.append(stored)
 
     def _place_bias(self, stored: str, name: str, module: Any) -> None:

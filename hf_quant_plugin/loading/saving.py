@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
+from hf_quant_plugin.checkpoint.converted import warn_if_unserved
 from hf_quant_plugin.checkpoint.model_config import dense_config
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.quantization_config import build_config
@@ -55,6 +56,7 @@ def save(
     config = dense_config(model, provenance.source)
     if quantization is not None:
         config["quantization_config"] = quantization.to_dict()
+        warn_if_unserved(model, quantization, provenance)
     if model.can_generate():
         # Its `save_pretrained` refuses settings that load, such as a temperature without sampling.
         (folder / "generation_config.json").unlink(missing_ok=True)

@@ -120,12 +120,18 @@ def estimate(
         memory_bytes=working + host * (device.type == "cpu"),
         output_bytes=output_bytes,
         scratch_bytes=sum(layer.nbytes for layer in plan.weights) + max(activations - budget, 0),
-        download_bytes=0 if source.is_downloaded else max(shapes.dense_bytes - fetched, 0),
+        download_bytes=0
+        if source.is_downloaded
+        else max((_quantized_bytes(source) or shapes.dense_bytes) - fetched, 0),
         seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
         device=str(device),
         whole_model_step=step,
         whole_model_bytes=whole[step] if step else 0,
     )
+
+
+def _quantized_bytes(source: CheckpointSource) -> int:
+    return sum(stored.nbytes for stored in (source.headers() or {}).values()) if source.is_quantized else 0
 
 
 class _Shapes:
