@@ -20,6 +20,8 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show a checkpoint's schemes, real bits per weight and dense layers, or a recipe in full. Reads no weights."""
+    if source.lower().endswith(".gguf") and Path(source).is_file():
+        raise HfQuantError(f"{source} is a GGUF file, which `gguf-dump` shows. Name a checkpoint or a recipe.")
     if _is_recipe(source):
         return _inspect_recipe(source, as_json)
 
@@ -88,7 +90,7 @@ def evaluate(
 
 def convert(
     checkpoint: options.Checkpoint,
-    output: options.Output,
+    output: Annotated[Path, general("The folder, or the .gguf file, to write.", "--output", "-o", metavar="PATH")],
     dense: Annotated[
         bool | None, general("Default: Neural Compressor stays packed, others become dense.", "--dense/--packed")
     ] = None,
@@ -99,13 +101,21 @@ def convert(
     trust_remote_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a dense model, or turn a Neural Compressor folder into safetensors."""
+    """Write a dense model or a GGUF file, or turn a Neural Compressor folder into safetensors."""
     from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.export.writer import is_gguf, write_gguf
     from hf_quant_plugin.hub.card import write_card
     from hf_quant_plugin.loading import conversion
 
     hide_progress_bars()
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    if is_gguf(output):
+        if dense or dtype != "auto":
+            raise HfQuantError("A GGUF file holds the weights as they are; leave out --dense and --dtype.")
+        file = write_gguf(source, output, overwrite, progress=not as_json)
+        if as_json:
+            return show_json({"output": str(file.path), "format": "gguf", "portable": True, **file.details()})
+        return show(file)
     name = output.resolve().name
     done = conversion.convert(
         source, output, dense, overwrite, lambda folder, model, made: write_card(folder, name, model, made), dtype=dtype
@@ -115,6 +125,7 @@ def convert(
     else:
         readers = "" if done.portable else " Only this plugin reads it; --dense writes a model that all can read."
         show(f"Saved to {output} ({done.format}).{readers}")
+    return None
 
 
 def _is_recipe(source: str) -> bool:

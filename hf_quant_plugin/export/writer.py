@@ -1,0 +1,148 @@
+"""Writing a GGUF file, one tensor at a time. It appears whole or not at all."""
+
+import math
+import os
+import shutil
+import tempfile
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.export import blocks
+from hf_quant_plugin.export.architectures import describe
+from hf_quant_plugin.export.header import Header
+from hf_quant_plugin.export.layout import largest_file_bytes
+from hf_quant_plugin.export.tensors import Tensors
+from hf_quant_plugin.export.vocabulary import add_vocabulary
+from hf_quant_plugin.loading.meta_model import build_meta_model
+from hf_quant_plugin.loading.streaming import open_checkpoint
+from hf_quant_plugin.utils.files import publish
+from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.text import size_text
+
+#: `general.file_type` is a label. These are its names for the tensor types that it does not call MOSTLY_ and the type.
+_LABELS = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    file_bytes: int
+    #: The number of weights in each type, the commonest first.
+    types: dict[str, int]
+    notes: list[str]
+
+    @property
+    def main_type(self) -> str:
+        return next(iter(self.types))
+
+    @property
+    def shares(self) -> str:
+        """Such as "79% Q4_0, 21% Q8_0"."""
+        total = sum(self.types.values())
+        return ", ".join(f"{count / total:.0%} {kind}" for kind, count in self.types.items() if count >= total / 200)
+
+    def details(self) -> dict[str, Any]:
+        return {"file_bytes": self.file_bytes, "types": self.types, "notes": self.notes}
+
+    def __str__(self) -> str:
+        return f"Saved to {self.path} (GGUF, {size_text(self.file_bytes)}: {self.shares})."
+
+
+def is_gguf(output: PathArgument | None) -> bool:
+    return output is not None and Path(output).suffix.lower() == ".gguf"
+
+
+def require_gguf() -> Any:
+    try:
+        import gguf
+    except ImportError:
+        raise UnsupportedError("Writing GGUF needs the gguf package: pip install 'hf-quant-plugin[gguf]'.") from None
+    return gguf
+
+
+def check_file(output: PathArgument, overwrite: bool) -> Path:
+    """The absolute path of `output`, if a new file may go there. A link is replaced, and not followed."""
+    path = Path(output).expanduser().absolute()
+    if path.is_dir():
+        raise OutputError(f"{output} is a folder. Name a file.")
+    if os.path.lexists(path) and not overwrite:
+        raise OutputError(f"{output} exists. Choose another name, or replace it with --overwrite.")
+    parent = nearest_folder(path.parent)
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
+    return path
+
+
+def header_of(model: Any, tokenizer: Any, name: str = "") -> Header:
+    header = describe(model)
+    add_vocabulary(header, model, tokenizer, name)
+    return header
+
+
+def open_for_gguf(source: CheckpointSource, name: str = "") -> Tensors:
+    """Any checkpoint that the plugin reads. Its config and its tokenizer are checked before a weight is downloaded."""
+    require_gguf()
+    header = header_of(build_meta_model(source, None), source.tokenizer(), name)
+    if (opened := open_checkpoint(source)) is None:
+        raise UnsupportedError(f"{source.name} is in a format that this plugin does not read. {blocks.REMEDY}")
+    return Tensors(opened, header)
+
+
+def write_gguf(
+    source: CheckpointSource, output: PathArgument, overwrite: bool = False, progress: bool = False
+) -> Exported:
+    """Repack a checkpoint. Each way in which the file departs from it is a FallbackWarning."""
+    path = check_file(output, overwrite)
+    tensors = open_for_gguf(source, path.stem)
+    counts: Counter[str] = Counter()
+    for entry in tensors.entries:
+        counts[entry.kind] += math.prod(entry.shape)
+    types = dict(counts.most_common())
+
+    needed, free = (
+        largest_file_bytes(tensors.header, tensors.entries),
+        shutil.disk_usage(nearest_folder(path.parent)).free,
+    )
+    if needed > free:
+        raise OutputError(f"{output} needs {size_text(needed)}, but {size_text(free)} are free there. Make room.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{path.name}.unfinished-", dir=path.parent) as work:
+        draft = Path(work, "draft")
+        _write(draft, tensors, next(iter(types)), Progress(progress))
+        publish(draft, check_file(output, overwrite))
+    notes = tensors.notes()
+    for note in notes:
+        warnings.warn(note, FallbackWarning, stacklevel=2)
+    return Exported(path, path.stat().st_size, types, notes)
+
+
+def _write(path: Path, tensors: Tensors, label: str, progress: Progress) -> None:
+    gguf, header, entries = require_gguf(), tensors.header, tensors.entries
+    writer = gguf.GGUFWriter(path, header.architecture)
+    writer.add_file_type(gguf.LlamaFileType[_LABELS.get(label, f"MOSTLY_{label}")])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in header.values.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for entry in entries:
+        # With any dtype but uint8, the shape counts weights and not bytes.
+        kind = gguf.GGMLQuantizationType[entry.kind]
+        writer.add_tensor_info(entry.name, entry.shape, np.float32, entry.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress.stage("Writing GGUF", sum(entry.nbytes for entry in entries)) as advance:
+            for entry in entries:
+                writer.write_tensor_data(tensors.read(entry).numpy())
+                advance(entry.nbytes)
+    finally:
+        writer.close()

@@ -1,0 +1,203 @@
+"""Tiny models and tokenizers of each kind that is written as GGUF."""
+
+import copy
+import json
+import warnings
+from functools import cache
+from pathlib import Path
+
+import gguf
+import torch
+import transformers as tf
+from support import models, packing
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors, trainers
+from tokenizers.models import BPE
+
+import hf_quant_plugin
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.export.writer import write_gguf
+from hf_quant_plugin.nn.embedding import packed_like
+
+Q4_0 = packing.int_scheme(4, 32)
+_SIZE = models.WIDE | {"vocab_size": 1024, "initializer_range": 0.08, "max_position_embeddings": 512}
+_SIZE |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "rms_norm_eps": 1e-3}
+_MOE = {"num_local_experts": 11, "num_experts_per_tok": 3}
+_GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3, "residual_multiplier": 0.5, "logits_scaling": 6}
+_GEMMA = {"num_hidden_layers": 7, "sliding_window": 8, "head_dim": 32, "query_pre_attn_scalar": 64}
+_GEMMA["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+
+
+def rope(kind="default", **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **more}}
+
+
+def _stretched(kind, **more):
+    return rope(kind, factor=4.0, original_max_position_embeddings=128, **more)
+
+
+def _longrope(original):
+    factors = {"short_factor": [1.0, 1.2, 1.5, 2.0, 3.0, 4.0], "long_factor": [1.5, 2.0, 4.0, 6.0, 9.0, 20.0]}
+    lengths = {"original_max_position_embeddings": original, "max_position_embeddings": 4096}
+    return rope("longrope", partial_rotary_factor=0.75, **factors) | lengths
+
+
+#: Each has settings far from the defaults, so that one which is lost shows in the logits.
+FAMILIES = {
+    "llama": ("Llama", rope() | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "llama3": (
+        "Llama",
+        _stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"tie_word_embeddings": True},
+    ),
+    "llama_linear": ("Llama", rope("linear", factor=4.0)),
+    "mistral": ("Mistral", rope() | {"sliding_window": 1024, "max_position_embeddings": 4096}),
+    "mixtral": ("Mixtral", rope() | _MOE),
+    "qwen2": ("Qwen2", _stretched("yarn")),
+    "qwen3": ("Qwen3", _stretched("yarn", attention_factor=1.4) | {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3_moe": ("Qwen3Moe", rope() | _MOE | {"moe_intermediate_size": 64, "norm_topk_prob": True}),
+    "gemma3": ("Gemma3", _GEMMA),
+    "gemma3_alternating": ("Gemma3", _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2}),
+    "gemma3_vision": None,
+    "phi3": ("Phi3", rope()),
+    "phi3_short": ("Phi3", _longrope(1024)),
+    "phi3_long": ("Phi3", _longrope(16)),
+    "granite": ("Granite", rope() | _GRANITE | {"tie_word_embeddings": True}),
+    "granite_moe": ("GraniteMoe", rope() | _GRANITE | _MOE),
+}
+
+
+def tiny(family, dtype=None, **changes):
+    if family == "gemma3_vision":
+        return models.tiny(family, _SIZE | _GEMMA, dtype=dtype, initializer_range=0.08)
+    name, settings = FAMILIES[family]
+    cls = getattr(tf, f"{name}ForCausalLM")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = cls._from_config(cls.config_class(**copy.deepcopy(_SIZE | settings | changes)), dtype=dtype).eval()
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.empty_like(parameter).uniform_(-0.3, 0.3))
+    return model
+
+
+def pack(model, scheme=Q4_0, table=None):
+    """Pack the language model's blocks and, with a scheme for it, the embedding and a head that is tied to it."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if table:
+        tensors = packing.quantize_weight(embedding.weight, table)
+        if head.weight is embedding.weight:
+            model.set_output_embeddings(packed_like(head, table, tensors))
+        model.set_input_embeddings(packed_like(embedding, table, tensors))
+    return packing.pack(model, scheme, ignore=("lm_head", "re:.*vision_tower.*"), quantize_activations=False)
+
+
+def export(folder, path=None):
+    """What `write_gguf` gives, without its warnings."""
+    with warnings.catch_warnings(action="ignore", category=hf_quant_plugin.FallbackWarning):
+        return write_gguf(CheckpointSource.of(folder), path or folder.with_suffix(".gguf"))
+
+
+def read(path):
+    """The file's metadata, and each tensor's type and values as the gguf package decodes them."""
+    reader = gguf.GGUFReader(path)
+    types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
+    values = {t.name: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for t in reader.tensors}
+    return {key: field.contents() for key, field in reader.fields.items()}, types, values
+
+
+AWKWARD = [
+    *("", " ", "   ", "\t", "\n", "\n\n\n", " \n \t\n", "\r\n\r\n", "Hello world", " Hello  world ", "w048 7tuijk"),
+    *("I've been told he's there, 'RE you sure? DON'T. We'Ll see", "camelCaseWords and HTTPServer's", "a/b/\n//c"),
+    *("3 33 333 3333 33333 3.3 3..3 1,234,567.89", "  12  345\n6", "x\u00b2 \u00bd \u0663\u0664", "!!!!!! ...?? -->"),
+    *(
+        "caf\u00e9 na\u00efve \u00c4pfel",
+        "\u043d\u0435\u0449\u043e \u043d\u0430",
+        "\u6211\u60f3\u5728apple\u5de5\u4f5c",
+    ),
+    *(
+        "\U0001f999.cpp \U0001f636\u200d\U0001f32b\ufe0f \u2705",
+        "no\u00a0break\u3000wide",
+        "\x01\x7f",
+        "<0x41> [PAD1020]",
+    ),
+    "def f(x):\n    if x:\n\t\treturn  {'a': [1, 2]}  # note\n\n",
+]
+CHAT = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+SUFFIX|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*SUFFIX|"
+    r"NUMBER| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_PATTERNS = {
+    "llama-bpe": _WORDS.replace("NUMBER", r"\p{N}{1,3}"),
+    "dbrx": _WORDS.replace("NUMBER", r"\p{N}{1,3}"),
+    "qwen2": _WORDS.replace("NUMBER", r"\p{N}"),
+    "tekken": _CASED.replace("NUMBER", r"\p{N}").replace("SUFFIX", ""),
+    "gpt-4o": _CASED.replace("NUMBER", r"\p{N}{1,3}").replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
+}
+BYTE_LEVEL, SENTENCEPIECE = ("gpt-2", "smollm", *_PATTERNS), ("llama2", "metaspace", "phi3", "gemma")
+_SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|turn|>", "<|stop|>"]
+
+
+@cache
+def _trained(byte_level):
+    """A vocabulary and its merges. These cross every boundary, so that a wrong split changes the tokens."""
+    tokenizer = Tokenizer(BPE())
+    split = pre_tokenizers.ByteLevel(False, use_regex=False) if byte_level else pre_tokenizers.Metaspace(split=False)
+    tokenizer.pre_tokenizer = split
+    passages = (Path(hf_quant_plugin.__file__).parent / "evaluation/passages.txt").read_text("utf-8")[:4000]
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if byte_level else []
+    special = _SPECIAL + [f"<0x{byte:02X}>" for byte in range(256) if not byte_level]
+    trainer = trainers.BpeTrainer(
+        vocab_size=1000, special_tokens=special, initial_alphabet=alphabet, max_token_length=6, show_progress=False
+    )
+    texts = [text for text in AWKWARD if byte_level or (text.isascii() and "<" not in text)]
+    tokenizer.train_from_iterator([*passages.splitlines(), *texts * 4], trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    vocabulary = model["vocab"]
+    if byte_level:
+        return vocabulary, [tuple(pair) for pair in model["merges"]]
+    # As in a converted SentencePiece model, any two tokens merge that spell a third.
+    ordered = sorted(vocabulary.keys() - special, key=vocabulary.get)
+    pairs = [(token[:cut], token[cut:]) for token in ordered for cut in range(1, len(token))]
+    return vocabulary, [pair for pair in pairs if all(part in vocabulary for part in pair)]
+
+
+def tokenizer(kind, change=lambda backend: None):
+    """One of BYTE_LEVEL or SENTENCEPIECE, with the pipeline of the models that it is named for."""
+    whole_words = kind in ("llama-bpe", "tekken")
+    bpe = BPE(*_trained(kind in BYTE_LEVEL), ignore_merges=whole_words, byte_fallback=kind in SENTENCEPIECE)
+    backend, mark = Tokenizer(bpe), normalizers.Replace(" ", "\u2581")
+    steps = [pre_tokenizers.Digits(individual_digits=True)] * (kind == "smollm")
+    if kind in _PATTERNS:
+        removes = kind in ("dbrx", "gpt-4o")
+        steps = [pre_tokenizers.Split(Regex(_PATTERNS[kind]), "removed" if removes else "isolated", invert=removes)]
+    if kind in BYTE_LEVEL:
+        last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in _PATTERNS)
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*steps, last]), decoders.ByteLevel()
+    elif kind == "metaspace":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    elif kind == "gemma":
+        backend.normalizer, backend.pre_tokenizer = mark, pre_tokenizers.Split(" ", "merged_with_previous")
+        backend.add_tokens([AddedToken("\u2581\u2581", normalized=False)])
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), mark])
+    stripping = {"</s>", "<|turn|>", "<|stop|>", "<think>"} if kind == "phi3" else ()
+    backend.add_special_tokens([AddedToken(text, rstrip=text in stripping, normalized=False) for text in _SPECIAL])
+    backend.add_tokens([AddedToken("<think>", rstrip="<think>" in stripping, normalized=False)])
+    if kind in ("llama-bpe", "llama2", "metaspace", "gemma"):
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    change(backend)
+    return tf.TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT)
+
+
+def saved(folder, model, tokenizer=None):
+    model.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    return folder
