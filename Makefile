@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 VLLM_VENV := build/vllm
+LLAMA_CPP ?= build/llama-cpp
 # Compiling every installed module takes minutes, so only those that get imported are compiled, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-kernels test-transformers test-vllm lint clean
+.PHONY: demo test test-gguf test-kernels test-transformers test-vllm lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -26,6 +27,10 @@ test-kernels: $(VENV)/.tools
 # vLLM's own loader on what we write. Its pins differ from ours, so it has its own environment.
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest -q tests/vllm
+
+# llama.cpp itself on the GGUF files that we write. The first run compiles it, and downloads SmolLM2-135M.
+test-gguf: $(VENV)/.tools $(LLAMA_CPP)/llama_cpp
+	PYTHONPATH=$(LLAMA_CPP) $(BIN)/python -m pytest -q tests/llamacpp
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -51,6 +56,9 @@ $(VENV)/.tools: $(VENV)/.torch setup.cfg $(KERNELS)
 $(VLLM_VENV)/.installed: tests/vllm/install.sh constraints-dev.txt setup.cfg $(KERNELS)
 	sh tests/vllm/install.sh $(PYTHON) $(VLLM_VENV)
 	touch $@
+
+$(LLAMA_CPP)/llama_cpp: | $(VENV)/.tools
+	$(PIP) --no-deps --target $(LLAMA_CPP) llama-cpp-python==0.3.38 diskcache
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info hf_quant_plugin/kernels/*.so

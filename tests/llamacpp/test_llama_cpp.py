@@ -1,0 +1,116 @@
+"""Our GGUF files in llama.cpp itself, against transformers on the checkpoint. Run by `make test-gguf`."""
+
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from support import exports, models, packing
+from support.exports import AWKWARD, BYTE_LEVEL, FAMILIES, SENTENCEPIECE, export, pack, saved, tiny
+
+from hf_quant_plugin import HfQuantConfig, load
+from hf_quant_plugin.formats.presets import PRESETS
+
+IDS = models.tokens(1, 48)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: llama.cpp rounds the inputs of a quantized layer to 8 bits.
+FLOAT_LIMIT, ROUNDING_LIMIT = 2e-3, 0.06
+SCHEMES = {
+    "int3": packing.int_scheme(3, 32),
+    "int4_asymmetric": packing.int_scheme(4, 64, symmetric=False),
+    "int5": packing.int_scheme(5, 32),
+    **{name: PRESETS[name] for name in ("W8A8", "MXFP4A16", "MXFP6A16", "NVFP4A16")},
+}
+
+
+def open_file(path, **more):
+    exact_cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    threads = {"n_threads": 1, "n_threads_batch": 1}
+    return llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **exact_cache, **threads, **more)
+
+
+def logits_in_llama_cpp(path, ids=IDS):
+    """The last few tokens go one at a time, as in generation."""
+    runner, ids = open_file(path), ids[0].tolist()
+    for part in (ids[:-3], *([token] for token in ids[-3:])):
+        runner.eval(part)
+    return torch.from_numpy(np.array(runner.scores[: len(ids)]))
+
+
+def distance(folder, ids=IDS):
+    """That of the median position, since rounding sends a few tokens to other experts; and that of the worst one."""
+    model = load(
+        folder, dtype=torch.float32, quantization_config=HfQuantConfig("reference", quantize_activations=False)
+    )
+    expected = models.logits(model, ids)[0]
+    by_position = (logits_in_llama_cpp(export(folder).path, ids) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return by_position.median().item(), by_position.max().item()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_float32_model_has_the_same_logits(family, tmp_path):
+    assert distance(saved(tmp_path / "model", tiny(family), exports.tokenizer("gpt-2")))[1] < FLOAT_LIMIT
+
+
+@pytest.mark.parametrize("scheme", [exports.Q4_0, PRESETS["NVFP4A16"]], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_quantized_model_has_the_same_logits_up_to_rounded_activations(family, scheme, tmp_path):
+    model = pack(tiny(family, torch.bfloat16), scheme, table=packing.int_scheme(5, 32))
+    assert distance(saved(tmp_path / "model", model, exports.tokenizer("gpt-2")))[0] < ROUNDING_LIMIT
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_block_type_gives_the_same_logits(scheme, tmp_path):
+    model = packing.pack(tiny("llama", torch.float16), SCHEMES[scheme], ignore=())
+    assert distance(saved(tmp_path / "model", model, exports.tokenizer("gpt-2")))[1] < ROUNDING_LIMIT
+
+
+def assert_same_tokens(runner, tokenizer, texts):
+    for text in texts:
+        assert runner.tokenize(text.encode(), special=True) == tokenizer(text).input_ids, repr(text)
+
+
+@pytest.mark.parametrize("kind", [*BYTE_LEVEL, *SENTENCEPIECE])
+def test_awkward_text_has_the_same_tokens(kind, tmp_path):
+    model = tiny("llama")
+    model.generation_config.eos_token_id = [2, 5]
+    folder = saved(tmp_path / "model", model, exports.tokenizer(kind))
+    file, tokenizer = export(folder), tf.AutoTokenizer.from_pretrained(folder)
+    runner = open_file(file.path, vocab_only=True)
+    chats = ["<|turn|>user\nHi  <think> \n so<|stop|>\n<|turn|>", "a</s> b<s> c"]
+    if kind == "metaspace":
+        assert any("space" in note for note in file.notes)
+        return assert_same_tokens(runner, tokenizer, [text for text in AWKWARD if not text.startswith(" ")])
+    assert not file.notes
+    assert_same_tokens(runner, tokenizer, [*AWKWARD, *chats])
+    if kind in (*BYTE_LEVEL, "gemma"):
+        for text in [*AWKWARD, *chats]:
+            ids = tokenizer(text, add_special_tokens=False).input_ids
+            assert runner.detokenize(ids, special=True).decode() == text
+    vocabulary = llama_cpp.llama_model_get_vocab(runner.model)
+    assert [index for index in range(1024) if llama_cpp.llama_vocab_is_eog(vocabulary, index)] == [2, 3, 5]
+    assert runner.metadata["tokenizer.chat_template"] == exports.CHAT
+    return None
+
+
+def test_smollm2_has_the_same_tokens_and_logits(tmp_path):
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM2)
+    model = pack(tf.AutoModelForCausalLM.from_pretrained(SMOLLM2), table=packing.int_scheme(8, 32))
+    folder = saved(tmp_path / "model", model, tokenizer)
+    chat = [
+        {"role": "user", "content": "Why is the sky blue?"},
+        {"role": "assistant", "content": " ".join(AWKWARD[8:14])},
+    ]
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    assert distance(folder, ids)[0] < ROUNDING_LIMIT
+    # The same weights as floats show that rounded activations are all of that difference.
+    floats = saved(tmp_path / "floats", load(folder, dtype=torch.float32).dequantize(), tokenizer)
+    assert distance(floats, ids)[1] < FLOAT_LIMIT
+    runner = open_file(folder.with_suffix(".gguf"))
+    assert_same_tokens(runner, tokenizer, [*AWKWARD, prompt])
+    answer = runner.create_chat_completion(
+        [{"role": "user", "content": "What is the capital of France? Answer in one word."}], temperature=0
+    )
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+    assert answer["choices"][0]["finish_reason"] == "stop"
