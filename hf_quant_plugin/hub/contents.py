@@ -30,6 +30,16 @@ _WRITTEN = ("config.json", RECIPE_FILE, REPORT_FILE, PLOT)
 _TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34,}\b")
 
 
+def is_weights(name: str) -> bool:
+    """Whether the file is among the weights of a model for transformers."""
+    return matches(name, _WEIGHTS)
+
+
+def is_beside_gguf(name: str) -> bool:
+    """Whether a checkpoint's file is also published with its GGUF file, which holds the config and the tokenizer."""
+    return not (is_weights(name) or matches(name, (*LOADED, "config.json", "*.safetensors", "*.py")))
+
+
 def affects_loading(name: str) -> bool:
     """Whether a file left over from another model would be taken for part of this one."""
     return matches(name, (*_WEIGHTS, *LOADED, *_WRITTEN))
@@ -54,13 +64,18 @@ def mirror(folder: Path, names: Iterable[str], draft: Path) -> None:
     """Copy these files without private things, and link the weights where the system allows it."""
     for name in names:
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        if not name.endswith(".safetensors"):
+        if name.endswith(".safetensors"):
+            link(folder / name, draft / name)
+        else:
             replace_file(draft / name, read_scrubbed(folder, name))
-            continue
-        try:
-            (draft / name).symlink_to((folder / name).resolve())
-        except OSError:
-            shutil.copyfile(folder / name, draft / name)
+
+
+def link(original: Path, path: Path) -> None:
+    """A link, or a copy where the system allows none."""
+    try:
+        path.symlink_to(original.resolve())
+    except OSError:
+        shutil.copyfile(original, path)
 
 
 def refuse_tokens(folder: Path, names: Iterable[str], token: str | None) -> None:

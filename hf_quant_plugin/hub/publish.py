@@ -16,6 +16,7 @@ from hf_quant_plugin.checkpoint.staging import Staging, check_output
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError, UnsupportedError
 from hf_quant_plugin.evaluation.samples import Text
+from hf_quant_plugin.export.writer import is_gguf
 from hf_quant_plugin.hub import jobs
 from hf_quant_plugin.hub.card import write_card
 from hf_quant_plugin.hub.finishing import Checks, finish
@@ -59,6 +60,7 @@ def quantize_and_push(
     `options` are those of `quantize`. The files are kept in `output`; without it they pass through the Hugging Face
     cache. A model whose KL from its base exceeds `max_kl` (default 1) stays on disk and is not pushed. `revision` is
     the branch to push to, and `model_revision` the one to read. Under torchrun, ranks other than 0 return None.
+    With `runtime="llama.cpp"`, or an `output` that ends in .gguf, a GGUF file is pushed.
     """
     destination = Destination(repo_id, private, revision, create_pr, token, commit_message)
     access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
@@ -70,8 +72,12 @@ def quantize_and_push(
         job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
         if jobs.write(job, checks, destination) is None:
             return None
-        return push(jobs.folder_of(job), checks, destination, keep=output is not None)
+        file = jobs.export(job, output, keep=True)
+        return push(jobs.folder_of(job), checks, destination, keep=output is not None and not file, file=file)
 
+    if is_gguf(output):
+        raise UnsupportedError("For a model in memory, `output` is a folder. runtime='llama.cpp' pushes it as GGUF.")
+    jobs.choose_format(destination, settings)
     recipe, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
     with planned(model, recipe, settings):
         origin = provenance_of(LazyState.of(model), dense=True, **access)

@@ -1,9 +1,10 @@
 """The one push: refuse a model that exceeds the KL limit or holds an access token, and otherwise upload it."""
 
+import re
 import shutil
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import CommitInfo
@@ -15,11 +16,12 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.writer import write_checkpoint
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.evaluation.quality import Quality
+from hf_quant_plugin.export.writer import Exported, open_for_gguf, write_gguf
 from hf_quant_plugin.hub import contents
-from hf_quant_plugin.hub.card import stored_config
+from hf_quant_plugin.hub.card import stored_config, write_card
 from hf_quant_plugin.hub.finishing import Checks, finish
 from hf_quant_plugin.hub.upload import Destination, PushError
-from hf_quant_plugin.loading.streaming import open_dense
+from hf_quant_plugin.loading.streaming import open_dense, open_streamed
 from hf_quant_plugin.utils.text import some
 
 
@@ -47,10 +49,12 @@ def push(
     destination: Destination,
     keep: bool = True,
     retry: tuple[Path, list[str]] | None = None,
+    file: Exported | None = None,
 ) -> Published:
     """Push a folder that `finish` has measured. Unless it is to be kept, it is removed once that has succeeded.
 
-    `retry` is the folder and the options that `hf-quant push` would need, if this folder is only a draft.
+    `retry` is the folder and the options that `hf-quant push` would need, if this folder is only a draft. `file` is the
+    folder's GGUF file, if the destination takes one and it is written already.
     """
     checkpoint = CheckpointSource.of(folder)
     home, options = retry or (folder, ["--trust-remote-code"] * ("auto_map" in checkpoint.raw_config))
@@ -63,10 +67,39 @@ def push(
     names = contents.model_files(checkpoint)
     contents.refuse_tokens(folder, names, destination.secret)
     limit = [] if checks.max_kl is None else ["--max-kl", str(checks.max_kl)]
-    commit = destination.upload(folder, names, destination.command(home, *options, *limit))
+    command = destination.command(home, *options, *limit)
+    if destination.gguf:
+        commit = _upload_gguf(checkpoint, names, file, destination, command, checks.options.progress)
+    else:
+        commit = destination.upload(folder, names, command)
     if not keep:
         shutil.rmtree(folder, ignore_errors=True)
     return Published(destination.repo_id, commit, report)
+
+
+def _upload_gguf(
+    checkpoint: CheckpointSource,
+    names: list[str],
+    file: Exported | None,
+    destination: Destination,
+    retry_command: str,
+    progress: bool,
+) -> CommitInfo:
+    """The file with a card of its own, and with the checkpoint's licence, recipe and report."""
+    (cache := cache_folder("drafts")).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as temporary:
+        draft, title = Path(temporary, "draft"), destination.repo_id.rpartition("/")[2]
+        contents.mirror(checkpoint.folder, names, draft)
+        if file is None:
+            stem = re.sub("(?i)-gguf$", "", title)
+            file = write_gguf(checkpoint, Path(temporary, f"{stem}.gguf"), progress=progress)
+            # The Hub and Ollama take the type from the name.
+            file = replace(file, path=file.path.rename(draft / f"{stem}-{file.main_type}.gguf"))
+        else:
+            contents.link(file.path, draft / file.path.name)
+        model, provenance = open_streamed(checkpoint).model, Provenance(checkpoint, None, checkpoint.report())
+        write_card(draft, destination.repo_id, model, provenance, gguf=file)
+        return destination.upload(draft, list(filter(contents.is_beside_gguf, all_files(draft))), retry_command)
 
 
 def push_folder(
@@ -76,6 +109,8 @@ def push_folder(
     folder, names, report = checkpoint.folder, contents.model_files(checkpoint), checkpoint.report()
     if stored_config(checkpoint) is None and report is None:
         raise HfQuantError(f"{folder} is not quantized. Quantize it first, or upload it with `hf upload`.")
+    if destination.gguf:
+        open_for_gguf(checkpoint)
     report = report or Report()
     quality = Quality.of(report)
     again = base or checks.text.dataset is not None or quality is None or quality.digest != checkpoint.digest()

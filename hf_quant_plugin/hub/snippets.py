@@ -64,9 +64,15 @@ def serve(name: str, model: Any) -> str:
     return shlex.join(["vllm", "serve", one_line(name), *["--trust-remote-code"] * has_own_code(model)])
 
 
-def reproduce(report: Report, model: Any) -> tuple[str, str]:
+def run_gguf(repo_id: str, file: str) -> tuple[str, str]:
+    """The commands for llama.cpp and for Ollama."""
+    llama_cpp = ["llama-cli", "--hf-repo", repo_id, "--hf-file", one_line(file)]
+    return shlex.join(llama_cpp), shlex.join(["ollama", "run", f"hf.co/{repo_id}:{one_line(file)}"])
+
+
+def reproduce(report: Report, model: Any, output: str = "quantized") -> tuple[str, str]:
     """The command, and what to know about it."""
-    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", "quantized"]
+    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", output]
     words += ["--recipe", report.preset or RECIPE_FILE]
     notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
     if not report.base_model:
@@ -77,6 +83,8 @@ def reproduce(report: Report, model: Any) -> tuple[str, str]:
         words += ["--model-revision", report.base_revision]
     if report.preset and report.group_size is not None:
         words += [f"--group-size={report.group_size}"]
+    if report.dtype:
+        words += ["--dtype", report.dtype]
     if data := report.data:
         if data.source != "self-written":
             words += ["--dataset", data.name or "DATA"]

@@ -19,7 +19,7 @@ from hf_quant_plugin.checkpoint.copying import USERS_GROUPS, fitting_beside, use
 from hf_quant_plugin.checkpoint.report import REPORT_FILE
 from hf_quant_plugin.checkpoint.source import NoProgress
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.hub.contents import affects_loading
+from hf_quant_plugin.hub.contents import affects_loading, is_beside_gguf, is_weights
 
 #: Seconds before each further attempt. The client retries the transfer of files, but not the commit.
 RETRY_WAITS = (2, 10)
@@ -49,6 +49,8 @@ class Destination:
     commit_description: str | None = None
     #: Further arguments of `create_repo`.
     repo_options: dict[str, Any] = field(default_factory=dict)
+    #: Whether the model goes there as a GGUF file.
+    gguf: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -84,6 +86,13 @@ class Destination:
                     api.model_info(self.repo_id, revision=self.revision)
                 except RevisionNotFoundError:
                     api.create_branch(self.repo_id, branch=self.revision, exist_ok=True)
+            if self.gguf:
+                files = api.model_info(self.repo_id, revision=self.revision).siblings or ()
+                if any(is_weights(file.rfilename) for file in files):
+                    raise PushError(
+                        f"{self.repo_id} holds a model for transformers, which a GGUF file would replace; "
+                        f"choose another name, such as {self.repo_id}-GGUF."
+                    )
             # The first step of a commit needs the same rights as the last, and sends nothing for an empty file.
             probe = [CommitOperationAdd("README.md", b"")]
             api.preupload_lfs_files(self.repo_id, probe, revision=self.revision, create_pr=self.create_pr)
@@ -103,7 +112,7 @@ class Destination:
     def command(self, folder: Path, *options: str) -> str:
         """The command line that pushes `folder` here."""
         words = ["hf-quant", "push", str(folder), self.repo_id, *options]
-        words += ["--private"] * bool(self.private) + ["--create-pr"] * self.create_pr
+        words += ["--private"] * bool(self.private) + ["--create-pr"] * self.create_pr + ["--gguf"] * self.gguf
         for option, value in (("--revision", self.revision), ("--commit-message", self.commit_message)):
             words += [option, value] if value else []
         return shlex.join(words)
@@ -114,7 +123,8 @@ class Destination:
         remote = {file.rfilename for file in head.siblings or ()}
         kept = self._users_files(api, head.sha, remote, users_files(folder))
         names = fitting_beside(kept, names)
-        stale = [CommitOperationDelete(name) for name in sorted(remote - {*names, *kept}) if affects_loading(name)]
+        others = (name for name in sorted(remote - {*names, *kept}) if not self.gguf or is_beside_gguf(name))
+        stale = [CommitOperationDelete(name) for name in others if affects_loading(name)]
         # upload_folder would split a large push into several commits.
         return api.create_commit(
             self.repo_id,

@@ -80,7 +80,7 @@ class Hub(ThreadingHTTPServer):
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".png"))
+    return name.endswith((".safetensors", ".gguf", ".png"))
 
 
 def object_id(name, data):
