@@ -28,6 +28,7 @@ def inspect(
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.hub.card import by_kind
+    from hf_quant_plugin.hub.plot import width_rows, width_series
 
     folder = Path(source).parent if Path(source).is_file() else source
     info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
@@ -38,6 +39,8 @@ def inspect(
     if info.groups:
         rows = [(g.scheme, g.format, len(g.layers), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in info.groups]
         show_table(["Scheme", "Format", "Layers", "Weights", "Bits"], rows, numbers_from=2)
+    if widths := width_series(info.layers):
+        show("\n".join(width_rows(widths)))
     if info.groups and info.skipped:
         show(f"Left dense: {by_kind(info.skipped)}")
     if info.kv_cache:
@@ -101,7 +104,7 @@ def convert(
     trust_remote_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a dense model or a GGUF file, or turn a Neural Compressor folder into safetensors."""
+    """Rewrite a quantized checkpoint as a dense model, as compressed-tensors or as a GGUF file."""
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.export.writer import is_gguf, write_gguf
     from hf_quant_plugin.hub.card import write_card

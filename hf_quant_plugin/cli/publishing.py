@@ -11,6 +11,7 @@ from hf_quant_plugin.errors import HfQuantError
 
 if TYPE_CHECKING:
     from hf_quant_plugin.checkpoint.report import Report
+    from hf_quant_plugin.export.writer import Exported
     from hf_quant_plugin.hub.push import Published
     from hf_quant_plugin.oneshot.streamed import Job
 
@@ -21,8 +22,8 @@ _DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text t
 
 
 def quantize(
-    model: Annotated[str, options.argument("A dense model: a folder or a Hub id.")],
-    output: Annotated[Path | None, general("The folder to write.", "--output", "-o", metavar="DIR")] = None,
+    model: Annotated[str, options.argument("A folder or a Hub id: dense, or in GPTQ, AWQ, FP8 and the like.")],
+    output: Annotated[Path | None, general("A folder or a .gguf file.", "--output", "-o", metavar="PATH")] = None,
     recipe: Annotated[str | None, general(_RECIPE, "--recipe", "-r", metavar="RECIPE")] = None,
     group_size: Annotated[int | None, general("Weights per scale; -1 for one per channel.", metavar="N")] = None,
     size: Annotated[
@@ -117,14 +118,14 @@ def quantize(
         raise
     if report is None:
         return None
-    quality = Quality.of(report)
+    quality, file = Quality.of(report), jobs.export(job, output, keep=destination is not None)
     if not as_json:
-        show("\n".join(map(str, filter(None, [report, quality, output and f"Saved to {output}"]))))
+        show("\n".join(map(str, filter(None, [report, quality, file or (output and f"Saved to {output}")]))))
     if destination is not None:
-        published = pushes.push(jobs.folder_of(job), checks, destination, keep=output is not None)
-        return _show_pushed(published, output, as_json)
+        published = pushes.push(jobs.folder_of(job), checks, destination, output is not None and not file, file=file)
+        return _show_pushed(published, output, as_json, file)
     if as_json:
-        _show_json(report, output, None)
+        _show_json(report, output, None, file)
     if quality and (fault := checks.fault(quality, pushing=False)):
         raise HfQuantError(f"The model failed its checks: {fault}. It is in {output}.")
     return None
@@ -134,6 +135,7 @@ def push(
     folder: Annotated[Path, options.argument("A quantized checkpoint. It is only read.", exists=True, file_okay=False)],
     repo_id: Annotated[str, options.argument("The Hub repository, as owner/name.", metavar="REPO")],
     base_model: options.BaseModel = None,
+    gguf: Annotated[bool, general("Publish it as a GGUF file, for llama.cpp and Ollama.", "--gguf")] = False,
     trust_remote_code: options.TrustCode = False,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -159,7 +161,7 @@ def push(
     checkpoint = CheckpointSource.of(folder, trust_remote_code=trust_remote_code)
     published = push_folder(
         checkpoint,
-        Destination(repo_id, private or None, revision, create_pr, None, commit_message),
+        Destination(repo_id, private or None, revision, create_pr, None, commit_message, gguf=gguf),
         checkpoint.other(base_model) if base_model else None,
         Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
     )
@@ -173,11 +175,8 @@ def _show_plan(job: "Job", as_json: bool) -> None:
 
     plan, serving = job.plan, check_serving(job.packed_model, job.config)
     if not as_json:
-        return show(
-            "\n".join(
-                [plan.describe(), *filter(None, [job.data.summary]), str(job.estimate), "\n  ".join(serving.lines())]
-            )
-        )
+        verdict = None if job.options.runtime == "llama.cpp" else "\n  ".join(serving.lines())
+        return show("\n".join(filter(None, [plan.describe(), job.data.summary, str(job.estimate), verdict])))
     return show_json(
         {
             "layers": {name: str(layer.scheme) for name, layer in plan.layers.items()},
@@ -192,12 +191,13 @@ def _show_plan(job: "Job", as_json: bool) -> None:
     )
 
 
-def _show_pushed(published: "Published", output: Path | None, as_json: bool) -> None:
+def _show_pushed(published: "Published", output: Path | None, as_json: bool, file: "Exported | None" = None) -> None:
     if as_json:
-        _show_json(published.report, output, published.url)
+        _show_json(published.report, output, published.url, file)
     else:
         show(f"Pushed to {published.url}")
 
 
-def _show_json(report: "Report", output: Path | None, url: str | None) -> None:
-    show_json({**report.model_dump(mode="json"), "output": output and str(output), "url": url})
+def _show_json(report: "Report", output: Path | None, url: str | None, file: "Exported | None") -> None:
+    more = {"gguf": file.details()} if file else {}
+    show_json({**report.model_dump(mode="json"), "output": output and str(output), "url": url, **more})

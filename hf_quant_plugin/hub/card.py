@@ -18,6 +18,7 @@ from hf_quant_plugin.checkpoint.serving import check_serving, loads_without_plug
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
+from hf_quant_plugin.export.writer import Exported
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
@@ -42,10 +43,13 @@ def is_edited(folder: Path) -> bool:
     return content != _sealed(content.rpartition("\n<!--")[0])
 
 
-def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = ()) -> None:
+def write_card(
+    folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = (), gguf: Exported | None = None
+) -> None:
     """Write or replace our card, if there is a report; a card that is the user's stays.
 
-    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device.
+    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. With `gguf`, the card
+    is that of this file, which was written from the folder.
     """
     if is_edited(folder):
         return
@@ -59,8 +63,11 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
     widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
         replace_file(folder / contents.PLOT, plot.draw(series, widths))
-    command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
+    output = gguf.path.name if gguf else "quantized"
+    command, command_notes = snippets.reproduce(report, model, output) if report.modifiers else (None, None)
     data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    if gguf:
+        data.library_name, data.tags = "gguf", ["gguf", *(tag for tag in data.tags or () if tag != METHOD)]
     kinds = {"output": "output on the calibration data", "weight": "weight"}
     text = markdown.render(
         "card.md.jinja",
@@ -72,7 +79,9 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
         groups=info.groups,
         schemes=_schemes(info),
         size_before=size_text(report.bytes_before) if report.bytes_before else "",
-        size_after=size_text(info.file_bytes),
+        size_after=size_text(gguf.file_bytes if gguf else info.file_bytes),
+        gguf=gguf,
+        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name),
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
         has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),

@@ -42,6 +42,8 @@ class Opened:
     unused: dict[str, Stored] = field(default_factory=dict)
     #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
     layers: dict[str, Layer] = field(default_factory=dict)
+    #: The quantized modules that are read as floats.
+    expanded: list[str] = field(default_factory=list)
 
     def stored_state(self) -> Callable[[str], Tensor]:
         """From a key of the loaded model's `state_dict()` to its values."""
@@ -122,7 +124,7 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
     _LayerLoader(model, placement.layers)
     if source.declared and source.declared.is_foreign:
         matched.unused = expanded_unused(placement.reader, matched.unused, model.dtype)
-    return Opened(model, weights, worth_keeping(matched.unused), placement.layers)
+    return Opened(model, weights, worth_keeping(matched.unused), placement.layers, placement.expanded)
 
 
 def open_streamed(source: CheckpointSource) -> Opened:

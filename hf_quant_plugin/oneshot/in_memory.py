@@ -161,7 +161,9 @@ def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
     require_supported_transformers()
     parsed = load_recipe(recipe)
     if getattr(model, "hf_quantizer", None) is not None:
-        raise UnsupportedError("The model is already quantized. Start from the dense model that it was made from.")
+        raise UnsupportedError(
+            "The model is already quantized. Start from the dense model that it was made from, or call dequantize()."
+        )
     if getattr(model, "peft_config", None):
         raise UnsupportedError("The model has a PEFT adapter. Call merge_and_unload() first.")
     if parsed.quantizers and not hasattr(model, "config"):

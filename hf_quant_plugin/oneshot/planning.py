@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,11 @@ from hf_quant_plugin.checkpoint.shards import largest_file_bytes
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.checkpoint.writer import MAX_SHARD_BYTES
+from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import RecipeError
+from hf_quant_plugin.export.header import Header
+from hf_quant_plugin.export.layout import planned_file_bytes
+from hf_quant_plugin.export.writer import header_of
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.loading.layout import Layout
 from hf_quant_plugin.loading.state import LazyState
@@ -62,6 +67,8 @@ class Planner:
         if options.runtime == "vllm":
             if problems := check_serving(*self.packed(plan)).problems:
                 raise RecipeError(f"vLLM could not load the result. {' '.join(problems)} Or leave out --runtime.")
+        elif options.runtime == "llama.cpp":
+            self.file_bytes(plan)  # It refuses what a GGUF file cannot hold.
         elif options.runtime is None and (options.has_target or any(layer.tables for layer in plan.weights)):
             plan.notes.append(readers(*self.packed(plan)))
         return plan
@@ -78,5 +85,11 @@ class Planner:
         layout = Layout(LazyState.of(self.packed(plan)[0]), self.source, values=False).placeholders()
         return {name: stored.placeholder() for name, stored in self.unused.items()} | layout
 
+    @cached_property
+    def _gguf_header(self) -> Header:
+        return header_of(self.model, find_tokenizer(self.options.tokenizer, self.source))
+
     def file_bytes(self, plan: Plan) -> int:
+        if self.options.runtime == "llama.cpp":
+            return planned_file_bytes(self._gguf_header, self.model, plan.layers)
         return largest_file_bytes(self.tensors(plan), self.max_shard_bytes)
