@@ -32,9 +32,9 @@ def main() -> None:
 
     def report(step: str) -> None:
         peak, seconds = resident("VmHWM") - imports, time.process_time() - start
-        print(f"{step}: peak {peak / 2**20:,.0f} MB, {peak / size:.2f}x the files, {seconds:.1f} CPU-s")
+        print(f"{step}: peak {peak / 1e6:,.0f} MB, {peak / size:.2f}x the files, {seconds:.1f} CPU-s")
 
-    print(f"files: {size / 2**20:,.0f} MB")
+    print(f"files: {size / 1e6:,.0f} MB")
     model = load(arguments.folder, dtype=arguments.dtype)
     report("loaded")
     model.generate(torch.arange(3, 11)[None], min_new_tokens=8, max_new_tokens=8, do_sample=False)

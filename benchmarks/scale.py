@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 NEAREST = Path(__file__).with_name("recipes") / "rtn_w4a16.yaml"
-MB = 2**20
+MB = 10**6
 
 
 @dataclass
@@ -68,7 +68,7 @@ def quantize(model: object, output: Path, *options: object, ranks: int = 1, cap_
     if status:
         sys.exit(f"hf-quant failed with status {status}.")
     wall, report = time.perf_counter() - started, json.loads((output / "hf_quant_report.json").read_text())
-    return Cost(usage.ru_maxrss // 1024, usage.ru_utime + usage.ru_stime, wall, report["seconds"])
+    return Cost(usage.ru_maxrss * 1024 // MB, usage.ru_utime + usage.ru_stime, wall, report["seconds"])
 
 
 def row(*cells: object) -> None:
@@ -87,7 +87,7 @@ def growth(work: Path, args: argparse.Namespace) -> None:
     start_s = start.ru_utime + start.ru_stime
     row("Blocks", "Rows of 512", "Model, MB", "Peak, MB", "CPU s past the start")
     row(*["---"] * 5)
-    row("dry run", "", "", start.ru_maxrss // 1024, 0)
+    row("dry run", "", "", start.ru_maxrss * 1024 // MB, 0)
     for depth, count in ((depths[0], counts[0]), (depths[1], counts[0]), (depths[0], counts[1])):
         model = work / str(depth)
         cost = quantize(model, work / f"{depth}-{count}", "--dataset", rows, "--num-samples", count)
@@ -112,7 +112,7 @@ def budget(work: Path, args: argparse.Namespace) -> None:
             sys.exit("quantize failed.")
         options = ["--dataset", rows, "--num-samples", count, "--memory-budget", args.budget]
         cost = quantize(model, work / str(count), *options)
-        row(count, usage.ru_maxrss // 1024, cost.peak_mb, estimate_mb(model, *options))
+        row(count, usage.ru_maxrss * 1024 // MB, cost.peak_mb, estimate_mb(model, *options))
 
 
 def cap(work: Path, args: argparse.Namespace) -> None:

@@ -13,4 +13,4 @@ for label, recipe in {**recipes, "default": "W4A16"}.items():
     model = AutoModelForCausalLM.from_pretrained(name)
     report = quantize(model, recipe, dataset=data, num_samples=16, max_length=256, progress=False)
     quality = evaluate(model, progress=False)
-    print(f"{label:12} KL {quality.kl:.4f}  {report.bytes_after / 2**20:7.1f} MB  {report.seconds:5.0f} s")
+    print(f"{label:12} KL {quality.kl:.4f}  {report.bytes_after / 1e6:7.1f} MB  {report.seconds:5.0f} s")

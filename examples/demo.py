@@ -31,7 +31,7 @@ def trial(checkpoint: str, dtype: str = "auto") -> tuple[str, list[str]]:
     timed(2)  # the first call sets things up
     (_, first), (answer, whole) = timed(1), timed(1 + NEW_TOKENS)
     kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
-    size, speed = model.get_memory_footprint() / 2**20, NEW_TOKENS / (whole - first)
+    size, speed = model.get_memory_footprint() / 1e6, NEW_TOKENS / (whole - first)
     row = [f"{size:.0f} MB", f"{first:.2f} s", f"{speed:.1f}", ", ".join(sorted(kernels)) or "torch"]
     return tokenizer.decode(answer, skip_special_tokens=True), row
 

@@ -11,4 +11,4 @@ name, output = sys.argv[1:]
 config = HfQuantConfig(recipe="W4A16", num_samples=8, max_length=128)
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=config)
 model.save_pretrained(output)
-print(f"{model.get_memory_footprint() / 2**20:.1f} MB in memory; saved to {output}")
+print(f"{model.get_memory_footprint() / 1e6:.1f} MB in memory; saved to {output}")

@@ -78,6 +78,8 @@ def loads_without_plugin(model: nn.Module, config: CompressedConfig | None) -> b
 def readers(model: nn.Module, config: CompressedConfig | None) -> str:
     """Who can open a checkpoint, in a sentence or two."""
     stock = "can" if loads_without_plugin(model, config) else "cannot"
+    if stock == "can" and any(getattr(module, "routed", False) for module in model.modules()):
+        stock = "may misread the experts"
     vllm = "cannot; --runtime vllm makes one that it can" if check_serving(model, config).problems else "can"
     return f"transformers with hf-quant-plugin reads this checkpoint. Without the plugin it {stock}, and vLLM {vllm}."
 

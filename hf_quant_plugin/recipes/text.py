@@ -178,7 +178,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise RecipeError(f"The recipe is larger than {MAX_BYTES >> 20} MB; use patterns instead of long lists.")
+        raise RecipeError(f"The recipe is larger than {MAX_BYTES >> 20} MiB; use patterns instead of long lists.")
 
 
 def _too_deep() -> RecipeError:

@@ -8,7 +8,7 @@ from support import models
 from support.packing import int_scheme, pack
 
 from hf_quant_plugin.checkpoint.quantization_config import build_config
-from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.compressed_tensors import LINEARS_GUARD, CompressedConfig
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -63,7 +63,7 @@ def test_a_packed_head_gets_a_pattern_that_matches_it_under_any_prefix():
         return int_scheme(8 if name == "lm_head" else 4)
 
     model = pack(models.tiny("llama", models.NARROW), scheme, (), [("re:.*_proj",), ("lm_head",)])
-    assert targets(model) == [["re:.*_proj"], ["lm_head", "re:.*lm_head$"]]
+    assert targets(model) == [[LINEARS_GUARD], ["re:.*_proj"], ["lm_head", "re:.*lm_head$"]]
 
 
 def test_a_dense_clip_tower_is_also_ignored_under_the_names_that_vllm_gives_it():

@@ -15,9 +15,11 @@ from markdown_it import MarkdownIt
 from matplotlib.image import imread
 from support.hub import NEAREST, read_folder, save_base
 
+import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.cli import main
 from hf_quant_plugin.hub import markdown, plot
 from hf_quant_plugin.hub.card import write_card
 from hf_quant_plugin.loading.streaming import open_streamed
@@ -121,3 +123,16 @@ def test_the_plot_averages_experts_and_survives_odd_errors():
     errors |= {"m.0.q": math.nan, "m.1.q": 0.0, "lm_head": 0.5}
     assert plot.error_series(errors) == {"experts.*.up": {0: 0.2, 1: 0.2}, "lm_head": {2: 0.5}}
     assert plot.draw(plot.error_series({f"m.0.kind{index}": 2.0**-index for index in range(30)})).startswith(b"\x89PNG")
+
+
+def test_mixed_widths_are_pictured_on_the_card_and_by_inspect(source, tmp_path, capsys):
+    model = hq.load(source)
+    groups = [("re:.*layers.1.mlp.down_proj", 8), ("re:.*[02].mlp.down_proj", 3), (["Embedding", "lm_head"], 5)]
+    groups = {f"g{bits}": {"targets": names, "weights": {"num_bits": bits, "group_size": 32}} for names, bits in groups}
+    hq.quantize(model, {"config_groups": groups}, progress=False)
+    model.save_pretrained(tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert "the width of each layer" in card and "the stock loader raises" in card and "cannot tie a head" in card
+    main(["inspect", str(tmp_path)])
+    rows = capsys.readouterr().out.splitlines()
+    assert "mlp.down_proj       383" in rows and "model.embed_tokens     5" in rows

@@ -197,7 +197,7 @@ def test_no_tag_runs_anything(tmp_path):
 def test_a_huge_file_is_refused(tmp_path):
     with (tmp_path / "recipe.yaml").open("wb") as file:
         file.truncate(text.MAX_BYTES + 1)
-    with pytest.raises(RecipeError, match="64 MB"):
+    with pytest.raises(RecipeError, match="64 MiB"):
         load_recipe(tmp_path / "recipe.yaml")
 
 

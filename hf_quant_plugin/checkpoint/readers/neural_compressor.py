@@ -69,7 +69,7 @@ def read_qconfig(path: Path) -> dict[str, QuantArgs]:
     """The grid of each quantized layer."""
     try:
         if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise ValueError("it is larger than 64 MB")
+            raise ValueError("it is larger than 64 MiB")
         entries = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} cannot be read ({error}); {WEIGHTS_FILE} needs it.") from None
