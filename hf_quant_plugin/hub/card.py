@@ -10,17 +10,19 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
-from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import Report
-from hf_quant_plugin.checkpoint.serving import check_serving
+from hf_quant_plugin.checkpoint.serving import check_serving, loads_without_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
+from hf_quant_plugin.export.writer import Exported
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.hub import contents, markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
+from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.text import hub_id, size_text, some
 
@@ -41,10 +43,13 @@ def is_edited(folder: Path) -> bool:
     return content != _sealed(content.rpartition("\n<!--")[0])
 
 
-def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = ()) -> None:
+def write_card(
+    folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = (), gguf: Exported | None = None
+) -> None:
     """Write or replace our card, if there is a report; a card that is the user's stays.
 
-    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device.
+    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. With `gguf`, the card
+    is that of this file, which was written from the folder.
     """
     if is_edited(folder):
         return
@@ -55,10 +60,14 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
     checkpoint = CheckpointSource.of(folder)
     config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
     inherited = _inherited_metadata(provenance)
+    widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
-        replace_file(folder / contents.PLOT, plot.draw(series))
-    command, command_notes = snippets.reproduce(report, model) if report.modifiers else (None, None)
+        replace_file(folder / contents.PLOT, plot.draw(series, widths))
+    output = gguf.path.name if gguf else "quantized"
+    command, command_notes = snippets.reproduce(report, model, output) if report.modifiers else (None, None)
     data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    if gguf:
+        data.library_name, data.tags = "gguf", ["gguf", *(tag for tag in data.tags or () if tag != METHOD)]
     kinds = {"output": "output on the calibration data", "weight": "weight"}
     text = markdown.render(
         "card.md.jinja",
@@ -68,10 +77,15 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
         report=report,
         quality=Quality.of(report),
         groups=info.groups,
-        schemes=" and ".join(dict.fromkeys(group.scheme for group in info.groups)),
+        schemes=_schemes(info),
         size_before=size_text(report.bytes_before) if report.bytes_before else "",
-        size_after=size_text(info.file_bytes),
+        size_after=size_text(gguf.file_bytes if gguf else info.file_bytes),
+        gguf=gguf,
+        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name),
         portable=is_portable(config),
+        loads_without_plugin=loads_without_plugin(model, config),
+        has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
+        widths=bool(widths),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         python=snippets.usage(name, model, folder),
         serving=check_serving(model, config),
@@ -88,13 +102,20 @@ def write_card(folder: Path, name: str, model: Any, provenance: Provenance, tags
     replace_file(folder / CARD, _sealed(card.content))
 
 
+def _schemes(info: CheckpointInfo) -> str:
+    schemes = dict.fromkeys(group.scheme for group in info.groups)
+    if len(schemes) <= 3:
+        return " and ".join(schemes)
+    return f"{info.bits_per_weight:.2f} bits per parameter, with a scheme for each layer,"
+
+
 def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
     """None if the checkpoint is dense. Any format but compressed-tensors is refused."""
     settings = checkpoint.declared and checkpoint.declared.settings()
     if isinstance(settings, CompressedConfig) or not checkpoint.is_quantized:
         return settings if isinstance(settings, CompressedConfig) else None
     foreign = checkpoint.declared is not None and settings is None
-    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert` on it first"
+    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert --packed` on it first"
     raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
 
 
