@@ -45,9 +45,10 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
     const int bits = l->weight.type == FP4 ? 4 : l->weight.type == PACKED ? l->bits : 8 * type_size(l->weight.type);
     const i64 size = PANEL_WORDS * word_columns(job->kind) * bits / 8, offset = begin * bits / 8;
     const uint8_t *codes = weight_row(l, row) + offset;
-    /* The next panel lies to the right, or else at the start of the rows below. */
+    /* The next panel lies to the right, or else at the start of the rows below. It may begin inside a line,
+     * and shuffles load more than they use. */
     i64 ahead = first_word + words < job->words ? size : PANEL_ROWS * l->row_bytes - offset;
-    for (i64 at = 0; at < size; at += 64) prefetch_far(codes, ahead + at);
+    for (i64 at = 0; at < size + (bits % 4 ? 128 : 64); at += 64) prefetch_far(codes, ahead + at);
     if (job->kind == FLOATS) return expand_floats(l, row, begin, begin + words, grid, (float *)out);
     const bool as_bfloats = HAS_DOT_BF16 && job->kind == BFLOATS;
     if (as_bfloats && l->weight.type != FP4) return unpack_bfloats(l, row, begin, words, grid, out);
