@@ -70,7 +70,7 @@ def generate(
         "new_tokens": sum(counts[1:]),
         "seconds_to_first_token": times[1] - times[0],
         "tokens_per_second": sum(counts[2:]) / (times[-1] - times[1]) if len(times) > 2 else None,
-        "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "scheme")}),
+        "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}),
         "fused_blocks": statuses.count(FUSED),
         "not_fused": sorted(set(statuses) - {FUSED}),
         "bytes": model.get_memory_footprint(),

@@ -19,8 +19,9 @@ DEFAULT_RECIPE = "W4A16"
 class HfQuantConfig(QuantizationConfigMixin):
     """Options for `from_pretrained`. None means the default.
 
-    `backend` picks the kernels, and `quantize_activations=False` leaves inputs, keys and values unrounded. The other
-    options quantize a dense checkpoint while it loads, and are those of `quantize`.
+    `backend` picks the kernels, `fuse_blocks=False` runs decoder blocks module by module, and
+    `quantize_activations=False` leaves inputs, keys and values unrounded. The other options quantize a dense checkpoint
+    while it loads, and are those of `quantize`.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         method: str | None = None,
         ignore: str | Sequence[str] | None = None,
         dtype: Any = None,
+        fuse_blocks: bool | None = None,
     ) -> None:
         from hf_quant_plugin.errors import HfQuantError
         from hf_quant_plugin.nn.linear import check_backend
@@ -52,9 +54,10 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.quant_method = METHOD
         self.backend = "auto" if backend is None else backend
         check_backend(self.backend)
-        if not isinstance(quantize_activations, bool | None):
-            raise HfQuantError(f"quantize_activations is {quantize_activations!r}; pass True or False.")
-        self.quantize_activations = quantize_activations is not False
+        for name, value in {"quantize_activations": quantize_activations, "fuse_blocks": fuse_blocks}.items():
+            if not isinstance(value, bool | None):
+                raise HfQuantError(f"{name} is {value!r}; pass True or False.")
+        self.quantize_activations, self.fuse_blocks = quantize_activations is not False, fuse_blocks is not False
         self.dataset, self.tokenizer, self.group_size = dataset, tokenizer, group_size
         self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
         self.memory_budget, self.text_column = memory_budget, text_column
@@ -75,6 +78,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         if self.checkpoint is not None:
             return self.checkpoint.to_dict()
         loading = {"quant_method": METHOD, "backend": self.backend, "quantize_activations": self.quantize_activations}
+        loading |= {} if self.fuse_blocks else {"fuse_blocks": False}
         return loading if self.recipe is None else {**loading, "recipe": self.recipe, **self.run_options()}
 
     def to_json_string(self, use_diff: bool = True) -> str:

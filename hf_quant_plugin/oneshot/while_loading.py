@@ -48,4 +48,5 @@ class RecipeQuantizer(PackedQuantizer):
             self._options,
             backend=config.backend,
             quantize_activations=config.quantize_activations,
+            fuse_blocks=config.fuse_blocks,
         )
