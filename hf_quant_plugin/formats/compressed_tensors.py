@@ -92,15 +92,15 @@ class CompressedConfig:
     def to_dict(self) -> dict[str, Any]:
         prefix = MODULE_LAYOUT if self.module_layout else ""
         groups: dict[str, Any] = {}
-        guards = [Group((target,), Scheme(weights=_GUARD_WEIGHTS)) for target in self.guards]
-        # Files are written with sorted keys.
-        digits = len(str(len(guards) + len(self.groups) - 1))
-        for index, group in enumerate([*guards, *self.groups]):
+        # Files are written with sorted keys, and the guards must come first there too.
+        named = {f"decoding_guard_{i}": Group((t,), Scheme(weights=_GUARD_WEIGHTS)) for i, t in enumerate(self.guards)}
+        named |= {f"group_{index}": group for index, group in enumerate(self.groups)}
+        for name, group in named.items():
             scheme = group.scheme
             entry = {"targets": list(group.targets), "weights": _write_args(scheme.weights)}
             if scheme.input_activations is not None:
                 entry["input_activations"] = _write_args(scheme.input_activations)
-            groups[f"group_{index:0{digits}}"] = {**entry, "format": prefix + scheme.format}
+            groups[name] = {**entry, "format": prefix + scheme.format}
         used = {entry["format"] for entry in groups.values()} or {"dense"}
         if self.unquantized:
             groups[UNQUANTIZED] = list(self.unquantized)

@@ -77,10 +77,11 @@ def _pack(
     undo: ExitStack,
     options: dict[str, Any],
 ) -> None:
+    kernels = {key: value for key, value in options.items() if key != "fuse_blocks"}
     for layer in plan.weights:
         dense_layers = [model.get_submodule(name) for name in layer.names]
         tensors = {leaf: tensor.to(dense_layers[0].weight.device) for leaf, tensor in tensors_of(layer).items()}
-        packed = {dense: packed_like(dense, layer.scheme, tensors, **options) for dense in dense_layers}
+        packed = {dense: packed_like(dense, layer.scheme, tensors, **kernels) for dense in dense_layers}
         for name, dense in zip(layer.names, dense_layers, strict=True):
             # A backend that cannot run the layer raises here, before the model is marked as quantized.
             packed[dense].warm_up()

@@ -60,7 +60,7 @@ def test_every_preset_and_kind_of_recipe_validates_with_the_same_meaning(configs
             continue  # the formats are younger than that release
         read = reader.model_validate(written)
         assert written.keys() <= reader.model_fields.keys()
-        for group, theirs in zip(config.groups, read.config_groups.values(), strict=True):
+        for group, theirs in zip(config.groups, [*read.config_groups.values()][len(config.guards) :], strict=True):
             for field in ("weights", "input_activations"):
                 ours, args = getattr(group.scheme, field), getattr(theirs, field)
                 assert (ours is None) == (args is None)

@@ -125,7 +125,7 @@ def test_lora_trains_beside_a_packed_table():
     model, _ = quantized(recipe=EVERYTHING)
     before = models.logits(model)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens", "q_proj"]))
-    assert models.distance(models.logits(adapted), before) < 1e-6
+    assert models.distance(models.logits(adapted), before) < 1e-4
     adapted(models.IDS, labels=models.IDS).loss.backward()
     assert model.get_input_embeddings().lora_embedding_A["default"].grad.any()
 

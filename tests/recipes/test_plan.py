@@ -155,7 +155,7 @@ def test_fused_sets_are_found_under_the_names_on_disk_in_row_order(fused, apart)
         (nearest(targets="q_proj"), r"write 're:\.\*q_proj\$'"),
         (nearest(targets="linear"), "Did you mean 'Linear'"),
         (nearest(targets=["Linear", "re:layers.*"]), "anchored"),
-        (nearest(targets="Embedding"), "cannot be quantized"),
+        (nearest(targets="LlamaRMSNorm"), "cannot be quantized"),
         (nearest(ignore="re:.*"), "quantizes nothing"),
         (
             [nearest(), {"GPTQModifier": {"scheme": "W4A16", "targets": "re:.*mlp.*"}}],
