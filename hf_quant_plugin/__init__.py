@@ -57,6 +57,6 @@ def __dir__() -> list[str]:
 
 
 # transformers has no entry point for quantizers. Waiting for its import keeps the import of this package cheap.
-register_post_import_hook("hf_quant_plugin.patches:patch_transformers", "transformers.modeling_utils")
-register_post_import_hook("hf_quant_plugin.patches:patch_configs", "transformers.configuration_utils")
-register_post_import_hook("hf_quant_plugin.patches:patch_peft", "peft")
+register_post_import_hook("hf_quant_plugin.patches.models:patch_transformers", "transformers.modeling_utils")
+register_post_import_hook("hf_quant_plugin.patches.models:patch_configs", "transformers.configuration_utils")
+register_post_import_hook("hf_quant_plugin.patches.adapters:patch_peft", "peft")

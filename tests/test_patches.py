@@ -7,7 +7,7 @@ import pytest
 from support import models
 from support.packing import FIXTURES
 
-from hf_quant_plugin import patches
+from hf_quant_plugin.patches import wrapping
 
 SCRIPT = """
 import sys, pytest, transformers as tf, transformers.modeling_utils as utils, peft
@@ -57,4 +57,4 @@ def test_if_a_private_name_has_moved_only_quantized_models_are_refused(tmp_path,
     ],
 )
 def test_names_and_signatures_are_checked(name, parameters, moved):
-    assert any(patches._moved({name: parameters}, {})) == moved
+    assert any(wrapping.moved({name: parameters}, {})) == moved

@@ -58,6 +58,11 @@ def _noise(args: QuantArgs) -> float:
     return 6e-4 if args.is_fp4 else 0.0  # wider floats' error is relative to each value, so no scale changes it
 
 
+def gains_much(weights: QuantArgs, inputs: QuantArgs | None) -> bool:
+    """Whether balancing is worth making a model's adapters wrong in readers that do not rescale them."""
+    return weights.num_bits < 4 or (inputs is not None and _noise(inputs) > 0)
+
+
 def clip_tokens(sample: Tensor) -> Tensor:
     """A few tokens are thousands of times larger than the rest, and would decide alone."""
     norms = sample.norm(dim=1, keepdim=True).clamp(min=1e-30)

@@ -22,6 +22,7 @@ from hf_quant_plugin.calibration.passes.sensitivity import SensitivityPass, sens
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
 from hf_quant_plugin.calibration.passes.training import train_scales
+from hf_quant_plugin.checkpoint.folds import Folds
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.data.batches import Batch, count_tokens, digest, longest_row, to_batches
 from hf_quant_plugin.data.records import describe
@@ -83,9 +84,9 @@ def run(
         session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress, options.seed)
         session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in moved]
         check_reach(session)
-        _smooth(session, report)
+        folds = _smooth(session, report)
         QuantizationPass(session).run()
-    outcome = Outcome(plan, resume_state, lazy_weights, report)
+    outcome = Outcome(plan, resume_state, lazy_weights, report, folds)
     _complete(report, session, outcome, data)
     report.seconds = round(time.perf_counter() - started, 1)
     if report.fallbacks and ranks.rank == 0:
@@ -126,17 +127,18 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
     )
 
 
-def _smooth(session: Session, report: Report) -> None:
+def _smooth(session: Session, report: Report) -> Folds:
     folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
         step = train_scales if selection.modifier.needs.scope == "model" else smooth
         step(session, folder, selection, f"scales{index}.")
     if folder.applied:
-        report.folds, report.smoothing_error = folder.applied, folder.check_model()
+        report.folds, report.smoothing_error = len(folder.applied), folder.check_model()
     # These weights are only right together with their input scales, which the quantization pass applies.
     for layer, scale in session.input_scales.items():
         module = session.module(layer.name)
         session.lazy_weights.edit(session.lazy_weights.slot(module), scale_columns(module, 1 / scale))
+    return Folds(tuple(folder.applied), bool(session.plan.rotations))
 
 
 def _complete(report: Report, session: Session, outcome: Outcome, data: Data) -> None:

@@ -66,6 +66,10 @@ class Report(_Record):
     base_revision: str | None = None
     base_subfolder: str | None = None
     base_variant: str | None = None
+    #: Whether the base is an adapter, and the Hub id of the model that it was merged into.
+    merged_adapter: bool = False
+    merged_into: str | None = None
+    merged_into_revision: str | None = None
     #: Whether the weights were changed after loading, so that the checkpoint they came from is not the base.
     weights_changed: bool = False
     preset: str | None = None

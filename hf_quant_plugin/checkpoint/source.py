@@ -15,10 +15,11 @@ from huggingface_hub import HfApi, errors, is_offline_mode, snapshot_download, t
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from huggingface_hub.utils import tqdm
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, TOKENIZER, all_files, has_tokenizer
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
+from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
 from hf_quant_plugin.checkpoint.readers import gptq, neural_compressor
 from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
@@ -108,7 +109,7 @@ class CheckpointSource:
     @cached_property
     def _snapshot(self) -> Path | None:
         """The top folder of the commit in the Hub cache."""
-        for name in ("config.json", neural_compressor.CONFIG_FILE, "tokenizer_config.json"):
+        for name in ("config.json", neural_compressor.CONFIG_FILE, ADAPTER_CONFIG_NAME, "tokenizer_config.json"):
             if found := self._download(name, self.revision):
                 return found.parents[len(Path(self.subfolder).parts)]
         return None
@@ -124,6 +125,12 @@ class CheckpointSource:
         """For `from_pretrained`, so that it reads the same files."""
         own = {"revision": self.commit or self.revision, "subfolder": self.subfolder, "variant": self.variant}
         return {key: value for key, value in own.items() if value} | {"token": self.token, **self.download_options}
+
+    @property
+    def location(self) -> dict[str, Any]:
+        """The arguments of `of`, as plain data and without the token."""
+        where = {"name": self.hub_id or str(Path(self.name).resolve()), "revision": self.hub_id and self.revision}
+        return {**where, "subfolder": self.subfolder, "variant": self.variant, **self.download_options}
 
     def file(self, name: str) -> Path | None:
         """None if the checkpoint has no such file."""
@@ -247,6 +254,10 @@ class CheckpointSource:
     def recipe(self) -> str | None:
         path = self.file(RECIPE_FILE)
         return None if path is None else path.read_text("utf-8", "replace")
+
+    def folds(self) -> Folds:
+        path = self.file(FOLDS_FILE)
+        return Folds() if path is None else Folds.load(path)
 
     def report(self) -> Report | None:
         path = self.file(REPORT_FILE)

@@ -32,7 +32,7 @@ def write_checkpoint(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     variant: str | None = None,
 ) -> dict[str, str]:
-    """Write the weights, the auxiliary files, the recipe, the report and config.json. Gives the `copied_files`.
+    """Write the weights, the auxiliary files, the records and config.json. Gives the `copied_files`.
 
     `layout` has a tensor of each stored name, shape and dtype, and `tensors` are their values in any order.
     """
@@ -54,6 +54,7 @@ def write_checkpoint(
         (folder / name).unlink(missing_ok=True)
     if provenance.recipe is not None:
         replace_file(folder / RECIPE_FILE, provenance.recipe)
+    provenance.folds.save(folder)
     # Without this file no loader takes the folder for a model, so it follows the weights.
     write_json(folder / "config.json", config)
     if report is not None:

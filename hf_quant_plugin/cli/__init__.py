@@ -15,6 +15,8 @@ from hf_quant_plugin.cli.output import one_line, say
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command("quantize")(publishing.quantize)
 app.command("generate")(generation.generate)
+app.command("chat")(generation.chat)
+app.command("serve", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generation.serve)
 app.command("inspect")(checkpoints.inspect)
 app.command("eval")(checkpoints.evaluate)
 app.command("convert")(checkpoints.convert)

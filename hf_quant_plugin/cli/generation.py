@@ -1,14 +1,22 @@
-"""`hf-quant generate`."""
+"""`hf-quant generate`, `chat` and `serve`."""
 
+import errno
+import socket
 import sys
-import time
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
+
+import typer
 
 from hf_quant_plugin.cli import options
 from hf_quant_plugin.cli.options import general
-from hf_quant_plugin.cli.output import hide_progress_bars, printable, say, show_json
-from hf_quant_plugin.errors import HfQuantError, UnsupportedError
-from hf_quant_plugin.utils.text import size_text
+from hf_quant_plugin.cli.output import hide_progress_bars, one_line, say, show_json
+from hf_quant_plugin.errors import DataError, HfQuantError
+
+Backend = Annotated[str, general("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
+NoFuse = Annotated[bool, general("Run decoder blocks module by module.", "--no-fuse")]
+Seed = Annotated[int, general("The seed for sampling.", min=0, metavar="N")]
 
 
 def generate(
@@ -16,18 +24,18 @@ def generate(
     prompt: Annotated[str, options.argument("The text to answer or continue; - reads standard input.")],
     max_new_tokens: Annotated[int, general("The longest answer. Default: 128.", min=1, metavar="N")] = 128,
     temperature: Annotated[float, general("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
-    seed: Annotated[int, general("The seed for sampling.", min=0, metavar="N")] = 0,
+    seed: Seed = 0,
     raw: Annotated[bool, general("Do not apply the chat template.", "--raw")] = False,
-    backend: Annotated[str, general("The kernels: auto (the default), int8 or reference.", metavar="NAME")] = "auto",
+    backend: Backend = "auto",
     dtype: options.Dtype = "auto",
     device: options.Device = None,
     base_model: options.BaseModel = None,
     revision: options.SourceRevision = None,
     trust_remote_code: options.TrustCode = False,
     as_json: options.Json = False,
-    no_fuse: Annotated[bool, general("Run decoder blocks module by module.", "--no-fuse")] = False,
+    no_fuse: NoFuse = False,
 ) -> None:
-    """Answer a prompt, and show the speed and the kernel."""
+    """Stream the answer to a prompt, then show the speed and the kernel."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise HfQuantError("The prompt is empty; give some text.")
@@ -35,32 +43,21 @@ def generate(
     import torch
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.loading.auto import load_source
-    from hf_quant_plugin.loading.config import HfQuantConfig
-    from hf_quant_plugin.nn.block import FUSED, block_statuses
-    from hf_quant_plugin.utils.options import Options
+    from hf_quant_plugin.cli import generators
 
     hide_progress_bars()
-    Options(device=device)  # refuses one that cannot be used
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
-    kernel_options = HfQuantConfig(fuse_blocks=False) if no_fuse else None
-    # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
-    model = load_source(
-        source, backend, dtype=dtype, device_map=device, use_kernels=False, quantization_config=kernel_options
-    )
-    if not model.can_generate():
-        raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
-    if (tokenizer := source.tokenizer()) is None:
-        raise HfQuantError(f"{checkpoint} has no tokenizer; name the model that has it with --base-model.")
+    tokenizer = generators.check_generator(source, backend, device)
+    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device)
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    statuses = block_statuses(model) if model.device.type == "cpu" else []
+    kernels, in_words = generators.kernel_report(model)
     torch.manual_seed(seed)
-    streamer = _streamer(tokenizer, echo=not as_json)
+    streamer = generators.TimedStreamer(tokenizer, None if as_json else generators.echo)
+    sampling = generators.sampling(temperature)
     model.generate(**inputs.to(model.device), max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
 
     times, counts = streamer.times, streamer.counts
@@ -70,39 +67,98 @@ def generate(
         "new_tokens": sum(counts[1:]),
         "seconds_to_first_token": times[1] - times[0],
         "tokens_per_second": sum(counts[2:]) / (times[-1] - times[1]) if len(times) > 2 else None,
-        "kernels": sorted({module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}),
-        "fused_blocks": statuses.count(FUSED),
-        "not_fused": sorted(set(statuses) - {FUSED}),
-        "bytes": model.get_memory_footprint(),
     }
     if as_json:
-        show_json(result)
+        show_json(result | kernels)
     else:
         speed = f", then {result['tokens_per_second']:.1f} tokens/s" if result["tokens_per_second"] else ""
-        kernels = ", ".join(result["kernels"]) or "none (dense)"
-        first = f"First token after {result['seconds_to_first_token']:.2f} s"
-        fused = f", {result['fused_blocks']} fused blocks" if result["fused_blocks"] else ""
-        say(f"{first}{speed}. Kernel: {kernels}{fused}. Weights: {size_text(result['bytes'])}.")
-        for reason in result["not_fused"]:
-            say(f"{statuses.count(reason)} of {len(statuses)} blocks are not fused: {reason}.")
+        say(f"First token after {result['seconds_to_first_token']:.2f} s{speed}. {in_words}")
 
 
-def _streamer(tokenizer: Any, echo: bool) -> Any:
-    from transformers import TextStreamer
+def chat(
+    checkpoint: options.Checkpoint,
+    system: Annotated[str | None, general("The system prompt.", metavar="TEXT")] = None,
+    max_new_tokens: Annotated[int, general("The longest answer. Default: 1024.", min=1, metavar="N")] = 1024,
+    temperature: Annotated[float | None, general("0 is greedy. Default: the model's.", min=0, metavar="T")] = None,
+    seed: Seed = 0,
+    backend: Backend = "auto",
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+    base_model: options.BaseModel = None,
+    revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    no_fuse: NoFuse = False,
+) -> None:
+    """Talk to a model in the terminal."""
+    import torch
 
-    class Timed(TextStreamer):
-        """`times` and `counts` start with the prompt. Diffusion models deliver many tokens at once."""
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.cli import generators
+    from hf_quant_plugin.cli.conversation import Conversation
 
-        def put(self, value: Any) -> None:
-            self.times.append(time.perf_counter())
-            self.counts.append(value.numel())
-            super().put(value)
+    hide_progress_bars()
+    source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    tokenizer = generators.check_generator(source, backend, device)
+    if not tokenizer.chat_template:
+        raise HfQuantError(f"{checkpoint} has no chat template. `hf-quant generate` continues plain text.")
+    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device)
+    say(f"{generators.kernel_report(model)[1]}\nCtrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
+    torch.manual_seed(seed)
+    conversation = Conversation(model, tokenizer, system, max_new_tokens, **generators.sampling(temperature))
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+    with suppress(EOFError):
+        while (message := input("> " * sys.stdin.isatty()).strip()) != "/exit":
+            if message == "/clear":
+                conversation.turns.clear()
+            elif message:
+                try:
+                    conversation.answer(message)
+                except DataError as error:
+                    say(one_line(error))
 
-        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            self.text += text
-            if echo:
-                print(printable(text), end="\n" * stream_end, flush=True)
 
-    streamer = Timed(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    streamer.times, streamer.counts, streamer.text = [], [], ""
-    return streamer
+def serve(
+    context: typer.Context,
+    checkpoint: options.Checkpoint,
+    host: Annotated[str, general("The address to listen on. Default: localhost.", metavar="HOST")] = "localhost",
+    port: Annotated[int, general("Default: 8000.", min=1, max=65535, metavar="N")] = 8000,
+    backend: Backend = "auto",
+    dtype: options.Dtype = "auto",
+    device: options.Device = None,
+    revision: options.SourceRevision = None,
+    trust_remote_code: options.TrustCode = False,
+    no_fuse: NoFuse = False,
+) -> None:
+    """Start transformers' OpenAI-compatible server. Other options go to `transformers serve`."""
+    from transformers.utils.import_utils import is_serve_available
+
+    if not is_serve_available():
+        raise HfQuantError("The server needs more packages: pip install 'transformers[serving]'.")
+
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.cli import generators, server
+
+    _check_port(host, port)
+    source = CheckpointSource.of(checkpoint, revision=revision, trust_remote_code=trust_remote_code)
+    if source.file("config.json") is None or source.tokenizer() is None:
+        remedy = "`hf-quant convert --packed --base-model MODEL` writes a complete checkpoint"
+        raise HfQuantError(f"The server needs a config.json and a tokenizer, and {checkpoint} lacks one. {remedy}.")
+    generators.check_generator(source, backend, device)
+    name = f"{source.name}@{revision}" if revision and source.hub_id else source.name
+    arguments = [name, "--host", host, "--port", str(port), "--dtype", dtype, "--device", device or "auto"]
+    say(f"Requests name the model as {name}.")
+    # Without what it has read, which may not pickle.
+    unread = CheckpointSource.of(checkpoint, revision=source.commit, trust_remote_code=trust_remote_code)
+    load = partial(generators.load_generator, unread, backend, no_fuse)
+    server.run(load, [*arguments, *["--trust-remote-code"] * trust_remote_code, *context.args])
+
+
+def _check_port(host: str, port: int) -> None:
+    """The server would find out only after it has loaded the model."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            raise HfQuantError(f"Port {port} of {host} is taken or reserved; choose another with --port.") from None

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
 _METHOD = "rtn, gptq, awq, autoround or realign. Default: realign."
 _IGNORE = "Layers to leave dense, such as down_proj or 'layers.0.*'. It may be repeated."
+_FOLD = "Fold scales into the weights; vLLM then misreads the base's adapters. Default: where it gains much."
 _DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text that the model writes."
 
 
 def quantize(
-    model: Annotated[str, options.argument("A folder or a Hub id: dense, or in GPTQ, AWQ, FP8 and the like.")],
+    model: Annotated[str, options.argument("A folder or a Hub id: dense, an adapter, or in GPTQ, FP8 and so on.")],
     output: Annotated[Path | None, general("A folder or a .gguf file.", "--output", "-o", metavar="PATH")] = None,
     recipe: Annotated[str | None, general(_RECIPE, "--recipe", "-r", metavar="RECIPE")] = None,
     group_size: Annotated[int | None, general("Weights per scale; -1 for one per channel.", metavar="N")] = None,
@@ -34,7 +35,9 @@ def quantize(
     runtime: Annotated[str | None, choosing("Keep to what vllm or llama.cpp reads.", metavar="NAME")] = None,
     method: Annotated[str | None, choosing(_METHOD, metavar="NAME")] = None,
     ignore: Annotated[list[str] | None, choosing(_IGNORE, metavar="PATTERN")] = None,
+    fold: Annotated[bool | None, choosing(_FOLD, "--fold/--no-fold")] = None,
     dtype: options.Dtype = "auto",
+    base_model: Annotated[str | None, general("For an adapter: the model to merge it into.", metavar="MODEL")] = None,
     dry_run: Annotated[bool, general("Show the plan and its costs; read no weights.", "--dry-run")] = False,
     overwrite: options.Overwrite = False,
     max_shard_size: Annotated[str, general("The largest weight file. Default: 5GB.", metavar="SIZE")] = "5GB",
@@ -68,6 +71,7 @@ def quantize(
     if repo_id is None and (private or create_pr or commit_message):
         raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
 
+    from hf_quant_plugin.checkpoint.adapter import with_adapter
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.evaluation.quality import Quality
     from hf_quant_plugin.evaluation.samples import Text
@@ -99,9 +103,11 @@ def quantize(
         method=method,
         ignore=ignore,
         dtype=dtype,
+        fold=fold,
     )
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = CheckpointSource.of(model, revision=model_revision, trust_remote_code=trust_remote_code), None
+    source = with_adapter(source, source.other(base_model) if base_model else None)
     if repo_id is not None:
         destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
     job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
@@ -148,6 +154,7 @@ def push(
     commit_message: options.CommitMessage = None,
 ) -> None:
     """Check a quantized folder, and push it to the Hub with a model card, in one commit."""
+    from hf_quant_plugin.checkpoint.adapter import with_adapter
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.evaluation.quality import Quality
     from hf_quant_plugin.evaluation.samples import Text
@@ -162,7 +169,7 @@ def push(
     published = push_folder(
         checkpoint,
         Destination(repo_id, private or None, revision, create_pr, None, commit_message, gguf=gguf),
-        checkpoint.other(base_model) if base_model else None,
+        with_adapter(checkpoint.other(base_model)) if base_model else None,
         Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
     )
     if not as_json:

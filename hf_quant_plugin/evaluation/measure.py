@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_quant_plugin.checkpoint.adapter import with_adapter
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -64,7 +65,7 @@ def evaluate(
     if isinstance(base_model, nn.Module):
         base, found.base = base_model, next(possible_sources(base_model, access), None)
     elif base_model is not None:
-        base = found.base = CheckpointSource.of(base_model, **access)
+        base = found.base = with_adapter(CheckpointSource.of(base_model, **access))
     elif base is None:
         changed = ", as the weights were changed after loading" * bool(found.report and found.report.weights_changed)
         message = f"The base model is unknown{changed}, so there is no KL; name it with --base-model (base_model=...)."

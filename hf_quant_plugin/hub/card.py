@@ -9,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from hf_quant_plugin.checkpoint.adapter import AdapterSource
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance
@@ -72,7 +73,9 @@ def write_card(
     text = markdown.render(
         "card.md.jinja",
         title=name.rpartition("/")[2],
-        base_id=data.base_model,
+        base_id=hub_id(report.base_model),
+        merged_into=hub_id(report.merged_into),
+        folds=checkpoint.folds(),
         licence=data.license_name or (", ".join(data.license) if isinstance(data.license, list) else data.license),
         report=report,
         quality=Quality.of(report),
@@ -121,7 +124,8 @@ def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
 
 def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
     """The licence of the checkpoint that a model was read from applies even if its weights have changed."""
-    sources = (source.card_data for source in (provenance.source, provenance.base) if source is not None)
+    merged_into = provenance.base.base if isinstance(provenance.base, AdapterSource) else None
+    sources = (source.card_data for source in (merged_into, provenance.source, provenance.base) if source is not None)
     return next((data for data in sources if data.get("license")), None) or (
         provenance.source.card_data if provenance.source else {}
     )
@@ -151,11 +155,11 @@ def _metadata(report: Report, model: Any, inherited: dict[str, Any], tags: list[
     fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
     fields.setdefault("pipeline_tag", snippets.task_of(model)[1])
     kept = [tag for tag in _words(inherited.get("tags")) if not _OTHER_FORMATS.fullmatch(tag)]
-    base = hub_id(report.base_model)
+    bases = list(filter(None, map(hub_id, (report.base_model, report.merged_into))))
     dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
     return ModelCardData(
-        base_model=base,
-        base_model_relation="quantized" if base and packed else None,
+        base_model=bases if bases[1:] else next(iter(bases), None),
+        base_model_relation="quantized" if bases and packed else None,
         library_name="transformers",
         tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
         datasets=_words(dataset) or None,

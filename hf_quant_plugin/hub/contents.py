@@ -14,6 +14,7 @@ from hf_quant_plugin.checkpoint.auxiliary import (
     without_outside_links,
 )
 from hf_quant_plugin.checkpoint.copying import read_scrubbed
+from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -26,7 +27,7 @@ _WEIGHTS = (
     *("model*.safetensors", "*-of-*.safetensors", "*.index.json", "pytorch_model*.bin"),
     *("adapter_config.json", "adapter_model.*", "quantized_weight.pt", "qconfig.json", "quantize_config.json"),
 )
-_WRITTEN = ("config.json", RECIPE_FILE, REPORT_FILE, PLOT)
+_WRITTEN = ("config.json", RECIPE_FILE, REPORT_FILE, FOLDS_FILE, PLOT)
 _TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34,}\b")
 
 
@@ -37,7 +38,7 @@ def is_weights(name: str) -> bool:
 
 def is_beside_gguf(name: str) -> bool:
     """Whether a checkpoint's file is also published with its GGUF file, which holds the config and the tokenizer."""
-    return not (is_weights(name) or matches(name, (*LOADED, "config.json", "*.safetensors", "*.py")))
+    return not (is_weights(name) or matches(name, (*LOADED, FOLDS_FILE, "config.json", "*.safetensors", "*.py")))
 
 
 def affects_loading(name: str) -> bool:

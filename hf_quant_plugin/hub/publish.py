@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 
+from hf_quant_plugin.checkpoint.adapter import with_adapter
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
@@ -53,6 +54,7 @@ def quantize_and_push(
     model_revision: str | None = None,
     trust_remote_code: bool = False,
     max_shard_size: int | str = MAX_SHARD_SIZE,
+    base_model: PathArgument | None = None,
     **options: Any,
 ) -> Published | None:
     """Quantize a Hub id, a folder or a model in memory; check the result; and push it with a card, in one commit.
@@ -60,7 +62,8 @@ def quantize_and_push(
     `options` are those of `quantize`. The files are kept in `output`; without it they pass through the Hugging Face
     cache. A model whose KL from its base exceeds `max_kl` (default 1) stays on disk and is not pushed. `revision` is
     the branch to push to, and `model_revision` the one to read. Under torchrun, ranks other than 0 return None.
-    With `runtime="llama.cpp"`, or an `output` that ends in .gguf, a GGUF file is pushed.
+    With `runtime="llama.cpp"`, or an `output` that ends in .gguf, a GGUF file is pushed. An adapter is merged into its
+    base, or into `base_model`.
     """
     destination = Destination(repo_id, private, revision, create_pr, token, commit_message)
     access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
@@ -69,6 +72,7 @@ def quantize_and_push(
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     if not isinstance(model, nn.Module):
         source = CheckpointSource.of(model, revision=model_revision, **access)
+        source = with_adapter(source, None if base_model is None else source.other(base_model))
         job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
         if jobs.write(job, checks, destination) is None:
             return None
@@ -169,7 +173,9 @@ def push_model(
     checks = Checks(Text(eval_dataset), max_kl, Options(device=None if model.device.type == "meta" else model.device))
     provenance = provenance_of(LazyState.of(model), token=token)
     if base_model is not None:
-        provenance.base = CheckpointSource.of(base_model, token=token, trust_remote_code=has_own_code(model))
+        provenance.base = with_adapter(
+            CheckpointSource.of(base_model, token=token, trust_remote_code=has_own_code(model))
+        )
     destination.open(provenance.dense_repository)
     return _push_model(model, provenance, destination, checks, None, False, max_shard_bytes, tags).commit
 

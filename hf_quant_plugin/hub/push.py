@@ -138,6 +138,8 @@ def _add_unused_tensors(checkpoint: CheckpointSource, base: CheckpointSource, re
     if config.get("architectures") != base.raw_config.get("architectures") or base.is_quantized:
         return
     if open_dense(base, values=False).unused.keys() - tensors.keys():
-        provenance = Provenance(None, base, report, checkpoint.recipe(), unused=open_dense(base).unused)
+        provenance = Provenance(
+            None, base, report, checkpoint.recipe(), None, open_dense(base).unused, checkpoint.folds()
+        )
         layout = {name: stored.placeholder() for name, stored in tensors.items()}
         write_checkpoint(draft, layout, ((name, stored.read()) for name, stored in tensors.items()), config, provenance)

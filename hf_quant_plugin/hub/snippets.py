@@ -76,7 +76,10 @@ def reproduce(report: Report, model: Any, output: str = "quantized") -> tuple[st
     words += ["--recipe", report.preset or RECIPE_FILE]
     notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
     if not report.base_model:
-        notes.append("BASE_MODEL stands for the dense model, which is not on the Hub.")
+        kind = "adapter" if report.merged_adapter else "dense model"
+        notes.append(f"BASE_MODEL stands for the {kind}, which is not on the Hub.")
+    if report.merged_into:
+        words += ["--base-model", report.merged_into]
     if inner := report.base_subfolder or report.base_variant:
         notes.append(f"The weights were those in or named {inner}; download them, and name their folder instead.")
     if report.base_revision:

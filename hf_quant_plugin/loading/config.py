@@ -46,6 +46,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         ignore: str | Sequence[str] | None = None,
         dtype: Any = None,
         fuse_blocks: bool | None = None,
+        fold: bool | None = None,
     ) -> None:
         from hf_quant_plugin.errors import HfQuantError
         from hf_quant_plugin.nn.linear import check_backend
@@ -62,7 +63,7 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.num_samples, self.max_length, self.seed, self.shuffle = num_samples, max_length, seed, shuffle
         self.memory_budget, self.text_column = memory_budget, text_column
         self.size, self.bits, self.embedding_bits, self.runtime = size, bits, embedding_bits, runtime
-        self.method, self.ignore, self.dtype = method, ignore, dtype
+        self.method, self.ignore, self.dtype, self.fold = method, ignore, dtype, fold
         Options(**self.run_options())
         self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
         #: How a packed model's layers are quantized. This alone is saved.

@@ -33,27 +33,40 @@ def _expand(layer: Any, shared: dict[Any, nn.Parameter]) -> nn.Module:
     return dense.train(layer.training)
 
 
+def expand_layers(root: nn.Module) -> None:
+    """Replace the packed layers under `root` by dense ones."""
+    shared: dict[Any, nn.Parameter] = {}
+    # Holding the layers keeps the ids of their tensors from being reused.
+    for name, module in list(root.named_modules(remove_duplicate=False)):
+        if isinstance(module, PackedModule):
+            root.set_submodule(name, _expand(module, shared))
+
+
+def _follow_parameters(model: Any) -> None:
+    """PEFT and trainers widen a model Parameter by Parameter, which packed layers do not notice."""
+    dtypes = {p.dtype for name, p in model.named_parameters() if p.is_floating_point() and "lora_" not in name}
+    for module in model.modules() if len(dtypes) == 1 else ():
+        if isinstance(module, PackedModule):
+            (module.dense_dtype,) = dtypes
+
+
 def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
     """Expand every packed layer in place. Activations are no longer quantized."""
-    base = provenance_of(LazyState.of(model)).base
+    before = provenance_of(LazyState.of(model))
     detach_configs(model)
     accelerate_dense(model, "reference")
     if dtype is not None:
         model.to(dtype)
-    shared: dict[Any, nn.Parameter] = {}
-    # Holding the layers keeps the ids of their tensors from being reused.
-    modules = list(model.named_modules(remove_duplicate=False))
-    for name, module in modules:
+    _follow_parameters(model)
+    expand_layers(model)
+    for module in model.modules():
         remove_kv_quantization(module)
-        if isinstance(module, PackedModule):
-            model.set_submodule(name, _expand(module, shared))
-        elif isinstance(module, PreTrainedModel):
+        if isinstance(module, PreTrainedModel):
             vars(module.config).pop("_is_quantized", None)
-    del modules, shared
     fuse_experts(model)
     settle_ties(model)
     del model.hf_quantizer, model.quantization_method, model.config.quantization_config
     model.is_quantized = False
     # It can still be measured against its base, but the recipe and the report are no longer of this model.
-    remember(model, Provenance(base=base))
+    remember(model, Provenance(base=before.base, folds=before.folds))
     return model

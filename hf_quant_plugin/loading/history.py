@@ -4,7 +4,8 @@ import copy
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from huggingface_hub.file_download import repo_folder_name
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_quant_plugin.checkpoint.adapter import with_adapter
+from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -45,6 +48,7 @@ class History:
     tokenizer: Any = None
     #: Whether the user named the tokenizer. Otherwise it stands in for the source's files once those are gone.
     tokenizer_was_given: bool = False
+    folds: Folds = field(default_factory=Folds)
 
 
 def has_own_code(model: Any) -> bool:
@@ -59,10 +63,40 @@ def remember(model: Any, provenance: Provenance, tokenizer_was_given: bool = Fal
     for key in state.tensors if base is not None else ():
         tensor = state.read(key)
         checksums[key] = tensor.dtype, {_checksum(tensor, dtype, tensor.dtype) for dtype in casts_of(tensor)}
-    where, stamp = (_location(base), base.stamp()) if base is not None else (None, None)
+    where, stamp = (base.location, base.stamp()) if base is not None else (None, None)
     model.__dict__["_hf_quant_history"] = History(
-        provenance.report, provenance.recipe, where, stamp, checksums, provenance.tokenizer, tokenizer_was_given
+        provenance.report,
+        provenance.recipe,
+        where,
+        stamp,
+        checksums,
+        provenance.tokenizer,
+        tokenizer_was_given,
+        provenance.folds,
     )
+
+
+def loaded_from(model: Any) -> CheckpointSource | None:
+    """The checkpoint that `from_pretrained` read."""
+    origin = vars(model).get("_hf_quant_origin")
+    return origin and _reach(origin, {})
+
+
+def fetch_folds(model: Any) -> None:
+    """Along with the weights, so that an adapter can be loaded offline later."""
+    with suppress(OSError):
+        if source := loaded_from(model):
+            source.file(FOLDS_FILE)
+
+
+def folds_of(model: Any, source: CheckpointSource | None = None) -> Folds:
+    """Changing a model's weights does not undo them."""
+    if (history := vars(model).get("_hf_quant_history")) is not None:
+        return history.folds
+    source = source or loaded_from(model)
+    with suppress(OSError):
+        return source.folds() if source else Folds()
+    return Folds()
 
 
 def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Provenance:
@@ -76,7 +110,7 @@ def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Prove
     if history is None and sources[1:]:
         # A model that was loaded before the plugin was imported may be from any commit in the cache.
         sources.sort(key=lambda source: not _is_as_stored(state, _open(source, model)))
-        model.__dict__["_hf_quant_origin"] = _location(sources[0])
+        model.__dict__["_hf_quant_origin"] = sources[0].location
     source = next(iter(sources), None)
     # A model from another maker's checkpoint has been dequantized, and that checkpoint is its base.
     expanded = bool(dense and source and source.declared and source.declared.is_foreign)
@@ -92,6 +126,7 @@ def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Prove
         found.base, found.report = None, mark_changed(found.report or Report())
     if source and opened and source.is_saved_from(model) and _has_same_blocks(model, opened):
         found.unused = opened.unused
+    found.folds = folds_of(model, source)
     return found
 
 
@@ -122,13 +157,6 @@ def _from_source(source: CheckpointSource) -> Provenance:
     return Provenance(source, find_base(source), report, source.recipe())
 
 
-def _location(source: CheckpointSource) -> dict[str, Any]:
-    name = source.hub_id or str(Path(source.name).resolve())
-    revision = source.revision if source.hub_id else None
-    inner = {"subfolder": source.subfolder, "variant": source.variant}
-    return {"name": name, "revision": revision, **inner, **source.download_options}
-
-
 def possible_sources(model: Any, access: dict[str, Any]) -> Iterator[CheckpointSource]:
     origin, name = getattr(model, "_hf_quant_origin", None), str(getattr(model, "name_or_path", None) or "")
     origins = [origin or {"name": name}] * bool(origin or name)
@@ -150,7 +178,8 @@ def _reach(location: dict[str, Any], access: dict[str, Any]) -> CheckpointSource
     """None for a folder that is gone."""
     token = access.get("token") or tokens.get(location["name"])
     try:
-        return CheckpointSource.of(**location, **{**access, "token": token})
+        source = CheckpointSource.of(**location, **{**access, "token": token})
+        return with_adapter(source, _reach(location["merged_into"], access)) if "merged_into" in location else source
     except HfQuantError:
         return None
 

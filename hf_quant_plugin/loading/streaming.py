@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
+from hf_quant_plugin.checkpoint.adapter import AdapterSource
 from hf_quant_plugin.checkpoint.readers.base import Layer
 from hf_quant_plugin.checkpoint.readers.table import Settings
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -21,6 +22,7 @@ from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.loading.auto import load_source, refuse_undeclared
 from hf_quant_plugin.loading.expanding import expanded_unused, expanded_weights
+from hf_quant_plugin.loading.merging import merge_adapter
 from hf_quant_plugin.loading.meta_model import attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
@@ -56,10 +58,13 @@ def open_dense(
 ) -> Opened:
     """A dense checkpoint, or another maker's quantized one, whose layers are expanded as they are read.
 
+    An adapter is merged into its base, which may be quantized in any format.
+
     Without `values`, no weight is downloaded or read, and buffers stay on the meta device.
     """
     require_supported_transformers()
-    settings = source.declared.settings() if source.declared and source.declared.is_foreign else None
+    adapter, declared = source if isinstance(source, AdapterSource) else None, source.declared
+    settings = declared.settings() if declared and (declared.is_foreign or adapter) else None
     if source.is_quantized and settings is None:
         raise UnsupportedError(f"{source.name} is already quantized. Start from the dense model that it was made from.")
     tensors = source.tensors() if values else source.headers()
@@ -73,6 +78,8 @@ def open_dense(
         matched = match_tensors(model, tensors)
     else:
         matched = _match_expanded(model, settings, tensors if values or source.is_downloaded else _stand_ins(tensors))
+    if adapter is not None:
+        merge_adapter(model, matched, adapter)
     return Opened(model, attach(model, matched, source, values), worth_keeping(matched.unused))
 
 
@@ -96,7 +103,7 @@ def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None
 
     `like` is a model that was loaded from it; see `build_meta_model`.
     """
-    if not source.is_quantized:
+    if not source.is_quantized or isinstance(source, AdapterSource):
         return open_dense(source, like=like)
     if source.declared is None:
         return _open_packed(source, None, like)

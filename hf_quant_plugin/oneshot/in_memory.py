@@ -53,6 +53,7 @@ def quantize(
     method: str | None = None,
     ignore: str | Sequence[str] | None = None,
     dtype: str | torch.dtype | None = None,
+    fold: bool | None = None,
 ) -> Report:
     """Quantize a transformers model in place. If this raises, the model is unchanged.
 
@@ -77,6 +78,8 @@ def quantize(
         method: "rtn", "gptq", "awq", "autoround" or "realign" (the default), for a preset or a size.
         ignore: Layers to leave dense: names, parts of names, wildcards or `re:` patterns.
         dtype: Cast the model to this first. Scales are stored in it.
+        fold: Whether scales may be folded into the weights, after which only this plugin loads the dense model's
+            adapters correctly. Left out, they are folded where that gains much.
     """
     options = Options(
         dataset,
@@ -97,6 +100,7 @@ def quantize(
         method=method,
         ignore=ignore,
         dtype=dtype,
+        fold=fold,
     )
     return quantize_model(model, recipe, options, backend=backend)
 
@@ -127,7 +131,8 @@ def quantize_model(
         report.notes.append(describe(origin.unused))
     credit(report, origin.base)
     model.__dict__["quantization_report"] = report
-    made = Provenance(origin.source, origin.base, report, outcome.plan.recipe.to_yaml(), tokenizer)
+    recipe_text, folds = outcome.plan.recipe.to_yaml(), origin.folds + outcome.folds
+    made = Provenance(origin.source, origin.base, report, recipe_text, tokenizer, folds=folds)
     remember(model, made, tokenizer_was_given=options.tokenizer is not None)
     if options.progress:
         print(report, file=sys.stderr)

@@ -76,7 +76,7 @@ def prepare(
     """Read the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing written."""
     parsed, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
     folder = None if output is None else check_output(output, source.folder, overwrite)
-    source.auxiliary()  # A damaged file would otherwise show only after calibration.
+    source.auxiliary(), source.folds()  # A damaged file would otherwise show only after calibration.
 
     opened = open_dense(source, values=False, dtype=options.dtype)
     planner = Planner(opened.model, options, source, opened.unused, max_shard_bytes)
@@ -117,7 +117,8 @@ def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, chec
         job.data.record(report)
         report.seconds = round(time.perf_counter() - started, 1)
         tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
-        provenance = Provenance(job.source, job.source, report, outcome.plan.recipe.to_yaml(), tokenizer, opened.unused)
+        recipe, folds = outcome.plan.recipe.to_yaml(), job.source.folds() + outcome.folds
+        provenance = Provenance(job.source, job.source, report, recipe, tokenizer, opened.unused, folds)
         saving.save(state, provenance, draft, job.max_shard_bytes)
         if finish is not None:
             finish(draft, provenance)

@@ -173,7 +173,9 @@ class Allocation:
         grids = {name: args for option in chosen for fused, args in option.grids for name in fused.names}
         outside = {name for names in self.vocabulary.shared for name in names}
         groups = choices.groups_of({name: args for name, args in grids.items() if name not in outside})
-        modifiers = choices.method_modifiers(self.options.method, groups) if groups else []
+        fold = None if self.options.runtime else True  # This plugin is then the reader, and it rescales adapters.
+        modifiers = choices.method_modifiers(self.options.method, groups, fold) if groups else []
+        choices.apply_fold(modifiers, self.options.fold)
         plan = resolve(Recipe([*modifiers, *self.vocabulary.modifiers(self.options.method, grids)]), self.model)
         plan.fallbacks += self.fallbacks
         return plan

@@ -1,4 +1,4 @@
-"""The options that stand in for writing a recipe: `method`, `ignore`, `embedding_bits` and `runtime`."""
+"""The options that stand in for writing a recipe: `method`, `ignore`, `embedding_bits`, `runtime` and `fold`."""
 
 import copy
 import fnmatch
@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
+from hf_quant_plugin.algorithms.equalize import gains_much
+from hf_quant_plugin.algorithms.realign import Realign
 from hf_quant_plugin.algorithms.settings import Group
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs
@@ -72,7 +74,7 @@ class Vocabulary:
         head = [self.head] if self.head else []
         parts = [self.tables, head] if self.apart else [self.tables + head]
         chosen = ({name: grids[name] for name in names if name in grids} for names in parts)
-        return [_quantizer(method, groups_of(part), smooth=False) for part in chosen if part]
+        return [_quantizer(method, groups_of(part), fold=False) for part in chosen if part]
 
 
 def groups_of(grids: Mapping[str, QuantArgs]) -> dict[str, Group]:
@@ -85,16 +87,26 @@ def groups_of(grids: Mapping[str, QuantArgs]) -> dict[str, Group]:
     return {f"group_{i}": Group(targets=list(names), weights=args) for i, (args, names) in enumerate(targets.items())}
 
 
-def method_modifiers(method: str | None, groups: Mapping[str, Group]) -> list[Modifier]:
+def method_modifiers(method: str | None, groups: Mapping[str, Group], fold: bool | None = None) -> list[Modifier]:
     """The modifiers of a `--method`, the quantizer last."""
-    return [*(MODIFIERS[name]() for name in METHODS[method or "realign"][:-1]), _quantizer(method, groups)]
+    if fold is None:
+        fold = any(gains_much(group.weights, group.input_activations) for group in groups.values())
+    return [*(MODIFIERS[name]() for name in METHODS[method or "realign"][:-1]), _quantizer(method, groups, fold)]
 
 
-def _quantizer(method: str | None, groups: Mapping[str, Group], smooth: bool = True) -> Quantizer:
+def apply_fold(modifiers: Sequence[Modifier], fold: bool | None) -> None:
+    for modifier in modifiers if fold is not None else ():
+        if isinstance(modifier, Realign):
+            modifier.equalize = bool(fold)
+        elif not fold and (modifier.needs.rotation or getattr(modifier.needs.smoothing, "folded", False)):
+            raise RecipeError(f"{modifier.name} works by folding, which --no-fold (fold=False) forbids. Drop one.")
+
+
+def _quantizer(method: str | None, groups: Mapping[str, Group], fold: bool) -> Quantizer:
     cls: Any = MODIFIERS[METHODS[method or "realign"][-1]]
     order = "weight" if cls.takes_actorder else None
     groups = {k: g.model_copy(update={"weights": g.weights.replace(actorder=order)}) for k, g in groups.items()}
-    return cls(config_groups=groups, **({} if smooth or "equalize" not in cls.model_fields else {"equalize": False}))
+    return cls(config_groups=groups, **({"equalize": fold} if cls is Realign else {}))
 
 
 def with_choices(recipe: Recipe, model: nn.Module, options: Options) -> Recipe:
@@ -104,6 +116,7 @@ def with_choices(recipe: Recipe, model: nn.Module, options: Options) -> Recipe:
         if recipe.preset is None:
             raise RecipeError("--method (method) is for presets, and the recipe names its own; leave one of them out.")
         recipe.modifiers = method_modifiers(options.method, recipe.quantizers[0].config_groups)
+    apply_fold(recipe.modifiers, options.fold)
     for modifier in recipe.quantizers:
         modifier.ignore += ignored
     bits = options.embedding_bits

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
+from hf_quant_plugin.algorithms.equalize import gains_much
 from hf_quant_plugin.algorithms.realign import Realign
 from hf_quant_plugin.errors import HfQuantError, RecipeError
 from hf_quant_plugin.formats.presets import PRESETS
@@ -29,7 +30,8 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
     if recipe is None:
         recipe = DEFAULT_PRESET
     if isinstance(recipe, str) and (name := recipe.strip().upper()) in PRESETS:
-        return Recipe(read_recipe({Realign.name: {"scheme": name}}), preset=name)
+        equalize = gains_much(PRESETS[name].weights, PRESETS[name].input_activations)
+        return Recipe(read_recipe({Realign.name: {"scheme": name, "equalize": equalize}}), preset=name)
     modifiers = _read_modifiers(_plain_data(recipe))
     if not modifiers:
         raise RecipeError("The recipe is empty: it has no modifier and quantizes no layer. Add one, or name a preset.")

@@ -56,6 +56,8 @@ class Options:
     ignore: Any = None
     #: Of the dense tensors and the scales. A name is converted; None keeps the model's.
     dtype: Any = None
+    #: Whether scales may be folded into the weights. None: where that gains much.
+    fold: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -86,6 +88,8 @@ class Options:
             object.__setattr__(self, "size", size_in_bytes(self.size, "--size (size)", least=1))
         if self.bits is not None and not (type(self.bits) in (int, float) and 0 < self.bits <= 64):
             raise HfQuantError(f"--bits (bits) is the mean bits per parameter, such as 4.5, not {self.bits!r}.")
+        if not isinstance(self.fold, bool | None):
+            raise HfQuantError(f"fold is {self.fold!r:.60}; pass True or False.")
         allowed = {"embedding_bits": range(2, 9), "runtime": RUNTIMES, "method": METHODS, "dtype": DTYPES}
         for name, values in allowed.items():
             value = getattr(self, name)
@@ -107,7 +111,8 @@ class Options:
     @property
     def changes_recipe(self) -> bool:
         """Whether a preset's name no longer says what is run."""
-        return bool(self.has_target or self.embedding_bits or self.method or self.ignore or self.runtime == "llama.cpp")
+        chosen = self.has_target or self.embedding_bits or self.method or self.ignore or self.fold is not None
+        return bool(chosen or self.runtime == "llama.cpp")
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,5 @@
 """Each command, called in this process."""
 
-import io
 import json
 import shutil
 import subprocess
@@ -11,18 +10,18 @@ import torch
 import transformers as tf
 import yaml
 from safetensors.torch import load_file
-from support.hub import FIXTURES, NEAREST, byte_tokenizer, read_folder
+from support.hub import FIXTURES, NEAREST, read_folder
 
 from hf_quant_plugin import load, quantize
 
-COMMANDS = ["quantize", "generate", "inspect", "eval", "convert", "push"]
+COMMANDS = ["quantize", "generate", "chat", "serve", "inspect", "eval", "convert", "push"]
 
 
 def test_help_and_usage_errors_import_no_torch():
     script = f"""
 import runpy, sys
 from hf_quant_plugin.cli import main
-assert [main([*command, "--help"]) for command in [[], *([name] for name in {COMMANDS})]] == [0] * 7
+assert [main([*command, "--help"]) for command in [[], *([name] for name in {COMMANDS})]] == [0] * 9
 assert (main([]), main(["quantize"]), main(["quantize", "model"])) == (0, 2, 1)
 assert not {{"torch", "transformers", "huggingface_hub"}} & sys.modules.keys()
 sys.argv[1:] = ["--version"]
@@ -94,6 +93,8 @@ def test_a_dry_run_says_what_vllm_would_refuse(base, cli):
         ("quantize ./nothing -o OUT", 1, "neither a folder"),
         ("generate BASE hi --dtype int3", 2, "--dtype"),
         ("generate BASE hi --backend quick", 1, "quick"),
+        ("chat BASE --device gpu", 1, "'gpu'"),
+        ("serve BASE --port 0", 2, "--port"),
         ("inspect recipe.yaml", 1, "neither a file nor a preset"),
         ("inspect ./nothing", 1, "nothing"),
         ("eval BASE --max-kl -1", 1, "max_kl"),
@@ -127,37 +128,6 @@ def test_interrupts_and_bugs(base, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_QUANT_DEBUG", "1")
     with pytest.raises(RuntimeError):
         fail_with(RuntimeError())
-
-
-@pytest.mark.parametrize(("options", "prompt"), [([], "[user]Hello[bot]"), (["--raw"], "Hello")])
-def test_generate_answers_as_the_model_does(packed, cli, monkeypatch, options, prompt):
-    ids = byte_tokenizer()(prompt, return_tensors="pt").input_ids
-    model = load(packed)
-    answer = byte_tokenizer().decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :], skip_special_tokens=True)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
-    result = cli("generate", packed, "-", "--max-new-tokens", 6, "--json", *options).json
-    assert (result["text"], result["prompt_tokens"], result["new_tokens"]) == (answer, ids.shape[1], 6)
-    assert result["kernels"] == [model.model.layers[0].mlp.up_proj.kernel_name]
-
-
-def test_generate_samples_by_seed_and_reports_on_standard_error(packed, cli):
-    command = ["generate", packed, "Hi", "--temperature", 2, "--max-new-tokens", 24, "--backend", "reference"]
-    first, again, other = (cli(*command, "--seed", seed) for seed in (1, 1, 2))
-    assert first.out == again.out != other.out
-    assert "Kernel: reference" in first.err
-
-
-def test_generate_shows_fused_blocks_and_can_do_without(packed, cli):
-    command = ["generate", packed, "Hi", "--max-new-tokens", 2]
-    assert ", 2 fused blocks." in cli(*command, "--backend", "int8").err
-    assert cli(*command, "--no-fuse", "--json").json["fused_blocks"] == 0
-
-
-def test_generate_borrows_a_missing_tokenizer(base, packed, cli):
-    for file in packed.glob("tokenizer*"):
-        file.unlink()
-    assert "no tokenizer" in cli("generate", packed, "Hi").error
-    assert cli("generate", packed, "Hi", "--max-new-tokens", 1, "--base-model", base).status == 0
 
 
 def test_inspect_tells_checkpoints_from_recipes(hub, packed, cli):

@@ -159,9 +159,8 @@ def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
     assert torch.equal(models.logits(direct), expected)
     direct.save_pretrained(tmp_path / "again")
     assert (tmp_path / "again/adapter_model.safetensors").is_file()
-    for safe_merge in (False, True):
-        with pytest.raises(UnsupportedError, match="dequantize"):
-            model.merge_and_unload(safe_merge=safe_merge)
+    with pytest.raises(UnsupportedError, match="dequantize"):
+        model.merge_adapter()
     with pytest.raises(UnsupportedError, match="adapter"):
         model.get_base_model().save_pretrained(tmp_path / "base")
     assert torch.equal(models.logits(model), expected)

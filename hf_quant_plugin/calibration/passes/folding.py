@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hf_quant_plugin.calibration.engine.lazy_weights import Edit, Slot
 from hf_quant_plugin.calibration.engine.session import Session
 from hf_quant_plugin.calibration.engine.trace import evicting, main_output
+from hf_quant_plugin.checkpoint.folds import FoldedScale
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.modeling.folds import TOLERANCE, Fold, find_folds, own_modules, probing_factors, weighted_layers
@@ -35,7 +36,7 @@ class ScaleFolder:
 
     def __init__(self, session: Session) -> None:
         self.session, self.lazy_weights, self.trace = session, session.lazy_weights, session.trace
-        self.applied = 0
+        self.applied: list[FoldedScale] = []
         self._by_form: dict[Any, list[Fold]] = {}
 
     def find(self, outside: Iterable[str]) -> list[Fold]:
@@ -105,7 +106,8 @@ class ScaleFolder:
         usable = implied.isfinite() & (implied > 0)
         return torch.where(usable, new, old), torch.where(usable, implied, 1.0)
 
-    def _edits(self, fold: Fold, smooth_scale: Tensor, cast: bool) -> dict[Slot, Edit]:
+    def _edits(self, fold: Fold, smooth_scale: Tensor, cast: bool) -> tuple[dict[Slot, Edit], Tensor]:
+        """The edits, and what they divide each channel of the smooth layer by."""
         lazy_weights, smooth_layer = self.lazy_weights, self.session.module(fold.smooth_layer)
         divisor = self._per_channel(fold, smooth_scale.to(lazy_weights.device))
         if fold.offset is None:
@@ -117,20 +119,27 @@ class ScaleFolder:
         if smooth_layer._parameters.get("bias") is not None:
             edits[lazy_weights.slot(smooth_layer, "bias")] = partial(_times, 1 / divisor)
         columns = divisor[fold.channels]
-        return edits | {lazy_weights.slot(m): scale_columns(m, columns) for m in self.layers(fold).values()}
+        return edits | {lazy_weights.slot(m): scale_columns(m, columns) for m in self.layers(fold).values()}, divisor
 
     def apply(self, fold: Fold, smooth_scale: Tensor, checked: bool = False) -> bool:
         """Fold a `[K]` smooth scale in, unless that changes a block's output. `checked`: it is known to be exact."""
-        edits = self._edits(fold, smooth_scale, cast=True)
+        edits, divisor = self._edits(fold, smooth_scale, cast=True)
         for slot, edit in edits.items() if checked else ():
             self.lazy_weights.edit(slot, edit)
         exact = checked or self._try(fold, edits, keep=True)
-        self.applied += exact
+        if exact:
+            smooth_layers, rows = self._holders([self.session.module(fold.smooth_layer)]), divisor.cpu()
+            balance_layers = self._holders(self.layers(fold).values())
+            self.applied.append(FoldedScale(smooth_layers, fold.offset, balance_layers, rows, rows[fold.channels]))
         return exact
+
+    def _holders(self, modules: Iterable[nn.Module]) -> list[str]:
+        slots = dict.fromkeys(map(self.lazy_weights.slot, modules))
+        return [self.trace.names[module] for slot in slots for module, _ in slot.owners]
 
     def is_exact(self, fold: Fold) -> bool:
         smooth_scale = 1 / probing_factors(len(fold.channels), self.lazy_weights.device)
-        return self._try(fold, self._edits(fold, smooth_scale, cast=False), keep=False)
+        return self._try(fold, self._edits(fold, smooth_scale, cast=False)[0], keep=False)
 
     def _try(self, fold: Fold, edits: dict[Slot, Edit], keep: bool) -> bool:
         # A weight that another block shares changes that block too.
@@ -167,6 +176,6 @@ class ScaleFolder:
         if (error := distance(outputs, self.trace.outputs)) > 10 * TOLERANCE:
             raise HfQuantError(
                 f"Smoothing would change the model's output by {error:.1e}, so nothing was changed. Give mappings "
-                "that name fewer layers, or quantize without smoothing (RealignModifier with equalize: false)."
+                "that name fewer layers, or quantize without smoothing (--no-fold)."
             )
         return error

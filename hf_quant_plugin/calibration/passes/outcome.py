@@ -8,13 +8,16 @@ from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
 from hf_quant_plugin.calibration.engine.resume import ResumeState
 from hf_quant_plugin.calibration.engine.session import key_of
 from hf_quant_plugin.calibration.passes.kv_cache import CACHE_KEY
+from hf_quant_plugin.checkpoint.folds import Folds
 from hf_quant_plugin.checkpoint.report import LayerReport, Report
 from hf_quant_plugin.recipes.plan import Layer, Plan
 
 
 class Outcome:
-    def __init__(self, plan: Plan, resume_state: ResumeState, lazy_weights: LazyWeights, report: Report) -> None:
-        self.plan, self.report, self._resume_state = plan, report, resume_state
+    def __init__(
+        self, plan: Plan, resume_state: ResumeState, lazy_weights: LazyWeights, report: Report, folds: Folds
+    ) -> None:
+        self.plan, self.report, self.folds, self._resume_state = plan, report, folds, resume_state
         self._slots = {
             f"{prefix}.{leaf}".lstrip("."): lazy_weights.slot(module, leaf)
             for prefix, module in lazy_weights.model.named_modules(remove_duplicate=False)

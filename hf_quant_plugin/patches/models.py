@@ -1,4 +1,4 @@
-"""Every patch of transformers and PEFT. Each wrapper steps aside unless the checkpoint or the config is ours.
+"""The patches of transformers.
 
 This module is imported the moment `transformers.modeling_utils` is, perhaps from the middle of one of our own modules,
 so the rest of the package is imported inside the wrappers.
@@ -8,22 +8,21 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
-
-from packaging.version import Version
 
 from hf_quant_plugin.checkpoint import undeclared
 from hf_quant_plugin.checkpoint.limits import check_config
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
+from hf_quant_plugin.patches import adapters
+from hf_quant_plugin.patches.wrapping import moved, patch
 from hf_quant_plugin.utils import process
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
@@ -82,8 +81,10 @@ def _is_ours_to_save(model: Any) -> bool:
     """Whether it has been packed or smoothed, wholly or in part. With an adapter, transformers saves that alone."""
     if getattr(model, "_hf_peft_config_loaded", False):
         return False
-    recipe = getattr(getattr(model, "_hf_quant_history", None), "recipe", None)
-    return recipe is not None or any(_is_packed(m) or hasattr(type(m), "stored_tensors") for m in model.modules())
+    history = getattr(model, "_hf_quant_history", None)
+    if history is not None and (history.recipe is not None or history.folds):
+        return True
+    return any(_is_packed(m) or hasattr(type(m), "stored_tensors") for m in model.modules())
 
 
 # Loading
@@ -216,13 +217,19 @@ def _load_pretrained_model(
     def proceed(tensors: Any, files: Any) -> Any:
         return original(model, tensors, files, load_config, *args, **kwargs)
 
+    name = load_config.pretrained_model_name_or_path
+    if getattr(model, "peft_config", None):
+        load_config = replace(load_config, weight_mapping=adapters.without_stacking(model, load_config.weight_mapping))
+        with adapters.loading(model, name if files else None, load_config.download_kwargs or {}):
+            return proceed(state_dict, files)
     if _is_packed(model):
-        # Only an adapter is loaded into a model that is packed already.
-        load_config = replace(load_config, weight_mapping=_for_adapter(model, load_config.weight_mapping or []))
         return proceed(state_dict, files)
-    if files and load_config.pretrained_model_name_or_path and not getattr(model, "peft_config", None):
+    if files and name:
         model.__dict__.setdefault("_hf_quant_origin", _origin(load_config, Path(files[0])))
     if _is_ours(load_config.hf_quantizer):
+        from hf_quant_plugin.loading.history import fetch_folds
+
+        fetch_folds(model)
         return load_config.hf_quantizer.load_tensors(model, state_dict, files, load_config, proceed)
     loaded = proceed(state_dict, files)
     if load_config.hf_quantizer is None and not process.is_disabled():
@@ -255,29 +262,21 @@ def _origin(load_config: Any, file: Path) -> dict[str, Any]:
     return {**origin, "name": name, "revision": commit}
 
 
-def _has_split_experts(model: Any) -> bool:
-    return any(type(module).__name__ == "SplitExperts" for module in model.modules())
-
-
-def _for_adapter(model: Any, conversions: list[Any]) -> list[Any]:
-    """PEFT would stack the adapters of split experts for fused Parameters that are not there, and so lose them."""
-    from transformers.core_model_loading import WeightConverter
-
-    if not _has_split_experts(model):
-        return conversions
-    return [c for c in conversions if not (isinstance(c, WeightConverter) and "experts.*" in c.source_patterns[0])]
-
-
 # Methods of a quantized model
 
 
 def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _is_ours_to_save(model):
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    if not (has_adapter or _is_ours_to_save(model)):
+        return original(model, *args, **kwargs)
+    _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
+    arguments = dict(given)
+    if has_adapter:
+        if arguments.get("is_main_process", True):
+            adapters.record_folds(model, [arguments["save_directory"]])
         return original(model, *args, **kwargs)
     from hf_quant_plugin.hub.publish import save_model
 
-    _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
-    arguments = dict(given)
     return save_model(model, **arguments.pop("kwargs", {}), **arguments)
 
 
@@ -334,20 +333,20 @@ def patch_transformers(utils: Any) -> None:
     if getattr(utils, "_hf_quant_registered", False):
         return
     utils._hf_quant_registered = True
-    process.moved_names += _moved({name: needed for name, (_, needed) in _PATCHES.items()}, _USED)
+    process.moved_names += moved({name: needed for name, (_, needed) in _PATCHES.items()}, _USED)
     if process.moved_names:
-        _patch(f"{_MODEL}.from_pretrained", _refuse_quantized)
+        patch(f"{_MODEL}.from_pretrained", _refuse_quantized)
         return
     for name, (wrapper, _) in _PATCHES.items():
-        _patch(name, wrapper)
+        patch(name, wrapper)
     import_module("hf_quant_plugin.loading.quantizer")
 
 
 def patch_configs(configs: Any) -> None:
     """A config class builds lists as long as its numbers say, before any model is loaded."""
     name = "transformers.configuration_utils:PreTrainedConfig.get_config_dict"
-    if not any(_moved({name: ""}, {})):
-        _patch(name, _get_config_dict)
+    if not any(moved({name: ""}, {})):
+        patch(name, _get_config_dict)
 
 
 def _get_config_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -355,28 +354,6 @@ def _get_config_dict(original: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(found[0], dict) and found[0].get("quantization_config") and not process.is_disabled():
         check_config(found[0])
     return found
-
-
-def patch_peft(peft: Any) -> None:
-    """Releases before 0.19 convert no adapters."""
-    name = "peft.utils.transformers_weight_conversion:get_model_conversion_mapping"
-    if not any(_moved({name: "model"}, {})):
-        _patch(name, _get_model_conversion_mapping)
-    elif Version(getattr(peft, "__version__", "0")) >= Version("0.19"):
-        _patch("peft:PeftModel.load_adapter", _refuse_split_experts)
-
-
-def _get_model_conversion_mapping(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    return _for_adapter(model, original(model, *args, **kwargs))
-
-
-def _refuse_split_experts(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _has_split_experts(model):
-        raise UnsupportedError(
-            "This release of PEFT has moved get_model_conversion_mapping, and would lose the adapters of packed "
-            "experts. Upgrade hf-quant-plugin, or install an earlier PEFT."
-        )
-    return original(model, *args, **kwargs)
 
 
 def _refuse_quantized(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -394,31 +371,3 @@ def _refuse_quantized(original: Any, cls: type, *args: Any, **kwargs: Any) -> An
     if ours:
         process.require_supported_transformers()
     return original(cls, *args, **kwargs)
-
-
-def _moved(ordered: dict[str, str], unordered: dict[str, str]) -> Iterator[str]:
-    """The names that are gone, or that lack the parameters given for them."""
-    for name, needed in {**ordered, **unordered}.items():
-        try:
-            target, wanted = resolve_name(name), needed.split()
-            found = [key for key in inspect.signature(target).parameters if key in wanted] if wanted else []
-        except (ImportError, AttributeError, TypeError, ValueError):
-            yield name.partition(":")[2]
-            continue
-        if (found != wanted) if name in ordered else (len(found) != len(wanted)):
-            yield name.partition(":")[2]
-
-
-def _patch(name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function or method by `wrapper(original, ...)`."""
-    module, _, path = name.partition(":")
-    owner_name, _, attribute = path.rpartition(".")
-    owner = resolve_name(f"{module}:{owner_name}")
-    found = inspect.getattr_static(owner, attribute)
-    original = getattr(found, "__func__", found)
-
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, attribute, type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched)
