@@ -14,11 +14,11 @@ LARGE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1
 
 def ours(name: str, model: str = SMALL, **options: object) -> Run:
     """Stock transformers reads no packed table, so these are scored as rounded floats."""
-    return Run(OURS, name, "W4A16", model, True, ("--dense", "--options", json.dumps(options)))
+    return Run(OURS, name, "W4A16", model, model == SMALL, ("--dense", "--options", json.dumps(options)))
 
 
 def peer(kind: str, model: str = SMALL) -> Run:
-    return Run(LLAMA_CPP, kind, model=model, other_domains=True)
+    return Run(LLAMA_CPP, kind, model=model, other_domains=model == SMALL)
 
 
 TABLES = {
@@ -46,7 +46,7 @@ def main() -> None:
         for run in runs:
             if scores := read(run, arguments.work, "scores.json"):
                 cost = read(run, arguments.work, "cost.json")
-                kls = [f"{scores[name]['kl']:.3g}" for name in ("evaluation", *DOMAINS)]
+                kls = [f"{scores[name]['kl']:.3g}" if name in scores else "" for name in ("evaluation", *DOMAINS)]
                 seconds = f"{cost['cpu_s']:,.0f}" if run.tool == OURS else ""
                 print("|", " | ".join([run.tool, run.name, f"{cost['bytes'] / 1e6:,.1f}", *kls, seconds]), "|")
                 points += [(run.tool, run.name, cost["bytes"] / 1e6, scores["evaluation"]["kl"])] * (model == SMALL)

@@ -8,7 +8,8 @@ from torch import nn
 
 from hf_quant_plugin.calibration.passes.self_generated import check_can_generate
 from hf_quant_plugin.checkpoint.report import Report
-from hf_quant_plugin.data.batches import Batch, check_ids, count_tokens
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.data.batches import TEXT_KEYS, Batch, check_ids, count_tokens
 from hf_quant_plugin.data.columns import Columns
 from hf_quant_plugin.data.rows import read_rows
 from hf_quant_plugin.recipes.plan import Plan
@@ -36,7 +37,9 @@ class Data:
             report.data.text_column = self.text_column
 
 
-def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any) -> Data:
+def prepare_data(
+    model: nn.Module, plan: Plan, options: Options, tokenizer: Any, source: CheckpointSource | None
+) -> Data:
     """Everything about the data that needs no weights, so that its mistakes show before any work."""
     if not plan.needs_data:
         unread = ["The recipe needs no calibration data, so none was read."] * (options.dataset is not None)
@@ -46,7 +49,7 @@ def prepare_data(model: nn.Module, plan: Plan, options: Options, tokenizer: Any)
         return Data(tokenizer, None)
     notes: list[str] = []
     columns = Columns(notes, options.text_column)
-    rows = read_rows(model, options, tokenizer, notes, columns)
+    rows = read_rows(model, options, tokenizer, notes, columns, source)
     for row in rows:
         check_ids(row, model)
     if options.num_samples and len(rows) < options.num_samples:
@@ -60,6 +63,7 @@ def _summary(rows: list[Batch], columns: list[str], tokenizer: Any) -> str:
     if "input_ids" in rows[0]:
         ids = rows[0]["input_ids"][0, :_SHOWN_TOKENS].tolist()
         start = tokenizer.decode(ids)[:_SHOWN_CHARACTERS] if hasattr(tokenizer, "decode") else ids[:12]
-    return (
-        f"Data: {len(rows):,} rows and {sum(map(count_tokens, rows)):,} tokens{where}. The first row starts: {start!r}"
-    )
+    with_media = sum(not row.keys() <= TEXT_KEYS for row in rows)
+    counts = f"{len(rows):,} rows{f' ({with_media:,} with images or audio)' * bool(with_media)}"
+    tokens = f" and {total:,} tokens" if (total := sum(map(count_tokens, rows))) else ""
+    return f"Data: {counts}{tokens}{where}. The first row {'starts' if tokens else 'holds'}: {start!r}"

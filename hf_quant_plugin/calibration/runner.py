@@ -13,6 +13,7 @@ from hf_quant_plugin.calibration.engine.session import Session
 from hf_quant_plugin.calibration.engine.spill import Spill
 from hf_quant_plugin.calibration.engine.trace import Trace, trace_model
 from hf_quant_plugin.calibration.inputs import Data
+from hf_quant_plugin.calibration.passes.answers import generate_answers, with_answers
 from hf_quant_plugin.calibration.passes.folding import ScaleFolder, scale_columns
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.calibration.passes.quantization import QuantizationPass, check_reach
@@ -21,10 +22,11 @@ from hf_quant_plugin.calibration.passes.self_generated import generate_rows
 from hf_quant_plugin.calibration.passes.sensitivity import SensitivityPass, sensitivity_batches
 from hf_quant_plugin.calibration.passes.smoothing import smooth
 from hf_quant_plugin.calibration.passes.solving import OVERFLOW
+from hf_quant_plugin.calibration.passes.towers import spare_idle_towers
 from hf_quant_plugin.calibration.passes.training import train_scales
 from hf_quant_plugin.checkpoint.folds import Folds
 from hf_quant_plugin.checkpoint.report import DataReport, Report
-from hf_quant_plugin.data.batches import Batch, count_tokens, digest, longest_row, to_batches
+from hf_quant_plugin.data.batches import Batch, count_tokens, digest, longest_row, needs_output, to_batches
 from hf_quant_plugin.data.records import describe
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.recipes.plan import Plan
@@ -56,6 +58,7 @@ def run(
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source)
     rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
+    rows = rows if data.rows is None else _answered(lazy_weights, rows, options, resume_state, ranks, progress)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     if (allocation := plan.allocation) is not None:
         few = sensitivity_batches(rows, model, device)
@@ -65,6 +68,9 @@ def run(
             losses = SensitivityPass(session, allocation.sets).run()
         plan = allocation.choose(losses)
         plan.fallbacks += session.fallbacks.lines()
+    if rows:
+        with isolated(device, options.seed), lazy_weights:
+            spare_idle_towers(lazy_weights, plan, to_batches(rows, model))
     lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
     # Small batches stay in a CPU's caches, and give every rank some.
     tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
@@ -111,6 +117,27 @@ def _generated(
         resume_state.commit()
     stored = resume_state.get("text").tensors
     return [{"input_ids": stored[str(index)]} for index in range(len(stored))]
+
+
+def _answered(
+    lazy_weights: LazyWeights,
+    rows: list[Batch],
+    options: Options,
+    resume_state: ResumeState,
+    ranks: Ranks,
+    progress: Progress,
+) -> list[Batch]:
+    model = lazy_weights.model
+    if not (wanted := [index for index, row in enumerate(rows) if needs_output(row, model)]):
+        return rows
+    if "answers" not in resume_state:
+        own = wanted[ranks.rank :: ranks.size]
+        place = lazy_weights.device, lazy_weights.source
+        answers = generate_answers(model, [rows[index] for index in own], options.length, *place, progress)
+        shares = ranks.gather(dict(zip(map(str, own), answers, strict=True)))
+        resume_state.put("answers", Entry({key: ids.clone() for share in shares for key, ids in share.items()}))
+        resume_state.commit()
+    return with_answers(model, rows, {int(key): ids for key, ids in resume_state.get("answers").tensors.items()})
 
 
 def _describe(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:

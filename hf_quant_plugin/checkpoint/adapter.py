@@ -102,5 +102,5 @@ def with_adapter(source: CheckpointSource, base: CheckpointSource | None = None)
                 f"The adapter's base model, {name!r:.200}, cannot be found. Name it with --base-model (base_model=...)."
             )
         base = source.other(str(name), revision=revision if isinstance(revision, str) else None)
-    same: dict[str, Any] = {field.name: getattr(source, field.name) for field in fields(source)}
-    return AdapterSource(**same | {"fallback": base})
+    same = {field.name: getattr(source, field.name) for field in fields(source) if field.name != "fallback"}
+    return AdapterSource(**same, fallback=base)

@@ -32,7 +32,7 @@ LOADED = (
     "generation_config.json",
     # sentence-transformers
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("?_pooling/config.json", "?_dense/config.json", "?_dense/model.safetensors"),
+    *("?_*/config.json", "?_dense/model.safetensors", "?_layernorm/model.safetensors"),
 )
 SETTINGS = ("*config.json",)
 LEGAL = ("*licen?e*", "notice*", "copying*", "*use_policy*")

@@ -17,7 +17,16 @@ from huggingface_hub.utils import tqdm
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
-from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, TOKENIZER, all_files, has_tokenizer
+from hf_quant_plugin.checkpoint.auxiliary import (
+    CARD,
+    LEGAL,
+    LOADED,
+    PROCESSOR,
+    TOKENIZER,
+    all_files,
+    has_tokenizer,
+    matches,
+)
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
 from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
@@ -298,6 +307,17 @@ class CheckpointSource:
             return None
         # Without its vocabulary, a tokenizer may come out with special tokens only.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+
+    def processor(self) -> Any:
+        """For images and audio. None if it has none."""
+        if not any(matches(name, PROCESSOR) for name in all_files(self.folder)):
+            return self.fallback and self.fallback.processor()
+        from transformers import AutoProcessor
+
+        try:
+            return AutoProcessor.from_pretrained(self.folder, trust_remote_code=bool(self.trust_remote_code))
+        except Exception as error:  # Often it lacks a package, which it names.
+            raise CheckpointError(f"The processor of {self.name} cannot be loaded: {error!s:.400}") from error
 
     # Weights
 

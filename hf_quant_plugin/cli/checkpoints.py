@@ -55,7 +55,7 @@ def evaluate(
         str | None, general("A file or Hub id. Default: built-in passages.", "--dataset", "-d", metavar="DATA")
     ] = None,
     text_column: options.TextColumn = None,
-    num_samples: Annotated[int | None, general("Rows. Default: 16.", metavar="N")] = None,
+    num_samples: Annotated[int | None, general("Rows. Default: 16, or 128 with one result each.", metavar="N")] = None,
     max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
     max_kl: Annotated[float | None, general("Fail above this KL.", metavar="KL")] = None,
     device: options.Device = None,
@@ -64,7 +64,7 @@ def evaluate(
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Measure KL, perplexity and top-1 agreement against the base model, one block at a time."""
+    """Measure how closely a checkpoint follows its base model, by the measure that suits its task."""
     from hf_quant_plugin.evaluation import measure
     from hf_quant_plugin.evaluation.quality import check_limit
 

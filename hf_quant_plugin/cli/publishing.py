@@ -19,7 +19,7 @@ _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Def
 _METHOD = "rtn, gptq, awq, autoround or realign. Default: realign."
 _IGNORE = "Layers to leave dense, such as down_proj or 'layers.0.*'. It may be repeated."
 _FOLD = "Fold scales into the weights; vLLM then misreads the base's adapters. Default: where it gains much."
-_DATASET = "A file (jsonl, json, csv, parquet, txt) or a Hub id. Default: text that the model writes."
+_DATASET = "A file (jsonl, csv, parquet, txt, ...), a folder of images or audio, or a Hub id. Default: self-written."
 
 
 def quantize(

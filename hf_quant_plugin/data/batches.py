@@ -16,6 +16,8 @@ Batch = dict[str, Tensor]
 
 #: Tensors with one entry per token, which can be cut and stacked like the tokens.
 TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids"})
+#: Keys that no model takes: the ids of a clip's text, and a mark on a chat that awaits its answer.
+TRANSCRIPT, ANSWER = "transcript_ids", "awaits_answer"
 _PROBE_TOKENS = 24
 
 
@@ -46,7 +48,7 @@ def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 
     open_batch: dict[Any, list[Batch]] = {}
     for row in rows:
         check_ids(row, model)
-        row = _with_decoder_ids(row, model)
+        row = _with_decoder_ids({key: row[key] for key in row if key not in (TRANSCRIPT, ANSWER)}, model)
         form = tuple((key, tensor.shape) for key, tensor in row.items())
         room = tokens_per_batch // row["input_ids"].numel() if row.keys() <= TEXT_KEYS else 0
         if form not in open_batch or len(open_batch[form]) >= room:
@@ -65,8 +67,18 @@ def check_ids(row: Batch, model: nn.Module) -> None:
         )
 
 
+def needs_output(row: Batch, model: nn.Module) -> bool:
+    """Whether the row is not complete until the model has answered it."""
+    model = language_model(model)
+    if "decoder_input_ids" in row or not getattr(model, "can_generate", bool)():
+        return False
+    if not getattr(model.config, "is_encoder_decoder", False) or hasattr(model.config, "canvas_length"):
+        return ANSWER in row
+    return "input_ids" not in row or accepts(model, "input_ids")
+
+
 def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
-    """A decoder reads the same text as its encoder, or only its start token if there is no text."""
+    """Where the model has not answered, a decoder reads the same text as its encoder, or only its start token."""
     if not accepts(model, "decoder_input_ids") or "decoder_input_ids" in row:
         return row
     config: Any = model.config

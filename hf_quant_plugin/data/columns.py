@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hf_quant_plugin.data.media import Medium
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.utils.text import some
 
@@ -14,11 +15,19 @@ _TEXTS = ("text", "content", "document", "article", "sentence", "body", "code")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
 _ANSWERS = ("output", "completion", "response", "answer", "solution")
 KNOWN_COLUMNS = frozenset({"input_ids", *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
+_PAIRS = (
+    ("query", "question", "sentence1", "premise", "anchor", "text1", "text_a", "text"),
+    ("passage", "document", "positive", "answer", "sentence2", "hypothesis", "text2", "text_b", "text_pair", "context"),
+)
+_CAPTIONS = ("transcript", "transcription", "caption")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
 def as_chat(value: Any) -> Chat | None:
-    """Messages with `role` and `content`, from these or from ShareGPT's `from` and `value`."""
+    """Messages with `role` and `content`, from these or from ShareGPT's `from` and `value`.
+
+    The images and audio among a message's parts go to its `media`.
+    """
     if isinstance(value, str) and value.lstrip().startswith("[{"):  # a chat in a table's cell
         try:
             value = json.loads(value)
@@ -34,6 +43,8 @@ def as_chat(value: Any) -> Chat | None:
             return None
         content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", "")
         if isinstance(content, list):
+            if media := [m for part in content if isinstance(part, Mapping) and (m := Medium.of_part(part))]:
+                turn["media"] = media
             content = "".join(
                 str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content
             )
@@ -75,7 +86,16 @@ class Columns:
         filled = {name for name in _TEXTS[1:] for row in rows if str(row.get(name) or "").strip()}
         self._labels = filled - set(prose) if prose else set()
 
-    def pick(self, record: Mapping[str, Any]) -> Any:
+    def pick_pair(self, record: Any) -> tuple[str, str] | None:
+        """A query and a document, or two sentences, for a model that reads both at once."""
+        if isinstance(record, Mapping) and self.named is None:
+            texts = {key: value for key, value in _fields(record).items() if isinstance(value, str) and value.strip()}
+            first, second = (next((name for name in names if name in texts), "") for names in _PAIRS)
+            return self._take((texts[first], texts[second]), first, second) if first and second else None
+        is_pair = isinstance(record, list | tuple) and len(record) == 2 and all(isinstance(t, str) for t in record)
+        return (record[0], record[1]) if is_pair else None
+
+    def pick(self, record: Mapping[str, Any], beside_media: bool = False) -> Any:
         """A text, a chat, or for a named column whatever it holds."""
         fields = {key: value for key, value in _fields(record).items() if self.named or key not in self._labels}
         if self.named is not None:
@@ -86,13 +106,15 @@ class Columns:
             return self._take(turns[0] + turns[1], "prompt", "completion")
         if key := next((key for key in (*_CHATS, *fields) if as_chat(fields.get(key))), None):
             return self._take(as_chat(fields[key]), key)
-        if key := next((key for key in _TEXTS if key in fields), None):
+        if key := next((key for key in (*_TEXTS, *_CAPTIONS * beside_media) if key in fields), None):
             return self._take(texts.get(key), key)
         prompts, answer = [key for key in _PROMPTS if key in texts], next((k for k in _ANSWERS if k in texts), None)
         if prompts and answer:
             prompt = "\n\n".join(texts[key] for key in prompts)
             chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": texts[answer]}]
             return self._take(chat, *prompts, answer)
+        if beside_media:  # Its other columns are ids, speakers and labels.
+            return self._take(texts[prompts[0]], prompts[0]) if prompts else None
         if self._longest is None:
             self.examine([record])
         if self._longest not in texts:

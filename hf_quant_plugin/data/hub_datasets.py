@@ -29,12 +29,21 @@ def _load(name: str, repo: str, config: str, split: str | None) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(repo, config or None, split=split, streaming=True)
+        return undecoded(datasets.load_dataset(repo, config or None, split=split, streaming=True))
     except Exception as error:  # The library and the Hub client raise many kinds.
         raise DataError(
             f"{name!r} is not a file, and cannot be loaded from the Hub ({str(error).strip()[:300]}). "
             "Check the path, or the id, which may be 'org/name:config:split'."
         ) from error
+
+
+def undecoded(dataset: Any) -> Any:
+    """To decode an Audio column itself, `datasets` needs torchcodec and FFmpeg."""
+    features = getattr(dataset, "features", None) if hasattr(dataset, "cast_column") else None
+    for name, feature in (features or {}).items():
+        if type(feature).__name__ == "Audio" and feature.decode:
+            dataset = dataset.cast_column(name, type(feature)(decode=False))
+    return dataset
 
 
 def _slice(stream: Any, split: str, *bounds: str | None) -> Iterable[Any]:

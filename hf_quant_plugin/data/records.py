@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hf_quant_plugin.data.hub_datasets import stream_from_hub
+from hf_quant_plugin.data.hub_datasets import stream_from_hub, undecoded
+from hf_quant_plugin.data.media import kind_of
 from hf_quant_plugin.data.tables import rows_of, rows_of_frame
 from hf_quant_plugin.data.text_files import read_text_file
 from hf_quant_plugin.errors import DataError
@@ -43,6 +44,7 @@ def records(dataset: Any, notes: list[str], seed: int | None = None) -> Iterator
     dataset = rows_of_frame(dataset)
     if isinstance(dataset, Mapping):
         dataset = rows_of(dataset)
+    dataset = undecoded(dataset)
     if isinstance(dataset, Tensor) and dataset.dim() == 1:
         dataset = [dataset]
     if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
@@ -58,11 +60,43 @@ def _from_path(path: Path, notes: list[str]) -> Any:
     if not path.exists():
         raise DataError(f"The data file {path} does not exist. Check the path.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() and (media := _from_media_folder(path, notes)) is not None:
+        return media
+    if kind_of(path) and path.is_file():
+        return [path.resolve()]
     if path.is_dir() or suffix == ".parquet":
         return _from_arrow(path)
     if suffix not in _SUFFIXES:
         raise DataError(f"The kind of {path} is unknown; its name must end in one of {', '.join(_SUFFIXES)}.")
     return read_text_file(path, suffix, notes)
+
+
+def _from_media_folder(folder: Path, notes: list[str]) -> list[Any] | None:
+    """Images or clips, with a table of their texts or a .txt file beside each. None for any other folder."""
+    visible = (path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}")
+    files = [path.absolute() for path in visible if path.is_file()]
+    if not any(map(kind_of, files)) or any(path.suffix in (".parquet", ".arrow") for path in files):
+        return None
+    if tables := [path for path in files if path.suffix in (".csv", ".tsv", ".jsonl")]:
+        tables = [path for path in tables if path.stem == "metadata"] or tables
+        return [_anchored(row, path.parent) for path in tables for row in read_text_file(path, path.suffix, notes)]
+    texts = {path.with_suffix(""): path for path in files if path.suffix == ".txt"}
+    beside = ((path, texts.get(path.with_suffix(""))) for path in files if kind_of(path))
+    return [{"file_name": path, "text": text and text.read_text("utf-8-sig", "replace")} for path, text in beside]
+
+
+def _anchored(row: Any, folder: Path) -> Any:
+    if isinstance(row, dict) and isinstance(row.get("file_name"), str):
+        return {**row, "file_name": folder / row["file_name"].strip()}
+    return row
+
+
+def folder_of(dataset: Any) -> Path | None:
+    """Where the data's relative paths start. None for a data set from the Hub, whose paths are not to be trusted."""
+    if not isinstance(dataset, str | os.PathLike):
+        return Path()
+    path = Path(dataset).expanduser()
+    return None if _is_hub_name(dataset) else path if path.is_dir() else path.parent
 
 
 def _from_arrow(path: Path) -> Any:

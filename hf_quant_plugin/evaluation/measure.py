@@ -9,24 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_quant_plugin.calibration.passes.answers import generate_answers, with_answers
 from hf_quant_plugin.checkpoint.adapter import with_adapter
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.data.batches import to_batches
+from hf_quant_plugin.data.batches import needs_output, to_batches
 from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.evaluation.samples import Text
 from hf_quant_plugin.evaluation.scores import compare
+from hf_quant_plugin.evaluation.tasks import Task
 from hf_quant_plugin.loading.history import possible_sources, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_streamed
 from hf_quant_plugin.modeling.rescaling import stop_rescaling
 from hf_quant_plugin.modeling.vocabulary import text_config
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.options import ROW_LENGTH, Options
 from hf_quant_plugin.utils.progress import Progress
 
+_FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
 Model = str | PathLike[str] | nn.Module
 
 
@@ -45,11 +48,12 @@ def evaluate(
     token: str | bool | None = None,
     trust_remote_code: bool = False,
 ) -> Quality:
-    """KL divergence, perplexity and top-1 agreement of a checkpoint against its base, computed in float32.
+    """How closely a checkpoint follows its base, by the measure that suits its task, computed in float32.
 
     Each model is a Hub id, a folder or a model in memory; the first two are read one block at a time. Left out,
     `base_model` is the one that the checkpoint's report or card names. `dataset` takes the forms that `quantize`
-    does, of which 16 rows of 512 tokens are used by default; left out, it is a few built-in passages.
+    does, of which 16 rows of 512 tokens are used by default, or 128 rows for a model with one result per row. Left
+    out, it is a few built-in passages.
     """
     options = Options(
         tokenizer=tokenizer, num_samples=num_samples, max_length=max_length, device=device, progress=progress
@@ -76,9 +80,8 @@ def evaluate(
     else:
         opened = open_streamed(replace(source, fallback=found.base))
     tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
-    return measure(
-        opened, base, Text(dataset, None, num_samples, max_length, text_column), tokenizer, found.report, options
-    )
+    text = Text(dataset, None, num_samples, max_length, text_column, found.source or found.base)
+    return measure(opened, base, text, tokenizer, found.report, options)
 
 
 def measure(
@@ -100,19 +103,30 @@ def measure(
             )
     for opened in filter(None, (model, reference)):
         stop_rescaling(opened.model)
+    task, progress = Task.of(model.model, text.source), Progress(options.progress)
     rows, phrase = text.choose(model.model, tokenizer, report)
+    if wanted := [index for index, row in enumerate(rows) if needs_output(row, model.model)]:
+        writer, device = reference or model, torch.device(options.device or "cpu")
+        length = text.length or ROW_LENGTH
+        answers = generate_answers(writer.model, [rows[i] for i in wanted], length, device, writer.weights, progress)
+        rows = with_answers(model.model, rows, dict(zip(wanted, answers, strict=True)))
     scores = compare(
         model,
         reference,
         to_batches(rows, model.model),
         options.device,
-        Progress(options.progress),
+        progress,
         options.memory_budget,
+        task,
     )
-    figures = {name: getattr(scores, name) for name in ("kl", "perplexity", "base_perplexity", "top1")}
+    figures = {name: getattr(scores, name) for name in _FIGURES}
     kept: dict[str, Any] = {
-        name: max(value, 0.0) for name, value in figures.items() if value is not None and math.isfinite(value)
+        name: max(value, 0.0) if name == "kl" else value
+        for name, value in figures.items()
+        if value is not None and math.isfinite(value)
     }
     finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
     base_id = base.hub_id if isinstance(base, CheckpointSource) else None
-    return Quality(**kept, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase)
+    return Quality(
+        **kept, task=task.kind, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase
+    )

@@ -66,7 +66,9 @@ def write_card(
         replace_file(folder / contents.PLOT, plot.draw(series, widths))
     output = gguf.path.name if gguf else "quantized"
     command, command_notes = snippets.reproduce(report, model, output) if report.modifiers else (None, None)
-    data = _metadata(report, model, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    data = _metadata(report, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    library, tag = snippets.library_of(model, checkpoint)
+    data.library_name, data.pipeline_tag = library, data.pipeline_tag or tag
     if gguf:
         data.library_name, data.tags = "gguf", ["gguf", *(tag for tag in data.tags or () if tag != METHOD)]
     kinds = {"output": "output on the calibration data", "weight": "weight"}
@@ -90,7 +92,7 @@ def write_card(
         has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
         widths=bool(widths),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
-        python=snippets.usage(name, model, folder),
+        python=snippets.usage(name, model, checkpoint),
         serving=check_serving(model, config),
         serve=snippets.serve(name, model),
         calibration=_calibration(report),
@@ -150,17 +152,15 @@ def _words(value: Any) -> list[str]:
     return [one_line(item)[:500] for item in items[:200] if isinstance(item, str) and one_line(item)]
 
 
-def _metadata(report: Report, model: Any, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
+def _metadata(report: Report, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
     found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
     fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
-    fields.setdefault("pipeline_tag", snippets.task_of(model)[1])
     kept = [tag for tag in _words(inherited.get("tags")) if not _OTHER_FORMATS.fullmatch(tag)]
     bases = list(filter(None, map(hub_id, (report.base_model, report.merged_into))))
     dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
     return ModelCardData(
         base_model=bases if bases[1:] else next(iter(bases), None),
         base_model_relation="quantized" if bases and packed else None,
-        library_name="transformers",
         tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
         datasets=_words(dataset) or None,
         **fields,
@@ -172,4 +172,5 @@ def _calibration(report: Report) -> str:
     if data is None:
         return "none"
     kinds = {"hub": data.name, "file": f"the file {data.name}", "self-written": "text that the base model wrote"}
-    return f"{data.tokens:,} tokens in {data.rows} rows of {kinds.get(data.source, 'the data given')}"
+    tokens = f"{data.tokens:,} tokens in " * bool(data.tokens)
+    return f"{tokens}{data.rows} rows of {kinds.get(data.source, 'the data given')}"

@@ -35,15 +35,13 @@ class Checks:
     def fault(self, quality: Quality, pushing: bool) -> str | None:
         if not pushing or self.max_kl is not None:
             return quality.fault(self.max_kl)
-        if quality.finite and quality.kl is None:
-            cause = (
-                "its base model is unknown; name it with --base-model (base_model=...)"
-                if quality.tokens
-                else quality.text
-            )
+        if quality.finite and not quality.is_compared:
+            few = "the rows are too few or too alike, or " * (quality.task == "scores")
+            unknown = f"{few}its base model is unknown; name it with --base-model (base_model=...)"
+            cause = unknown if quality.tokens else quality.text
             warnings.warn(f"The model goes unchecked against its base: {cause}.", FallbackWarning, stacklevel=2)
             return None
-        return quality.fault(DEFAULT_MAX_KL)
+        return quality.fault(None) or quality.fault(DEFAULT_MAX_KL)
 
 
 def finish(
@@ -70,7 +68,7 @@ def finish(
 def _measure(
     checkpoint: CheckpointSource, opened: Opened, base: CheckpointSource | None, report: Report, checks: Checks
 ) -> Quality:
-    tokenizer = find_tokenizer(checks.options.tokenizer, checkpoint)
+    tokenizer, checks.text.source = find_tokenizer(checks.options.tokenizer, checkpoint), checkpoint
     try:
         quality = measure(opened, base, checks.text, tokenizer, report, checks.options)
     except UnsupportedError as error:

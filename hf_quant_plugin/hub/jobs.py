@@ -60,6 +60,7 @@ def write(
 ) -> Report | None:
     """Run a job into a complete folder, measured if there are `checks`. None on ranks that do not write."""
     if checks is not None and is_first_rank():
+        checks.text.source = job.source
         checks.text.check(job.meta_model, job.data.tokenizer)
     if destination is not None and is_first_rank():
         job.check_room()

@@ -87,6 +87,7 @@ def quantize_and_push(
         origin = provenance_of(LazyState.of(model), dense=True, **access)
     if output is not None:
         check_output(output, origin.source.folder if origin.source else None, overwrite)
+    checks.text.source = origin.source
     checks.text.check(model, find_tokenizer(settings.tokenizer, origin.source))
     destination.open(origin.dense_repository)
     quantize_model(model, recipe, settings, origin, backend=backend)

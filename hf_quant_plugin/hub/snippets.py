@@ -2,14 +2,15 @@
 
 import json
 import shlex
-from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
-from hf_quant_plugin.checkpoint.auxiliary import all_files, has_tokenizer
+from hf_quant_plugin.checkpoint.auxiliary import PROCESSOR, all_files, has_tokenizer, matches
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.evaluation.tasks import Task
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.utils.files import read_json
@@ -25,7 +26,29 @@ _TASKS = (
     ("TOKEN_CLASSIFICATION", "AutoModelForTokenClassification", "token-classification"),
     ("QUESTION_ANSWERING", "AutoModelForQuestionAnswering", "question-answering"),
     ("IMAGE_CLASSIFICATION", "AutoModelForImageClassification", "image-classification"),
+    ("CTC", "AutoModelForCTC", "automatic-speech-recognition"),
+    ("AUDIO_CLASSIFICATION", "AutoModelForAudioClassification", "audio-classification"),
 )
+_EXTRACTION = {"input_ids": "feature-extraction", "pixel_values": "image-feature-extraction"}
+_SENTENCE = '"Sunlight scatters in the air."'
+_TEXTS = f'[{_SENTENCE}, "The shop opens at nine."]'
+_SENTENCE_MODELS = {
+    "sentence-similarity": (
+        "SentenceTransformer",
+        f'print(model.similarity(model.encode("Why is the sky blue?"), model.encode({_TEXTS})))',
+    ),
+    "text-ranking": ("CrossEncoder", f'print(model.rank("Why is the sky blue?", {_TEXTS}))'),
+}
+#: What to give the pipeline of each tag.
+_PIPELINES = {
+    **dict.fromkeys(("text-classification", "token-classification", "feature-extraction"), _SENTENCE),
+    **dict.fromkeys(("automatic-speech-recognition", "audio-classification"), '"speech.wav"'),
+    **dict.fromkeys(("image-classification", "image-feature-extraction"), '"photo.jpg"'),
+    "image-text-to-text": (
+        'text=[{"role": "user", "content": [\n    {"type": "image", "image": "photo.jpg"}, '
+        '{"type": "text", "text": "Describe this image."}\n]}], max_new_tokens=64'
+    ),
+}
 _WRITE_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
 _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -47,9 +70,29 @@ def task_of(model: Any) -> tuple[str, str | None]:
     return name if hasattr(transformers, name) else "AutoModel", None
 
 
-def usage(name: str, model: Any, folder: Path) -> str:
-    auto_class, files = task_of(model)[0], all_files(folder)
+def library_of(model: Any, checkpoint: CheckpointSource) -> tuple[str, str | None]:
+    """The library that runs the model, and its pipeline tag."""
+    task, tag = Task.of(model, checkpoint), task_of(model)[1]
+    if task.steps:
+        return "sentence-transformers", "sentence-similarity"
+    is_single = task.kind == "scores" and model.config.num_labels == 1 and tag == "text-classification"
+    if is_single and model.config.problem_type != "regression":
+        return "sentence-transformers", "text-ranking"
+    if task.kind == "embeddings" and model.main_input_name in _EXTRACTION:
+        return "transformers", _EXTRACTION[model.main_input_name]
+    return "transformers", tag
+
+
+def usage(name: str, model: Any, checkpoint: CheckpointSource) -> str:
+    auto_class, folder, files = task_of(model)[0], checkpoint.folder, all_files(checkpoint.folder)
     arguments = json.dumps(name) + ", trust_remote_code=True" * has_own_code(model)
+    tag, has_processor = str(library_of(model, checkpoint)[1]), any(matches(file, PROCESSOR) for file in files)
+    if tag in _SENTENCE_MODELS and has_tokenizer(files):
+        cls, call = _SENTENCE_MODELS[tag]
+        return f"import hf_quant_plugin\nfrom sentence_transformers import {cls}\n\nmodel = {cls}({arguments})\n{call}"
+    if tag in _PIPELINES and (has_tokenizer(files) if _PIPELINES[tag] == _SENTENCE else has_processor):
+        start = "import hf_quant_plugin\nfrom transformers import pipeline\n\n"
+        return f'{start}pipe = pipeline("{tag}", {arguments})\nprint(pipe({_PIPELINES[tag]}))'
     writes = has_tokenizer(files) and auto_class in _WRITE_TEXT
     lines = ["import hf_quant_plugin", f"from transformers import {auto_class}{', AutoTokenizer' * writes}", ""]
     lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')

@@ -60,7 +60,8 @@ def quantize(
     Args:
         recipe: A preset (`"W4A16"`, the default, `"W8A8"`, `"NVFP4"`, ...), or a path, text or dict with an
             llm-compressor recipe, a compressed-tensors config or a Neural Compressor `qconfig.json`.
-        dataset: A Hub id, a file, a `datasets.Dataset`, or a list of strings, chats, token ids or dicts of tensors.
+        dataset: A Hub id, a file, a folder, a `datasets.Dataset`, or a list of strings, chats, images, clips, token
+            ids or dicts of tensors.
             Left out, the model writes its own calibration text.
         text_column: The column of `dataset` that holds the text, the chats or the token ids. Left out, it is found.
         tokenizer: A tokenizer, a processor or a name. Left out, the one stored with the model is used.
@@ -116,7 +117,7 @@ def quantize_model(
             _cast(model, options.dtype, undo)
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
-        data = prepare_data(model, plan, options, tokenizer)
+        data = prepare_data(model, plan, options, tokenizer, origin.source)
         if options.progress:
             data.announce()
         outcome = runner.run(model, plan, data, options)

@@ -81,7 +81,7 @@ def prepare(
     opened = open_dense(source, values=False, dtype=options.dtype)
     planner = Planner(opened.model, options, source, opened.unused, max_shard_bytes)
     plan = planner.plan(parsed)
-    data = prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source))
+    data = prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source), source)
     costs = estimate(source, opened.model, plan, data, options, sum(t.nbytes for t in planner.tensors(plan).values()))
     packed, config = planner.packed(plan)
     return Job(

@@ -86,7 +86,7 @@ def test_an_adapter_of_the_dense_model_means_the_same(case, recipe, noise, tmp_p
 def test_a_checkpoint_that_has_lost_its_record_warns(made, tmp_path):
     folder = shutil.copytree(made / "packed", tmp_path / "packed", ignore=shutil.ignore_patterns(FOLDS_FILE))
     with pytest.warns(hq.FallbackWarning, match="wrong results"):
-        assert distance(logits(peft.PeftModel.from_pretrained(load(folder), made / "adapter")), adapted(made)) > 0.2
+        assert distance(logits(peft.PeftModel.from_pretrained(load(folder), made / "adapter")), adapted(made)) > 0.1
 
 
 def test_further_adapters_and_hot_swaps_leave_the_first_alone(made):

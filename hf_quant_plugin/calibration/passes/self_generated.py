@@ -1,6 +1,8 @@
 """Self-generated calibration data: text sampled from the model, so that a run needs nothing but the model."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,8 +45,9 @@ ROWS_AT_ONCE = 32
 def check_can_generate(model: Any) -> None:
     model = language_model(model)
     if not (hasattr(model, "can_generate") and model.can_generate() and model.main_input_name == "input_ids"):
+        kind = "text" if getattr(model, "main_input_name", "input_ids") == "input_ids" else "images or audio"
         raise DataError(
-            f"{type(model).__name__} cannot write its own calibration text. Pass a dataset, "
+            f"{type(model).__name__} cannot write its own calibration text. Pass a dataset of {kind}, "
             "or use a recipe that needs none, such as QuantizationModifier."
         )
 
@@ -64,18 +67,26 @@ def generate_rows(
     length, device = longest_row(model, length), torch.device(device)
     prompts = _prompts(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
     prompts = [prompt[: max(length // 2, 1)] for prompt in prompts]
-    # 16-bit products are slow on most CPUs.
-    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * min(count, ROWS_AT_ONCE) * length
-    widen = device.type == "cpu" and 5 * values < free_memory(device)
     rows: list[Tensor] = []
     with (
-        isolated(device, seed),
-        LazyWeights(model, device, source, torch.float32 if widen else None),
+        generating(model, min(count, ROWS_AT_ONCE) * length, seed, device, source),
         (progress or Progress(False)).stage("Writing calibration text", count * length) as advance,
     ):
         for start in range(0, count, ROWS_AT_ONCE):
             rows += _sample(language_model(model), prompts[start : start + ROWS_AT_ONCE], length, device, advance)
     return [{"input_ids": row[None]} for row in rows]
+
+
+@contextmanager
+def generating(
+    model: nn.Module, tokens: int, seed: int, device: torch.device, source: WeightReader | None
+) -> Iterator[None]:
+    """A context in which the model can generate, with a cache of that many tokens."""
+    # 16-bit products are slow on most CPUs.
+    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * tokens
+    widen = device.type == "cpu" and 5 * values < free_memory(device)
+    with isolated(device, seed), LazyWeights(model, device, source, torch.float32 if widen else None):
+        yield
 
 
 def _cache_values(model: nn.Module) -> int:
