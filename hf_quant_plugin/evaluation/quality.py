@@ -14,7 +14,7 @@ DEFAULT_MAX_KL = 1.0
 #: For the tasks that KL does not judge: each figure's name, and the least that passes.
 _LIMITS = {
     "labels": {"top1": ("label agreement", 0.7), "correlation": ("correlation of logits", 0.8)},
-    "scores": {"correlation": ("rank correlation", 0.8)},
+    "scores": {"correlation": ("rank correlation", 0.9)},
     "embeddings": {"cosine": ("cosine similarity", 0.9), "neighbours": ("neighbour agreement", 0.5)},
 }
 

@@ -1,0 +1,94 @@
+"""Real embedding, reranking, speech and vision models, each by its own measure. Prints one line per run.
+
+`limits` needs no data. `text` takes a file of text. `speech` and `vision` take two folders of audio or images, to
+calibrate on and to measure on.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoProcessor
+
+from hf_quant_plugin import evaluate, load, quantize
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.data.rows import read_rows
+from hf_quant_plugin.utils.options import Options
+
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLASSIFIER, TRANSLATOR = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
+WHISPER, VISION = "openai/whisper-tiny", "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def run(name: str, title: str, scheme: str = "W4A16", held_out=None, tokenizer=None, **options):
+    model = load(name)
+    report = quantize(model, scheme, tokenizer=tokenizer, progress=False, **options)
+    quality = evaluate(model, dataset=held_out, tokenizer=tokenizer, progress=False)
+    print(f"{name}, {scheme}, {title}: {report.bytes_after / 1e6:.1f} MB. {quality}", flush=True)
+    return model
+
+
+def limits(_: argparse.Namespace) -> None:
+    for name in (EMBEDDER, RERANKER, CLASSIFIER, TRANSLATOR):
+        for scheme in ("W4A16", "W2A16"):
+            run(name, "rounded to nearest", scheme, method="rtn")
+
+
+def text(arguments: argparse.Namespace) -> None:
+    """The embedder is also loaded by sentence-transformers, whose vectors are compared."""
+    from sentence_transformers import SentenceTransformer
+
+    data = {"dataset": arguments.calibration, "num_samples": 32, "max_length": 256}
+    run(RERANKER, "calibrated", **data)
+    run(EMBEDDER, "calibrated", **data).save_pretrained(arguments.work / "embedder")
+    models = [SentenceTransformer(str(name)) for name in (arguments.work / "embedder", EMBEDDER)]
+    sentences = ["The harbour was dredged in spring.", "How do leaves breathe?", "def add(a, b): return a + b"]
+    cosine = torch.cosine_similarity(*(model.encode(sentences, convert_to_tensor=True) for model in models)).mean()
+    packed = sum(hasattr(module, "kernel_name") for module in models[0].modules())
+    print(f"SentenceTransformer: {packed} packed layers, cosine similarity {cosine:.4f}")
+
+
+def speech(arguments: argparse.Namespace) -> None:
+    model, source = load(WHISPER), CheckpointSource.of(WHISPER)
+    rows = read_rows(model, Options(arguments.calibration), source.tokenizer(), [], source=source)
+    clips = [{"input_features": row["input_features"]} for row in rows]
+    start = {"decoder_input_ids": torch.tensor([[model.config.decoder_start_token_id]])}
+    routes = {
+        "start token only": [clip | start for clip in clips],
+        "own output": clips,
+        "transcripts": arguments.calibration,
+    }
+    for title, dataset in routes.items():
+        run(WHISPER, title, held_out=arguments.evaluation, dataset=dataset)
+
+
+def vision(arguments: argparse.Namespace) -> None:
+    """Both runs get the same chats, which the dense model answers. Images are not split into tiles, to save time."""
+    model, processor = load(VISION, dtype=torch.float32), AutoProcessor.from_pretrained(VISION)
+    processor.image_processor.do_image_splitting, chats = False, []
+    for path in sorted(arguments.calibration.iterdir()):
+        parts = [{"type": "image", "path": str(path)}, {"type": "text", "text": "Describe this image."}]
+        chat, options = [{"role": "user", "content": parts}], {"return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, **options)
+        answer = model.generate(**inputs, max_new_tokens=128, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        words = processor.decode(answer, skip_special_tokens=True)
+        chats.append([*chat, {"role": "assistant", "content": [{"type": "text", "text": words}]}])
+    without = [[{**turn, "content": turn["content"][-1:]} for turn in chat] for chat in chats]
+    texts = [processor.apply_chat_template(chat, tokenize=False) for chat in without]
+    for title, dataset in {"images dropped": texts, "with images": chats}.items():
+        run(VISION, title, held_out=arguments.evaluation, tokenizer=processor, dataset=dataset)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (limits, text, speech, vision)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--calibration", type=Path)
+    parser.add_argument("--evaluation", type=Path)
+    parser.add_argument("--work", type=Path, default=Path("out", "tasks"))
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments)
+
+
+if __name__ == "__main__":
+    main()
