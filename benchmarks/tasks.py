@@ -18,6 +18,7 @@ from hf_quant_plugin.utils.options import Options
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER, TRANSLATOR = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
 WHISPER, VISION = "openai/whisper-tiny", "HuggingFaceTB/SmolVLM-256M-Instruct"
+CLIPS = 16
 
 
 def run(name: str, title: str, scheme: str = "W4A16", held_out=None, tokenizer=None, **options):
@@ -50,7 +51,7 @@ def text(arguments: argparse.Namespace) -> None:
 
 def speech(arguments: argparse.Namespace) -> None:
     model, source = load(WHISPER), CheckpointSource.of(WHISPER)
-    rows = read_rows(model, Options(arguments.calibration), source.tokenizer(), [], source=source)
+    rows = read_rows(model, Options(arguments.calibration, num_samples=CLIPS), source.tokenizer(), [], source=source)
     clips = [{"input_features": row["input_features"]} for row in rows]
     start = {"decoder_input_ids": torch.tensor([[model.config.decoder_start_token_id]])}
     routes = {
@@ -59,7 +60,7 @@ def speech(arguments: argparse.Namespace) -> None:
         "transcripts": arguments.calibration,
     }
     for title, dataset in routes.items():
-        run(WHISPER, title, held_out=arguments.evaluation, dataset=dataset)
+        run(WHISPER, title, held_out=arguments.evaluation, dataset=dataset, num_samples=CLIPS)
 
 
 def vision(arguments: argparse.Namespace) -> None:

@@ -37,7 +37,10 @@ def save_embedder(folder, mode="mean", dense=False):
 
 
 def save_t5(folder):
-    models.tiny("t5", vocab_size=257, initializer_factor=3.0).save_pretrained(folder)
+    model = models.tiny("t5", vocab_size=257)
+    model.decoder.final_layer_norm.weight.data *= 12  # A confident model has something to lose.
+    model.shared.weight.data *= 0.3
+    model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
 

@@ -51,7 +51,9 @@ def _answer(model: Any, row: Batch, length: int, device: torch.device) -> Tensor
     most = 1 if TRANSCRIPT in row else max(min(_MOST_TOKENS, length - 4), 1)
     least = min(_LEAST_TOKENS, most) if row.keys() <= {"input_ids", "attention_mask"} else 0
     options = {"do_sample": False, "num_beams": 1, "use_cache": True, "return_dict_in_generate": True}
-    ids = model.generate(**inputs, max_new_tokens=most, min_new_tokens=least, **options)["sequences"].cpu()
+    # transformers logs a line for each row that has both kinds of limit.
+    limits = {"max_new_tokens": most, "max_length": None, "min_new_tokens": least, "min_length": None}
+    ids = model.generate(**inputs, **limits, **options)["sequences"].cpu()
     if TRANSCRIPT in row:
         ids = torch.cat([ids[:, :-1], row[TRANSCRIPT]], 1)
     return ids[:, :length] if model.config.is_encoder_decoder else ids
