@@ -30,6 +30,7 @@ SCRIPTS = {
     LLAMA_CPP: "run_llamacpp.py",
 }
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
+FOLD = ("--options", '{"fold": true}')
 #: The steps whose worth depends on whether inputs are rounded.
 INPUT_STEPS = ("equalize", "weigh_tokens")
 #: The chart's runs and their labels.
@@ -59,11 +60,11 @@ class Run:
 
 
 def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
-    def without(step: str) -> Run:
-        recipe = {"RealignModifier": {"scheme": scheme, "ignore": "lm_head", step: 0}}
-        return Run(OURS, f"{scheme}-without-{step}", json.dumps(recipe), other_domains=True)
+    def run(name: str, **settings: int) -> Run:
+        recipe = {"RealignModifier": {"scheme": scheme, "ignore": "lm_head", **settings}}
+        return Run(OURS, f"{scheme}-{name}", json.dumps(recipe), other_domains=True)
 
-    return [Run(OURS, scheme, other_domains=True), *map(without, steps)]
+    return [run("all-steps"), *(run(f"without-{step}", **{step: 0}) for step in steps)]
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
@@ -84,15 +85,15 @@ TABLES = {
         Run(PEER, "gptq_imatrix_w4a16", other_domains=True),
         Run(AUTOROUND, "w4a16", json.dumps(AUTOROUND_BUDGET), other_domains=True),
         *(Run(OURS, preset, other_domains=True) for preset in ("W4A16", "W8A8", "NVFP4")),
-        Run(OURS, "self-written", "W4A16", other_domains=True),
+        Run(OURS, "self-written", "W4A16", other_domains=True, flags=FOLD),
     ],
     "Other models and widths": [
         Run(PEER, "gptq_imatrix_w3a16"),
         Run(OURS, "W3A16"),
         Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM),
-        Run(OURS, "W4A16", model=MEDIUM),
+        Run(OURS, "W4A16", model=MEDIUM, flags=FOLD),
         Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
-        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
+        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64", *FOLD)),
     ],
     "Ablation": [
         *_ablation("W4A16", ("correct_drift", "shrink_hessian", "search_scales", "sweeps", *INPUT_STEPS)),

@@ -33,7 +33,7 @@ TABLES = {
         *(ours(size, LARGE, size=size) for size in ("938MB", "1053MB")),
         *(peer(kind, LARGE) for kind in ("IQ4_XS", "Q4_K_M")),
     ],
-    EXPERTS: [ours("726MB", EXPERTS, size="726MB"), ours("one-width", EXPERTS, embedding_bits=8)],
+    EXPERTS: [ours("715MB", EXPERTS, size="715MB"), ours("one-width", EXPERTS, embedding_bits=8, fold=True)],
 }
 
 
