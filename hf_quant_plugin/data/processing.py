@@ -1,5 +1,6 @@
 """From a record with images or audio to a row, through the model's processor."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -20,6 +21,7 @@ _INPUTS: dict[Kind, tuple[str, ...]] = {
     "audio": ("input_features", "input_values", "audio_values"),
 }
 _REQUESTS = {"image": "Describe this image.", "audio": "Transcribe this audio."}
+_FILE_COLUMN = re.compile("image|img|photo|picture|audio|speech|wav|file|path", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"\s*<(image|audio)>\s*")
 
 
@@ -37,7 +39,7 @@ class MediaEncoder:
         """None if the record holds nothing but text for this model."""
         if not self.kinds:
             return None
-        found = {name: media for name, media in media_in(record).items() if media[0].kind in self.kinds}
+        found = {name: media for name, media in media_in(record).items() if self._is_input(name, media[0])}
         loose = self._chosen(found)
         if isinstance(record, Mapping) and not found:
             text = self.columns.pick(record)
@@ -61,6 +63,13 @@ class MediaEncoder:
                 f"The model's processor refuses a row of the data ({error!s:.300}). Correct the row, or pass the "
                 "tensors that the processor makes of it."
             ) from error
+
+    def _is_input(self, column: str, medium: Medium) -> bool:
+        """Text may happen to end like the name of a file."""
+        if medium.kind not in self.kinds or not isinstance(text := medium.value, str):
+            return medium.kind in self.kinds
+        is_meant = _FILE_COLUMN.search(column) or column == self.columns.named or not (column or " " in text)
+        return bool(is_meant or (self.folder and os.path.isfile(self.folder / text)))  # noqa: PTH113
 
     def _chosen(self, found: dict[str, list[Medium]]) -> list[Medium]:
         """Speech data often has both the audio and its file's name, so one column of each kind is taken."""

@@ -31,16 +31,15 @@ def describe(dataset: Any) -> tuple[Literal["hub", "file", "memory", "self-writt
 
 
 def _is_hub_name(dataset: Any) -> bool:
-    is_file_name = str(dataset).lower().removesuffix(".gz").endswith(_SUFFIXES)
+    is_file_name = str(dataset).lower().removesuffix(".gz").endswith(_SUFFIXES) or kind_of(dataset)
     return isinstance(dataset, str) and not is_file_name and hub_id(dataset.partition(":")[0]) is not None
 
 
-def records(dataset: Any, notes: list[str], seed: int | None = None) -> Iterator[Any]:
-    """In order, or shuffled if there is a `seed`."""
+def records(dataset: Any, notes: list[str], seed: int | None = None, media: bool = False) -> Iterator[Any]:
+    """In order, or shuffled if there is a `seed`. `media`: the model reads images or audio."""
     if isinstance(dataset, str | os.PathLike):
-        dataset = (
-            stream_from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(Path(dataset).expanduser(), notes)
-        )
+        path = Path(dataset).expanduser()
+        dataset = stream_from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(path, notes, media)
     dataset = rows_of_frame(dataset)
     if isinstance(dataset, Mapping):
         dataset = rows_of(dataset)
@@ -56,12 +55,12 @@ def records(dataset: Any, notes: list[str], seed: int | None = None) -> Iterator
     return (dataset[index] for index in random.Random(seed).sample(range(len(dataset)), len(dataset)))
 
 
-def _from_path(path: Path, notes: list[str]) -> Any:
+def _from_path(path: Path, notes: list[str], media: bool) -> Any:
     if not path.exists():
         raise DataError(f"The data file {path} does not exist. Check the path.")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if path.is_dir() and (media := _from_media_folder(path, notes)) is not None:
-        return media
+    if media and path.is_dir() and (rows := _from_media_folder(path, notes)) is not None:
+        return rows
     if kind_of(path) and path.is_file():
         return [path.resolve()]
     if path.is_dir() or suffix == ".parquet":

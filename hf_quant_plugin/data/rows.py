@@ -69,14 +69,14 @@ def read_rows(
     `source` has the processor, unless `tokenizer` is one.
     """
     columns = columns or Columns(notes, options.text_column)
-    stream = records(options.dataset, notes, options.seed if options.shuffle else None)
-    sample = list(itertools.islice(stream, min(options.rows, _SAMPLE_RECORDS)))
-    if sample:
-        columns.examine([record for record in sample if isinstance(record, Mapping)])
     length = longest_row(model, options.length)
     media = MediaEncoder(
         model, partial(_find_processor, tokenizer, source), folder_of(options.dataset), length, columns
     )
+    stream = records(options.dataset, notes, options.seed if options.shuffle else None, bool(media.kinds))
+    sample = list(itertools.islice(stream, min(options.rows, _SAMPLE_RECORDS)))
+    if sample:
+        columns.examine([record for record in sample if isinstance(record, Mapping)])
     encoder = _Encoder(model, getattr(tokenizer, "tokenizer", tokenizer), media, notes)
     rows = list(itertools.islice(encoder.rows(itertools.chain(sample, stream)), options.rows))
     if encoder.empty and not rows:
@@ -123,7 +123,7 @@ class _Encoder:
             return [row]
         if reads_pairs(self.model) and (pair := self.columns.pick_pair(record)):
             return self._pair(pair)
-        if not isinstance(record, str | list) and (found := media_in(record)) and set(found) <= {"", "file_name"}:
+        if any(not isinstance(media[0].value, str) for media in media_in(record).values()):
             self._note(f"The data has images or audio, which {type(self.model).__name__} does not read.")
         if isinstance(record, Mapping):
             record = self.columns.pick(record)

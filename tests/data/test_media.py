@@ -132,6 +132,11 @@ def test_bare_images_await_an_answer_and_text_may_stand_between(see, tmp_path):
     assert see.processor.decode(rows[0]["input_ids"][0]).endswith("Describe this image.[assistant]")
 
 
+def test_text_that_mentions_a_file_stays_text(see):
+    rows = see(["The plot is in figure.png", {"text": "Plain words.", "source": "scan.png"}])
+    assert [row.keys() for row in rows] == [{"input_ids"}] * 2
+
+
 def test_mistakes_name_their_place(see, tmp_path):
     (tmp_path / "bad.png").write_text("not an image")
     for dataset, message in [
@@ -144,7 +149,7 @@ def test_mistakes_name_their_place(see, tmp_path):
     with pytest.raises(DataError, match="no processor"):
         read_rows(see.model, Options([image()]), byte_tokenizer(), [])
     with pytest.raises(DataError, match="LlamaForCausalLM does not read"):
-        read_rows(tiny(), Options(tmp_path), byte_tokenizer(), [])
+        read_rows(tiny(), Options(media.write_images(tmp_path / "images")), byte_tokenizer(), [])
 
 
 def test_a_text_model_reports_the_images_that_it_drops():
