@@ -32,7 +32,8 @@ LOADED = (
     "generation_config.json",
     # sentence-transformers
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("?_*/config.json", "?_dense/model.safetensors", "?_layernorm/model.safetensors"),
+    *(f"?_{module}/config.json" for module in ("pooling", "dense", "normalize", "layernorm", "logitscore")),
+    *("?_dense/model.safetensors", "?_layernorm/model.safetensors"),
 )
 SETTINGS = ("*config.json",)
 LEGAL = ("*licen?e*", "notice*", "copying*", "*use_policy*")

@@ -73,7 +73,8 @@ class Quality(BaseModel):
             return None
         if max_kl is None or self.kl is None:
             for name, (title, least) in _LIMITS.get(self.task, {}).items():
-                if (value := getattr(self, name)) is not None and value < least:
+                # Among a few rows, one near tie would decide.
+                if (value := getattr(self, name)) is not None and value < least and (name != "top1" or self.rows >= 16):
                     return f"its {title} with the base model is {_shown(name, value)}, below {_shown(name, least)}"
         if max_kl is not None and not self.is_compared:
             return f"its KL from the base model could not be measured, so the limit of {max_kl:g} cannot be checked"

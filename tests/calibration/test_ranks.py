@@ -70,7 +70,7 @@ def test_a_dead_rank_ends_the_run_which_then_resumes(source, tmp_path, victim):
 
         def commit_and_die(resume_state):
             commit(resume_state)
-            if rank == victim and resume_state.commits == 4:
+            if rank == victim and resume_state.commits == 2:
                 signal_at(3, signal.SIGKILL)
 
         DiskResumeState.commit = commit_and_die

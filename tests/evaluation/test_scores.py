@@ -13,6 +13,7 @@ from hf_quant_plugin import CheckpointError, DataError, UnsupportedError, load
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.evaluation import scores
 from hf_quant_plugin.evaluation.scores import compare
+from hf_quant_plugin.evaluation.tasks import Task
 from hf_quant_plugin.loading import streaming
 from hf_quant_plugin.nn.linear import PackedLinear
 
@@ -58,7 +59,8 @@ def test_scores_equal_the_formulas(tmp_path, monkeypatch, kind, chosen):
     for opener in (open_streamed, load):
         model = opener(output)
         for _ in range(2):
-            assert vars(compare(model, opener(source), BATCHES)) == pytest.approx(expected, rel=2e-3)
+            found = vars(compare(model, opener(source), BATCHES))
+            assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3)
     alone = compare(open_streamed(output), None, BATCHES)
     assert (alone.kl, alone.top1) == (None, None) and alone.perplexity == pytest.approx(expected["perplexity"])
 
@@ -99,8 +101,8 @@ def test_a_model_that_is_not_finite_scores_nan(source, tmp_path):
 
 
 def test_refusals():
-    with pytest.raises(UnsupportedError, match="no logits"):
-        compare(models.tiny("llama", models.NARROW, dtype=torch.bfloat16).model, None, BATCHES)
+    with pytest.raises(UnsupportedError, match="neither logits"):
+        compare(models.tiny("llama", models.NARROW).model, None, BATCHES, task=Task("tokens"))
     with pytest.raises(CheckpointError, match="right base model"):
         compare(
             models.tiny("llama", models.NARROW, dtype=torch.bfloat16),

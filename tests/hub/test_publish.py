@@ -304,5 +304,5 @@ def test_a_model_that_reads_images_is_measured_on_the_images_left_over(hub, tmp_
     quality = quantize_and_push(tmp_path / "vit", "team/small", dataset=images, num_samples=4).report.quality
     assert (quality["rows"], quality["perplexity"], quality["kl"] >= 0) == (2, None, True)
     assert ModelCard.load(f"{snapshot_download('team/small')}/README.md").data.pipeline_tag == "image-classification"
-    with pytest.warns(FallbackWarning, match="does not read text"):
+    with pytest.warns(FallbackWarning, match="saw every row"):
         quantize_and_push(tmp_path / "vit", "team/small", dataset=images, num_samples=6)

@@ -113,10 +113,14 @@ def test_an_expert_that_gets_no_token(method, scheme):
 
 
 def test_a_tower_that_text_never_reaches():
-    report = quantize(models.tiny("llava"), recipe("GPTQModifier"), dataset=models.tokens(), progress=False)
-    assert any("no calibration token" in line and "vision_tower" in line for line in report.fallbacks)
-    with pytest.raises(DataError, match=r"never reaches .*vision_tower"):
-        quantize(models.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=models.tokens())
+    report = quantize(models.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=models.tokens(), progress=False)
+    assert any("saw no data" in line and "vision_tower" in line for line in report.fallbacks)
+    assert all("language_model" in layer.name for layer in report.layers)
+    with pytest.raises(DataError, match=r"reaches no layer of .*vision_tower"):
+        quantize(
+            models.tiny("llava"), recipe("GPTQModifier", targets=["re:.*vision_tower.*proj"]), dataset=models.tokens()
+        )
+    assert any("vision_tower" in layer.name for layer in quantize(models.tiny("llava"), recipe()).layers)
     mixed = [*models.tokens(), models.inputs("llava")]
     report = quantize(models.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=mixed, progress=False)
     assert {layer.measured_on for layer in report.layers} == {"output"}
@@ -133,7 +137,7 @@ def test_an_interrupted_run_leaves_the_model_as_it_was(error):
             raise error
 
     with model.model.layers[1].input_layernorm.register_forward_pre_hook(interrupt), pytest.raises(error):
-        quantize(model, dataset=models.tokens(), progress=False)
+        quantize(model, dataset=models.tokens(), progress=False, fold=True)
     assert same_state(model, original)
     assert all(
         module.training and not module._forward_pre_hooks and "forward" not in vars(module)

@@ -77,7 +77,7 @@ def test_sigkill_from_outside_at_random_times(source, uninterrupted, tmp_path):
     assert_finishes(source, output, uninterrupted, overwrite=True)
 
 
-@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize("step", [1, 3])
 def test_ctrl_c_keeps_finished_blocks(source, uninterrupted, tmp_path, step):
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)
