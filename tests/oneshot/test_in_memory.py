@@ -120,7 +120,9 @@ def test_a_tower_that_text_never_reaches():
         quantize(
             models.tiny("llava"), recipe("GPTQModifier", targets=["re:.*vision_tower.*proj"]), dataset=models.tokens()
         )
-    assert any("vision_tower" in layer.name for layer in quantize(models.tiny("llava"), recipe()).layers)
+    assert any(
+        "vision_tower" in layer.name for layer in quantize(models.tiny("llava"), recipe("QuantizationModifier")).layers
+    )
     mixed = [*models.tokens(), models.inputs("llava")]
     report = quantize(models.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=mixed, progress=False)
     assert {layer.measured_on for layer in report.layers} == {"output"}
