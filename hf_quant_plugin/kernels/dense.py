@@ -76,13 +76,16 @@ def _cache_fields(states: Tensor, kind: int) -> tuple[int, ...] | None:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor | None:
-    """`[B, heads, 1, D]` on a `[B, cache heads, S, D]` cache, giving `[B, 1, heads, D]`. `mask` is `[B, 1, 1, S]`."""
+    """`[B, heads, T, D]` on a `[B, cache heads, S, D]` cache, giving `[B, T, heads, D]`.
+
+    Either T is 1 and `mask` is `[B, 1, 1, S]` or None, or T is S and there is no mask but the causal one.
+    """
     if query.dim() != 4 or key.dim() != 4 or not may_bypass_torch(query, key, value):
         return None
     (batch, heads, tokens, width), (_, cache_heads, length, _) = query.shape, key.shape
     if not key.shape == value.shape == (batch, cache_heads, length, width) or not key.numel():
         return None
-    if tokens != 1 or width % 16 or width > 1024 or heads % cache_heads:
+    if (tokens != 1 and (tokens != length or mask is not None)) or width % 16 or width > 1024 or heads % cache_heads:
         return None
     mask_fields = 0, 0, 0
     if mask is not None:
@@ -94,18 +97,18 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
             return None
         mask = mask.contiguous()
         mask_fields = mask.data_ptr(), mask.nbytes, 0
-    query, kind = query.contiguous(), FLOAT_TYPES[query.dtype]
+    query, kind = query.transpose(1, 2).contiguous(), FLOAT_TYPES[query.dtype]
     keys, values = _cache_fields(key, kind), _cache_fields(value, kind)
     if keys is None or values is None:
         return None
-    out = query.new_empty((batch, 1, heads, width))
+    out = query.new_empty(query.shape)
     native.extension.attend(
         native.choose_isa(),
         (query.data_ptr(), query.nbytes, kind),
         keys,
         values,
         mask_fields,
-        (batch, heads, cache_heads, length, width),
+        (batch, heads, cache_heads, length, width, tokens > 1),
         width**-0.5 if scale is None else scale,
         out.data_ptr(),
         torch.get_num_threads(),

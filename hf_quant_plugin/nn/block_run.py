@@ -100,7 +100,8 @@ class FusedBlock:
         if cache is not None:
             key, value = cache.update(key, value, self._index)
         scale = self.layout.scale
-        attended = dense.attend(query, key, value, mask, scale)
+        is_causal = x.shape[1] == 1 or getattr(self._attention, "is_causal", True)
+        attended = dense.attend(query, key, value, mask, scale) if is_causal else None
         if attended is None:
             if dense.is_slow_in_torch(x.dtype):
                 query, key, value = query.float(), key.float(), value.float()

@@ -38,7 +38,7 @@ class Room(NamedTuple):
         if address == states.data_ptr() and shape == states.shape and start + shape[2] + count <= capacity:
             return Room(states, address, shape, start, capacity)
         batch, heads, length, width = shape = states.shape
-        capacity = length + count + 64 + length // 8
+        capacity = length + count + 64 + (length + count) // 8
         # Not an inference tensor, which could not be written outside inference mode.
         with torch.inference_mode(False):
             whole = torch.empty((batch, heads, capacity, width), dtype=states.dtype, device="cpu")
@@ -98,7 +98,11 @@ def commit(layer: Any, keys: Room, values: Room, count: int) -> None:
 def _update(layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     fits = keys.dim() == 4 and keys.shape == values.shape and dense.may_bypass_torch(keys, values)
     length = growing_length(layer, len(keys), keys.shape[1], keys.shape[3], keys.dtype) if fits else 0
-    if not length:
+    if fits and not layer.is_initialized:
+        # The prompt goes straight into a tensor with room, so that the first new token need not copy it.
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys[:, :, :0], values[:, :, :0]
+    elif not length:
         return DynamicLayer.update(layer, keys, values, *args, **kwargs)
     count = keys.shape[2]
     commit(layer, Room.behind(layer.keys, count), Room.behind(layer.values, count), count)

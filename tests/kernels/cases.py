@@ -131,6 +131,15 @@ def attention_case(batch, heads, cache_heads, length, width, dtype, masked):
     return query, key, value, mask, attention(query.float(), key.float(), value.float(), mask, enable_gqa=True)
 
 
+def prompt_case(batch, heads, cache_heads, length, width, dtype):
+    """Queries as `[batch, length, heads, width]`, keys and values, and torch's causal float32 result in that layout."""
+    _, key, value, _, _ = attention_case(batch, heads, cache_heads, length, width, dtype, False)
+    query = (3 * torch.randn(batch, length, heads, width, generator=torch.Generator().manual_seed(0))).to(dtype)
+    inputs = query.transpose(1, 2).float(), key.float(), value.float()
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    return query, key, value, expected.transpose(1, 2)
+
+
 GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8"]
 
 

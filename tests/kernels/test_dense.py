@@ -15,7 +15,7 @@ from hf_quant_plugin.kernels import dense, native
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.linear import is_packable
 
-from .cases import attention_case, error, random_input
+from .cases import attention_case, error, prompt_case, random_input
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -71,6 +71,14 @@ def test_attention(isa, dtype, length, width, masked):
     query, key, value, mask, expected = attention_case(3, 6, 2, length, width, dtype, masked)
     roomy = torch.cat([key, key], 2)[:, :, :length]
     assert error(dense.attend(query, roomy, value, mask, None).transpose(1, 2), expected) < tolerance(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("length", "width"), [(2, 16), (31, 80), (64, 64), (131, 128)])
+def test_attention_of_a_prompt(isa, dtype, length, width):
+    query, key, value, expected = prompt_case(2, 6, 2, length, width, dtype)
+    roomy = torch.cat([key, key * torch.nan], 2)[:, :, :length]
+    assert error(dense.attend(query.transpose(1, 2), roomy, value, None, None), expected) < tolerance(dtype)
 
 
 def test_attention_to_nothing_is_zero_and_other_shapes_are_left_to_torch():

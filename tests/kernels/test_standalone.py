@@ -24,6 +24,7 @@ from .cases import (
     GRIDS,
     NATIVE_SCHEMES,
     attention_case,
+    prompt_case,
     random_columns,
     random_input,
     random_layer,
@@ -99,6 +100,10 @@ def other_cases():
         numbers = [2, 4, 2, length, width, *key.stride()[:2], *value.stride()[:2]]
         buffers = [fields(tensor) for tensor in (query, key, value, mask)]
         yield f"attention {length} {dtype}", encode(ATTENTION, numbers, buffers, expected, dtype, (width**-0.5, 0))
+        *inputs, expected = prompt_case(2, 4, 2, 2 * length + 1, width, dtype)
+        numbers = [2, 4, 2, 2 * length + 1, width, *inputs[1].stride()[:2] * 2]
+        case = encode(ATTENTION, numbers, [*map(fields, inputs)], expected, dtype, (width**-0.5, 1))
+        yield f"prompt attention {length} {dtype}", case
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
         *inputs, args = random_columns(grid, *shape)
         (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))

@@ -99,7 +99,7 @@ static void run_attention(hfq_work *work, void *scratch) {
         }
 }
 
-static bool attend(const hfq_attention *a) {
+static bool attend_token(const hfq_attention *a) {
     const i64 count = a->batch * a->heads, group = a->heads / a->cache_heads;
     /* Groups stay whole if there are enough of them for the threads. */
     const i64 unit = round_up(ceil_div(8192, a->length * a->width), count >= 2 * group * a->threads ? group : 1);

@@ -123,7 +123,8 @@ static const char *check_cache(const hfq_attention *a) {
 const char *hfq_check_attention(hfq_attention *a) {
     const char *problem = check_heads(a->heads, a->cache_heads, a->width);
     if (problem || (problem = check_cache(a))) return problem;
-    if (!a->out || !holds_floats(a->queries, a->batch * a->heads * a->width))
+    if (a->is_prompt && (a->mask.data || a->batch * a->length >> 30)) return "unsupported prompt";
+    if (!a->out || !holds_floats(a->queries, a->batch * (a->is_prompt ? a->length : 1) * a->heads * a->width))
         return "the queries do not match their shape";
     a->threads = usable_threads(a->threads);
     return NULL;

@@ -83,6 +83,7 @@ typedef struct {
     uint8_t *out;
     i64 threads;
     float scale;
+    i64 is_prompt; /* Then queries and results are [batch, length, heads, width], and each sees the keys up to its own. */
 } hfq_attention;
 
 /* block.py repeats these enumerations, and the order of the fields from here to hfq_block_call. */

@@ -22,6 +22,7 @@
 #include "norm.h"
 #include "rotary.h"
 #include "attention.h"
+#include "prompt_attention.h"
 #include "mlp.h"
 #include "block.h"
 #include "column_loop.h"

@@ -97,9 +97,9 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_attention a = {0};
-    if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLL)fLL", &name, BUFFER(a.queries), STATES(a.keys),
+    if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLLL)fLL", &name, BUFFER(a.queries), STATES(a.keys),
                           STATES(a.values), BUFFER(a.mask), &a.batch, &a.heads, &a.cache_heads, &a.length, &a.width,
-                          &a.scale, &a.out, &a.threads) ||
+                          &a.is_prompt, &a.scale, &a.out, &a.threads) ||
         !(isa = find_isa(name)))
         return NULL;
     const char *problem = hfq_check_attention(&a);

@@ -69,7 +69,7 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
     if (h->kind == BLOCK) return run_block(isa, b, n[0], out, threads);
     if (h->kind == ATTENTION) {
         hfq_attention a = {b[0], {b[1], {n[5], n[6]}}, {b[2], {n[7], n[8]}}, b[3], n[0], n[1], n[2], n[3], n[4],
-                           out, threads, h->reals[0]};
+                           out, threads, h->reals[0], h->reals[1] != 0};
         return !hfq_check_attention(&a) && isa->attend(&a);
     }
     if (h->kind == COLUMN_LOOP) {
