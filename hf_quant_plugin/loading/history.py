@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.adapter import with_adapter
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
+from hf_quant_plugin.checkpoint.folds import Folds
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -80,13 +80,6 @@ def loaded_from(model: Any) -> CheckpointSource | None:
     """The checkpoint that `from_pretrained` read."""
     origin = vars(model).get("_hf_quant_origin")
     return origin and _reach(origin, {})
-
-
-def fetch_folds(model: Any) -> None:
-    """Along with the weights, so that an adapter can be loaded offline later."""
-    with suppress(OSError):
-        if source := loaded_from(model):
-            source.file(FOLDS_FILE)
 
 
 def folds_of(model: Any, source: CheckpointSource | None = None) -> Folds:

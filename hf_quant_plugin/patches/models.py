@@ -227,14 +227,22 @@ def _load_pretrained_model(
     if files and name:
         model.__dict__.setdefault("_hf_quant_origin", _origin(load_config, Path(files[0])))
     if _is_ours(load_config.hf_quantizer):
-        from hf_quant_plugin.loading.history import fetch_folds
-
-        fetch_folds(model)
+        _fetch_folds(vars(model).get("_hf_quant_origin", {}))
         return load_config.hf_quantizer.load_tensors(model, state_dict, files, load_config, proceed)
     loaded = proceed(state_dict, files)
     if load_config.hf_quantizer is None and not process.is_disabled():
         _warn_of_dropped_scales(model, getattr(loaded[0], "unexpected_keys", ()))
     return loaded
+
+
+def _fetch_folds(origin: dict[str, Any]) -> None:
+    """Along with the weights, so that an adapter can be loaded offline later."""
+    if origin.get("revision"):
+        from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
+        from hf_quant_plugin.checkpoint.source import CheckpointSource
+
+        with suppress(OSError):
+            CheckpointSource.of(**origin, token=process.tokens.get(origin["name"])).file(FOLDS_FILE)
 
 
 def _warn_of_dropped_scales(model: Any, unexpected: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import HfApi, ModelCard, constants
 from support import models, runs
 from support.hub import save_base
 from support.models import distance, logits
@@ -92,3 +92,11 @@ def test_what_cannot_be_merged_is_refused_before_any_work(cli, base, tmp_path, c
     runs.edit_json(tmp_path / "adapter/adapter_config.json", **changes)
     result = cli("quantize", tmp_path / "adapter", "--dry-run")
     assert result.status == 1 and message in result.err
+
+
+def test_the_folds_are_downloaded_with_the_weights(cli, base, data, tmp_path, monkeypatch):
+    recipe = json.dumps(runs.recipe("RealignModifier", "W8A16"))
+    assert cli("quantize", base, "-r", recipe, "-d", data, "--push", "team/folded").status == 0
+    expected, model = adapter_of(base, tmp_path / "adapter"), tf.AutoModelForCausalLM.from_pretrained("team/folded")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert distance(logits(peft.PeftModel.from_pretrained(model, tmp_path / "adapter")), expected) < 0.04
