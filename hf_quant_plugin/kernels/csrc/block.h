@@ -147,6 +147,6 @@ static hfq_status run_block(const hfq_block_call *call) {
         part.tokens = min(most, total - part.first);
         status = finish_block(&part);
     }
-    free(block);
+    hfq_release(block);
     return status;
 }

@@ -167,6 +167,6 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
             hfq_run(&(hfq_work){run_gemm, &each, rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
         }
     }
-    free(block);
+    hfq_release(block);
     return true;
 }

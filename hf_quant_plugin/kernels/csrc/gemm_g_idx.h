@@ -83,6 +83,6 @@ static bool gemm_g_idx_linear(const hfq_call *call) {
         sorted.layer = l, sorted.x.data = job.x;
     }
     done = done && gemm_linears(&sorted, 1);
-    free(block);
+    hfq_release(block);
     return done;
 }

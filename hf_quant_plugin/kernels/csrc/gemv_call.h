@@ -168,6 +168,6 @@ static bool gemv_linears(const hfq_call *calls, i64 count) {
         }
     }
     hfq_run(&work);
-    free(block);
+    hfq_release(block);
     return true;
 }

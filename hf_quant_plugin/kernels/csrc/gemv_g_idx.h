@@ -126,6 +126,6 @@ static bool gemv_g_idx_linear(const hfq_call *call) {
     }
     sort_inputs(&job, place, x);
     hfq_run(&work);
-    free(block);
+    hfq_release(block);
     return true;
 }

@@ -179,6 +179,10 @@ void hfq_use_openmp(hfq_gomp_parallel entry);
 void hfq_run(hfq_work *work);
 bool hfq_claim(hfq_work *work, i64 *begin, i64 *end);
 
+/* scratch.c: like malloc and free. */
+void *hfq_borrow(i64 size);
+void hfq_release(void *memory);
+
 static inline bool is_present(const hfq_projection *p) { return p->layer.rows; }
 static inline i64 min(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 max(i64 a, i64 b) { return a > b ? a : b; }

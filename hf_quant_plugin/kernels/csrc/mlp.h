@@ -70,7 +70,7 @@ static bool run_mlps(const mlp_call *calls, i64 count, i64 activation, i64 type,
     for (i64 i = 0; done && i < count; i++)
         run_without_scratch(run_gating, gatings + i, calls[i].tokens, ceil_div(8192, gatings[i].columns), threads);
     done = done && linears(downs, count);
-    free(block);
+    hfq_release(block);
     return done;
 }
 
@@ -204,6 +204,6 @@ static hfq_status mix_experts(const hfq_block_call *call, i64 tokens, uint8_t *x
     run_without_scratch(run_mixing, &m, tokens, 4, threads);
     status = HFQ_DONE;
 finish:
-    free(block);
+    hfq_release(block);
     return status;
 }

@@ -108,9 +108,9 @@ INLINE void *take(arena *a, i64 size) {
     return part;
 }
 
-/* Allocates what was measured and starts the second pass. Returns the block to free, or NULL. */
+/* Allocates what was measured and starts the second pass. Returns the block to release, or NULL. */
 INLINE void *allocate(arena *a) {
-    void *block = malloc(a->size + 63);
+    void *block = hfq_borrow(a->size + 63);
     *a = (arena){((uintptr_t)block + 63) & ~(uintptr_t)63, 0};
     return block;
 }
@@ -122,7 +122,7 @@ static bool run_with_scratch(hfq_work *work, i64 size) {
     void *block = allocate(&memory);
     work->scratch = take(&memory, 0);
     if (block) hfq_run(work);
-    free(block);
+    hfq_release(block);
     return block;
 }
 
