@@ -188,7 +188,9 @@ def test_scales_are_folded_where_that_pays_and_the_card_says_so(made, tmp_path, 
     model.save_pretrained(tmp_path)
     norms = [m.model.layers[0].input_layernorm.weight for m in (model, dense)]
     assert torch.equal(*norms) != folds == (tmp_path / FOLDS_FILE).exists()
-    assert ("applies unchanged", "rescales it")[folds] in (tmp_path / "README.md").read_text()
+    assert ("applies unchanged", "this one in vLLM and other readers; hf-quant-plugin rescales it")[folds] in (
+        tmp_path / "README.md"
+    ).read_text()
 
 
 @pytest.mark.parametrize("arguments", [{"recipe": runs.smoothed()}, {"recipe": "W4A16", "method": "awq"}])
