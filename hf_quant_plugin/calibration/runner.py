@@ -58,7 +58,9 @@ def run(
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source)
     rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
-    rows = rows if data.rows is None else _answered(lazy_weights, rows, options, resume_state, ranks, progress)
+    rows, unanswered = (
+        (rows, []) if data.rows is None else _answered(lazy_weights, rows, options, resume_state, ranks, progress)
+    )
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     if (allocation := plan.allocation) is not None:
         few = sensitivity_batches(rows, model, device)
@@ -68,6 +70,7 @@ def run(
             losses = SensitivityPass(session, allocation.sets).run()
         plan = allocation.choose(losses)
         plan.fallbacks += session.fallbacks.lines()
+    plan.fallbacks += unanswered
     if rows:
         with isolated(device, options.seed), lazy_weights:
             spare_idle_towers(lazy_weights, plan, to_batches(rows, model))
@@ -126,18 +129,22 @@ def _answered(
     resume_state: ResumeState,
     ranks: Ranks,
     progress: Progress,
-) -> list[Batch]:
+) -> tuple[list[Batch], list[str]]:
+    """The rows with the model's answers, and the fallbacks."""
     model = lazy_weights.model
     if not (wanted := [index for index, row in enumerate(rows) if needs_output(row, model)]):
-        return rows
+        return rows, []
     if "answers" not in resume_state:
-        own = wanted[ranks.rank :: ranks.size]
+        own = {index: rows[index] for index in wanted[ranks.rank :: ranks.size]}
         place = lazy_weights.device, lazy_weights.source
-        answers = generate_answers(model, [rows[index] for index in own], options.length, *place, progress)
-        shares = ranks.gather(dict(zip(map(str, own), answers, strict=True)))
-        resume_state.put("answers", Entry({key: ids.clone() for share in shares for key, ids in share.items()}))
+        shares = ranks.gather(generate_answers(model, own, options.length, *place, progress))
+        answers = {str(index): ids.clone() for share, _ in shares for index, ids in share.items()}
+        resume_state.put(
+            "answers", Entry(answers, {"fallbacks": sorted({line for _, lines in shares for line in lines})})
+        )
         resume_state.commit()
-    return with_answers(model, rows, {int(key): ids for key, ids in resume_state.get("answers").tensors.items()})
+    entry = resume_state.get("answers")
+    return with_answers(model, rows, {int(key): ids for key, ids in entry.tensors.items()}), entry.info["fallbacks"]
 
 
 def _describe(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:

@@ -7,6 +7,7 @@ from transformers import DynamicCache
 
 from hf_quant_plugin.cli.generators import TimedStreamer, echo
 from hf_quant_plugin.cli.output import say
+from hf_quant_plugin.data.batches import accepts
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.modeling.vocabulary import text_config
 
@@ -19,6 +20,7 @@ class Conversation:
         self.turns: list[dict[str, str]] = []
         #: The last answer's cache, and the tokens in it.
         self._cached: tuple[Any, list[int]] = None, []
+        self._cache_name = "cache" if accepts(model, "cache") else "past_key_values"
 
     def answer(self, message: str) -> None:
         """Print the answer as it is written. Ctrl-C ends it, and the conversation goes on from what was shown."""
@@ -34,14 +36,14 @@ class Conversation:
                 max_new_tokens=min(self.max_new_tokens, self.context - len(ids)),
                 streamer=streamer,
                 return_dict_in_generate=True,
-                **({"past_key_values": cache} if goes_on else {}),
+                **({self._cache_name: cache} if goes_on else {}),
                 **self.sampling,
             )
         except KeyboardInterrupt:
             streamer.end()
         else:
             if not (self.model.config.is_encoder_decoder or self.model.generation_config.cache_implementation):
-                self._cached = getattr(output, "past_key_values", None), output.sequences[0, :-1].tolist()
+                self._cached = getattr(output, self._cache_name, None), output.sequences[0, :-1].tolist()
         self.turns = [*turns, {"role": "assistant", "content": streamer.text}]
 
     def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:

@@ -14,12 +14,12 @@ _CHATS = ("messages", "conversations", "conversation", "chat", "chosen")
 _TEXTS = ("text", "content", "document", "article", "sentence", "body", "code")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input", "context")
 _ANSWERS = ("output", "completion", "response", "answer", "solution")
-KNOWN_COLUMNS = frozenset({"input_ids", *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
+_CAPTIONS = ("transcript", "transcription", "caption")
+KNOWN_COLUMNS = frozenset({"input_ids", *_CAPTIONS, *_CHATS, *_TEXTS, *_PROMPTS, *_ANSWERS})
 _PAIRS = (
     ("query", "question", "sentence1", "premise", "anchor", "text1", "text_a", "text"),
     ("passage", "document", "positive", "answer", "sentence2", "hypothesis", "text2", "text_b", "text_pair", "context"),
 )
-_CAPTIONS = ("transcript", "transcription", "caption")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 

@@ -105,11 +105,16 @@ def measure(
         stop_rescaling(opened.model)
     task, progress = Task.of(model.model, text.source), Progress(options.progress)
     rows, phrase = text.choose(model.model, tokenizer, report)
-    if wanted := [index for index, row in enumerate(rows) if needs_output(row, model.model)]:
+    if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
         writer, device = reference or model, torch.device(options.device or "cpu")
         length = text.length or ROW_LENGTH
-        answers = generate_answers(writer.model, [rows[i] for i in wanted], length, device, writer.weights, progress)
-        rows = with_answers(model.model, rows, dict(zip(wanted, answers, strict=True)))
+        answers, fallbacks = generate_answers(writer.model, wanted, length, device, writer.weights, progress)
+        rows, phrase = (
+            with_answers(model.model, rows, answers),
+            phrase + ", without the model's answers" * bool(fallbacks),
+        )
+        for message in fallbacks:
+            warnings.warn(message, FallbackWarning, stacklevel=2)
     scores = compare(
         model,
         reference,

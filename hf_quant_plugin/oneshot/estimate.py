@@ -21,7 +21,7 @@ from hf_quant_plugin.calibration.passes.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.calibration.passes.sensitivity import sensitivity_tokens
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder, work_folder
-from hf_quant_plugin.data.batches import count_tokens, longest_row, needs_output
+from hf_quant_plugin.data.batches import count_tokens, longest_row
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.modeling.vocabulary import text_config
@@ -104,11 +104,12 @@ def estimate(
     """`model` is the dense meta model."""
     device, length = own_device(options.device), longest_row(model, options.length)
     tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
-    generates = data.rows is None or any(needs_output(row, model) for row in data.rows)
     shapes = _Shapes(model, plan, tokens, options.rows if data.rows is None else len(data.rows))
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     activations = shapes.activation_bytes()
-    whole = {_GENERATING: shapes.generating_bytes(min(options.rows, ROWS_AT_ONCE) * length)} if generates else {}
+    whole = (
+        {_GENERATING: shapes.generating_bytes(min(options.rows, ROWS_AT_ONCE) * length)} if data.rows is None else {}
+    )
     whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
     step = max(whole, key=whole.__getitem__, default=None)
     working = max([shapes.block_bytes() + min(activations, budget) + _OVERHEAD, *whole.values()])

@@ -15,6 +15,7 @@ from support.packing import packed_layers
 from support.sentence_models import save_bert, save_embedder
 
 import hf_quant_plugin as hq
+from hf_quant_plugin.calibration.passes import answers
 from hf_quant_plugin.evaluation import agreement
 from hf_quant_plugin.evaluation.quality import Quality
 
@@ -201,3 +202,14 @@ def test_an_image_classifier(cli, tmp_path, monkeypatch):
     assert result.status == 0 and quality["correlation"] > 0.99 and quality["text"].endswith("calibration has seen")
     media.image().save(tmp_path / "photo.jpg")
     assert packed_layers(run_snippet(tmp_path / "out", monkeypatch)["pipe"].model)
+
+
+def test_a_model_too_large_to_answer_is_calibrated_and_says_so(cli, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "free_memory", lambda device: 1000)
+    report = cli(
+        "quantize", save_t5(tmp_path / "dense"), "-o", tmp_path / "out", "-r", "W8A16", "-d", data, "--eval", "--json"
+    ).json
+    assert (
+        "does not fit in memory" in report["fallbacks"][0]
+        and "without the model's answers" in report["quality"]["text"]
+    )

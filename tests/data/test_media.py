@@ -80,6 +80,7 @@ def test_audio_is_mixed_down_and_resampled(tmp_path):
     [
         ("metadata.csv", "file_name,transcription\n00.wav,Good day\n"),
         ("metadata.jsonl", '{"file_name": "00.wav", "sentence": "Good day", "locale": "en GB"}\n'),
+        ("metadata.csv", "Clips, all of them\n\nfile_name;Transcript\n00.wav;Good day\n"),
         ("00.txt", "Good day\n"),
     ],
 )

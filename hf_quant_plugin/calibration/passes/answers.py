@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from hf_quant_plugin.calibration.engine.lazy_weights import WeightReader
 from hf_quant_plugin.calibration.passes.self_generated import generating
 from hf_quant_plugin.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
-from hf_quant_plugin.errors import DataError, HfQuantError
+from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.modeling.vocabulary import language_model
+from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 
 _MOST_TOKENS = 128
@@ -20,27 +21,29 @@ _LEAST_TOKENS = 16
 
 def generate_answers(
     model: nn.Module,
-    rows: Sequence[Batch],
+    rows: Mapping[int, Batch],
     length: int,
     device: torch.device,
     source: WeightReader | None,
     progress: Progress,
-) -> list[Tensor]:
-    """For each row, the decoder's whole sequence, chosen greedily. This holds the whole model in memory."""
-    length, answers = longest_row(model, length), []
-    with generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
-        for row in rows:
-            try:
-                answers.append(_answer(language_model(model), row, length, device))
-            except (HfQuantError, torch.OutOfMemoryError):
-                raise
-            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
-                raise DataError(
-                    f"{type(model).__name__} cannot generate from {', '.join(row)} ({error!s:.300}). Give rows that it "
-                    "can answer, or rows with decoder_input_ids."
-                ) from error
-            advance(1)
-    return answers
+) -> tuple[dict[int, Tensor], list[str]]:
+    """For each row, the decoder's whole sequence, chosen greedily; or for none, and the fallback to report."""
+    length, answers = longest_row(model, length), {}
+    try:
+        if (source or device.type != "cpu") and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
+            raise MemoryError("it does not fit in memory as a whole")
+        with generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
+            for index, row in rows.items():
+                answers[index] = _answer(language_model(model), row, length, device)
+                advance(1)
+    except HfQuantError:
+        raise
+    except Exception as error:  # Each model's `generate` has its own demands.
+        cause = f"The model could not answer the rows ({error!s:.200})"
+        return {}, [
+            f"{cause}, so its decoder read only their text or its start token. Give rows with decoder_input_ids."
+        ]
+    return answers, []
 
 
 def _answer(model: Any, row: Batch, length: int, device: torch.device) -> Tensor:
