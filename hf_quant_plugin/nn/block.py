@@ -23,6 +23,7 @@ from hf_quant_plugin.nn.subclasses import fast_function, original_class, set_fas
 from hf_quant_plugin.nn.watch import SLOT, Watch
 
 FUSED = "fused"
+_TOPK = torch._C._VariableFunctions.topk
 
 
 class _State:
@@ -46,6 +47,11 @@ class _State:
 
     def is_current(self, block: nn.Module) -> bool:
         return not self.is_stale and self.watch.is_current(block) and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
+
+    def is_observed(self) -> bool:
+        """Whether a hook sees a child, or routing is being recorded or replayed through a patched `topk`."""
+        is_patched = bool(self._experts) and (torch.topk is not _TOPK or "topk" in vars(Tensor))
+        return is_patched or self.watch.has_hooks()
 
     def confirm(self, expert: int | None) -> bool:
         """Whether an expert, or with None every expert, is unchanged and has no hooks."""
@@ -97,7 +103,7 @@ def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not (isinstance(x, Tensor) and x.is_cpu) or _is_managed(block):
         return None
     state = _state_of(block)
-    if state.watch.has_hooks() or (fused := state.fused or state.prepare(block)) is None:
+    if state.is_observed() or (fused := state.fused or state.prepare(block)) is None:
         return None
     if len(args) > 1:
         named = dict(zip(state.parameters, args, strict=False))
@@ -112,7 +118,7 @@ def _status(block: nn.Module) -> str:
     if not all(tensor.is_cpu for tensor in (*block.parameters(), *block.buffers())) or _is_managed(block):
         return "it is not held on the CPU"
     state = _state_of(block)
-    hooked = state.watch.has_hooks() or has_global_hooks() or not state.confirm(None)
+    hooked = state.is_observed() or has_global_hooks() or not state.confirm(None)
     if state.is_stale:
         return _status(block)
     return "a hook sees its children" if hooked else FUSED if state.prepare(block) else str(state.refusal)

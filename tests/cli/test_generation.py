@@ -117,9 +117,11 @@ def test_chat_answers_as_if_it_read_the_history_anew(chat, tmp_path, monkeypatch
         monkeypatch.setattr("support.hub.TEMPLATE", same_prefix(folder))
     expected = list(answers(folder, ["Hi", "Why", "No"], 4, [{"role": "system", "content": "Be"}]))
     reused, original = [], tf.GenerationMixin.generate
-    watched = lambda *args, **kwargs: (
-        reused.append(not kwargs.keys().isdisjoint({"cache", "past_key_values"})) or original(*args, **kwargs)
-    )
+
+    def watched(*args, **kwargs):
+        reused.append("cache" in kwargs or "past_key_values" in kwargs)
+        return original(*args, **kwargs)
+
     monkeypatch.setattr(tf.GenerationMixin, "generate", watched)
     result = chat(folder, ["Hi", "", "Why", "No"], "--system", "Be", "--max-new-tokens", 4)
     assert (result.status, result.out.splitlines()) == (0, expected)

@@ -522,3 +522,13 @@ def test_the_c_code_checks_every_field():
         with pytest.raises(ValueError):
             damaged = torch.tensor([*fields[:index], value, *fields[index + 1 :]])
             native.extension.plan_block("portable", damaged.numpy().tobytes())
+
+
+def test_routing_can_be_recorded_through_topk(monkeypatch):
+    model = models.tiny("mixtral")
+    packing.pack(model, packing.int_scheme(), backend="auto")
+    expected, stock, seen = models.logits(model), torch.topk, []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "topk", lambda *args, **kwargs: seen.append(1) or stock(*args, **kwargs))
+        assert models.distance(models.logits(model), expected) < 1e-3 and len(seen) == 2
+    assert block_statuses(model) == ["fused"] * 2
