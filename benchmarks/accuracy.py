@@ -85,6 +85,7 @@ TABLES = {
         Run(PEER, "gptq_imatrix_w4a16", other_domains=True),
         Run(AUTOROUND, "w4a16", json.dumps(AUTOROUND_BUDGET), other_domains=True),
         *(Run(OURS, preset, other_domains=True) for preset in ("W4A16", "W8A8", "NVFP4")),
+        Run(OURS, "folded", "W4A16", other_domains=True, flags=FOLD),
         Run(OURS, "self-written", "W4A16", other_domains=True, flags=FOLD),
     ],
     "Other models and widths": [

@@ -45,6 +45,7 @@ def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: st
             kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in reference(*text)], 1).double().mean(1)
             scores[name] = {"kl": kl.item(), "perplexity": nll.exp().item(), "top1": agree.item()}
         path.write_text(json.dumps(scores))
+        del model  # or it is still held while the next one loads
 
 
 def _per_token(model: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
