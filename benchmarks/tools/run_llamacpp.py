@@ -41,7 +41,7 @@ def write_importance(path: Path, model, names: gguf.TensorNameMap, rows: list[to
     sums: dict[str, torch.Tensor] = {}
 
     def watch(name: str):
-        return lambda _, args: sums.update({name: sums.get(name, 0) + args[0][0].float().square().sum(0)})
+        return lambda _, args: sums.update({name: sums.get(name, 0) + args[0][0].square().sum(0)})
 
     for name, module in model.model.named_modules(prefix="model"):
         if isinstance(module, torch.nn.Linear):
@@ -62,7 +62,9 @@ def write_importance(path: Path, model, names: gguf.TensorNameMap, rows: list[to
 @torch.no_grad()
 def main() -> None:
     job = Job.from_arguments()
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(job.model), AutoTokenizer.from_pretrained(job.model)
+    # bfloat16 is many times slower on a CPU without instructions for it.
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     weights = {names.get_name(name, [".weight"]): weight for name, weight in model.named_parameters()}
     dense, importance = job.output.with_name("dense.gguf"), job.output.with_name("importance.gguf")
@@ -78,7 +80,6 @@ def main() -> None:
         for tensor in tensors:
             values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
             weights[tensor.name].data = values.view_as(weights[tensor.name])
-        model.config.dtype = torch.float32
         model.save_pretrained(job.output)
 
 

@@ -6,7 +6,6 @@ the checkpoint's scores.json. Both models run in float32.
 """
 
 import contextlib
-import functools
 import json
 import sys
 from pathlib import Path
@@ -28,21 +27,26 @@ def load(checkpoint: str, device: str) -> torch.nn.Module:
     return torch.nn.Module.to(model, device, torch.float32)
 
 
-@torch.no_grad()
-def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
+def references(base_name: str, wanted: set[tuple[str, int]], device: str) -> dict[tuple[str, int], list]:
+    """The rows of each text, and the base model's log-probabilities for them. It is gone before a checkpoint loads."""
     tokenizer, base = AutoTokenizer.from_pretrained(base_name), load(base_name, device)
 
-    @functools.cache
     def reference(path: str, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         texts = [json.loads(line)["text"] for line in Path(path).read_text(encoding="utf-8").splitlines()[:rows]]
         encoded = (tokenizer(text, return_tensors="pt").input_ids[:, :512].to(device) for text in texts)
         return [(ids, base(ids).logits[0, :-1].log_softmax(-1)) for ids in encoded]
 
+    return {text: reference(*text) for text in wanted}
+
+
+@torch.no_grad()
+def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
+    expected = references(base_name, {tuple(text) for texts in jobs.values() for text in texts.values()}, device)
     for checkpoint, texts in jobs.items():
         model, path = load(checkpoint, device), Path(checkpoint, "scores.json")
         scores = json.loads(path.read_text()) if path.exists() else {}
         for name, text in texts.items():
-            kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in reference(*text)], 1).double().mean(1)
+            kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in expected[*text]], 1).double().mean(1)
             scores[name] = {"kl": kl.item(), "perplexity": nll.exp().item(), "top1": agree.item()}
         path.write_text(json.dumps(scores))
         del model  # or it is still held while the next one loads
