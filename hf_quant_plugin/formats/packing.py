@@ -4,9 +4,9 @@ Integers: each row is a stream of unsigned `bits`-wide fields in int32 words, lo
 straddle words. Older writers, and Neural Compressor, put `32 // bits` whole fields in a word instead;
 the two agree at 2, 4 and 8 bits, and otherwise the number of words tells them apart.
 
-FP4: two codes per byte, the even column in the low nibble. Bit 3 is the sign, bits 0-2 index FP4_VALUES.
+FP4: two codes per byte, the even column in the low nibble. Bit 3 is the sign, and bits 0-2 are E2M1.
 
-FP6: a stream of 6-bit fields as for integers, but in bytes. Bit 5 is the sign, bits 0-4 index FP6_VALUES.
+FP6: a stream of 6-bit fields as for integers, but in bytes. Bit 5 is the sign, and bits 0-4 are E2M3.
 """
 
 from collections.abc import Sequence
@@ -15,8 +15,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-FP6_VALUES = (*(step / 8 for step in range(8)), *(power * step / 8 for power in (1, 2, 4) for step in range(8, 16)))
 _STRIP_ROWS = 256
 
 
@@ -86,13 +84,13 @@ def transpose_nibbles(words: Tensor, places: Sequence[int]) -> Tensor:
 
 def pack_fp4(codes: Tensor) -> Tensor:
     """`[rows, K]` values of the FP4 grid, K even, to uint8 `[rows, K / 2]`."""
-    nibbles = _to_fields(codes, FP4_VALUES)
+    nibbles = _to_fields(codes, 4)
     return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def unpack_fp4(packed: Tensor) -> Tensor:
     """uint8 `[rows, K / 2]` to float32 `[rows, K]`."""
-    return _from_fields(torch.stack([packed & 15, packed >> 4], -1).flatten(1), FP4_VALUES)
+    return _from_fields(torch.stack([packed & 15, packed >> 4], -1).flatten(1), 4)
 
 
 def fp6_width(count: int) -> int:
@@ -102,21 +100,30 @@ def fp6_width(count: int) -> int:
 
 def pack_fp6(codes: Tensor) -> Tensor:
     """`[rows, K]` values of the FP6 grid to uint8 `[rows, fp6_width(K)]`."""
-    words = pack_fields(_to_fields(codes, FP6_VALUES), 6)
+    words = pack_fields(_to_fields(codes, 6), 6)
     return words.flatten().view(torch.uint8).view(len(codes), -1)[:, : fp6_width(codes.shape[1])].contiguous()
 
 
 def unpack_fp6(packed: Tensor, count: int) -> Tensor:
     """uint8 `[rows, fp6_width(count)]` to float32 `[rows, count]`."""
     words = pad(packed, (0, -packed.shape[1] % 4)).flatten().view(torch.int32).view(len(packed), -1)
-    return _from_fields(unpack_fields(words, 6, count, straddle=True), FP6_VALUES)
+    return _from_fields(unpack_fields(words, 6, count, straddle=True), 6)
 
 
-def _to_fields(codes: Tensor, magnitudes: tuple[float, ...]) -> Tensor:
+def _magnitudes(bits: int, device: torch.device) -> Tensor:
+    """A float grid with two exponent bits, from 0 up. A CUDA graph could not copy a list of them to the device."""
+    index, steps = torch.arange(2 ** (bits - 1), device=device), 2 ** (bits - 3)
+    power = (index // steps - 1).clamp(min=0)
+    return ((index - power * steps) << power).float() / steps
+
+
+def _to_fields(codes: Tensor, bits: int) -> Tensor:
     """Each code's index among the magnitudes, with its sign in the next bit."""
-    index = torch.bucketize(codes.abs().contiguous(), codes.new_tensor(magnitudes), out_int32=True).to(torch.uint8)
+    magnitudes = _magnitudes(bits, codes.device)
+    index = torch.bucketize(codes.abs().contiguous(), magnitudes.to(codes.dtype), out_int32=True).to(torch.uint8)
     return index | (codes < 0).to(torch.uint8) * len(magnitudes)
 
 
-def _from_fields(fields: Tensor, magnitudes: tuple[float, ...]) -> Tensor:
-    return torch.tensor([*magnitudes, *(-value for value in magnitudes)], device=fields.device)[fields.int()]
+def _from_fields(fields: Tensor, bits: int) -> Tensor:
+    magnitudes = _magnitudes(bits, fields.device)
+    return torch.cat([magnitudes, -magnitudes])[fields.int()]
