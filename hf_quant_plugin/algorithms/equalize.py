@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from hf_quant_plugin.algorithms.base import BalanceLayers, Smoothing
-from hf_quant_plugin.algorithms.statistics import HessianFactor, add_gram, mirror
+from hf_quant_plugin.algorithms.statistics import HessianFactor, add_gram, mirror, typical_power
 from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.utils.ranks import Ranks
@@ -69,16 +69,14 @@ def clip_tokens(sample: Tensor) -> Tensor:
     return sample * (3 * norms.median() / norms).clamp(max=1)
 
 
-def column_costs(sample: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
-    """What a squared error in each column costs on these tokens, which all ranks have.
+def column_costs(sample: Tensor, ridge: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
+    """What a squared error in each column costs on these tokens, which all ranks have, plus `ridge`.
 
     `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb.
     """
-    power = sample.square().sum(0)
-    ridge = 0.05 * power + 0.3 * power[power > 0].median().nan_to_num(1.0)
     if not compensated:
-        return power + ridge
-    hessian = sample.new_zeros(len(power), len(power))
+        return sample.square().sum(0) + ridge
+    hessian = sample.new_zeros(len(ridge), len(ridge))
     add_gram(hessian, sample[ranks.rank :: ranks.size].contiguous())
     return HessianFactor.factor(mirror(ranks.sum_(hessian)), 0.0, True, ridge).pivots()
 
@@ -96,7 +94,8 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
     # Each layer counts by its relative error.
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
-    cost = column_costs(clipped, compensated, layers.ranks)
+    power = clipped.square().sum(0)
+    cost = column_costs(clipped, 0.05 * power + 0.3 * typical_power(power), compensated, layers.ranks)
     sides = [_Side(squares[share], _noise(args) * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"

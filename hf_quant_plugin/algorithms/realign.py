@@ -18,7 +18,7 @@ from hf_quant_plugin.algorithms.base import BalanceLayers, Cost, Layers, Needs, 
 from hf_quant_plugin.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.algorithms.gptq import Columns, Gptq, column_loop
 from hf_quant_plugin.algorithms.observers import Grid, GridRule, observe, round_to_nearest, search_grid
-from hf_quant_plugin.algorithms.statistics import HessianFactor
+from hf_quant_plugin.algorithms.statistics import HessianFactor, shrinkage
 from hf_quant_plugin.formats.grids import from_codes, storable_scale
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight
@@ -51,9 +51,8 @@ class Realign(Quantizer):
         return balance(layers, compensated=True)
 
     def quantize(self, layers: Layers) -> list[QuantizedWeight]:
-        statistics, power, rules = layers.statistics, layers.statistics.power, layers.rules
-        # The ridge's unit is the median, since the mean belongs to a few huge channels.
-        ridge = 0.12 * power + (0.3 + 6 * len(power) / statistics.count) * power[power > 0].median().nan_to_num(1.0)
+        statistics, rules = layers.statistics, layers.rules
+        ridge = shrinkage(statistics.power, statistics.count)
         damping, ridge = (0.0, ridge) if self.shrink_hessian else (0.01, torch.zeros_like(ridge))
         factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
         if statistics.drifts is not None:

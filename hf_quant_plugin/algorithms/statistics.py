@@ -33,6 +33,16 @@ def mirror(lower: Tensor) -> Tensor:
     return lower
 
 
+def typical_power(power: Tensor) -> Tensor:
+    """The median over live channels, since the mean belongs to a few huge ones."""
+    return power[power > 0].median().nan_to_num(1.0)
+
+
+def shrinkage(power: Tensor, tokens: int) -> Tensor:
+    """The ridge that keeps a Hessian with the diagonal `power` from overfitting its tokens."""
+    return 0.12 * power + (0.3 + 6 * len(power) / tokens) * typical_power(power)
+
+
 @dataclass
 class HessianFactor:
     """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""

@@ -1,9 +1,4 @@
-"""The sensitivity pass: how much KL each grid would cost each fused set, for a size target.
-
-To second order, an error `e` in a layer's output costs `(gᵀe)² / 2`, where the gradient `g` is that of random logits
-with the Fisher matrix as their covariance. Rounding errors are independent, so a weight's squared error counts by its
-row's `Σ g²` times its column's cost, which is what the algorithm cannot compensate.
-"""
+"""The sensitivity pass: what each grid would cost each fused set, for a size target. See `algorithms.fisher`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_quant_plugin.algorithms.base import Smoothing
-from hf_quant_plugin.algorithms.equalize import clip_tokens, column_costs
+from hf_quant_plugin.algorithms.fisher import add_lookups, add_rows, fisher_noise, held_out_costs, token_energy
 from hf_quant_plugin.algorithms.observers import GridRule, round_to_nearest, search_grid
 from hf_quant_plugin.algorithms.realign import range_factors
 from hf_quant_plugin.algorithms.statistics import InputStatistics
@@ -106,17 +101,18 @@ class SensitivityPass:
         def watch(module: nn.Module, args: Any, output: Tensor) -> Tensor:
             total, output = totals[self.names[module]], output + zero
             if not is_table(module):
-                output.register_hook(partial(_add_rows, total))
+                energy = token_energy(args[0].detach()) if args else total.new_ones(())
+                output.register_hook(lambda gradient: add_rows(total, gradient, energy, pooled))
             elif args:  # a subclass may scale the rows
                 gain = output.detach().norm() / nn.functional.embedding(args[0], module.weight).norm()  # type: ignore[arg-type]
-                output.register_hook(partial(_add_lookups, total, args[0], gain))
+                output.register_hook(partial(add_lookups, total, args[0], gain))
             return output
 
         with torch.enable_grad(), on_exit(self.names, watch), self._block_by_block():
             output = call(lazy_weights.model, batch, lazy_weights.device)
             logits = getattr(output, "logits", None)
             main = next(float_tensors(output)) if logits is None else logits
-            noise = _fisher_noise(main.detach(), logits is not None, seed)
+            pooled, noise = main.dim() < 3, fisher_noise(main.detach(), logits is not None, seed)
             torch.autograd.grad(main, zero, noise)
 
     @contextmanager
@@ -172,15 +168,13 @@ class SensitivityPass:
         self._score()
 
     def _column_costs(self, inputs: Iterator[Tensor], width: int) -> Tensor | None:
-        """For a mean token."""
         statistics = InputStatistics(width, self.session.lazy_weights.device, {"sample"})
         for x in inputs:
             statistics.add(x)
         statistics.reduce(self.session.ranks)
         if not statistics.count or not statistics.sample.any():
             return None
-        compensated = "hessian" in self.needs.statistics
-        return column_costs(clip_tokens(statistics.sample), compensated, self.session.ranks) / statistics.count
+        return held_out_costs(statistics.sample, "hessian" in self.needs.statistics, self.session.ranks)
 
     def _sample(self, name: str, column_costs: Tensor) -> None:
         """Rows are drawn at even steps through their shares of the loss, so that a few stand for all."""
@@ -221,24 +215,3 @@ class SensitivityPass:
 
 def _key(fused: FusedSet) -> str:
     return f"sensitivity.{fused.names[0]}"
-
-
-def _add_rows(total: Tensor, gradient: Tensor) -> None:
-    squares = torch.linalg.vector_norm(gradient.reshape(-1, gradient.shape[-1]), dim=0).square()
-    total += squares if len(total) > 1 else squares.sum()
-
-
-def _add_lookups(total: Tensor, ids: Tensor, gain: Tensor, gradient: Tensor) -> None:
-    total.index_add_(0, ids.flatten(), gradient.square().mean(-1).flatten() * gain**2)
-
-
-def _fisher_noise(output: Tensor, is_logits: bool, seed: int) -> Tensor:
-    """A gradient whose covariance is `diag(p) - p pᵀ`, the KL's Hessian. Other outputs count by their squared error."""
-    generator = torch.Generator(output.device).manual_seed(seed)
-    noise = torch.empty_like(output, memory_format=torch.contiguous_format).random_(2, generator=generator)
-    noise.mul_(2).sub_(1)
-    if is_logits and output.shape[-1] > 1:
-        for signs, logits in zip(noise.flatten(0, -2).split(32), output.flatten(0, -2).split(32), strict=True):
-            p = logits.softmax(-1)
-            signs.mul_(p.sqrt()).sub_(p * signs.sum(-1, keepdim=True))
-    return noise
