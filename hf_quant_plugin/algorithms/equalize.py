@@ -69,20 +69,15 @@ def clip_tokens(sample: Tensor) -> Tensor:
     return sample * (3 * norms.median() / norms).clamp(max=1)
 
 
-def column_costs(sample: Tensor, ridge: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
-    """What a squared error in each column costs on these tokens, which all ranks have, plus `ridge`.
-
-    `compensated`: GPTQ will follow, so a column costs only what the others cannot absorb.
-    """
-    if not compensated:
-        return sample.square().sum(0) + ridge
+def sample_pivots(sample: Tensor, ridge: Tensor, ranks: Ranks) -> Tensor:
+    """The Cholesky pivots of the Hessian of these tokens, which all ranks have, with `ridge` on its diagonal."""
     hessian = sample.new_zeros(len(ridge), len(ridge))
     add_gram(hessian, sample[ranks.rank :: ranks.size].contiguous())
     return HessianFactor.factor(mirror(ranks.sum_(hessian)), 0.0, True, ridge).pivots()
 
 
 def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
-    """The `[K]` smooth scale. `compensated` is as for `column_costs`."""
+    """The `[K]` smooth scale. `compensated`: GPTQ will follow, so a column costs only what others cannot absorb."""
     weights, args, inputs, tie = layers.weights, layers.rules[0].args, layers.input_activations, layers.tie
     # Each rank takes a share of the rows and tokens.
     sample, share = layers.statistics.sample, slice(layers.ranks.rank, None, layers.ranks.size)
@@ -95,7 +90,8 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
     stride = -(-sum(map(len, weights)) // _ROWS)
     squares = torch.cat([w[::stride].square() / w.square().mean().clamp(min=1e-30) for w in weights])
     power = clipped.square().sum(0)
-    cost = column_costs(clipped, 0.05 * power + 0.3 * typical_power(power), compensated, layers.ranks)
+    ridge = 0.05 * power + 0.3 * typical_power(power)
+    cost = sample_pivots(clipped, ridge, layers.ranks) if compensated else power + ridge
     sides = [_Side(squares[share], _noise(args) * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"

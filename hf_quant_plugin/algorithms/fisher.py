@@ -9,7 +9,7 @@ energy of its input, to which its error is proportional.
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.algorithms.equalize import clip_tokens, column_costs
+from hf_quant_plugin.algorithms.equalize import clip_tokens, sample_pivots
 from hf_quant_plugin.algorithms.statistics import shrinkage
 from hf_quant_plugin.utils.ranks import Ranks
 
@@ -24,8 +24,11 @@ def held_out_costs(sample: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
     tokens get scarce, the pivot less the ridge is what remains on tokens that were not seen.
     """
     sample = clip_tokens(sample)
-    ridge = shrinkage(sample.square().sum(0), len(sample))
-    return (column_costs(sample, ridge, compensated, ranks) - ridge).clamp(min=0) / len(sample)
+    power = sample.square().sum(0)
+    if not compensated:
+        return power / len(sample)
+    ridge = shrinkage(power, len(sample))
+    return (sample_pivots(sample, ridge, ranks) - ridge).clamp(min=0) / len(sample)
 
 
 def token_energy(x: Tensor) -> Tensor:

@@ -112,8 +112,8 @@ class SensitivityPass:
             output = call(lazy_weights.model, batch, lazy_weights.device)
             logits = getattr(output, "logits", None)
             main = next(float_tensors(output)) if logits is None else logits
-            pooled, noise = main.dim() < 3, fisher_noise(main.detach(), logits is not None, seed)
-            torch.autograd.grad(main, zero, noise)
+            pooled = main.dim() < 3  # for the gradient hooks: if they held `main`, its graph would keep it alive
+            torch.autograd.grad(main, zero, fisher_noise(main.detach(), logits is not None, seed))
 
     @contextmanager
     def _block_by_block(self) -> Iterator[None]:
