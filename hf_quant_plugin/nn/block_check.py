@@ -78,9 +78,10 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
     return actual.shape == expected.shape and bool(((actual - expected).abs() <= _TOLERANCE * largest).all())
 
 
-def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, gain: float) -> bool:
+def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, gain: float, seed: int) -> bool:
     layout, index = fused.layout, twin.self_attn.layer_idx
-    uniform = partial(torch.rand, generator=torch.Generator("cpu").manual_seed(0), dtype=torch.float32, device="cpu")
+    generator = torch.Generator("cpu").manual_seed(seed)
+    uniform = partial(torch.rand, generator=generator, dtype=torch.float32, device="cpu")
     for norm in filter(None, (*layout.before, *layout.after, *layout.head_norms)):
         norm.weight.copy_((uniform(norm.weight.shape) + 0.5) * gain - norm.offset)
     # A small input, so that the residual hides neither branch.
@@ -112,7 +113,9 @@ def check_block(block: nn.Module) -> None:
     fused = FusedBlock(twin, torch.float32)
     _use_own_code(twin)
     try:
-        agrees = all(_passes(twin, fused, *trial) for trial in _TRIALS)
+        # Rounding decides a near tie between two keys or experts, so two other inputs may overrule a failure.
+        trials = (partial(_passes, twin, fused, *trial) for trial in _TRIALS)
+        agrees = all(passes(seed=0) or (passes(seed=1) and passes(seed=2)) for passes in trials)
     except Exception:  # it wants more than it got
         agrees = False
     if not agrees:

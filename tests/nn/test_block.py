@@ -431,6 +431,21 @@ def test_a_block_that_differs_is_left_alone_and_says_why(kind, options, reason):
     assert_same(ours, stock)
 
 
+@pytest.mark.parametrize(("wrong", "fused"), [({0}, True), ({0, 1}, False), ({0, 2}, False)])
+def test_a_difference_on_one_input_of_three_is_taken_for_a_tie(wrong, fused, monkeypatch):
+    prompts, real = [], nn.functional.silu
+
+    def silu(x, inplace=False):
+        if x.dim() < 3 or x.shape[1] == 1:
+            return real(x)
+        prompts.append(x.tolist())
+        return real(x) * (2 if prompts.index(x.tolist()) in wrong else 1)
+
+    monkeypatch.setattr(nn.functional, "silu", silu)
+    (status,) = block_statuses(pair(num_hidden_layers=1)[0])
+    assert status == FUSED if fused else "something else" in status
+
+
 def test_the_check_runs_once_and_leaves_no_trace(monkeypatch):
     ours, _ = pair("qwen2_moe", PRESETS["W8A8"])
     twin, checked, real = copy.deepcopy(ours), [], block.check_block
