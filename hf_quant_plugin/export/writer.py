@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import tempfile
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.export import blocks
 from hf_quant_plugin.export.architectures import describe
+from hf_quant_plugin.export.draft import draft_of, remove_leftover
 from hf_quant_plugin.export.header import Header
 from hf_quant_plugin.export.layout import largest_file_bytes
 from hf_quant_plugin.export.tensors import Tensors
@@ -69,16 +69,31 @@ def require_gguf() -> Any:
 
 
 def check_file(output: PathArgument, overwrite: bool) -> Path:
-    """The absolute path of `output`, if a new file may go there. A link is replaced, and not followed."""
+    """The absolute path of `output`, if a new file may go there. A link is replaced, and not followed.
+
+    The draft of a killed run is removed first, so that it neither stays behind nor counts as used disk space.
+    """
     path = Path(output).expanduser().absolute()
-    if path.is_dir():
-        raise OutputError(f"{output} is a folder. Name a file.")
-    if os.path.lexists(path) and not overwrite:
-        raise OutputError(f"{output} exists. Choose another name, or replace it with --overwrite.")
+    try:
+        path.name.encode()
+    except UnicodeEncodeError:
+        raise OutputError(
+            f"The name {os.fsencode(path.name)!r} is not UTF-8, but a GGUF file stores its name as text. "
+            "Choose another name."
+        ) from None
     parent = nearest_folder(path.parent)
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
         raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
+    remove_leftover(path)
+    _refuse_existing(path, overwrite)
     return path
+
+
+def _refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise OutputError(f"{path} is a folder. Name a file.")
+    if os.path.lexists(path) and not overwrite:
+        raise OutputError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
 
 def header_of(model: Any, tokenizer: Any, name: str = "") -> Header:
@@ -113,11 +128,11 @@ def write_gguf(
     )
     if needed > free:
         raise OutputError(f"{output} needs {size_text(needed)}, but {size_text(free)} are free there. Make room.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{path.name}.unfinished-", dir=path.parent) as work:
-        draft = Path(work, "draft")
+    with draft_of(path) as draft:
         _write(draft, tensors, next(iter(types)), Progress(progress))
-        publish(draft, check_file(output, overwrite))
+        # The user may have put something there in the meantime.
+        _refuse_existing(path, overwrite)
+        publish(draft, path)
     notes = tensors.notes()
     for note in notes:
         warnings.warn(note, FallbackWarning, stacklevel=2)
