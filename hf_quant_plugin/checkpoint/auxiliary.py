@@ -12,11 +12,13 @@ from hf_quant_plugin.utils.files import read_json
 from hf_quant_plugin.utils.text import some
 
 CARD = "README.md"
+#: The vocabulary of Mistral's models, in the format of mistral-common.
+TEKKEN = "tekken.json"
 #: In all these patterns `*` does not cross a slash, and case does not count.
 CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 #: A folder with one of these has a tokenizer.
 VOCABULARY = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*vocab*.json", "vocab*.txt", "tekken.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*vocab*.json", "vocab*.txt", TEKKEN),
     *("*.model", "*.spm", "*.tiktoken"),
 )
 TOKENIZER = (

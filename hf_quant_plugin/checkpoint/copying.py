@@ -12,6 +12,7 @@ from typing import Any
 from hf_quant_plugin.checkpoint.auxiliary import (
     PROCESSOR,
     SETTINGS,
+    TEKKEN,
     TOKENIZER,
     all_files,
     auxiliary_files,
@@ -49,6 +50,9 @@ def combine(*layers: Mapping[str, bytes]) -> dict[str, bytes]:
     """The files of several folders, the first taking precedence."""
     files: dict[str, bytes] = {}
     for layer in layers:
+        # mistral-common's tokenizer saves this one file. A folder with the same file has the rest of that tokenizer.
+        if [name for name in files if matches(name, TOKENIZER)] == [TEKKEN] and layer.get(TEKKEN) == files[TEKKEN]:
+            del files[TEKKEN]
         files |= {name: layer[name] for name in fitting_beside(files, layer)}
     return files
 

@@ -14,7 +14,7 @@ from typing import Any, Self
 from huggingface_hub import HfApi, errors, is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from huggingface_hub.utils import tqdm
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
 from hf_quant_plugin.checkpoint.auxiliary import (
@@ -35,6 +35,12 @@ from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, inside, listed_shards, with_variant
 from hf_quant_plugin.checkpoint.tensors import Stored, open_files, stored_from_header
+from hf_quant_plugin.checkpoint.tokenizer import (
+    corrected_files,
+    is_corrected_by_name,
+    load_tokenizer,
+    processor_options,
+)
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, SIDE_CONFIGS
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError
 from hf_quant_plugin.recipes import text
@@ -293,7 +299,8 @@ class CheckpointSource:
     def auxiliary(self) -> dict[str, bytes]:
         """The contents of its tokenizer, processor, licence and code."""
         shared = read_auxiliary(self._top_folder, (*TOKENIZER, *LEGAL)) if self.subfolder else {}
-        return combine(read_auxiliary(self.folder), shared, self.fallback.auxiliary() if self.fallback else {})
+        own = corrected_files(combine(read_auxiliary(self.folder), shared), self.name)
+        return combine(own, self.fallback.auxiliary() if self.fallback else {})
 
     def tokenizer(self) -> Any:
         """None if it has no tokenizer files. transformers would then make up an empty one."""
@@ -301,7 +308,7 @@ class CheckpointSource:
         if home is None:
             return self.fallback and self.fallback.tokenizer()
         try:
-            tokenizer = AutoTokenizer.from_pretrained(home, trust_remote_code=bool(self.trust_remote_code))
+            tokenizer = load_tokenizer(home, self.name, bool(self.trust_remote_code))
         except Exception as error:  # Each class fails in its own way, and a finished run must not be lost to that.
             warnings.warn(f"The tokenizer cannot be loaded ({error!s:.300}).", FallbackWarning, stacklevel=2)
             return None
@@ -314,8 +321,12 @@ class CheckpointSource:
             return self.fallback and self.fallback.processor()
         from transformers import AutoProcessor
 
+        place: PathArgument = self.folder
+        options = processor_options(self.folder)
+        if is_corrected_by_name(self.name):  # The snapshot's path would get the wrong tokenizer class.
+            place, options = self.name, {key: value for key, value in self.arguments.items() if key != "variant"}
         try:
-            return AutoProcessor.from_pretrained(self.folder, trust_remote_code=bool(self.trust_remote_code))
+            return AutoProcessor.from_pretrained(place, trust_remote_code=bool(self.trust_remote_code), **options)
         except Exception as error:  # Often it lacks a package, which it names.
             raise CheckpointError(f"The processor of {self.name} cannot be loaded: {error!s:.400}") from error
 

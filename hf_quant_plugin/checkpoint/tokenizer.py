@@ -1,0 +1,124 @@
+"""Loading a checkpoint's tokenizer, with the corrections that some published tokenizers need.
+
+The same corrections are made to the files that a quantized copy gets. transformers decides on its own corrections by
+the model's Hub id or by the version in its config.json, and the copy keeps neither.
+"""
+
+import json
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin, TokenizersBackend
+from transformers.models.auto import tokenization_auto
+
+from hf_quant_plugin.checkpoint.auxiliary import TEKKEN, has_tokenizer
+from hf_quant_plugin.utils.files import read_json
+
+_PIPELINE, _SETTINGS, _PROCESSOR_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.json"
+#: Mistral's Tekken vocabulary starts with a thousand control tokens, which the 256 bytes follow.
+_TEKKEN_IDS = {"<unk>": 0, "<s>": 1, "</s>": 2, "[INST]": 3, "Ā": 1000, "a": 1097}
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+#: How text is split into words for that vocabulary.
+_TEKKEN_SPLIT = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+#: Llama 3's split, which some of Mistral's tokenizer.json files have by mistake.
+_WRONG_SPLIT = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def load_tokenizer(folder: Path, model_name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """The tokenizer in `folder`, which holds the files of the model that the user calls `model_name`.
+
+    The result is never a `MistralCommonBackend`, which has no chat template and cannot encode control tokens from text.
+    """
+    has_pipeline, has_settings = (folder / _PIPELINE).is_file(), (folder / _SETTINGS).is_file()
+    has_tekken = (folder / TEKKEN).is_file()
+    if has_tekken and not has_pipeline and not has_settings:
+        return _converted_tekken(folder / TEKKEN)
+    if is_corrected_by_name(model_name) and not (has_settings and _names_own_code(read_json(folder / _SETTINGS))):
+        return TokenizersBackend.from_pretrained(folder)
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    has_wrong_split = has_pipeline and _with_tekken_split((folder / _PIPELINE).read_bytes()) is not None
+    if has_wrong_split:
+        # transformers' own correction goes by config.json, so it misses some files and spoils others.
+        options["fix_mistral_regex"] = False
+    tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    if has_wrong_split:
+        tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_SPLIT), "isolated")
+    if has_tekken and not tokenizer.chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
+        tokenizer.chat_template = read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
+    return tokenizer
+
+
+def processor_options(folder: Path) -> dict[str, Any]:
+    """The arguments for `AutoProcessor` that keep mistral-common's tokenizer out, where the folder has another."""
+    if (folder / TEKKEN).is_file() and (folder / _PIPELINE).is_file():
+        return {"mistral_format": False}
+    return {}
+
+
+def text_tokenizer(given: Any) -> Any:
+    """The tokenizer that encodes text and chats, for a tokenizer, a processor or None that the user gave.
+
+    A `MistralCommonBackend` of a Tekken vocabulary is converted to an ordinary tokenizer that gives the same ids.
+    """
+    if isinstance(given, ProcessorMixin):
+        given = getattr(given, "tokenizer", given)
+    if any(kind.__name__ == "MistralCommonBackend" for kind in type(given).__mro__):
+        path = Path(given.init_kwargs.get("tokenizer_path") or given._tokenizer_path)
+        if path.suffix == ".json":
+            return _converted_tekken(path)
+    return given
+
+
+def corrected_files(files: Mapping[str, bytes], model_name: str) -> dict[str, bytes]:
+    """The auxiliary files of a model, changed so that any reader of a copy gets the tokenizer of `load_tokenizer`."""
+    files = dict(files)
+    if is_corrected_by_name(model_name) and has_tokenizer(files):
+        settings = json.loads(files.get(_SETTINGS, b"{}"))
+        if not _names_own_code(settings):
+            # transformers 4 knows TokenizersBackend by this name only.
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+            files[_SETTINGS] = (json.dumps(settings, indent=2) + "\n").encode()
+    if _PIPELINE in files and (pipeline := _with_tekken_split(files[_PIPELINE])) is not None:
+        files[_PIPELINE] = json.dumps(pipeline, ensure_ascii=False).encode()
+    return files
+
+
+def is_corrected_by_name(model_name: str) -> bool:
+    """Whether transformers knows that the repository of this name declares the wrong tokenizer class."""
+    patterns = getattr(tokenization_auto, "MODEL_IDS_TO_TOKENIZERS_BACKEND", ())
+    return any(fnmatch(model_name.lower(), pattern) for pattern in patterns)
+
+
+def _names_own_code(settings: Mapping[str, Any]) -> bool:
+    auto_map = settings.get("auto_map")
+    return bool(auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map)
+
+
+def _with_tekken_split(content: bytes) -> dict[str, Any] | None:
+    """The corrected contents of a tokenizer.json with Mistral's vocabulary and the wrong split; otherwise None."""
+    if b'"[INST]"' not in content or b"{1,3}" not in content:  # This spares most files the parsing.
+        return None
+    try:
+        pipeline = json.loads(content)
+        pattern, vocabulary = pipeline["pre_tokenizer"]["pretokenizers"][0]["pattern"], pipeline["model"]["vocab"]
+        if pattern["Regex"] != _WRONG_SPLIT or any(vocabulary[token] != id_ for token, id_ in _TEKKEN_IDS.items()):
+            return None
+    except (ValueError, LookupError, TypeError):
+        return None
+    pattern["Regex"] = _TEKKEN_SPLIT
+    return pipeline
+
+
+@lru_cache(maxsize=1)
+def _converted_tekken(path: Path) -> PreTrainedTokenizerBase:
+    """An ordinary tokenizer for a tekken.json. Converting takes seconds, and a run asks several times."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # as mistral-common does
+    return tokenizer
