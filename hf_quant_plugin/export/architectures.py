@@ -5,6 +5,7 @@ from the graph is refused here.
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,10 +62,15 @@ def head_dim(config: Any) -> int:
 
 
 def _no_window(config: Any, header: Header) -> None:
-    """Within one window, attending to everything is the same as attending to the window."""
+    """For a model whose `layer_types` say which blocks have its sliding window."""
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+        _window_as_context(config, header)
+
+
+def _window_as_context(config: Any, header: Header) -> None:
+    """Limit the context to one sliding window, within which attending to everything is the same as the window."""
     window = getattr(config, "sliding_window", None)
-    is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if not is_used or window is None or window >= config.max_position_embeddings:
+    if window is None or window >= config.max_position_embeddings:
         return
     if window < _SHORTEST_CONTEXT:
         raise _refuse("sliding_window", window, f"has no sliding window in {header.architecture}")
@@ -89,16 +95,26 @@ def _gemma3(config: Any, header: Header) -> None:
     periods = (_GEMMA_PERIOD, *range(1, len(is_global) + 2))
     period = next((n for n in periods if is_global == [(i + 1) % n == 0 for i in range(len(is_global))]), None)
     if period is None:
-        raise _refuse("layer_types", config.layer_types, "makes every nth block global")
+        header.notes.append(
+            "These layer_types need a recent llama.cpp, such as that of llama-cpp-python 0.3.38. Older ones, such as "
+            "build 9222, do not read a list of them in Gemma 3."
+        )
     local = config.rope_parameters["sliding_attention"]
     if local["rope_type"] != "default":
         raise _refuse("rope_parameters.sliding_attention", local, "scales only the global blocks' positions")
     values = {
         "attention.sliding_window": config.sliding_window,
-        "attention.sliding_window_pattern": period,
+        "attention.sliding_window_pattern": period or [not full for full in is_global],
         "rope.freq_base_swa": float(local["rope_theta"]),
     }
     header.add(header.architecture, values)
+
+
+def _gemma3_text(config: Any, header: Header) -> None:
+    """In transformers, only the class without a vision tower caps its logits."""
+    _gemma3(config, header)
+    if config.final_logit_softcapping is not None:
+        header.add(header.architecture, {"final_logit_softcapping": float(config.final_logit_softcapping)})
 
 
 def _gemma3_norm(config: Any, name: str, weight: Tensor) -> Tensor:
@@ -122,6 +138,8 @@ class Architecture:
     #: Whether `head_dim` may be other than the hidden size over the heads.
     free_head_dim: bool = True
     partial_rotary: bool = False
+    #: Whether it can attend to later tokens as transformers does. llama.cpp's sliding window only looks back.
+    can_be_bidirectional: bool = True
     #: Adds the settings that only this architecture has.
     describe: Callable[[Any, Header], None] = _no_window
     modules: Mapping[str, str] = field(default_factory=_BLOCK.copy)
@@ -129,7 +147,9 @@ class Architecture:
     norm: Callable[[Any, str, Tensor], Tensor] | None = None
 
 
-_LLAMA = Architecture("llama", permutes=True, rope_types=("default", "linear", "yarn", "llama3"))
+_LLAMA = Architecture("llama", permutes=True, rope_types=("default", "linear", "yarn", "llama3", "longrope"))
+#: This class, like Qwen3-MoE and Phi-3, has its window in every block, whatever `layer_types` says.
+_MISTRAL = replace(_LLAMA, describe=_window_as_context)
 _QWEN3 = {"hidden_act": "silu", "attention_bias": False}
 _GEMMA3 = Architecture(
     "gemma3",
@@ -137,27 +157,35 @@ _GEMMA3 = Architecture(
         "hidden_activation": "gelu_pytorch_tanh",
         "attention_bias": False,
         "attn_logit_softcapping": None,
-        "final_logit_softcapping": None,
         "use_bidirectional_attention": False,
     },
     rope_types=("default", "linear"),
+    can_be_bidirectional=False,
     describe=_gemma3,
     modules=_BLOCK | _GEMMA_NORMS,
     norm=_gemma3_norm,
 )
 ARCHITECTURES = {
     "LlamaForCausalLM": _LLAMA,
-    "MistralForCausalLM": _LLAMA,
-    "MixtralForCausalLM": _LLAMA,
+    "MistralForCausalLM": _MISTRAL,
+    # transformers also takes this class for a Mistral whose config has `layer_types`.
+    "MinistralForCausalLM": _LLAMA,
+    "MixtralForCausalLM": _MISTRAL,
     "Qwen2ForCausalLM": Architecture("qwen2", free_head_dim=False),
     "Qwen3ForCausalLM": Architecture("qwen3", assumes=_QWEN3),
     "Qwen3MoeForCausalLM": Architecture(
-        "qwen3moe", assumes=_QWEN3 | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+        "qwen3moe",
+        assumes=_QWEN3 | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        describe=_window_as_context,
     ),
-    "Gemma3ForCausalLM": _GEMMA3,
+    "Gemma3ForCausalLM": replace(_GEMMA3, describe=_gemma3_text),
     "Gemma3ForConditionalGeneration": _GEMMA3,
     "Phi3ForCausalLM": Architecture(
-        "phi3", rope_types=("default", "longrope"), free_head_dim=False, partial_rotary=True
+        "phi3",
+        rope_types=("default", "longrope"),
+        free_head_dim=False,
+        partial_rotary=True,
+        describe=_window_as_context,
     ),
     "GraniteForCausalLM": replace(_LLAMA, name="granite", describe=_granite),
     "GraniteMoeForCausalLM": replace(_LLAMA, name="granitemoe", describe=_granite),
@@ -165,12 +193,14 @@ ARCHITECTURES = {
 
 
 def architecture_of(model: Any) -> Architecture:
+    """The row of a model's class. An embedder may be saved without its head, and takes the row of the whole model."""
     name = type(model).__name__
-    if name not in ARCHITECTURES:
+    row = ARCHITECTURES.get(re.sub("(Text)?Model$", "ForCausalLM", name))
+    if row is None:
         raise UnsupportedError(f"{name} cannot be written as GGUF. These can: {', '.join(ARCHITECTURES)}.")
     if has_own_code(model):
         raise UnsupportedError(f"llama.cpp does not run the repository's own {name}; leave out --trust-remote-code.")
-    return ARCHITECTURES[name]
+    return row
 
 
 def describe(model: Any) -> Header:
@@ -201,6 +231,10 @@ def describe(model: Any) -> Header:
         used = config.num_experts_per_tok
         header.add(row.name, {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width})
     _describe_rope(row, config, header)
+    if not (getattr(model.config, "is_causal", True) and getattr(config, "is_causal", True)):
+        if not row.can_be_bidirectional:
+            raise _refuse("is_causal", False, f"has a sliding window in {row.name} that only looks back")
+        header.add(row.name, {"attention.causal": False})
     row.describe(config, header)
     if config is not model.config:
         header.notes.append("The file holds the language model alone, and takes no images.")
@@ -233,6 +267,7 @@ def _describe_rope(row: Architecture, config: Any, header: Header) -> None:
     elif kind == "longrope":
         for length in ("long", "short"):
             header.tensors[f"rope_factors_{length}.weight"] = torch.tensor(rope[f"{length}_factor"]).float()
+        values["scaling.type"] = kind
         values["scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])
         values["scaling.original_context_length"] = original
         header.notes.append(

@@ -57,7 +57,9 @@ def _fault(scheme: Scheme, columns: int, g_idx: Tensor | None) -> str | None:
     args = scheme.weights
     block, group = 2 * _BLOCK if args.is_nvfp4 else _BLOCK, args.tile(1, columns)[1]
     if args.type == "float" and args.num_bits == 8:
-        return "there is no type of 8-bit floats"
+        return (
+            "the gguf package cannot write llama.cpp's 8-bit floats, which also have just one scale for a whole tensor"
+        )
     if _signed_bits(args) > 8:
         return "8-bit codes have no zero point"
     if scheme.has_channel_scale:

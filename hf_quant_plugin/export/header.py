@@ -1,24 +1,39 @@
 """What a GGUF file says about a model besides its weights."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
+
+#: What llama.cpp gives for a prompt: more text, one vector, or the relevance of a document to a query.
+FileTask = Literal["text", "embedding", "reranking"]
+
+
+class Int32(int):
+    """A value that is written as a signed integer."""
 
 
 @dataclass
 class Header:
-    """The architecture and the tokenizer each add their part."""
+    """The architecture, the task, the tokenizer and the sampling settings each add their part."""
 
     #: llama.cpp's name, such as "qwen3moe".
     architecture: str
-    #: Metadata by its full key. An int is written as uint32, and a float as float32.
+    #: Metadata by its full key. A plain int is written as uint32, and a float as float32.
     values: dict[str, Any] = field(default_factory=dict)
     #: Settings that llama.cpp takes as float32 tensors.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     #: Each way in which llama.cpp will differ from transformers, and each fallback.
     notes: list[str] = field(default_factory=list)
+    task: FileTask = "text"
+    #: For a reranker, the tokens whose rows of the model's head make up its rank head. None is a row of zeros.
+    rank_tokens: tuple[int | None, ...] = ()
+
+    @property
+    def generates(self) -> bool:
+        """Whether the model continues a text, one token after another."""
+        return self.task == "text" and self.values.get(f"{self.architecture}.attention.causal", True)
 
     def add(self, prefix: str, values: dict[str, Any]) -> None:
-        """Those of `values` that are not None."""
+        """Add those of `values` that are not None, under keys that start with `prefix`."""
         self.values.update({f"{prefix}.{key}": value for key, value in values.items() if value is not None})

@@ -14,6 +14,7 @@ from hf_quant_plugin.export.architectures import architecture_of
 from hf_quant_plugin.export.header import Header
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+RANK_HEAD = "cls.output.weight"
 _ALIGNMENT = 32
 #: Room for the file's first bytes, the keys that the writer adds and the model's name.
 _PREAMBLE_BYTES = 512
@@ -47,8 +48,11 @@ def lay_out(header: Header, model: Any, packed: Mapping[str, Any], type_of: Call
     of such a module from its path and its number of columns.
     """
     names = _gguf_names(model)
-    head, embedding = (packed.get(names[n][0]) or model.get_submodule(names[n][0]).weight for n in (_HEAD, _EMBEDDING))
-    if head is embedding:
+
+    def weight_of(name: str) -> object:
+        return packed.get(names[name][0]) or model.get_submodule(names[name][0]).weight
+
+    if _HEAD in names and weight_of(_HEAD) is weight_of(_EMBEDDING):
         del names[_HEAD]
     entries = [Entry(name, "F32", tuple(tensor.shape)) for name, tensor in header.tensors.items()]
     for name, paths in names.items():
@@ -61,7 +65,17 @@ def lay_out(header: Header, model: Any, packed: Mapping[str, Any], type_of: Call
         entries.append(Entry(name, kind, shape, tuple(paths)))
         if kind == "NVFP4":
             entries.append(Entry(name.removesuffix("weight") + "scale", "F32", (len(paths),), tuple(paths)))
+    if header.rank_tokens:
+        entries.append(_rank_head(entries, _HEAD if _HEAD in names else _EMBEDDING, len(header.rank_tokens)))
     return entries
+
+
+def _rank_head(entries: list[Entry], head_name: str, rows: int) -> Entry:
+    """A reranker's rank head, which is some rows of the model's head as they are stored."""
+    (head,) = [entry for entry in entries if entry.name == head_name]
+    if head.kind == "NVFP4":
+        raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to a rank head. {blocks.REMEDY}")
+    return Entry(RANK_HEAD, head.kind, (rows, head.shape[1]), head.paths)
 
 
 def _gguf_names(model: Any) -> dict[str, list[str]]:
@@ -70,7 +84,10 @@ def _gguf_names(model: Any) -> dict[str, list[str]]:
     outside = {decoder.embed_tokens: "token_embd", decoder.norm: "output_norm", head: "output"}
     paths = {module: path for path, module in model.named_modules()}
     names: dict[str, list[str]] = {}
-    for module in [*decoder.modules(), head]:
+    modules = list(decoder.modules())
+    if head is not None:
+        modules.append(head)
+    for module in modules:
         leaves = [leaf for leaf in ("weight", "bias") if isinstance(getattr(module, leaf, None), Tensor)]
         found = re.search(r"\blayers\.(\d+)\.(.+)", paths[module])
         inner = found and row.modules.get(re.sub(r"\.\d+\.", ".*.", found[2]))

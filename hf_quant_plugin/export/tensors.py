@@ -11,7 +11,7 @@ from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.export import blocks
 from hf_quant_plugin.export.architectures import architecture_of, head_dim
 from hf_quant_plugin.export.header import Header
-from hf_quant_plugin.export.layout import Entry, lay_out
+from hf_quant_plugin.export.layout import RANK_HEAD, Entry, lay_out
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.loading.streaming import Opened
 from hf_quant_plugin.utils.text import some
@@ -48,6 +48,10 @@ class Tensors:
         if self._row.permutes and re.search(r"\.attn_[qk]\.(weight|bias)", entry.name):
             # Row 2i of a head takes row i, and row 2i + 1 takes row i of its second half.
             data = data.unflatten(0, (-1, 2, head_dim(self._config) // 2)).transpose(1, 2)
+        if entry.name == RANK_HEAD:
+            # In every type, bytes of zero are weights of zero.
+            rows = [torch.zeros_like(data[0]) if token is None else data[token] for token in self.header.rank_tokens]
+            data = torch.stack(rows)
         return as_bytes(data)
 
     def _read_part(self, entry: Entry, path: str) -> Tensor:
@@ -70,7 +74,8 @@ class Tensors:
                 f"The scales of {path} are outside the range of float16, in which GGUF holds them. "
                 "Quantize the dense model again, with this layer in the recipe's `ignore`."
             )
-        self._repacked[scheme, entry.kind] += 1
+        if entry.name != RANK_HEAD:
+            self._repacked[scheme, entry.kind] += 1
         self._largest_change = max(self._largest_change, change)
         return data
 

@@ -5,20 +5,26 @@ import os
 import shutil
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.staging import OutputError, nearest_folder
+from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.export import blocks
 from hf_quant_plugin.export.architectures import describe
+from hf_quant_plugin.export.chat_templates import add_templates, find_templates
 from hf_quant_plugin.export.draft import draft_of, remove_leftover
-from hf_quant_plugin.export.header import Header
+from hf_quant_plugin.export.header import FileTask, Header
 from hf_quant_plugin.export.layout import largest_file_bytes
+from hf_quant_plugin.export.purpose import add_purpose
+from hf_quant_plugin.export.sampling import add_sampling, ollama_params
+from hf_quant_plugin.export.side_files import SideFiles
 from hf_quant_plugin.export.tensors import Tensors
 from hf_quant_plugin.export.vocabulary import add_vocabulary
 from hf_quant_plugin.loading.meta_model import build_meta_model
@@ -38,6 +44,9 @@ class Exported:
     #: The number of weights in each type, the commonest first.
     types: dict[str, int]
     notes: list[str]
+    task: FileTask = "text"
+    #: The model's sampling settings for Ollama, as the Hub takes them in a file named `params`.
+    ollama_params: dict[str, Any] = field(default_factory=dict)
 
     @property
     def main_type(self) -> str:
@@ -50,7 +59,13 @@ class Exported:
         return ", ".join(f"{count / total:.0%} {kind}" for kind, count in self.types.items() if count >= total / 200)
 
     def details(self) -> dict[str, Any]:
-        return {"file_bytes": self.file_bytes, "types": self.types, "notes": self.notes}
+        return {
+            "file_bytes": self.file_bytes,
+            "types": self.types,
+            "notes": self.notes,
+            "task": self.task,
+            "ollama_params": self.ollama_params,
+        }
 
     def __str__(self) -> str:
         return f"Saved to {self.path} (GGUF, {size_text(self.file_bytes)}: {self.shares})."
@@ -77,10 +92,8 @@ def check_file(output: PathArgument, overwrite: bool) -> Path:
     try:
         path.name.encode()
     except UnicodeEncodeError:
-        raise OutputError(
-            f"The name {os.fsencode(path.name)!r} is not UTF-8, but a GGUF file stores its name as text. "
-            "Choose another name."
-        ) from None
+        # safetensors and the Hub take names only as text.
+        raise OutputError(f"The name {os.fsencode(path.name)!r} is not UTF-8. Choose another name.") from None
     parent = nearest_folder(path.parent)
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
         raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
@@ -96,16 +109,33 @@ def _refuse_existing(path: Path, overwrite: bool) -> None:
         raise OutputError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
 
-def header_of(model: Any, tokenizer: Any, name: str = "") -> Header:
-    header = describe(model)
-    add_vocabulary(header, model, tokenizer, name)
+def header_of(model: PreTrainedModel, tokenizer: Any, source: CheckpointSource | None) -> Header:
+    """All of the file's metadata. A model that llama.cpp would run differently is refused.
+
+    The model may be on the meta device. `tokenizer` may be a processor or None. `source` has the model's other files.
+    """
+    header, files, text_part = describe(model), SideFiles(source), text_tokenizer(tokenizer)
+    task_templates = add_purpose(header, model, text_part, files)
+    add_vocabulary(header, model, text_part, _public_name(source) or header.architecture)
+    add_templates(header, find_templates(tokenizer, files) | task_templates)
+    if header.generates:
+        add_sampling(header, model.generation_config, model.config.get_text_config().vocab_size)
     return header
 
 
-def open_for_gguf(source: CheckpointSource, name: str = "") -> Tensors:
+def _public_name(source: CheckpointSource | None) -> str | None:
+    """The name on the Hub of the model that was quantized. A local name would be published with the file."""
+    if source is None:
+        return None
+    report = source.report()
+    repository = report.base_model if report is not None else source.hub_id
+    return repository.rpartition("/")[2] if repository else None
+
+
+def open_for_gguf(source: CheckpointSource) -> Tensors:
     """Any checkpoint that the plugin reads. Its config and its tokenizer are checked before a weight is downloaded."""
     require_gguf()
-    header = header_of(build_meta_model(source, None), source.tokenizer(), name)
+    header = header_of(build_meta_model(source, None), source.tokenizer(), source)
     if (opened := open_checkpoint(source)) is None:
         raise UnsupportedError(f"{source.name} is in a format that this plugin does not read. {blocks.REMEDY}")
     return Tensors(opened, header)
@@ -116,7 +146,7 @@ def write_gguf(
 ) -> Exported:
     """Repack a checkpoint. Each way in which the file departs from it is a FallbackWarning."""
     path = check_file(output, overwrite)
-    tensors = open_for_gguf(source, path.stem)
+    tensors = open_for_gguf(source)
     counts: Counter[str] = Counter()
     for entry in tensors.entries:
         counts[entry.kind] += math.prod(entry.shape)
@@ -136,7 +166,7 @@ def write_gguf(
     notes = tensors.notes()
     for note in notes:
         warnings.warn(note, FallbackWarning, stacklevel=2)
-    return Exported(path, path.stat().st_size, types, notes)
+    return Exported(path, path.stat().st_size, types, notes, tensors.header.task, ollama_params(tensors.header))
 
 
 def _write(path: Path, tensors: Tensors, label: str, progress: Progress) -> None:

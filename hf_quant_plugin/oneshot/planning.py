@@ -87,7 +87,7 @@ class Planner:
 
     @cached_property
     def _gguf_header(self) -> Header:
-        return header_of(self.model, find_tokenizer(self.options.tokenizer, self.source))
+        return header_of(self.model, find_tokenizer(self.options.tokenizer, self.source), self.source)
 
     def file_bytes(self, plan: Plan) -> int:
         if self.options.runtime == "llama.cpp":

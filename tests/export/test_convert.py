@@ -7,18 +7,15 @@ import pytest
 import torch
 import transformers as tf
 from support import exports, models, packing
-from support.exports import FAMILIES, Q4_0, export, pack, read, rope, saved, tiny
+from support.exports import FAMILIES, Q4_0, export, meta_model, pack, read, rope, saved, tiny
 from support.hub import FIXTURES
 from support.runs import edit_json, rewrite
-from tokenizers import normalizers, pre_tokenizers, processors
 
 from hf_quant_plugin import load
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.export.architectures import ARCHITECTURES, describe
-from hf_quant_plugin.export.header import Header
 from hf_quant_plugin.export.layout import largest_file_bytes
-from hf_quant_plugin.export.vocabulary import add_vocabulary
 from hf_quant_plugin.export.writer import open_for_gguf
 from hf_quant_plugin.formats.presets import PRESETS
 
@@ -26,11 +23,6 @@ from hf_quant_plugin.formats.presets import PRESETS
 @pytest.fixture
 def folder(tmp_path):
     return saved(tmp_path / "model", pack(tiny("llama3", torch.bfloat16), table=Q4_0), exports.tokenizer("llama-bpe"))
-
-
-def meta_model(family, **changes):
-    with torch.device("meta"):
-        return tiny(family, **changes)
 
 
 def assert_holds_the_matrices_of(folder, path):
@@ -53,7 +45,11 @@ def test_each_family_is_written_with_the_tensors_that_its_architecture_has(famil
     (architecture,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == values["general.architecture"]]
     blocks = range(values[f"{values['general.architecture']}.block_count"])
     known = {gguf.TENSOR_NAMES[kind].format(bid=i) for kind in gguf.MODEL_TENSORS[architecture] for i in blocks}
-    assert {name.rpartition(".")[0] for name in types} <= known | {"rope_freqs"}
+    assert {name.rpartition(".")[0] for name in types} <= known | {
+        "rope_freqs",
+        "rope_factors_long",
+        "rope_factors_short",
+    }
     assert types["token_embd.weight"] == types["blk.1.attn_output.weight"] == "Q4_0"
     assert ("output.weight" in types) != model.config.tie_word_embeddings
     assert_holds_the_matrices_of(folder, folder.with_suffix(".gguf"))
@@ -197,7 +193,16 @@ def test_a_model_with_another_head_is_refused(cli, folder, tmp_path):
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gemma3", {"layer_types": ["full_attention", *["sliding_attention"] * 6]}, "layer_types"),
+        ("gemma3", {"is_causal": False}, "is_causal"),
+        # These classes have their window in every block, and ignore `layer_types`.
+        *(
+            (
+                family,
+                {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"] * 2},
+                "sliding_window",
+            )
+            for family in ("phi3", "mixtral", "qwen3_moe")
+        ),
     ],
 )
 def test_a_setting_that_llama_cpp_would_ignore_is_refused_by_name(family, changes, setting):
@@ -210,54 +215,37 @@ def test_a_long_sliding_window_becomes_the_context_length():
     assert header.values["llama.context_length"] == 1024 and "sliding_window" in header.notes[0]
 
 
-def vocabulary(tokenizer, name="model", stops=None, **changes):
-    header, model = Header("llama"), meta_model("llama", **changes)
-    model.generation_config.eos_token_id = stops
-    add_vocabulary(header, model, tokenizer, name)
-    return header
+def test_a_mistral_with_layer_types_is_written_as_llama(cli, tmp_path):
+    folder = saved(tmp_path / "model", tiny("mistral", head_dim=16))
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    assert cli("quantize", folder, "-o", tmp_path / "model.gguf", "--method", "rtn", "--quiet").status == 0
+    assert read(tmp_path / "model.gguf")[0]["llama.context_length"] == 1024
 
 
-@pytest.mark.parametrize("kind", exports.BYTE_LEVEL)
-def test_a_byte_level_tokenizer_is_named_by_its_pipeline(kind):
-    assert vocabulary(exports.tokenizer(kind)).values["tokenizer.ggml.pre"] == kind
+@pytest.mark.parametrize("family", ["ministral", "qwen2", "qwen3"])
+def test_a_window_that_no_block_has_leaves_the_context_whole(family):
+    unused = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"] * 2}
+    assert not describe(meta_model(family, **unused)).notes
 
 
-@pytest.mark.parametrize(
-    ("kind", "step", "value", "cause"),
-    [
-        ("gpt-2", "normalizer", normalizers.Lowercase(), "Lowercase"),
-        ("gpt-2", "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True), "prefix space"),
-        ("gpt-2", "pre_tokenizer", pre_tokenizers.ByteLevel(False, use_regex=False), "no pre-tokenizer like"),
-        ("tekken", "pre_tokenizer", pre_tokenizers.ByteLevel(False), "ignore_merges = True"),
-        ("metaspace", "pre_tokenizer", pre_tokenizers.Metaspace(split=True), "Metaspace"),
-        (
-            "llama2",
-            "post_processor",
-            processors.TemplateProcessing("X X $A", special_tokens=[("X", 1)]),
-            "more than one",
-        ),
-    ],
-)
-def test_a_tokenizer_that_llama_cpp_lacks_is_refused(kind, step, value, cause):
-    tokenizer = exports.tokenizer(kind, lambda backend: setattr(backend, step, value))
-    with pytest.raises(UnsupportedError, match=cause):
-        vocabulary(tokenizer)
+def test_gemma3_keeps_its_cap_on_logits_and_any_pattern_of_windows():
+    values = describe(meta_model("gemma3_irregular")).values
+    assert values["gemma3.final_logit_softcapping"] == 1.5
+    assert values["gemma3.attention.sliding_window_pattern"] == [False, True, True]
 
 
-def test_only_added_tokens_may_lie_beyond_the_embedding():
-    tokenizer = exports.tokenizer("gpt-2")
-    rows = len(tokenizer) - 1
-    assert len(vocabulary(tokenizer, vocab_size=rows).values["tokenizer.ggml.tokens"]) == rows
-    with pytest.raises(UnsupportedError, match="embedding has 500 rows"):
-        vocabulary(tokenizer, vocab_size=500)
+@pytest.mark.parametrize(("family", "name"), [("llama_longrope", "llama"), ("granite_longrope", "granite")])
+def test_longrope_is_named_so_that_its_factors_are_loaded(family, name):
+    assert describe(meta_model(family)).values[f"{name}.rope.scaling.type"] == "longrope"
 
 
-def test_the_name_says_phi3_just_where_tokens_swallow_spaces():
-    assert vocabulary(exports.tokenizer("phi3"), "tuned").values["general.name"] == "tuned (Phi-3)"
-    assert vocabulary(exports.tokenizer("gpt-4o"), "Phi-3-like").values["general.name"] == "Phi 3-like"
+@pytest.mark.parametrize(("family", "name"), [("llama", "llama"), ("qwen3", "qwen3"), ("phi3", "phi3")])
+def test_a_bidirectional_model_is_marked(family, name):
+    assert describe(meta_model(family, is_causal=False)).values[f"{name}.attention.causal"] is False
 
 
-def test_stop_tokens_that_find_no_place_are_reported():
-    header = vocabulary(exports.tokenizer("gpt-2"), stops=[3, 5, 4, 0])
-    assert [header.values[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "eot", "eom")] == [2, 5, 4]
-    assert header.notes == ["llama.cpp does not stop at <unk>; pass them as stop strings."]
+def test_the_file_has_the_name_on_the_hub_and_no_local_one(cli, hub, folder, tmp_path):
+    hub.add("team/published", folder)
+    assert cli("convert", "team/published", "-o", tmp_path / "mine.gguf").status == 0
+    assert read(tmp_path / "mine.gguf")[0]["general.name"] == "published"
+    assert export(folder, tmp_path / "one.gguf").path.read_bytes() == export(folder).path.read_bytes()

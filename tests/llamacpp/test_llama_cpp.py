@@ -7,26 +7,19 @@ import torch
 import transformers as tf
 from support import exports, models, packing
 from support.exports import AWKWARD, BYTE_LEVEL, FAMILIES, SENTENCEPIECE, export, pack, saved, tiny
+from support.llama_cpp_files import FLOAT_LIMIT, ROUNDING_LIMIT, assert_same_tokens, open_file
 
 from hf_quant_plugin import HfQuantConfig, load
 from hf_quant_plugin.formats.presets import PRESETS
 
 IDS = models.tokens(1, 48)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: llama.cpp rounds the inputs of a quantized layer to 8 bits.
-FLOAT_LIMIT, ROUNDING_LIMIT = 2e-3, 0.06
 SCHEMES = {
     "int3": packing.int_scheme(3, 32),
     "int4_asymmetric": packing.int_scheme(4, 64, symmetric=False),
     "int5": packing.int_scheme(5, 32),
     **{name: PRESETS[name] for name in ("W8A8", "MXFP4A16", "MXFP6A16", "NVFP4A16")},
 }
-
-
-def open_file(path, **more):
-    exact_cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
-    threads = {"n_threads": 1, "n_threads_batch": 1}
-    return llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **exact_cache, **threads, **more)
 
 
 def logits_in_llama_cpp(path, ids=IDS):
@@ -63,11 +56,6 @@ def test_a_quantized_model_has_the_same_logits_up_to_rounded_activations(family,
 def test_each_block_type_gives_the_same_logits(scheme, tmp_path):
     model = packing.pack(tiny("llama", torch.float16), SCHEMES[scheme], ignore=())
     assert distance(saved(tmp_path / "model", model, exports.tokenizer("gpt-2")))[1] < ROUNDING_LIMIT
-
-
-def assert_same_tokens(runner, tokenizer, texts):
-    for text in texts:
-        assert runner.tokenize(text.encode(), special=True) == tokenizer(text).input_ids, repr(text)
 
 
 @pytest.mark.parametrize("kind", [*BYTE_LEVEL, *SENTENCEPIECE])

@@ -12,6 +12,7 @@ import transformers as tf
 from support import models, packing
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.models import BPE
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 import hf_quant_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -44,6 +45,13 @@ def _longrope(original):
     return rope("longrope", partial_rotary_factor=0.75, **factors) | lengths
 
 
+def _whole_head_longrope(original):
+    factors = {"short_factor": [1 + i / 2 for i in range(8)], "long_factor": [1.5 + i**2 for i in range(8)]}
+    return rope("longrope", factor=512 / original, original_max_position_embeddings=original, **factors)
+
+
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_LONG_WINDOW = {"sliding_window": 1024, "max_position_embeddings": 4096}
 #: Each has settings far from the defaults, so that one which is lost shows in the logits.
 FAMILIES = {
     "llama": ("Llama", rope() | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
@@ -52,18 +60,25 @@ FAMILIES = {
         _stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"tie_word_embeddings": True},
     ),
     "llama_linear": ("Llama", rope("linear", factor=4.0)),
-    "mistral": ("Mistral", rope() | {"sliding_window": 1024, "max_position_embeddings": 4096}),
+    "llama_longrope": ("Llama", _whole_head_longrope(16)),
+    "mistral": ("Mistral", rope() | _LONG_WINDOW),
+    "ministral": ("Ministral", rope() | _LONG_WINDOW | {"head_dim": 32, "layer_types": [_GLOBAL, _LOCAL]}),
     "mixtral": ("Mixtral", rope() | _MOE),
     "qwen2": ("Qwen2", _stretched("yarn")),
     "qwen3": ("Qwen3", _stretched("yarn", attention_factor=1.4) | {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3_moe": ("Qwen3Moe", rope() | _MOE | {"moe_intermediate_size": 64, "norm_topk_prob": True}),
     "gemma3": ("Gemma3", _GEMMA),
     "gemma3_alternating": ("Gemma3", _GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2}),
+    "gemma3_irregular": (
+        "Gemma3",
+        _GEMMA | {"num_hidden_layers": 3, "layer_types": [_GLOBAL, _LOCAL, _LOCAL], "final_logit_softcapping": 1.5},
+    ),
     "gemma3_vision": None,
     "phi3": ("Phi3", rope()),
     "phi3_short": ("Phi3", _longrope(1024)),
     "phi3_long": ("Phi3", _longrope(16)),
     "granite": ("Granite", rope() | _GRANITE | {"tie_word_embeddings": True}),
+    "granite_longrope": ("Granite", _whole_head_longrope(256) | _GRANITE),
     "granite_moe": ("GraniteMoe", rope() | _GRANITE | _MOE),
 }
 
@@ -80,6 +95,11 @@ def tiny(family, dtype=None, **changes):
             if parameter.dim() == 1:
                 parameter.add_(torch.empty_like(parameter).uniform_(-0.3, 0.3))
     return model
+
+
+def meta_model(family, **changes):
+    with torch.device("meta"):
+        return tiny(family, **changes)
 
 
 def pack(model, scheme=Q4_0, table=None):
@@ -122,6 +142,7 @@ AWKWARD = [
         "\x01\x7f",
         "<0x41> [PAD1020]",
     ),
+    "\u0939\u093f\u0928\u094d\u0926\u0940 e\u0301te\u0301 \u3067\u3059\u3002\ud55c\uae00\uff0c(a|b) $5+`x`",
     "def f(x):\n    if x:\n\t\treturn  {'a': [1, 2]}  # note\n\n",
 ]
 CHAT = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
@@ -140,7 +161,43 @@ _PATTERNS = {
     "tekken": _CASED.replace("NUMBER", r"\p{N}").replace("SUFFIX", ""),
     "gpt-4o": _CASED.replace("NUMBER", r"\p{N}{1,3}").replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
 }
-BYTE_LEVEL, SENTENCEPIECE = ("gpt-2", "smollm", *_PATTERNS), ("llama2", "metaspace", "phi3", "gemma")
+_PATTERNS["granite-embed-multi-97m"] = _PATTERNS["gpt-4o"]
+_PATTERNS["qwen35"] = PRETOKENIZE_REGEX
+_PATTERNS["seed-coder"] = (
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1}|"
+    " ?[^\\s\\p{L}\\p{N}\r\n]+|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+)
+_PATTERNS["bloom"] = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_EACH_DIGIT = pre_tokenizers.Digits(individual_digits=True)
+_FALCON = [pre_tokenizers.Punctuation("contiguous"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+#: The pre-tokenizers of several steps. Text stands for a split by that pattern.
+_PIPELINES = {
+    "gpt-2": [pre_tokenizers.ByteLevel(add_prefix_space=False)],
+    "smollm": [_EACH_DIGIT, pre_tokenizers.ByteLevel(add_prefix_space=False)],
+    "minicpm5": [r"\p{N}{1,3}", _WORDS.replace("NUMBER", r"\p{N}+")],
+    "viking": [_PATTERNS["bloom"], _EACH_DIGIT],
+    "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _SCRIPTS, _EACH_DIGIT],
+    "deepseek-llm": [
+        "[\r\n]",
+        # The real list has more scripts between these, in which the texts here have no letters.
+        "\\s?[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u03f7-\u0481\U0001e900-\U0001e943]+",
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        _SCRIPTS,
+        _EACH_DIGIT,
+    ],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+        " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+    "falcon": [*_FALCON, pre_tokenizers.Digits(individual_digits=False), "[0-9][0-9][0-9]"],
+    "falcon:each-digit": [*_FALCON, _EACH_DIGIT],
+}
+#: Up to any colon, each is llama.cpp's name for its pre-tokenizer.
+BYTE_LEVEL, SENTENCEPIECE = (*_PATTERNS, *_PIPELINES), ("llama2", "metaspace", "phi3", "gemma")
 _SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|turn|>", "<|stop|>"]
 
 
@@ -168,18 +225,30 @@ def _trained(byte_level):
     return vocabulary, [pair for pair in pairs if all(part in vocabulary for part in pair)]
 
 
+def _byte_level_steps(kind):
+    removes = kind in ("dbrx", "gpt-4o")
+    steps = [
+        pre_tokenizers.Split(Regex(step), "removed" if removes else "isolated", invert=removes)
+        if isinstance(step, str)
+        else step
+        for step in _PIPELINES.get(kind) or [_PATTERNS[kind]]
+    ]
+    if not any(isinstance(step, pre_tokenizers.ByteLevel) for step in steps):
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    return pre_tokenizers.Sequence(steps)
+
+
 def tokenizer(kind, change=lambda backend: None):
     """One of BYTE_LEVEL or SENTENCEPIECE, with the pipeline of the models that it is named for."""
-    whole_words = kind in ("llama-bpe", "tekken")
-    bpe = BPE(*_trained(kind in BYTE_LEVEL), ignore_merges=whole_words, byte_fallback=kind in SENTENCEPIECE)
+    whole_words = kind in ("llama-bpe", "tekken", "minicpm5", "granite-embed-multi-97m")
+    vocabulary, merges = _trained(kind in BYTE_LEVEL)
+    if kind.startswith(("falcon", "deepseek-llm")):
+        # llama.cpp lacks their last split, at digits. A vocabulary that was trained with it has no merge across it.
+        merges = [pair for pair in merges if not any(character.isnumeric() for character in "".join(pair))]
+    bpe = BPE(vocabulary, merges, ignore_merges=whole_words, byte_fallback=kind in SENTENCEPIECE)
     backend, mark = Tokenizer(bpe), normalizers.Replace(" ", "\u2581")
-    steps = [pre_tokenizers.Digits(individual_digits=True)] * (kind == "smollm")
-    if kind in _PATTERNS:
-        removes = kind in ("dbrx", "gpt-4o")
-        steps = [pre_tokenizers.Split(Regex(_PATTERNS[kind]), "removed" if removes else "isolated", invert=removes)]
     if kind in BYTE_LEVEL:
-        last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in _PATTERNS)
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*steps, last]), decoders.ByteLevel()
+        backend.pre_tokenizer, backend.decoder = _byte_level_steps(kind), decoders.ByteLevel()
     elif kind == "metaspace":
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     elif kind == "gemma":
@@ -200,4 +269,57 @@ def saved(folder, model, tokenizer=None):
     model.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_json(path, value):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def add_modules(folder, **configs):
+    """Write the modules.json of a transformer that these modules of sentence-transformers follow, and their configs."""
+    paths = {"Transformer": ""} | {kind: f"{index}_{kind}" for index, kind in enumerate(configs, 1)}
+    types = {kind: f"sentence_transformers.models.{kind}" for kind in paths}
+    types["LogitScore"] = "sentence_transformers.cross_encoder.modules.LogitScore"
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": types[kind]}
+        for index, (kind, path) in enumerate(paths.items())
+    ]
+    write_json(folder / "modules.json", modules)
+    for kind, config in configs.items():
+        write_json(folder / paths[kind] / "config.json", config)
+    return folder
+
+
+def ends_each_text(backend):
+    """A `change` for `tokenizer`, after which it appends </s> as the tokenizer of Qwen3-Embedding does."""
+    backend.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
+
+
+def with_answers(backend):
+    """A `change` for `tokenizer`, after which it has the two tokens that a reranker answers with."""
+    backend.add_tokens(["yes", "no"])
+
+
+#: A chat template for pairs, with the roles that sentence-transformers gives them.
+PAIR_CHAT = CHAT + "{% if add_generation_prompt %}<|turn|>answer{% endif %}"
+
+
+def save_reranker(folder, model, answers=("yes", "no")):
+    """Save a language model as the CrossEncoder of sentence-transformers does, with a default instruction."""
+    words = tokenizer("qwen2", with_answers)
+    words.chat_template, words.pad_token = PAIR_CHAT, "<unk>"
+    ids = dict(zip(("true_token_id", "false_token_id"), words.convert_tokens_to_ids(list(answers)), strict=False))
+    add_modules(saved(folder, model, words), LogitScore=ids)
+    method = {"method": "forward", "method_output_name": "logits"}
+    settings = {
+        "transformer_task": "text-generation",
+        "modality_config": {"text": method, "message": method | {"format": "flat"}},
+        "module_output_name": "causal_logits",
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    write_json(folder / "sentence_bert_config.json", settings)
+    prompts = {"model_type": "CrossEncoder", "prompts": {"judge": "Is it relevant?"}, "default_prompt_name": "judge"}
+    write_json(folder / "config_sentence_transformers.json", prompts)
     return folder

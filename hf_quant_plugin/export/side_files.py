@@ -1,0 +1,39 @@
+"""The small files beside a model's weights, as far as a GGUF file takes settings from them."""
+
+import json
+from typing import Any
+
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.errors import CheckpointError
+
+
+class SideFiles:
+    """The auxiliary files of a checkpoint. A model that was made in memory has no source, and so has none.
+
+    These are the files that a quantized copy gets, so a check before calibration sees what the export will see.
+    """
+
+    def __init__(self, source: CheckpointSource | None) -> None:
+        self.source = source
+        self._contents = source.auxiliary() if source is not None else {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._contents
+
+    def parsed(self, name: str) -> Any:
+        """The JSON value of a file that is there."""
+        try:
+            return json.loads(self._contents[name])
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(name, str(error)) from None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The JSON object in a file, which is empty if the file is missing."""
+        settings = self.parsed(name) if name in self else {}
+        if not isinstance(settings, dict):
+            raise self.damaged(name, "it does not hold a JSON object")
+        return settings
+
+    def damaged(self, name: str, cause: str) -> CheckpointError:
+        owner = self.source.name if self.source else "the model"
+        return CheckpointError(f"{name} of {owner} cannot be read ({cause:.200}). Download or write it again.")

@@ -1,0 +1,146 @@
+"""The pre-tokenizers of byte-level BPE that llama.cpp has built in, and finding the one that a tokenizer needs.
+
+A pipeline is described by its splits, in order: a regular expression each, or the name of a step that has none.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from hf_quant_plugin.errors import UnsupportedError
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORD = _LEAD + r"\p{L}+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_DIGIT, _THREE_DIGITS, _DIGITS = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_REST_WITH_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_LLAMA3 = "|".join([_SUFFIX, _WORD, _THREE_DIGITS, _REST])
+_GPT4O = "|".join([*(f"{word}{_SUFFIX}?" for word in _CASED), _THREE_DIGITS, _REST_WITH_SLASH])
+_QWEN35 = "|".join([_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
+_SEED_CODER = "|".join([_SUFFIX, _WORD, r"\p{N}{1}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES])
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_FALCON = ("Punctuation", "ByteLevel")
+_DEEPSEEK_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+#: DeepSeek LLM lists the cased letters in several hundred characters. Its first and last ranges identify that list.
+_DEEPSEEK_LETTERS = re.compile(r"\\s\?\[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba[^]]*\U0001e900-\U0001e943]\+")
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    "CasedLetters",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _DEEPSEEK_SCRIPTS,
+)
+_DEEPSEEK_V3 = (
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
+    r" ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+#: Tokens that span the cut around each digit, and around each number.
+_ACROSS_DIGITS, _ACROSS_NUMBERS = "[0-9].|.[0-9]", "[0-9][^0-9]|[^0-9][0-9]"
+
+
+@dataclass(frozen=True)
+class Splitter:
+    #: Its name in `tokenizer.ggml.pre`.
+    name: str
+    #: The pipeline that it stands for.
+    splits: tuple[str, ...]
+    #: Whether it takes a piece that is in the vocabulary as one token, whatever the merges would give.
+    ignore_merges: bool = False
+    #: If llama.cpp leaves out a last split, the tokens that would span it. The result is the same without those.
+    unless_merged: str | None = None
+
+
+SPLITTERS = (
+    Splitter("gpt-2", ("ByteLevel",)),
+    Splitter("smollm", (_DIGIT, "ByteLevel")),
+    Splitter("llama-bpe", (_LLAMA3,), ignore_merges=True),
+    Splitter("dbrx", (_LLAMA3,)),
+    Splitter("qwen2", ("|".join([_SUFFIX, _WORD, _DIGIT, _REST]),)),
+    Splitter("qwen35", (_QWEN35,)),
+    Splitter("tekken", ("|".join([*_CASED, _DIGIT, _REST_WITH_SLASH]),), ignore_merges=True),
+    Splitter("gpt-4o", (_GPT4O,)),
+    Splitter("granite-embed-multi-97m", (_GPT4O,), ignore_merges=True),
+    Splitter("minicpm5", (_THREE_DIGITS, "|".join([_SUFFIX, _WORD, _DIGITS, _REST])), ignore_merges=True),
+    Splitter("seed-coder", (_SEED_CODER,)),
+    Splitter("bloom", (_BLOOM,)),
+    Splitter("viking", (_BLOOM, _DIGIT)),
+    Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)),
+    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGITS)),
+    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGIT), unless_merged=_ACROSS_DIGITS),
+    Splitter("deepseek-v3", _DEEPSEEK_V3),
+    # llama.cpp's "falcon3" is another name for Llama 3's splitter, which does not isolate punctuation.
+    Splitter("falcon", (*_FALCON, _DIGITS, "[0-9][0-9][0-9]"), unless_merged=_ACROSS_NUMBERS),
+    Splitter("falcon", (*_FALCON, _DIGIT), unless_merged=_ACROSS_DIGITS),
+    Splitter("falcon", (*_FALCON, "[0-9]"), unless_merged=_ACROSS_DIGITS),
+)
+
+
+def refuse_tokenizer(cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"This tokenizer cannot be written as GGUF: {cause:.600}. Write a folder instead of a GGUF file."
+    )
+
+
+def splitter_name(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Collection[str]) -> str:
+    """The name of the splitter with which llama.cpp gives the tokens of these pre-tokenizer steps and this model.
+
+    `added` are the added tokens, which are found in a text before it is split.
+    """
+    splits = _splits(steps)
+    candidates = [splitter for splitter in SPLITTERS if splitter.splits == splits]
+    if not candidates:
+        raise refuse_tokenizer(f"the plugin knows no pre-tokenizer like {list(splits)} in llama.cpp")
+    splitter = next((each for each in candidates if each.ignore_merges == bpe["ignore_merges"]), candidates[0])
+    if splitter.ignore_merges != bpe["ignore_merges"] and not _merges_reach_every_token(bpe, added):
+        raise refuse_tokenizer(f"it has ignore_merges = {bpe['ignore_merges']}, unlike llama.cpp's {splitter.name}")
+    if splitter.unless_merged is not None:
+        merged = ("".join(pair) for pair in bpe["merges"])
+        if token := next(filter(re.compile(splitter.unless_merged).search, merged), None):
+            raise refuse_tokenizer(f"it splits at digits where llama.cpp's {splitter.name} would merge {token!r}")
+    return splitter.name
+
+
+def _splits(steps: list[dict[str, Any]]) -> tuple[str, ...]:
+    to_bytes = [step for step in steps if step["type"] == "ByteLevel"]
+    if len(to_bytes) != 1 or to_bytes[0]["add_prefix_space"]:
+        raise refuse_tokenizer("it has neither byte fallback nor one step of ByteLevel without a prefix space")
+    splits = []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "use_regex": False} if step is steps[-1]:
+                pass
+            case {"type": "ByteLevel", "use_regex": True} | {"type": "Punctuation", "behavior": "Contiguous"}:
+                splits.append(step["type"])
+            case {"type": "Digits"}:
+                splits.append(_DIGIT if step["individual_digits"] else _DIGITS)
+            case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+                splits.append(_spelled_alike(pattern))
+            # A pattern that ends in this way matches every character, so keeping only the matches drops nothing.
+            case {"pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True} if pattern.endswith(_SPACES):
+                splits.append(_spelled_alike(pattern))
+            case _:
+                raise refuse_tokenizer(f"it has the pre-tokenizer {step}")
+    return tuple(splits)
+
+
+def _spelled_alike(pattern: str) -> str:
+    """The pattern as SPLITTERS spells it. Files have line breaks both as escapes and as they are."""
+    if _DEEPSEEK_LETTERS.fullmatch(pattern):
+        return "CasedLetters"
+    return pattern.replace("\r", r"\r").replace("\n", r"\n")
+
+
+def _merges_reach_every_token(bpe: dict[str, Any], added: Collection[str]) -> bool:
+    """Whether the merges turn each token's own text into that token, so that `ignore_merges` changes nothing."""
+    model = Tokenizer.from_str(json.dumps({"model": bpe | {"ignore_merges": False}})).model
+    return all(len(model.tokenize(token)) == 1 for token in bpe["vocab"] if token not in added)

@@ -1,0 +1,17 @@
+"""Opening a GGUF file in llama.cpp, for the tests that `make test-gguf` runs."""
+
+import llama_cpp
+
+#: The relative error of a result. llama.cpp rounds the inputs of a quantized layer to 8 bits.
+FLOAT_LIMIT, ROUNDING_LIMIT = 2e-3, 0.06
+
+
+def open_file(path, **more):
+    exact_cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    threads = {"n_threads": 1, "n_threads_batch": 1}
+    return llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **exact_cache, **threads, **more)
+
+
+def assert_same_tokens(runner, tokenizer, texts):
+    for text in texts:
+        assert runner.tokenize(text.encode(), special=True) == tokenizer(text).input_ids, repr(text)
