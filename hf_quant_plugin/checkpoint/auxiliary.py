@@ -1,4 +1,4 @@
-"""Which files beside a model's weights belong to it: tokenizer, processor, licence and code."""
+"""Which files beside a model's weights belong to it: tokenizer, processor, further modules, licence and code."""
 
 import os
 import re
@@ -7,6 +7,13 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from hf_quant_plugin.checkpoint.sentence_modules import (
+    MODULES_FILE,
+    ROUTER_FILE,
+    all_modules,
+    module_files,
+    published_name,
+)
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.utils.files import read_json
 from hf_quant_plugin.utils.text import some
@@ -32,8 +39,9 @@ LOADED = (
     *TOKENIZER,
     *PROCESSOR,
     "generation_config.json",
-    # sentence-transformers
-    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    "embedding_config.json",
+    # sentence-transformers, and the usual folders of its modules. A copy gets any other that modules.json names.
+    *(MODULES_FILE, ROUTER_FILE, "sentence_*_config.json", "config_sentence_transformers.json"),
     *(f"?_{module}/config.json" for module in ("pooling", "dense", "normalize", "layernorm", "logitscore")),
     *("?_dense/model.safetensors", "?_layernorm/model.safetensors"),
 )
@@ -65,11 +73,17 @@ def all_files(folder: Path) -> list[str]:
 
 
 def auxiliary_files(folder: Path) -> list[str]:
-    """Of Python files, only the model's own: a training script may hold anything."""
-    names = all_files(folder)
+    """The names of the files that go with the model's weights into a copy. Read each with `copying.read_scrubbed`.
+
+    Of Python files, only the model's own are taken: a training script may hold anything. A module's pickled weights
+    are listed as the safetensors file that takes their place.
+    """
+    names, modules = all_files(folder), all_modules(folder)
     code = [name for name in names if matches(name, _CODE)] + list(_named_code(folder, names))
+    code += [_file_of_class(module.type) for module in modules if module.is_custom]
     wanted = {name for name in names if matches(name, (*LOADED, *LEGAL))} | _imported(folder, code, names)
-    return without_outside_links(folder, sorted(wanted))
+    wanted.update(module_files(folder, modules, names))
+    return sorted(map(published_name, without_outside_links(folder, sorted(wanted))))
 
 
 def without_outside_links(folder: Path, names: Iterable[str]) -> list[str]:
@@ -99,7 +113,11 @@ def _named_code(folder: Path, names: list[str]) -> Iterator[str]:
         for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
             for reference in entry if isinstance(entry, list) else [entry]:
                 if isinstance(reference, str):
-                    yield reference.rpartition(".")[0].replace(".", "/") + ".py"
+                    yield _file_of_class(reference)
+
+
+def _file_of_class(reference: str) -> str:
+    return reference.rpartition(".")[0].replace(".", "/") + ".py"
 
 
 def _imported(folder: Path, modules: list[str], names: list[str]) -> set[str]:

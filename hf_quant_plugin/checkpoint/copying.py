@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from hf_quant_plugin.checkpoint.auxiliary import (
     PROCESSOR,
     SETTINGS,
@@ -18,8 +20,12 @@ from hf_quant_plugin.checkpoint.auxiliary import (
     auxiliary_files,
     has_tokenizer,
     matches,
+    without_outside_links,
 )
 from hf_quant_plugin.checkpoint.report import RECORDS
+from hf_quant_plugin.checkpoint.sentence_modules import PICKLED_WEIGHTS
+from hf_quant_plugin.checkpoint.shards import SINGLE
+from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import file_digest, read_json, replace_file
 
@@ -30,14 +36,22 @@ _LOCAL_PATH = re.compile(r"[/~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 
 def read_auxiliary(folder: Path, only: Iterable[str] | None = None) -> dict[str, bytes]:
     """The contents of a folder's auxiliary files, or of those that match the patterns in `only`."""
-    names = (name for name in auxiliary_files(folder) if only is None or matches(name, only))
+    if only is None:
+        names = auxiliary_files(folder)
+    else:
+        names = without_outside_links(folder, (name for name in all_files(folder) if matches(name, only)))
     return {name: read_scrubbed(folder, name) for name in names}
 
 
 def read_scrubbed(folder: Path, name: str) -> bytes:
-    if matches(name, SETTINGS) and (clean := scrubbed(data := read_json(folder / name))) != data:
+    """The contents that a copy of the file gets: a config without private things, and weights never as a pickle."""
+    path = folder / name
+    if path.name == SINGLE and not path.exists():
+        tensors = {key: stored.read().clone() for key, stored in open_files([path.with_name(PICKLED_WEIGHTS)]).items()}
+        return safetensors.torch.save(tensors, {"format": "pt"})
+    if matches(path.name, SETTINGS) and (clean := scrubbed(data := read_json(path))) != data:
         return (json.dumps(clean, indent=2) + "\n").encode()
-    return (folder / name).read_bytes()
+    return path.read_bytes()
 
 
 def fitting_beside(present: Collection[str], offered: Iterable[str]) -> list[str]:

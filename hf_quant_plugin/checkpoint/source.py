@@ -1,5 +1,6 @@
 """Where a checkpoint is: a folder, or one commit of a Hub repository."""
 
+import glob
 import hashlib
 import os
 import re
@@ -33,6 +34,7 @@ from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
 from hf_quant_plugin.checkpoint.readers import gptq, neural_compressor
 from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
+from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, all_modules
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, inside, listed_shards, with_variant
 from hf_quant_plugin.checkpoint.tensors import Stored, open_files, stored_from_header
 from hf_quant_plugin.checkpoint.tokenizer import (
@@ -178,23 +180,25 @@ class CheckpointSource:
         if not self.hub_id:
             return Path(self.name, self.subfolder)
         if self._snapshot is None:
+            self._refuse_nested_transformer()
             raise CheckpointError(f"{self.name} has no config.json that can be reached. Name a complete checkpoint.")
         any_case = [re.sub("[a-z]", lambda c: f"[{c[0]}{c[0].upper()}]", name.lower()) for name in _SMALL_FILES]
         patterns = [Path(place, pattern).as_posix() for place in {self.subfolder, ""} for pattern in any_case]
-        options = {key: value for key, value in self.download_options.items() if key != "proxies"}
+        folder = self._snapshot / self.subfolder
         try:
-            snapshot_download(
-                self.name,
-                revision=self.commit,
-                allow_patterns=patterns,
-                token=self.token,
-                tqdm_class=NoProgress,
-                **options,
-            )
+            self._download_matching(patterns)
+            if paths := [module.path for module in all_modules(folder) if module.path]:
+                self._download_matching([f"{glob.escape(Path(self.subfolder, path).as_posix())}/*" for path in paths])
         except (OSError, errors.HTTPError):
             cause = f"The Hub cannot be reached, so only the cached files of {self.name} are used"
-            warnings.warn(f"{cause}; its licence may be missing.", FallbackWarning, stacklevel=2)
-        return self._snapshot / self.subfolder
+            warnings.warn(f"{cause}; its licence or its modules may be missing.", FallbackWarning, stacklevel=2)
+        return folder
+
+    def _download_matching(self, patterns: list[str]) -> None:
+        options = {key: value for key, value in self.download_options.items() if key != "proxies"}
+        snapshot_download(
+            self.name, revision=self.commit, allow_patterns=patterns, token=self.token, tqdm_class=NoProgress, **options
+        )
 
     # The config and the records
 
@@ -203,6 +207,12 @@ class CheckpointSource:
         if self.file("config.json") is not None:
             return self
         if self.fallback is None:
+            if self.file(ADAPTER_CONFIG_NAME) is not None:
+                raise CheckpointError(
+                    f"{self.name} is an adapter, not a whole model. Name its base model instead, or merge the two: "
+                    "`hf-quant quantize ADAPTER`."
+                )
+            self._refuse_nested_transformer()
             raise CheckpointError(
                 f"{self.name} has no config.json. If Neural Compressor wrote it, name the model that it was made "
                 "from: base_model=..., or --base-model on the command line."
@@ -210,6 +220,14 @@ class CheckpointSource:
         if self.fallback.file("config.json") is None:
             raise CheckpointError(f"Neither {self.name} nor the base model {self.fallback.name} has a config.json.")
         return self.fallback
+
+    def _refuse_nested_transformer(self) -> None:
+        """Raise if the config or the weights are missing because they lie in the folder of a module."""
+        if self.file(MODULES_FILE) is not None and self.file("config.json") is None:
+            raise CheckpointError(
+                f"{self.name} is a sentence-transformers model with no transformer in its top folder. Load it in that "
+                "library, pass it to hf_quant_plugin.quantize, and call its `save`."
+            )
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
@@ -297,7 +315,7 @@ class CheckpointSource:
         return self.folder.joinpath(*[".."] * len(Path(self.subfolder).parts)).resolve()
 
     def auxiliary(self) -> dict[str, bytes]:
-        """The contents of its tokenizer, processor, licence and code."""
+        """The contents of its tokenizer, processor, further modules, licence and code."""
         shared = read_auxiliary(self._top_folder, (*TOKENIZER, *LEGAL)) if self.subfolder else {}
         own = corrected_files(combine(read_auxiliary(self.folder), shared), self.name)
         return combine(own, self.fallback.auxiliary() if self.fallback else {})
@@ -357,6 +375,7 @@ class CheckpointSource:
     def weight_files(self) -> list[Path]:
         names = self._weight_names(self._cached if self.is_downloaded else self.file)
         if not names:
+            self._refuse_nested_transformer()
             raise CheckpointError(f"{self.name} has no weights ({SINGLE} or {INDEX}). Name a complete checkpoint.")
         files = {name: self.file(name) for name in names}
         if missing := [name for name, path in files.items() if path is None]:

@@ -1,0 +1,124 @@
+"""The modules of a sentence-transformers model, such as its pooling, which modules.json lists with their folders."""
+
+import json
+import warnings
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from hf_quant_plugin.checkpoint.shards import SINGLE, inside
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
+from hf_quant_plugin.utils.files import read_json
+
+MODULES_FILE, ROUTER_FILE = "modules.json", "router_config.json"
+#: A module's weights as a pickle. A copy gets them as safetensors, which sentence-transformers prefers.
+PICKLED_WEIGHTS = "pytorch_model.bin"
+_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib")
+#: Asym is the Router of earlier releases.
+_ROUTERS = ("Router", "Asym")
+_MAX_DEPTH = 3
+
+
+class SentenceModule(NamedTuple):
+    #: The full name of its class, such as `sentence_transformers.models.Pooling`.
+    type: str
+    #: Its folder within the model's. It is empty for a module whose files lie beside the weights.
+    path: str
+
+    @property
+    def class_name(self) -> str:
+        return self.type.rpartition(".")[2]
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether its class comes from the model's own code or from another library."""
+        return not self.type.startswith("sentence_transformers.")
+
+
+def parse_modules(content: bytes) -> list[SentenceModule]:
+    """The modules that a modules.json lists, in order. A path that leads out of the model's folder is an error."""
+    try:
+        entries = json.loads(content)
+        return [_module(MODULES_FILE, entry["type"], entry["path"]) for entry in entries]
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError, TypeError, KeyError):
+        raise CheckpointError(
+            f"{MODULES_FILE} cannot be read as a list of modules, each with a type and a path. "
+            "Download or write it again."
+        ) from None
+
+
+def _module(named_in: str, kind: object, path: object) -> SentenceModule:
+    if not isinstance(path, str):
+        raise CheckpointError(f"{named_in} has the path {path!r:.80}, which is not text. Download or write it again.")
+    parts = PurePosixPath(inside(named_in, path).replace("\\", "/")).parts
+    if len(parts) > _MAX_DEPTH or any(part.startswith(".") for part in parts):
+        raise CheckpointError(
+            f"{named_in} names {path!r:.200}, which is hidden or too deeply nested. Move that module."
+        )
+    return SentenceModule(str(kind), "/".join(parts))
+
+
+def all_modules(folder: Path) -> list[SentenceModule]:
+    """The modules of the model in `folder`, and then those within its routers. Empty if it has no modules.json."""
+    if not (folder / MODULES_FILE).is_file():
+        return []
+    modules, opened = parse_modules((folder / MODULES_FILE).read_bytes()), set()
+    for module in modules:  # The list grows, since a router may hold another.
+        if module.class_name in _ROUTERS and module.path not in opened:
+            opened.add(module.path)
+            modules += _routed(folder, module)
+    return modules
+
+
+def _routed(folder: Path, router: SentenceModule) -> list[SentenceModule]:
+    for name in (ROUTER_FILE, "config.json"):
+        if (config := folder / router.path / name).is_file():
+            types = read_json(config).get("types")
+            if not isinstance(types, dict):
+                raise CheckpointError(f"{config} does not list the router's modules. Download or write it again.")
+            return [_module(name, kind, str(PurePosixPath(router.path, path))) for path, kind in types.items()]
+    return []
+
+
+def module_files(folder: Path, modules: Collection[SentenceModule], names: Collection[str]) -> list[str]:
+    """Those of the folder's `names` that lie in the folder of a module.
+
+    The only pickles among them are weights that have no safetensors file beside them, and must be converted.
+    """
+    by_path = {module.path: module for module in modules if module.path}
+    if linked := [path for path in by_path if (folder / path).resolve() != folder.resolve() / path]:
+        raise CheckpointError(f"{MODULES_FILE} names {linked[0]}, which is a link in {folder}. Copy the files there.")
+    files = []
+    for name in names:
+        parents = (parent.as_posix() for parent in PurePosixPath(name).parents)
+        module = next((by_path[parent] for parent in parents if parent in by_path), None)
+        if module is not None and (not name.lower().endswith(_PICKLES) or _needs_converting(name, module, names)):
+            files.append(name)
+    return files
+
+
+def _needs_converting(pickle: str, module: SentenceModule, names: Collection[str]) -> bool:
+    """Whether the pickle holds the module's only weights. One that is needed and cannot be converted is refused."""
+    path = PurePosixPath(pickle)
+    beside = [other.name for other in map(PurePosixPath, names) if other.parent == path.parent]
+    if any(name.endswith(".safetensors") for name in beside):
+        return False
+    if path.name == PICKLED_WEIGHTS:
+        if module.is_custom:
+            message = f"{pickle} is passed on as {SINGLE}. Check that the code of {module.type:.200} reads that file."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return True
+    if PICKLED_WEIGHTS not in beside and (module.is_custom or path.name.startswith("pytorch_model")):
+        raise UnsupportedError(
+            f"The module {module.path} keeps {path.name}, a pickle, and pickles are never passed on. "
+            "Load the model in sentence-transformers and save it again, so that it has safetensors."
+        )
+    return False
+
+
+def published_name(name: str) -> str:
+    """The name that a module's file has in a copy of the model."""
+    path = PurePosixPath(name)
+    return path.with_name(SINGLE).as_posix() if path.name == PICKLED_WEIGHTS else name
