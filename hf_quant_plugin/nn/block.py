@@ -5,16 +5,21 @@ Whatever the C code cannot serve exactly runs the original `forward`, on the sam
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.nn.block_check import check_block
+from hf_quant_plugin.nn.block_parts import NotFusable
 from hf_quant_plugin.nn.block_run import FusedBlock
 from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.nn.grouped import has_global_hooks
@@ -24,6 +29,16 @@ from hf_quant_plugin.nn.watch import SLOT, Watch
 
 FUSED = "fused"
 _TOPK = torch._C._VariableFunctions.topk
+
+
+def _attention_functions() -> tuple[Any, Any]:
+    return ALL_ATTENTION_FUNCTIONS["sdpa"], F.scaled_dot_product_attention
+
+
+@cache
+def _warn_once(fault: str) -> None:
+    message = f"Decoder blocks are not fused, which is slower, because {fault}. Please report this to hf-quant-plugin."
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 class _State:
@@ -43,10 +58,10 @@ class _State:
         self.parameters = [*inspect.signature(original_class(block).forward).parameters][1:]
         self.fused: FusedBlock | None = None
         self.refusal: str | None = None
-        self.is_stale, self._sdpa = False, ALL_ATTENTION_FUNCTIONS["sdpa"]
+        self.is_stale, self._sdpa = False, _attention_functions()
 
     def is_current(self, block: nn.Module) -> bool:
-        return not self.is_stale and self.watch.is_current(block) and ALL_ATTENTION_FUNCTIONS["sdpa"] is self._sdpa
+        return not self.is_stale and self.watch.is_current(block) and _attention_functions() == self._sdpa
 
     def is_observed(self) -> bool:
         """Whether a hook sees a child, or routing is being recorded or replayed through a patched `topk`."""
@@ -69,8 +84,11 @@ class _State:
                     fused = FusedBlock(block)
                     check_block(block)
                 self.fused = fused
-            except Exception as error:  # any model's code runs here, and whatever it lacks, the original works
-                self.refusal = str(error)
+            except NotFusable as reason:
+                self.refusal = str(reason)
+            except Exception as error:  # The fault is in this package, and the model's own code still works.
+                self.refusal = f"the fused path raised {error!r:.200}"
+                _warn_once(self.refusal)
         return self.fused
 
 

@@ -100,8 +100,12 @@ def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, 
 
     theirs, ours = _Past(index, *past), DynamicCache()
     ours.update(*past, index)
-    expected, actual = twin.forward(x, **arguments, **{name: theirs}), fused(x, {**arguments, name: ours})
-    if actual is None or not isinstance(expected, Tensor):
+    try:
+        expected = twin.forward(x, **arguments, **{name: theirs})
+    except Exception:  # The model's own code wants more than a fused block reads.
+        return False
+    actual = fused(x, {**arguments, name: ours})
+    if actual is None or not isinstance(expected, Tensor) or expected.shape != x.shape:
         return False
     states = ours.layers[index].keys, ours.layers[index].values
     return _agree(actual - x, expected - x) and all(map(_agree, states, theirs.states))
@@ -112,11 +116,7 @@ def check_block(block: nn.Module) -> None:
     twin = _stand_in(block)
     fused = FusedBlock(twin, torch.float32)
     _use_own_code(twin)
-    try:
-        # Rounding decides a near tie between two keys or experts, so two other inputs may overrule a failure.
-        trials = (partial(_passes, twin, fused, *trial) for trial in _TRIALS)
-        agrees = all(passes(seed=0) or (passes(seed=1) and passes(seed=2)) for passes in trials)
-    except Exception:  # it wants more than it got
-        agrees = False
-    if not agrees:
+    trials = (partial(_passes, twin, fused, *trial) for trial in _TRIALS)
+    # Rounding decides a near tie between two keys or experts, so two other inputs may overrule a failure.
+    if not all(passes(seed=0) or (passes(seed=1) and passes(seed=2)) for passes in trials):
         raise NotFusable("it computes something else than the fused block")

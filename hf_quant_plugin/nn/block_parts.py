@@ -1,5 +1,6 @@
 """Reading a decoder block's children as a `BlockLayout`. This goes by names, and block_check.py then by numbers."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -27,6 +28,23 @@ def is_known_code(function: Any) -> bool:
     """Whether a function, and all that it wraps, come from transformers, torch or this package."""
     is_known = getattr(function, "__globals__", {}).get("__name__", "").startswith(_KNOWN_CODE)
     return is_known and (not hasattr(function, "__wrapped__") or is_known_code(function.__wrapped__))
+
+
+def setting(module: nn.Module, name: str) -> Any:
+    """Return an attribute that a fused block needs, or raise NotFusable."""
+    if (value := getattr(module, name, None)) is None:
+        raise NotFusable(f"its {type(module).__name__} has no {name}")
+    return value
+
+
+def _refuse_foreign_rotation(attention: nn.Module) -> None:
+    """A patched rotary embedding may agree on the few tokens of the check, and differ on longer inputs."""
+    helpers = inspect.unwrap(original_class(attention).forward).__globals__
+    for name in ("apply_rotary_pos_emb", "rotate_half"):
+        helper = helpers.get(name)
+        # The `kernels` package turns these functions into modules.
+        if helper is not None and not is_known_code(helper.forward if isinstance(helper, nn.Module) else helper):
+            raise NotFusable(f"{name} has been patched")
 
 
 class _Parts:
@@ -122,13 +140,15 @@ class _Mlps:
                 with _Parts(expert) as layers:
                     if type(expert) is not Expert or expert._own_gate or expert._normed:
                         raise NotFusable("its experts are not plain gated MLPs")
-                    self._functions.add(expert._shell.act_fn)
+                    self._functions.add(setting(expert._shell, "act_fn"))
                     experts.append(self._projections(layers))
         return experts
 
     def activation(self) -> int:
         x = torch.linspace(-8, 8, 33, dtype=torch.float32, device="cpu") ** 3 / 4
         for function in self._functions:
+            if not isinstance(function, nn.Module):
+                raise NotFusable("its activation function is not a module")
             with _Parts(function):
                 pass
         for code, y in {kernels.SILU: F.silu(x), kernels.GELU_TANH: F.gelu(x, approximate="tanh")}.items():
@@ -148,7 +168,7 @@ def _mixture(module: Any, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
         return Mixture(
             mlps.read_experts(parts.take("experts")),
             scores,
-            router.top_k,
+            setting(router, "top_k"),
             routing if jitter is None else kernels.ROUTE_SPARSE,
             jitter or 0.0,
             _optional_projection(parts.optional("shared_expert_gate")),
@@ -156,11 +176,12 @@ def _mixture(module: Any, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
 
 
 def read_block(block: Any) -> BlockLayout:
-    """Raises NotFusable for a part that the C code lacks, and AttributeError for a setting that the block lacks."""
+    """Return the block's layout. Raises NotFusable for a part that the C code lacks, or that the block lacks."""
     mlps = _Mlps()
     with _Parts(block) as parts:
         attention = parts.take("self_attn")
         with _Parts(attention) as layers:
+            _refuse_foreign_rotation(attention)
             joined = layers.optional("qkv_proj")
             linears = [layers.take(f"{name}_proj") for name in "qkv"] if joined is None else [joined, None, None]
             query, key, value = map(_optional_projection, linears)
@@ -181,13 +202,13 @@ def read_block(block: Any) -> BlockLayout:
             mlp = parts.optional("shared_mlp") if mlp is None else mlp
         shared = mlps.read(mlp)
 
-    (hidden, inner), width = output.layout.numbers[:2], attention.head_dim
+    (hidden, inner), width = output.layout.numbers[:2], setting(attention, "head_dim")
     return BlockLayout(
         hidden=hidden,
         heads=inner // width,
-        cache_heads=inner // width // attention.num_key_value_groups,
+        cache_heads=inner // width // setting(attention, "num_key_value_groups"),
         width=width,
-        scale=attention.scaling,
+        scale=setting(attention, "scaling"),
         residual_factor=getattr(block, "residual_multiplier", 1.0),
         activation=mlps.activation(),
         before=before,

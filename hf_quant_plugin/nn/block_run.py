@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -11,7 +12,7 @@ from hf_quant_plugin.kernels import dense
 from hf_quant_plugin.kernels.block import BlockKernel
 from hf_quant_plugin.kernels.native import PLAIN_TYPES
 from hf_quant_plugin.nn import cache as caches
-from hf_quant_plugin.nn.block_parts import NotFusable, is_known_code, read_block
+from hf_quant_plugin.nn.block_parts import NotFusable, is_known_code, read_block, setting
 
 #: Arguments that a fused block reads, or that do not change what the original computes.
 _KNOWN = {"hidden_states", "attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"}
@@ -26,17 +27,23 @@ def _are_known(arguments: dict[str, Any]) -> bool:
 
 
 class FusedBlock:
-    """A block's kernel, and what surrounds it in Python. Raises ValueError for a block that the C code cannot run.
+    """A block's kernel, and what surrounds it in Python. Raises NotFusable for a block that the C code cannot run.
 
     It takes inputs of `dtype`, by default that of the block's parameters.
     """
 
     def __init__(self, block: Any, dtype: torch.dtype | None = None) -> None:
         self.layout = layout = read_block(block)
-        self._kernel, self._attention = BlockKernel(layout), block.self_attn
-        self._index, self._sdpa = block.self_attn.layer_idx, ALL_ATTENTION_FUNCTIONS["sdpa"]
-        if block.self_attn.config._attn_implementation != "sdpa" or not is_known_code(self._sdpa):
+        try:
+            self._kernel = BlockKernel(layout)
+        except ValueError as reason:  # The C code checks every size and dtype.
+            raise NotFusable(str(reason)) from None
+        self._attention = block.self_attn
+        self._index, self._sdpa = setting(block.self_attn, "layer_idx"), ALL_ATTENTION_FUNCTIONS["sdpa"]
+        if setting(block.self_attn, "config")._attn_implementation != "sdpa" or not is_known_code(self._sdpa):
             raise NotFusable("its attention is not the sdpa of transformers")
+        if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+            raise NotFusable("scaled_dot_product_attention has been patched")
         dtypes = {dtype or parameter.dtype for parameter in block.parameters()}
         if len(dtypes) > 1:
             raise NotFusable("its parameters have several dtypes")

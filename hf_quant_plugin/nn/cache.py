@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_quant_plugin.kernels import dense
 from hf_quant_plugin.kernels.layout import FLOAT_TYPES
+from hf_quant_plugin.nn.block_parts import is_known_code
 
 #: Set on the newest view of a cache's states: its address and shape, and its place in the longer tensor behind it.
 _ROOM = "_hf_quant_room"
@@ -42,6 +43,8 @@ class Room(NamedTuple):
         # Not an inference tensor, which could not be written outside inference mode.
         with torch.inference_mode(False):
             whole = torch.empty((batch, heads, capacity, width), dtype=states.dtype, device="cpu")
+        # `torch.save` writes all the memory behind a view, so none of it may hold what the process had there before.
+        whole[:, :, length + count :].zero_()
         return Room(whole.narrow(2, 0, length).copy_(states), whole.data_ptr(), shape, 0, capacity)
 
     def fields(self) -> tuple[int, ...]:
@@ -61,16 +64,19 @@ class Room(NamedTuple):
 
 def stock_layer(cache: Any, index: int) -> Any:
     """A cache's layer, or None unless both are transformers' plain dynamic or static ones."""
-    if type(cache) not in _STOCK_CACHES or cache.offloading or "update" in cache.__dict__:
+    if type(cache) not in _STOCK_CACHES or cache.offloading or _has_foreign_update(cache):
         return None
     layer = cache.layers[index] if index < len(cache.layers) else None
     if layer is None and cache.layer_class_to_replicate is DynamicLayer:
-        return DynamicLayer()  # as the one that `update` is about to add
+        layer = DynamicLayer()  # as the one that `update` is about to add
     return layer if type(layer) in _STOCK_LAYERS and not _has_foreign_update(layer) else None
 
 
-def _has_foreign_update(layer: Any) -> bool:
-    return "update" in layer.__dict__ and getattr(layer.update, "func", None) is not _update
+def _has_foreign_update(owner: Any) -> bool:
+    """Whether the `update` of a cache or of a layer has been replaced, on the object or on its class."""
+    if "update" in owner.__dict__ and getattr(owner.update, "func", None) is not _update:
+        return True
+    return not is_known_code(type(owner).update)
 
 
 def growing_length(layer: Any, batch: int, heads: int, width: int, dtype: torch.dtype) -> int:
@@ -118,7 +124,7 @@ def _plain_layers(arguments: dict[str, Any]) -> Iterator[Any]:
 
 def _lend_update(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """Give the cache among a model's arguments our `update` for one pass. Some models insist on its exact class."""
-    if not (is_compiling() or torch.is_grad_enabled()):
+    if not (is_compiling() or torch.is_grad_enabled()) and is_known_code(DynamicLayer.update):
         for layer in _plain_layers(kwargs):
             layer.__dict__.setdefault("update", partial(_update, layer))
 

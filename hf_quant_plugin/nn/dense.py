@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from hf_quant_plugin.kernels import dense, native
 from hf_quant_plugin.nn.block import is_decoder_block, set_fused
+from hf_quant_plugin.nn.block_parts import is_known_code
 from hf_quant_plugin.nn.cache import grow_caches_in_place
 from hf_quant_plugin.nn.norms import matching_norm
-from hf_quant_plugin.nn.subclasses import original_class, set_fast_function
+from hf_quant_plugin.nn.subclasses import is_patched, original_class, set_fast_function
 
 
 def _linear(module: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    return dense.linear(args[0], module.weight, module.bias) if len(args) == 1 and not kwargs else None
+    if len(args) != 1 or kwargs or is_patched(module):
+        return None
+    return dense.linear(args[0], module.weight, module.bias)
 
 
 def accelerate_dense(model: nn.Module, backend: str, fuse_blocks: bool = True) -> None:
@@ -25,7 +28,7 @@ def accelerate_dense(model: nn.Module, backend: str, fuse_blocks: bool = True) -
     for module in model.modules():
         original = original_class(module)
         if original is nn.Linear:
-            set_fast_function(module, _linear if enabled else None)
+            set_fast_function(module, _linear if enabled and is_known_code(nn.Linear.forward) else None)
         elif original.__name__.endswith(("RMSNorm", "T5LayerNorm")):
             set_fast_function(module, matching_norm(module) if enabled else None)
         elif is_decoder_block(module):

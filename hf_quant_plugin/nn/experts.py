@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 from hf_quant_plugin.nn import grouped
 from hf_quant_plugin.nn.linear import PackedLinear
 
-#: What accelerate, torch and `grouped` bind to one module object.
-_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_group")
+#: What accelerate, torch and SplitExperts bind to one module object.
+_BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_group", "_shell")
 _Cache = dict[Any, tuple[Any, Any]]
 
 
@@ -41,11 +41,15 @@ class Expert(nn.Module):
 
     def __init__(self, shell: Any, index: int) -> None:
         super().__init__()
-        gate = getattr(type(shell), "_apply_gate", None)
-        self._own_gate = gate is not None and gate.__name__ != "_default_apply_gate"
         self._normed = getattr(shell, "has_post_expert_norm", False)
         self.index = index
         self.__dict__["_shell"] = shell
+
+    @property
+    def _own_gate(self) -> bool:
+        """Whether the gate and the up projection are combined otherwise than as `act_fn(gate) * up`."""
+        gate = getattr(self._shell, "_apply_gate", None)
+        return gate is not None and getattr(gate, "__name__", "") != "_default_apply_gate"
 
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = self._modules
@@ -107,6 +111,30 @@ class SplitExperts(nn.Module):
                     setattr(expert, projection, linear)
         for index, expert in enumerate(experts):
             self.add_module(str(index), expert.train(self.training))
+        self.__dict__["_shell"] = shell
+
+    def _update_shell(self, name: str) -> None:
+        """Pass a changed attribute or child, such as `act_fn`, on to the shell from which the experts read it."""
+        shell = self.__dict__.get("_shell")
+        if shell is None or name.isdecimal() or name in (*_BOUND, "_modules", "_parameters", "_buffers"):
+            return
+        for own, shells in ((vars(self), vars(shell)), (self._modules, shell._modules)):
+            if name in own:
+                shells[name] = own[name]
+            else:
+                shells.pop(name, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._update_shell(name)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._update_shell(name)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        self._update_shell(name)
 
     def __len__(self) -> int:
         return self.num_experts
@@ -162,6 +190,11 @@ class SplitExperts(nn.Module):
 
     def _run(self, index: int, x: Tensor) -> Tensor:
         return self._modules[str(index)](x)  # type: ignore[misc]
+
+    def _runs_idle_experts(self) -> bool:
+        """Whether experts without tokens run too. DistributedDataParallel waits for a gradient of every adapter."""
+        is_training = self.training and torch.is_grad_enabled()
+        return is_training and torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def _experts(self) -> list[Any]:
         return [self._modules[str(index)] for index in range(self.num_experts)]
@@ -222,8 +255,8 @@ class SplitExperts(nn.Module):
             return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
         if is_compiling():
             return self._forward_masked(hidden_states, top_k_index, top_k_weights)
-        chosen = top_k_index.reshape(-1)
-        if len(hidden_states) == 1 and max(ids := chosen.tolist()) < self.num_experts:
+        chosen, runs_all = top_k_index.reshape(-1), self._runs_idle_experts()
+        if len(hidden_states) == 1 and not runs_all and max(ids := chosen.tolist()) < self.num_experts:
             # Decoding needs no sorting, gathering or scattering.
             outputs = torch.cat([self._run(index, hidden_states) for index in ids])
             return (outputs * top_k_weights.reshape(-1, 1)).sum(0, keepdim=True).to(hidden_states.dtype)
@@ -233,7 +266,7 @@ class SplitExperts(nn.Module):
         tokens, weights = order // top_k_index.shape[-1], top_k_weights.reshape(-1, 1)[order]
         total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
         for index, (rows, weight) in enumerate(zip(tokens.split(counts), weights.split(counts), strict=True)):
-            if counts[index]:
+            if counts[index] or runs_all:
                 total.index_add_(0, rows, (self._run(index, hidden_states[rows]) * weight).to(total.dtype))
         return total.to(hidden_states.dtype)
 
@@ -256,7 +289,8 @@ class SplitExperts(nn.Module):
         if is_compiling():
             return torch.cat([self._run(index, copies[index]) for index in range(self.num_experts)])
         output, routed = torch.zeros_like(copies), copies.ne(0).any(-1)
-        for index in routed.any(-1).nonzero().flatten().tolist():
+        busy = routed.any(-1).nonzero().flatten().tolist()
+        for index in range(self.num_experts) if self._runs_idle_experts() else busy:
             output[index, routed[index]] = self._run(index, copies[index, routed[index]])
         return output.flatten(0, 1)
 

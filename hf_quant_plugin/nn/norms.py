@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.kernels import dense
-from hf_quant_plugin.nn.subclasses import Fast, fast_function, original_class
+from hf_quant_plugin.nn.subclasses import Fast, fast_function, is_patched, original_class, set_fast_function
 
 
 def epsilon_of(module: nn.Module) -> Any:
@@ -16,7 +16,9 @@ def epsilon_of(module: nn.Module) -> Any:
 
 
 def _norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offset: float = 0.0) -> Tensor | None:
-    return dense.rms_norm(args[0], module.weight, epsilon_of(module), offset) if len(args) == 1 and not kwargs else None
+    if len(args) != 1 or kwargs or is_patched(module):
+        return None
+    return dense.rms_norm(args[0], module.weight, epsilon_of(module), offset)
 
 
 def _offset_norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -46,6 +48,7 @@ def matching_norm(module: nn.Module) -> Fast | None:
     def agrees(fast: Fast, dtype: torch.dtype, tolerance: float) -> bool:
         probe._parameters = {**module._parameters, "weight": nn.Parameter((values[0] + 0.5).to(dtype), False)}
         tokens = x.to(dtype).view(2, 2, -1)
+        set_fast_function(probe, fast)
         expected, actual = original_class(module).forward(probe, tokens), fast(probe, (tokens,), {})
         if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             return False

@@ -57,6 +57,9 @@ class Watch:
         own = (item for module in everyone for item in (*module._parameters.items(), *module._buffers.items()))
         self._tensors: list[Any] = [t for name, t in own if _has_memory(t) and name != "weight_shape"]
         self._addresses = [*map(_address, self._tensors)]
+        # Assigning a slice or a transpose to `weight.data` may keep the address.
+        self._parameters = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
+        self._forms = self._present_forms()
         # While the old objects and their memory are alive, no new one can have the same address.
         self._kept = [[*table.items()] for table in unique], [tensor.detach() for tensor in self._tensors]
         self._hooks = [hooks for module in children for hooks in (module._forward_hooks, module._forward_pre_hooks)]
@@ -67,10 +70,14 @@ class Watch:
         self._lines = array("Q", lines).tobytes()
         self._fingerprint = native.extension.fingerprint(self._watched, b"")
 
+    def _present_forms(self) -> list[Any]:
+        return [*map(Tensor.size, self._parameters), *map(Tensor.stride, self._parameters)]
+
     def is_current(self, root: nn.Module | None = None) -> bool:
         return (
             native.extension.fingerprint(self._watched, self._lines) == self._fingerprint
             and [*map(_address, self._tensors)] == self._addresses
+            and self._present_forms() == self._forms
             and [*map(_forward, self._classes)] == self._forwards
             and (root is None or _fingerprint_of(root) == self._root[0])
         )

@@ -3,7 +3,9 @@
 import copy
 import gc
 import inspect
+import io
 import pickle
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
+from hf_quant_plugin import FallbackWarning
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
@@ -368,6 +371,82 @@ def test_patched_code_is_run(patch, monkeypatch):
     assert models.distance(generate(ours), before) > 1e-3 and FUSED not in block_statuses(ours)
 
 
+def _rounding(update):
+    return lambda self, keys, values, *args, **kwargs: update(self, keys.round(), values.round(), *args, **kwargs)
+
+
+def _scaling(function):
+    return lambda *args, **kwargs: 1.5 * function(*args, **kwargs)
+
+
+def _late_scaling(rotate):
+    """It agrees with the original on the three tokens of the check."""
+    return lambda query, key, *args: rotate(query * (3 if query.shape[2] > 3 else 1), key, *args)
+
+
+@pytest.mark.parametrize("fuse_blocks", [True, False])
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (DynamicCache, "update", _rounding),
+        (DynamicLayer, "update", _rounding),
+        (modeling_llama.LlamaRMSNorm, "forward", _scaling),
+        (nn.Linear, "forward", _scaling),
+        (nn.functional, "scaled_dot_product_attention", _scaling),
+        (modeling_llama, "apply_rotary_pos_emb", _late_scaling),
+    ],
+)
+def test_a_patched_class_or_function_is_run(owner, name, change, fuse_blocks, monkeypatch):
+    ours, stock = pair()
+    accelerate_dense(ours, "auto", fuse_blocks)
+    before = generate(ours)
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    assert_same(ours, stock)
+    assert models.distance(generate(ours), before) > 1e-3
+
+
+def test_a_weight_that_is_cut_in_place_is_followed():
+    ours, stock = pair("qwen3_moe", num_experts_per_tok=2)
+    for model in (ours, stock):
+        router = first(model).mlp.gate
+        router.weight.data = router.weight.data[:3]
+    assert_same(ours, stock)
+
+
+def test_a_new_activation_function_of_the_experts_is_used():
+    ours, _ = pair("qwen3_moe")
+    dense = copy.deepcopy(ours).dequantize()
+    for model in (ours, dense):
+        first(model).mlp.experts.act_fn = nn.Tanh()
+    assert_same(ours, dense)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_saved_cache_holds_no_memory_that_was_never_written(kind):
+    ours, _ = pair(kind)
+    torch.use_deterministic_algorithms(True)  # torch then fills new memory with NaN
+    try:
+        step(ours, PADDED[1:, :1], cache := filled(ours, PADDED[1:]))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.save([(layer.keys, layer.values) for layer in cache.layers], file := io.BytesIO())
+    saved = [states for layer in torch.load(io.BytesIO(file.getvalue())) for states in layer]
+    assert all(torch.empty(0).set_(states.untyped_storage()).isfinite().all() for states in saved)
+
+
+@pytest.mark.parametrize("function", ["plan_block", "run_block"])
+def test_a_fault_in_the_fused_path_warns_once_and_the_original_runs(function, monkeypatch):
+    def fail(*_):
+        raise TypeError(f"a fault in {function}")
+
+    ours, stock = pair()
+    ours = copy.deepcopy(ours)
+    monkeypatch.setattr(native.extension, function, fail)
+    with pytest.warns(FallbackWarning, match=f"a fault in {function}") as caught:
+        assert_same(ours, stock)
+    assert len(caught) == 1
+
+
 def test_an_adapter_runs_and_the_block_is_fused_again_without_it():
     ours, stock = pair()
     before, adapted = generate(ours), []
@@ -426,7 +505,8 @@ def test_an_unknown_argument_reaches_the_attention(steps):
     ],
 )
 def test_a_block_that_differs_is_left_alone_and_says_why(kind, options, reason):
-    ours, stock = pair(kind, **options)
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        ours, stock = pair(kind, **options)
     assert any(part in block_statuses(ours)[0] for part in reason.split("|")) and "not fused: " in repr(ours)
     assert_same(ours, stock)
 

@@ -25,6 +25,24 @@ def test_splitting_and_fusing_keep_the_model(name):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "attribute", "value"),
+    [
+        ("mixtral", "act_fn", torch.nn.Tanh()),
+        ("llama4", "act_fn", torch.nn.Tanh()),
+        ("gpt_oss", "limit", 0.01),
+    ],
+)
+def test_split_experts_follow_a_changed_attribute(name, attribute, value):
+    fused, split = (models.tiny(name, models.NARROW, initializer_range=0.2) for _ in range(2))
+    split_experts(split)
+    for model in (fused, split):
+        for path, module in model.named_modules():
+            if path.endswith(".experts"):
+                setattr(module, attribute, value)
+    assert distance(models.logits(split), models.logits(fused)) < 1e-6
+
+
 @pytest.fixture
 def experts():
     return SplitExperts(models.tiny("mixtral", models.NARROW).model.layers[0].mlp.experts)
