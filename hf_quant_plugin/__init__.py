@@ -58,5 +58,7 @@ def __dir__() -> list[str]:
 
 # transformers has no entry point for quantizers. Waiting for its import keeps the import of this package cheap.
 register_post_import_hook("hf_quant_plugin.patches.models:patch_transformers", "transformers.modeling_utils")
+register_post_import_hook("hf_quant_plugin.patches.training:patch_data_parallel", "transformers.modeling_utils")
+register_post_import_hook("hf_quant_plugin.patches.training:patch_trainer", "transformers.trainer")
 register_post_import_hook("hf_quant_plugin.patches.models:patch_configs", "transformers.configuration_utils")
 register_post_import_hook("hf_quant_plugin.patches.adapters:patch_peft", "peft")

@@ -23,7 +23,7 @@ class PackedQuantizer(HfQuantizer):
     """`settings` is what the checkpoint's config says, if it says anything."""
 
     is_trainable = True
-    #: Without this, `Trainer` refuses the model even for `evaluate` and `predict`.
+    #: Without this, `Trainer` refuses the model even for `evaluate` and `predict`. patches/training.py refuses `train`.
     is_qat_trainable = True
     is_compileable = True
     quantization_config: HfQuantConfig
