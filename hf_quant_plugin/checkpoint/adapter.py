@@ -28,6 +28,11 @@ class AdapterSource(CheckpointSource):
         return self.fallback
 
     @cached_property
+    def adapter(self) -> CheckpointSource:
+        """The adapter's own files, without those of its base."""
+        return CheckpointSource(**_own_fields(self))
+
+    @cached_property
     def adapter_files(self) -> list[Path]:
         """The config and the weights."""
         weights = self.file(ADAPTER_SAFE_WEIGHTS_NAME) or self.file(ADAPTER_WEIGHTS_NAME)
@@ -66,10 +71,6 @@ class AdapterSource(CheckpointSource):
     def folds(self) -> Folds:
         return self.base.folds()
 
-    def trained_folds(self) -> Folds:
-        """Those of the model that the adapter was trained on."""
-        return super().folds()
-
     @property
     def location(self) -> dict[str, Any]:
         return {**super().location, "merged_into": self.base.location}
@@ -102,5 +103,8 @@ def with_adapter(source: CheckpointSource, base: CheckpointSource | None = None)
                 f"The adapter's base model, {name!r:.200}, cannot be found. Name it with --base-model (base_model=...)."
             )
         base = source.other(str(name), revision=revision if isinstance(revision, str) else None)
-    same = {field.name: getattr(source, field.name) for field in fields(source) if field.name != "fallback"}
-    return AdapterSource(**same, fallback=base)
+    return AdapterSource(**_own_fields(source), fallback=base)
+
+
+def _own_fields(source: CheckpointSource) -> dict[str, Any]:
+    return {field.name: getattr(source, field.name) for field in fields(source) if field.name != "fallback"}

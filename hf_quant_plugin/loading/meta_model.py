@@ -122,7 +122,7 @@ def _share_tied(model: Any, matched: Matched, values: bool) -> None:
         first, *others = sorted((name for name in names if name in matched.held), key=tied.__contains__) or [""]
         for name in others if values else ():
             if name in tied and differ(matched.held[first].read(), matched.held[name].read()):
-                _replace(model, name, torch.empty_like(model.get_parameter_or_buffer(name)))
+                replace_tensor(model, name, torch.empty_like(model.get_parameter_or_buffer(name)))
                 del tied[name]
         for name in names if first else ():
             matched.held.setdefault(name, matched.held[first])
@@ -135,10 +135,10 @@ def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
         if name in matched.held and not isinstance(tensor, nn.Parameter):
-            _replace(model, name, matched.held[name].read().to(tensor.dtype))
+            replace_tensor(model, name, matched.held[name].read().to(tensor.dtype))
     computed = [*missing, *(name for name, _ in model.named_buffers(remove_duplicate=False) if name not in state)]
     for name in computed:
-        _replace(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
+        replace_tensor(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = name not in missing
     # Other initialisers have nothing to do, and may reach for Parameters that packing has replaced.
@@ -152,10 +152,11 @@ def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
         if isinstance(state[name], nn.Parameter):
             made = model.get_parameter(name).data
             matched.held[name] = Stored.computed(tuple(made.shape), made.dtype, made.clone)
-            _replace(model, name, made.to("meta"))
+            replace_tensor(model, name, made.to("meta"))
 
 
-def _replace(model: nn.Module, name: str, tensor: Tensor) -> None:
+def replace_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Give the model another Parameter or buffer of this name. What was tied to the old one keeps that."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     if leaf in module._parameters:

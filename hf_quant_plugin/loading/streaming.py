@@ -63,10 +63,7 @@ def open_dense(
     Without `values`, no weight is downloaded or read, and buffers stay on the meta device.
     """
     require_supported_transformers()
-    adapter, declared = source if isinstance(source, AdapterSource) else None, source.declared
-    settings = declared.settings() if declared and (declared.is_foreign or adapter) else None
-    if source.is_quantized and settings is None:
-        raise UnsupportedError(f"{source.name} is already quantized. Start from the dense model that it was made from.")
+    settings = _settings_to_expand(source)
     tensors = source.tensors() if values else source.headers()
     if settings is None:
         refuse_undeclared(source, tensors or ())
@@ -78,9 +75,31 @@ def open_dense(
         matched = match_tensors(model, tensors)
     else:
         matched = _match_expanded(model, settings, tensors if values or source.is_downloaded else _stand_ins(tensors))
-    if adapter is not None:
-        merge_adapter(model, matched, adapter)
-    return Opened(model, attach(model, matched, source, values), worth_keeping(matched.unused))
+    weights = attach(model, matched, source, values)
+    if isinstance(source, AdapterSource):
+        merge_adapter(model, weights.tensors, source, values)
+    return Opened(model, weights, worth_keeping(matched.unused))
+
+
+def _settings_to_expand(source: CheckpointSource) -> Settings | None:
+    """Return how a quantized checkpoint is stored, or None for a dense one. Raises if it is not to be expanded."""
+    if not source.is_quantized:
+        return None
+    declared = source.declared
+    if not isinstance(source, AdapterSource):
+        if declared and declared.is_foreign and (settings := declared.settings()) is not None:
+            return settings
+        raise UnsupportedError(f"{source.name} is already quantized. Start from the dense model that it was made from.")
+    detail = ""
+    try:
+        if declared and (settings := declared.settings()) is not None:
+            return settings
+    except UnsupportedError as error:
+        detail = f" ({error})"
+    raise UnsupportedError(
+        f"The adapter's base, {source.base.name}, is quantized in a format that hf-quant cannot expand{detail}. "
+        "Name the dense model that it was made from, with --base-model (base_model=...)."
+    )
 
 
 def _match_expanded(model: Any, settings: Settings, tensors: Mapping[str, Stored]) -> Matched:

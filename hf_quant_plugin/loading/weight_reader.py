@@ -20,20 +20,20 @@ class FileWeightReader:
     """The values of a meta model's Parameters, by name."""
 
     def __init__(self, tensors: dict[str, Stored], dtypes: dict[str, torch.dtype]) -> None:
-        self._tensors, self._dtypes = tensors, dtypes
+        self.tensors, self._dtypes = tensors, dtypes
 
     def read(self, name: str) -> Tensor:
         """In the Parameter's dtype, and in memory that is freed with the tensor."""
-        return self._tensors[name].read().to(self._dtypes[name])
+        return self.tensors[name].read().to(self._dtypes[name])
 
     def stored(self, name: str) -> Tensor:
         """In the dtype of the file, which may be another than the Parameter's."""
-        return self._tensors[name].read()
+        return self.tensors[name].read()
 
     def rows(self, name: str, indices: Tensor) -> Tensor:
         """`read(name)[indices]`, without reading the other rows."""
         wanted, places = indices.cpu().unique(return_inverse=True)
-        return self._tensors[name].rows(wanted.tolist()).to(self._dtypes[name])[places]
+        return self.tensors[name].rows(wanted.tolist()).to(self._dtypes[name])[places]
 
 
 @dataclass
