@@ -1,9 +1,11 @@
-"""What a run did. It is stored beside the weights, so it holds no path, token or calibration text."""
+"""What a run did. It is stored beside the weights, so it holds no local name, token or calibration text."""
 
+import hashlib
+import re
 from collections import Counter
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +19,11 @@ RECIPE_FILE = "recipe.yaml"
 CONVERSION_FILE = "hf_quant_conversion.json"
 #: A folder with one of these was written by this package.
 RECORDS = (REPORT_FILE, CONVERSION_FILE)
+FOLD_COMMAND = "hf-quant convert ADAPTER --base-model FOLDED --output DIR"
+FOLD_ADVICE = (
+    "In vLLM and llama.cpp, an adapter of the dense model is wrong on this one until it is rescaled. "
+    f"With this model's folder as FOLDED, run: {FOLD_COMMAND}"
+)
 
 
 def _versions() -> dict[str, str]:
@@ -35,8 +42,10 @@ class _Record(BaseModel):
 
 class DataReport(_Record):
     source: Literal["hub", "file", "memory", "self-written"]
-    #: The Hub id, or the file's name without its folder.
+    #: The Hub id, or the file's name without its folder. A file's name is not stored.
     name: str | None = None
+    #: What is stored in place of a file's name, so that `is_named` still knows the file.
+    name_digest: str | None = None
     #: The column, if the user named one.
     text_column: str | None = None
     rows: int
@@ -45,6 +54,13 @@ class DataReport(_Record):
     shuffle: bool = False
     #: SHA-256 of the batches.
     digest: str
+
+    def is_named(self, name: str) -> bool:
+        """Whether the data was read from a file or a Hub id of this name."""
+        return name == self.name or self._digest_of(name) == self.name_digest
+
+    def _digest_of(self, name: str) -> str:
+        return hashlib.sha256(f"{self.digest} {name!a}".encode()).hexdigest()
 
 
 class LayerReport(_Record):
@@ -70,6 +86,8 @@ class Report(_Record):
     merged_adapter: bool = False
     merged_into: str | None = None
     merged_into_revision: str | None = None
+    #: The other Hub repositories that the weights come from. A push is private if any of them is.
+    made_from: list[str] = []
     #: Whether the weights were changed after loading, so that the checkpoint they came from is not the base.
     weights_changed: bool = False
     preset: str | None = None
@@ -91,9 +109,23 @@ class Report(_Record):
     quality: dict[str, Any] | None = None
     #: SHA-256 of each auxiliary file that was written with the weights. A file that differs is the user's.
     copied_files: dict[str, str] | None = None
+    #: In a repository of GGUF files: the name, the size and the figures of each.
+    gguf_files: list[dict[str, Any]] = []
+
+    def without_local_names(self) -> Self:
+        """A copy that names none of the user's files and folders, also where an earlier release wrote their names."""
+        report = self.model_copy(deep=True)
+        if (data := report.data) is not None and data.source == "file" and data.name is not None:
+            start = re.compile(f"^{re.escape(data.name)}(?= )")
+            report.notes = [start.sub("The data", note) for note in report.notes]
+            data.name, data.name_digest = None, data._digest_of(data.name)
+        if report.quality and isinstance(text := report.quality.get("text"), str):
+            report.quality["text"] = re.sub("(?s)^the file .*?(?= that calibration |$)", "a local file", text)
+        report.notes = [re.sub("^The source, [^/]*, (?=was already)", "The source ", note) for note in report.notes]
+        return report
 
     def save(self, folder: str | Path) -> None:
-        replace_file(Path(folder) / REPORT_FILE, self.model_dump_json(indent=1))
+        replace_file(Path(folder) / REPORT_FILE, self.without_local_names().model_dump_json(indent=1))
 
     @classmethod
     def load(cls, folder: str | Path) -> "Report":
@@ -117,6 +149,7 @@ class Report(_Record):
             ]
         if self.folds:
             lines.append(f"Folded {self.folds} scales; the float32 output moved by {self.smoothing_error:.0e}.")
+            lines.append(FOLD_ADVICE)
         if data := self.data:
             lines.append(f"Calibrated on {data.tokens:,} tokens in {data.rows} rows ({data.name or data.source}).")
         if self.layers:

@@ -38,7 +38,7 @@ def argument(help: str, **more: Any) -> Any:
 
 Checkpoint = Annotated[str, argument("A folder or a Hub id.")]
 Output = Annotated[Path, general("The folder to write.", "--output", "-o", metavar="DIR")]
-Overwrite = Annotated[bool, general("Replace an earlier result in the output folder.", "--overwrite")]
+Overwrite = Annotated[bool, general("Replace an earlier result in the output. Your own files stay.", "--overwrite")]
 Json = Annotated[bool, general("Print the result as JSON.", "--json")]
 Quiet = Annotated[bool, general("Show no progress.", "--quiet", "-q")]
 Device = Annotated[str | None, general("Where to compute, such as cpu or cuda:0.", metavar="DEVICE")]
@@ -53,10 +53,15 @@ BaseModel = Annotated[str | None, general("The dense model that the checkpoint w
 TextColumn = Annotated[str | None, general("The column of the data to read. Default: it is found.", metavar="NAME")]
 EvalDataset = Annotated[str | None, checking("A file or Hub id of text to measure quality on.", metavar="DATA")]
 MaxKl = Annotated[
-    float | None, checking("Fail above this KL from the base model. Before a push: 1. No limit: inf.", metavar="KL")
+    float | None, checking("Fail above this KL from the base model. Default: 1. No limit: inf.", metavar="KL")
 ]
 
-Private = Annotated[bool, pushing("Create the repository as private; refuse one that is public.", "--private")]
+Private = Annotated[
+    bool | None,
+    pushing(
+        "Who may see the repository. Default: private if the model comes from a private one.", "--private/--public"
+    ),
+]
 Branch = Annotated[str | None, pushing("The branch to commit to. It is created if need be.", metavar="BRANCH")]
 CreatePr = Annotated[bool, pushing("Open a pull request.", "--create-pr")]
 CommitMessage = Annotated[str | None, pushing("The commit's subject.", metavar="TEXT")]

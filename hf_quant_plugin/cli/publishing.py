@@ -19,6 +19,8 @@ _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Def
 _METHOD = "rtn, gptq, awq, autoround or realign. Default: realign."
 _IGNORE = "Layers to leave dense, such as down_proj or 'layers.0.*'. It may be repeated."
 _FOLD = "Fold scales into the weights; vLLM then misreads the base's adapters. Default: where it gains much."
+_REPLACES = "In the repository, replace others' weights, a GGUF file of the same name and an edited card."
+_OVERWRITE = f"Replace an earlier result in the output. {_REPLACES}"
 _DATASET = "A file (jsonl, csv, parquet, txt, ...), a folder of images or audio, or a Hub id. Default: self-written."
 
 
@@ -39,7 +41,7 @@ def quantize(
     dtype: options.Dtype = "auto",
     base_model: Annotated[str | None, general("For an adapter: the model to merge it into.", metavar="MODEL")] = None,
     dry_run: Annotated[bool, general("Show the plan and its costs; read no weights.", "--dry-run")] = False,
-    overwrite: options.Overwrite = False,
+    overwrite: Annotated[bool, general(_OVERWRITE, "--overwrite")] = False,
     max_shard_size: Annotated[str, general("The largest weight file. Default: 5GB.", metavar="SIZE")] = "5GB",
     model_revision: options.SourceRevision = None,
     trust_remote_code: options.TrustCode = False,
@@ -58,7 +60,7 @@ def quantize(
     eval_dataset: options.EvalDataset = None,
     max_kl: options.MaxKl = None,
     repo_id: Annotated[str | None, pushing("Push to this Hub repository.", "--push", metavar="REPO")] = None,
-    private: options.Private = False,
+    private: options.Private = None,
     revision: options.Branch = None,
     create_pr: options.CreatePr = False,
     commit_message: options.CommitMessage = None,
@@ -68,10 +70,12 @@ def quantize(
         raise HfQuantError("Say where the result goes: --output DIR, --push REPO, or both.")
     if repo_id is None and revision:
         raise HfQuantError("--revision is the branch to push to, and needs --push; to read one, use --model-revision.")
-    if repo_id is None and (private or create_pr or commit_message):
-        raise HfQuantError("--private, --create-pr and --commit-message need --push REPO.")
+    if repo_id is None and (private is not None or create_pr or commit_message):
+        raise HfQuantError("--private, --public, --create-pr and --commit-message need --push REPO.")
 
     from hf_quant_plugin.checkpoint.adapter import with_adapter
+    from hf_quant_plugin.checkpoint.config_only import ConfigOnlySource
+    from hf_quant_plugin.checkpoint.report import FOLD_ADVICE
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.evaluation.quality import Quality
     from hf_quant_plugin.evaluation.samples import Text
@@ -108,9 +112,13 @@ def quantize(
     checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = CheckpointSource.of(model, revision=model_revision, trust_remote_code=trust_remote_code), None
     source = with_adapter(source, source.other(base_model) if base_model else None)
+    if dry_run:
+        source = ConfigOnlySource.if_weightless(source)
+    if leads and isinstance(source, ConfigOnlySource):
+        say(f"{model} has no weights, so this plan follows from its config alone.")
     if repo_id is not None:
-        destination = Destination(repo_id, private or None, revision, create_pr, None, commit_message)
-    job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size)
+        destination = Destination(repo_id, private, revision, create_pr, None, commit_message, overwrite=overwrite)
+    job = jobs.prepare(source, output, recipe, settings, destination, overwrite, max_shard_size, eval_dataset)
     if dry_run:
         if leads:
             _show_plan(job, as_json)
@@ -118,17 +126,22 @@ def quantize(
 
     measure = measure or destination is not None or eval_dataset is not None or max_kl is not None
     try:
-        report = jobs.write(job, checks if measure else None, destination, reload_check=not skip_run)
+        report = jobs.write(job, output, checks if measure else None, destination, reload_check=not skip_run)
     except KeyboardInterrupt:
         say("Finished blocks are kept; run the same command to go on.")
         raise
     if report is None:
         return None
-    quality, file = Quality.of(report), jobs.export(job, output, keep=destination is not None)
+    quality, file = Quality.of(report), jobs.export(job, output)
     if not as_json:
         show("\n".join(map(str, filter(None, [report, quality, file or (output and f"Saved to {output}")]))))
-    if destination is not None:
-        published = pushes.push(jobs.folder_of(job), checks, destination, output is not None and not file, file=file)
+    elif report.folds:
+        say(FOLD_ADVICE)
+    if report.folds and file is not None:
+        say("A GGUF file has no record of the folds. To rescale adapters, quantize to a folder, and convert that.")
+    published = None if destination is None else pushes.push(jobs.folder_of(job), checks, destination, file)
+    jobs.complete(job, output)
+    if published is not None:
         return _show_pushed(published, output, as_json, file)
     if as_json:
         _show_json(report, output, None, file)
@@ -142,13 +155,14 @@ def push(
     repo_id: Annotated[str, options.argument("The Hub repository, as owner/name.", metavar="REPO")],
     base_model: options.BaseModel = None,
     gguf: Annotated[bool, general("Publish it as a GGUF file, for llama.cpp and Ollama.", "--gguf")] = False,
+    overwrite: Annotated[bool, pushing(_REPLACES, "--overwrite")] = False,
     trust_remote_code: options.TrustCode = False,
     device: options.Device = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
     eval_dataset: options.EvalDataset = None,
     max_kl: options.MaxKl = None,
-    private: options.Private = False,
+    private: options.Private = None,
     revision: options.Branch = None,
     create_pr: options.CreatePr = False,
     commit_message: options.CommitMessage = None,
@@ -168,7 +182,7 @@ def push(
     checkpoint = CheckpointSource.of(folder, trust_remote_code=trust_remote_code)
     published = push_folder(
         checkpoint,
-        Destination(repo_id, private or None, revision, create_pr, None, commit_message, gguf=gguf),
+        Destination(repo_id, private, revision, create_pr, None, commit_message, gguf=gguf, overwrite=overwrite),
         with_adapter(checkpoint.other(base_model)) if base_model else None,
         Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
     )

@@ -78,7 +78,7 @@ class Quality(BaseModel):
                     return f"its {title} with the base model is {_shown(name, value)}, below {_shown(name, least)}"
         if max_kl is not None and not self.is_compared:
             return f"its KL from the base model could not be measured, so the limit of {max_kl:g} cannot be checked"
-        limit = DEFAULT_MAX_KL if max_kl is None and self.task == "decoder" else max_kl
+        limit = DEFAULT_MAX_KL if max_kl is None and self.task not in _LIMITS else max_kl
         if limit is not None and self.kl is not None and self.kl > limit:
             return f"its KL from the base model is {self.kl:.3g}, above the limit of {limit:g}"
         return None

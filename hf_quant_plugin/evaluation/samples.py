@@ -60,7 +60,7 @@ class Text:
         return read_rows(model, options, tokenizer, [], source=self.source)
 
     def choose(self, model: nn.Module, tokenizer: Any, report: Report | None) -> tuple[list[Batch], str]:
-        """The rows, and a phrase for them that holds neither a path nor their text."""
+        """The rows, and a phrase for them that holds neither a local name nor their text."""
         used = report.data if report else None
         self.check(model, tokenizer)
         if self.dataset is not None:
@@ -96,7 +96,7 @@ class Text:
         assert self._given is not None
         source, name = describe(self.dataset)
         same_object = self.calibration is not None and self.calibration.dataset is self.dataset
-        if used is None or not (same_object or (name and (source, name) == (used.source, used.name))):
+        if used is None or not (same_object or (name and source == used.source and used.is_named(name))):
             return self._given, _name(self.dataset)
         if rows := self._unseen(self.dataset, model, tokenizer, used, seed):
             return rows, f"{_name(self.dataset)} that calibration did not see"
@@ -132,4 +132,4 @@ def _reads_text(model: nn.Module) -> bool:
 
 def _name(dataset: Any) -> str:
     source, name = describe(dataset)
-    return {"hub": str(name), "file": f"the file {name}"}.get(source, "the data given")
+    return {"hub": str(name), "file": "a local file"}.get(source, "the data given")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from hf_quant_plugin.checkpoint.auxiliary import all_files
+from hf_quant_plugin.checkpoint.pooling import pooling_modes
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
@@ -19,15 +20,6 @@ from hf_quant_plugin.utils.files import read_json
 
 #: Distributions over tokens, those of a decoder that follows an encoder, labels, scores, or vectors.
 Kind = Literal["tokens", "decoder", "labels", "scores", "embeddings"]
-#: The flags of older sentence-transformers, in the order in which their results are joined.
-_OLD_MODES = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}
 
 
 @dataclass(frozen=True)
@@ -80,8 +72,8 @@ class Task:
         kept = mask.bool().to(states.device) if mask is not None and mask.shape == states.shape[:2] else None
         rows = [row if kept is None else row[kept[index]] for index, row in enumerate(states)]
         # Without a pooling of its own, a model gets the one that sentence-transformers would give it.
-        modes = next((_modes(folder) for step, folder in self.steps if step == "Pooling"), None)
-        modes = modes or ["lasttoken" if causal else "mean"]
+        pooling = next((folder for step, folder in self.steps if step == "Pooling"), None)
+        modes = pooling_modes(read_json(pooling / "config.json")) if pooling else ["lasttoken" if causal else "mean"]
         pooled = torch.stack([torch.cat([_pool(row, mode) for mode in modes]) for row in rows])
         for step, folder in self.steps:
             if step == "Dense":
@@ -100,14 +92,6 @@ def _steps(source: CheckpointSource) -> tuple[tuple[str, Path], ...]:
                 (name.rpartition(".")[2], source.folder / (own if own in homes else "-")) for name, own in modules
             )
     return ()
-
-
-def _modes(folder: Path) -> list[str]:
-    settings = read_json(folder / "config.json")
-    modes = settings.get("pooling_mode") or [
-        new for old, new in _OLD_MODES.items() if settings.get(f"pooling_mode_{old}")
-    ]
-    return modes if isinstance(modes, list) else [modes]
 
 
 def _pool(states: Tensor, mode: str) -> Tensor:

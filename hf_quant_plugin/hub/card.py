@@ -1,6 +1,5 @@
 """The model card: README.md and its plot."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,36 +11,29 @@ from huggingface_hub import ModelCard, ModelCardData
 from hf_quant_plugin.checkpoint.adapter import AdapterSource
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
+from hf_quant_plugin.checkpoint.ownership import PLOT, has_edited_card, sealed
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
-from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report
 from hf_quant_plugin.checkpoint.serving import check_serving, loads_without_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.evaluation.quality import Quality
 from hf_quant_plugin.export.writer import Exported
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
-from hf_quant_plugin.hub import contents, markdown, plot, snippets
+from hf_quant_plugin.hub import markdown, plot, snippets
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.text import hub_id, size_text, some
 
-#: The last line of a card. While it matches the text above it, nobody has edited the card.
-_SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 #: Tags of a base model that speak of files that this one does not have.
 _OTHER_FORMATS = re.compile(
     r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch|safetensors", re.IGNORECASE
 )
-
-
-def is_edited(folder: Path) -> bool:
-    """Whether the folder has a card that is not as we wrote it."""
-    if not (folder / CARD).is_file():
-        return False
-    content = (folder / CARD).read_text("utf-8", "replace")
-    return content != _sealed(content.rpartition("\n<!--")[0])
+#: Tags of an adapter, and of the base's own lineage. The Hub would take them for this model's.
+_OTHER_LINEAGE = re.compile(r"base_model:.*|peft|q?lora|dora|adapter", re.IGNORECASE)
 
 
 def write_card(
@@ -52,20 +44,21 @@ def write_card(
     `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. With `gguf`, the card
     is that of this file, which was written from the folder.
     """
-    if is_edited(folder):
+    if has_edited_card(folder):
         return
-    for earlier in (CARD, contents.PLOT) if (folder / CARD).exists() else ():
+    for earlier in (CARD, PLOT) if (folder / CARD).exists() else ():
         (folder / earlier).unlink(missing_ok=True)
-    if (report := provenance.report) is None:
+    if provenance.report is None:
         return
+    report = provenance.report.without_local_names()
     checkpoint = CheckpointSource.of(folder)
     config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
     inherited = _inherited_metadata(provenance)
     widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
-        replace_file(folder / contents.PLOT, plot.draw(series, widths))
-    output = gguf.path.name if gguf else "quantized"
-    command, command_notes = snippets.reproduce(report, model, output) if report.modifiers else (None, None)
+        replace_file(folder / PLOT, plot.draw(series, widths))
+    gguf_name = gguf.path.name if gguf else None
+    command, command_notes = snippets.reproduce(report, model, gguf_name) if report.modifiers else (None, None)
     data = _metadata(report, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
     library, tag = snippets.library_of(model, checkpoint)
     data.library_name, data.pipeline_tag = library, data.pipeline_tag or tag
@@ -86,7 +79,11 @@ def write_card(
         size_before=size_text(report.bytes_before) if report.bytes_before else "",
         size_after=size_text(gguf.file_bytes if gguf else info.file_bytes),
         gguf=gguf,
-        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name),
+        gguf_files=report.gguf_files if gguf else [],
+        repo_id=hub_id(name),
+        size_text=size_text,
+        fold_command=FOLD_COMMAND,
+        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name, gguf.task),
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
         has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
@@ -98,13 +95,13 @@ def write_card(
         calibration=_calibration(report),
         dense=by_kind(info.skipped),
         kv_cache=info.kv_cache,
-        plot=contents.PLOT if series else None,
+        plot=PLOT if series else None,
         measured_on=", or else its ".join(kinds[kind] for kind in sorted({la.measured_on for la in report.layers})),
         command=command,
         command_notes=command_notes,
     )
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
-    replace_file(folder / CARD, _sealed(card.content))
+    replace_file(folder / CARD, sealed(card.content))
 
 
 def _schemes(info: CheckpointInfo) -> str:
@@ -142,10 +139,6 @@ def by_kind(names: list[str]) -> str:
     return some(labels, 8) if labels else ""
 
 
-def _sealed(content: str) -> str:
-    return content + _SEAL.format(hashlib.sha256(content.encode()).hexdigest()[:12])
-
-
 def _words(value: Any) -> list[str]:
     """The strings in a field of someone else's card."""
     items = value if isinstance(value, list) else [value]
@@ -155,22 +148,34 @@ def _words(value: Any) -> list[str]:
 def _metadata(report: Report, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
     found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
     fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
-    kept = [tag for tag in _words(inherited.get("tags")) if not _OTHER_FORMATS.fullmatch(tag)]
-    bases = list(filter(None, map(hub_id, (report.base_model, report.merged_into))))
+    inherited_tags = _words(inherited.get("tags"))
+    kept = [tag for tag in inherited_tags if not (_OTHER_FORMATS.fullmatch(tag) or _OTHER_LINEAGE.fullmatch(tag))]
+    base_model, relation = _lineage(report, packed)
     dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
     return ModelCardData(
-        base_model=bases if bases[1:] else next(iter(bases), None),
-        base_model_relation="quantized" if bases and packed else None,
+        base_model=base_model,
+        base_model_relation=relation,
         tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
         datasets=_words(dataset) or None,
         **fields,
     )
 
 
+def _lineage(report: Report, packed: bool) -> tuple[str | None, str | None]:
+    """The card's `base_model` and `base_model_relation`.
+
+    With an adapter merged in, the model is a quantization of that adapter, and a fine-tune of the untuned model.
+    """
+    if base_model := hub_id(report.base_model):
+        return base_model, "quantized" if packed else None
+    untuned = hub_id(report.merged_into)
+    return untuned, "finetune" if untuned else None
+
+
 def _calibration(report: Report) -> str:
     data = report.data
     if data is None:
         return "none"
-    kinds = {"hub": data.name, "file": f"the file {data.name}", "self-written": "text that the base model wrote"}
+    kinds = {"hub": data.name, "file": "a local file", "self-written": "text that the base model wrote"}
     tokens = f"{data.tokens:,} tokens in " * bool(data.tokens)
     return f"{tokens}{data.rows} rows of {kinds.get(data.source, 'the data given')}"

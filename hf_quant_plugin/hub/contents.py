@@ -15,17 +15,20 @@ from hf_quant_plugin.checkpoint.auxiliary import (
 )
 from hf_quant_plugin.checkpoint.copying import read_scrubbed
 from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
+from hf_quant_plugin.checkpoint.ownership import PLOT
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import CheckpointError, HfQuantError
 from hf_quant_plugin.utils.files import replace_file
 
-PLOT = "layer_error.png"
-
 _WEIGHTS = (
     *("model*.safetensors", "*-of-*.safetensors", "*.index.json", "pytorch_model*.bin"),
     *("adapter_config.json", "adapter_model.*", "quantized_weight.pt", "qconfig.json", "quantize_config.json"),
+)
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".ggml", ".onnx", ".h5", ".keras", ".msgpack"),
+    *(".npz", ".ot", ".pb", ".tflite", ".mlmodel", ".nemo", ".pte", ".engine", ".pdparams", ".pkl", ".joblib"),
 )
 _WRITTEN = ("config.json", RECIPE_FILE, REPORT_FILE, FOLDS_FILE, PLOT)
 _TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34,}\b")
@@ -34,6 +37,11 @@ _TOKEN = re.compile(rb"\bhf_[A-Za-z0-9]{34,}\b")
 def is_weights(name: str) -> bool:
     """Whether the file is among the weights of a model for transformers."""
     return matches(name, _WEIGHTS)
+
+
+def is_weights_in_any_format(name: str) -> bool:
+    """Whether the file holds or indexes weights for any library, in any folder."""
+    return is_weights(name) or (name.lower().endswith(_WEIGHT_SUFFIXES) and not name.endswith("training_args.bin"))
 
 
 def is_beside_gguf(name: str) -> bool:
@@ -81,7 +89,7 @@ def link(original: Path, path: Path) -> None:
 
 def refuse_tokens(folder: Path, names: Iterable[str], token: str | None) -> None:
     for name in names:
-        if not name.endswith(".safetensors"):
+        if not name.endswith((".safetensors", ".gguf")):
             content = (folder / name).read_bytes()
             # A short token, as a private server might accept, would be found in any vocabulary.
             if _TOKEN.search(content) or (token and len(token) >= 16 and token.encode() in content):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.copying import write_auxiliary
+from hf_quant_plugin.checkpoint.ownership import has_edited_card
 from hf_quant_plugin.checkpoint.provenance import Provenance, credit
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -22,7 +23,7 @@ from hf_quant_plugin.utils.options import Options
 
 @dataclass
 class Checks:
-    """What to measure on, and the limit. With none given, a push applies DEFAULT_MAX_KL."""
+    """What to measure on, and the limit. With none given, each task has its own."""
 
     text: Text = field(default_factory=Text)
     max_kl: float | None = None
@@ -60,7 +61,7 @@ def finish(
     if checks is not None:
         report.quality = _measure(checkpoint, opened, base, report, checks).model_dump()
     report.save(folder)
-    if card.is_edited(folder):
+    if has_edited_card(folder):
         warnings.warn(f"{CARD} is not a card of ours, or was edited, so it stays as it is.", stacklevel=2)
     card.write_card(folder, name, opened.model, provenance, tags)
 

@@ -1,16 +1,21 @@
 """The code on a card: how to run the model, and how to make it again."""
 
 import json
+import re
 import shlex
 from typing import Any
 
 import transformers
+from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from hf_quant_plugin.calibration.passes.self_generated import check_can_generate
 from hf_quant_plugin.checkpoint.auxiliary import PROCESSOR, all_files, has_tokenizer, matches
-from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.evaluation.tasks import Task
+from hf_quant_plugin.export.header import FileTask
 from hf_quant_plugin.hub.markdown import one_line
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.utils.files import read_json
@@ -49,6 +54,8 @@ _PIPELINES = {
         '{"type": "text", "text": "Describe this image."}\n]}], max_new_tokens=64'
     ),
 }
+#: What Ollama accepts as an owner, a model and a tag.
+_OLLAMA_NAME = re.compile(r"\w[\w-]{0,79}/\w[\w.-]{0,79}:\w[\w.-]{0,79}", re.ASCII)
 _WRITE_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
 _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -107,22 +114,42 @@ def serve(name: str, model: Any) -> str:
     return shlex.join(["vllm", "serve", one_line(name), *["--trust-remote-code"] * has_own_code(model)])
 
 
-def run_gguf(repo_id: str, file: str) -> tuple[str, str]:
-    """The commands for llama.cpp and for Ollama."""
-    llama_cpp = ["llama-cli", "--hf-repo", repo_id, "--hf-file", one_line(file)]
-    return shlex.join(llama_cpp), shlex.join(["ollama", "run", f"hf.co/{repo_id}:{one_line(file)}"])
+def run_gguf(repo_id: str, file: str, task: FileTask) -> tuple[str, str | None]:
+    """The commands for llama.cpp and, if the model writes text, for Ollama."""
+    location = ["--hf-repo", repo_id, "--hf-file", one_line(file)]
+    if task != "text":
+        return shlex.join(["llama-server", *location, "--embeddings" if task == "embedding" else "--reranking"]), None
+    llama_cpp = ["llama-cli", *location]
+    if _OLLAMA_NAME.fullmatch(f"{repo_id}:{file}"):
+        return shlex.join(llama_cpp), shlex.join(["ollama", "run", f"hf.co/{repo_id}:{file}"])
+    ollama = [
+        shlex.join(["hf", "download", repo_id, one_line(file), "--local-dir", "."]),
+        shlex.join(["mv", f"./{one_line(file)}", "ollama-model.gguf"]),
+        "echo 'FROM ./ollama-model.gguf' > Modelfile",
+        "ollama create quantized && ollama run quantized",
+    ]
+    return shlex.join(llama_cpp), "\n".join(ollama)
 
 
-def reproduce(report: Report, model: Any, output: str = "quantized") -> tuple[str, str]:
-    """The command, and what to know about it."""
-    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", output]
+def reproduce(report: Report, model: Any, gguf_name: str | None = None) -> tuple[str, str]:
+    """The commands, and what to know about them.
+
+    A GGUF file is repacked in a second step: `quantize` would adapt the recipe to an output that ends in .gguf.
+    """
+    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", "quantized"]
     words += ["--recipe", report.preset or RECIPE_FILE]
     notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
     if not report.base_model:
         kind = "adapter" if report.merged_adapter else "dense model"
         notes.append(f"BASE_MODEL stands for the {kind}, which is not on the Hub.")
-    if report.merged_into:
-        words += ["--base-model", report.merged_into]
+    if report.merged_adapter:
+        words += ["--base-model", report.merged_into or "UNTUNED_MODEL"]
+        if not report.merged_into:
+            notes.append(
+                "UNTUNED_MODEL stands for the model that the adapter was merged into, which is not on the Hub."
+            )
+        elif report.merged_into_revision:
+            notes.append(f"{report.merged_into} was at the commit {report.merged_into_revision}.")
     if inner := report.base_subfolder or report.base_variant:
         notes.append(f"The weights were those in or named {inner}; download them, and name their folder instead.")
     if report.base_revision:
@@ -131,14 +158,38 @@ def reproduce(report: Report, model: Any, output: str = "quantized") -> tuple[st
         words += [f"--group-size={report.group_size}"]
     if report.dtype:
         words += ["--dtype", report.dtype]
-    if data := report.data:
-        if data.source != "self-written":
-            words += ["--dataset", data.name or "DATA"]
-        if data.text_column is not None:
-            words += [f"--text-column={data.text_column}"]
-        if data.source in ("file", "memory"):
-            notes.append(f"{data.name or 'DATA'} stands for the calibration data, which is not published here.")
-        words += ["--num-samples", str(data.rows), "--max-length", str(data.max_length), *["--shuffle"] * data.shuffle]
+    if report.data is not None:
+        data_words, data_notes = _data_options(report.data, model)
+        words, notes = words + data_words, notes + data_notes
     words += ["--seed", str(report.seed), *["--trust-remote-code"] * has_own_code(model)]
     notes.append(f"Made with {', '.join(f'{package} {version}' for package, version in report.versions.items())}.")
-    return shlex.join(map(one_line, words)), " ".join(notes)
+    commands = [words]
+    if gguf_name is not None:
+        commands.append(["hf-quant", "convert", "quantized", f"--output={gguf_name}"])
+    return "\n".join(shlex.join(map(one_line, command)) for command in commands), " ".join(notes)
+
+
+def _data_options(data: DataReport, model: PreTrainedModel) -> tuple[list[str], list[str]]:
+    """The options for the calibration data, and what to know about them.
+
+    A reader does not have the author's own data. Where the model can write its own, the command runs without it.
+    """
+    amount = ["--num-samples", str(data.rows), "--max-length", str(data.max_length)]
+    if data.source == "self-written":
+        return amount, []
+    dataset = ["--dataset", str(data.name) if data.source == "hub" else "DATA"]
+    if data.text_column is not None:
+        dataset.append(f"--text-column={data.text_column}")
+    if data.shuffle:
+        dataset.append("--shuffle")
+    if data.source == "hub":
+        return [*dataset, *amount], []
+    try:
+        check_can_generate(model)
+    except DataError:
+        return [*dataset, *amount], ["DATA stands for the calibration data, which is not published here."]
+    note = (
+        "The calibration data is not published here. Without it the model calibrates on text that it writes, which "
+        f"gives the same schemes but other values. With the data, add {shlex.join(dataset)} for the same values."
+    )
+    return amount, [note]

@@ -1,9 +1,12 @@
 """From a checkpoint to a quantized folder, with one block in memory at a time. A killed run resumes."""
 
 import errno
+import hashlib
+import json
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +18,8 @@ from hf_quant_plugin.calibration.engine.resume import DiskResumeState
 from hf_quant_plugin.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.calibration.passes.outcome import Outcome
 from hf_quant_plugin.checkpoint import unused
-from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.ownership import PENDING_FILE
+from hf_quant_plugin.checkpoint.provenance import Provenance, source_folders
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.staging import OutputError, Staging, check_output, work_folder
@@ -33,6 +37,7 @@ from hf_quant_plugin.oneshot.reload_check import check_reload
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
+from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.options import Options, size_in_bytes
 from hf_quant_plugin.utils.ranks import Ranks
 
@@ -59,10 +64,23 @@ class Job:
     estimate: Estimate
     overwrite: bool
     max_shard_bytes: int
+    #: The files and folders that the run reads, which the output must not replace.
+    inputs: list[str]
 
     def check_room(self) -> None:
         """Refuse a run that cannot fit on disk, or that needs the whole model in memory where that does not fit."""
-        self.estimate.check(self.output, self.source.folder)
+        if not is_pending(self.output):
+            self.estimate.check(self.output, self.source.folder)
+
+
+def is_pending(output: PathArgument | None) -> bool:
+    """Whether `output` is the finished folder of a run that stopped before its GGUF file or its push was done."""
+    return output is not None and Path(output, PENDING_FILE).expanduser().is_file()
+
+
+def local_inputs(*arguments: object) -> list[str]:
+    """Those arguments of a run that may name a file or a folder."""
+    return [os.fspath(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 
 def prepare(
@@ -72,10 +90,12 @@ def prepare(
     options: Options,
     overwrite: bool = False,
     max_shard_size: int | str = MAX_SHARD_BYTES,
+    other_inputs: Iterable[str] = (),
 ) -> Job:
     """Read the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing written."""
     parsed, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
-    folder = None if output is None else check_output(output, source.folder, overwrite)
+    inputs = [*source_folders(source), *local_inputs(recipe, options.dataset, options.tokenizer), *other_inputs]
+    folder = None if output is None else check_output(output, inputs, overwrite or is_pending(output))
     source.auxiliary(), source.folds()  # A damaged file would otherwise show only after calibration.
 
     opened = open_dense(source, values=False, dtype=options.dtype)
@@ -85,19 +105,36 @@ def prepare(
     costs = estimate(source, opened.model, plan, data, options, sum(t.nbytes for t in planner.tensors(plan).values()))
     packed, config = planner.packed(plan)
     return Job(
-        source, folder, parsed, options, opened.model, packed, plan, data, config, costs, overwrite, max_shard_bytes
+        source,
+        folder,
+        parsed,
+        options,
+        opened.model,
+        packed,
+        plan,
+        data,
+        config,
+        costs,
+        overwrite,
+        max_shard_bytes,
+        inputs,
     )
 
 
-def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, check: bool = True) -> Report | None:
+def run(
+    job: Job, finish: Callable[[Path, Provenance], None] | None = None, check: bool = True, pending: bool = False
+) -> Report | None:
     """Quantize and write. Ranks other than the first help to calibrate, and then return None.
 
     `finish` gets the complete checkpoint first. It is then read back, and with `check` also run.
+
+    With `pending`, the folder holds PENDING_FILE, which the caller removes once its own steps are done. Until then the
+    same run takes that folder, and only calls `finish` again.
     """
-    if job.output is None:
+    if (output := job.output) is None:
         raise OutputError("The job has no output folder. Name one.")
-    started, work = time.perf_counter(), work_folder(job.output)
-    staging = Staging(job.output, job.source.folder, job.overwrite)
+    started, work = time.perf_counter(), work_folder(output)
+    staging = Staging(output, job.inputs, job.overwrite or is_pending(output))
     with _explaining_full_disk(work), ExitStack() as locked:
         with Ranks.from_environment(job.options.device) as ranks:
 
@@ -108,11 +145,22 @@ def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, chec
             ranks.on_first(begin)
             if job.options.progress and not ranks.rank:
                 job.data.announce()
-            opened, outcome = _calibrate(job, work, ranks)
+            opened, plan, identity = _open(job, ranks)
+            receipt = _receipt(job, identity)
+            is_written = ranks.on_first(lambda: _is_written(job, output, receipt))
+            outcome = None if is_written else _calibrate(job, opened, plan, identity, work, ranks)
             # The first rank is about to remove the resume state.
             ranks.gather(None)
         if ranks.rank:
             return None
+        if outcome is None:
+            staging.keep_output()
+            report = Report.load(output)
+            if finish is not None:
+                finish(output, Provenance(job.source, job.source, report))
+            if not pending:
+                (output / PENDING_FILE).unlink()
+            return report
         state, report, draft = quantized_state(opened, outcome), outcome.report, staging.draft()
         job.data.record(report)
         report.seconds = round(time.perf_counter() - started, 1)
@@ -125,11 +173,14 @@ def run(job: Job, finish: Callable[[Path, Provenance], None] | None = None, chec
         reloaded = saving.verify(state, provenance, job.source.other(draft))
         if check:
             check_reload(opened, outcome, job.data.rows, reloaded)
+        if pending:
+            replace_file(draft / PENDING_FILE, receipt)
         staging.publish()
     return report
 
 
-def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
+def _open(job: Job, ranks: Ranks) -> tuple[Opened, Plan, dict[str, Any]]:
+    """The dense model, the final plan, and all that a resumed run must repeat."""
     source, options = job.source, job.options
     weights = ranks.on_first(source.digest)
     opened = open_dense(source, dtype=options.dtype)
@@ -140,7 +191,31 @@ def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
     identity |= {"size": [options.size, options.bits, options.runtime], "dtype": str(options.dtype)}
     if any(other != identity for other in ranks.gather(identity)):
         raise DataError("The ranks have different data, recipes or seeds. Give all the same; they share the rows out.")
-    resume_state = DiskResumeState(work / "journal", {**identity, "version of hf-quant": __version__}, ranks)
+    return opened, plan, {**identity, "version of hf-quant": __version__}
+
+
+def _receipt(job: Job, identity: dict[str, Any]) -> str:
+    """The text of PENDING_FILE. Besides the weights, it identifies the shards and the copied files."""
+    copied = {name: hashlib.sha256(content).hexdigest() for name, content in job.source.auxiliary().items()}
+    tokenizer = str(getattr(job.options.tokenizer, "name_or_path", job.options.tokenizer))
+    everything = json.dumps([identity, job.max_shard_bytes, copied, tokenizer], sort_keys=True)
+    return json.dumps({"run": hashlib.sha256(everything.encode()).hexdigest()})
+
+
+def _is_written(job: Job, output: Path, receipt: str) -> bool:
+    """Whether this very run has written the output already. Another run's is replaced only with `overwrite`."""
+    if not is_pending(output):
+        return False
+    if (output / PENDING_FILE).read_bytes() == receipt.encode():
+        return True
+    check_output(output, job.inputs, job.overwrite)
+    job.estimate.check(output, job.source.folder)
+    return False
+
+
+def _calibrate(job: Job, opened: Opened, plan: Plan, identity: dict[str, Any], work: Path, ranks: Ranks) -> Outcome:
+    source, options = job.source, job.options
+    resume_state = DiskResumeState(work / "journal", identity, ranks)
     resumed = resume_state.commits
 
     if source.is_pickled and not ranks.rank:
@@ -157,7 +232,7 @@ def _calibrate(job: Job, work: Path, ranks: Ranks) -> tuple[Opened, Outcome]:
         report.notes.append(f"Calibrated on {ranks.size} ranks.")
     if opened.unused:
         report.notes.append(unused.describe(opened.unused))
-    return opened, outcome
+    return outcome
 
 
 @contextmanager

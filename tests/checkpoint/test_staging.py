@@ -62,7 +62,7 @@ def test_refusals_change_nothing(tmp_path, monkeypatch):
     }
     for name, message in refusals.items():
         with pytest.raises(HfQuantError, match=message):
-            write(f"{tmp_path}/{name}", "new", source=tmp_path / "models" / "source", overwrite=True)
+            write(f"{tmp_path}/{name}", "new", inputs=["team/model", tmp_path / "models" / "source"], overwrite=True)
     with pytest.raises(HfQuantError, match="--overwrite"):
         write(tmp_path / "done", "new")
     assert contents(tmp_path) == before and not list(tmp_path.glob("[!t]*.unfinished"))
@@ -84,3 +84,34 @@ def test_files_that_appear_during_the_run_are_not_replaced(tmp_path):
         (tmp_path / "out" / "notes.txt").write_text("mine")
         staging.publish()
     assert contents(tmp_path) == {"out/notes.txt": "mine"}
+
+
+@pytest.mark.filterwarnings("ignore:Your own files")
+def test_overwriting_keeps_what_the_user_added(tmp_path):
+    out = tmp_path / "out"
+    write(out, "old")
+    added = dict.fromkeys(["README.md", "rows.jsonl", ".git/HEAD", "a/b/c/d/e/adapter_model.safetensors"], "mine")
+    for name, text in added.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text(text)
+    (out / "link").symlink_to(tmp_path)
+    write(out, "new", overwrite=True)
+    assert (out / "link").readlink() == tmp_path
+    (out / "link").unlink()
+    assert contents(out) == dict.fromkeys(FILES, "new") | added
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "pytorch_model.bin", "model.fp16.safetensors"])
+def test_the_users_weights_beside_ours_stop_an_overwrite(tmp_path, name):
+    write(tmp_path / "out", "old")
+    (tmp_path / "out" / name).write_text("mine")
+    with pytest.raises(HfQuantError, match=name):
+        write(tmp_path / "out", "new", overwrite=True)
+
+
+def test_a_source_that_links_into_the_output_is_not_overwritten(tmp_path):
+    write(tmp_path / "out", "old")
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source/model.safetensors").symlink_to(tmp_path / "out/model.safetensors")
+    with pytest.raises(HfQuantError, match="holds the source"):
+        write(tmp_path / "out", "new", inputs=tmp_path / "source", overwrite=True)

@@ -144,7 +144,7 @@ def test_inspect_tells_checkpoints_from_recipes(hub, packed, cli):
 def test_eval_prints_and_applies_a_limit(base, packed, data, cli):
     command = ["eval", packed, "--base-model", base, "-d", data, "--num-samples", 3, "--max-length", 11]
     quality = cli(*command, "--json").json
-    assert (quality["tokens"], quality["text"]) == (30, "the file rows.jsonl")
+    assert (quality["tokens"], quality["text"]) == (30, "a local file")
     assert f"KL {quality['kl']:.3g}" in cli(*command, "--max-kl", 2 * quality["kl"]).out
     assert "above the limit" in cli(*command, "--max-kl", quality["kl"] / 2).error
 

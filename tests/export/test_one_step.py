@@ -1,18 +1,25 @@
 """From a dense model to a GGUF file, and on to the loopback Hub."""
 
+import contextlib
 import json
+import os
 import re
 import shlex
+import shutil
+import signal
+import sys
 
 import pytest
 import transformers as tf
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, close_session
 from support import exports, models
 from support.hub import save_base
-from support.runs import edit_json
+from support.runs import KILLED, Child, edit_json
 
 from hf_quant_plugin import quantize_and_push
-from hf_quant_plugin.hub import jobs, upload
+from hf_quant_plugin.checkpoint.staging import Staging
+from hf_quant_plugin.cli import main
+from hf_quant_plugin.hub import jobs, snippets, upload
 
 QUICK = ("--method", "rtn", "--quiet")
 BESIDE = {".gitattributes", "README.md", "LICENSE", "layer_error.png", "recipe.yaml", "hf_quant_report.json"}
@@ -26,6 +33,20 @@ def out(tmp_path):
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def gguf_files(hub):
+    return {name: data for name, data in hub.files("team/tiny-GGUF").items() if name.endswith(".gguf")}
+
+
+def reproduced(cli, files, folder, name):
+    """The file that the commands on the card make in a new folder."""
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        (folder / "recipe.yaml").write_bytes(files["recipe.yaml"])
+        for command in re.findall("(?m)^hf-quant (.*)", files["README.md"].decode()):
+            assert cli(*shlex.split(command)).status == 0
+    return (folder / name).read_bytes()
 
 
 def test_one_step_writes_only_the_file_and_it_is_that_of_two_steps(cli, base, data, out, tmp_path):
@@ -104,11 +125,16 @@ def test_a_push_publishes_the_file_with_a_measured_card(cli, hub, base, out, tmp
     assert "ollama run hf.co/team/tiny-GGUF:tiny.gguf" in card.text
     assert "vLLM" not in card.text and "from_pretrained" not in card.text
 
-    (tmp_path / "recipe.yaml").write_bytes(files["recipe.yaml"])
-    (tmp_path / "again").mkdir()
-    places = {"recipe.yaml": tmp_path / "recipe.yaml", "tiny.gguf": tmp_path / "again/tiny.gguf"}
-    again = cli(*(places.get(word, word) for word in shlex.split(re.search("hf-quant (quantize .*)", card.text)[1])))
-    assert again.status == 0 and places["tiny.gguf"].read_bytes() == files["tiny.gguf"]
+    assert reproduced(cli, files, tmp_path / "again", "tiny.gguf") == files["tiny.gguf"]
+
+
+def test_the_commands_on_the_card_of_a_repacked_folder_make_its_file(cli, hub, base, out, tmp_path):
+    hub.add("team/base", base)
+    assert cli("quantize", "team/base", "-o", out, *QUICK).status == 0
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    files = hub.files("team/tiny-GGUF")
+    (name,) = gguf_files(hub)
+    assert reproduced(cli, files, tmp_path / "again", name) == files[name]
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
@@ -136,3 +162,106 @@ def test_a_file_never_replaces_a_model_for_transformers(cli, hub, base, packed, 
 def test_a_model_over_the_kl_limit_is_not_pushed(cli, hub, base, out):
     error = cli("quantize", base, "-o", out / "a.gguf", "--push", "team/small", "--max-kl", 0, *QUICK).error
     assert "--gguf" in error and hub.files("team/small").keys() == {".gitattributes"}
+
+
+def test_a_second_file_of_the_same_type_gets_its_own_name_and_row(cli, hub, base):
+    push = ("quantize", base, "--runtime", "llama.cpp", "--push", "team/tiny-GGUF", "--json", *QUICK)
+    hub.add("team/tiny-GGUF", {"theirs.gguf": b"theirs"})
+    first = cli(*push).json
+    before, commit = gguf_files(hub), hub.repos["team/tiny-GGUF"].at().sha
+    second = cli(*push, "--ignore", "q_proj").json
+    after = gguf_files(hub)
+    assert after.items() > before.items()
+
+    (added,) = after.keys() - before.keys()
+    rows = dict(re.findall(r"(?m)^\| (\S+\.gguf) (.*)", hub.files("team/tiny-GGUF")["README.md"].decode()))
+    assert rows.keys() == after.keys()
+    assert f"| {first['quality']['kl']:.3g} |" in rows["tiny-Q4_0.gguf"]
+    assert f"/blob/{commit}/README.md" in rows["tiny-Q4_0.gguf"]
+    assert f"| {second['quality']['kl']:.3g} |" in rows[added]
+
+    assert cli(*push, "--ignore", "q_proj").status == 0
+    assert gguf_files(hub) == after
+
+
+def test_a_name_that_the_repository_has_is_refused_before_any_work(cli, hub, base, out):
+    hub.add("team/tiny-GGUF", {"a.gguf": b"theirs"})
+    command = ("quantize", base, "-o", out / "a.gguf", "--push", "team/tiny-GGUF", *QUICK)
+    assert "different GGUF file" in cli(*command).error
+    assert not names_in(out)
+    assert cli(*command, "--overwrite").status == 0
+    assert gguf_files(hub) == {"a.gguf": (out / "a.gguf").read_bytes()}
+
+
+def test_ollamas_settings_are_pushed_until_someone_edits_them(cli, hub, base, out):
+    edit_json(base / "generation_config.json", do_sample=True, temperature=0.5)
+    assert cli("quantize", base, "-o", out, "--runtime", "llama.cpp", "--eval", *QUICK).status == 0
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    assert json.loads(hub.files("team/tiny-GGUF")["params"])["temperature"] == 0.5
+    hub.repos["team/tiny-GGUF"].commit("main", hub.files("team/tiny-GGUF") | {"params": b"{}"}, "Edit")
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    assert hub.files("team/tiny-GGUF")["params"] == b"{}"
+
+
+@pytest.mark.parametrize("name", ["a b.gguf", "a+b.gguf", "-a.gguf", "a" * 76 + ".gguf"])
+def test_a_name_that_is_no_tag_for_ollama_goes_through_a_modelfile(name):
+    commands = snippets.run_gguf("team/tiny", name, "text")[1]
+    assert "ollama create" in commands
+    assert "hf.co/" not in commands
+
+
+def kill_at(event, path):
+    """Kill this process just before its first such operation on a path with this ending."""
+
+    def hook(seen, arguments):
+        if seen == event and any(str(argument).endswith(path) for argument in arguments[:2]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+#: From the moment that the folder is complete. The draft's report is written between the file and the upload.
+FILE_STEPS = {
+    "before the resume state goes": ("shutil.rmtree", "journal"),
+    "before the file is renamed": ("os.rename", "draft/tiny.gguf"),
+    "before the upload": ("os.symlink", "draft/tiny.gguf"),
+    "after the commit": ("os.rename", "tiny.gguf.checkpoint.unfinished/draft"),
+}
+
+
+@pytest.mark.parametrize("step", FILE_STEPS)
+def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(cli, hub, base, out, tmp_path, monkeypatch, step):
+    command = [str(word) for word in ("quantize", base, "-o", out / "tiny.gguf", "--push", "team/tiny-GGUF", *QUICK)]
+    event, path = FILE_STEPS[step]
+
+    def killed_run():
+        close_session()
+        publish = Staging.publish
+        monkeypatch.setattr(Staging, "publish", lambda staging: (publish(staging), kill_at(event, path)))
+        return main(command)
+
+    assert Child(killed_run).result() == KILLED
+    monkeypatch.setattr("hf_quant_plugin.calibration.runner.run", lambda *_: pytest.fail("quantized again"))
+    result = cli(*command)
+    assert result.status == 0, result.err
+    assert names_in(out) == ["tiny.gguf"]
+    assert gguf_files(hub) == {"tiny.gguf": (out / "tiny.gguf").read_bytes()}
+    assert not list((tmp_path / "hf-home/assets/hf-quant-plugin/drafts").iterdir())
+
+
+def test_what_a_kill_during_the_last_removal_leaves_is_removed(cli, base, out):
+    (out / "tiny.gguf").write_bytes(b"finished")
+    shutil.copytree(base, out / "tiny.gguf.checkpoint.unfinished/draft")
+    assert "exists" in cli("quantize", base, "-o", out / "tiny.gguf", *QUICK).error
+    assert names_in(out) == ["tiny.gguf"]
+
+
+def test_a_stopped_run_is_neither_taken_for_another_nor_replaces_a_new_file(cli, base, out, monkeypatch):
+    command = ("quantize", base, "-o", out / "tiny.gguf", *QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "write_gguf", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli(*command).status == 130
+    assert "--overwrite" in cli(*command, "--recipe", "W8A16").error
+    (out / "tiny.gguf").write_bytes(b"mine")
+    assert "exists" in cli(*command).error
+    assert (out / "tiny.gguf").read_bytes() == b"mine"

@@ -46,7 +46,7 @@ def test_names_and_notes_cannot_change_the_cards_structure(packed):
     def card_with(text):
         report = Report.load(packed)
         report.notes, report.fallbacks, report.preset, report.versions = [text], [text], text, {text: text}
-        report.data = DataReport(source="file", name=text, rows=1, tokens=1, max_length=1, digest="")
+        report.data = DataReport(source="hub", name=text, rows=1, tokens=1, max_length=1, digest="")
         report.layers[0].name, report.quality = text, {"text": text, "tokens": 1, "rows": 1}
         inherited = {"license": text, "tags": [text, {"a": 1}, None], "language": 5, "base_model": "other/model"}
         source = CheckpointSource.of(packed)
@@ -92,7 +92,8 @@ def test_the_cards_figures_snippets_and_command_are_true(hub, base, data, cli, t
     serve, again = map(shlex.split, blocks(text, "sh"))
     assert serve == ["vllm", "serve", "team/small"]
     (tmp_path / "recipe.yaml").write_bytes(hub.files("team/small")["recipe.yaml"])
-    assert cli(*again[1:]).status == 0
+    assert "add --dataset DATA --shuffle for the same values" in text
+    assert cli(*again[1:], "--dataset", data, "--shuffle").status == 0
     assert read_folder(tmp_path / "quantized")["model.safetensors"] == hub.files("team/small")["model.safetensors"]
 
 

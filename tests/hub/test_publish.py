@@ -19,7 +19,7 @@ from support.loopback import READER, WRITER
 from support.stock import stock_logits
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, quantize, quantize_and_push
-from hf_quant_plugin.hub.upload import PushError
+from hf_quant_plugin.hub.failures import PushError
 from hf_quant_plugin.nn.linear import PackedLinear
 
 IDS = torch.arange(1, 41)[None]
@@ -96,10 +96,10 @@ def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin
 
     report = json.loads(files["hf_quant_report.json"])
     assert (report["base_model"], report["base_revision"]) == ("team/base", hub.repos["team/base"].at().sha)
-    assert report["quality"]["text"] == "the file rows.jsonl that calibration did not see"
+    assert report["quality"]["text"] == "a local file that calibration did not see"
     assert 0 < report["quality"]["kl"] < 0.1
     for content in files.values():
-        assert not any(secret.encode() in content for secret in (str(tmp_path), WRITER, *WORDS))
+        assert not any(secret.encode() in content for secret in (str(tmp_path), "rows.jsonl", WRITER, *WORDS))
     card = ModelCard.load("team/small").data
     assert (card.base_model, card.base_model_relation, card.license_name) == ("team/base", "quantized", "tiny-licence")
 
@@ -262,7 +262,7 @@ def test_a_model_that_does_not_reload_as_it_is_stays_here(hub, base):
     model.model.register_buffer("steering", torch.ones(3))
     with pytest.raises(HfQuantError, match="steering"):
         model.push_to_hub("team/small")
-    assert list(hub.files("team/small")) == [".gitattributes"]
+    assert not hub.repos
 
 
 def test_a_model_that_was_never_saved_can_be_pushed(hub):

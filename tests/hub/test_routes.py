@@ -66,10 +66,12 @@ def test_all_routes_write_the_same_files(hub, tmp_path, data, cli, recipe):
     for route, files in routes.items():
         assert files.keys() - {".gitattributes", "hf_quant_conversion.json"} == expected.keys(), route
         # The card has the repository's name and the report has the time, and a push adds the quality to both.
+        # A model that was loaded from a quantized repository is also made from that.
         differing = {name for name in expected if files[name] != expected[name]}
         assert differing <= {"README.md", "hf_quant_report.json"}, route
         reports = [
-            json.loads(each["hf_quant_report.json"]) | {"seconds": 0, "quality": None} for each in (files, expected)
+            json.loads(each["hf_quant_report.json"]) | {"seconds": 0, "quality": None, "made_from": []}
+            for each in (files, expected)
         ]
         assert reports[0] == reports[1], route
 
@@ -278,7 +280,7 @@ def test_save_pretrained_takes_the_arguments_of_create_repo(hub, packed, tmp_pat
     model, push = from_pretrained(packed), {"push_to_hub": True, "repo_id": "team/small"}
     with pytest.raises(HfQuantError, match="no argument 'privat'"):
         model.save_pretrained(tmp_path / "out", **push, privat=True)
-    assert not (tmp_path / "out").exists()
+    assert not hub.repos
     model.save_pretrained(tmp_path / "out", **push, visibility="private", region="eu", resource_group_id="abc")
     assert hub.repos["team/small"].private and "config.json" in hub.files("team/small")
     hub.add("team/open")

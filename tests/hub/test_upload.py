@@ -6,9 +6,11 @@ import time
 import pytest
 from huggingface_hub import constants
 from support.hub import read_folder
-from support.loopback import DROP, DROP_AFTER, READER
+from support.loopback import DROP, DROP_AFTER, READER, Refusal
 
-from hf_quant_plugin.hub.upload import Destination, PushError
+from hf_quant_plugin.hub.failures import PushError, naming_retry
+from hf_quant_plugin.hub.origins import Origins
+from hf_quant_plugin.hub.upload import Destination
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "README.md": b"---\nlicense: mit\n---\nA card"}
 
@@ -32,7 +34,8 @@ def folder(tmp_path):
 def push(folder, repo_id="team/small", **options):
     destination = Destination(repo_id, **options)
     destination.open()
-    return destination.upload(folder, list(FILES), destination.command(folder))
+    with naming_retry(lambda: destination.command(folder)):
+        return destination.upload(folder, list(FILES))
 
 
 def commits(hub, repo_id="team/small"):
@@ -43,7 +46,7 @@ def test_one_commit_replaces_an_earlier_model_and_keeps_other_files(hub, folder)
     stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "recipe.yaml"]
     kept = {"LICENSE": b"x", "assets/logo.png": b"y", "onnx/model.safetensors": b"z", ".gitattributes": b""}
     hub.add("team/small", dict.fromkeys(stale, b"old") | kept)
-    commit = push(folder, commit_message="Four bits")
+    commit = push(folder, commit_message="Four bits", overwrite=True)
     assert hub.files("team/small") == FILES | kept
     assert (commits(hub), hub.repos["team/small"].at(commit.oid).message) == (1, "Four bits")
 
@@ -88,17 +91,18 @@ def test_bad_tokens_show_before_any_upload(hub, token, message, exists):
 
 
 def test_the_base_models_main_branch_is_refused(hub):
+    origins = Origins(inputs=[("team/base", "main")])
     for name in ("Team/Base", "base"):
         with pytest.raises(PushError, match="is the base model"):
-            Destination(name).open("team/base")
-    Destination("team/base", revision="int4").open("team/base")
+            Destination(name, overwrite=True).open(origins)
+    Destination("team/base", revision="int4").open(origins)
     assert "int4" in hub.repos["team/base"].refs
 
 
 @pytest.mark.parametrize("name", ["a/b/c", "", "a b", "https://example.org/a", "./out"])
 def test_bad_ids_are_refused(name):
     with pytest.raises(PushError, match="owner/name"):
-        Destination(name)
+        Destination(name).check()
 
 
 @pytest.mark.parametrize("step", ["/commit/", "/blobs/", "/objects/batch"])
@@ -119,6 +123,59 @@ def test_a_lasting_fault_changes_nothing_and_gives_the_command(hub, folder, step
     command = shlex.split(str(caught.value).partition("To retry: ")[2])
     assert command == ["hf-quant", "push", str(folder), "team/small", "--private", "--revision", "int4"]
     assert (commits(hub), read_folder(folder)) == (0, FILES)
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 412, 429, 500])
+def test_an_error_keeps_the_servers_words(hub, folder, status):
+    hub.fail("/commit/", Refusal(status, message="The storage quota is used up"))
+    with pytest.raises(PushError, match="The storage quota is used up"):
+        push(folder)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 55}, {"RateLimit": '"api";r=0;t=55'}])
+def test_a_rate_limit_keeps_its_waiting_time(hub, folder, headers):
+    hub.fail("/commit/", Refusal(429, headers=headers))
+    with pytest.raises(PushError, match="wait 55 seconds"):
+        push(folder)
+
+
+def test_a_rule_that_ignores_the_weights_shows_before_any_work(hub):
+    hub.add("team/small", {".gitignore": b"*.safetensors"})
+    with pytest.raises(PushError, match=r"\.gitignore .* model\.safetensors"):
+        Destination("team/small").open()
+
+
+def test_no_commit_is_made_that_would_lack_a_file(hub, folder):
+    hub.add("team/small", {".gitignore": b"*.md"})
+    with pytest.raises(PushError, match=r"\.gitignore .* README\.md"):
+        push(folder)
+    assert commits(hub) == 0
+
+
+def test_weights_that_appear_during_a_run_are_not_replaced(hub, folder):
+    destination = Destination("team/small")
+    destination.open()
+    hub.repos["team/small"].commit("main", {"model.safetensors": b"a colleague's"}, "Train")
+    with pytest.raises(PushError, match="--overwrite"):
+        destination.upload(folder, list(FILES))
+    assert hub.files("team/small") == {"model.safetensors": b"a colleague's"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "tf_model.h5", "a.gguf", "onnx/model.onnx"],
+)
+def test_others_weights_in_any_format_stop_a_push(hub, name):
+    hub.add("team/small", {name: b"theirs"})
+    with pytest.raises(PushError, match="--overwrite"):
+        Destination("team/small").open()
+
+
+def test_a_branch_with_weights_of_its_own_is_protected_as_main_is(hub):
+    hub.add("team/small")
+    hub.repos["team/small"].commit("v2", {"model.safetensors": b"theirs"}, "Train")
+    with pytest.raises(PushError, match="--overwrite"):
+        Destination("team/small", revision="v2").open()
 
 
 def test_an_unanswered_pull_request_is_not_opened_twice(hub, folder):

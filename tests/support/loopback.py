@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -14,14 +15,15 @@ import yaml
 
 USER = "team"
 WRITER, READER = "loopback-token-that-writes", "loopback-token-that-reads"
-#: Faults, besides a status code: hang up before the request takes effect, or after.
+#: A fault is a status code, a Refusal, a function to call first, or hanging up before or after the request's effect.
 DROP, DROP_AFTER = "drop", "drop after"
 REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 
 
 class Refusal(Exception):
-    def __init__(self, status, code=""):
-        self.status, self.code = status, code
+    def __init__(self, status, code="", message=None, headers=None):
+        self.status, self.code, self.headers = status, code, headers or {}
+        self.message = message or f"refused {code}"
 
 
 @dataclass
@@ -125,10 +127,14 @@ class Handler(BaseHTTPRequestHandler):
         try:
             if isinstance(fault, int):
                 raise Refusal(fault)
+            if isinstance(fault, Refusal):
+                raise fault
+            if callable(fault):
+                fault()
             status, answer = 200, None if fault == DROP else self.route(line)
         except Refusal as refusal:
-            status, answer = refusal.status, {"error": f"refused {refusal.code}", "url": self.extra.pop("url", "")}
-            self.extra["X-Error-Code"] = refusal.code
+            status, answer = refusal.status, {"error": refusal.message, "url": self.extra.pop("url", "")}
+            self.extra |= {"X-Error-Code": refusal.code, **refusal.headers}
         if fault in (DROP, DROP_AFTER):
             return
         data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
@@ -185,7 +191,8 @@ class Handler(BaseHTTPRequestHandler):
         held, answers = self.find(repo).at(revision).files, []
         for name in (file["path"] for file in json.loads(self.body)["files"]):
             mode, oid = "lfs" if is_large(name) else "regular", object_id(name, held[name]) if name in held else None
-            answers.append({"path": name, "uploadMode": mode, "shouldIgnore": False, "oid": oid})
+            ignored = any(fnmatch(name, rule) for rule in held.get(".gitignore", b"").decode().split())
+            answers.append({"path": name, "uploadMode": mode, "shouldIgnore": ignored, "oid": oid})
         return {"files": answers}
 
     def batch(self, repo):
