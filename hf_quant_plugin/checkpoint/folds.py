@@ -7,8 +7,8 @@ from typing import Self
 
 import torch
 from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from hf_quant_plugin.errors import CheckpointError
@@ -47,7 +47,11 @@ class Folds:
     def __add__(self, later: "Folds") -> "Folds":
         return Folds(self.scales + later.scales, self.rotated or later.rotated)
 
+    def is_same_as(self, other: "Folds") -> bool:
+        return self.to_bytes() == other.to_bytes()
+
     def to_bytes(self) -> bytes:
+        """The contents of the record."""
         tensors = {}
         for index, scale in enumerate(self.scales):
             tensors[f"{index}.rows"] = scale.rows.clone()
@@ -57,7 +61,7 @@ class Folds:
         return save(tensors, {"folds": json.dumps([self.rotated, layers])})
 
     def save(self, folder: Path) -> None:
-        """Without folds, an earlier record is removed."""
+        """Write the record into a folder. Without folds, an earlier record is removed."""
         if self:
             replace_file(folder / FOLDS_FILE, self.to_bytes())
         else:
@@ -65,14 +69,23 @@ class Folds:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        return cls.from_bytes(path.read_bytes(), str(path))
+
+    @classmethod
+    def from_bytes(cls, record: bytes, name: str = FOLDS_FILE) -> Self:
+        """The folds in the contents of a record. An error calls the record `name`."""
         try:
-            with safe_open(path, "pt") as file:
-                rotated, layers = _INDEX.validate_json((file.metadata() or {})["folds"])
-                tensors = {name: file.get_tensor(name).float().clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {key: tensor.float() for key, tensor in load(record).items()}
+            header = json.loads(record[8 : 8 + int.from_bytes(record[:8], "little")])
+            rotated, layers = _INDEX.validate_json((header.get("__metadata__") or {})["folds"])
             if not all(t.dim() == 1 and t.isfinite().all() and (t > 0).all() for t in tensors.values()):
                 raise ValueError("a scale is not positive")
-            vectors = ((tensors[f"{i}.rows"], tensors.get(f"{i}.columns")) for i in range(len(layers)))
-            pairs = ((rows, rows if columns is None else columns) for rows, columns in vectors)
-            return cls(tuple(FoldedScale(*names, *pair) for names, pair in zip(layers, pairs, strict=True)), rotated)
+            scales = []
+            for index, names in enumerate(layers):
+                rows = tensors.pop(f"{index}.rows")
+                scales.append(FoldedScale(*names, rows, tensors.pop(f"{index}.columns", rows)))
+            if tensors:
+                raise ValueError(f"it names no layer for the scale {min(tensors)}")
         except (SafetensorError, KeyError, ValueError) as error:
-            raise CheckpointError(f"{path} is damaged ({error!s:.200}). Download it again.") from None
+            raise CheckpointError(f"{name} is damaged ({error!s:.200}). Download it again.") from None
+        return cls(tuple(scales), rotated)

@@ -2,13 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from hf_quant_plugin.cli import options
 from hf_quant_plugin.cli.options import general
 from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.text import size_text
+
+if TYPE_CHECKING:
+    from hf_quant_plugin.checkpoint.adapter import AdapterSource
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _RECIPES = (".yaml", ".yml", ".json")
@@ -99,19 +102,45 @@ def convert(
     ] = None,
     dtype: options.Dtype = "auto",
     overwrite: options.Overwrite = False,
-    base_model: options.BaseModel = None,
+    base_model: Annotated[
+        str | None,
+        general(
+            "For an adapter, the checkpoint to run it on. Else the dense model that it was made from.", metavar="MODEL"
+        ),
+    ] = None,
     revision: options.SourceRevision = None,
     trust_remote_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Rewrite a quantized checkpoint as a dense model, as compressed-tensors or as a GGUF file."""
+    """Rewrite a quantized checkpoint as a dense model, as compressed-tensors or as a GGUF file.
+
+    Given an adapter, write it rescaled for the checkpoint that --base-model names.
+    """
+    from hf_quant_plugin.checkpoint.adapter import AdapterSource
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.export.writer import is_gguf, write_gguf
     from hf_quant_plugin.hub.card import write_card
     from hf_quant_plugin.loading import conversion
+    from hf_quant_plugin.loading.auto import find_adapters_base
 
     hide_progress_bars()
+    if base_model is not None and is_gguf(Path(base_model)):
+        raise HfQuantError(
+            f"{base_model} is a GGUF file, which holds no record of folded scales. Give --base-model the folder that "
+            "the file was converted from."
+        )
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    if isinstance(adapter := find_adapters_base(source), AdapterSource):
+        if is_gguf(output):
+            raise HfQuantError(
+                f"{checkpoint} is an adapter. Write it to a folder, and give that to llama.cpp's convert_lora_to_gguf.py. "
+                "Or merge it into its base: hf-quant quantize ADAPTER --output FILE.gguf."
+            )
+        if dense is not None or dtype != "auto":
+            raise HfQuantError(
+                f"{checkpoint} is an adapter, which is only rescaled; leave out --dense, --packed and --dtype."
+            )
+        return _convert_adapter(adapter, output, overwrite, as_json)
     if is_gguf(output):
         if dense or dtype != "auto":
             raise HfQuantError("A GGUF file holds the weights as they are; leave out --dense and --dtype.")
@@ -129,6 +158,18 @@ def convert(
         readers = "" if done.portable else " Only this plugin reads it; --dense writes a model that all can read."
         show(f"Saved to {output} ({done.format}).{readers}")
     return None
+
+
+def _convert_adapter(source: "AdapterSource", output: Path, overwrite: bool, as_json: bool) -> None:
+    from hf_quant_plugin.loading.adapter_conversion import convert_adapter
+
+    done = convert_adapter(source, output, overwrite)
+    if as_json:
+        show_json({"output": str(done.output), "format": "adapter", "portable": True, "rescaled": done.rescaled})
+    elif done.rescaled:
+        show(f"Saved to {output}, rescaled for {source.base.name}. Use it with that checkpoint only.")
+    else:
+        show(f"Saved to {output}. The adapter needs no rescaling for {source.base.name}, so its tensors are unchanged.")
 
 
 def _is_recipe(source: str) -> bool:

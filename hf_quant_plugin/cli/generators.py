@@ -6,10 +6,12 @@ from typing import Any
 
 from transformers import TextStreamer
 
+from hf_quant_plugin.checkpoint.adapter import AdapterSource
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli.output import printable
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
-from hf_quant_plugin.loading.auto import load_source, model_class
+from hf_quant_plugin.loading.adapter_class import adapters_class
+from hf_quant_plugin.loading.auto import find_adapters_base, load_source, model_class
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.nn.block import FUSED, block_statuses
 from hf_quant_plugin.nn.linear import check_backend
@@ -22,7 +24,10 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
     check_backend(backend)
     if device != "auto":
         Options(device=device)
+    source = find_adapters_base(source)
     cls = model_class(source.config)
+    if isinstance(source, AdapterSource):
+        cls = adapters_class(source, cls)
     if hasattr(cls, "can_generate") and not cls.can_generate():  # an Auto class cannot tell yet
         raise UnsupportedError(f"A {cls.__name__} does not generate text.")
     if (tokenizer := source.tokenizer()) is None:
@@ -33,7 +38,9 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
 def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwargs: Any) -> Any:
     kernel_options = HfQuantConfig(fuse_blocks=False) if no_fuse else None
     # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
-    model = load_source(source, backend, use_kernels=False, quantization_config=kernel_options, **kwargs)
+    model = load_source(
+        find_adapters_base(source), backend, use_kernels=False, quantization_config=kernel_options, **kwargs
+    )
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
     return model

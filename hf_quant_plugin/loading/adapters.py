@@ -1,206 +1,195 @@
-"""Loading an adapter into a model whose folded scales differ from those of the model that it was trained on.
+"""Fitting an adapter's state dict to a model whose folded scales differ from those of the model that it was trained on.
 
 A fold turns a weight W into `r W c`, for diagonal r and c. LoRA's `B A` then has to become `r B A c`, and whatever the
-adapter replaces outright is scaled as the model's own tensor was.
+adapter replaces outright is scaled as the model's own tensor was. Only the adapter's tensors change, never the model's.
 """
 
+import math
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from transformers.utils import ADAPTER_CONFIG_NAME
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
-from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError, UnsupportedError
-from hf_quant_plugin.loading.history import folds_of, loaded_from
-from hf_quant_plugin.modeling.blocks import matrix
-from hf_quant_plugin.nn.experts import SplitExperts
-from hf_quant_plugin.nn.linear import is_conv1d
-from hf_quant_plugin.utils.files import read_json
+from hf_quant_plugin.checkpoint.folds import Folds
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.loading.fold_factors import (
+    WRAPPERS,
+    Factors,
+    factors_between,
+    is_transposed,
+    layers_of,
+    match_names,
+    times,
+)
+from hf_quant_plugin.loading.history import folds_of, loaded_from, stored_name
+from hf_quant_plugin.loading.trained_on import TrainedOn, recognise, warn_if_unrecorded
+from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.modeling.names import MemoryNames
+from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 
-#: All but LoRA scale channels or add embeddings, which folds leave as they are.
+#: All but LoRA scale channels, add embeddings or replace rows of a weight.
 _KINDS = ("LORA", "IA3", "PROMPT_TUNING", "P_TUNING", "TRAINABLE_TOKENS")
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
-_LORA = re.compile(r"(.+)\.lora_(\w+)\.([^.]+)(?:\.\w+)?")
+#: These ways to initialise LoRA take a part out of the base model's weights, and that part depends on the folds.
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_PREFIX = re.compile(r"^(_orig_mod\.)?base_model\.(model\.)?")
+_LORA = re.compile(r"(.+?)\.(lora_\w+)(?:\..*)?")
 _REMEDY = "Quantize the dense model with --no-fold (fold=False), or merge the adapter: hf-quant quantize ADAPTER."
 
 
-@dataclass
-class _Factors:
-    """For one layer's outputs and inputs."""
+class Place(NamedTuple):
+    """Where one of an adapter's tensors goes."""
 
-    rows: Tensor | None = None
-    columns: Tensor | None = None
-    offset: float = 0.0
+    layer: str
+    #: Such as `lora_A`, `ia3_l`, or `weight` for a layer that the adapter replaces.
+    role: str
 
-
-@contextmanager
-def rescaling(model: Any, adapter: Any, location: dict[str, Any]) -> Iterator[None]:
-    """What is loaded into `model` within is rescaled. `location` has arguments of `from_pretrained` for `adapter`."""
-    own, (theirs, settings) = folds_of(model), _read(model, adapter, location)
-    _refuse_fused_experts(model, settings.get("target_parameters") or ())
-    if not _must_rescale(model, own, theirs, settings):
-        yield
-        return
-    factors = _factors(model, Folds(tuple(scale.undone() for scale in theirs.scales)) + own)
-    if adapter is None:
-        message = "The adapter has no files, so it is taken to be of the dense model, and is rescaled."
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-    before = _sums(model, factors)
-    yield
-    loaded = [name for name, total in _sums(model, factors).items() if before.get(name) != total]
-    with torch.no_grad():
-        # DoRA's magnitudes depend on the rescaled A and B.
-        for name in sorted(loaded, key=lambda name: "lora_magnitude" in name):
-            _rescale(model, name, factors[_layer_of(name)])
+    @classmethod
+    def of(cls, key: str) -> "Place":
+        """The place that a key of PEFT's state dict names, with or without the adapter's name in it."""
+        name = _PREFIX.sub("", key)
+        if lora := _LORA.fullmatch(name):
+            return cls(WRAPPERS.sub("", lora[1]), lora[2])
+        layer, _, role = name.rpartition(".")
+        return cls(WRAPPERS.sub("", layer), role)
 
 
-def _read(model: Any, adapter: Any, location: dict[str, Any]) -> tuple[Folds, dict[str, Any]]:
-    """The folds of the model that the adapter was trained on, and its config."""
-    if adapter is None:
-        return Folds(), [*model.peft_config.values()][-1].to_dict()
-    with suppress(OSError):  # PEFT reports what cannot be reached.
-        source = CheckpointSource.of(adapter, **location)
-        config = source.file(ADAPTER_CONFIG_NAME)
-        return source.folds(), read_json(config) if config else {}
-    return Folds(), {}
+def fit_adapter(model: PreTrainedModel, tensors: dict[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The state dict to load into `model` in place of `tensors`. It is `tensors` itself if nothing has to change.
+
+    `config` is the adapter's, as a dict.
+    """
+    _refuse_fused_on_packed_experts(model, tensors)
+    own = folds_of(model)
+    trained_on = recognise(model, tensors, own)
+    if trained_on.adapter is not None:
+        # A push must stay private if one of these is.
+        vars(model).setdefault("_hf_quant_adapter_names", []).append(trained_on.adapter)
+    return rescale_adapter(model, tensors, config, adapters_folds(model, trained_on, own), own)
 
 
-def _refuse_fused_experts(model: Any, targets: Iterable[str]) -> None:
-    """PEFT would find no such Parameter in packed experts, and go on without that part of the adapter."""
-    experts = ((name, module) for name, module in model.named_modules() if isinstance(module, SplitExperts))
-    fused = [f".{name}.{leaf}" for name, module in experts for leaf in module.layout]
-    if lost := next((target for target in targets if any(name.endswith(f".{target}") for name in fused)), None):
-        raise UnsupportedError(
-            f"The adapter changes the fused Parameter {lost}, and packed experts are separate layers. "
-            "Merge it instead: hf-quant quantize ADAPTER."
-        )
+def adapters_folds(model: PreTrainedModel, trained_on: TrainedOn, own: Folds) -> Folds:
+    """The folds that an adapter's tensors are in, when it is to run on `model`, whose folds are `own`."""
+    name = stored_name(model)
+    may_lack_its_record = name is not None and not own and getattr(model, "is_quantized", False)
+    if may_lack_its_record and not trained_on.names(name) and (source := loaded_from(model)) is not None:
+        warn_if_unrecorded(source)
+    return trained_on.folds(name, own)
 
 
-def _must_rescale(model: Any, own: Folds, theirs: Folds, settings: dict[str, Any]) -> bool:
-    source = None if "_hf_quant_history" in vars(model) else loaded_from(model)
-    named = str(settings.get("base_model_name_or_path"))
-    is_named = source is not None and source.name in (named, str(Path(named).resolve()))
-    if not (own or theirs or is_named) and source is not None and source.declared:
-        _warn_if_unrecorded(source)
-    if not (own or theirs) or own.to_bytes() == theirs.to_bytes():
-        return False
-    if is_named and not theirs:
-        message = (
-            f"The adapter names {named} as its base, so it is not rescaled. If it was trained on the dense model, "
-            "name that as base_model_name_or_path in its adapter_config.json."
-        )
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-        return False
-    if own.rotated or theirs.rotated:
-        raise UnsupportedError(
-            "The adapter was trained on another model than this one, and the weights of one of them are rotated. "
-            "Quantize without the rotation, or merge the adapter first: hf-quant quantize ADAPTER."
-        )
-    if (kind := settings.get("peft_type", "LORA")) not in _KINDS:
-        raise UnsupportedError(f"An adapter of type {kind} cannot follow the model's folded scales. {_REMEDY}")
-    return True
+def rescale_adapter(
+    model: PreTrainedModel, tensors: dict[str, Tensor], config: Mapping[str, Any], start: Folds, end: Folds
+) -> dict[str, Tensor]:
+    """An adapter's tensors, taken from the folds `start` to the folds `end`, which are those of `model`.
 
+    Neither `tensors` nor the model is changed. The model gives the layers' names, and the weights that DoRA needs.
+    """
+    if start.is_same_as(end):
+        return tensors
+    factors, layers = factors_between(model, start, end), layers_of(model)
+    _check_kind(config)
+    places = places_in(model, tensors)
+    folded_experts = {name for layer in factors for name in ancestors(layer) if _is_experts(layers.get(name))}
+    by_layer: dict[str, dict[str, Tensor]] = {}
+    for key, (layer, role) in places.items():
+        if experts := _experts_as_a_whole(layer, folded_experts, layers):
+            raise UnsupportedError(f"An adapter of the fused experts {experts} cannot follow folded scales. {_REMEDY}")
+        if not key.endswith(".bias"):
+            by_layer.setdefault(layer, {})[role] = tensors[key]
 
-def _warn_if_unrecorded(source: CheckpointSource) -> None:
-    with suppress(OSError, HfQuantError):
-        if (report := source.report()) is not None and report.folds:
-            message = (
-                f"{source.name} has scales folded into its weights, but no {FOLDS_FILE}. An adapter that was trained "
-                "on the dense model gives wrong results on it; quantize that model again."
-            )
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def _factors(model: Any, folds: Folds) -> dict[str, _Factors]:
-    found: dict[str, _Factors] = {}
-    for scale in folds.scales:
-        for name in scale.smooth_layers:
-            own = found.setdefault(name, _Factors())
-            own.rows, own.offset = _times(1 / scale.rows, own.rows), scale.offset or 0.0
-        for name in scale.balance_layers:
-            own = found.setdefault(name, _Factors())
-            own.columns = _times(scale.columns, own.columns)
-    return _renamed(found, {_WRAPPERS.sub("", name) for name, _ in model.named_modules()})
-
-
-def _renamed(factors: dict[str, _Factors], modules: set[str]) -> dict[str, _Factors]:
-    """A checkpoint may be loaded under another class, whose modules are nested more or less deeply."""
-    if not modules.isdisjoint(factors):
-        return factors
-    by_tail: dict[str, list[str]] = {}
-    for name in modules:
-        by_tail.setdefault(_from_block(name), []).append(name)
-    renamed: dict[str, _Factors] = {}
-    for name, own in factors.items():
-        for other in by_tail.get(_from_block(name), ()):
-            short, long = sorted((set(name.split(".")), set(other.split("."))), key=len)
-            if short <= long and renamed.setdefault(other, own) is not own:
-                renamed.clear()
-                break
-    if not renamed:
-        raise UnsupportedError(
-            "The folded scales fit no layer of this model. Load it with the class that was quantized."
-        )
-    return renamed
-
-
-def _from_block(name: str) -> str:
-    return found[0] if (found := re.search(r"\w+\.\d+\..*", name)) else name
-
-
-def _layer_of(parameter: str) -> str:
-    lora = _LORA.fullmatch(parameter)
-    return _WRAPPERS.sub("", lora[1] if lora else parameter.rpartition(".")[0])
-
-
-def _sums(model: Any, factors: dict[str, _Factors]) -> dict[str, float]:
-    """They tell which Parameters a load has written, whatever the adapter's files call them."""
-    for name, module in model.named_modules():
-        if type(module).__name__ == "ParamWrapper":
-            path = f"{_WRAPPERS.sub('', name)}."
-            if any(f"{layer}.".startswith(path) for layer in factors):
-                raise UnsupportedError(f"The adapter of {name} (target_parameters) cannot be rescaled. {_REMEDY}")
-    held = ((name, p) for name, p in model.named_parameters() if _layer_of(name) in factors and not p.is_meta)
-    return {name: p.detach().sum(dtype=torch.float64).item() for name, p in held}
-
-
-def _times(tensor: Tensor, factor: Tensor | None, dim: int = 0) -> Tensor:
-    if factor is None:
-        return tensor
-    if tensor.shape[dim] != len(factor):
-        raise CheckpointError(f"{FOLDS_FILE} does not fit the model's layers. Use the model that it came with.")
-    return tensor * factor.to(tensor.device).view(-1, *[1] * (tensor.dim() - 1 - dim))
-
-
-def _rescale(model: Any, name: str, factors: _Factors) -> None:
-    parameter, rows, columns = model.get_parameter(name), factors.rows, factors.columns
-    value = parameter.float()
-    if lora := _LORA.fullmatch(name):
-        layer, role, adapter = model.get_submodule(lora[1]), lora[2], lora[3]
-        if role == "A":
-            value = _times(value, columns, 1)
-        elif role == "B":
-            value = _times(value, rows)
-        elif role == "magnitude_vector":
-            folded = matrix(layer.get_base_layer()).float()
-            folded = folded + layer.scaling[adapter] * (layer.lora_B[adapter].weight @ layer.lora_A[adapter].weight)
-            plain = folded / _times(_times(torch.ones_like(folded), rows), columns, 1)
-            value = value * folded.norm(dim=1) / plain.norm(dim=1)
+    rescaled = dict(tensors)
+    for key, (layer, role) in places.items():
+        if layer not in factors or role == "ia3_l":
+            continue
+        tensor, own = tensors[key], factors[layer]
+        if role == "lora_A":
+            value = times(tensor.float(), own.columns, dim=1)
+        elif role == "lora_B":
+            value = times(tensor.float(), own.rows)
+        elif role == "lora_magnitude_vector":
+            value = _rescale_magnitudes(layer, layers[layer], by_layer[layer], own, config)
+        elif role in ("weight", "bias") and tensor.is_floating_point() and tensor.element_size() > 1:
+            value = own.rescale(role, tensor, is_transposed(layers[layer]))
+        elif role == "trainable_tokens_delta" and own.rows is None:
+            value = own.rescale_matrix(tensor.float())
         else:
-            raise UnsupportedError(f"{name} cannot follow the model's folded scales. {_REMEDY}")
-    elif name.endswith(".bias"):
-        value = _times(value, rows)
-    elif value.dim() == 1:
-        value = _times(value + factors.offset, rows) - factors.offset
-    else:
-        transposed = is_conv1d(model.get_submodule(name.rpartition(".")[0]))
-        value = _times(_times(value, rows, int(transposed)), columns, int(not transposed))
-    parameter.copy_(value)
+            raise UnsupportedError(f"{key} cannot follow the model's folded scales. {_REMEDY}")
+        rescaled[key] = value.to(tensor.dtype).contiguous()
+    return rescaled
+
+
+def places_in(model: PreTrainedModel, keys: Collection[str]) -> dict[str, Place]:
+    """Each key's place, under the model's name for the layer. An adapter may have older names, or another class's."""
+    places, layers = {key: Place.of(key) for key in keys}, layers_of(model)
+    names = {place.layer: place.layer for place in places.values()}
+    if unknown := names.keys() - layers.keys():
+        current = MemoryNames(get_model_conversion_mapping(model), (), model.base_model_prefix)
+        names.update({name: current.renamed(f"{name}.weight").removesuffix(".weight") for name in unknown})
+    matched = match_names(set(names.values()), layers)
+    return {key: Place(matched.get(names[layer], names[layer]), role) for key, (layer, role) in places.items()}
+
+
+def _check_kind(config: Mapping[str, Any]) -> None:
+    if (kind := config.get("peft_type", "LORA")) not in _KINDS:
+        raise UnsupportedError(
+            f"An adapter of type {getattr(kind, 'value', kind)} cannot follow the model's folded scales. {_REMEDY}"
+        )
+    if str(start := config.get("init_lora_weights")).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        raise UnsupportedError(
+            f"An adapter with init_lora_weights={start!r} changes its base, so it cannot follow folded scales. "
+            "Convert it to plain LoRA with PEFT's path_initial_model_for_weight_conversion, or merge it with PEFT."
+        )
+
+
+def _is_experts(module: nn.Module | None) -> bool:
+    return module is not None and (isinstance(module, SplitExperts) or is_fused_experts(module))
+
+
+def _experts_as_a_whole(layer: str, experts: Collection[str], layers: Collection[str]) -> str | None:
+    """The one of `experts` that `layer` is or lies in, unless `layer` is a known part of it, such as a projection."""
+    if layer in layers:
+        return layer if layer in experts else None
+    return next((name for name in ancestors(layer) if name in experts), None)
+
+
+def _refuse_fused_on_packed_experts(model: PreTrainedModel, keys: Collection[str]) -> None:
+    """PEFT would find no fused Parameter in packed experts, and go on without that part of the adapter."""
+    if not any(isinstance(module, SplitExperts) for module in model.modules()):
+        return
+    layers = layers_of(model)
+    split = {name for name, module in layers.items() if isinstance(module, SplitExperts)}
+    for place in places_in(model, keys).values():
+        if experts := _experts_as_a_whole(place.layer, split, layers):
+            raise UnsupportedError(
+                f"The adapter changes {experts} as a whole, and packed experts are separate layers. "
+                "Merge it instead: hf-quant quantize ADAPTER."
+            )
+
+
+def _rescale_magnitudes(
+    name: str, layer: nn.Module | None, own: Mapping[str, Tensor], factors: Factors, config: Mapping[str, Any]
+) -> Tensor:
+    """DoRA's magnitudes, such that each row of `W + B A` is still multiplied by the same number.
+
+    That number is the magnitude over the row's norm, and rescaling changes the norm. `own` has the tensors by role.
+    """
+    weight = getattr(layer, "weight", None)
+    if weight is None or weight.is_meta or not {"lora_A", "lora_B"} <= own.keys():
+        raise UnsupportedError(f"Rescaling DoRA needs the weight of {name} in memory, and both its matrices. {_REMEDY}")
+    a, b = (own[role].float().to(weight.device) for role in ("lora_A", "lora_B"))
+    base = weight.detach().float()
+    after = (base.T if is_transposed(layer) else base) + _scaling(name, len(a), config) * factors.rescale_matrix(b @ a)
+    before = after / factors.rescale_matrix(after.new_ones(after.shape))
+    magnitudes = own["lora_magnitude_vector"].float()
+    return magnitudes * (after.norm(dim=1) / before.norm(dim=1)).to(magnitudes.device)
+
+
+def _scaling(name: str, rank: int, config: Mapping[str, Any]) -> float:
+    """What LoRA multiplies `B A` by in this layer."""
+    from peft.utils.other import get_pattern_key
+
+    pattern = config.get("alpha_pattern") or {}
+    alpha = pattern.get(get_pattern_key(pattern.keys(), name), config["lora_alpha"])
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -3,16 +3,20 @@
 import copy
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 import transformers
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 
+from hf_quant_plugin.checkpoint.adapter import AdapterSource, with_adapter
 from hf_quant_plugin.checkpoint.readers.table import find_declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
 from hf_quant_plugin.errors import CheckpointError, HfQuantError, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
+from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.utils.process import is_disabled
 
@@ -49,14 +53,57 @@ def load(
 ) -> Any:
     """`from_pretrained` of the right class, for a folder or a Hub id, quantized or dense.
 
-    `base_model` supplies config.json where the checkpoint has none. Other arguments go to `from_pretrained`.
+    A PEFT adapter gives a `PeftModel` on the base that it names, or on `base_model`. For other checkpoints,
+    `base_model` supplies config.json if there is none. Other arguments go to `from_pretrained`.
     """
     checkpoint = CheckpointSource.of(source, base_model, **kwargs)
     checkpoint.trust_remote_code = kwargs.get("trust_remote_code")  # None lets transformers ask.
-    return load_source(checkpoint, backend, **kwargs)
+    return load_source(find_adapters_base(checkpoint), backend, **kwargs)
+
+
+def find_adapters_base(source: CheckpointSource) -> CheckpointSource:
+    """An adapter as an AdapterSource, on the `base_model` that was given or the one it names. Others are unchanged.
+
+    A folder with both a model and an adapter counts as a model, and transformers then loads the two.
+    """
+    is_model = source.fallback is None and source.file("config.json") is not None
+    return source if is_model or source.file(ADAPTER_CONFIG_NAME) is None else with_adapter(source, source.fallback)
 
 
 def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: Any) -> Any:
+    """The model of a checkpoint, or the `PeftModel` of an AdapterSource."""
+    if not isinstance(source, AdapterSource):
+        return _load_model(source, None, backend, **kwargs)
+    if source.base.location == {key: value for key, value in source.location.items() if key != "merged_into"}:
+        return _load_model(source.base, None, backend, **kwargs)
+    if find_spec("peft") is None:
+        raise HfQuantError(f"{source.name} is an adapter, which needs PEFT: pip install peft")
+    from peft import PeftModel
+
+    model = load_adapters_base(source, backend, **kwargs)
+    location = {key: value for key, value in source.arguments.items() if key != "variant"}
+    try:
+        return PeftModel.from_pretrained(
+            model, source.name, torch_device="cpu", strict_adapter_check="error", **location
+        )
+    except (RuntimeError, ValueError, KeyError) as error:
+        if isinstance(error, HfQuantError):
+            raise
+        cause = " ".join(str(error).split())
+        raise CheckpointError(
+            f"The adapter {source.name} does not fit {source.base.name} ({cause:.400}). "
+            "Name the model that it was trained on with --base-model (base_model=...)."
+        ) from error
+
+
+def load_adapters_base(source: AdapterSource, backend: str | None = None, **kwargs: Any) -> PreTrainedModel:
+    """The base of an adapter, without the adapter, in the class that the adapter was trained on."""
+    own = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
+    return _load_model(source.base, adapters_class(source, model_class(source.base.config)), backend, **own)
+
+
+def _load_model(source: CheckpointSource, cls: Any, backend: str | None, /, **kwargs: Any) -> Any:
+    """`from_pretrained` of `cls`, or of the class that the checkpoint was saved from if that is None."""
     config: Any = kwargs.get("config")
     if not isinstance(config, PreTrainedConfig):
         config = (source.other(config) if config else source).config
@@ -73,10 +120,11 @@ def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: 
     if passed is not None and not (is_dense and isinstance(passed, HfQuantConfig) and passed.recipe is None):
         kwargs["quantization_config"] = passed
     arguments = {"trust_remote_code": source.trust_remote_code, **kwargs, **source.arguments}
+    cls = cls or model_class(config)
     if passed is None and declared is not None and declared.is_foreign and not is_disabled():
         with suppress(StockFeatureError):  # The plain load goes to the maker's loader, or says why it cannot.
-            return model_class(config).from_pretrained(source.name, **arguments, quantization_config=HfQuantConfig())
-    return model_class(config).from_pretrained(source.name, **arguments)
+            return cls.from_pretrained(source.name, **arguments, quantization_config=HfQuantConfig())
+    return cls.from_pretrained(source.name, **arguments)
 
 
 def refuse_undeclared(source: CheckpointSource, tensors: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.loading.history import provenance_of, remember
+from hf_quant_plugin.loading.packed_adapters import orient_adapters, without_wrappers
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.modeling.ties import settle_ties
@@ -64,7 +65,9 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         if isinstance(module, PreTrainedModel):
             vars(module.config).pop("_is_quantized", None)
     fuse_experts(model)
-    settle_ties(model)
+    orient_adapters(model)
+    with without_wrappers(model):
+        settle_ties(model)
     del model.hf_quantizer, model.quantization_method, model.config.quantization_config
     model.is_quantized = False
     # It can still be measured against its base, but the recipe and the report are no longer of this model.

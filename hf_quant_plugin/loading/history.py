@@ -16,16 +16,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.adapter import with_adapter
-from hf_quant_plugin.checkpoint.folds import Folds
+from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import FLOATS, as_bytes
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
+from hf_quant_plugin.loading.origin import fold_record_of, had_no_fold_record, origin_of, token_of
 from hf_quant_plugin.loading.state import LazyState, casts_of, first_difference
 from hf_quant_plugin.loading.streaming import Opened, open_checkpoint, open_dense
 from hf_quant_plugin.modeling.blocks import find_blocks
-from hf_quant_plugin.utils.process import tokens
 from hf_quant_plugin.utils.text import hub_id
 
 CHANGED = (
@@ -77,15 +77,29 @@ def remember(model: Any, provenance: Provenance, tokenizer_was_given: bool = Fal
 
 
 def loaded_from(model: Any) -> CheckpointSource | None:
-    """The checkpoint that `from_pretrained` read."""
-    origin = vars(model).get("_hf_quant_origin")
-    return origin and _reach(origin, {})
+    """The checkpoint that `from_pretrained` read, if it is still there."""
+    if (origin := origin_of(model)) is not None:
+        return _reach(origin, _with_own_token(model, {}))
+    return next(possible_sources(model, {}), None)
+
+
+def stored_name(model: PreTrainedModel) -> str | None:
+    """The Hub id or absolute folder that the model's weights were read from. None once this package has replaced them."""
+    if "_hf_quant_history" in vars(model):
+        return None
+    origin, name = origin_of(model), str(model.name_or_path)
+    return origin["name"] if origin is not None else hub_id(name) or str(Path(name).resolve())
 
 
 def folds_of(model: Any, source: CheckpointSource | None = None) -> Folds:
-    """Changing a model's weights does not undo them."""
+    """The scales that are folded into this model, from its history or its checkpoint. Training does not undo them."""
     if (history := vars(model).get("_hf_quant_history")) is not None:
         return history.folds
+    if (record := fold_record_of(model)) is not None:
+        return Folds.from_bytes(record, f"{FOLDS_FILE} of {model.name_or_path}")
+    if had_no_fold_record(model):
+        return Folds()
+    # The model was loaded before the plugin was imported, or from a commit whose record was not to be had then.
     source = source or loaded_from(model)
     with suppress(OSError):
         return source.folds() if source else Folds()
@@ -98,7 +112,8 @@ def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Prove
     With `dense`, the base is that of a quantization that is yet to be made of this model.
     """
     model, history = state.model, getattr(state.model, "_hf_quant_history", None)
-    access = {**access, "trust_remote_code": access.get("trust_remote_code") or has_own_code(model)}
+    access = _with_own_token(model, access)
+    access["trust_remote_code"] = access.get("trust_remote_code") or has_own_code(model)
     sources = list(possible_sources(model, access))
     if history is None and sources[1:]:
         # A model that was loaded before the plugin was imported may be from any commit in the cache.
@@ -114,7 +129,7 @@ def provenance_of(state: LazyState, dense: bool = False, **access: Any) -> Prove
         found = Provenance(source, source) if dense else _from_source(source)
         unchanged = not (found.base or found.report) or _is_as_stored(state, opened)
     else:
-        return Provenance()
+        return Provenance(folds=folds_of(model))
     if not unchanged:
         found.base, found.report = None, mark_changed(found.report or Report())
     if source and opened and source.is_saved_from(model) and _has_same_blocks(model, opened):
@@ -152,14 +167,14 @@ def _from_source(source: CheckpointSource) -> Provenance:
 
 def possible_sources(model: Any, access: dict[str, Any]) -> Iterator[CheckpointSource]:
     origin, name = getattr(model, "_hf_quant_origin", None), str(getattr(model, "name_or_path", None) or "")
-    origins = [origin or {"name": name}] * bool(origin or name)
+    origins = [origin or {"name": name}] if origin or name else []
     if origin is None and hub_id(name):
         cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
         commits = [path.read_text("utf-8").strip() for path in cache.glob("refs/main")]
         commits += [path.name for path in cache.glob("snapshots/*")]
         origins = [{"name": name, "revision": commit} for commit in dict.fromkeys(commits)]
     for location in origins:
-        source = _reach(location, access)
+        source = _reach(location, _with_own_token(model, access))
         try:
             if source is not None and (source.raw_config or source.is_quantized):
                 yield source
@@ -167,11 +182,16 @@ def possible_sources(model: Any, access: dict[str, Any]) -> Iterator[CheckpointS
             warnings.warn(f"The files that came with the model cannot be had: {error}", FallbackWarning, stacklevel=2)
 
 
+def _with_own_token(model: PreTrainedModel, access: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `access`, with the token that the model was loaded with unless the caller gave one."""
+    token = access.get("token")
+    return {**access, "token": token_of(model) if token is None else token}
+
+
 def _reach(location: dict[str, Any], access: dict[str, Any]) -> CheckpointSource | None:
-    """None for a folder that is gone."""
-    token = access.get("token") or tokens.get(location["name"])
+    """The checkpoint at a location, or None for a folder that is gone."""
     try:
-        source = CheckpointSource.of(**location, **{**access, "token": token})
+        source = CheckpointSource.of(**location, **access)
         return with_adapter(source, _reach(location["merged_into"], access)) if "merged_into" in location else source
     except HfQuantError:
         return None

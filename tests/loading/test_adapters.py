@@ -2,24 +2,32 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import warnings
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import transformers as tf
 from peft.utils import hotswap
+from safetensors.torch import load_file, save
 from support import models, runs
 from support.models import IDS, distance, logits
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
+from hf_quant_plugin.patches import adapters as patches
 
 #: Eight bits leave the folds as the only large difference.
 FOLDED = runs.recipe("RealignModifier", "W8A16")
 KINDS = {
     "plain": ("llama", {}),
     "dora": ("llama", {"use_dora": True}),
+    "rs_dora": ("llama", {"use_dora": True, "use_rslora": True, "alpha_pattern": {"v_proj": 20}}),
     "biases": ("qwen2", {"bias": "all", "target_modules": ["v_proj", "down_proj"]}),
     "lora_bias": ("qwen2", {"lora_bias": True, "target_modules": ["v_proj"]}),
     "offset_norms": ("gemma3", {"modules_to_save": ["input_layernorm", "up_proj"], "target_modules": ["q_proj"]}),
@@ -77,7 +85,7 @@ def test_an_adapter_of_the_dense_model_means_the_same(case, recipe, noise, tmp_p
     in_memory = quantized(load(tmp_path / "dense"), recipe)
     in_memory.save_pretrained(tmp_path / "out")
     found = [peft.PeftModel.from_pretrained(m, tmp_path / "adapter") for m in (in_memory, load(tmp_path / "out"))]
-    if case not in ("dora", "biases"):  # of which transformers loads only a part
+    if case not in ("dora", "rs_dora", "biases"):  # of which transformers loads only a part
         found.append(load(tmp_path / "out"))
         found[-1].load_adapter(str(tmp_path / "adapter"))
     assert max(distance(logits(model), logits(reference)) for model in found) < noise
@@ -98,6 +106,180 @@ def test_further_adapters_and_hot_swaps_leave_the_first_alone(made):
     assert torch.equal(logits(model), first)
     hotswap.hotswap_adapter(model, str(made / "adapter"), "second")
     assert torch.equal(logits(model), first)
+
+
+def blank(folder, made):
+    """A model with a new adapter of the same shape as that of `made`."""
+    return peft.get_peft_model(load(folder), peft.PeftConfig.from_pretrained(made / "adapter")).eval()
+
+
+def test_a_second_adapter_changes_no_tensor_of_the_model_or_of_the_first(tmp_path):
+    uneven("qwen2").save_pretrained(tmp_path / "dense")
+    for target in ("q_proj", "v_proj"):
+        trained(load(tmp_path / "dense"), target_modules=[target]).save_pretrained(tmp_path / target)
+    model = peft.PeftModel.from_pretrained(
+        quantized(load(tmp_path / "dense"), {"AWQModifier": {}}), tmp_path / "q_proj"
+    )
+    first = logits(model)
+    model.load_adapter(tmp_path / "v_proj", "second")
+    assert torch.equal(logits(model), first)
+    model.set_adapter("second")
+    expected = peft.PeftModel.from_pretrained(load(tmp_path / "dense"), tmp_path / "v_proj")
+    assert distance(logits(model), logits(expected)) < 1e-4
+
+
+def test_transformers_hot_swaps_an_adapter_rescaled(made):
+    model = load(made / "packed")
+    model.add_adapter(peft.PeftConfig.from_pretrained(made / "adapter"))
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="gaussian"), "other")
+    model.load_adapter(str(made / "adapter"), "default", hotswap=True)
+    model.set_adapter("default")
+    assert distance(logits(model), adapted(made)) < 0.05
+
+
+def test_a_state_dict_of_the_dense_model_is_rescaled_and_left_unchanged(made):
+    tensors, model = peft.load_peft_weights(str(made / "adapter")), blank(made / "packed", made)
+    peft.set_peft_model_state_dict(model, tensors)
+    assert distance(logits(model), adapted(made)) < 0.05
+    torch.testing.assert_close(tensors, runs.tensors_in(made / "adapter"), rtol=0, atol=0)
+
+
+def test_tensors_of_unknown_origin_count_as_the_dense_models(made):
+    tensors = {name: tensor * 0.9 for name, tensor in runs.tensors_in(made / "adapter").items()}
+    dense, packed, stock = blank(made / "dense", made), blank(made / "packed", made), load(made / "packed")
+    peft.set_peft_model_state_dict(dense, tensors)
+    with pytest.warns(hq.FallbackWarning, match="taken to be of the dense model"):
+        peft.set_peft_model_state_dict(packed, tensors)
+    assert distance(logits(packed), logits(dense)) < 0.05
+    with pytest.warns(hq.FallbackWarning, match="taken to be of the dense model"):
+        stock.load_adapter(peft_config=peft.PeftConfig.from_pretrained(made / "adapter"), adapter_state_dict=tensors)
+    assert distance(logits(stock), logits(dense)) < 0.05
+
+
+def through_torch_save(tensors, folder):
+    torch.save(tensors, folder / "state.pt")
+    return torch.load(folder / "state.pt", weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [lambda tensors, _: tensors, lambda tensors, _: {k: t.clone() for k, t in tensors.items()}, through_torch_save],
+    ids=["as it is", "cloned", "torch.save"],
+)
+def test_a_round_trip_of_the_state_dict_does_not_rescale_twice(made, tmp_path, carry):
+    model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter")
+    expected, tensors = logits(model), carry(peft.get_peft_model_state_dict(model), tmp_path)
+    for target in (model, blank(made / "packed", made)):
+        peft.set_peft_model_state_dict(target, tensors)
+        assert torch.equal(logits(target), expected)
+    dense = blank(made / "dense", made)
+    peft.set_peft_model_state_dict(dense, tensors)
+    assert distance(logits(dense), adapted(made)) < 1e-4
+
+
+def test_tensors_that_may_be_the_folded_models_own_are_refused(made):
+    model = trained(load(made / "packed"))
+    averaged = {name: tensor * 0.7 for name, tensor in peft.get_peft_model_state_dict(model).items()}
+    with pytest.raises(hq.UnsupportedError, match="load_peft_weights"):
+        peft.set_peft_model_state_dict(model, averaged)
+
+
+IMPORTED_FIRST = """
+import sys, torch, transformers as tf
+from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+
+made, work = sys.argv[1:]
+load = tf.AutoModelForCausalLM.from_pretrained
+early = load(f"{made}/dense")
+
+import hf_quant_plugin
+
+models = {"early": PeftModel.from_pretrained(early, f"{work}/folded_adapter")}
+for name, tensors in [("bare", load_file(f"{made}/adapter/adapter_model.safetensors")), ("saved", torch.load(f"{work}/state.pt"))]:
+    models[name] = get_peft_model(load(f"{made}/packed"), PeftConfig.from_pretrained(f"{made}/adapter"))
+    set_peft_model_state_dict(models[name], tensors)
+with torch.no_grad():
+    save_file({name: model(torch.load(f"{work}/ids.pt")).logits for name, model in models.items()}, f"{work}/logits")
+"""
+
+
+def test_neither_the_order_of_imports_nor_a_new_process_matters(made, tmp_path):
+    model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter")
+    model.save_pretrained(tmp_path / "folded_adapter")
+    torch.save(peft.get_peft_model_state_dict(model), tmp_path / "state.pt")
+    torch.save(IDS, tmp_path / "ids.pt")
+    subprocess.run([sys.executable, "-c", IMPORTED_FIRST, made, tmp_path], check=True)
+    errors = {name: distance(found, adapted(made)) for name, found in load_file(tmp_path / "logits").items()}
+    assert errors == pytest.approx({"early": 0, "bare": 0, "saved": 0}, abs=0.05)
+
+
+def test_a_patch_whose_target_has_moved_warns(monkeypatch):
+    monkeypatch.setattr(patches, "patch", lambda *_: None)
+    monkeypatch.setattr(patches, "patch_everywhere", lambda *_: True)
+    monkeypatch.setattr(peft, "set_peft_model_state_dict", lambda model, renamed: None)
+    with pytest.warns(hq.FallbackWarning, match="cannot patch set_peft_model_state_dict in PEFT 9"):
+        patches.patch_peft(SimpleNamespace(__version__="9"))
+
+
+def test_a_resumed_trainer_goes_on_as_if_it_had_not_stopped(made, tmp_path):
+    def train(**resume):
+        model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter", is_trainable=True)
+        settings = tf.TrainingArguments(tmp_path, max_steps=2, save_steps=1, report_to=[], use_cpu=True)
+        tf.Trainer(model, settings, train_dataset=[{"input_ids": row, "labels": row} for row in IDS]).train(**resume)
+        return logits(model.eval())
+
+    expected = train()
+    assert distance(train(resume_from_checkpoint=str(tmp_path / "checkpoint-1")), expected) < 1e-4
+
+
+@pytest.mark.parametrize("replaced_by", [None, "dense"])
+def test_folds_stay_with_a_model_whose_folder_is_gone(made, tmp_path, replaced_by):
+    model = load(shutil.copytree(made / "packed", tmp_path / "packed"))
+    shutil.rmtree(tmp_path / "packed")
+    if replaced_by:
+        shutil.copytree(made / replaced_by, tmp_path / "packed")
+    model.save_pretrained(tmp_path / "copy")
+    for base in (model, load(tmp_path / "copy")):
+        assert distance(logits(peft.PeftModel.from_pretrained(base, made / "adapter")), adapted(made)) < 0.05
+
+
+def test_a_dense_model_takes_no_folds_from_what_replaces_its_folder(made, tmp_path):
+    model = load(shutil.copytree(made / "dense", tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    shutil.copytree(made / "packed", tmp_path / "model")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(model, made / "adapter")), adapted(made))
+
+
+def test_a_dense_model_with_folds_keeps_them_through_a_second_save(made, tmp_path):
+    load(made / "packed").dequantize().save_pretrained(tmp_path / "first")
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    model = peft.PeftModel.from_pretrained(load(tmp_path / "second"), made / "adapter")
+    assert distance(logits(model), adapted(made)) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_the_router_of_folded_experts_is_rescaled(tmp_path, kind):
+    uneven(kind).save_pretrained(tmp_path / "dense")
+    reference = trained(load(tmp_path / "dense"), target_modules=["q_proj"], target_parameters=["gate.weight"])
+    reference.save_pretrained(tmp_path / "adapter")
+    model = peft.PeftModel.from_pretrained(
+        quantized(load(tmp_path / "dense"), {"AWQModifier": {}}), tmp_path / "adapter"
+    )
+    assert distance(logits(model), logits(reference)) < 1e-4
+
+
+def test_an_adapter_with_the_older_names_of_a_vision_model_is_rescaled(tmp_path):
+    uneven("llava").save_pretrained(tmp_path / "dense")
+    reader = partial(load, tmp_path / "dense", tf.AutoModelForImageTextToText)
+    reference = trained(reader(), target_modules=["q_proj", "v_proj"])
+    reference.save_pretrained(tmp_path / "adapter")
+    tensors = runs.tensors_in(tmp_path / "adapter").items()
+    older = {name.replace("model.language_model.", "language_model.model."): tensor for name, tensor in tensors}
+    (tmp_path / "adapter/adapter_model.safetensors").write_bytes(save(older))
+    model = quantized(reader(), {"AWQModifier": {}})
+    model.load_adapter(str(tmp_path / "adapter"))
+    assert distance(logits(model), logits(reference)) < 1e-4
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
@@ -143,6 +325,9 @@ def test_what_cannot_be_rescaled_is_refused(made, tmp_path):
     trained(load(made / "dense"), peft.LoHaConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
     with pytest.raises(hq.UnsupportedError, match=r"LOHA.*--no-fold"):
         peft.PeftModel.from_pretrained(load(made / "packed"), tmp_path)
+    trained(load(made / "dense"), init_lora_weights="pissa").save_pretrained(tmp_path)
+    with pytest.raises(hq.UnsupportedError, match="changes its base"):
+        peft.PeftModel.from_pretrained(load(made / "packed").dequantize(), tmp_path)
     rotated = quantized(load(made / "dense"), {"SpinQuantModifier": {"rotations": ["R1"]}})
     with pytest.raises(hq.UnsupportedError, match="rotated"):
         peft.PeftModel.from_pretrained(rotated, made / "adapter")
@@ -157,14 +342,26 @@ def test_an_adapter_of_fused_experts_is_never_dropped(tmp_path):
             peft.PeftModel.from_pretrained(quantized(load(tmp_path / "dense"), fold=fold), tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("damage", [b"", b"\x10" * 64, "short", "negative"])
+def with_last_scale(folds, **changes):
+    return Folds((*folds.scales[:-1], replace(folds.scales[-1], **changes))).to_bytes()
+
+
+DAMAGE = {
+    "empty": lambda folds: b"",
+    "noise": lambda folds: b"\x10" * 64,
+    "short": lambda folds: with_last_scale(folds, rows=folds.scales[-1].rows[:5]),
+    "negative": lambda folds: with_last_scale(folds, rows=-folds.scales[-1].rows),
+    "another block": lambda folds: with_last_scale(folds, balance_layers=["model.layers.7.mlp.down_proj"]),
+    "another list": lambda folds: with_last_scale(folds, smooth_layers=["model.blocks.1.mlp.up_proj"]),
+    "another layer": lambda folds: with_last_scale(folds, balance_layers=["model.layers.1.mlp.fc2"]),
+    "a scale without layers": lambda folds: save({"0.rows": folds.scales[0].rows}, {"folds": "[false, []]"}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_record_stops_an_adapter_but_not_the_model(made, tmp_path, damage):
     folder = shutil.copytree(made / "packed", tmp_path / "packed")
-    if isinstance(damage, str):
-        first = Folds.load(folder / FOLDS_FILE).scales[0]
-        rows = first.rows[:5] if damage == "short" else -first.rows
-        damage = Folds((type(first)(first.smooth_layers, 0.0, first.balance_layers, rows, rows),)).to_bytes()
-    (folder / FOLDS_FILE).write_bytes(damage)
+    (folder / FOLDS_FILE).write_bytes(DAMAGE[damage](Folds.load(folder / FOLDS_FILE)))
     model = load(folder)
     with pytest.raises(hq.CheckpointError, match=FOLDS_FILE):
         peft.PeftModel.from_pretrained(model, made / "adapter")

@@ -1,0 +1,99 @@
+"""Adapters on packed tables, experts and Conv1D layers. The reference is PEFT on the dequantized model."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from support import models, runs
+from support.models import distance, logits
+
+import hf_quant_plugin as hq
+from hf_quant_plugin.nn.experts import split_experts
+
+TIED = {"tie_word_embeddings": True}
+CASES = {
+    "trained tokens": (
+        "llama",
+        TIED,
+        peft.LoraConfig,
+        {"target_modules": ["q_proj"], "trainable_token_indices": [*range(3, 200)]},
+    ),
+    "tokens alone": ("llama", TIED, peft.TrainableTokensConfig, {"token_indices": [*range(3, 200)]}),
+    "retrained table": (
+        "llama",
+        TIED,
+        peft.LoraConfig,
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ),
+    "untied by training": (
+        "llama",
+        TIED,
+        peft.LoraConfig,
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    ),
+    "scaled table": (
+        "gemma3",
+        TIED,
+        peft.LoraConfig,
+        {"target_modules": ["q_proj"], "trainable_token_indices": [*range(3, 200)]},
+    ),
+    "conv1d": ("gpt2", {}, peft.LoraConfig, {"target_modules": "all-linear"}),
+    "conv1d dora": ("gpt2", {}, peft.LoraConfig, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "conv1d ia3": ("gpt2", {}, peft.IA3Config, {}),
+    "mixtral": ("mixtral", {}, peft.LoraConfig, {"target_modules": "all-linear"}),
+    "qwen3_moe": ("qwen3_moe", {}, peft.LoraConfig, {"target_modules": "all-linear"}),
+}
+
+
+def load(folder):
+    return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    """A folder with a packed model and an adapter that was trained on it, the adapted logits, and the model's kind."""
+    kind, changes, config_class, settings = CASES[request.param]
+    folder, model = tmp_path_factory.mktemp("packed_adapters"), models.tiny(kind, **changes)
+    hq.quantize(model, runs.NEAREST, embedding_bits=8, progress=False)
+    model.save_pretrained(folder / "packed")
+    torch.manual_seed(0)
+    model = peft.get_peft_model(load(folder / "packed"), config_class(**copy.deepcopy(settings))).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.05
+    model.save_pretrained(folder / "adapter")
+    return folder, logits(model), kind
+
+
+def test_an_adapter_reloads_from_its_own_folder(case):
+    folder, expected, _ = case
+    assert distance(logits(hq.load(folder / "adapter", dtype=torch.float32)), expected) < 1e-4
+
+
+def test_an_adapter_means_what_it_means_on_the_dense_model(case):
+    folder, expected, kind = case
+    dense = load(folder / "packed").dequantize()
+    if kind in ("mixtral", "qwen3_moe"):
+        split_experts(dense)
+    assert distance(logits(peft.PeftModel.from_pretrained(dense, folder / "adapter")), expected) < 1e-3
+
+
+def test_an_adapter_merges_and_the_result_is_saved_whole(case, tmp_path):
+    folder, expected, _ = case
+    with pytest.warns(hq.FallbackWarning, match="dequantized"):
+        merged = peft.PeftModel.from_pretrained(load(folder / "packed"), folder / "adapter").merge_and_unload()
+    assert distance(logits(merged), expected) < 1e-3
+    merged.save_pretrained(tmp_path)
+    assert distance(logits(load(tmp_path)), expected) < 1e-3
+
+
+def test_transformers_loads_an_adapter_of_packed_mixtral(tmp_path):
+    model = models.tiny("mixtral")
+    hq.quantize(model, runs.NEAREST, progress=False)
+    plain = copy.deepcopy(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    plain.load_adapter(str(tmp_path))
+    assert distance(logits(plain), logits(model)) < 1e-4
