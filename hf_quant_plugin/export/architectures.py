@@ -97,7 +97,7 @@ def _gemma3(config: Any, header: Header) -> None:
     if period is None:
         header.notes.append(
             "These layer_types need a recent llama.cpp, such as that of llama-cpp-python 0.3.38. Older ones, such as "
-            "build 9222, do not read a list of them in Gemma 3."
+            "build 9222, ignore them and give wrong results without an error."
         )
     local = config.rope_parameters["sliding_attention"]
     if local["rope_type"] != "default":
@@ -231,7 +231,7 @@ def describe(model: Any) -> Header:
         used = config.num_experts_per_tok
         header.add(row.name, {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width})
     _describe_rope(row, config, header)
-    if not (getattr(model.config, "is_causal", True) and getattr(config, "is_causal", True)):
+    if any(getattr(part, "is_causal", None) is False for part in (model.config, config)):
         if not row.can_be_bidirectional:
             raise _refuse("is_causal", False, f"has a sliding window in {row.name} that only looks back")
         header.add(row.name, {"attention.causal": False})

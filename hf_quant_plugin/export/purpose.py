@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.pooling import pooling_modes
 from hf_quant_plugin.checkpoint.provenance import find_base
+from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, parse_modules
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.export.header import Header
@@ -21,7 +22,7 @@ from hf_quant_plugin.export.side_files import SideFiles
 #: llama.cpp's `pooling_type`, by the name of the mode in sentence-transformers.
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _RANK = 4
-_MODULES, _TRANSFORMER_CONFIG = "modules.json", "sentence_bert_config.json"
+_TRANSFORMER_CONFIG = "sentence_bert_config.json"
 #: llama.cpp puts the two texts of a pair in the place of these.
 _QUERY, _DOCUMENT = "{query}", "{document}"
 _QWEN3_RERANKER = "qwen3-reranker"
@@ -53,16 +54,17 @@ def add_purpose(
             return {"rerank": _pair_prompt(tokenizer, files)}
         case [_, *_]:
             raise _refuse(
-                f"{_MODULES} has {', '.join(kind for kind, _ in steps)} after the model, but llama.cpp has only "
+                f"{MODULES_FILE} has {', '.join(kind for kind, _ in steps)} after the model, but llama.cpp has only "
                 "Pooling, with or without Normalize, and LogitScore"
             )
         case [] if (mode := files.settings("embedding_config.json").get("pooling")) is not None:
             _add_pooling(header, {"pooling_mode": "lasttoken" if mode == "last_token" else mode})
         case [] if not has_head:
-            raise _refuse(f"{type(model).__name__} has no head to write text with, and no {_MODULES} names its pooling")
+            raise _refuse(f"{type(model).__name__} has no head, and no {MODULES_FILE} beside it names a pooling")
         case [] if header.architecture == "qwen3" and files.source and _is_qwen3_reranker(files.source):
             vocabulary = tokenizer.get_vocab() if tokenizer is not None else {}
-            _add_rank_head(header, model, vocabulary.get("yes"), vocabulary.get("no", -1))
+            # No row has the index -1, so a missing token is refused.
+            _add_rank_head(header, model, vocabulary.get("yes", -1), vocabulary.get("no", -1))
             header.notes.append("By its name or its card, the model is Qwen3-Reranker, so the file has a rank head.")
             return {"rerank": _QWEN3_RERANKER_PROMPT}
     return {}
@@ -70,19 +72,16 @@ def add_purpose(
 
 def _steps_after_the_model(files: SideFiles) -> list[tuple[str, str]]:
     """The class and the config file of each module of sentence-transformers that follows the transformer."""
-    if _MODULES not in files:
-        if files.source is not None and files.source.file(_MODULES) is not None:
-            raise files.damaged(_MODULES, "it is a link that leads out of the folder")
+    if MODULES_FILE not in files:
+        if files.source is not None and files.source.file(MODULES_FILE) is not None:
+            raise files.damaged(MODULES_FILE, "it is a link that leads out of the folder")
         return []
-    try:
-        modules = [(str(m["type"]), PurePosixPath(m["path"], "config.json")) for m in files.parsed(_MODULES)]
-    except (KeyError, TypeError):
-        raise files.damaged(_MODULES, "a module lacks its type or its path") from None
-    if foreign := [kind for kind, _ in modules if not kind.startswith("sentence_transformers.")]:
-        raise _refuse(f"{_MODULES} has the module {foreign[0]}, which is code of the model's own")
-    steps = [(kind.rpartition(".")[2], str(config)) for kind, config in modules]
+    modules = parse_modules(files[MODULES_FILE])
+    if custom := [module.type for module in modules if module.is_custom]:
+        raise _refuse(f"{MODULES_FILE} has the module {custom[0]}, which is code of the model's own")
+    steps = [(module.class_name, PurePosixPath(module.path, "config.json").as_posix()) for module in modules]
     if not steps or steps[0][0] != "Transformer":
-        raise _refuse(f"{_MODULES} does not start with a Transformer module")
+        raise _refuse(f"{MODULES_FILE} does not start with a Transformer module")
     settings = files.settings(_TRANSFORMER_CONFIG)
     for key in ("do_lower_case", "config_args", "config_kwargs"):
         if settings.get(key):
@@ -93,7 +92,7 @@ def _steps_after_the_model(files: SideFiles) -> list[tuple[str, str]]:
 
 def _module_settings(files: SideFiles, config: str) -> dict[str, Any]:
     if config not in files:
-        raise files.damaged(config, f"{_MODULES} names it, but it is missing")
+        raise files.damaged(config, f"{MODULES_FILE} names it, but it is missing")
     return files.settings(config)
 
 

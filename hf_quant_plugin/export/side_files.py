@@ -20,16 +20,15 @@ class SideFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._contents
 
-    def parsed(self, name: str) -> Any:
-        """The JSON value of a file that is there."""
-        try:
-            return json.loads(self._contents[name])
-        except (ValueError, RecursionError) as error:
-            raise self.damaged(name, str(error)) from None
+    def __getitem__(self, name: str) -> bytes:
+        return self._contents[name]
 
     def settings(self, name: str) -> dict[str, Any]:
         """The JSON object in a file, which is empty if the file is missing."""
-        settings = self.parsed(name) if name in self else {}
+        try:
+            settings = json.loads(self._contents.get(name, "{}"))
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(name, str(error)) from None
         if not isinstance(settings, dict):
             raise self.damaged(name, "it does not hold a JSON object")
         return settings

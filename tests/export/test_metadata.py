@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import exports, packing
 from support.exports import CHAT, add_modules, export, pack, read, save_reranker, saved, tiny, write_json
+from support.runs import edit_json
 
 from hf_quant_plugin import load
 from hf_quant_plugin.calibration import runner
@@ -59,10 +60,10 @@ def test_the_pooling_of_embedding_config_reaches_the_file(folder):
     assert exported(folder, "qwen3.pooling_type") == [LAST]
 
 
-@pytest.mark.parametrize("has_head", [True, False])
-def test_a_quantized_embedder_keeps_its_pooling_and_its_last_token(cli, folder, tmp_path, has_head):
-    if not has_head:
-        tiny("qwen3").model.save_pretrained(folder)
+@pytest.mark.parametrize("named_class", ["Qwen3ForCausalLM", "Qwen3Model"])
+def test_a_quantized_embedder_keeps_its_pooling_and_its_last_token(cli, folder, tmp_path, named_class):
+    tiny("qwen3").model.save_pretrained(folder)
+    edit_json(folder / "config.json", architectures=[named_class])
     add_modules(folder, Pooling={"pooling_mode": "lasttoken"}, Normalize={})
     result = cli("quantize", folder, "-o", tmp_path / "out.gguf", "--json", *QUICK)
     assert result.json["gguf"]["task"] == "embedding"
