@@ -59,6 +59,9 @@ WRITERS = [
     (gptqmodel("7.7.0"), words_too_low),
     ({"quant_method": "auto-round"}, one_too_low),
     ({"quant_method": "auto-round", "packing_format": "auto_round"}, streams),
+    ({"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}, one_too_low),
+    ({"quant_method": "intel/auto-round", "backend": "auto_gptq:tritonv2"}, one_too_low),
+    ({"quant_method": "intel/auto-round", "backend": "auto_round:exllamav2"}, streams),
 ]
 SIZES = st.sampled_from([32, 64, 96])
 

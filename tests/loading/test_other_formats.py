@@ -15,6 +15,7 @@ from support.other_formats import (
     GPTQ,
     MADE,
     MODELOPT,
+    assert_reads_as,
     error,
     settings,
     weight_only,
@@ -38,6 +39,7 @@ SAMPLES = {
     "auto_round_awq_moe": ("awq", 16),
     "autoawq_falcon": ("awq", 4),
     "modelopt_mixed_moe": ("modelopt", 17),
+    "modelopt_integers_and_fp4": ("modelopt", 7),
     "modelopt_llama4": ("modelopt", 19),
     "gptq_sym_g128": ("gptq", 14),
     "gptq_int8_g32": ("gptq", 14),
@@ -72,17 +74,6 @@ def stock_logits(folder, config=FineGrainedFP8Config):
     )
     assert not packed_layers(model)
     return models.logits(model.float())
-
-
-def assert_reads_as(folder, expected, saved):
-    """Packed, saved, dequantized, and as a source for `quantize`."""
-    model = weight_only(folder)
-    assert distance(models.logits(model), expected) < 1e-3
-    model.save_pretrained(saved)
-    assert torch.equal(models.logits(weight_only(saved)), models.logits(model))
-    assert distance(models.logits(model.dequantize()), expected) < 1e-4
-    run(folder, saved.with_name("again"), NEAREST, group_size=16)
-    assert 0 < distance(models.logits(weight_only(saved.with_name("again"))), expected) < 0.03
 
 
 def test_logits_are_the_makers_and_converting_changes_nothing(folder, tmp_path):
@@ -290,6 +281,7 @@ def test_damage_is_refused_by_tensor_name(source, name, kinds, request, tmp_path
         (AWQ, settings(version="gemv_fast"), UnsupportedError, "gemv_fast"),
         (AWQ, settings(quant_method="auto-round", act_bits=8), UnsupportedError, "act_bits"),
         (AWQ, settings(quant_method="auto-round", packing_format="mlx"), UnsupportedError, "mlx"),
+        (AWQ, settings(quant_method="auto-round", backend="auto_round:gptq:marlin"), UnsupportedError, "marlin"),
         (MODELOPT, settings(quant_algo="NVFP4_SVD"), UnsupportedError, "NVFP4_SVD"),
         (MODELOPT, settings(kv_cache_scheme="NVFP4"), UnsupportedError, "cache"),
         (MODELOPT, settings(quant_method="fp8", weight_scale_semantics="inverse"), UnsupportedError, "GPTQModel"),

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import models
 from support.packing import FIXTURES
+from support.runs import NEAREST, run
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import HfQuantConfig
@@ -24,6 +25,17 @@ def error(model, folder):
     """The distance from the logits of the weights that the folder's maker rounded."""
     expected = load_file(folder / "expected.safetensors")
     return models.distance(models.logits(model, expected["input_ids"]), expected["logits_weight_only"])
+
+
+def assert_reads_as(folder, expected, saved):
+    """Packed, saved, dequantized, and as a source for `quantize`."""
+    model = weight_only(folder)
+    assert models.distance(models.logits(model), expected) < 1e-3
+    model.save_pretrained(saved)
+    assert torch.equal(models.logits(weight_only(saved)), models.logits(model))
+    assert models.distance(models.logits(model.dequantize()), expected) < 1e-4
+    run(folder, saved.with_name("again"), NEAREST, group_size=16)
+    assert 0 < models.distance(models.logits(weight_only(saved.with_name("again"))), expected) < 0.03
 
 
 def settings(**changes):

@@ -1,5 +1,6 @@
 """auto-round's own config. Its `packing_format` says which other format's tensors it holds."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ from hf_quant_plugin.checkpoint.readers.grouped import read_schemes, refuse_sett
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
 from hf_quant_plugin.formats.presets import PRESETS
 
-_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
+_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto_gptq", "gptq", "auto")
 #: These store zero points as they are.
 _EXACT_GPTQ = ("auto_round", "auto_round:gptqmodel")
-_AWQ = ("auto_round:auto_awq", "auto_round:awq")
+_AWQ = ("auto_round:auto_awq", "auto_round:awq", "auto_awq", "awq")
 _FP8 = ("auto_round:fp8", "auto_round:fp8_static")
 _COMPRESSED = "auto_round:llm_compressor"
+#: Releases before 0.5 add a kernel to the name of the layout. These kernels leave the tensors as they are.
+_KERNEL = re.compile(r":(exllama|exllamav2|triton|tritonv2|cuda|gemm)$")
 #: By `data_type`, `bits` and `act_bits`.
 _PRESETS = {
     ("mx_fp", 4, 4): "MXFP4",
@@ -39,7 +42,7 @@ def parse(declared: Declaration) -> Opener:
         refuse_settings("auto-round", entry, rotation_config=(), hadamard_config=(), spinquant_config=(), super_bits=())
     # Older releases call it `backend`.
     first = settings[0]
-    packing = str(first.get("packing_format") or first.get("backend") or "auto").lower()
+    packing = _KERNEL.sub("", str(first.get("packing_format") or first.get("backend") or "auto").lower())
     if packing in _FP8 or (packing, first.get("data_type")) == ("auto", "fp"):
         return fp8.parse(declared._replace(raw=first if first.get("act_bits") == 8 else first | fp8.WEIGHT_ONLY))
     if packing == _COMPRESSED:

@@ -1,9 +1,10 @@
 """FP8 as transformers, DeepSeek and vLLM store it: `weight` is float8_e4m3fn `[N, K]`, and its scales multiply it.
 
-A scale covers a block of `weight_block_size`, a channel or the tensor. With `expert_dtype: "fp4"`, an int8 `weight`
-`[N, K / 2]` is MXFP4.
+A scale covers a block of `weight_block_size`, a channel or the tensor. Exponents for blocks of `[1, 32]` are MXFP8.
+An int8 `weight` `[N, K / 2]` with exponents for scales is MXFP4, as in the experts of DeepSeek-V4.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -18,7 +19,7 @@ from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.kv_scales import FP8_CACHE, take_kv_scales
 from hf_quant_plugin.checkpoint.readers.translating import EXPONENT_DTYPES, Forms, Found, Translating
 from hf_quant_plugin.checkpoint.tensors import Stored
-from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import validate
 from hf_quant_plugin.formats.grids import FP8
 from hf_quant_plugin.formats.presets import PRESETS
@@ -32,11 +33,13 @@ _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 #: The model types that are published with stacked experts, whose first outputs are the gate's.
 _STACKED_BY_HALVES = ("llama4", "llama4_text", "mistral3", "mistral4", "qwen3_vl_moe")
 _PER_TENSOR, _PER_CHANNEL = PRESETS["FP8"].weights, PRESETS["FP8_DYNAMIC"].weights
+_MX_BLOCK = (1, 32)
 _PER_TOKEN = _PER_TENSOR.replace(strategy="token", dynamic=True)
 
 
 class _Options(BaseModel):
-    activation_scheme: Literal["dynamic", "static", "none"] = "dynamic"
+    #: Left out, it is static if the layers have input scales, and otherwise dynamic.
+    activation_scheme: Literal["dynamic", "static", "none"] | None = None
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     expert_dtype: str | None = None
     #: Embeddings, which may have one scale whatever the other layers have.
@@ -44,15 +47,17 @@ class _Options(BaseModel):
 
 
 def recognises(declared: Declaration) -> bool:
-    return declared.method == "fp8"
+    return declared.method in ("fp8", "mxfp8")
 
 
 def parse(declared: Declaration) -> Opener:
     if "weight_scale_semantics" in declared.raw:
         raise UnsupportedError("GPTQModel's FP8 (weight_scale_semantics) is not supported; load it with GPTQModel.")
-    activations = str(declared.raw.get("activation_scheme") or "dynamic").lower()
-    options = validate(_Options, {**declared.raw, "activation_scheme": activations}, "quantization_config")
-    return partial(Fp8, options, declared.model_type)
+    settings = dict(declared.raw)
+    settings["activation_scheme"] = str(settings.get("activation_scheme") or "").lower() or None
+    if declared.method == "mxfp8" and not settings.get("weight_block_size"):
+        settings["weight_block_size"] = _MX_BLOCK
+    return partial(Fp8, validate(_Options, settings, "quantization_config"), declared.model_type)
 
 
 class Fp8(Translating):
@@ -71,8 +76,24 @@ class Fp8(Translating):
         if self._model_type in _STACKED_BY_HALVES:
             self._split_stacks_at_a_blocks_edge()
         self._used = {leaf for found in self.quantized.values() for leaf in found}
-        for found in self.quantized.values() if self._options.activation_scheme != "static" else ():
-            found.pop(self._leaf(_INPUT_SCALES, found), None)
+        self._activations = self._settle_activations()
+
+    def _settle_activations(self) -> str:
+        """The `activation_scheme` that applies. Input scales for which it has no use are removed."""
+        declared = self._options.activation_scheme
+        scaled = [module for module, found in self.quantized.items() if self._leaf(_INPUT_SCALES, found) in found]
+        if declared == "static" or (declared is None and scaled):
+            return "static"
+        if scaled and declared == "dynamic":
+            warnings.warn(
+                f"The config says that activations are scaled dynamically, so the stored input scales of {scaled[0]} "
+                "and its like are left out. To use them, set activation_scheme to 'static' in config.json.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        for module in scaled:
+            del self.quantized[module][self._leaf(_INPUT_SCALES, self.quantized[module])]
+        return declared or "dynamic"
 
     def _split_stacks_at_a_blocks_edge(self) -> None:
         """Stacks that are left whole are expanded."""
@@ -83,7 +104,7 @@ class Fp8(Translating):
         # Either way round: `[hidden, 2 * width]` goes with `[width, hidden]`.
         transposed = self.header(down, "weight", 3)[1:] == (second // 2, first)
         height, width = self._options.weight_block_size or (1, 1)
-        if height == width and (second if transposed else first) % (2 * height) == 0:
+        if (height == width or not transposed) and (second if transposed else first) % (2 * height) == 0:
             self.split_stacks(transposed, interleaved=False)
 
     def _leaf(self, spellings: tuple[str, ...], found: Found) -> str:
@@ -93,8 +114,12 @@ class Fp8(Translating):
     def scheme_of(self, module: str, found: Found) -> Scheme:
         options, scale = self._options, found.get(self._leaf(_WEIGHT_SCALES, found))
         block, codes = options.weight_block_size, found.get("weight")
-        if options.expert_dtype == "fp4" and codes is not None and codes.dtype == torch.int8:
+        has_exponents = scale is not None and scale.dtype in EXPONENT_DTYPES
+        # DeepSeek-V4 has its `expert_dtype` beside the quantization_config, so the tensors must suffice.
+        if codes is not None and codes.dtype == torch.int8 and (has_exponents or options.expert_dtype == "fp4"):
             return PRESETS["MXFP4XFP8"]
+        if block == _MX_BLOCK and has_exponents and self._activations != "static":
+            return PRESETS["MXFP8A16" if self._activations == "none" else "MXFP8"]
         shape = () if scale is None else scale.shape
         if self.stacks.get(module) == module:
             shape = shape[1:]
@@ -104,9 +129,9 @@ class Fp8(Translating):
             weights = _PER_CHANNEL
         else:
             weights = QuantArgs(num_bits=8, type="float", strategy="block", block_structure=block or (128, 128))
-        if options.activation_scheme == "none":
+        if self._activations == "none":
             return Scheme(weights=weights)
-        if options.activation_scheme == "static":
+        if self._activations == "static":
             inputs = _PER_TENSOR
         elif weights.block_structure:
             inputs = QuantArgs(num_bits=8, type="float", group_size=weights.block_structure[1], dynamic=True)
@@ -123,7 +148,7 @@ class Fp8(Translating):
         shapes = {"tensor": single, "channel": [(rows, 1), (rows,)]}.get(
             args.strategy, [tile_counts(args, rows, columns)]
         )
-        dtypes = EXPONENT_DTYPES if args.is_fp4 else (checks.ANY_FLOAT, *EXPONENT_DTYPES)
+        dtypes = EXPONENT_DTYPES if args.is_mx else (checks.ANY_FLOAT, *EXPONENT_DTYPES)
         forms: Forms = {
             "weight": [((rows, columns // 2), torch.int8) if args.is_fp4 else ((rows, columns), FP8)],
             self._leaf(_WEIGHT_SCALES, found): [(shape, dtype) for shape in shapes for dtype in dtypes],
@@ -139,7 +164,7 @@ class Fp8(Translating):
         scale = self.checked(module, leaf, found[leaf])
         if args.is_fp4:
             return scheme, {"weight_packed": found["weight"].read().view(torch.uint8), "weight_scale": scale}
-        if scale.dtype == torch.uint8:
+        if scale.dtype == torch.uint8 and not args.is_mx:
             scale = torch.exp2(scale.float() - 127)
         scale = scale.reshape((1,) if args.strategy == "tensor" else tile_counts(args, rows, columns))
         tensors = {"weight": self.checked(module, "weight", found["weight"]), "weight_scale": scale}

@@ -2,6 +2,8 @@
 
 `qweight` is int32 `[K * b / 32, N]` with a bit stream down each column, and `qzeros` int32 `[G, N * b / 32]` with one
 along each row. `scales` is `[G, N]`, and `g_idx` `[K]` gives the group of each input.
+
+GPTQModel stores an embedding as a layer whose inputs are the tokens, so that its groups run along the vocabulary.
 """
 
 import re
@@ -14,14 +16,14 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
+from hf_quant_plugin.checkpoint.readers.base import Declaration, Layer, Opener
 from hf_quant_plugin.checkpoint.readers.grouped import Grouped, read_schemes, refuse_settings, with_overrides
 from hf_quant_plugin.checkpoint.readers.translating import Forms, Found
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
-from hf_quant_plugin.formats.packing import packed_width, unpack_fields
+from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.storage import tile_counts
+from hf_quant_plugin.formats.storage import decode, tensor_specs, tile_counts
 
 #: How zero points are stored: as they are, or one too low. GPTQModel subtracts the ones from whole words, so that a
 #: field may borrow from the next, and its older releases have another rule at 3 bits.
@@ -104,6 +106,29 @@ class Gptq(Grouped):
         scheme, tensors = self.assembled(module, scheme, words, zeros, scales, columns)
         return scheme, tensors | ({"weight_g_idx": g_idx.int()} if order else {})
 
+    def table(self, module: str, scheme: Scheme, found: Found, tokens: int, width: int) -> Layer | None:
+        """An embedding as a `[tokens, width]` layer, whose scales each cover one column of a run of tokens.
+
+        None if `g_idx` shuffles the tokens, for which there is no packed form.
+        """
+        stored = self.layer(module, scheme, found, width, tokens)
+        size = scheme.weights.group_size or tokens
+        if "g_idx" in found and not torch.equal(found["g_idx"].read_once().long(), torch.arange(tokens) // size):
+            return None
+        turned = _table_scheme(scheme, size)
+        specs = tensor_specs(turned, tokens, width, torch.float16)
+        placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
+        return Layer(turned, placeholders, partial(_read_table, stored, size, tokens, width))
+
+    def expanded_table(self, module: str, scheme: Scheme, found: Found, tokens: int, width: int) -> Stored:
+        """An embedding as float32 `[tokens, width]`."""
+        stored = self.layer(module, scheme, found, width, tokens)
+
+        def read() -> Tensor:
+            return decode(*stored.read(), tokens).dequantize().T.contiguous()
+
+        return Stored.computed((tokens, width), torch.float32, read)
+
     def _zero_points(self, name: str, words: Tensor, bits: int, rows: int) -> Tensor:
         """uint8 `[G, N]`."""
         if self._zeros.endswith("gptqmodel") and bits in _ONES:
@@ -120,6 +145,27 @@ class Gptq(Grouped):
             message = f"AutoGPTQ has overwritten some zero points, as in {name}. Those weights are wrong in any loader."
             warnings.warn(message, FallbackWarning, stacklevel=2)
         return stored if self._zeros == "exact" else (stored + 1) & top
+
+
+def _table_scheme(scheme: Scheme, size: int) -> Scheme:
+    weights = scheme.weights.replace(strategy="block", block_structure=(size, 1), group_size=None, actorder=None)
+    return Scheme(weights=weights)
+
+
+def _read_table(stored: Layer, size: int, tokens: int, width: int) -> tuple[Scheme, dict[str, Tensor]]:
+    """The transpose of a layer with `width` outputs and `tokens` inputs, with the same codes."""
+    scheme, tensors = stored.read()
+    bits = scheme.weights.num_bits
+    codes = unpack_fields(tensors["weight_packed"], bits, tokens, straddle=True)
+    table = {
+        "weight_packed": pack_fields(codes.T, bits),
+        "weight_scale": tensors["weight_scale"].T.contiguous(),
+        "weight_shape": torch.tensor([tokens, width]),
+    }
+    if "weight_zero_point" in tensors:
+        zeros = unpack_fields(tensors["weight_zero_point"].T, bits, width, straddle=True)
+        table["weight_zero_point"] = (zeros.int() - 2 ** (bits - 1)).to(torch.int8)
+    return _table_scheme(scheme, size), table
 
 
 def _overran(all_ones: Tensor, per_word: int) -> bool:

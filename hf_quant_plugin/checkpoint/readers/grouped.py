@@ -13,7 +13,7 @@ from hf_quant_plugin.checkpoint.readers.translating import Found, Translating
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError, validate
-from hf_quant_plugin.formats.packing import pack_fields
+from hf_quant_plugin.formats.packing import pack_fields, packed_width
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 
 
@@ -77,15 +77,21 @@ class Grouped(Translating):
     def shape_with(self, bits: int, qweight: tuple[int, ...]) -> tuple[int, int]:
         """`[N, K]` from the shape of the codes."""
 
-    def scheme_of(self, module: str, found: Found) -> Scheme:
-        qweight = self.header(module, "qweight")
+    def _exact_shape(self, module: str, bits: int) -> tuple[int, int]:
+        """`[N, K]`. Only `g_idx` tells the number of inputs if the last word is not full, as for many vocabularies."""
+        rows, columns = self.shape_with(bits, self.header(module, "qweight"))
+        g_idx = self.quantized[module].get("g_idx")
+        if g_idx and len(g_idx.shape) == 1 and packed_width(g_idx.shape[0], bits) == packed_width(columns, bits):
+            columns = g_idx.shape[0]
+        return rows, columns
 
+    def scheme_of(self, module: str, found: Found) -> Scheme:
         def misfits(scheme: Scheme) -> int:
-            forms = self.forms(scheme, found, *self.shape_with(scheme.weights.num_bits, qweight))
+            forms = self.forms(scheme, found, *self._exact_shape(module, scheme.weights.num_bits))
             return sum(leaf not in found or found[leaf].shape != shapes[0][0] for leaf, shapes in forms.items())
 
         best = min(self._schemes, key=misfits)
-        bits, columns = best.weights.num_bits, self.shape_with(best.weights.num_bits, qweight)[1]
+        bits, columns = best.weights.num_bits, self._exact_shape(module, best.weights.num_bits)[1]
         fitting = [scheme.weights for scheme in self._schemes if not misfits(scheme)]
         sizes = {min(args.group_size or columns, columns) for args in fitting}
         if len(sizes) > 1 and "g_idx" not in found:
@@ -97,7 +103,7 @@ class Grouped(Translating):
     def shape(self, module: str) -> tuple[int, int]:
         scheme = self.config.scheme_for([module], ())
         assert scheme is not None
-        rows, columns = self.shape_with(scheme.weights.num_bits, self.header(module, "qweight"))
+        rows, columns = self._exact_shape(module, scheme.weights.num_bits)
         self.layer(module, scheme, self.quantized[module], rows, columns)
         return rows, columns
 

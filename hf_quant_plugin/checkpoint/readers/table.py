@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from hf_quant_plugin.checkpoint.readers import auto_round, awq, fp8, gptq, modelopt, mxfp4, neural_compressor
+from hf_quant_plugin.checkpoint.readers import auto_round, awq, fp8, gptq, mixed, modelopt, mxfp4, neural_compressor
 from hf_quant_plugin.checkpoint.readers.base import Declaration, FormatReader, Opener
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.tensors import Stored
@@ -41,6 +41,7 @@ FORMATS = (
     Format("gptq", gptq.recognises, gptq.parse, ("optimum", "gptqmodel")),
     Format("awq", awq.recognises, awq.parse, ("gptqmodel",)),
     Format("auto-round", auto_round.recognises, auto_round.parse, ("auto_round",)),
+    Format("fp8 and nvfp4", mixed.recognises, mixed.parse),
     Format("fp8", fp8.recognises, fp8.parse),
     Format("modelopt", modelopt.recognises, modelopt.parse),
     Format("mxfp4", mxfp4.recognises, mxfp4.parse),

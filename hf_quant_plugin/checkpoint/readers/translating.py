@@ -80,7 +80,7 @@ class Translating(ABC):
 
     def sort(self, is_own: Callable[[str], bool]) -> None:
         """Move all that lies under a quantized layer out of `dense`, so that a tensor of unknown use is refused."""
-        homes = {key: _home(key) for key in self.dense}
+        homes = {key: module_and_leaf(key) for key in self.dense}
         for key, (module, leaf) in homes.items():
             if (leaf == "weight" and self.dense[key].dtype not in FLOATS) or (leaf in self.marks and not is_own(key)):
                 self.quantized[module] = {}
@@ -162,7 +162,8 @@ class Translating(ABC):
         return tensor
 
 
-def _home(key: str) -> tuple[str, str]:
+def module_and_leaf(key: str) -> tuple[str, str]:
+    """The layer or the stack of experts that a tensor belongs to, and the tensor's name in it."""
     if match := _STACK.fullmatch(key):
         return match[1], match[2] or "weight"
     module, _, leaf = key.rpartition(".")
