@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from hf_quant_plugin.data.images import as_rgb
 from hf_quant_plugin.errors import DataError
 
 Kind = Literal["image", "audio"]
 _SUFFIXES: dict[Kind, tuple[str, ...]] = {
-    "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif"),
+    "image": (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".png", ".apng", ".webp", ".avif", ".bmp", ".gif"),
+        *(".tif", ".tiff", ".pbm", ".pgm", ".ppm", ".pnm", ".tga"),
+    ),
+    "audio": (".wav", ".wave", ".w64", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc", ".caf"),
 }
 #: Where a part of a chat's message may hold its image or audio.
 _PART_KEYS = ("image", "audio", "image_url", "audio_url", "input_audio", "url", "path", "base64")
@@ -64,15 +68,17 @@ class Medium:
         except DataError:
             raise
         except Exception as error:  # Each decoder and file system has its own.
-            shown = self.value.get("path") if isinstance(self.value, Mapping) else self.value
-            raise DataError(
-                f"The {self.kind} {shown!s:.200} cannot be read ({error!s:.200}). Correct or remove it."
-            ) from None
+            cause = str(error)[:200] or type(error).__name__
+            raise DataError(f"The {self} cannot be read ({cause}). Correct or remove it.") from None
+
+    def __str__(self) -> str:
+        name = self.value.get("path") if isinstance(self.value, Mapping) else self.value
+        return f"{self.kind} {name!s:.200}"
 
     def _image(self, folder: Path | None) -> Image.Image:
         image = Image.fromarray(self.value) if isinstance(self.value, np.ndarray) else self.value
         image = image if isinstance(image, Image.Image) else Image.open(self._content(folder))
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return as_rgb(image)
 
     def _audio(self, folder: Path | None, rate: int | None) -> np.ndarray:
         import soundfile

@@ -58,10 +58,11 @@ class MediaEncoder:
             return self._alone((loose or in_chat)[0], text)
         except DataError:
             raise
-        except (TemplateError, ValueError, TypeError, KeyError, AttributeError) as error:
+        except (TemplateError, ValueError, TypeError, KeyError, AttributeError, MemoryError) as error:
+            cause = str(error)[:300] or type(error).__name__
             raise DataError(
-                f"The model's processor refuses a row of the data ({error!s:.300}). Correct the row, or pass the "
-                "tensors that the processor makes of it."
+                f"The model's processor refuses the row with the {(loose or in_chat)[0]} ({cause}). Correct the row, "
+                "or pass the tensors that the processor makes of it."
             ) from error
 
     def _is_input(self, column: str, medium: Medium) -> bool:

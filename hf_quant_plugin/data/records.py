@@ -3,7 +3,7 @@
 import itertools
 import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from hf_quant_plugin.data.hub_datasets import stream_from_hub, undecoded
 from hf_quant_plugin.data.media import kind_of
+from hf_quant_plugin.data.media_folder import read_media_folder
 from hf_quant_plugin.data.tables import rows_of, rows_of_frame
-from hf_quant_plugin.data.text_files import read_text_file
+from hf_quant_plugin.data.text_files import read_text_file, suffix_of
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.utils.text import hub_id
 
@@ -35,11 +36,13 @@ def _is_hub_name(dataset: Any) -> bool:
     return isinstance(dataset, str) and not is_file_name and hub_id(dataset.partition(":")[0]) is not None
 
 
-def records(dataset: Any, notes: list[str], seed: int | None = None, media: bool = False) -> Iterator[Any]:
-    """In order, or shuffled if there is a `seed`. `media`: the model reads images or audio."""
+def records(
+    dataset: Any, notes: list[str], seed: int | None = None, modalities: Collection[str] = ("text",)
+) -> Iterator[Any]:
+    """The data's records in order, or shuffled if there is a `seed`, for a model that reads these `modalities`."""
     if isinstance(dataset, str | os.PathLike):
         path = Path(dataset).expanduser()
-        dataset = stream_from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(path, notes, media)
+        dataset = stream_from_hub(str(dataset)) if _is_hub_name(dataset) else _from_path(path, notes, modalities)
     dataset = rows_of_frame(dataset)
     if isinstance(dataset, Mapping):
         dataset = rows_of(dataset)
@@ -55,11 +58,11 @@ def records(dataset: Any, notes: list[str], seed: int | None = None, media: bool
     return (dataset[index] for index in random.Random(seed).sample(range(len(dataset)), len(dataset)))
 
 
-def _from_path(path: Path, notes: list[str], media: bool) -> Any:
+def _from_path(path: Path, notes: list[str], modalities: Collection[str]) -> Any:
     if not path.exists():
         raise DataError(f"The data file {path} does not exist. Check the path.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if media and path.is_dir() and (rows := _from_media_folder(path, notes)) is not None:
+    suffix = suffix_of(path)
+    if path.is_dir() and (rows := read_media_folder(path, modalities, notes)) is not None:
         return rows
     if kind_of(path) and path.is_file():
         return [path.resolve()]
@@ -68,26 +71,6 @@ def _from_path(path: Path, notes: list[str], media: bool) -> Any:
     if suffix not in _SUFFIXES:
         raise DataError(f"The kind of {path} is unknown; its name must end in one of {', '.join(_SUFFIXES)}.")
     return read_text_file(path, suffix, notes)
-
-
-def _from_media_folder(folder: Path, notes: list[str]) -> list[Any] | None:
-    """Images or clips, with a table of their texts or a .txt file beside each. None for any other folder."""
-    visible = (path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}")
-    files = [path.absolute() for path in visible if path.is_file()]
-    if not any(map(kind_of, files)) or any(path.suffix in (".parquet", ".arrow") for path in files):
-        return None
-    if tables := [path for path in files if path.suffix in (".csv", ".tsv", ".jsonl")]:
-        tables = [path for path in tables if path.stem == "metadata"] or tables
-        return [_anchored(row, path.parent) for path in tables for row in read_text_file(path, path.suffix, notes)]
-    texts = {path.with_suffix(""): path for path in files if path.suffix == ".txt"}
-    beside = ((path, texts.get(path.with_suffix(""))) for path in files if kind_of(path))
-    return [{"file_name": path, "text": text and text.read_text("utf-8-sig", "replace")} for path, text in beside]
-
-
-def _anchored(row: Any, folder: Path) -> Any:
-    if isinstance(row, dict) and isinstance(row.get("file_name"), str):
-        return {**row, "file_name": folder / row["file_name"].strip()}
-    return row
 
 
 def folder_of(dataset: Any) -> Path | None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import FeatureExtractionMixin, ImageProcessingMixin, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.data.batches import TEXT_KEYS, Batch, accepts, longest_row
 from hf_quant_plugin.data.columns import Chat, Columns, as_chat
 from hf_quant_plugin.data.media import media_in
@@ -73,11 +74,12 @@ def read_rows(
     media = MediaEncoder(
         model, partial(_find_processor, tokenizer, source), folder_of(options.dataset), length, columns
     )
-    stream = records(options.dataset, notes, options.seed if options.shuffle else None, bool(media.kinds))
+    modalities = {*media.kinds, "text"} if accepts(model, "input_ids") else media.kinds
+    stream = records(options.dataset, notes, options.seed if options.shuffle else None, modalities)
     sample = list(itertools.islice(stream, min(options.rows, _SAMPLE_RECORDS)))
     if sample:
         columns.examine([record for record in sample if isinstance(record, Mapping)])
-    encoder = _Encoder(model, getattr(tokenizer, "tokenizer", tokenizer), media, notes)
+    encoder = _Encoder(model, text_tokenizer(tokenizer), media, notes)
     rows = list(itertools.islice(encoder.rows(itertools.chain(sample, stream)), options.rows))
     if encoder.empty and not rows:
         raise DataError(

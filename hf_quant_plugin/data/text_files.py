@@ -3,11 +3,12 @@
 `datasets` and pandas do not serve here: they parse in blocks, need one type per column, and bound no row's length.
 """
 
+import csv
 import gzip
-import importlib.util
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
@@ -24,22 +25,21 @@ _TITLE_LINES = 8
 _NO_DELIMITER = "\x1f"
 _Lines = Iterator[tuple[int, str]]
 
-# The field limit belongs to the parser's module. An instance of our own leaves the process's limit alone.
-_spec: Any = importlib.util.find_spec("_csv")
-_csv = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(_csv)
-_csv.field_size_limit(MAX_ROW)
+
+def suffix_of(path: Path) -> str:
+    """The suffix that tells a file's kind: in lower case, and without `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
-    """`suffix` is the file's kind, in lower case and without `.gz`."""
+    """The lines, JSON values or table rows of a file of the kind that `suffix` names."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     is_table = suffix in (".csv", ".tsv")
     try:
         with opener(path, "rb") as file:
             encoding = detect_encoding(_sample(file))
         if encoding == "cp1252":
-            notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
+            _note("A data file is not UTF-8, and was read as Windows-1252.", notes)
         with opener(path, "rt", encoding=encoding, newline="" if is_table else None) as file:
             lines = _lines(file, path, MAX_JSON_LINE if suffix == ".json" else MAX_ROW)
             if is_table:
@@ -107,21 +107,74 @@ def _document(lines: _Lines, path: Path) -> Any:
     return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
 
 
-def _is_header(line: str) -> bool:
-    """Whether the line has short names, one of which is a usual name for text."""
-    cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t|]", line)]
-    return not KNOWN_COLUMNS.isdisjoint(cells) and all(len(cell.split()) <= 3 for cell in cells)
+def _note(note: str, notes: list[str]) -> None:
+    """Add a note once. Notes are published with the model, so they name no file."""
+    if note not in notes:
+        notes.append(note)
 
 
-def _could_be_header(line: str, delimiter: str) -> bool:
-    """Whether the line has a usual name for text, or else no sentence."""
-    cells = [cell.strip().lower() for cell in next(_csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    return not KNOWN_COLUMNS.isdisjoint(cells) or all(len(cell.split()) <= 6 and len(cell) <= 80 for cell in cells)
+@contextmanager
+def _long_fields() -> Iterator[None]:
+    """Let `csv` read fields of MAX_ROW characters. Its limit belongs to the whole process, so it is put back."""
+    previous = csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """The fields of one line, stripped and in lower case."""
+    with _long_fields():
+        return [
+            cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+
+
+def _delimiter_of(line: str, suffix: str) -> str:
+    return max("\t,;|" if suffix == ".tsv" else ",;\t|", key=line.count)
+
+
+def _starts_with_id(cells: list[str]) -> bool:
+    """Whether the first cell is a number, as in a row of data. pandas numbers nameless columns 0, 1, 2 and so on."""
+    return bool(cells) and cells[0].isdecimal() and cells != [str(place) for place in range(len(cells))]
+
+
+def _could_be_header(cells: list[str]) -> bool:
+    """Whether a table's first line has a usual name for text, or else no sentence."""
+    are_names = all(len(cell.split()) <= 6 and len(cell) <= 80 for cell in cells)
+    return not _starts_with_id(cells) and (are_names or not KNOWN_COLUMNS.isdisjoint(cells))
+
+
+def _title_lines(top: list[str], suffix: str) -> int:
+    """How many of a table's first lines are titles and comments above its header.
+
+    A line of short names, one of them a usual name for text, is the header only if no line above it could be a row.
+    """
+    for place, line in enumerate(top):
+        delimiter = _delimiter_of(line, suffix)
+        cells = _cells(line, delimiter)
+        if KNOWN_COLUMNS.isdisjoint(cells) or _starts_with_id(cells) or any(len(cell.split()) > 3 for cell in cells):
+            continue
+        above = [other for other in top[:place] if not other.startswith("#")]
+        filled = [sum(map(bool, _cells(other, delimiter))) for other in above]
+        is_wider = all(count < sum(map(bool, cells)) for count in filled)
+        has_title = bool(above) and _is_title(above[0], delimiter)
+        # Only a blank line tells several lines of a title from rows that are as wide as the header.
+        if is_wider or (has_title and (len(above) == 1 or filled[-1] == 0)):
+            return place
+    return 0
+
+
+def _is_title(line: str, delimiter: str) -> bool:
+    """Whether a line reads like a title, and not like the names of columns."""
+    return any(len(cell.split()) > 1 for cell in _cells(line, delimiter))
 
 
 def _has_columns(top: list[tuple[int, str]], delimiter: str) -> bool:
     """Whether lines without a header have equally many fields, as sentences with commas do not."""
-    return len({len(row) for row in _csv.reader((line for _, line in top), delimiter=delimiter) if row}) == 1
+    with _long_fields():
+        return len({len(row) for row in csv.reader((line for _, line in top), delimiter=delimiter) if row}) == 1
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -131,20 +184,21 @@ def _distinct(names: list[str]) -> list[str]:
 
 def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator[dict[str, str]]:
     top = list(islice(dropwhile(lambda item: not item[1].strip(), lines), _TITLE_LINES))
-    # Titles and comments may stand above the header, which a known column name gives away.
-    top = list(dropwhile(lambda item: not _is_header(item[1]), top)) or top
-    header = top[0][1] if top else ""
-    delimiter = max("\t,;|" if suffix == ".tsv" else ",;\t|", key=header.count)
-    if hint := re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", header):  # Excel's
-        delimiter, top = hint[1], top[1:]
-    has_header = bool(top) and _could_be_header(top[0][1], delimiter)
+    hint = re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", top[0][1]) if top else None  # Excel's
+    if hint:
+        top = top[1:]
+    if titles := _title_lines([line for _, line in top], suffix):
+        _note(f"A table's first {titles} lines were taken for a title above its header, and skipped.", notes)
+        top = top[titles:]
+    delimiter = hint[1] if hint else _delimiter_of(top[0][1] if top else "", suffix)
+    has_header = bool(top) and _could_be_header(_cells(top[0][1], delimiter))
     if not (delimiter in top[0][1] if has_header else _has_columns(top, delimiter)):
         delimiter = _NO_DELIMITER  # in a single column, commas need no quotes
     rows = _csv_rows(chain(top, lines), path, delimiter)
     first = next(rows, (0, []))
     names = _distinct([name.strip() if has_header else str(place) for place, name in enumerate(first[1], 1)])
     if not has_header and top:
-        notes.append(f"{path.name} has no header row, so its columns are numbered from 1.")
+        _note("A table has no header row, so its columns are numbered from 1.", notes)
     for number, row in rows if has_header else chain([first], rows):
         if any(row[len(names) :]):
             raise DataError(f"Line {number} of {path} has more fields than the header. Quote the text.")
@@ -153,14 +207,15 @@ def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator
 
 def _csv_rows(lines: _Lines, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line number and its fields."""
-    dialect = {"delimiter": delimiter, "skipinitialspace": True}
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
     for number, line in lines:
         try:
-            # The reader takes the empty line only if a quote is still open. Within one line, stray quotes are harmless.
-            row = next(reader := _csv.reader([line, ""], **dialect))
-            if reader.line_num > 1:
-                row = next(_csv.reader(chain([line], (more for _, more in lines)), strict=True, **dialect))
-        except _csv.Error as error:
+            with _long_fields():
+                # The reader takes the empty line only if a quote is still open. In one line, stray quotes do no harm.
+                row = next(reader := csv.reader([line, ""], **dialect))
+                if reader.line_num > 1:
+                    row = next(csv.reader(chain([line], (more for _, more in lines)), strict=True, **dialect))
+        except csv.Error as error:
             raise DataError(
                 f"Line {number} of {path} opens a quote that is not closed ({error}). "
                 'Close it, and write a quote inside quoted text as "".'

@@ -80,6 +80,35 @@ def test_tables_lose_no_row_and_no_comma(tmp_path, content, note):
     assert note in " ".join(notes)
 
 
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize(
+    ("header", "row", "odd_row"),
+    [
+        ("id,review", '7,"{}"', "3,code"),
+        ("name;review", 'ann;"{}"', "bob;text"),
+        ("review\tkind", '"{}"\tgood', "answer\tquestion"),
+        ("review", '"{}"', "code"),
+        (None, '7,"{}"', "3,code"),
+    ],
+)
+def test_a_row_that_looks_like_a_header_is_a_row(tmp_path, header, row, odd_row, place):
+    rows = [row.format(text) for text in TEXTS]
+    rows.insert(place, odd_row)
+    (tmp_path / "a.csv").write_text("\n".join(filter(None, [header, *rows])))
+    assert len(list(records(tmp_path / "a.csv", []))) == len(TEXTS) + 1
+
+
+@pytest.mark.parametrize(
+    "title", ["My export,,", "Reviews, all of them", "My export\n\n# by hand", "Two lines\nof title\n"]
+)
+@pytest.mark.parametrize("columns", [["text"], ["id", "text"]])
+def test_a_title_above_the_header_is_skipped_and_reported(tmp_path, title, columns):
+    table = pd.DataFrame({"id": IDS, "text": TEXTS})[columns].to_csv(index=False)
+    (tmp_path / "a.csv").write_text(f"{title}\n{table}")
+    assert read(tmp_path / "a.csv", notes := [], text_column="text") == TEXTS
+    assert "taken for a title" in notes[0]
+
+
 @given(st.lists(st.text('ab ,;"\n', min_size=1).map(lambda text: "a" + text), min_size=1, max_size=5))
 def test_a_single_column_gives_what_the_csv_module_wrote(tmp_path_factory, texts):
     with (path := tmp_path_factory.mktemp("table") / "a.csv").open("w", newline="") as file:

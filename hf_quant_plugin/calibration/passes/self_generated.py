@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.data.batches import Batch, longest_row
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.modeling.vocabulary import language_model, text_config
@@ -65,7 +66,7 @@ def generate_rows(
     """Sample `count` rows of `length` tokens at temperature 1. This holds the whole model in memory."""
     check_can_generate(model)
     length, device = longest_row(model, length), torch.device(device)
-    prompts = _prompts(model, getattr(tokenizer, "tokenizer", tokenizer), count, random.Random(seed))
+    prompts = _prompts(model, text_tokenizer(tokenizer), count, random.Random(seed))
     prompts = [prompt[: max(length // 2, 1)] for prompt in prompts]
     rows: list[Tensor] = []
     with (
