@@ -3,24 +3,40 @@
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hf_quant_plugin._version import __version__
 from hf_quant_plugin.cli import checkpoints, generation, options, publishing
 from hf_quant_plugin.cli.output import one_line, say
 
+
+class _Command(TyperCommand):
+    """A command that refuses an option which is given twice. The parser would keep the last value in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                ctx.fail(f"{option.opts[0]} is given {count} times, but takes one value; give it once.")
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command("quantize")(publishing.quantize)
-app.command("generate")(generation.generate)
-app.command("chat")(generation.chat)
-app.command("serve", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generation.serve)
-app.command("inspect")(checkpoints.inspect)
-app.command("eval")(checkpoints.evaluate)
-app.command("convert")(checkpoints.convert)
-app.command("push")(publishing.push)
+_command = partial(app.command, cls=_Command)
+_command("quantize")(publishing.quantize)
+_command("generate")(generation.generate)
+_command("chat")(generation.chat)
+_command("serve", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generation.serve)
+_command("inspect")(checkpoints.inspect)
+_command("eval")(checkpoints.evaluate)
+_command("convert")(checkpoints.convert)
+_command("push")(publishing.push)
 
 INTERRUPTED = 130
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from hf_quant_plugin.cli.generators import TimedStreamer, echo
 from hf_quant_plugin.cli.output import say
@@ -20,6 +20,8 @@ class Conversation:
         self.turns: list[dict[str, str]] = []
         #: The last answer's cache, and the tokens in it.
         self._cached: tuple[Any, list[int]] = None, []
+        #: The length of the prompt with which that cache was begun.
+        self._first_prompt = 0
         self._cache_name = "cache" if accepts(model, "cache") else "past_key_values"
 
     def answer(self, message: str) -> None:
@@ -28,6 +30,9 @@ class Conversation:
         (cache, seen), self._cached = self._cached, (None, [])
         # Templates may rewrite earlier turns, and recurrent layers go on from their state only one token at a time.
         goes_on = type(cache) is DynamicCache and ids[:-1][: len(seen)] == seen and not any(cache.is_linear)
+        goes_on = goes_on and not any(self._first_prompt <= length < len(ids) for length in _rope_switches(self.model))
+        if not goes_on:
+            self._first_prompt = len(ids)
         inputs, streamer = torch.tensor([ids], device=self.model.device), TimedStreamer(self.tokenizer, echo)
         try:
             output = self.model.generate(
@@ -57,3 +62,15 @@ class Conversation:
                     say(f"The context of {self.context:,} tokens is full, so the first {start} messages are forgotten.")
                 return turns[start:], ids
         raise DataError(f"The message has {len(ids):,} tokens, and there is room for {room:,.0f}. Shorten it.")
+
+
+def _rope_switches(model: PreTrainedModel) -> list[int]:
+    """The lengths past which LongRoPE rotates every position by other factors, so that cached keys no longer fit."""
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
+    return [
+        settings.get("original_max_position_embeddings", config.max_position_embeddings)
+        for settings in by_layer_type or [rope]
+        if settings.get("rope_type") == "longrope"
+    ]

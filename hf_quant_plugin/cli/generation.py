@@ -1,10 +1,13 @@
 """`hf-quant generate`, `chat` and `serve`."""
 
 import errno
+import io
+import os
 import socket
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,7 +39,8 @@ def generate(
     no_fuse: NoFuse = False,
 ) -> None:
     """Stream the answer to a prompt, then show the speed and the kernel."""
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    _forgive_bad_bytes()
+    prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
     if not prompt.strip():
         raise HfQuantError("The prompt is empty; give some text.")
 
@@ -105,6 +109,7 @@ def chat(
     say(f"{generators.kernel_report(model)[1]}\nCtrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
     torch.manual_seed(seed)
     conversation = Conversation(model, tokenizer, system, max_new_tokens, **generators.sampling(temperature))
+    _forgive_bad_bytes()
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` editing and history)
@@ -124,6 +129,10 @@ def serve(
     checkpoint: options.Checkpoint,
     host: Annotated[str, general("The address to listen on. Default: localhost.", metavar="HOST")] = "localhost",
     port: Annotated[int, general("Default: 8000.", min=1, max=65535, metavar="N")] = 8000,
+    media_folder: Annotated[
+        Path | None, general("Let requests name the files in this folder.", metavar="DIR", exists=True, file_okay=False)
+    ] = None,
+    media_urls: Annotated[bool, general("Let requests name http and https addresses.", "--media-urls")] = False,
     backend: Backend = "auto",
     dtype: options.Dtype = "auto",
     device: options.Device = None,
@@ -139,9 +148,12 @@ def serve(
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.cli import generators, server
+    from hf_quant_plugin.cli.request_guard import MediaPolicy
 
     _check_port(host, port)
     source = CheckpointSource.of(checkpoint, revision=revision, trust_remote_code=trust_remote_code)
+    if source.file("adapter_config.json") is not None:
+        raise HfQuantError(f"{checkpoint} is an adapter. Merge it with `hf-quant quantize`, and serve the result.")
     if source.file("config.json") is None or source.tokenizer() is None:
         remedy = "`hf-quant convert --packed --base-model MODEL` writes a complete checkpoint"
         raise HfQuantError(f"The server needs a config.json and a tokenizer, and {checkpoint} lacks one. {remedy}.")
@@ -152,7 +164,15 @@ def serve(
     # Without what it has read, which may not pickle.
     unread = CheckpointSource.of(checkpoint, revision=source.commit, trust_remote_code=trust_remote_code)
     load = partial(generators.load_generator, unread, backend, no_fuse)
-    server.run(load, [*arguments, *["--trust-remote-code"] * trust_remote_code, *context.args])
+    if trust_remote_code:
+        arguments.append("--trust-remote-code")
+    server.run(load, MediaPolicy(media_folder, media_urls), [*arguments, *context.args])
+
+
+def _forgive_bad_bytes() -> None:
+    """Read bytes that are not text as U+FFFD. A terminal sends such bytes when half a character is erased."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
 
 
 def _check_port(host: str, port: int) -> None:

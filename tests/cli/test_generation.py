@@ -128,6 +128,29 @@ def test_chat_answers_as_if_it_read_the_history_anew(chat, tmp_path, monkeypatch
     assert reused == [False, *[template_keeps_prefix and kind != "qwen3_5_text"] * 2]
 
 
+def test_chat_reads_the_history_anew_when_longrope_changes_its_factors(chat, tmp_path, monkeypatch):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 30}
+    model = tiny("byte_llama", initializer_range=0.2)
+    pairs = model.config.head_dim // 2
+    rope |= {"short_factor": [1.0] * pairs, "long_factor": [8.0] * pairs}
+    folder = speller(tmp_path / "model", tiny("byte_llama", initializer_range=0.2, rope_parameters=rope))
+    monkeypatch.setattr("support.hub.TEMPLATE", same_prefix(folder))
+    messages = ["Hi", "Why", "No"]
+    assert chat(folder, messages, "--max-new-tokens", 4).out.splitlines() == list(answers(folder, messages, 4))
+
+
+def test_chat_goes_on_after_bytes_that_are_not_text(cli, tmp_path, monkeypatch):
+    folder = speller(tmp_path / "model")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xc3\nHi\n"), "utf-8"))
+    assert cli("chat", folder, "--max-new-tokens", 3).out.splitlines() == list(answers(folder, ["caf\ufffd", "Hi"], 3))
+
+
+def test_an_option_that_is_given_twice_is_refused(cli):
+    result = cli("quantize", "model", "--size", "70kB", "--size", "110kB", "--dry-run")
+    assert result.status == 2
+    assert "--size is given 2 times" in result.err
+
+
 def test_chat_starts_anew_and_ends_on_command(chat, tmp_path):
     folder = speller(tmp_path / "model")
     result = chat(folder, ["Hi", "/clear", "Hi", "/exit", "Hi"], "--max-new-tokens", 4)
@@ -191,6 +214,10 @@ def test_the_openai_client_gets_the_packed_models_answer(tmp_path):
         chunks = [chunk.choices[0].delta.content for chunk in client.chat.completions.create(**request, stream=True)]
         with pytest.raises(openai.BadRequestError):
             client.chat.completions.create(**request | {"model": "team/other"})
+        image = {"type": "image_url", "image_url": {"url": str(folder / "config.json")}}
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.chat.completions.create(**request | {"messages": [{"role": "user", "content": [image]}]})
+    assert "opens no file" in refused.value.response.text
     pieces = list(filter(None, chunks))
     assert (whole, "".join(pieces), len(pieces) > 1) == (expected, expected, True)
     assert "Kernel: reference" in (tmp_path / "log").read_text()
