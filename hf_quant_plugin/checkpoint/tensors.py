@@ -113,7 +113,7 @@ def open_files(paths: Iterable[str | Path]) -> dict[str, Stored]:
     """The tensors of safetensors files and torch pickles. A damaged file raises CheckpointError."""
     tensors: dict[str, Stored] = {}
     for path in map(Path, paths):
-        found = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+        found = open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
         if twice := found.keys() & tensors.keys():
             raise CheckpointError(f"The tensor {min(twice)} is in {path.name} and in another shard; remove one.")
         tensors.update(found)
@@ -124,7 +124,8 @@ def _damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} is cut off or damaged ({cause}). Download or write it again.")
 
 
-def _open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path) -> dict[str, Stored]:
+    """The tensors of one safetensors file, unread."""
     try:
         # The library checks that the tensors follow each other without gaps, up to the end of the file.
         with safe_open(path, framework="pt", backend="pread") as file:

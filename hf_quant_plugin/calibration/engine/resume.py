@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hf_quant_plugin.checkpoint.tensors import Stored, open_safetensors
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.files import publish
 from hf_quant_plugin.utils.ranks import Ranks
@@ -65,10 +66,10 @@ class ResumeState:
 
 
 @dataclass(frozen=True)
-class _Stored:
-    path: Path
-    #: From each tensor's name in the entry to its name in the file.
-    names: dict[str, str]
+class _SavedEntry:
+    """An entry in a commit's file, whose tensors are read on request."""
+
+    tensors: dict[str, Stored]
     info: dict[str, Any]
 
 
@@ -81,7 +82,7 @@ class DiskResumeState(ResumeState):
     def __init__(self, folder: Path, identity: Mapping[str, Any], ranks: Ranks | None = None) -> None:
         super().__init__()
         self._folder, self._ranks = folder, ranks or Ranks.alone()
-        self._stored: dict[str, _Stored] = {}
+        self._stored: dict[str, _SavedEntry] = {}
         #: How many commits are on disk.
         self.commits = self._ranks.on_first(lambda: self._recover(identity))
         if not all(self._ranks.gather((folder / _IDENTITY).is_file())):
@@ -98,10 +99,8 @@ class DiskResumeState(ResumeState):
     def get(self, key: str) -> Entry:
         if key in self._held:
             return self._held[key]
-        where = self._stored[key]
-        with safe_open(where.path, framework="pt", backend="pread") as file:
-            # The copy has torch's alignment, on which the last bits of a product can depend.
-            return Entry({name: file.get_tensor(stored).clone() for name, stored in where.names.items()}, where.info)
+        saved = self._stored[key]
+        return Entry({name: stored.read_once() for name, stored in saved.tensors.items()}, saved.info)
 
     def info(self, key: str) -> dict[str, Any]:
         return (self._held.get(key) or self._stored[key]).info
@@ -165,10 +164,15 @@ def _check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _index(path: Path) -> dict[str, _Stored]:
+def _index(path: Path) -> dict[str, _SavedEntry]:
+    """The entries of a commit. Its header is parsed once: it can list many thousands of small tensors."""
     with safe_open(path, framework="pt", backend="pread") as file:
         table = json.loads(file.metadata()["entries"])
-    return {key: _Stored(path, row["names"], row["info"]) for key, row in table.items()}
+    tensors = open_safetensors(path)
+    return {
+        key: _SavedEntry({name: tensors[stored] for name, stored in row["names"].items()}, row["info"])
+        for key, row in table.items()
+    }
 
 
 def _is_whole(path: Path) -> bool:
