@@ -51,6 +51,15 @@ def collect_statistics(
     return statistics
 
 
+def _meets_stream(task: Task, z: Tensor, residual: Residual) -> bool:
+    """Whether the layer's inputs `z` are those of all tokens in the residual stream.
+
+    An expert that happened to get every token of the trace looks like a residual layer, but gets only some in a batch.
+    """
+    stream = task.seen.get(residual.anchor)
+    return stream is not None and stream.shape[:-1].numel() == len(z)
+
+
 class _TokenWeights:
     """`[tokens, 1]` factors for the inputs, by how much an error on each token matters."""
 
@@ -68,7 +77,7 @@ class _TokenWeights:
 
     def _relative(self, task: Task, z: Tensor, residual: Residual) -> Tensor:
         """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
-        if residual.anchor not in task.seen:
+        if not _meets_stream(task, z, residual):
             return z.new_ones(len(z), 1)
         before = task.seen[residual.anchor].to(z.device).reshape(len(z), -1)
         added = z.square() @ self.column_power * residual.gain**2
@@ -98,7 +107,7 @@ class _Drift:
         gap = dense.input.to(z.device).flatten(0, -2) - z
         if self.stacked is not None:
             gap = gap @ self.stacked.T
-        if (link := self.residual) is not None and link.anchor in task.seen:
+        if (link := self.residual) is not None and _meets_stream(task, z, link):
             lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
             gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
         if factors is not None:
