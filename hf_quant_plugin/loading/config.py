@@ -65,6 +65,8 @@ class HfQuantConfig(QuantizationConfigMixin):
         self.size, self.bits, self.embedding_bits, self.runtime = size, bits, embedding_bits, runtime
         self.method, self.ignore, self.dtype, self.fold = method, ignore, dtype, fold
         Options(**self.run_options())
+        if dtype is not None:
+            self.dtype = str(dtype).removeprefix("torch.")  # JSON can hold the name
         self.recipe = DEFAULT_RECIPE if recipe is None and self.run_options() else recipe
         #: How a packed model's layers are quantized. This alone is saved.
         self.checkpoint: CompressedConfig | None = None

@@ -1,17 +1,38 @@
 """Models that rescale their own weights in place for inference, as RWKV does. Packed and lazy weights cannot follow."""
 
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.modeling.configs import detach_configs
 
 
-def stop_rescaling(model: Any) -> None:
-    """Turn it off for good. It only keeps float16 activations in range: the norms take the factor out again."""
-    parts = [m for m in model.modules() if hasattr(m, "layers_are_rescaled") and m.config.rescale_every > 0]
+@contextmanager
+def rescaling_stopped(model: nn.Module) -> Iterator[None]:
+    """A context that begins with `stop_rescaling`, and turns rescaling on again if it ends in an error."""
+    periods = {part: part.config.rescale_every for part in _rescaling_parts(model)}
+    stop_rescaling(model)
+    try:
+        yield
+    except BaseException:
+        for part, period in periods.items():
+            part.config.rescale_every = period  # Its next call in evaluation mode rescales the weights.
+        raise
+
+
+def _rescaling_parts(model: nn.Module) -> list[PreTrainedModel]:
+    modules: Iterator[PreTrainedModel] = model.modules()
+    return [module for module in modules if hasattr(module, "layers_are_rescaled") and module.config.rescale_every > 0]
+
+
+def stop_rescaling(model: nn.Module) -> None:
+    """Turn a model's rescaling off. It only keeps float16 activations in range: the norms take the factor out again."""
+    parts = _rescaling_parts(model)
     if not parts:
         return
     detach_configs(model)

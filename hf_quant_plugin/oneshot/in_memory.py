@@ -18,11 +18,12 @@ from hf_quant_plugin.data.rows import find_tokenizer
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.history import mark_changed, provenance_of, remember
 from hf_quant_plugin.loading.state import LazyState
-from hf_quant_plugin.modeling.rescaling import stop_rescaling
+from hf_quant_plugin.modeling.rescaling import rescaling_stopped
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.oneshot.installing import install
 from hf_quant_plugin.oneshot.planning import Planner
+from hf_quant_plugin.oneshot.sentence_models import is_sentence_model, transformer_of
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.plan import Plan
 from hf_quant_plugin.recipes.reader import RecipeLike, load_recipe
@@ -58,6 +59,7 @@ def quantize(
     """Quantize a transformers model in place. If this raises, the model is unchanged.
 
     Args:
+        model: Of a sentence-transformers model, the transformer within is quantized.
         recipe: A preset (`"W4A16"`, the default, `"W8A8"`, `"NVFP4"`, ...), or a path, text or dict with an
             llm-compressor recipe, a compressed-tensors config or a Neural Compressor `qconfig.json`.
         dataset: A Hub id, a file, a folder, a `datasets.Dataset`, or a list of strings, chats, images, clips, token
@@ -82,6 +84,8 @@ def quantize(
         fold: Whether scales may be folded into the weights, after which only this plugin loads the dense model's
             adapters correctly. Left out, they are folded where that gains much.
     """
+    if is_sentence_model(model):
+        model = transformer_of(model)
     options = Options(
         dataset,
         tokenizer=tokenizer,
@@ -113,6 +117,8 @@ def quantize_model(
     check_backend(kernels.get("backend", "auto"))
     with prepared(model, recipe) as parsed, ExitStack() as undo:
         origin = origin or provenance_of(LazyState.of(model), dense=True)
+        if origin.source is not None:
+            origin.source.auxiliary()  # A damaged file would otherwise show only when the model is saved.
         if options.dtype is not None:
             _cast(model, options.dtype, undo)
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
@@ -164,6 +170,11 @@ def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
     """Experts are split within, and those that were not packed are fused again."""
     if not isinstance(model, nn.Module):
         raise HfQuantError(f"quantize takes a loaded model, not a {type(model).__name__}; call from_pretrained first.")
+    if is_sentence_model(model):
+        raise UnsupportedError(
+            f"A {type(model).__name__} cannot be published from memory. Pass its folder or Hub id instead; or call "
+            "quantize(model) and model.save(folder), and then `hf-quant push`."
+        )
     require_supported_transformers()
     parsed = load_recipe(recipe)
     if getattr(model, "hf_quantizer", None) is not None:
@@ -174,9 +185,9 @@ def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
         raise UnsupportedError("The model has a PEFT adapter. Call merge_and_unload() first.")
     if parsed.quantizers and not hasattr(model, "config"):
         raise UnsupportedError(f"A {type(model).__name__} has no config. Pass a transformers model.")
-    stop_rescaling(model)
-    split_experts(model)
-    try:
-        yield parsed
-    finally:
-        fuse_experts(model)
+    with rescaling_stopped(model):
+        split_experts(model)
+        try:
+            yield parsed
+        finally:
+            fuse_experts(model)

@@ -15,6 +15,7 @@ from hf_quant_plugin.recipes.llm_compressor import MAX_GROUPS, read_config, read
 from hf_quant_plugin.recipes.messages import check_count, expect_mapping, suggest
 from hf_quant_plugin.recipes.modifiers import Recipe
 from hf_quant_plugin.recipes.neural_compressor import read_qconfig
+from hf_quant_plugin.utils.text import CURLY_QUOTES
 
 RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
 DEFAULT_PRESET = "W4A16"
@@ -32,7 +33,9 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
     if isinstance(recipe, str) and (name := recipe.strip().upper()) in PRESETS:
         equalize = gains_much(PRESETS[name].weights, PRESETS[name].input_activations)
         return Recipe(read_recipe({Realign.name: {"scheme": name, "equalize": equalize}}), preset=name)
-    modifiers = _read_modifiers(_plain_data(recipe))
+    data = text.check_extent(_plain_data(recipe), text.MAX_JSON_VALUES)
+    _refuse_curly_quotes(data)
+    modifiers = _read_modifiers(data)
     if not modifiers:
         raise RecipeError("The recipe is empty: it has no modifier and quantizes no layer. Add one, or name a preset.")
     _check_patterns(modifiers)
@@ -41,7 +44,7 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
 
 def _plain_data(recipe: RecipeLike) -> Any:
     if isinstance(recipe, dict | list):
-        return text.check_extent(recipe, text.MAX_JSON_VALUES)
+        return recipe
     if not isinstance(recipe, str | os.PathLike):
         raise RecipeError(f"A recipe is a preset name, a path, text or a dict, not a {type(recipe).__name__}.")
     # os.path.exists, unlike Path.exists, answers False for text that cannot be a path.
@@ -53,6 +56,15 @@ def _plain_data(recipe: RecipeLike) -> Any:
     if path.is_dir():
         path = next((path / name for name in _FILE_NAMES if (path / name).exists()), path / _FILE_NAMES[0])
     return text.parse(text.read_file(path))
+
+
+def _refuse_curly_quotes(data: Any) -> None:
+    """YAML keeps a word processor's quotes as part of the text, so a name in them would match no layer."""
+    if isinstance(data, str) and data.startswith(CURLY_QUOTES):
+        raise RecipeError(f"The recipe has {data:.80} in curly quotes. Replace them by straight ones.")
+    if isinstance(data, dict | list):
+        for item in [*data, *data.values()] if isinstance(data, dict) else data:
+            _refuse_curly_quotes(item)
 
 
 def _read_modifiers(data: Any) -> list[Modifier]:

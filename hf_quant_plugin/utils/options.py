@@ -9,6 +9,7 @@ import torch
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.ranks import own_device
+from hf_quant_plugin.utils.text import CURLY_QUOTES
 
 DATASET_ROWS = 128
 WRITTEN_ROWS = 32
@@ -102,6 +103,8 @@ class Options:
         ignore = [self.ignore] if isinstance(self.ignore, str) else self.ignore or ()
         if not isinstance(ignore, list | tuple) or not all(isinstance(entry, str) and entry for entry in ignore):
             raise HfQuantError(f"--ignore (ignore) takes names or patterns of layers, not {self.ignore!r:.60}.")
+        if quoted := [entry for entry in ignore if entry.startswith(CURLY_QUOTES)]:
+            raise HfQuantError(f"--ignore (ignore) has {quoted[0]:.80} in curly quotes. Replace them by straight ones.")
         object.__setattr__(self, "ignore", tuple(ignore) or None)
 
     @property

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+#: The quotes that word processors and chat programs put in place of straight ones.
+CURLY_QUOTES = tuple("\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb")
+
 
 def some(names: Iterable[str], limit: int = 4) -> str:
     """The first few names, and how many more there are."""
