@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 VLLM_VENV := build/vllm
+OLDEST_VENV := build/oldest
 LLAMA_CPP ?= build/llama-cpp
 # Compiling every installed module takes minutes, so only those that get imported are compiled, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-gguf test-kernels test-transformers test-vllm lint clean
+.PHONY: demo test test-architectures test-gguf test-kernels test-oldest test-vllm lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -16,9 +17,13 @@ demo: $(VENV)/.package
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# The loading tests, on the oldest and the newest transformers that are supported.
-test-transformers: $(VENV)/.tools
-	sh tests/loading/across_versions.sh $(BIN)/python -n auto
+# Quantizes, saves, reloads and runs a tiny model of each of about 200 architectures.
+test-architectures: $(VENV)/.tools
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/architectures
+
+# The main routes, with every requirement at the lower bound that setup.cfg gives it.
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 @tests/oldest/tests.txt
 
 # Sanitizers, emulated CPUs and Triton's compiler. Each test skips if its tool is missing.
 test-kernels: $(VENV)/.tools
@@ -55,6 +60,10 @@ $(VENV)/.tools: $(VENV)/.torch setup.cfg $(KERNELS)
 
 $(VLLM_VENV)/.installed: tests/vllm/install.sh constraints-dev.txt setup.cfg $(KERNELS)
 	sh tests/vllm/install.sh $(PYTHON) $(VLLM_VENV)
+	touch $@
+
+$(OLDEST_VENV)/.installed: tests/oldest/install.sh constraints-dev.txt setup.cfg $(KERNELS)
+	sh tests/oldest/install.sh $(PYTHON) $(OLDEST_VENV)
 	touch $@
 
 $(LLAMA_CPP)/llama_cpp: | $(VENV)/.tools
