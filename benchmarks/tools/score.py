@@ -11,16 +11,11 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def load(checkpoint: str, device: str) -> torch.nn.Module:
-    config = AutoConfig.from_pretrained(checkpoint)
-    for group in getattr(config, "quantization_config", {}).get("config_groups", {}).values():
-        if (group.get("input_activations") or {}).get("dynamic") == "local":
-            # Without this key the stock loader skips the FP8 rounding of NVFP4's input scales, and flatters them.
-            group["input_activations"].setdefault("scale_dtype", "torch.float8_e4m3fn")
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, config=config, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     # The first call decompresses. NVFP4 comes out as bfloat16, so that call then fails on mixed dtypes.
     with contextlib.suppress(RuntimeError):
         model(torch.ones(1, 2, dtype=torch.long))

@@ -1,14 +1,15 @@
 """The `quantization_config` that describes a model's packed layers to other readers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from hf_quant_plugin.checkpoint.stock_loader import stock_refusal
 from hf_quant_plugin.errors import UnsupportedError
-from hf_quant_plugin.formats.compressed_tensors import EXPERTS_GUARD, LINEARS_GUARD, CompressedConfig, Group
-from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.compressed_tensors import LINEARS_GUARD, CompressedConfig, Group
+from hf_quant_plugin.formats.scheme import FLOAT_BYTES, INT_BYTES, NAIVE_BYTES, QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import is_packed_int
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import DiskNames
@@ -120,12 +121,12 @@ def _table_groups(tables: Sequence[_Seen]) -> list[Group]:
 
 
 def _guards(modules: Sequence[_Seen]) -> tuple[str, ...]:
-    def differ(members: Iterable[_Seen], *keys: str) -> bool:
-        grids = (m.scheme.weights for m in members if m.scheme is not None and is_packed_int(m.scheme))
-        return len({tuple(getattr(args, key) for key in keys) for args in grids}) > 1
-
-    experts = differ((module for module in modules if module.routed), "num_bits", "symmetric")
-    return (EXPERTS_GUARD,) * experts + (LINEARS_GUARD,) * differ(modules, "num_bits")
+    """LINEARS_GUARD, if the tensors of one layer could be decoded by the scheme of another without an error."""
+    schemes = {module.scheme for module in modules if module.scheme is not None}
+    widths = {scheme.weights.num_bits for scheme in schemes if is_packed_int(scheme)}
+    byte_schemes = [scheme for scheme in schemes if scheme.format in (INT_BYTES, FLOAT_BYTES, NAIVE_BYTES)]
+    mixes_scales_with_exponents = byte_schemes and any(scheme.weights.is_mxfp8 for scheme in schemes)
+    return (LINEARS_GUARD,) if len(widths) > 1 or mixes_scales_with_exponents else ()
 
 
 def build_config(
@@ -157,13 +158,14 @@ def build_config(
         ignored += [name for table in tables if table.scheme is None for name in table.names]
     # To the Linears' targets, a packed table is as much in the way as a dense one.
     others = [replace(module, scheme=None) if "Embedding" in module.classes else module for module in modules]
-    return CompressedConfig(
+    config = CompressedConfig(
         groups=(*_groups([targets for targets, _ in groups], others), *_table_groups(tables)),
         ignore=tuple(dict.fromkeys(ignored)),
         kv_cache_scheme=kv_cache_scheme,
         guards=_guards(modules),
         module_layout=any(_misleads_readers(name, layer, names) for name, layer in packed.items()),
     )
+    return replace(config, stock_refusal=stock_refusal(model, config, names))
 
 
 def is_portable(config: CompressedConfig | None) -> bool:

@@ -10,14 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from hf_quant_plugin.checkpoint.quantization_config import is_portable
-from hf_quant_plugin.formats.compressed_tensors import EXPERTS_GUARD, STATIC_CACHES, CompressedConfig
+from hf_quant_plugin.checkpoint.stock_loader import has_packed_table, stock_refusal
+from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
 from hf_quant_plugin.modeling.fused import experts_of, model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
-from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 from hf_quant_plugin.recipes.vllm_layers import (
@@ -32,6 +31,8 @@ from hf_quant_plugin.recipes.vllm_layers import (
 from hf_quant_plugin.recipes.vllm_schemes import is_w4a8, is_w4afp8, scheme_refusal
 
 VLLM_VERSION = "0.35"
+#: The first release with a method for MXFP6 experts.
+_MXFP6_EXPERTS_VERSION = "0.36"
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 _MARLIN_GROUPS = (None, 32, 64, 128)
 #: Tensor parallelism splits the inputs of the first and the outputs of the second.
@@ -45,12 +46,14 @@ class Serving:
     problems: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
     tensor_parallel: list[int] = field(default_factory=list)
+    #: The release that the verdict is about.
+    version: str = VLLM_VERSION
 
     def lines(self) -> list[str]:
         if self.problems:
-            return [f"vLLM {VLLM_VERSION} cannot load this checkpoint:", *self.problems]
+            return [f"vLLM {self.version} cannot load this checkpoint:", *self.problems]
         sizes = ", ".join(map(str, self.tensor_parallel))
-        return [f"The config meets the rules of vLLM {VLLM_VERSION}. Tensor-parallel sizes: {sizes}.", *self.cautions]
+        return [f"The config meets the rules of vLLM {self.version}. Tensor-parallel sizes: {sizes}.", *self.cautions]
 
 
 def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
@@ -66,20 +69,21 @@ def check_serving(model: nn.Module, config: CompressedConfig | None) -> Serving:
     heads = _heads(model.config)
     shapes = {(layer.leaf, layer.routed, layer.rows, layer.columns, layer.scheme): layer for layer in layers}.values()
     sizes = [n for n in TENSOR_PARALLEL_SIZES if _divides(n, heads) and all(_splits(layer, n) for layer in shapes)]
-    return Serving(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
+    serving = Serving(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
+    if any(layer.routed and layer.scheme and layer.scheme.weights.is_mxfp6 for layer in layers):
+        serving.version = _MXFP6_EXPERTS_VERSION
+        serving.cautions.append(f"MXFP6 experts need vLLM {serving.version} or later, and its Humming kernels on CUDA.")
+    return serving
 
 
 def loads_without_plugin(model: nn.Module, config: CompressedConfig | None) -> bool:
     """Whether stock transformers with compressed-tensors gets past the features on which it is known to raise."""
-    has_tables = any(isinstance(module, PackedEmbedding) for module in model.modules())
-    return is_portable(config) and not has_tables and not (config and EXPERTS_GUARD in config.guards)
+    return config is None or not (has_packed_table(model) or stock_refusal(model, config, DiskNames(model)))
 
 
 def readers(model: nn.Module, config: CompressedConfig | None) -> str:
     """Who can open a checkpoint, in a sentence or two."""
     stock = "can" if loads_without_plugin(model, config) else "cannot"
-    if stock == "can" and any(getattr(module, "routed", False) for module in model.modules()):
-        stock = "may misread the experts"
     vllm = "cannot; --runtime vllm makes one that it can" if check_serving(model, config).problems else "can"
     return f"transformers with hf-quant-plugin reads this checkpoint. Without the plugin it {stock}, and vLLM {vllm}."
 

@@ -22,10 +22,15 @@ MODULE_LAYOUT = "module-layout-"
 #: The strategies of a key-value cache whose scales are stored.
 STATIC_CACHES = ("tensor", "attn_head")
 
-#: Stock transformers decodes all experts, and with `dequantize=True` all other layers, by the first group that seems to
-#: be theirs, and so misreads mixed widths silently. These targets match nothing, but come first, with a grid on which
-#: it raises.
-EXPERTS_GUARD, LINEARS_GUARD = "re:^decode_experts_by_their_own_groups$", "re:^decode_layers_by_their_own_groups$"
+#: A key in the first group, whose value says what stock transformers would misread. Its parser refuses a group with
+#: an unknown key and quotes the key, whereas vLLM takes only the keys that it knows.
+STOCK_REFUSAL_KEY = "transformers_needs_import_hf_quant_plugin"
+
+#: With `dequantize=True`, stock transformers decodes all layers but experts by the first group that seems to be theirs,
+#: and so misreads mixed widths silently. This target matches nothing, but comes first, with a grid on which it raises.
+LINEARS_GUARD = "re:^decode_layers_by_their_own_groups$"
+#: What version 0.2.0 wrote for experts of mixed widths.
+_EXPERTS_GUARD = "re:^decode_experts_by_their_own_groups$"
 _GUARD_WEIGHTS = QuantArgs(num_bits=8, symmetric=False, strategy="group", group_size=7)
 
 _FORMATS = (
@@ -70,8 +75,10 @@ class CompressedConfig:
     ignore_is_complete: bool = True
     #: The targets of groups that quantize nothing. They compete with the others, and the layers they win are dense.
     unquantized: tuple[str, ...] = ()
-    #: Those of EXPERTS_GUARD and LINEARS_GUARD that it needs.
+    #: The targets of the groups that only guard, such as LINEARS_GUARD.
     guards: tuple[str, ...] = ()
+    #: What stock transformers cannot read in this checkpoint, if the config is to make it raise.
+    stock_refusal: str | None = None
 
     @cached_property
     def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme | None]]:
@@ -102,6 +109,9 @@ class CompressedConfig:
                 entry["input_activations"] = _write_args(scheme.input_activations)
             groups[name] = {**entry, "format": prefix + scheme.format}
         used = {entry["format"] for entry in groups.values()} or {"dense"}
+        if self.stock_refusal is not None:
+            # A checkpoint that quantizes only its cache has no group yet.
+            groups.setdefault("group_0", {"targets": []})[STOCK_REFUSAL_KEY] = self.stock_refusal
         if self.unquantized:
             groups[UNQUANTIZED] = list(self.unquantized)
         config = {
@@ -129,6 +139,8 @@ class CompressedConfig:
         if kv is not None and (kv.is_fp4 or kv.strategy not in (_DYNAMIC_CACHES if kv.dynamic else STATIC_CACHES)):
             raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
         entries = _mapping(raw.get("config_groups") or {}, "config_groups")
+        first = entries.get("group_0")
+        refusal = first.get(STOCK_REFUSAL_KEY) if isinstance(first, Mapping) else None
         guards = {name: entry["targets"][0] for name, entry in entries.items() if is_guard(entry)}
         read = [_read_group(name, entry, raw.get("format")) for name, entry in entries.items() if name not in guards]
         groups = tuple(Group(targets, scheme) for targets, scheme in read if scheme is not None)
@@ -140,6 +152,7 @@ class CompressedConfig:
         config = cls(
             groups=groups,
             guards=tuple(guards.values()),
+            stock_refusal=None if refusal is None else str(refusal),
             unquantized=tuple(target for target, scheme in winners.items() if scheme is None),
             ignore=_names(raw.get("ignore") or [], "ignore"),
             kv_cache_scheme=kv,
@@ -162,6 +175,9 @@ def _write_args(args: QuantArgs) -> dict[str, Any]:
     if args.dynamic is True:
         # Readers warn about an observer that has nothing to observe.
         written.pop("observer", None)
+    if args.dynamic == "local":
+        # Without this key, compressed-tensors does not round the live scales of NVFP4 inputs.
+        written["scale_dtype"] = "torch.float8_e4m3fn"
     return written
 
 
@@ -206,13 +222,15 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
 
 
 def is_guard(group: Any) -> bool:
-    return isinstance(group, Mapping) and group.get("targets") in ([EXPERTS_GUARD], [LINEARS_GUARD])
+    return isinstance(group, Mapping) and group.get("targets") in ([_EXPERTS_GUARD], [LINEARS_GUARD])
 
 
 def is_unquantized(group: Mapping[str, Any]) -> bool:
     """Whether a config group has only targets. compressed-tensors writes its preset UNQUANTIZED so."""
     parts = ("weights", "input_activations", "output_activations")
-    return group.keys() <= {"targets", "format", *parts} and all(group.get(part) is None for part in parts)
+    return group.keys() <= {"targets", "format", STOCK_REFUSAL_KEY, *parts} and all(
+        group.get(part) is None for part in parts
+    )
 
 
 def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...], Scheme | None]:

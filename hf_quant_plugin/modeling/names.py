@@ -56,6 +56,8 @@ class DiskNames:
         known = get_model_conversion_mapping(model, add_legacy=False) if hasattr(model, "config") else []
         self._experts = [c.reverse_transform() for c in known if isinstance(c, WeightConverter) and _is_per_expert(c)]
         self._on_loading = [c for c in known if isinstance(c, WeightConverter) and not _is_per_expert(c)]
+        #: Whether saving takes fused experts apart, also dense ones.
+        self.saves_experts_apart = any(map(_is_per_expert, converters))
         self._templates: dict[tuple[str, str], str | None] = {}
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
 
@@ -78,6 +80,10 @@ class DiskNames:
     def would_convert(self, key: str) -> bool:
         """Whether loading would rearrange a tensor that is stored as the model holds it."""
         return any(c._scoped_match(key) for c in self._on_loading)
+
+    def stacks_experts(self, experts: str) -> bool:
+        """Whether loading can stack experts that are stored one by one into the fused module of this name."""
+        return self._template(experts, "down_proj") is not None
 
     def _is_module(self, name: str) -> bool:
         return name in self._modules or _EXPERT.fullmatch(f"{name}.weight") is not None

@@ -8,7 +8,7 @@ from hf_quant_plugin.algorithms.awq import Awq
 from hf_quant_plugin.algorithms.base import Modifier, Quantizer
 from hf_quant_plugin.algorithms.rtn import Rtn
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.formats.compressed_tensors import is_guard, is_unquantized
+from hf_quant_plugin.formats.compressed_tensors import STOCK_REFUSAL_KEY, is_guard, is_unquantized
 from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.recipes.messages import check_count, expect_mapping, suggest, validate
@@ -167,6 +167,7 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
         group = expect_mapping(raw, label) if isinstance(raw, dict) else _named_scheme(label, raw, where)
         if is_guard(group):
             continue
+        group.pop(STOCK_REFUSAL_KEY, None)
         if is_unquantized(group):
             unquantized += validate(Modifier, {"ignore": group.get("targets", targets)}, f"{where}.{label}").ignore
             continue

@@ -59,9 +59,11 @@ def _takes(scheme: Scheme, routed: bool) -> bool:
     weights, inputs = scheme.weights, scheme.input_activations
     if weights.is_nvfp4:
         return inputs is None or inputs.is_nvfp4
+    if routed and weights.is_mxfp6:
+        return inputs is None or (inputs.is_mxfp8 and inputs.dynamic is True)
     if weights.is_mx:
         # There is no parameter for a stored input scale.
-        return (inputs is None or inputs.dynamic is True) and not (routed and weights.is_mxfp6)
+        return inputs is None or inputs.dynamic is True
     return _takes_fp8(weights, inputs, routed) if weights.type == "float" else _takes_int(scheme, routed)
 
 

@@ -228,3 +228,14 @@ def test_experts_go_by_their_stored_names_and_share_a_scheme():
     assert "than is stored for model.layers.0.block_sparse_moe.experts.0.w1" in problem
     (problem,) = check(INT4, model=model, ignore=["lm_head", r"re:.*experts\.3\."]).problems
     assert "(model.layers.0.block_sparse_moe.experts and 1 more)" in problem
+
+
+@pytest.mark.parametrize("preset", ["MXFP6A16", "MXFP6A8"])
+def test_mxfp6_experts_meet_the_rules_of_a_later_release(preset):
+    serving = check(PRESETS[preset], model=skeleton("Mixtral"))
+    assert serving.lines()[0].startswith("The config meets the rules of vLLM 0.36.")
+
+
+def test_mxfp6_experts_take_no_inputs_but_mxfp8():
+    scheme = variant("MXFP6A16", inputs=PRESETS["W8A8"].input_activations)
+    assert "experts" in check(scheme, model=skeleton("Mixtral")).problems[0]

@@ -38,7 +38,9 @@ def test_presets_are_written_as_compressed_tensors_defines_them(preset):
     )
     fields = {"weights": GRID, "input_activations": GRID}
     assert ours.model_dump(include=fields) == theirs.model_dump(include=fields)
-    if not preset.startswith("MX"):
+    if preset == "NVFP4":
+        assert ours.input_activations.scale_dtype == theirs.input_activations.scale_dtype
+    elif not preset.startswith("MX"):
         assert all(written["config_groups"]["group_0"].get(part, {}).keys() <= OLD_FIELDS for part in fields)
 
 

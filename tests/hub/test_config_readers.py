@@ -56,8 +56,8 @@ def reader(request, monkeypatch):
 def test_every_preset_and_kind_of_recipe_validates_with_the_same_meaning(configs, reader):
     for name, config in configs.items():
         written = config.to_dict()
-        if "MXFP" in name and "0.11" in sys.modules[reader.__module__].__file__:
-            continue  # the formats are younger than that release
+        if ("MXFP" in name or name == "NVFP4") and "0.11" in sys.modules[reader.__module__].__file__:
+            continue  # they need `scale_dtype`, which is younger than that release
         read = reader.model_validate(written)
         assert written.keys() <= reader.model_fields.keys()
         for group, theirs in zip(config.groups, [*read.config_groups.values()][len(config.guards) :], strict=True):

@@ -45,10 +45,6 @@ def _logits(folder: str, inputs: dict, dtype: torch.dtype, dequantize: bool) -> 
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
-    for group in getattr(config, "quantization_config", {}).get("config_groups", {}).values():
-        if (group.get("input_activations") or {}).get("dynamic") == "local":
-            # NVFP4's live scales are FP8. Old readers refuse this key, and new ones skip that rounding without it.
-            group["input_activations"].setdefault("scale_dtype", "torch.float8_e4m3fn")
     more = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if dequantize else {}
     model, info = getattr(transformers, config.architectures[0]).from_pretrained(
         folder, config=config, dtype=dtype, output_loading_info=True, **more

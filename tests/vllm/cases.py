@@ -124,6 +124,7 @@ LOADED = {
     "llama-cache_per_head": recipe("W4A16", kv_cache_scheme=fp8("attn_head")),
     "llama-gptq": recipe("W4A16", modifier="GPTQModifier"),
     "llama-teq": recipe("W4A16", modifier="TEQModifier", steps=4),
+    "qwen3moe-cache_only": {"QuantizationModifier": {"kv_cache_scheme": fp8("tensor")}},
     "qwen3moe-channel": recipe(group(ints(4))),
     **{f"{m}-dense_experts": recipe("W4A16", ignore=["lm_head", "re:.*experts.*"]) for m in ("qwen3moe", "mixtral")},
     **{f"{m}-only_experts": recipe(group(ints(4, 128), targets=r"re:.*experts\.\d")) for m in ("qwen3moe", "mixtral")},
@@ -152,8 +153,11 @@ LOADED = {
     "mixtral-one_dense_block": recipe("W4A16", ignore=["lm_head", r"re:.*layers\.0\."]),
 }
 
+#: What loads from vLLM 0.36 on, and raises before.
+MXFP6_EXPERTS = {f"qwen3moe-preset_{name}": name for name in ("MXFP6A16", "MXFP6A8")}
+
 REFUSED = {
-    "qwen3moe-preset_MXFP6A16": "MXFP6A16",
+    "qwen3moe-MXFP6_int8_inputs": recipe(group(PRESETS["MXFP6A16"].weights.model_dump(), INT8_TOKENS)),
     "gpt2-preset": "W4A16",
     "tied-table_shared": Options(embedding_bits=8),
     "gemma3-table_shared": Options(embedding_bits=8),

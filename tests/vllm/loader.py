@@ -61,6 +61,8 @@ def _patch_kernel_choice(module):
             setattr(module, name, _AnyKernel)
         elif name == "select_wna16_moe_backend":
             setattr(module, name, lambda *_, **__: (module.WNA16MoEBackend.MARLIN, _AnyKernel))
+        elif name == "select_humming_moe_experts":
+            setattr(module, name, lambda *_, **__: _AnyKernel)
         elif name == "check_moe_marlin_supports_config":
             setattr(module, name, lambda *_, **__: True)
         elif name.startswith("select_") and name.endswith("_moe_backend"):

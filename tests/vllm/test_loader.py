@@ -11,6 +11,7 @@ import cases
 import loader
 import pytest
 import torch
+import vllm
 from support import models
 from support.runs import Child
 
@@ -93,6 +94,17 @@ def test_it_loads_and_gives_our_logits(run, case):
     assert result.weights_only < 2e-3
     # Rounding magnifies last-bit differences, so this rules out only a gross misreading of the activations' scales.
     assert result.rounded < 0.7
+
+
+@pytest.mark.parametrize("case", cases.MXFP6_EXPERTS)
+def test_mxfp6_experts_load_from_0_36_on(run, case):
+    result = run(case, cases.MXFP6_EXPERTS[case])
+    assert result.problems == []
+    if vllm.__version_tuple__ < (0, 36):
+        assert result.refusal
+    else:
+        assert result.refusal is None
+        assert result.weights_only < 2e-3
 
 
 @pytest.mark.parametrize("case", cases.REFUSED)
