@@ -6,7 +6,9 @@ import sys
 import pytest
 from support import models
 from support.packing import FIXTURES
+from transformers import AutoModelForCausalLM
 
+from hf_quant_plugin import quantize
 from hf_quant_plugin.patches import wrapping
 
 SCRIPT = """
@@ -58,3 +60,18 @@ def test_if_a_private_name_has_moved_only_quantized_models_are_refused(tmp_path,
 )
 def test_names_and_signatures_are_checked(name, parameters, moved):
     assert any(wrapping.moved({name: parameters}, {})) == moved
+
+
+def test_the_switch_leaves_no_mark_on_a_dense_model(source, monkeypatch):
+    monkeypatch.setenv("HF_QUANT_DISABLE", "1")
+    model = AutoModelForCausalLM.from_pretrained(source)
+    assert [name for name in vars(model) if name.startswith("_hf_quant")] == []
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("exclude_embeddings", [False, True])
+def test_a_packed_embedding_counts_as_the_dense_one_did(tied, exclude_embeddings):
+    model = models.tiny("llama", models.NARROW, tie_word_embeddings=tied)
+    expected = model.num_parameters(exclude_embeddings=exclude_embeddings)
+    quantize(model, "W8A16", method="rtn", embedding_bits=8, progress=False)
+    assert model.num_parameters(exclude_embeddings=exclude_embeddings) == expected

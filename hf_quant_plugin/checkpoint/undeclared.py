@@ -1,6 +1,7 @@
 """Recognising quantized tensors in a checkpoint whose config does not say how to read them."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,11 @@ from safetensors import SafetensorError, safe_open
 
 #: Where older releases of ModelOpt, AutoGPTQ and AutoAWQ put what is now the `quantization_config`.
 SIDE_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-QUANTIZED_TENSOR = re.compile(r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|weight\.absmax)$")
+#: The ends of the names that only quantized layers have. The group `fused` is a tensor that stacks experts.
+QUANTIZED_TENSOR = re.compile(
+    r"\.(qweight|qzeros|weight_packed|weight_scale|weight_scale_inv|SCB|W_q|weight\.absmax|weight\._data)$"
+    r"|(?P<fused>\.(gate_up|down)_proj)_(blocks|scale|scale_inv|weight_scale)$"
+)
 
 
 def tensor_names(file: str, sharded_metadata: dict[str, Any] | None) -> list[str]:
@@ -26,8 +31,18 @@ def may_have_side_config(file: str, names: list[str]) -> bool:
     return any(map(QUANTIZED_TENSOR.search, names)) or any(Path(file).with_name(n).exists() for n in SIDE_CONFIGS)
 
 
-def undeclared_quantization(tensor: str) -> str:
-    return (
-        f"its tensor {tensor} shows that the checkpoint is already quantized, but config.json has no "
-        "quantization_config. Restore that key, or start from the dense model."
-    )
+def quantized_weights(tensors: Iterable[str]) -> dict[str, str]:
+    """For each of the `tensors` that belongs to a quantized weight, the name that the weight has if it is dense."""
+    matches = filter(None, map(QUANTIZED_TENSOR.search, tensors))
+    return {match.string: match.string[: match.start()] + (match["fused"] or ".weight") for match in matches}
+
+
+def undeclared_quantization(tensor: str, has_unknown_method: bool = False) -> str:
+    """Why a checkpoint that holds this tensor cannot be read, and the remedy."""
+    evidence = f"its tensor {tensor} shows that the checkpoint is already quantized"
+    if has_unknown_method:
+        return (
+            f"{evidence}, but neither transformers nor this plugin knows the quant_method in config.json. "
+            "Import the package that adds that method, or start from the dense model."
+        )
+    return f"{evidence}, but config.json has no quantization_config. Restore that key, or start from the dense model."

@@ -14,11 +14,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.readers.base import FormatReader, Layer
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors, read_kv_scales
+from hf_quant_plugin.checkpoint.readers.gptq import Gptq
 from hf_quant_plugin.checkpoint.readers.table import Settings, open_reader
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.loading.new_heads import is_in_new_head
 from hf_quant_plugin.modeling.names import MemoryNames, with_server_names
 from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.embedding import is_table, table_scheme
@@ -54,7 +56,9 @@ def must_be_stored(model: Any, name: str, new_heads: bool = True) -> bool:
     """Whether a missing tensor is an error. With `new_heads`, another class may add layers outside the blocks."""
     if any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ()):
         return False
-    return not new_heads or is_same_class(model) or _IN_A_BLOCK.search(name) is not None
+    if not new_heads or is_same_class(model) or _IN_A_BLOCK.search(name):
+        return True
+    return not is_in_new_head(model, name)
 
 
 def _expand(layer: Layer, columns: int) -> Tensor:
@@ -141,7 +145,15 @@ class _Placer:
             raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
         # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
         sideways = is_conv1d(module) and isinstance(self.reader, CompressedTensors) and not self.config.module_layout
-        if is_table(module):
+        if isinstance(self.reader, Gptq) and isinstance(module, nn.Embedding):
+            # GPTQModel stores an embedding transposed.
+            table = self.reader.table(stored, scheme, found, *module.weight.shape) if is_table(module) else None
+            if table is not None:
+                self.result.layers[name] = table
+            else:
+                self.result.dense[key] = self.reader.expanded_table(stored, scheme, found, *module.weight.shape)
+                self.result.expanded.append(stored)
+        elif is_table(module):
             self.result.layers[name] = self.reader.layer(stored, table_scheme(scheme), found, *module.weight.shape)
         elif module is not None and is_packable(module) and not sideways:
             rows, columns = module.weight.shape[:: -1 if is_conv1d(module) else 1]
@@ -197,11 +209,21 @@ class _Placer:
             dropped += [rf"layers\.{depth + index}\." for index in range(min(extra, 64))]
         whole = bool(found.keys() & {"weight", "weight_packed", "qweight"})
         expected = any(re.search(pattern, f"{stored}.weight") for pattern in dropped)
-        if not expected and (is_same_class(self.model) or not whole or stored in self.routed):
+        is_needed = is_same_class(self.model) or stored in self.routed or self._is_past_the_last_block(stored)
+        if not expected and (is_needed or not whole):
             raise checks.fault(
                 f"{stored}.{min(found)}", f"is unexpected: {type(self.model).__name__} has no such layer"
             )
         self.result.dense.update({f"{stored}.{leaf}": tensor for leaf, tensor in found.items()})
+
+    def _is_past_the_last_block(self, stored: str) -> bool:
+        """Whether a stored layer belongs to a list of blocks that the model has, and that the config cuts short."""
+        name = self.names.renamed(f"{stored}.weight")
+        if (number := _IN_A_BLOCK.search(name)) is None:
+            return False
+        path, prefix = name[: number.start()], f"{self.model.base_model_prefix}."
+        lists = (self.modules.get(spelling) for spelling in (path, path.removeprefix(prefix), prefix + path))
+        return any(isinstance(blocks, nn.ModuleList) and int(number[0].strip(".")) >= len(blocks) for blocks in lists)
 
     def share_tied(self) -> None:
         """A packed layer that is tied to another may be stored once."""

@@ -58,10 +58,12 @@ def shared_packed_layers(model: nn.Module) -> dict[str, str]:
     return {t: s for t, s in tied_layers(model).items() if t != s and identity(t) and identity(t) == identity(s)}
 
 
-def count_packed_weights(model: nn.Module) -> int:
+def count_packed_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
     """What the packed layers would add to `num_parameters` if they were dense. Shared and tied weights count once."""
     tied = tied_layers(model)
     layers = [module for name, module in model.named_modules() if isinstance(module, PackedModule) and name not in tied]
+    if exclude_embeddings:
+        layers = [layer for layer in layers if not isinstance(layer, nn.Embedding)]
     sizes = {id(next(iter(layer.stored_tensors().values()), layer)): math.prod(layer.matrix_shape) for layer in layers}
     return sum(sizes.values())
 

@@ -5,21 +5,18 @@ so the rest of the package is imported inside the wrappers.
 """
 
 import inspect
-import os
-import re
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from hf_quant_plugin.checkpoint import undeclared
 from hf_quant_plugin.checkpoint.limits import check_config
-from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.loading import origin
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 from hf_quant_plugin.patches import adapters
 from hf_quant_plugin.patches.wrapping import moved, patch
@@ -29,7 +26,7 @@ _MODEL = "transformers.modeling_utils:PreTrainedModel"
 #: The private names that the package uses without patching them, and the parameters that it passes or reads.
 _USED = {
     "transformers.modeling_utils:LoadStateDictConfig": "pretrained_model_name_or_path download_kwargs weight_mapping "
-    "hf_quantizer device_map disable_mmap ignore_mismatched_sizes",
+    "hf_quantizer device_map disable_mmap ignore_mismatched_sizes sharded_metadata",
     "transformers.conversion_mapping:get_model_conversion_mapping": "model add_legacy",
     "transformers.integrations.accelerate:load_offloaded_parameter": "",
     "transformers.initialization:meta_device_safe_creation_ops": "",
@@ -150,7 +147,7 @@ def _get_resolved_checkpoint_files(original: Any, *args: Any, **kwargs: Any) -> 
     if is_open and files:
         names = undeclared.tensor_names(files[0], sharded)
         # transformers would drop the scales of vLLM's FP8 checkpoints.
-        if method == "fp8" and any(name.endswith(".weight_scale") for name in names):
+        if method in ("fp8", "mxfp8") and any(name.endswith(".weight_scale") for name in names):
             raise _FoundOurs
         if method in (None, METHOD) and undeclared.may_have_side_config(files[0], names):
             source = _quantized_source(kwargs)
@@ -217,69 +214,63 @@ def _load_pretrained_model(
     def proceed(tensors: Any, files: Any) -> Any:
         return original(model, tensors, files, load_config, *args, **kwargs)
 
-    name = load_config.pretrained_model_name_or_path
     if getattr(model, "peft_config", None):
-        load_config = replace(load_config, weight_mapping=adapters.without_stacking(model, load_config.weight_mapping))
-        with adapters.loading(model, name if files else None, load_config.download_kwargs or {}):
-            return proceed(state_dict, files)
+        expected = kwargs.get("expected_keys") or ()
+        state_dict, load_config = adapters.before_transformers_loads(model, state_dict, files, load_config, expected)
+        return proceed(state_dict, files)
     if _is_packed(model):
         return proceed(state_dict, files)
-    if files and name:
-        model.__dict__.setdefault("_hf_quant_origin", _origin(load_config, Path(files[0])))
-    if _is_ours(load_config.hf_quantizer):
-        _fetch_folds(vars(model).get("_hf_quant_origin", {}))
-        return load_config.hf_quantizer.load_tensors(model, state_dict, files, load_config, proceed)
-    loaded = proceed(state_dict, files)
-    if load_config.hf_quantizer is None and not process.is_disabled():
-        _warn_of_dropped_scales(model, getattr(loaded[0], "unexpected_keys", ()))
+    quantizer = load_config.hf_quantizer
+    if process.is_disabled() and not _is_ours(quantizer):
+        return proceed(state_dict, files)
+    origin.record_origin(model, load_config, files)
+    is_read_as_dense = quantizer is None or not quantizer.pre_quantized
+    if is_read_as_dense:
+        names = state_dict or (undeclared.tensor_names(files[0], load_config.sharded_metadata) if files else ())
+        _refuse_dropped_scales(model, names, load_config)
+    if _is_ours(quantizer):
+        loaded = quantizer.load_tensors(model, state_dict, files, load_config, proceed)
+    else:
+        loaded = proceed(state_dict, files)
+    if is_read_as_dense:
+        # The names in a single pickle are known only now.
+        _refuse_dropped_scales(model, loaded[0].unexpected_keys, load_config)
     return loaded
 
 
-def _fetch_folds(origin: dict[str, Any]) -> None:
-    """Along with the weights, so that an adapter can be loaded offline later."""
-    if origin.get("revision"):
-        from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
-        from hf_quant_plugin.checkpoint.source import CheckpointSource
+def _refuse_dropped_scales(model: Any, tensors: Iterable[str], load_config: Any) -> None:
+    """Raise if a weight of the model is stored quantized. transformers would cast its codes and drop its scales."""
+    weights = undeclared.quantized_weights(tensors)
+    if not weights:
+        return
+    from hf_quant_plugin.modeling.names import MemoryNames
 
-        with suppress(OSError):
-            CheckpointSource.of(**origin, token=process.tokens.get(origin["name"])).file(FOLDS_FILE)
-
-
-def _warn_of_dropped_scales(model: Any, unexpected: Iterable[str]) -> None:
-    """transformers casts the codes of a checkpoint without `quantization_config` to floats, and logs the scales."""
-    if marked := [key for key in unexpected if undeclared.QUANTIZED_TENSOR.search(key)]:
-        modules = dict(model.named_modules())
-        if name := next((key for key in sorted(marked) if key.rpartition(".")[0] in modules), None):
-            message = f"This model is wrong: {undeclared.undeclared_quantization(name)}"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+    names = MemoryNames(load_config.weight_mapping or (), model.state_dict().keys(), model.base_model_prefix)
+    for tensor, weight in sorted(weights.items()):
+        is_loaded = names.of(weight)[0] or names.of_expert(weight.removesuffix(".weight"))
+        # The model's own code may define a tensor of such a name.
+        if is_loaded and names.of(tensor, convert=False)[0] is None:
+            source = load_config.pretrained_model_name_or_path or "The state dict"
+            reason = undeclared.undeclared_quantization(tensor, _unread_config(model, load_config))
+            raise UnsupportedError(f"{source} cannot be read: {reason}")
 
 
-def _origin(load_config: Any, file: Path) -> dict[str, Any]:
-    """The arguments of `CheckpointSource.of`, as plain data: a dense model must unpickle without this package.
-
-    transformers itself remembers the name, but neither the commit nor the subfolder.
-    """
-    name, given = os.fspath(load_config.pretrained_model_name_or_path), load_config.download_kwargs or {}
-    variant = re.fullmatch(r"(?:pytorch_)?model\.(.+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)", file.name)
-    origin = {key: given.get(key) for key in ("subfolder", "cache_dir", "local_files_only")}
-    origin["variant"] = variant[1] if variant and not variant[1].startswith("safetensors") else None
-    if Path(name).exists():
-        return {**origin, "name": str(Path(name).resolve())}
-    process.tokens[name] = given.get("token")
-    commit = next((folder.name for folder in file.parents if folder.parent.name == "snapshots"), None)
-    return {**origin, "name": name, "revision": commit}
+def _unread_config(model: Any, load_config: Any) -> bool:
+    """Whether transformers has passed over a `quantization_config`, as it does if it does not know the method."""
+    return load_config.hf_quantizer is None and _may_be_quantized(model.config)
 
 
 # Methods of a quantized model
 
 
 def _save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if not (has_adapter or _is_ours_to_save(model)):
+    has_adapter, is_ours = getattr(model, "_hf_peft_config_loaded", False), _is_ours_to_save(model)
+    # transformers saves an adapter, or a dense model with folded scales, and the fold record goes with either.
+    if not (has_adapter or is_ours or origin.fold_record_of(model) is not None):
         return original(model, *args, **kwargs)
     _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
     arguments = dict(given)
-    if has_adapter:
+    if not is_ours:
         if arguments.get("is_main_process", True):
             adapters.record_folds(model, [arguments["save_directory"]])
         return original(model, *args, **kwargs)
@@ -303,13 +294,15 @@ def _cast(original: Any, model: Any, *args: Any) -> Any:
     return (getattr(Module, original.__name__) if _is_packed(model) else original)(model, *args)
 
 
-def _num_parameters(original: Any, model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
-    count = original(model, only_trainable, *args, **kwargs)
+def _num_parameters(
+    original: Any, model: Any, only_trainable: bool = False, exclude_embeddings: bool = False, **kwargs: Any
+) -> Any:
+    count = original(model, only_trainable, exclude_embeddings, **kwargs)
     if only_trainable or not any(hasattr(type(module), "stored_tensors") for module in model.modules()):
         return count
     from hf_quant_plugin.modeling.ties import count_packed_weights
 
-    return count + count_packed_weights(model)
+    return count + count_packed_weights(model, exclude_embeddings)
 
 
 #: What is patched, its wrapper, and the parameters that the wrapper needs it to have, in this order.
@@ -330,7 +323,7 @@ _PATCHES: dict[str, tuple[Callable[..., Any], str]] = {
     f"{_MODEL}._load_pretrained_model": (_load_pretrained_model, "model state_dict checkpoint_files load_config"),
     f"{_MODEL}.save_pretrained": (_save_pretrained, "self save_directory"),
     f"{_MODEL}.push_to_hub": (_push_to_hub, ""),
-    f"{_MODEL}.num_parameters": (_num_parameters, "self only_trainable"),
+    f"{_MODEL}.num_parameters": (_num_parameters, "self only_trainable exclude_embeddings"),
     f"{_MODEL}.half": (_cast, ""),
     f"{_MODEL}.float": (_cast, ""),
 }

@@ -6,8 +6,6 @@ from hf_quant_plugin.errors import UnsupportedError
 
 #: The private names of transformers that the plugin needs, and that this release of it lacks or has changed.
 moved_names: list[str] = []
-#: The token that `from_pretrained` got for each repository. On the model, it would be pickled along with it.
-tokens: dict[str, str | bool | None] = {}
 
 
 def is_disabled() -> bool:

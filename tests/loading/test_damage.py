@@ -5,10 +5,14 @@ import pickle
 
 import pytest
 import torch
-from support.packing import FIXTURES, edited
-from transformers import AutoModelForCausalLM
+import transformers as tf
+from safetensors.torch import load_file
+from support import models
+from support.packing import FIXTURES, edited, pack
+from transformers import AutoModel, AutoModelForCausalLM
 
-from hf_quant_plugin import CheckpointError, HfQuantError, UnsupportedError
+from hf_quant_plugin import CheckpointError, HfQuantConfig, HfQuantError, UnsupportedError
+from hf_quant_plugin.formats.presets import PRESETS
 
 Q = "model.layers.1.self_attn.q_proj"
 TEQ, TEQ_HF = "teq_asym_g128_lm_head", "teq_sym_folded_hf"
@@ -191,3 +195,103 @@ def test_missing_qconfig(tmp_path):
     (edited(FIXTURES / TEQ, tmp_path / "model") / "qconfig.json").unlink()
     with pytest.raises(CheckpointError, match=r"qconfig\.json"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+
+
+def unnamed(config):
+    del config["architectures"]
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.norm.weight"])
+@pytest.mark.parametrize(
+    ("auto", "config"),
+    [(AutoModel, None), (tf.AutoModelForSequenceClassification, None), (AutoModelForCausalLM, unnamed)],
+)
+def test_a_missing_embedding_or_norm_is_no_new_head(name, auto, config, int4_folder, tmp_path):
+    folder = edited(int4_folder, tmp_path / "model", drop(name), config)
+    with pytest.raises(CheckpointError, match=name.removeprefix("model.")):
+        auto.from_pretrained(folder)
+
+
+def test_a_missing_projector_is_no_new_head(tmp_path):
+    pack(models.tiny("llava", models.NARROW), ignore=("lm_head", "re:.*projector")).save_pretrained(tmp_path / "whole")
+    folder = edited(tmp_path / "whole", tmp_path / "model", drop("multi_modal_projector.linear_1"))
+    with pytest.raises(CheckpointError, match="linear_1"):
+        AutoModel.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("config", [None, unnamed])
+@pytest.mark.parametrize(
+    ("kind", "auto", "new"),
+    [
+        ("llama", tf.AutoModelForSequenceClassification, "score.weight"),
+        ("bert", tf.AutoModelForSequenceClassification, "bert.pooler.dense.weight"),
+        ("nomic_bert", tf.AutoModelForMaskedLM, "cls.predictions.transform.layer_norm.weight"),
+        ("t5", tf.AutoModelForQuestionAnswering, "qa_outputs.weight"),
+    ],
+)
+def test_a_head_for_another_task_is_new(kind, auto, new, config, tmp_path):
+    pack(models.tiny(kind, models.NARROW), ignore=("lm_head", "re:cls")).save_pretrained(tmp_path / "saved")
+    _, info = auto.from_pretrained(
+        edited(tmp_path / "saved", tmp_path / "model", config=config), output_loading_info=True
+    )
+    assert new in info["missing_keys"]
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_a_config_with_too_few_blocks_is_refused_under_another_class(blocks, int4_folder, tmp_path):
+    folder = edited(int4_folder, tmp_path / "model", config=lambda config: config.update(num_hidden_layers=blocks))
+    with pytest.raises(CheckpointError, match="is unexpected"):
+        AutoModel.from_pretrained(folder)
+
+
+def undeclared(config):
+    del config["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "preset", "ignore"),
+    [
+        ("llama", "NVFP4A16", "lm_head"),
+        ("llava", "FP8_DYNAMIC", "lm_head"),  # stored under other names
+        ("mixtral", "FP8_DYNAMIC", "re:(?!.*experts)"),
+        ("gpt_oss", "MXFP4A16", "re:(?!.*experts)"),
+    ],
+)
+def test_quantized_tensors_without_a_config(kind, preset, ignore, tmp_path):
+    pack(models.tiny(kind, models.NARROW), PRESETS[preset], [ignore]).save_pretrained(tmp_path / "packed")
+    with pytest.raises(UnsupportedError, match="no quantization_config"):
+        AutoModel.from_pretrained(edited(tmp_path / "packed", tmp_path / "model", config=undeclared))
+
+
+@pytest.fixture
+def bare(int4_folder, tmp_path):
+    return edited(int4_folder, tmp_path / "bare", config=undeclared)
+
+
+def test_quantized_tensors_without_a_config_in_a_pickle(bare):
+    torch.save(load_file(bare / "model.safetensors"), bare / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match="no quantization_config"):
+        AutoModelForCausalLM.from_pretrained(bare, use_safetensors=False)
+
+
+def test_quantized_tensors_without_a_config_are_not_quantized_again(bare):
+    with pytest.raises(UnsupportedError, match="no quantization_config"):
+        AutoModelForCausalLM.from_pretrained(bare, quantization_config=HfQuantConfig(recipe="W8A16", method="rtn"))
+
+
+def test_quantized_tensors_of_an_unknown_method(int4_folder, tmp_path):
+    folder = edited(int4_folder, tmp_path / "model", config=top(quant_method="novel"))
+    with pytest.raises(UnsupportedError, match="quant_method"):
+        AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_the_switch_leaves_undeclared_tensors_to_transformers(bare, monkeypatch):
+    monkeypatch.setenv("HF_QUANT_DISABLE", "1")
+    _, info = AutoModelForCausalLM.from_pretrained(bare, output_loading_info=True)
+    assert f"{Q}.weight" in info["missing_keys"]
+
+
+def test_quantized_tensors_of_a_part_that_is_not_loaded_do_no_harm(source, tmp_path):
+    folder = edited(source, tmp_path / "model", put("mtp.fc.weight_scale", lambda _: torch.ones(1)))
+    logits = [models.logits(AutoModelForCausalLM.from_pretrained(path)) for path in (source, folder)]
+    assert torch.equal(*logits)

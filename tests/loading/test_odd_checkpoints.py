@@ -23,9 +23,8 @@ def test_scales_without_a_config_are_not_dropped_silently(tmp_path, scheme):
     folder = edited(tmp_path / "packed", tmp_path / "bare", config=lambda config: config.pop("quantization_config"))
     with pytest.raises(UnsupportedError, match="no quantization_config"):
         load(folder)
-    if scheme == "FP8_DYNAMIC":
-        with pytest.warns(FallbackWarning, match="This model is wrong"):
-            tf.AutoModelForCausalLM.from_pretrained(folder)
+    with pytest.raises(UnsupportedError, match="no quantization_config"):
+        tf.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("route", ["memory", "memory, after a forward pass", "files"])
