@@ -20,7 +20,7 @@ from hf_quant_plugin.loading.fold_factors import Factors, factors_between
 from hf_quant_plugin.loading.meta_model import replace_tensor
 from hf_quant_plugin.loading.outline import Outline
 from hf_quant_plugin.loading.trained_on import folds_of_adapter
-from hf_quant_plugin.modeling.ties import differ
+from hf_quant_plugin.modeling.ties import declared_ties, differ
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.linear import is_conv1d
 
@@ -58,6 +58,8 @@ def _replace_buffers(model: nn.Module, tensors: dict[str, Stored], outline: Outl
 
 def _untie(model: PreTrainedModel, tensors: dict[str, Stored], changed: set[nn.Parameter]) -> None:
     """Give a tied tensor a Parameter of its own, if the adapter has made it differ from the one that it is tied to."""
+    # The ties are noted first, so that the saved config drops one that is undone here. Servers go by that flag alone.
+    declared_ties(model)
     ties = model.all_tied_weights_keys
     groups: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

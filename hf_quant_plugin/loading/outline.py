@@ -26,18 +26,16 @@ if TYPE_CHECKING:
 
 #: What precedes the names of the model's modules in an adapter's file.
 _MODEL = "base_model.model."
+#: The types of adapter whose merge is tested. Others cannot be merged, or derive their tensors from the base's weights.
+MERGEABLE_TYPES = (
+    *("ADALORA", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "GLORA", "GRALORA", "HIRA", "HRA", "IA3", "LN_TUNING"),
+    *("LOHA", "LOKR", "LORA", "MISS", "OFT", "PACA", "PEANUT", "PVERA", "RANDLORA", "ROAD", "SHIRA", "SUPERTUNING"),
+    *("TRAINABLE_TOKENS", "VBLORA", "VERA", "WAVEFT"),
+)
 #: The other ways to initialise LoRA change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 #: Settings of an adapter that changes the base model, or that no change of its weights can stand for.
-_UNMERGEABLE = (
-    "is_prompt_learning",
-    "is_adaption_prompt",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "megatron_config",
-)
+_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "megatron_config")
 
 
 class _Tree(nn.Module):
@@ -139,7 +137,9 @@ class Outline:
                     paths[name] = self.names[name] = name
                 if name in paths:
                     ties[f"{paths[name]}.weight"] = f"{own}.weight"
-        self.tree.config["tie_word_embeddings"], self.tree._tied_weights_keys = bool(ties), ties
+        self.tree._tied_weights_keys = ties
+        # In training, PEFT passed trained tokens on only if it found the flag in this dict.
+        self.tree.config["tie_word_embeddings"] = bool(ties and model.config.to_dict().get("tie_word_embeddings"))
 
     def _attach(self, config: "PeftConfig") -> None:
         from peft import PeftModel, set_peft_model_state_dict
@@ -162,6 +162,8 @@ def _read_config(source: AdapterSource) -> "PeftConfig":
     from peft import PeftConfig
 
     config = PeftConfig.from_pretrained(str(source.adapter_files[0].parent))
+    if config.peft_type not in MERGEABLE_TYPES:
+        raise ValueError(f"its type is {type(config).__name__.removesuffix('Config')}")
     for name in _UNMERGEABLE:
         if getattr(config, name, None):
             raise ValueError(f"its config has {name}")
@@ -219,5 +221,5 @@ def _stand_in_for(original: nn.Module, shared: dict[Tensor, nn.Parameter]) -> nn
         # Routers were Linears before transformers 5, and their adapters still target them as such.
         module.__class__ = nn.Linear
         module._parameters.setdefault("bias", None)
-        module.out_features, module.in_features = weight.shape
+        vars(module).update(out_features=weight.shape[0], in_features=weight.shape[1])
     return module

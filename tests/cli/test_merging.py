@@ -13,11 +13,13 @@ from safetensors.torch import load_file, save_file
 from support import models, packing, runs
 from support.hub import save_base
 from support.models import IDS, distance, logits
+from support.other_formats import write_mxfp4
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.adapter import with_adapter
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.loading.outline import MERGEABLE_TYPES
 from hf_quant_plugin.loading.streaming import open_dense
 
 WIDE = json.dumps(runs.NEAREST)
@@ -116,16 +118,56 @@ def test_an_adapter_merges_into_either_form_of_its_base(stored, tmp_path, kind, 
         {"target_modules": ["embed_tokens"]},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         TOKENS | {"target_modules": ["lm_head"]},
-        {"config": peft.TrainableTokensConfig, "target_modules": None, "token_indices": list(range(3, 50))},
-        {"config": peft.IA3Config, "target_modules": ["v_proj", "down_proj"], "feedforward_modules": ["down_proj"]},
-        {"config": peft.LoHaConfig},
-        {"config": peft.VeraConfig, "r": 8},
     ],
-    ids=lambda settings: "-".join(str(getattr(value, "__name__", key)) for key, value in settings.items()),
+    ids="-".join,
 )
-def test_each_type_of_adapter_merges(stored, tmp_path, settings):
+def test_each_form_of_lora_merges(stored, tmp_path, settings):
     expected = adapter_of(stored("llama"), tmp_path, **settings)
     assert distance(logits(merged(tmp_path, stored("llama"))), expected) < 1e-4
+
+
+TYPE_SETTINGS = {
+    "ADALORA": {"total_step": 5},
+    "C3A": {"block_size": 16},
+    "FOURIERFT": {"n_frequency": 100},
+    "IA3": {"feedforward_modules": ["o_proj"]},
+    "LN_TUNING": {"target_modules": ["input_layernorm"]},
+    "MISS": {"r": 8},
+    "OFT": {"oft_block_size": 8},
+    "ROAD": {"group_size": 8},
+    "SHIRA": {"r": 4},
+    "TRAINABLE_TOKENS": {"target_modules": None, "token_indices": list(range(3, 50))},
+    "VBLORA": {"vector_length": 16},
+    "WAVEFT": {"n_frequency": 100},
+}
+
+
+def adapter_of_type(base, folder, name):
+    if (config := peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(name)) is None:
+        pytest.skip(f"this release of PEFT has no {name}")
+    return adapter_of(
+        base, folder, config=config, **{"target_modules": ["q_proj", "o_proj"], **TYPE_SETTINGS.get(name, {})}
+    )
+
+
+@pytest.mark.parametrize("name", MERGEABLE_TYPES)
+def test_each_type_of_adapter_merges(stored, tmp_path, name):
+    expected = adapter_of_type(stored("llama"), tmp_path, name)
+    assert distance(logits(merged(tmp_path, stored("llama"))), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["FROD", "LILY"])
+def test_a_type_that_needs_the_whole_base_or_has_no_merge_is_refused(stored, tmp_path, name):
+    adapter_of_type(stored("llama"), tmp_path, name)
+    with pytest.raises(hq.UnsupportedError, match=f"(?i)its type is {name}"):
+        merged(tmp_path, stored("llama"))
+
+
+def test_an_adapter_of_fused_experts_merges_into_mxfp4(tmp_path):
+    (tmp_path / "base").mkdir()
+    base = write_mxfp4(tmp_path / "base")
+    expected = logits(trained(hq.load(base).dequantize(), tmp_path / "adapter", **FUSED))
+    assert distance(logits(merged(tmp_path / "adapter", base)), expected) < 1e-4
 
 
 def test_the_packed_head_that_peft_saves_beside_its_adapter_is_not_taken_for_a_weight(tmp_path):
@@ -259,6 +301,8 @@ def test_the_result_is_the_adapted_model(cli, tmp_path, case):
     result = cli("quantize", tmp_path / "adapter", "-o", tmp_path / "out", "-r", WIDE, "--eval", "--json")
     assert result.status == 0, result.err
     assert distance(logits(hq.load(tmp_path / "out")), expected) < 0.25 * distance(logits(hq.load(base)), expected)
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert config["tie_word_embeddings"] == (case in ("plain", "tokens"))
     kl = json.loads(result.out)["quality"]["kl"]
     assert kl < 0.01 and hq.evaluate(tmp_path / "out", progress=False).kl == pytest.approx(kl)
 
