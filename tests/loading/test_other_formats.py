@@ -132,7 +132,7 @@ def test_a_dequantized_model_is_credited_to_its_quantized_source(fp8):
         model.lm_head.weight.data += changed
         report = quantize(model, NEAREST, group_size=16, progress=False)
         assert report.weights_changed == changed
-        assert any(f"The source, {fp8.name}, was already quantized" in note for note in report.notes) != changed
+        assert any("The source was already quantized" in note for note in report.notes) != changed
 
 
 def test_fp8_with_exponents_for_scales_and_fp4_experts(fp8, tmp_path):

@@ -40,7 +40,7 @@ _SCHEMES = {
     "W4A16_MXFP4": PRESETS["MXFP4A16"],
     "W4A8_MXFP4_FP8": Scheme(weights=PRESETS["MXFP4"].weights, input_activations=_STATIC_FP8),
     "W8A16": Scheme(weights=_INT8),
-    "W8A8_SQ_PER_CHANNEL": Scheme(weights=_INT8, input_activations=QuantArgs()),
+    "W8A8_SQ_PER_CHANNEL": Scheme(weights=_INT8, input_activations=QuantArgs(num_bits=8)),
     "W4A16_AWQ": PRESETS["W4A16"],
     "W4A8_AWQ": Scheme(weights=PRESETS["W4A16"].weights, input_activations=_STATIC_FP8, format=PACKED_INT),
 }
