@@ -1,6 +1,5 @@
 """What a model is for, which decides how it is measured and how its card shows its use."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from hf_quant_plugin.checkpoint.auxiliary import all_files
 from hf_quant_plugin.checkpoint.pooling import pooling_modes
+from hf_quant_plugin.checkpoint.sentence_modules import parse_modules
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
@@ -87,10 +87,8 @@ def _steps(source: CheckpointSource) -> tuple[tuple[str, Path], ...]:
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         if (path := source.file("modules.json")) is not None:
             homes = {name.rpartition("/")[0] for name in all_files(source.folder)}
-            modules = ((str(module["type"]), module["path"]) for module in json.loads(path.read_bytes()))
-            return tuple(
-                (name.rpartition(".")[2], source.folder / (own if own in homes else "-")) for name, own in modules
-            )
+            modules = parse_modules(path.read_bytes())
+            return tuple((m.class_name, source.folder / (m.path if m.path in homes else "-")) for m in modules)
     return ()
 
 
@@ -112,9 +110,10 @@ def _pool(states: Tensor, mode: str) -> Tensor:
 
 def _dense(vectors: Tensor, folder: Path) -> Tensor:
     name = str(read_json(folder / "config.json").get("activation_function", "Tanh")).rpartition(".")[2]
-    if name not in ("Identity", *nn.modules.activation.__all__) or not (folder / "model.safetensors").is_file():
-        raise UnsupportedError(f"its {folder.name} module has no safetensors weights, or an unknown activation")
-    tensors = {key: stored.read().to(vectors) for key, stored in open_files([folder / "model.safetensors"]).items()}
+    weights = [folder / file for file in ("model.safetensors", "pytorch_model.bin") if (folder / file).is_file()]
+    if name not in ("Identity", *nn.modules.activation.__all__) or not weights:
+        raise UnsupportedError(f"its {folder.name} module has no weights, or an unknown activation")
+    tensors = {key: stored.read().to(vectors) for key, stored in open_files(weights[:1]).items()}
     try:
         return getattr(nn, name)()(nn.functional.linear(vectors, tensors["linear.weight"], tensors.get("linear.bias")))
     except (KeyError, TypeError, RuntimeError) as error:

@@ -46,6 +46,8 @@ def write_card(
     """
     if has_edited_card(folder):
         return
+    # The card that is about to be replaced may be the one to inherit from.
+    inherited = _inherited_metadata(provenance) if provenance.report else {}
     for earlier in (CARD, PLOT) if (folder / CARD).exists() else ():
         (folder / earlier).unlink(missing_ok=True)
     if provenance.report is None:
@@ -53,7 +55,6 @@ def write_card(
     report = provenance.report.without_local_names()
     checkpoint = CheckpointSource.of(folder)
     config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
-    inherited = _inherited_metadata(provenance)
     widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
         replace_file(folder / PLOT, plot.draw(series, widths))
@@ -86,6 +87,7 @@ def write_card(
         run_gguf=gguf and snippets.run_gguf(name, gguf.path.name, gguf.task),
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
+        stock_refusal=config.stock_refusal if config else None,
         has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
         widths=bool(widths),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),

@@ -73,7 +73,8 @@ def mirror(folder: Path, names: Iterable[str], draft: Path) -> None:
     """Copy these files without private things, and link the weights where the system allows it."""
     for name in names:
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        if name.endswith(".safetensors"):
+        # A pickled module of sentence-transformers is listed under the name that it gets once it is converted.
+        if name.endswith(".safetensors") and (folder / name).exists():
             link(folder / name, draft / name)
         else:
             replace_file(draft / name, read_scrubbed(folder, name))

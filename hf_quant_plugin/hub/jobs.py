@@ -1,6 +1,7 @@
 """From a dense checkpoint to a finished folder, block by block, and on to a GGUF file."""
 
 import filecmp
+import hashlib
 import shlex
 import warnings
 from dataclasses import replace
@@ -10,7 +11,8 @@ from hf_quant_plugin.checkpoint.ownership import PENDING_FILE
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
-from hf_quant_plugin.checkpoint.staging import Staging, discard, remove_left_over_draft
+from hf_quant_plugin.checkpoint.staging import Staging, check_output, discard, remove_left_over_draft
+from hf_quant_plugin.data.batches import digest
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.export.writer import Exported, check_file, is_gguf, require_gguf, write_gguf
 from hf_quant_plugin.hub.finishing import Checks, finish
@@ -54,9 +56,20 @@ def prepare(
         choose_format(destination, options)
     if destination is not None and is_first_rank():
         destination.check(_origins(source))
+    job = streamed.prepare(source, output, recipe, options, overwrite, max_shard_size, inputs)
     if output is None and destination is not None:
-        output, overwrite = cached_output(destination), True
-    return streamed.prepare(source, output, recipe, options, overwrite, max_shard_size, inputs)
+        job.overwrite = True
+        job.output = check_output(cached_output(destination, _run_key(job)), job.inputs, overwrite=True)
+    return job
+
+
+def _run_key(job: streamed.Job) -> str:
+    """A short hash that is the same for the same command, so that an interrupted run finds its folder."""
+    options = job.options
+    data = [options.rows, options.length] if job.data.rows is None else digest(job.data.rows)
+    choices = [options.seed, options.size, options.bits, options.runtime, options.dtype]
+    run = [job.source.location, job.plan.recipe.to_yaml(), data, choices]
+    return hashlib.sha256(repr(run).encode()).hexdigest()[:12]
 
 
 def _origins(source: CheckpointSource) -> Origins:

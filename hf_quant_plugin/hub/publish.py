@@ -302,11 +302,10 @@ def _save_whole(state: LazyState, provenance: Provenance, staging: Staging, max_
 
 
 def _save_to_cache(state: LazyState, provenance: Provenance, destination: Destination, max_shard_bytes: int) -> Path:
-    """The folder is named for its weights, so it never replaces another model that a failed push has left."""
-    stem = cached_output(destination)
-    staging = Staging(f"{stem}.saved", source_folders(provenance.source), overwrite=True)
+    """Write the model to a folder in the cache that is named for its weights."""
+    staging = Staging(cached_output(destination, "saved"), source_folders(provenance.source), overwrite=True)
     saved = _save_whole(state, provenance, staging, max_shard_bytes)
-    folder = Path(f"{stem}.{CheckpointSource.of(saved).digest()[:12]}")
+    folder = cached_output(destination, CheckpointSource.of(saved).digest()[:12])
     if folder.exists() and folder.resolve() not in map(Path, source_folders(provenance.source)):
         discard(folder)
     return saved if folder.exists() else saved.rename(folder)

@@ -45,10 +45,10 @@ class Published:
         return self.commit.pr_url or self.commit.commit_url
 
 
-def cached_output(destination: Destination) -> Path:
-    """The same for the same push, so that an interrupted one resumes."""
+def cached_output(destination: Destination, key: str) -> Path:
+    """A folder in the cache. `key` tells models apart, so that one never replaces another whose push has failed."""
     name = re.sub(r"[^\w.-]|^\.", "_", str(destination.repo_id).replace("/", "--"))
-    return cache_folder("pushes") / name[:200]
+    return cache_folder("pushes") / f"{name[:200]}.{key}"
 
 
 @contextmanager

@@ -129,6 +129,8 @@ class Destination:
             self._check_visibility(remote.is_private)
             replaces_others = self._check_weights(api, remote, {name: folder / name for name in names})
             kept = remote.users_files(users_files(folder))
+            if replaces_others and remote.report is None and has_tokenizer(names):
+                kept = []  # That tokenizer belongs to the model which is replaced.
             if has_tokenizer(kept):
                 self._warn(
                     f"{self.repo_id} keeps the tokenizer that it has. If that is not this model's, push the right one."

@@ -19,6 +19,7 @@ from support.loopback import READER, WRITER
 from support.stock import stock_logits
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, quantize, quantize_and_push
+from hf_quant_plugin.formats.compressed_tensors import STOCK_REFUSAL_KEY
 from hf_quant_plugin.hub.failures import PushError
 from hf_quant_plugin.nn.linear import PackedLinear
 
@@ -294,7 +295,7 @@ def test_experts_are_published_packed(hub, tmp_path, way):
     files = hub.files("team/small")
     assert "model.layers.0.block_sparse_moe.experts.7.w3.weight_packed" in tensors_of(files)
     assert b"meets the rules of vLLM" in files["README.md"]
-    assert b"keep the import" in files["README.md"]
+    assert (b"keep the import" in files["README.md"]) == (STOCK_REFUSAL_KEY.encode() in files["config.json"])
 
 
 def test_a_model_that_reads_images_is_measured_on_the_images_left_over(hub, tmp_path):

@@ -188,13 +188,14 @@ def test_the_names_that_an_earlier_release_recorded_are_not_pushed(hub, base, da
 
 @pytest.mark.parametrize("route", [route for route in ROUTES if route != "gguf"])
 def test_others_weights_are_replaced_only_with_overwrite(hub, base, push, route):
-    hub.add("team/small", base)
+    hub.add("team/small", read_folder(base) | {"chat_template.jinja": b"of the other model"})
     before = hub.files("team/small")
     with pytest.raises(HfQuantError, match=r"model\.safetensors.*--overwrite"):
         push(route, base)
     assert hub.files("team/small") == before
     push(route, base, overwrite=True)
     assert "model.layers.0.mlp.up_proj.weight_packed" in load(hub.files("team/small")["model.safetensors"])
+    assert hub.files("team/small")["chat_template.jinja"] == (base / "chat_template.jinja").read_bytes()
 
 
 @pytest.mark.parametrize("shard_size", ["5GB", "30KB"])
@@ -286,12 +287,15 @@ def test_any_error_while_measuring_leaves_the_model_and_the_command(hub, packed,
     assert cli(*retry_command(caught.value)).status == 0
 
 
-def test_a_second_refused_model_does_not_replace_the_first(base):
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_second_refused_model_does_not_replace_the_first(hub, base, in_memory):
+    hub.fail("/commit/", 403)
     folders = set()
     for group_size in (32, 64):
-        quantize(model := from_pretrained(base), NEAREST, group_size=group_size, progress=False)
         with pytest.raises(HfQuantError) as caught:
-            model.push_to_hub("other/small")
+            quantize_and_push(
+                from_pretrained(base) if in_memory else base, "team/small", NEAREST, group_size=group_size
+            )
         folders.add(retry_command(caught.value)[1])
     assert {Report.load(folder).group_size for folder in folders} == {32, 64}
 
