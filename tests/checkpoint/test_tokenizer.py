@@ -110,12 +110,13 @@ def test_a_tokenizer_that_transformers_corrects_by_id_is_corrected_in_the_copy_t
     folder, name = save_base(tmp_path / "base", models.tiny("byte_llama")), "deepseek-ai/deepseek-coder-tiny"
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()  # which the declared class drops
-    tokenizer.save_pretrained(folder)
+    tf.CLIPProcessor(tf.CLIPImageProcessorPil(), tokenizer).save_pretrained(folder)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
     hub.add(name, folder)
     right = tf.AutoTokenizer.from_pretrained(name)(TEXT)["input_ids"]
     assert tf.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"] != right
     assert CheckpointSource.of(name).tokenizer()(TEXT)["input_ids"] == right
+    assert CheckpointSource.of(name).processor().tokenizer(TEXT)["input_ids"] == right
     assert cli("quantize", name, "-o", tmp_path / "out", "-r", NEAREST).status == 0
     assert tf.AutoTokenizer.from_pretrained(tmp_path / "out")(TEXT)["input_ids"] == right
