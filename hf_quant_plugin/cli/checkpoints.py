@@ -60,7 +60,7 @@ def evaluate(
     text_column: options.TextColumn = None,
     num_samples: Annotated[int | None, general("Rows. Default: 16, or 128 with one result each.", metavar="N")] = None,
     max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
-    max_kl: Annotated[float | None, general("Fail above this KL.", metavar="KL")] = None,
+    max_kl: Annotated[float | None, general("Fail above this KL. Default: 1.", metavar="KL")] = None,
     device: options.Device = None,
     revision: options.SourceRevision = None,
     trust_remote_code: options.TrustCode = False,
@@ -133,8 +133,8 @@ def convert(
     if isinstance(adapter := find_adapters_base(source), AdapterSource):
         if is_gguf(output):
             raise HfQuantError(
-                f"{checkpoint} is an adapter. Write it to a folder, and give that to llama.cpp's convert_lora_to_gguf.py. "
-                "Or merge it into its base: hf-quant quantize ADAPTER --output FILE.gguf."
+                f"{checkpoint} is an adapter. Write it to a folder, and give that to llama.cpp's "
+                "convert_lora_to_gguf.py. Or merge it into its base: hf-quant quantize ADAPTER --output FILE.gguf."
             )
         if dense is not None or dtype != "auto":
             raise HfQuantError(

@@ -35,7 +35,7 @@ def adapters_class(source: AdapterSource, saved_class: Any) -> Any:
     named: Any = (
         getattr(transformers, str(recorded.get("base_model_class")), None) if isinstance(recorded, dict) else None
     )
-    if isinstance(named, type) and issubclass(named, PreTrainedModel) and named.config_class is type(config):
+    if getattr(named, "config_class", None) is type(config) and issubclass(named, PreTrainedModel):
         return named
     auto = getattr(transformers, _TASK_CLASSES.get(str(settings.get("task_type")), "AutoModelForCausalLM"))
     if type(config) not in auto._model_mapping or auto._model_mapping[type(config)] is saved_class:

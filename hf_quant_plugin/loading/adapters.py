@@ -1,11 +1,12 @@
 """Fitting an adapter's state dict to a model whose folded scales differ from those of the model that it was trained on.
 
 A fold turns a weight W into `r W c`, for diagonal r and c. LoRA's `B A` then has to become `r B A c`, and whatever the
-adapter replaces outright is scaled as the model's own tensor was. Only the adapter's tensors change, never the model's.
+adapter replaces outright is scaled as the model's own tensor was. The model's own tensors are never rescaled.
 """
 
 import math
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.checkpoint.folds import Folds
-from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.checkpoint.tensors import FLOATS
+from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
+from hf_quant_plugin.loading.dequantize import expand_for_adapter
 from hf_quant_plugin.loading.fold_factors import (
     WRAPPERS,
     Factors,
@@ -25,10 +28,12 @@ from hf_quant_plugin.loading.fold_factors import (
     times,
 )
 from hf_quant_plugin.loading.history import folds_of, loaded_from, stored_name
+from hf_quant_plugin.loading.packed_adapters import remove_from_experts
 from hf_quant_plugin.loading.trained_on import TrainedOn, recognise, warn_if_unrecorded
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.modeling.names import MemoryNames
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
+from hf_quant_plugin.nn.packed import PackedModule
 
 #: All but LoRA scale channels, add embeddings or replace rows of a weight.
 _KINDS = ("LORA", "IA3", "PROMPT_TUNING", "P_TUNING", "TRAINABLE_TOKENS")
@@ -56,10 +61,12 @@ class Place(NamedTuple):
         return cls(WRAPPERS.sub("", layer), role)
 
 
-def fit_adapter(model: PreTrainedModel, tensors: dict[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+def fit_adapter(
+    model: PreTrainedModel, tensors: dict[str, Tensor], config: Mapping[str, Any], adapter_name: str | None
+) -> dict[str, Tensor]:
     """The state dict to load into `model` in place of `tensors`. It is `tensors` itself if nothing has to change.
 
-    `config` is the adapter's, as a dict.
+    `config` is the adapter's, as a dict. `adapter_name` is None for a hot swap, which must keep the model's modules.
     """
     _refuse_fused_on_packed_experts(model, tensors)
     own = folds_of(model)
@@ -67,7 +74,11 @@ def fit_adapter(model: PreTrainedModel, tensors: dict[str, Tensor], config: Mapp
     if trained_on.adapter is not None:
         # A push must stay private if one of these is.
         vars(model).setdefault("_hf_quant_adapter_names", []).append(trained_on.adapter)
-    return rescale_adapter(model, tensors, config, adapters_folds(model, trained_on, own), own)
+    fitted = rescale_adapter(model, tensors, config, adapters_folds(model, trained_on, own), own)
+    _expand_replaced_layers(model, fitted)
+    if adapter_name is not None and trained_on.adapter is not None:  # Only a whole adapter shows what it lacks.
+        _spare_untrained_experts(model, fitted, adapter_name)
+    return fitted
 
 
 def adapters_folds(model: PreTrainedModel, trained_on: TrainedOn, own: Folds) -> Folds:
@@ -110,7 +121,7 @@ def rescale_adapter(
             value = times(tensor.float(), own.rows)
         elif role == "lora_magnitude_vector":
             value = _rescale_magnitudes(layer, layers[layer], by_layer[layer], own, config)
-        elif role in ("weight", "bias") and tensor.is_floating_point() and tensor.element_size() > 1:
+        elif role in ("weight", "bias") and tensor.dtype in FLOATS:
             value = own.rescale(role, tensor, is_transposed(layers[layer]))
         elif role == "trainable_tokens_delta" and own.rows is None:
             value = own.rescale_matrix(tensor.float())
@@ -166,6 +177,34 @@ def _refuse_fused_on_packed_experts(model: PreTrainedModel, keys: Collection[str
                 f"The adapter changes {experts} as a whole, and packed experts are separate layers. "
                 "Merge it instead: hf-quant quantize ADAPTER."
             )
+
+
+def _spare_untrained_experts(model: PreTrainedModel, keys: Collection[str], adapter_name: str) -> None:
+    """Remove the adapter from packed experts that it has no tensors for.
+
+    In the dense model a target such as `up_proj` names only the shared expert. Here it names each expert's as well.
+    """
+    split = {name: module for name, module in model.named_modules() if isinstance(module, SplitExperts)}
+    if not split:
+        return
+    trained = {name for place in places_in(model, keys).values() for name in ancestors(place.layer)}
+    for name, experts in split.items():
+        if WRAPPERS.sub("", name) not in trained:
+            remove_from_experts(experts, adapter_name)
+
+
+def _expand_replaced_layers(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+    """Expand the packed layers whose weights the adapter holds. PEFT saves an embedding or head that LoRA targets."""
+    keys = [key for key, tensor in tensors.items() if Place.of(key).role == "weight" and tensor.dtype in FLOATS]
+    if not keys:
+        return
+    layers = layers_of(model)
+    names = sorted(place.layer for place in places_in(model, keys).values())
+    packed = {name: layer for name in names if isinstance(layer := layers.get(name), PackedModule)}
+    if packed:
+        message = f"The adapter holds the dense weight of {', '.join(packed)}, which replaces the packed one."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        expand_for_adapter(model, list(packed.values()))
 
 
 def _rescale_magnitudes(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
-from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.provenance import Provenance, repositories_behind, source_folders
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import CONVERSION_FILE
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
-from hf_quant_plugin.checkpoint.staging import Staging, check_output
+from hf_quant_plugin.checkpoint.staging import Staging
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.auto import load_source
 from hf_quant_plugin.loading.history import provenance_of
@@ -41,8 +41,7 @@ def convert(
     Left to itself, Neural Compressor stays packed and the others become dense. `overwrite` replaces a folder
     that this package wrote, and `finish` gets the complete checkpoint first. Other arguments go to `from_pretrained`.
     """
-    check_output(output, source.fallback.name if source.fallback else None, overwrite)
-    with Staging(output, source.name, overwrite) as staging:
+    with Staging(output, source_folders(source), overwrite) as staging:
         kind = inspect_checkpoint(source).dialect
         if kind == "dense":
             raise HfQuantError(f"{source.name} is not quantized, so there is nothing to convert.")
@@ -54,7 +53,7 @@ def convert(
         provenance = replace(provenance_of(state, token=source.token), source=source)
         copies = save(state, provenance, staging.draft())
         record = {"version": 1, "from": kind, "to": result.format, "copied_files": copies}
-        write_json(staging.draft() / CONVERSION_FILE, record)
+        write_json(staging.draft() / CONVERSION_FILE, record | {"made_from": repositories_behind(source)})
         if finish is not None:
             finish(staging.draft(), model, provenance)
         staging.publish()

@@ -1,5 +1,6 @@
 """Turning a packed model back into a dense one."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_quant_plugin.checkpoint.provenance import Provenance
 from hf_quant_plugin.loading.history import provenance_of, remember
-from hf_quant_plugin.loading.packed_adapters import orient_adapters, without_wrappers
+from hf_quant_plugin.loading.packed_adapters import orient_adapters, weight_identity, without_wrappers
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.modeling.configs import detach_configs
 from hf_quant_plugin.modeling.ties import settle_ties
@@ -21,7 +22,7 @@ from hf_quant_plugin.nn.packed import PackedModule
 
 
 def _expand(layer: Any, shared: dict[Any, nn.Parameter]) -> nn.Module:
-    key = tuple(id(tensor) for name, tensor in layer.stored_tensors().items() if name.startswith("weight"))
+    key = weight_identity(layer)
     if key not in shared or layer.scheme.has_channel_scale:
         shared[key] = nn.Parameter(layer.dense_weight().contiguous())
     if isinstance(layer, PackedEmbedding):
@@ -34,13 +35,27 @@ def _expand(layer: Any, shared: dict[Any, nn.Parameter]) -> nn.Module:
     return dense.train(layer.training)
 
 
-def expand_layers(root: nn.Module) -> None:
-    """Replace the packed layers under `root` by dense ones."""
+def expand_layers(root: nn.Module, only: Collection[PackedModule] | None = None) -> None:
+    """Replace the packed layers under `root` by dense ones: all, or those in `only` and those that are tied to them."""
+    wanted = None if only is None else set(map(weight_identity, only))
     shared: dict[Any, nn.Parameter] = {}
     # Holding the layers keeps the ids of their tensors from being reused.
     for name, module in list(root.named_modules(remove_duplicate=False)):
-        if isinstance(module, PackedModule):
+        if isinstance(module, PackedModule) and (wanted is None or weight_identity(module) in wanted):
             root.set_submodule(name, _expand(module, shared))
+
+
+def expand_for_adapter(model: PreTrainedModel, layers: Collection[PackedModule]) -> None:
+    """Make these layers of a packed model dense, so that an adapter can replace their weights."""
+    expand_layers(model, layers)
+    _settle(model)
+
+
+def _settle(model: PreTrainedModel) -> None:
+    """Bring the model's ties and its adapters in line with the layers that are dense now."""
+    orient_adapters(model)
+    with without_wrappers(model):
+        settle_ties(model)
 
 
 def _follow_parameters(model: Any) -> None:
@@ -65,9 +80,7 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         if isinstance(module, PreTrainedModel):
             vars(module.config).pop("_is_quantized", None)
     fuse_experts(model)
-    orient_adapters(model)
-    with without_wrappers(model):
-        settle_ties(model)
+    _settle(model)
     del model.hf_quantizer, model.quantization_method, model.config.quantization_config
     model.is_quantized = False
     # It can still be measured against its base, but the recipe and the report are no longer of this model.

@@ -1,6 +1,6 @@
 """The factors that take each layer's tensors from one model's folded scales to another's.
 
-A fold turns a weight W into `r W c`, for diagonal r and c. Two sets of folds of one dense model differ by such factors too.
+A fold turns a weight W into `r W c`, for diagonal r and c. Any two foldings of one model differ in that way too.
 """
 
 import re

@@ -84,7 +84,7 @@ def loaded_from(model: Any) -> CheckpointSource | None:
 
 
 def stored_name(model: PreTrainedModel) -> str | None:
-    """The Hub id or absolute folder that the model's weights were read from. None once this package has replaced them."""
+    """The Hub id or absolute folder that the weights were read from. None once this package has replaced them."""
     if "_hf_quant_history" in vars(model):
         return None
     origin, name = origin_of(model), str(model.name_or_path)

@@ -1,5 +1,6 @@
 """What PEFT learns from a model's Parameters and classes, and so cannot see in packed layers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,27 +10,31 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_quant_plugin.modeling.blocks import ancestors
+from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 from hf_quant_plugin.nn.packed import PackedModule
 
 
+def weight_identity(layer: PackedModule) -> tuple[int, ...]:
+    """A key that is equal for the layers that hold the very same packed weight."""
+    return tuple(id(tensor) for name, tensor in layer.stored_tensors().items() if name.startswith("weight"))
+
+
 def tied_to_packed_embedding(model: PreTrainedModel) -> list[str]:
     """The names of the other layers that hold the packed tensors of the input embedding, such as a tied head."""
-
-    def identity(layer: PackedModule) -> tuple[int, ...]:
-        return tuple(map(id, layer.stored_tensors().values()))
-
     try:
         inside = set(model.get_input_embeddings().modules())
     except NotImplementedError:
         return []
-    tables = {identity(module) for module in inside if isinstance(module, PackedModule)}
+    tables = {weight_identity(module) for module in inside if isinstance(module, PackedModule)}
     modules = dict(model.named_modules(remove_duplicate=False))
     own = next(name for name, module in modules.items() if module is model.get_input_embeddings())
     return [
         name.removesuffix(".original_module")
         for name, module in modules.items()
-        if isinstance(module, PackedModule) and identity(module) in tables and not f"{name}.".startswith(f"{own}.")
+        if isinstance(module, PackedModule)
+        and weight_identity(module) in tables
+        and not f"{name}.".startswith(f"{own}.")
     ]
 
 
@@ -49,6 +54,36 @@ def orient_adapters(model: nn.Module) -> None:
         base = module._modules.get("base_layer")
         if base is not None and is_conv1d(base) and hasattr(module, "fan_in_fan_out"):
             vars(module)["fan_in_fan_out"] = True
+
+
+def remove_from_experts(experts: SplitExperts, adapter_name: str) -> None:
+    """Take one adapter's matrices out of all the experts' projections, and unwrap those that are left with none."""
+    for index in range(len(experts)):
+        for name, wrapper in list(experts[index].named_children()):
+            if (base := wrapper._modules.get("base_layer")) is None:
+                continue
+            held = [part for part in wrapper.children() if isinstance(part, nn.ModuleDict | nn.ParameterDict)]
+            for part in held:
+                if adapter_name in part:
+                    del part[adapter_name]
+            if not any(map(len, held)):
+                setattr(experts[index], name, base)
+
+
+def untie_for_merging(model: nn.Module) -> None:
+    """Give each tied layer that has an adapter a weight of its own. Merging into a shared one would change both layers.
+
+    Trainable tokens are meant for both layers, so they keep the tie.
+    """
+    holders = Counter(id(module._parameters.get("weight")) for module in model.modules())
+    for module in model.modules():
+        base = module._modules.get("base_layer")
+        weight = None if base is None else base._parameters.get("weight")
+        if base is None or weight is None or hasattr(module, "trainable_tokens_delta"):
+            continue
+        if holders[id(weight)] > 1:
+            holders[id(weight)] -= 1
+            base.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
 
 
 @contextmanager

@@ -70,24 +70,26 @@ def _get_state_dict(original: Any, model: "nn.Module", *args: Any, **kwargs: Any
     return tensors
 
 
-def _fitted(model: "nn.Module", tensors: dict[str, "Tensor"], config: Any) -> dict[str, "Tensor"]:
+def _fitted(
+    model: "nn.Module", tensors: dict[str, "Tensor"], config: Any, adapter_name: str | None
+) -> dict[str, "Tensor"]:
     """The state dict that PEFT or transformers is to load in place of `tensors`. `config` is a PeftConfig."""
     if (base := _base_of(model)) is None:
         return tensors
     from hf_quant_plugin.loading.adapters import fit_adapter
 
-    return fit_adapter(base, tensors, vars(config))
+    return fit_adapter(base, tensors, vars(config), adapter_name)
 
 
 def _set_state_dict(
     original: Any, model: Any, peft_model_state_dict: Any, adapter_name: str = "default", *args: Any, **kwargs: Any
 ) -> Any:
-    tensors = _fitted(model, peft_model_state_dict, model.peft_config[adapter_name])
+    tensors = _fitted(model, peft_model_state_dict, model.peft_config[adapter_name], adapter_name)
     return original(model, tensors, adapter_name, *args, **kwargs)
 
 
 def _hotswap(original: Any, model: Any, state_dict: Any, adapter_name: str, config: Any, *args: Any, **kw: Any) -> Any:
-    return original(model, _fitted(model, state_dict, config), adapter_name, config, *args, **kw)
+    return original(model, _fitted(model, state_dict, config, None), adapter_name, config, *args, **kw)
 
 
 def before_transformers_loads(
@@ -106,7 +108,7 @@ def before_transformers_loads(
     # transformers does not pass the adapter's name on, but each of the keys that it expects has that name in it.
     keys = [key.split(".") for key in expected_keys]
     *_, name = (name for name in model.peft_config if all(name in key for key in keys))
-    fitted = _fitted(model, tensors, model.peft_config[name])
+    fitted = _fitted(model, tensors, model.peft_config[name], name)
     return (state_dict if fitted is tensors else fitted), load_config
 
 
@@ -187,9 +189,11 @@ def _copy_module(original: Any, wrapper: Any, adapter_name: str, *args: Any, **k
 
 def _merge_and_unload(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     for model in _packed_models(tuner):
+        from hf_quant_plugin.loading.packed_adapters import untie_for_merging
+
         message = "The model was dequantized to merge the adapter, and is dense now. To pack it, quantize it again."
         warnings.warn(message, FallbackWarning, stacklevel=3)
-        model.dequantize()
+        untie_for_merging(model.dequantize())
     result = original(tuner, *args, **kwargs)
     if _has_split_experts(result):
         from hf_quant_plugin.nn.experts import fuse_experts

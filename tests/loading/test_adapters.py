@@ -196,7 +196,8 @@ early = load(f"{made}/dense")
 import hf_quant_plugin
 
 models = {"early": PeftModel.from_pretrained(early, f"{work}/folded_adapter")}
-for name, tensors in [("bare", load_file(f"{made}/adapter/adapter_model.safetensors")), ("saved", torch.load(f"{work}/state.pt"))]:
+states = {"bare": load_file(f"{made}/adapter/adapter_model.safetensors"), "saved": torch.load(f"{work}/state.pt")}
+for name, tensors in states.items():
     models[name] = get_peft_model(load(f"{made}/packed"), PeftConfig.from_pretrained(f"{made}/adapter"))
     set_peft_model_state_dict(models[name], tensors)
 with torch.no_grad():

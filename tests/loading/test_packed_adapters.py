@@ -39,6 +39,8 @@ CASES = {
         peft.LoraConfig,
         {"target_modules": ["q_proj"], "trainable_token_indices": [*range(3, 200)]},
     ),
+    "lora on the head": ("llama", TIED, peft.LoraConfig, {"target_modules": ["lm_head"]}),
+    "tied lora": ("llama", TIED, peft.LoraConfig, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "conv1d": ("gpt2", {}, peft.LoraConfig, {"target_modules": "all-linear"}),
     "conv1d dora": ("gpt2", {}, peft.LoraConfig, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "conv1d ia3": ("gpt2", {}, peft.IA3Config, {}),
@@ -49,6 +51,14 @@ CASES = {
 
 def load(folder):
     return tf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def adapted(model, folder, by_peft):
+    """The model with an adapter that PEFT or else transformers has loaded."""
+    if by_peft:
+        return peft.PeftModel.from_pretrained(model, folder)
+    model.load_adapter(str(folder))
+    return model
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -87,6 +97,33 @@ def test_an_adapter_merges_and_the_result_is_saved_whole(case, tmp_path):
     assert distance(logits(merged), expected) < 1e-3
     merged.save_pretrained(tmp_path)
     assert distance(logits(load(tmp_path)), expected) < 1e-3
+
+
+@pytest.mark.parametrize("by_peft", [True, False])
+def test_a_table_that_comes_with_an_adapter_replaces_the_packed_one(tmp_path, by_peft):
+    model, dense = models.tiny("llama", **TIED), models.tiny("llama", **TIED)
+    hq.quantize(model, runs.NEAREST, embedding_bits=8, progress=False)
+    model.save_pretrained(tmp_path / "packed")
+    dense.model.embed_tokens.weight.data[:60] *= -1
+    dense = peft.get_peft_model(dense, peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False))
+    dense.save_pretrained(tmp_path / "adapter")
+    with pytest.warns(hq.FallbackWarning, match="replaces the packed one"):
+        model = adapted(load(tmp_path / "packed"), tmp_path / "adapter", by_peft)
+    expected = adapted(models.tiny("llama", **TIED), tmp_path / "adapter", by_peft)
+    assert distance(logits(model), logits(expected)) < 0.03
+
+
+@pytest.mark.parametrize("by_peft", [True, False])
+def test_an_adapter_of_the_shared_expert_leaves_packed_experts_alone(tmp_path, by_peft):
+    models.tiny("llama4").save_pretrained(tmp_path / "dense")
+    config = peft.LoraConfig(target_modules=["up_proj", "down_proj"], init_lora_weights=False)
+    dense = peft.get_peft_model(load(tmp_path / "dense"), config)
+    dense.save_pretrained(tmp_path / "adapter")
+    model = load(tmp_path / "dense")
+    hq.quantize(model, runs.NEAREST, progress=False)
+    model = adapted(model, tmp_path / "adapter", by_peft)
+    assert not [name for name, _ in model.named_parameters() if ".experts." in name]
+    assert distance(logits(model), logits(dense)) < 0.03
 
 
 def test_transformers_loads_an_adapter_of_packed_mixtral(tmp_path):
