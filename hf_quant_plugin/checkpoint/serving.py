@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from hf_quant_plugin.checkpoint.stock_loader import has_packed_table, stock_refusal
 from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
@@ -97,10 +98,15 @@ def _table_problems(model: Any, config: CompressedConfig) -> Iterator[str]:
         is_plain = scheme.format == PACKED_INT and weights.symmetric and weights.strategy in ("group", "channel")
         if has_dense_tables(model_type_of(model)) or module is not model.get_input_embeddings():
             yield f"It loads the table {name} only dense."
-        elif model.config.get_text_config().tie_word_embeddings:
+        elif _ties_embeddings(model.config):
             yield "It cannot tie a head to a packed table; the two must be stored apart."
         elif not is_plain or weights.num_bits not in (2, 4, 8) or weights.actorder == "group":
             yield f"The table is {scheme}; it must be symmetric integers of 2, 4 or 8 bits, packed."
+
+
+def _ties_embeddings(config: PreTrainedConfig) -> bool:
+    """A multimodal config has the flag in its text part, or else at the top."""
+    return getattr(config.get_text_config(), "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))
 
 
 def _modules(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -125,7 +125,14 @@ class Reading:
                 linear = leaf == "weight" and (is_packable(module) or is_table(module))
                 scheme = self.reader.config.scheme_for([names.of(path), path], class_names(module))
                 leaves = self.reader.missing(scheme) if linear and scheme else [leaf]
-                raise checks.fault(" or ".join(f"{names.of(path)}.{name}" for name in leaves), "is missing")
+                stored = self._stored_prefix(model) + names.of(path)
+                raise checks.fault(" or ".join(f"{stored}.{name}" for name in leaves), "is missing")
+
+    def _stored_prefix(self, model: Any) -> str:
+        """What the names in the files start with, if a base model is read from a checkpoint that has a head."""
+        prefix = f"{model.base_model_prefix}."
+        is_stored_with_a_head = any(key.startswith(prefix) for key in self.placement.dense)
+        return prefix if model.base_model is model and is_stored_with_a_head else ""
 
     def finish(self, model: Any) -> CompressedConfig:
         """Hand the packed layers their tensors, and describe the model as it would be saved."""

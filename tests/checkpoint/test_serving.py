@@ -239,3 +239,12 @@ def test_mxfp6_experts_meet_the_rules_of_a_later_release(preset):
 def test_mxfp6_experts_take_no_inputs_but_mxfp8():
     scheme = variant("MXFP6A16", inputs=PRESETS["W8A8"].input_activations)
     assert "experts" in check(scheme, model=skeleton("Mixtral")).problems[0]
+
+
+def test_a_table_is_tied_by_the_top_of_a_config_whose_text_part_has_no_flag():
+    with torch.device("meta"):
+        text, vision = {"num_hidden_layers": 1}, {"depth": 1}
+        config = tf.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
+        model = tf.Qwen3VLForConditionalGeneration(config)
+    problems = check(("re:.*embed_tokens", INT4), model=model).problems
+    assert "cannot tie a head" in " ".join(problems)

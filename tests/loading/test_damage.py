@@ -208,7 +208,7 @@ def unnamed(config):
 )
 def test_a_missing_embedding_or_norm_is_no_new_head(name, auto, config, int4_folder, tmp_path):
     folder = edited(int4_folder, tmp_path / "model", drop(name), config)
-    with pytest.raises(CheckpointError, match=name.removeprefix("model.")):
+    with pytest.raises(CheckpointError, match=name):
         auto.from_pretrained(folder)
 
 
