@@ -118,7 +118,8 @@ class Report(_Record):
         if (data := report.data) is not None and data.source == "file" and data.name is not None:
             start = re.compile(f"^{re.escape(data.name)}(?= )")
             report.notes = [start.sub("The data", note) for note in report.notes]
-            data.name, data.name_digest = None, data._digest_of(data.name)
+            data.name_digest = data._digest_of(data.name)
+            data.name = None
         if report.quality and isinstance(text := report.quality.get("text"), str):
             report.quality["text"] = re.sub("(?s)^the file .*?(?= that calibration |$)", "a local file", text)
         report.notes = [re.sub("^The source, [^/]*, (?=was already)", "The source ", note) for note in report.notes]

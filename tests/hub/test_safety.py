@@ -11,7 +11,7 @@ import transformers as tf
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load, load_file
 from support.hub import NEAREST, byte_tokenizer, read_folder
-from support.loopback import READER
+from support.loopback import DROP, READER
 from support.runs import edit_json, rewrite
 
 from hf_quant_plugin import HfQuantError, evaluate, quantize, quantize_and_push
@@ -275,6 +275,21 @@ def test_a_refused_push_to_hub_leaves_the_model_and_the_command(hub, packed, cli
     command, folder, _ = retry_command(caught.value)
     assert cli(command, folder, "team/small").status == 0
     assert hub.files("team/small")["model.safetensors"] == (packed / "model.safetensors").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:The Hub cannot be reached")
+@pytest.mark.parametrize("fault", [401, 500, DROP])
+def test_a_hub_that_fails_after_calibration_costs_no_model(hub, base, cli, monkeypatch, fault):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.add("team/base", base, private=True)
+    model = quantized(from_pretrained("team/base"))
+    hub.fail("/", fault)
+    with pytest.raises(HfQuantError) as caught:
+        model.push_to_hub("team/small")
+    hub.faults.clear()
+    assert cli(*retry_command(caught.value)).status == 0
+    assert hub.files("team/small").keys() >= {"model.safetensors", "tokenizer.json", "LICENSE"}
+    assert hub.repos["team/small"].private
 
 
 def test_any_error_while_measuring_leaves_the_model_and_the_command(hub, packed, cli, monkeypatch):
