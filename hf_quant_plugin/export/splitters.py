@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from hf_quant_plugin.errors import UnsupportedError
 
@@ -46,6 +46,7 @@ _DEEPSEEK_V3 = (
 )
 #: Tokens that span the cut around each digit, and around each number.
 _ACROSS_DIGITS, _ACROSS_NUMBERS = "[0-9].|.[0-9]", "[0-9][^0-9]|[^0-9][0-9]"
+_WIDE_SPACE = "llama.cpp keeps a wide space (U+3000) with the next word, where this tokenizer splits it off."
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Splitter:
     ignore_merges: bool = False
     #: If llama.cpp leaves out a last split, the tokens that would span it. The result is the same without those.
     unless_merged: str | None = None
+    #: A way in which it departs from that pipeline.
+    note: str | None = None
 
 
 SPLITTERS = (
@@ -74,9 +77,9 @@ SPLITTERS = (
     Splitter("seed-coder", (_SEED_CODER,)),
     Splitter("bloom", (_BLOOM,)),
     Splitter("viking", (_BLOOM, _DIGIT)),
-    Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)),
-    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGITS)),
-    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGIT), unless_merged=_ACROSS_DIGITS),
+    Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT), note=_WIDE_SPACE),
+    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGITS), note=_WIDE_SPACE),
+    Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGIT), unless_merged=r"\d\d", note=_WIDE_SPACE),
     Splitter("deepseek-v3", _DEEPSEEK_V3),
     # llama.cpp's "falcon3" is another name for Llama 3's splitter, which does not isolate punctuation.
     Splitter("falcon", (*_FALCON, _DIGITS, "[0-9][0-9][0-9]"), unless_merged=_ACROSS_NUMBERS),
@@ -91,8 +94,8 @@ def refuse_tokenizer(cause: str) -> UnsupportedError:
     )
 
 
-def splitter_name(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Collection[str]) -> str:
-    """The name of the splitter with which llama.cpp gives the tokens of these pre-tokenizer steps and this model.
+def find_splitter(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Collection[str]) -> Splitter:
+    """The splitter with which llama.cpp gives the tokens of these pre-tokenizer steps and this model.
 
     `added` are the added tokens, which are found in a text before it is split.
     """
@@ -104,10 +107,10 @@ def splitter_name(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Colle
     if splitter.ignore_merges != bpe["ignore_merges"] and not _merges_reach_every_token(bpe, added):
         raise refuse_tokenizer(f"it has ignore_merges = {bpe['ignore_merges']}, unlike llama.cpp's {splitter.name}")
     if splitter.unless_merged is not None:
-        merged = ("".join(pair) for pair in bpe["merges"])
-        if token := next(filter(re.compile(splitter.unless_merged).search, merged), None):
+        merged = map(decoders.ByteLevel().decode, bpe["merges"])
+        if token := next(filter(re.compile(splitter.unless_merged, re.DOTALL).search, merged), None):
             raise refuse_tokenizer(f"it splits at digits where llama.cpp's {splitter.name} would merge {token!r}")
-    return splitter.name
+    return splitter
 
 
 def _splits(steps: list[dict[str, Any]]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.export.header import Header
-from hf_quant_plugin.export.splitters import refuse_tokenizer, splitter_name
+from hf_quant_plugin.export.splitters import find_splitter, refuse_tokenizer
 from hf_quant_plugin.utils.text import some
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
@@ -100,11 +100,13 @@ def _add_byte_level(header: Header, pipeline: dict[str, Any]) -> None:
             "The file asks for NFC, but llama.cpp ignores that in BPE, so decomposed accents get other tokens there."
         )
     added = {token["content"] for token in pipeline["added_tokens"]}
-    splitter = splitter_name(_steps(pipeline["pre_tokenizer"]), pipeline["model"], added)
+    splitter = find_splitter(_steps(pipeline["pre_tokenizer"]), pipeline["model"], added)
+    if splitter.note:
+        header.notes.append(splitter.note)
     # llama.cpp needs a merge, and GGUF has no empty arrays. This one never applies.
     merges = [" ".join(pair) for pair in pipeline["model"]["merges"]] or ["no merges"]
     # Otherwise its `detokenize` drops the space before punctuation.
-    header.add("tokenizer.ggml", {"model": "gpt2", "pre": splitter, "merges": merges, "clean_spaces": False})
+    header.add("tokenizer.ggml", {"model": "gpt2", "pre": splitter.name, "merges": merges, "clean_spaces": False})
 
 
 def _add_sentencepiece(header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int]) -> None:

@@ -69,8 +69,14 @@ def test_awkward_text_has_the_same_tokens(kind, tmp_path):
     if kind == "metaspace":
         assert any("space" in note for note in file.notes)
         return assert_same_tokens(runner, tokenizer, [text for text in AWKWARD if not text.startswith(" ")])
-    assert not file.notes
-    assert_same_tokens(runner, tokenizer, [*AWKWARD, *chats])
+    texts = [*AWKWARD, *chats]
+    if kind in ("deepseek-coder", "deepseek-llm"):
+        (note,) = file.notes
+        assert "U+3000" in note
+        texts = [text.replace("\u3000", " ") for text in texts]
+    else:
+        assert not file.notes
+    assert_same_tokens(runner, tokenizer, texts)
     if kind in (*BYTE_LEVEL, "gemma"):
         for text in [*AWKWARD, *chats]:
             ids = tokenizer(text, add_special_tokens=False).input_ids

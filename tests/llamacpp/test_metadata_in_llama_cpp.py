@@ -20,8 +20,8 @@ TEXTS = ["Why is the sky blue?", "The shop opens at nine, and closes at five."]
 def pooled(runner, ids, width):
     """What llama.cpp gives for one sequence, with the pooling that the file names."""
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(runner.ctx), True)
-    batch = llama_cpp.llama_batch_get_one((llama_cpp.llama_token * len(ids))(*ids), len(ids))
-    assert llama_cpp.llama_decode(runner.ctx, batch) == 0
+    tokens = (llama_cpp.llama_token * len(ids))(*ids)
+    assert llama_cpp.llama_decode(runner.ctx, llama_cpp.llama_batch_get_one(tokens, len(ids))) == 0
     return torch.tensor(llama_cpp.llama_get_embeddings_seq(runner.ctx, 0)[:width])
 
 

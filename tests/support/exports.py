@@ -244,7 +244,8 @@ def tokenizer(kind, change=lambda backend: None):
     vocabulary, merges = _trained(kind in BYTE_LEVEL)
     if kind.startswith(("falcon", "deepseek-llm")):
         # llama.cpp lacks their last split, at digits. A vocabulary that was trained with it has no merge across it.
-        merges = [pair for pair in merges if not any(character.isnumeric() for character in "".join(pair))]
+        # U+00D9 stands for the first byte of an Arabic digit.
+        merges = [pair for pair in merges if not any(c.isnumeric() or c == "\xd9" for c in "".join(pair))]
     bpe = BPE(vocabulary, merges, ignore_merges=whole_words, byte_fallback=kind in SENTENCEPIECE)
     backend, mark = Tokenizer(bpe), normalizers.Replace(" ", "\u2581")
     if kind in BYTE_LEVEL:
