@@ -33,7 +33,7 @@ class PackedLoader(_StockLoader):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Guard the requests of a new process too: with `--api-server-count`, each builds a server of its own."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         _guard_requests(self.policy)
 
     def _load_model(self, *_: Any, **__: Any) -> Any:

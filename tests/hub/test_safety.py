@@ -382,4 +382,4 @@ def test_a_dry_run_needs_only_the_config(base, cli):
 
 
 def test_the_card_says_how_to_install_the_plugin(packed):
-    assert "pip install hf-quant-plugin" in (packed / "README.md").read_text()
+    assert "pip install ./hf-quant-plugin" in (packed / "README.md").read_text()
