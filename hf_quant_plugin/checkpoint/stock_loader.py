@@ -69,7 +69,7 @@ def _rounds_the_same_caches(model: nn.Module, config: CompressedConfig) -> bool:
 def _experts_refusal(name: str, experts: nn.Module, groups: Sequence[Group], names: DiskNames) -> str | None:
     """The stock loader expands the experts of a layer with one scheme for the whole model, and stacks them."""
     is_split = isinstance(experts, SplitExperts)
-    if (experts.fused_class if is_split else type(experts)).__name__ in _EXPERTS_READ_AS_LINEARS:
+    if getattr(experts, "fused_class", type(experts)).__name__ in _EXPERTS_READ_AS_LINEARS:
         # It does not take fused tensors apart, and would leave those Linears at their random initial values.
         return None if is_split else "dense experts"
     if not is_split and not names.saves_experts_apart:
