@@ -94,10 +94,10 @@ def time_layer(args: argparse.Namespace, name: str) -> list[float]:
 
 def time_method(args: argparse.Namespace, counts: list[int], name: str) -> list[float]:
     """W4A16 by one method, to show where another should take over."""
-    from hf_quant_plugin.kernels.gpu.product import Method, Product
+    from hf_quant_plugin.kernels.gpu.product import Method, TritonProduct
 
     layers = rotation(make_layer("W4A16", args.device, *args.shape))[: 1 if args.toy else None]
-    products, figures = [Product(one.scheme, one.stored_tensors(), one.in_features, None) for one in layers], []
+    products, figures = [TritonProduct(one.scheme, one.stored_tensors(), one.in_features, None) for one in layers], []
     for count in counts:
         x = torch.randn(count, args.shape[1], dtype=torch.bfloat16, device=args.device)
         method = products[0].gemm_for(count, x.dtype) if name == "gemm" else Method(name)

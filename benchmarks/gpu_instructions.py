@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.kernels.gpu import launch
-from hf_quant_plugin.kernels.gpu.product import Product
+from hf_quant_plugin.kernels.gpu.product import TritonProduct
 
 #: The processors of an A100 and of an H100.
 PROCESSORS = {80: 108, 90: 132}
@@ -75,7 +75,7 @@ def count(preset: str, architecture: int, shape: tuple[int, int] = (14336, 4096)
     specs = tensor_specs(scheme, rows, columns, torch.bfloat16)
     tensors = {name: torch.empty(size, dtype=dtype) for name, (size, dtype) in specs.items()}
     with compiling_for(architecture) as built:
-        product = Product(scheme, tensors, columns, scheme.input_activations)
+        product = TritonProduct(scheme, tensors, columns, scheme.input_activations)
         method = product.methods(tokens, torch.bfloat16)[0]
         product.run(method, torch.empty(tokens, columns, dtype=torch.bfloat16), None)
     launcher, binary = next(pair for pair in built if pair[1].name == method.name)

@@ -16,11 +16,11 @@ from hf_quant_plugin.errors import (
 )
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.evaluation.measure import evaluate
-    from hf_quant_plugin.hub.publish import quantize_and_push
     from hf_quant_plugin.loading.auto import load
     from hf_quant_plugin.loading.config import HfQuantConfig
-    from hf_quant_plugin.oneshot.in_memory import quantize
+    from hf_quant_plugin.make.evaluation.measure import evaluate
+    from hf_quant_plugin.make.oneshot.in_memory import quantize
+    from hf_quant_plugin.make.workflows.publish import quantize_and_push
 
 __all__ = [
     "CheckpointError",
@@ -39,10 +39,10 @@ __all__ = [
 #: These need torch, so they are imported on first use.
 _HOMES = {
     "HfQuantConfig": "loading.config",
-    "evaluate": "evaluation.measure",
+    "evaluate": "make.evaluation.measure",
     "load": "loading.auto",
-    "quantize": "oneshot.in_memory",
-    "quantize_and_push": "hub.publish",
+    "quantize": "make.oneshot.in_memory",
+    "quantize_and_push": "make.workflows.publish",
 }
 
 
@@ -57,8 +57,8 @@ def __dir__() -> list[str]:
 
 
 # transformers has no entry point for quantizers. Waiting for its import keeps the import of this package cheap.
-register_post_import_hook("hf_quant_plugin.patches.models:patch_transformers", "transformers.modeling_utils")
+register_post_import_hook("hf_quant_plugin.patches.transformers:patch_transformers", "transformers.modeling_utils")
 register_post_import_hook("hf_quant_plugin.patches.training:patch_data_parallel", "transformers.modeling_utils")
 register_post_import_hook("hf_quant_plugin.patches.training:patch_trainer", "transformers.trainer")
-register_post_import_hook("hf_quant_plugin.patches.models:patch_configs", "transformers.configuration_utils")
-register_post_import_hook("hf_quant_plugin.patches.adapters:patch_peft", "peft")
+register_post_import_hook("hf_quant_plugin.patches.transformers:patch_configs", "transformers.configuration_utils")
+register_post_import_hook("hf_quant_plugin.patches.peft:patch_peft", "peft")

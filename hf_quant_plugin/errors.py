@@ -23,3 +23,7 @@ class DataError(HfQuantError):
 
 class FallbackWarning(UserWarning):
     """A slower or less accurate path was taken."""
+
+
+class OutputError(HfQuantError):
+    """The output folder cannot be written, or must not be."""

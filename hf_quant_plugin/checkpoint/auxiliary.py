@@ -16,7 +16,7 @@ from hf_quant_plugin.checkpoint.sentence_modules import (
 )
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.utils.files import read_json
-from hf_quant_plugin.utils.text import some
+from hf_quant_plugin.utils.wording import some
 
 CARD = "README.md"
 #: The vocabulary of Mistral's models, in the format of mistral-common.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import FormatReader
-from hf_quant_plugin.checkpoint.readers.table import has_neural_compressor_weights, open_reader
+from hf_quant_plugin.checkpoint.readers.protocol import FormatReader
+from hf_quant_plugin.checkpoint.readers.registry import has_neural_compressor_weights, open_reader
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import UnsupportedError

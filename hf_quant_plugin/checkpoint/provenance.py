@@ -9,8 +9,8 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from hf_quant_plugin.checkpoint.adapter import AdapterSource, with_adapter
-from hf_quant_plugin.checkpoint.folds import Folds
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource, with_adapter
+from hf_quant_plugin.checkpoint.fold_record import Folds
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.report import RECORDS, Report
 from hf_quant_plugin.checkpoint.shards import inside
@@ -18,7 +18,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.files import read_json, replace_file
-from hf_quant_plugin.utils.text import hub_id
+from hf_quant_plugin.utils.wording import hub_id
 
 _ORIGIN_KEYS = ("base_model", "merged_into", "made_from")
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hf_quant_plugin._version import __version__
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import replace_file
-from hf_quant_plugin.utils.text import size_text
+from hf_quant_plugin.utils.wording import size_text
 
 REPORT_FILE = "hf_quant_report.json"
 RECIPE_FILE = "recipe.yaml"

@@ -29,10 +29,10 @@ from hf_quant_plugin.checkpoint.auxiliary import (
     matches,
 )
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
+from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
 from hf_quant_plugin.checkpoint.readers import gptq, neural_compressor
-from hf_quant_plugin.checkpoint.readers.table import Declared, find_declared
+from hf_quant_plugin.checkpoint.readers.registry import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
 from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, all_modules
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, inside, listed_shards, with_variant
@@ -45,9 +45,9 @@ from hf_quant_plugin.checkpoint.tokenizer import (
 )
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, SIDE_CONFIGS
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError
-from hf_quant_plugin.recipes import text
+from hf_quant_plugin.utils import safe_yaml
 from hf_quant_plugin.utils.files import file_digest, read_json
-from hf_quant_plugin.utils.text import hub_id, size_text
+from hf_quant_plugin.utils.wording import hub_id, size_text
 
 PathArgument = str | os.PathLike[str]
 #: In the order in which transformers looks for them.
@@ -302,7 +302,7 @@ class CheckpointSource:
         try:
             card = self.file(CARD) or self._top_folder / CARD
             match = REGEX_YAML_BLOCK.search(card.read_text("utf-8-sig", "replace"))
-            data = text.parse(match[2]) if match else None
+            data = safe_yaml.parse(match[2]) if match else None
         except (OSError, HfQuantError):
             return {}
         return data if isinstance(data, dict) else {}

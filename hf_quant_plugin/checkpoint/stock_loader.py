@@ -14,7 +14,7 @@ from hf_quant_plugin.formats.targets import Matcher
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
-from hf_quant_plugin.nn.kv_cache import attention_modules
+from hf_quant_plugin.nn.quantized_cache import attention_modules
 
 #: The stock loader gives these experts a Linear for each projection, and so reads them like any other layer.
 _EXPERTS_READ_AS_LINEARS = ("Llama4TextExperts",)

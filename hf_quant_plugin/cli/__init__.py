@@ -12,7 +12,8 @@ import typer
 from typer.core import TyperCommand
 
 from hf_quant_plugin._version import __version__
-from hf_quant_plugin.cli import checkpoints, generation, options, publishing
+from hf_quant_plugin.cli import arguments as options
+from hf_quant_plugin.cli import checkpoints, generation, publishing
 from hf_quant_plugin.cli.output import one_line, say
 
 

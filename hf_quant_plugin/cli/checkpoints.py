@@ -4,23 +4,23 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from hf_quant_plugin.cli import options
-from hf_quant_plugin.cli.options import general
+from hf_quant_plugin.cli import arguments
+from hf_quant_plugin.cli.arguments import general
 from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.utils.text import size_text
+from hf_quant_plugin.utils.wording import size_text
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.checkpoint.adapter import AdapterSource
+    from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _RECIPES = (".yaml", ".yml", ".json")
 
 
 def inspect(
-    source: Annotated[str, options.argument("A checkpoint (folder or Hub id), a recipe file or a preset.")],
-    revision: options.SourceRevision = None,
-    as_json: options.Json = False,
+    source: Annotated[str, arguments.argument("A checkpoint (folder or Hub id), a recipe file or a preset.")],
+    revision: arguments.SourceRevision = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Show a checkpoint's schemes, real bits per weight and dense layers, or a recipe in full. Reads no weights."""
     if source.lower().endswith(".gguf") and Path(source).is_file():
@@ -30,8 +30,8 @@ def inspect(
 
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.hub.card import by_kind
-    from hf_quant_plugin.hub.plot import width_rows, width_series
+    from hf_quant_plugin.write.saving.card.model_card import by_kind
+    from hf_quant_plugin.write.saving.card.plot import width_rows, width_series
 
     folder = Path(source).parent if Path(source).is_file() else source
     info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
@@ -52,24 +52,24 @@ def inspect(
 
 
 def evaluate(
-    checkpoint: options.Checkpoint,
-    base_model: options.BaseModel = None,
+    checkpoint: arguments.Checkpoint,
+    base_model: arguments.BaseModel = None,
     dataset: Annotated[
         str | None, general("A file or Hub id. Default: built-in passages.", "--dataset", "-d", metavar="DATA")
     ] = None,
-    text_column: options.TextColumn = None,
+    text_column: arguments.TextColumn = None,
     num_samples: Annotated[int | None, general("Rows. Default: 16, or 128 with one result each.", metavar="N")] = None,
     max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
     max_kl: Annotated[float | None, general("Fail above this KL. Default: 1.", metavar="KL")] = None,
-    device: options.Device = None,
-    revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    device: arguments.Device = None,
+    revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
+    as_json: arguments.Json = False,
+    quiet: arguments.Quiet = False,
 ) -> None:
     """Measure how closely a checkpoint follows its base model, by the measure that suits its task."""
-    from hf_quant_plugin.evaluation import measure
-    from hf_quant_plugin.evaluation.quality import check_limit
+    from hf_quant_plugin.checkpoint.quality import check_limit
+    from hf_quant_plugin.make.evaluation import measure
 
     check_limit(max_kl)
     if quiet:
@@ -95,33 +95,33 @@ def evaluate(
 
 
 def convert(
-    checkpoint: options.Checkpoint,
+    checkpoint: arguments.Checkpoint,
     output: Annotated[Path, general("The folder, or the .gguf file, to write.", "--output", "-o", metavar="PATH")],
     dense: Annotated[
         bool | None, general("Default: Neural Compressor stays packed, others become dense.", "--dense/--packed")
     ] = None,
-    dtype: options.Dtype = "auto",
-    overwrite: options.Overwrite = False,
+    dtype: arguments.Dtype = "auto",
+    overwrite: arguments.Overwrite = False,
     base_model: Annotated[
         str | None,
         general(
             "For an adapter, the checkpoint to run it on. Else the dense model that it was made from.", metavar="MODEL"
         ),
     ] = None,
-    revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
-    as_json: options.Json = False,
+    revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
+    as_json: arguments.Json = False,
 ) -> None:
     """Rewrite a quantized checkpoint as a dense model, as compressed-tensors or as a GGUF file.
 
     Given an adapter, write it rescaled for the checkpoint that --base-model names.
     """
-    from hf_quant_plugin.checkpoint.adapter import AdapterSource
+    from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.export.writer import is_gguf, write_gguf
-    from hf_quant_plugin.hub.card import write_card
-    from hf_quant_plugin.loading import conversion
     from hf_quant_plugin.loading.auto import find_adapters_base
+    from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import is_gguf, write_gguf
+    from hf_quant_plugin.write.saving import conversion
+    from hf_quant_plugin.write.saving.card.model_card import write_card
 
     hide_progress_bars()
     if base_model is not None and is_gguf(Path(base_model)):
@@ -161,7 +161,7 @@ def convert(
 
 
 def _convert_adapter(source: "AdapterSource", output: Path, overwrite: bool, as_json: bool) -> None:
-    from hf_quant_plugin.loading.adapter_conversion import convert_adapter
+    from hf_quant_plugin.write.saving.adapter_conversion import convert_adapter
 
     done = convert_adapter(source, output, overwrite)
     if as_json:
@@ -185,7 +185,7 @@ def _is_recipe(source: str) -> bool:
 def _inspect_recipe(source: str, as_json: bool) -> None:
     import yaml
 
-    from hf_quant_plugin.recipes.reader import load_recipe
+    from hf_quant_plugin.make.recipes.load_recipe import load_recipe
 
     text = load_recipe(source).to_yaml()
     if as_json:

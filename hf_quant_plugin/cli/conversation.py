@@ -7,9 +7,9 @@ from transformers import DynamicCache, PreTrainedModel
 
 from hf_quant_plugin.cli.generators import TimedStreamer, echo
 from hf_quant_plugin.cli.output import say
-from hf_quant_plugin.data.batches import accepts
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.modeling.vocabulary import text_config
+from hf_quant_plugin.make.data.batches import accepts
+from hf_quant_plugin.modeling.embeddings import text_config
 
 
 class Conversation:

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hf_quant_plugin.cli import options
-from hf_quant_plugin.cli.options import general
+from hf_quant_plugin.cli import arguments as options
+from hf_quant_plugin.cli.arguments import general
 from hf_quant_plugin.cli.output import hide_progress_bars, one_line, say, show_json
 from hf_quant_plugin.errors import DataError, HfQuantError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TextStreamer
 
-from hf_quant_plugin.checkpoint.adapter import AdapterSource
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli.output import printable
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
@@ -16,7 +16,7 @@ from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.nn.block import FUSED, block_statuses
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.utils.options import Options
-from hf_quant_plugin.utils.text import size_text
+from hf_quant_plugin.utils.wording import size_text
 
 
 def check_generator(source: CheckpointSource, backend: str, device: str | None) -> Any:

@@ -4,16 +4,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from hf_quant_plugin.cli import options
-from hf_quant_plugin.cli.options import calibration, checking, choosing, general, pushing
+from hf_quant_plugin.cli import arguments
+from hf_quant_plugin.cli.arguments import calibration, checking, choosing, general, pushing
 from hf_quant_plugin.cli.output import hide_progress_bars, say, show, show_json
 from hf_quant_plugin.errors import HfQuantError
 
 if TYPE_CHECKING:
     from hf_quant_plugin.checkpoint.report import Report
-    from hf_quant_plugin.export.writer import Exported
-    from hf_quant_plugin.hub.push import Published
-    from hf_quant_plugin.oneshot.streamed import Job
+    from hf_quant_plugin.make.oneshot.streamed import Job
+    from hf_quant_plugin.make.workflows.push import Published
+    from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import Exported
 
 _RECIPE = "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: W4A16."
 _METHOD = "rtn, gptq, awq, autoround or realign. Default: realign."
@@ -25,7 +25,7 @@ _DATASET = "A file (jsonl, csv, parquet, txt, ...), a folder of images or audio,
 
 
 def quantize(
-    model: Annotated[str, options.argument("A folder or a Hub id: dense, an adapter, or in GPTQ, FP8 and so on.")],
+    model: Annotated[str, arguments.argument("A folder or a Hub id: dense, an adapter, or in GPTQ, FP8 and so on.")],
     output: Annotated[Path | None, general("A folder or a .gguf file.", "--output", "-o", metavar="PATH")] = None,
     recipe: Annotated[str | None, general(_RECIPE, "--recipe", "-r", metavar="RECIPE")] = None,
     group_size: Annotated[int | None, general("Weights per scale; -1 for one per channel.", metavar="N")] = None,
@@ -38,18 +38,18 @@ def quantize(
     method: Annotated[str | None, choosing(_METHOD, metavar="NAME")] = None,
     ignore: Annotated[list[str] | None, choosing(_IGNORE, metavar="PATTERN")] = None,
     fold: Annotated[bool | None, choosing(_FOLD, "--fold/--no-fold")] = None,
-    dtype: options.Dtype = "auto",
+    dtype: arguments.Dtype = "auto",
     base_model: Annotated[str | None, general("For an adapter: the model to merge it into.", metavar="MODEL")] = None,
     dry_run: Annotated[bool, general("Show the plan and its costs; read no weights.", "--dry-run")] = False,
     overwrite: Annotated[bool, general(_OVERWRITE, "--overwrite")] = False,
     max_shard_size: Annotated[str, general("The largest weight file. Default: 5GB.", metavar="SIZE")] = "5GB",
-    model_revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
-    device: options.Device = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    model_revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
+    device: arguments.Device = None,
+    as_json: arguments.Json = False,
+    quiet: arguments.Quiet = False,
     dataset: Annotated[str | None, calibration(_DATASET, "--dataset", "-d", metavar="DATA")] = None,
-    text_column: options.TextColumn = None,
+    text_column: arguments.TextColumn = None,
     num_samples: Annotated[int | None, calibration("Rows. Default: 128, or 32 written ones.", metavar="N")] = None,
     max_length: Annotated[int | None, calibration("Tokens per row. Default: 512.", metavar="N")] = None,
     shuffle: Annotated[bool, calibration("Take rows at random, not from the start.", "--shuffle")] = False,
@@ -57,13 +57,13 @@ def quantize(
     memory_budget: Annotated[str | None, calibration("Activations past this go to disk.", metavar="SIZE")] = None,
     measure: Annotated[bool, checking("Measure the result, as a push always does.", "--eval")] = False,
     skip_run: Annotated[bool, checking("Do not run the result on a few tokens.", "--no-reload-check")] = False,
-    eval_dataset: options.EvalDataset = None,
-    max_kl: options.MaxKl = None,
+    eval_dataset: arguments.EvalDataset = None,
+    max_kl: arguments.MaxKl = None,
     repo_id: Annotated[str | None, pushing("Push to this Hub repository.", "--push", metavar="REPO")] = None,
-    private: options.Private = None,
-    revision: options.Branch = None,
-    create_pr: options.CreatePr = False,
-    commit_message: options.CommitMessage = None,
+    private: arguments.Private = None,
+    revision: arguments.Branch = None,
+    create_pr: arguments.CreatePr = False,
+    commit_message: arguments.CommitMessage = None,
 ) -> None:
     """Quantize a model, block by block. After an interruption, the same command goes on where it stopped."""
     if output is None and repo_id is None and not dry_run:
@@ -73,16 +73,16 @@ def quantize(
     if repo_id is None and (private is not None or create_pr or commit_message):
         raise HfQuantError("--private, --public, --create-pr and --commit-message need --push REPO.")
 
-    from hf_quant_plugin.checkpoint.adapter import with_adapter
+    from hf_quant_plugin.checkpoint.adapter_source import with_adapter
     from hf_quant_plugin.checkpoint.config_only import ConfigOnlySource
+    from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.report import FOLD_ADVICE
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.evaluation.quality import Quality
-    from hf_quant_plugin.evaluation.samples import Text
-    from hf_quant_plugin.hub import jobs
-    from hf_quant_plugin.hub import push as pushes
-    from hf_quant_plugin.hub.finishing import Checks
-    from hf_quant_plugin.hub.upload import Destination
+    from hf_quant_plugin.make.evaluation.samples import Text
+    from hf_quant_plugin.make.workflows import jobs
+    from hf_quant_plugin.make.workflows import push as pushes
+    from hf_quant_plugin.make.workflows.finishing import Checks
+    from hf_quant_plugin.make.workflows.hub.upload import Destination
     from hf_quant_plugin.utils.options import Options
     from hf_quant_plugin.utils.ranks import is_first_rank
 
@@ -151,30 +151,32 @@ def quantize(
 
 
 def push(
-    folder: Annotated[Path, options.argument("A quantized checkpoint. It is only read.", exists=True, file_okay=False)],
-    repo_id: Annotated[str, options.argument("The Hub repository, as owner/name.", metavar="REPO")],
-    base_model: options.BaseModel = None,
+    folder: Annotated[
+        Path, arguments.argument("A quantized checkpoint. It is only read.", exists=True, file_okay=False)
+    ],
+    repo_id: Annotated[str, arguments.argument("The Hub repository, as owner/name.", metavar="REPO")],
+    base_model: arguments.BaseModel = None,
     gguf: Annotated[bool, general("Publish it as a GGUF file, for llama.cpp and Ollama.", "--gguf")] = False,
     overwrite: Annotated[bool, pushing(_REPLACES, "--overwrite")] = False,
-    trust_remote_code: options.TrustCode = False,
-    device: options.Device = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
-    eval_dataset: options.EvalDataset = None,
-    max_kl: options.MaxKl = None,
-    private: options.Private = None,
-    revision: options.Branch = None,
-    create_pr: options.CreatePr = False,
-    commit_message: options.CommitMessage = None,
+    trust_remote_code: arguments.TrustCode = False,
+    device: arguments.Device = None,
+    as_json: arguments.Json = False,
+    quiet: arguments.Quiet = False,
+    eval_dataset: arguments.EvalDataset = None,
+    max_kl: arguments.MaxKl = None,
+    private: arguments.Private = None,
+    revision: arguments.Branch = None,
+    create_pr: arguments.CreatePr = False,
+    commit_message: arguments.CommitMessage = None,
 ) -> None:
     """Check a quantized folder, and push it to the Hub with a model card, in one commit."""
-    from hf_quant_plugin.checkpoint.adapter import with_adapter
+    from hf_quant_plugin.checkpoint.adapter_source import with_adapter
+    from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.evaluation.quality import Quality
-    from hf_quant_plugin.evaluation.samples import Text
-    from hf_quant_plugin.hub.finishing import Checks
-    from hf_quant_plugin.hub.push import push_folder
-    from hf_quant_plugin.hub.upload import Destination
+    from hf_quant_plugin.make.evaluation.samples import Text
+    from hf_quant_plugin.make.workflows.finishing import Checks
+    from hf_quant_plugin.make.workflows.hub.upload import Destination
+    from hf_quant_plugin.make.workflows.push import push_folder
     from hf_quant_plugin.utils.options import Options
 
     if quiet:
@@ -192,7 +194,7 @@ def push(
 
 
 def _show_plan(job: "Job", as_json: bool) -> None:
-    from hf_quant_plugin.checkpoint.serving import check_serving
+    from hf_quant_plugin.write.runtimes.vllm.verdict import check_serving
 
     plan, serving = job.plan, check_serving(job.packed_model, job.config)
     if not as_json:

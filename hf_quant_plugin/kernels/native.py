@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.kernels.layout import FLOAT_TYPES, Layout, packed_layout, quantizes_in_c
+from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer, packed_layout, quantizes_in_c
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
 #: Forces an instruction set, by a name from `instruction_sets()`.
@@ -58,13 +58,13 @@ def choose_isa() -> str:
     return forced or supported[0]
 
 
-class Product:
+class NativeProduct:
     """`x @ weight.T + bias` by the C code. A layout that it cannot read raises ValueError.
 
     The weights have pushed the interpreter out of the caches, so each step of a call costs about a microsecond.
     """
 
-    def __init__(self, layout: Layout, isa: str, in_torch: Callable[[Tensor, Tensor | None], Tensor]) -> None:
+    def __init__(self, layout: CLayer, isa: str, in_torch: Callable[[Tensor, Tensor | None], Tensor]) -> None:
         self.layout, self.name, self._in_torch = layout, isa, in_torch
         self._rows, self._columns = layout.numbers[:2]
         self._tensors = tuple(layout.tensors.values())
@@ -75,7 +75,7 @@ class Product:
         self._addresses = [*map(_address, self._tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Product, (self.layout, self.name, self._in_torch)
+        return NativeProduct, (self.layout, self.name, self._in_torch)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if type(x) not in PLAIN_TYPES or _is_tracing() or _dispatch_modes():
@@ -107,7 +107,7 @@ def is_traced() -> bool:
 class _QuantizeInTorch:
     """For the few grids of activations that the C code lacks."""
 
-    def __init__(self, product: Product, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, product: NativeProduct, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
         self.name, self._product, self._inputs, self._tensors = product.name, product, inputs, tensors
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -121,11 +121,11 @@ def native_kernel(
     quantize_activations: bool,
     isa: str,
     int8: bool = False,
-) -> Product | _QuantizeInTorch:
+) -> NativeProduct | _QuantizeInTorch:
     """With `int8`, many rows of a layer that does not quantize its activations are rounded to int8 in blocks."""
     inputs = scheme.input_activations if quantize_activations else None
     if inputs is None or quantizes_in_c(inputs):
         reference = ReferenceKernel(scheme, tensors, quantize_activations)
-        return Product(packed_layout(scheme, tensors, columns, inputs, int8), isa, reference)
-    product = Product(packed_layout(scheme, tensors, columns, None), isa, ReferenceKernel(scheme, tensors, False))
+        return NativeProduct(packed_layout(scheme, tensors, columns, inputs, int8), isa, reference)
+    product = NativeProduct(packed_layout(scheme, tensors, columns, None), isa, ReferenceKernel(scheme, tensors, False))
     return _QuantizeInTorch(product, inputs, tensors)

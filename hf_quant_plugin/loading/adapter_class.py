@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from hf_quant_plugin.checkpoint.adapter import AdapterSource
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.utils.files import read_json

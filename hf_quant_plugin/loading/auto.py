@@ -10,8 +10,8 @@ import transformers
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from hf_quant_plugin.checkpoint.adapter import AdapterSource, with_adapter
-from hf_quant_plugin.checkpoint.readers.table import find_declared
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource, with_adapter
+from hf_quant_plugin.checkpoint.readers.registry import find_declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
 from hf_quant_plugin.errors import CheckpointError, HfQuantError, UnsupportedError

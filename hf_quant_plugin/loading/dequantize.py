@@ -17,8 +17,8 @@ from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import fuse_experts, linear_from
-from hf_quant_plugin.nn.kv_cache import remove_kv_quantization
 from hf_quant_plugin.nn.packed import PackedModule
+from hf_quant_plugin.nn.quantized_cache import remove_kv_quantization
 
 
 def _expand(layer: Any, shared: dict[Any, nn.Parameter]) -> nn.Module:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.checkpoint.readers.base import FormatReader, Layer
+from hf_quant_plugin.checkpoint.readers.protocol import FormatReader, StoredLayer
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
 
 
-def _expanded(layer: Layer, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> Stored:
+def _expanded(layer: StoredLayer, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> Stored:
     def read() -> Tensor:
         weight = dense_weight(*layer.read(), shape[0 if transposed else 1]).to(dtype)
         return weight.T.contiguous() if transposed else weight
@@ -22,7 +22,7 @@ def _expanded(layer: Layer, shape: tuple[int, ...], dtype: torch.dtype, transpos
     return Stored.computed(shape, dtype, read)
 
 
-def expanded_weights(model: Any, layers: Mapping[str, Layer]) -> dict[str, Stored]:
+def expanded_weights(model: Any, layers: Mapping[str, StoredLayer]) -> dict[str, Stored]:
     """The weights of these layers of a dense meta model, by their names in its `state_dict()`."""
     weights = {}
     for name, layer in layers.items():

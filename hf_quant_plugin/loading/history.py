@@ -15,8 +15,8 @@ from huggingface_hub.file_download import repo_folder_name
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_quant_plugin.checkpoint.adapter import with_adapter
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
+from hf_quant_plugin.checkpoint.adapter_source import with_adapter
+from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -26,7 +26,7 @@ from hf_quant_plugin.loading.origin import fold_record_of, had_no_fold_record, o
 from hf_quant_plugin.loading.state import LazyState, casts_of, first_difference
 from hf_quant_plugin.loading.streaming import Opened, open_checkpoint, open_dense
 from hf_quant_plugin.modeling.blocks import find_blocks
-from hf_quant_plugin.utils.text import hub_id
+from hf_quant_plugin.utils.wording import hub_id
 
 CHANGED = (
     "The weights were changed after loading, or cannot be compared with their source, so the model is neither credited "

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.loading.config import METHOD
 from hf_quant_plugin.modeling.configs import detach_configs
-from hf_quant_plugin.modeling.rescaling import stop_rescaling
+from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import settle_ties
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.packed import PackedModule

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, initialization
 from transformers.core_model_loading import build_glob_alternation
 
-from hf_quant_plugin.checkpoint.readers.table import remove_declared
+from hf_quant_plugin.checkpoint.readers.registry import remove_declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, largest_weight_dtype
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
@@ -17,7 +17,7 @@ from hf_quant_plugin.loading.auto import generation_config, model_class
 from hf_quant_plugin.loading.placing import must_be_stored
 from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
 from hf_quant_plugin.modeling.blocks import ancestors
-from hf_quant_plugin.modeling.rescaling import stop_rescaling
+from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import differ
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 

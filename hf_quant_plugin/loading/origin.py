@@ -14,7 +14,7 @@ from typing import Any, Self
 from torch import nn
 from transformers.utils import cached_file
 
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
+from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE
 
 
 class _HeldToken:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import FormatReader, Layer
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors, read_kv_scales
-from hf_quant_plugin.checkpoint.readers.gptq import Gptq
-from hf_quant_plugin.checkpoint.readers.table import Settings, open_reader
+from hf_quant_plugin.checkpoint.readers.gptq import GptqReader
+from hf_quant_plugin.checkpoint.readers.protocol import FormatReader, StoredLayer
+from hf_quant_plugin.checkpoint.readers.registry import Settings, open_reader
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.scheme import Scheme
@@ -25,9 +25,9 @@ from hf_quant_plugin.modeling.names import MemoryNames, with_server_names
 from hf_quant_plugin.modeling.ties import declared_ties, tied_layers
 from hf_quant_plugin.nn.embedding import is_table, table_scheme
 from hf_quant_plugin.nn.experts import is_fused_experts, split_experts
-from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads
 from hf_quant_plugin.nn.linear import is_conv1d, is_packable
 from hf_quant_plugin.nn.ops import dense_weight
+from hf_quant_plugin.nn.quantized_cache import attention_modules, kv_heads
 
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 
@@ -38,7 +38,7 @@ class Placement:
     #: From stored names to those of the dense model.
     names: MemoryNames
     #: The layers to keep packed, by their names in the model. Tied ones may have the same Layer.
-    layers: dict[str, Layer] = field(default_factory=dict)
+    layers: dict[str, StoredLayer] = field(default_factory=dict)
     #: What transformers loads, under names that it resolves.
     dense: dict[str, Stored] = field(default_factory=dict)
     #: The quantized modules that no packed layer can stand for, and whose weights are in `dense`.
@@ -61,7 +61,7 @@ def must_be_stored(model: Any, name: str, new_heads: bool = True) -> bool:
     return not is_in_new_head(model, name)
 
 
-def _expand(layer: Layer, columns: int) -> Tensor:
+def _expand(layer: StoredLayer, columns: int) -> Tensor:
     return dense_weight(*layer.read(), columns)
 
 
@@ -145,7 +145,7 @@ class _Placer:
             raise checks.fault(f"{stored}.{min(found.keys() - {'weight'} or found)}", problem)
         # compressed-tensors quantizes a Conv1D's weight as it is held, so its groups run along the outputs.
         sideways = is_conv1d(module) and isinstance(self.reader, CompressedTensors) and not self.config.module_layout
-        if isinstance(self.reader, Gptq) and isinstance(module, nn.Embedding):
+        if isinstance(self.reader, GptqReader) and isinstance(module, nn.Embedding):
             # GPTQModel stores an embedding transposed.
             table = self.reader.table(stored, scheme, found, *module.weight.shape) if is_table(module) else None
             if table is not None:

@@ -12,7 +12,7 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 
 if TYPE_CHECKING:
-    from hf_quant_plugin.checkpoint.readers.table import Settings
+    from hf_quant_plugin.checkpoint.readers.registry import Settings
     from hf_quant_plugin.loading.reading import Reading
 
 register_quantization_config(METHOD)(HfQuantConfig)

@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
-from hf_quant_plugin.checkpoint.readers.table import Settings
+from hf_quant_plugin.checkpoint.readers.registry import Settings
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files, same_bits
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
@@ -25,9 +25,9 @@ from hf_quant_plugin.modeling import ties
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.embedding import is_table, packed_like
 from hf_quant_plugin.nn.experts import SplitExperts
-from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
 from hf_quant_plugin.nn.linear import is_packable
 from hf_quant_plugin.nn.packed import PackedModule
+from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
 from hf_quant_plugin.utils.memory import trim_heap
 
 _TRIM_BYTES = 16 << 20

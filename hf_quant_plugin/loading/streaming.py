@@ -11,18 +11,17 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from hf_quant_plugin.calibration.engine.lazy_weights import LazyWeights
-from hf_quant_plugin.checkpoint.adapter import AdapterSource
-from hf_quant_plugin.checkpoint.readers.base import Layer
-from hf_quant_plugin.checkpoint.readers.table import Settings
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
+from hf_quant_plugin.checkpoint.readers.protocol import StoredLayer
+from hf_quant_plugin.checkpoint.readers.registry import Settings
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.checkpoint.unused import worth_keeping
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
+from hf_quant_plugin.loading.adapters.merging import merge_adapter
 from hf_quant_plugin.loading.auto import load_source, refuse_undeclared
 from hf_quant_plugin.loading.expanding import expanded_unused, expanded_weights
-from hf_quant_plugin.loading.merging import merge_adapter
 from hf_quant_plugin.loading.meta_model import attach, build_meta_model
 from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
@@ -30,7 +29,8 @@ from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, mat
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.embedding import PackedEmbedding, packed_like
 from hf_quant_plugin.nn.experts import split_experts
-from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
+from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
+from hf_quant_plugin.utils.modules import override_forward
 from hf_quant_plugin.utils.process import require_supported_transformers
 
 
@@ -43,7 +43,7 @@ class Opened:
     #: The stored tensors that the model has no place for, and that servers may use.
     unused: dict[str, Stored] = field(default_factory=dict)
     #: The packed layers of a quantized checkpoint. They hold tensors only while their block runs.
-    layers: dict[str, Layer] = field(default_factory=dict)
+    layers: dict[str, StoredLayer] = field(default_factory=dict)
     #: The quantized modules that are read as floats.
     expanded: list[str] = field(default_factory=list)
 
@@ -165,9 +165,9 @@ def open_streamed(source: CheckpointSource) -> Opened:
 class _LayerLoader:
     """Fills the packed layers of a block when it is called, and empties those of the block before."""
 
-    def __init__(self, model: nn.Module, layers: dict[str, Layer]) -> None:
+    def __init__(self, model: nn.Module, layers: dict[str, StoredLayer]) -> None:
         blocks = find_blocks(model)
-        units: dict[str, dict[Any, Layer]] = {}
+        units: dict[str, dict[Any, StoredLayer]] = {}
         for name, layer in layers.items():
             if isinstance(table := model.get_submodule(name), PackedEmbedding):
                 # Models read tables from anywhere. They stay mapped, so only the rows in use take memory.
@@ -177,13 +177,15 @@ class _LayerLoader:
             unit = next((outer for outer in ancestors(name) if outer in blocks), name)
             units.setdefault(unit, {})[model.get_submodule(name)] = layer
         #: The last block, and the last layer outside the blocks.
-        self._filled: dict[bool, dict[Any, Layer]] = {True: {}, False: {}}
+        self._filled: dict[bool, dict[Any, StoredLayer]] = {True: {}, False: {}}
         for unit, members in units.items():
             module = model.get_submodule(unit)
             # A hook would run before the sequential pass has paused the batch at this block.
-            LazyWeights.override(module, self._filling(module.forward, members, unit in blocks), ExitStack())
+            override_forward(module, self._filling(module.forward, members, unit in blocks), ExitStack())
 
-    def _filling(self, forward: Callable[..., Any], members: dict[Any, Layer], is_block: bool) -> Callable[..., Any]:
+    def _filling(
+        self, forward: Callable[..., Any], members: dict[Any, StoredLayer], is_block: bool
+    ) -> Callable[..., Any]:
         @wraps(forward)
         def fill_and_call(*args: Any, **kwargs: Any) -> Any:
             if self._filled[is_block] is not members:

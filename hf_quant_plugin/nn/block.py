@@ -22,7 +22,7 @@ from hf_quant_plugin.nn.block_check import check_block
 from hf_quant_plugin.nn.block_parts import NotFusable
 from hf_quant_plugin.nn.block_run import FusedBlock
 from hf_quant_plugin.nn.experts import Expert
-from hf_quant_plugin.nn.grouped import has_global_hooks
+from hf_quant_plugin.nn.grouped_experts import has_global_hooks
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.subclasses import fast_function, original_class, set_fast_function
 from hf_quant_plugin.nn.watch import SLOT, Watch

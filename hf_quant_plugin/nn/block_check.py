@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.kernels import c_dense
 from hf_quant_plugin.nn.block_parts import NotFusable
 from hf_quant_plugin.nn.block_run import FusedBlock
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -70,7 +70,7 @@ def _use_own_code(twin: nn.Module) -> None:
     for module in twin.modules():
         module.__class__ = original_class(module)
         if type(module) is nn.Linear:
-            vars(module)["forward"] = partial(dense.product(module.weight), bias=module.bias)
+            vars(module)["forward"] = partial(c_dense.product(module.weight), bias=module.bias)
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:

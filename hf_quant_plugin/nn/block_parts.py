@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hf_quant_plugin.kernels import block as kernels
+from hf_quant_plugin.kernels import c_block as kernels
 from hf_quant_plugin.kernels import native
-from hf_quant_plugin.kernels.block import BlockLayout, Mixture, Mlp, Norm, Projection
-from hf_quant_plugin.kernels.layout import dense_layout
+from hf_quant_plugin.kernels.c_block import BlockLayout, Mixture, Mlp, Norm, Projection
+from hf_quant_plugin.kernels.c_layer import dense_layout
 from hf_quant_plugin.nn.experts import Expert, SplitExperts
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.norms import epsilon_of, offset_of
@@ -101,7 +101,7 @@ def _projection(module: Any) -> Projection:
             return _dense(parts)
         if type(module) is not PackedLinear:
             raise NotFusable(f"its {type(module).__name__} is an unknown kind of Linear")
-        if not isinstance(module._kernel, native.Product):
+        if not isinstance(module._kernel, native.NativeProduct):
             raise NotFusable("a layer does not run wholly in C")
         for name in module._buffers:
             parts.optional(name)

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from hf_quant_plugin.kernels import dense
-from hf_quant_plugin.kernels.block import BlockKernel
+from hf_quant_plugin.kernels import c_dense
+from hf_quant_plugin.kernels.c_block import BlockKernel
 from hf_quant_plugin.kernels.native import PLAIN_TYPES
-from hf_quant_plugin.nn import cache as caches
+from hf_quant_plugin.nn import cache_buffer as caches
 from hf_quant_plugin.nn.block_parts import NotFusable, is_known_code, read_block, setting
 
 #: Arguments that a fused block reads, or that do not change what the original computes.
@@ -79,13 +79,13 @@ class FusedBlock:
         return self._in_steps(x, angles, cache, mask) if confirm is None or confirm(None) else None
 
     def _fits(self, x: Any, cos: Any, sin: Any) -> bool:
-        if type(x) not in PLAIN_TYPES or x.dtype != self._dtype or not dense.may_bypass_torch(x, cos, sin):
+        if type(x) not in PLAIN_TYPES or x.dtype != self._dtype or not c_dense.may_bypass_torch(x, cos, sin):
             return False
         shape, angles = x.shape, cos.shape
         if len(shape) != 3 or len(angles) != 3 or angles != sin.shape:
             return False
         (batch, tokens, hidden), (rows, positions, rotated) = shape, angles
-        if self._has_dense_layers and not dense.beats_torch(batch * tokens, x.dtype):
+        if self._has_dense_layers and not c_dense.beats_torch(batch * tokens, x.dtype):
             return False
         is_rotation = rows in (1, batch) and positions == tokens and rotated % 2 == 0
         return hidden == self.layout.hidden and is_rotation and 0 < rotated <= self.layout.width
@@ -108,9 +108,9 @@ class FusedBlock:
             key, value = cache.update(key, value, self._index)
         scale = self.layout.scale
         is_causal = x.shape[1] == 1 or getattr(self._attention, "is_causal", True)
-        attended = dense.attend(query, key, value, mask, scale) if is_causal else None
+        attended = c_dense.attend(query, key, value, mask, scale) if is_causal else None
         if attended is None:
-            if dense.is_slow_in_torch(x.dtype):
+            if c_dense.is_slow_in_torch(x.dtype):
                 query, key, value = query.float(), key.float(), value.float()
                 mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             attended, _ = self._sdpa(self._attention, query, key, value, mask, dropout=0.0, scaling=scale)

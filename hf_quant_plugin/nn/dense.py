@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_quant_plugin.kernels import dense, native
+from hf_quant_plugin.kernels import c_dense, native
 from hf_quant_plugin.nn.block import is_decoder_block, set_fused
 from hf_quant_plugin.nn.block_parts import is_known_code
-from hf_quant_plugin.nn.cache import grow_caches_in_place
+from hf_quant_plugin.nn.cache_buffer import grow_caches_in_place
 from hf_quant_plugin.nn.norms import matching_norm
 from hf_quant_plugin.nn.subclasses import is_patched, original_class, set_fast_function
 
@@ -19,7 +19,7 @@ from hf_quant_plugin.nn.subclasses import is_patched, original_class, set_fast_f
 def _linear(module: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     if len(args) != 1 or kwargs or is_patched(module):
         return None
-    return dense.linear(args[0], module.weight, module.bias)
+    return c_dense.linear(args[0], module.weight, module.bias)
 
 
 def accelerate_dense(model: nn.Module, backend: str, fuse_blocks: bool = True) -> None:

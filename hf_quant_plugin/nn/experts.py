@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from hf_quant_plugin.nn import grouped
+from hf_quant_plugin.nn import grouped_experts
 from hf_quant_plugin.nn.linear import PackedLinear
 
 #: What accelerate, torch and SplitExperts bind to one module object.
@@ -86,7 +86,7 @@ class SplitExperts(nn.Module):
     layout: dict[str, tuple[str, ...]]
     is_transposed: bool
     is_concatenated: bool
-    _group: grouped.Group | None = None
+    _group: grouped_experts.ExpertKernels | None = None
 
     def __init__(self, fused: nn.Module, shared: _Cache | None = None) -> None:
         super().__init__()
@@ -199,10 +199,10 @@ class SplitExperts(nn.Module):
     def _experts(self) -> list[Any]:
         return [self._modules[str(index)] for index in range(self.num_experts)]
 
-    def _current_group(self) -> grouped.Group | None:
+    def _current_group(self) -> grouped_experts.ExpertKernels | None:
         if self._group is None or not self._group.is_current():
-            layers = grouped.packed_layers(experts := self._experts(), Expert)
-            self._group = grouped.Group(self._modules, experts, layers) if layers else None
+            layers = grouped_experts.packed_layers(experts := self._experts(), Expert)
+            self._group = grouped_experts.ExpertKernels(self._modules, experts, layers) if layers else None
         return self._group
 
     @torch.compiler.assume_constant_result
@@ -217,18 +217,18 @@ class SplitExperts(nn.Module):
             for kernel in group.kernels.values():
                 kernel.check(dtype)
 
-    def _grouped_projections(self, x: Tensor) -> Mapping[str, grouped.Projection] | None:
+    def _grouped_projections(self, x: Tensor) -> Mapping[str, grouped_experts.Projection] | None:
         """Each projection as one call for all experts, unless something needs to see the experts' own calls."""
         if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in self.parameters())):
             return None
         if is_compiling():
-            projections = grouped.projections(self._experts(), Expert)
+            projections = grouped_experts.projections(self._experts(), Expert)
             return projections if projections and self._prepare_for_graph() else None
         # On a CPU, reading the choice of experts costs nothing.
-        group = self._current_group() if grouped.has_kernels(x) else None
+        group = self._current_group() if grouped_experts.has_kernels(x) else None
         return None if group is None else group.projections()
 
-    def _run_grouped(self, projections: Mapping[str, grouped.Projection], x: Tensor, chosen: Tensor) -> Tensor:
+    def _run_grouped(self, projections: Mapping[str, grouped_experts.Projection], x: Tensor, chosen: Tensor) -> Tensor:
         """`[T, hidden]` through the experts `[T, C]`, as `[T * C, hidden]`. An index of no expert gives zeros."""
         pairs = chosen.reshape(-1, 1)
         layers = {name: partial(f, chosen=pairs if name == "down_proj" else chosen) for name, f in projections.items()}
@@ -279,7 +279,9 @@ class SplitExperts(nn.Module):
             total = total + output * (top_k_weights * chosen).sum(-1, keepdim=True)
         return total.to(hidden_states.dtype)
 
-    def _forward_prescaled(self, hidden_states: Tensor, projections: Mapping[str, grouped.Projection] | None) -> Tensor:
+    def _forward_prescaled(
+        self, hidden_states: Tensor, projections: Mapping[str, grouped_experts.Projection] | None
+    ) -> Tensor:
         """Llama 4 passes a copy of the tokens for each expert, times the routing weight, which is mostly zero."""
         copies = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
         if projections is not None:

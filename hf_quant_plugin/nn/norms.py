@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.kernels import c_dense
 from hf_quant_plugin.nn.subclasses import Fast, fast_function, is_patched, original_class, set_fast_function
 
 
@@ -18,7 +18,7 @@ def epsilon_of(module: nn.Module) -> Any:
 def _norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offset: float = 0.0) -> Tensor | None:
     if len(args) != 1 or kwargs or is_patched(module):
         return None
-    return dense.rms_norm(args[0], module.weight, epsilon_of(module), offset)
+    return c_dense.rms_norm(args[0], module.weight, epsilon_of(module), offset)
 
 
 def _offset_norm(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -36,7 +36,10 @@ def matching_norm(module: nn.Module) -> Fast | None:
     weight = module._parameters.get("weight")
     if weight is None or weight.dim() != 1 or len(module.state_dict()) > 1 or not isinstance(epsilon_of(module), float):
         return None
-    if len(inspect.signature(original_class(module).forward).parameters) != 2 or weight.dtype not in dense.FLOAT_TYPES:
+    if (
+        len(inspect.signature(original_class(module).forward).parameters) != 2
+        or weight.dtype not in c_dense.FLOAT_TYPES
+    ):
         return None
     values = torch.rand(
         5, len(weight), generator=torch.Generator("cpu").manual_seed(0), device="cpu", dtype=torch.float32

@@ -52,3 +52,12 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def work_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.unfinished")
+
+
+def nearest_folder(path: Path) -> Path:
+    """The first of `path` and its parents that exists."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))

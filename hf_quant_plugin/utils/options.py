@@ -9,7 +9,7 @@ import torch
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.ranks import own_device
-from hf_quant_plugin.utils.text import CURLY_QUOTES
+from hf_quant_plugin.utils.wording import CURLY_QUOTES
 
 DATASET_ROWS = 128
 WRITTEN_ROWS = 32

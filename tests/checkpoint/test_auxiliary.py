@@ -9,7 +9,7 @@ from hf_quant_plugin import CheckpointError, FallbackWarning
 from hf_quant_plugin.checkpoint.auxiliary import all_files, auxiliary_files
 from hf_quant_plugin.checkpoint.copying import read_auxiliary, read_scrubbed, write_auxiliary
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.hub import contents
+from hf_quant_plugin.make.workflows.hub import contents
 
 WANTED = {
     "config.json": json.dumps({"auto_map": {"AutoModel": "net.Net", "AutoTokenizer": [None, "a/b--words.Words"]}}),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin import CheckpointError, FallbackWarning, UnsupportedError
-from hf_quant_plugin.checkpoint.readers.table import find_declared, open_reader
+from hf_quant_plugin.checkpoint.readers.registry import find_declared, open_reader
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.nn.ops import dense_weight
 

@@ -119,7 +119,7 @@ def test_interrupts_and_bugs(base, cli, tmp_path, monkeypatch):
         def run(*_):
             raise error
 
-        monkeypatch.setattr("hf_quant_plugin.calibration.runner.run", run)
+        monkeypatch.setattr("hf_quant_plugin.make.calibration.runner.run", run)
         return cli("quantize", base, "-o", tmp_path / "out")
 
     interrupted = fail_with(KeyboardInterrupt())

@@ -16,10 +16,10 @@ from support.models import IDS, distance, logits
 from support.other_formats import write_mxfp4
 
 import hf_quant_plugin as hq
-from hf_quant_plugin.checkpoint.adapter import with_adapter
+from hf_quant_plugin.checkpoint.adapter_source import with_adapter
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading.outline import MERGEABLE_TYPES
+from hf_quant_plugin.loading.adapters.outline import MERGEABLE_TYPES
 from hf_quant_plugin.loading.streaming import open_dense
 
 WIDE = json.dumps(runs.NEAREST)

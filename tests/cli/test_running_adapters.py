@@ -16,7 +16,7 @@ from support.loopback import READER
 from support.models import distance, logits
 
 import hf_quant_plugin as hq
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE
+from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE
 from hf_quant_plugin.cli.output import printable
 
 

@@ -15,9 +15,9 @@ from support.packing import packed_layers
 from support.sentence_models import save_bert, save_embedder
 
 import hf_quant_plugin as hq
-from hf_quant_plugin.calibration.passes import answers
-from hf_quant_plugin.evaluation import agreement
-from hf_quant_plugin.evaluation.quality import Quality
+from hf_quant_plugin.checkpoint.quality import Quality
+from hf_quant_plugin.make.evaluation import agreement
+from hf_quant_plugin.make.sequential import answers
 
 
 def save_t5(folder):

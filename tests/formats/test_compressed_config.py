@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_quant_plugin import HfQuantError, UnsupportedError
-from hf_quant_plugin.checkpoint.readers.table import find_declared
+from hf_quant_plugin.checkpoint.readers.registry import find_declared
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, StockFeatureError
 from hf_quant_plugin.formats.presets import PRESETS
 

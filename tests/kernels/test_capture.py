@@ -2,13 +2,12 @@
 
 import pytest
 import torch
+from support.kernel_cases import SCHEMES, random_input, random_layer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import decode_rows
 from hf_quant_plugin.kernels.reference import ReferenceKernel
-
-from .cases import SCHEMES, random_input, random_layer
 
 ALL_SCHEMES = SCHEMES | {name: scheme for name, scheme in PRESETS.items() if "FP6" in name}
 

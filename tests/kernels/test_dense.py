@@ -6,16 +6,15 @@ import pickle
 import pytest
 import torch
 import transformers
+from support.kernel_cases import attention_case, error, prompt_case, random_input
 from torch import nn
 from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_quant_plugin.kernels import dense, native
+from hf_quant_plugin.kernels import c_dense, native
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.linear import is_packable
-
-from .cases import attention_case, error, prompt_case, random_input
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
@@ -60,9 +59,9 @@ def pair(kind="llama", dtype=torch.float32, **options):
 def test_linear(isa, dtype):
     for rows, columns in [(1, 1), (70, 37), (33, 320)]:
         weight, bias = random_input(rows, columns, dtype, seed=1), torch.linspace(1, 2, rows, dtype=dtype)
-        for tokens in (1, 7, 30) if dense.is_slow_in_torch(dtype) else (1, 7):
+        for tokens in (1, 7, 30) if c_dense.is_slow_in_torch(dtype) else (1, 7):
             x = random_input(tokens, columns, dtype)
-            assert error(dense.linear(x, weight, bias), x.double() @ weight.double().T + bias) < tolerance(dtype)
+            assert error(c_dense.linear(x, weight, bias), x.double() @ weight.double().T + bias) < tolerance(dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -70,7 +69,7 @@ def test_linear(isa, dtype):
 def test_attention(isa, dtype, length, width, masked):
     query, key, value, mask, expected = attention_case(3, 6, 2, length, width, dtype, masked)
     roomy = torch.cat([key, key], 2)[:, :, :length]
-    assert error(dense.attend(query, roomy, value, mask, None).transpose(1, 2), expected) < tolerance(dtype)
+    assert error(c_dense.attend(query, roomy, value, mask, None).transpose(1, 2), expected) < tolerance(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -78,16 +77,16 @@ def test_attention(isa, dtype, length, width, masked):
 def test_attention_of_a_prompt(isa, dtype, length, width):
     query, key, value, expected = prompt_case(2, 6, 2, length, width, dtype)
     roomy = torch.cat([key, key * torch.nan], 2)[:, :, :length]
-    assert error(dense.attend(query.transpose(1, 2), roomy, value, None, None), expected) < tolerance(dtype)
+    assert error(c_dense.attend(query.transpose(1, 2), roomy, value, None, None), expected) < tolerance(dtype)
 
 
 def test_attention_to_nothing_is_zero_and_other_shapes_are_left_to_torch():
     query, key, value, mask, _ = attention_case(1, 2, 2, 5, 16, torch.float32, True)
-    assert dense.attend(query, key, value, mask & False, None).eq(0).all()
-    assert dense.attend(query, key, value, mask.float(), None) is None
-    assert dense.attend(query.expand(1, 2, 3, 16), key, value, None, None) is None
-    assert dense.attend(query, key, value[..., :8], None, None) is None
-    assert dense.attend(query, key.mT.contiguous().mT, value, None, None) is None
+    assert c_dense.attend(query, key, value, mask & False, None).eq(0).all()
+    assert c_dense.attend(query, key, value, mask.float(), None) is None
+    assert c_dense.attend(query.expand(1, 2, 3, 16), key, value, None, None) is None
+    assert c_dense.attend(query, key, value[..., :8], None, None) is None
+    assert c_dense.attend(query, key.mT.contiguous().mT, value, None, None) is None
 
 
 class EarlyRMSNorm(LlamaRMSNorm):

@@ -11,16 +11,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.kernel_cases import NATIVE_SCHEMES as SCHEMES
+from support.kernel_cases import error, random_input, random_layer, repack_in_whole_words
 
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.formats.storage import decode
 from hf_quant_plugin.kernels import native, select_kernel
-from hf_quant_plugin.kernels.layout import packed_layout
+from hf_quant_plugin.kernels.c_layer import packed_layout
 from hf_quant_plugin.kernels.native import native_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
-
-from .cases import NATIVE_SCHEMES as SCHEMES
-from .cases import error, random_input, random_layer, repack_in_whole_words
 
 #: Weight-only kernels hold the input in 16 bits.
 TOLERANCE = 5e-4

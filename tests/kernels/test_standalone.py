@@ -13,14 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import models, packing
-
-from hf_quant_plugin.formats.grids import rounding_constants
-from hf_quant_plugin.kernels import layout, native
-from hf_quant_plugin.kernels.column_loop import in_torch
-from hf_quant_plugin.kernels.reference import ReferenceKernel
-from hf_quant_plugin.nn.block import block_statuses
-
-from .cases import (
+from support.kernel_cases import (
     GRIDS,
     NATIVE_SCHEMES,
     attention_case,
@@ -31,27 +24,33 @@ from .cases import (
     repack_in_whole_words,
 )
 
+from hf_quant_plugin.formats.grids import rounding_constants
+from hf_quant_plugin.kernels import c_layer, native
+from hf_quant_plugin.kernels.reference import ReferenceKernel
+from hf_quant_plugin.make.algorithms.column_loop import in_torch
+from hf_quant_plugin.nn.block import block_statuses
+
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
 
 HERE = Path(__file__).parent / "standalone"
-SOURCES = Path(layout.__file__).parent / "csrc"
+SOURCES = Path(c_layer.__file__).parent / "csrc"
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
 LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP = 1, 2, 3, 4, 5
-DTYPES = list(layout.FLOAT_TYPES)
+DTYPES = list(c_layer.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
 
 
 def fields(tensor):
-    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes, layout.FLOAT_TYPES.get(tensor.dtype, 0))
+    return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes, c_layer.FLOAT_TYPES.get(tensor.dtype, 0))
 
 
 def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0), tolerance=5e-4):
     """A `header` of driver.c, and what follows it."""
     addresses, sizes, types = zip(*buffers, *[(0, 0, 0)] * (11 - len(buffers)), strict=True)
     tolerance += torch.finfo(dtype).eps / 2
-    result = layout.FLOAT_TYPES[dtype], expected.shape[-1], expected.numel()
+    result = c_layer.FLOAT_TYPES[dtype], expected.shape[-1], expected.numel()
     head = struct.pack(
         "10q3d25q", kind, *numbers, *[0] * (9 - len(numbers)), *reals, tolerance, *result, *sizes, *types
     )
@@ -71,14 +70,14 @@ def linear_cases():
     dtypes = itertools.cycle([*DTYPES, torch.float32, torch.float32])
     for (name, scheme), (rows, columns, tokens) in itertools.product(NATIVE_SCHEMES.items(), SHAPES):
         inputs, dtype = scheme.input_activations, next(dtypes)
-        if inputs is None or layout.quantizes_in_c(inputs):
+        if inputs is None or c_layer.quantizes_in_c(inputs):
             tensors = random_layer(scheme, rows, columns, dtype)
             if rows == 67:
                 tensors = repack_in_whole_words(scheme, tensors, columns)
-            described = layout.packed_layout(scheme, tensors, columns, inputs)
+            described = c_layer.packed_layout(scheme, tensors, columns, inputs)
             yield f"{name} {rows} {dtype}", linear_case(described, ReferenceKernel(scheme, tensors), tokens, dtype)
         if inputs is None and tokens > 30:
-            described = layout.packed_layout(scheme, tensors, columns, None, roundable=True)
+            described = c_layer.packed_layout(scheme, tensors, columns, None, roundable=True)
             reference = ReferenceKernel(scheme, tensors)
             yield f"{name} {rows} int8", linear_case(described, reference, tokens, dtype, 0.1)
     for dtype, (rows, columns, tokens) in itertools.product(DTYPES, SHAPES):
@@ -87,7 +86,7 @@ def linear_cases():
         def reference(x, bias, weight=weight):
             return torch.nn.functional.linear(x, weight.float(), None if bias is None else bias.float())
 
-        yield f"dense {rows} {dtype}", linear_case(layout.dense_layout(weight), reference, tokens, dtype)
+        yield f"dense {rows} {dtype}", linear_case(c_layer.dense_layout(weight), reference, tokens, dtype)
 
 
 def other_cases():

@@ -9,23 +9,31 @@ import numpy as np
 import pytest
 import torch
 from support import models
+from support.kernel_cases import (
+    GRIDS,
+    SCHEMES,
+    error,
+    random_columns,
+    random_input,
+    random_layer,
+    repack_in_whole_words,
+)
 
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.grids import fake_quantize_activations
-from hf_quant_plugin.kernels import column_loop, select_experts_kernel, select_kernel
+from hf_quant_plugin.kernels import select_experts_kernel, select_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
-from hf_quant_plugin.nn import grouped
+from hf_quant_plugin.make.algorithms import column_loop
+from hf_quant_plugin.nn import grouped_experts
 from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 from hf_quant_plugin.nn.linear import PackedLinear
 
-from .cases import GRIDS, SCHEMES, error, random_columns, random_input, random_layer, repack_in_whole_words
-
 pytest.importorskip("triton")
 
-from hf_quant_plugin.kernels.gpu import checks, launch
+from hf_quant_plugin.kernels.gpu import first_use, launch
 from hf_quant_plugin.kernels.gpu.experts import TritonExperts
 from hf_quant_plugin.kernels.gpu.linear import TritonKernel
-from hf_quant_plugin.kernels.gpu.product import DEQUANTIZE, GEMV, INT_MM, SCALED_MM, Method, Product
+from hf_quant_plugin.kernels.gpu.product import DEQUANTIZE, GEMV, INT_MM, SCALED_MM, Method, TritonProduct
 
 pytestmark = pytest.mark.filterwarnings("error::hf_quant_plugin.errors.FallbackWarning")
 
@@ -119,9 +127,9 @@ def as_on_a_gpu(monkeypatch):
         return TritonKernel(scheme, tensors, columns, True) if triton else ReferenceKernel(scheme, tensors)
 
     monkeypatch.setattr("hf_quant_plugin.nn.linear.select_kernel", select)
-    monkeypatch.setattr(grouped, "has_kernels", lambda x: True)
-    monkeypatch.setattr(checks, "verdicts", {})
-    monkeypatch.setattr(checks, "_problem", lambda *arguments: None)
+    monkeypatch.setattr(grouped_experts, "has_kernels", lambda x: True)
+    monkeypatch.setattr(first_use, "verdicts", {})
+    monkeypatch.setattr(first_use, "_problem", lambda *arguments: None)
     with torch.no_grad():
         yield
 
@@ -206,7 +214,7 @@ class TestKernels:
         codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(8, 32)
         weight = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
         tensors = {"weight": weight, "weight_scale": torch.ones(8, 1, device=DEVICE)}
-        found = Product(SCHEMES["fp8-weights"], tensors, 32, None).run(GEMM, torch.eye(32, device=DEVICE), None)
+        found = TritonProduct(SCHEMES["fp8-weights"], tensors, 32, None).run(GEMM, torch.eye(32, device=DEVICE), None)
         assert torch.equal(found.T, weight.float())
 
     @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -226,12 +234,12 @@ class TestKernels:
             kernel.product, "run", lambda how, *rest: (fault if how in faulty else abs)(run(how, *rest))
         )
         monkeypatch.setattr(kernel, "reference", lambda *arguments, exact=kernel.reference: abs(exact(*arguments)))
-        monkeypatch.setattr(checks, "verdicts", {})
+        monkeypatch.setattr(first_use, "verdicts", {})
         with pytest.warns(FallbackWarning, match=f"gemv.*{words}"):
             assert error(kernel(x, None), abs(expected)) < 1e-4
         assert error(kernel(x, None), abs(expected)) < 1e-4 and kernel.name == "triton"
         faulty.update({GEMM, DEQUANTIZE})
-        checks.verdicts.clear()
+        first_use.verdicts.clear()
         warn_of_reference.cache_clear()
         with pytest.warns(FallbackWarning) as caught:
             assert torch.equal(kernel(x, None), abs(expected)) and kernel.name == "reference"
@@ -240,8 +248,8 @@ class TestKernels:
     @pytest.mark.parametrize("change", ["g_idx", "zero point dtype", "alignment", "bias dtype"])
     def test_another_program_is_checked_again(self, monkeypatch, change):
         checked, scheme, tensors = [], SCHEMES["int4-g32-zeros"], stored("int4-g32-zeros", 8, 64)
-        monkeypatch.setattr(checks, "verdicts", {})
-        monkeypatch.setattr(checks, "_problem", lambda *call: checked.append(call))
+        monkeypatch.setattr(first_use, "verdicts", {})
+        monkeypatch.setattr(first_use, "_problem", lambda *call: checked.append(call))
         scale, bias = tensors["weight_scale"], torch.zeros(8, device=DEVICE)
         changed = {
             "g_idx": {"weight_g_idx": torch.arange(64, dtype=torch.int32, device=DEVICE) % 2},
@@ -256,12 +264,12 @@ class TestKernels:
     @pytest.mark.usefixtures("as_on_a_gpu")
     def test_a_capture_needs_no_check_after_warming_up(self, monkeypatch):
         module, used = PackedLinear(SCHEMES["W8A8"], stored("W8A8", 16, 32), 32), set()
-        monkeypatch.setattr(Product, "run", lambda _, method, x, bias: used.add(method) or x[:, :16])
+        monkeypatch.setattr(TritonProduct, "run", lambda _, method, x, bias: used.add(method) or x[:, :16])
         x = torch.ones(600, 32, dtype=torch.float16, device=DEVICE)
         with monkeypatch.context() as capture, pytest.warns(FallbackWarning) as caught:
             capture.setattr(launch, "is_capturing", lambda _: True)
             module(x[:1])
-        assert "not checked before" in str(caught[0].message) and not checks.verdicts and not used
+        assert "not checked before" in str(caught[0].message) and not first_use.verdicts and not used
         module.warm_up(torch.float16)
         monkeypatch.setattr(launch, "is_capturing", lambda _: True)
         for tokens in range(1, 600):
@@ -350,9 +358,9 @@ class TestExperts:
     def test_a_faulty_kernel_is_dropped_with_a_warning(self, monkeypatch):
         experts = select_experts_kernel([layer("int4-g32", 1, 32, seed=seed) for seed in range(2)], [None, None])
         x, chosen, run = random_input(1, 32).to(DEVICE), torch.tensor([[1]], device=DEVICE), experts.run
-        monkeypatch.setattr(checks, "verdicts", {})
+        monkeypatch.setattr(first_use, "verdicts", {})
         assert experts(x, chosen).shape == (1, 1)
-        checks.verdicts.clear()
+        first_use.verdicts.clear()
         monkeypatch.setattr(experts, "run", lambda method, x, chosen: run(GEMM, x, chosen * 0))
         with pytest.warns(FallbackWarning, match="differs"):
             assert experts(x, chosen) is None

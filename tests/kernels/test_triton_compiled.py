@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-
-from .cases import SCHEMES, random_layer
+from support.kernel_cases import SCHEMES, random_layer
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
@@ -50,12 +49,14 @@ def test_instructions_per_weight(tools, preset):
     ids=str,
 )
 def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, grouped):
-    from hf_quant_plugin.kernels.gpu.product import Product
+    from hf_quant_plugin.kernels.gpu.product import TritonProduct
 
     scheme, (rows, columns) = SCHEMES[name], shape
     table = torch.zeros(5, 7, dtype=torch.int64) if grouped else None
     with tools.compiling_for(architecture) as built:
-        product = Product(scheme, random_layer(scheme, rows, columns, dtype), columns, scheme.input_activations, table)
+        product = TritonProduct(
+            scheme, random_layer(scheme, rows, columns, dtype), columns, scheme.input_activations, table
+        )
         methods = {product.methods(tokens, dtype)[0] for tokens in counts}
         for method in methods:
             x, chosen = torch.zeros(17, columns, dtype=dtype), torch.zeros(17, dtype=torch.int64) if grouped else None

@@ -19,8 +19,8 @@ from support import models, runs
 from support.models import IDS, distance, logits
 
 import hf_quant_plugin as hq
-from hf_quant_plugin.checkpoint.folds import FOLDS_FILE, Folds
-from hf_quant_plugin.patches import adapters as patches
+from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
+from hf_quant_plugin.patches import peft as patches
 
 #: Eight bits leave the folds as the only large difference.
 FOLDED = runs.recipe("RealignModifier", "W8A16")

@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 from hf_quant_plugin import HfQuantConfig, load
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
-from hf_quant_plugin.nn.kv_cache import attention_modules, quantize_kv_cache
+from hf_quant_plugin.nn.quantized_cache import attention_modules, quantize_kv_cache
 
 REFERENCE = HfQuantConfig(backend="reference")
 HEADS = ("lm_head", "cls.predictions.decoder")

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load
 from hf_quant_plugin.checkpoint import inspection
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.loading import conversion
+from hf_quant_plugin.write.saving import conversion
 
 TEQ = FIXTURES / "teq_asym_g128_lm_head"
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading import dispatch
+from hf_quant_plugin.loading import takeover
 
 
 def top(**changes):
@@ -112,7 +112,7 @@ def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatc
     folder = edited(int4_folder, tmp_path / "model", config=round_outputs)
     with pytest.warns(FallbackWarning, match="output_activations"):
         assert AutoModelForCausalLM.from_pretrained(folder).quantization_method == "compressed-tensors"
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
+    monkeypatch.setattr(takeover, "find_spec", lambda name: None)
     with pytest.raises(UnsupportedError, match="Install compressed-tensors"):
         AutoModelForCausalLM.from_pretrained(folder)
 

@@ -129,7 +129,9 @@ def test_the_reload_check_stops_a_model_that_packed_layers_cannot_serve(source, 
     with pytest.raises(CheckpointError, match=f"{fault}.*--no-reload-check"):
         run(source, tmp_path / "out", NEAREST)
     assert not (tmp_path / "out").exists()
-    monkeypatch.setattr("hf_quant_plugin.calibration.passes.quantization.solve", lambda *_: pytest.fail("solved again"))
+    monkeypatch.setattr(
+        "hf_quant_plugin.make.calibration.passes.quantization.solve", lambda *_: pytest.fail("solved again")
+    )
     chosen = "QuantizationModifier: {targets: [Linear], ignore: [lm_head], scheme: W8A16}"
     assert main(["quantize", str(source), "-o", str(tmp_path / "out"), "-r", chosen, "--no-reload-check"]) == 0
 

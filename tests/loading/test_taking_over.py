@@ -12,7 +12,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, RecipeError, load
-from hf_quant_plugin.loading import dispatch
+from hf_quant_plugin.loading import takeover
 
 from_pretrained = AutoModelForCausalLM.from_pretrained
 
@@ -41,9 +41,9 @@ def test_a_makers_package_keeps_its_loads(method, monkeypatch, tmp_path):
     change = settings(quant_method=method, packing_format="auto_round:auto_awq")
     folder = GPTQ if method == "gptq" else edited(AWQ, tmp_path / "model", config=change)
     monkeypatch.setattr("transformers.quantizers.AutoHfQuantizer.from_config", stop)
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: name == "optimum" or None)
+    monkeypatch.setattr(takeover, "find_spec", lambda name: name == "optimum" or None)
     assert packed_layers(from_pretrained(folder))
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
+    monkeypatch.setattr(takeover, "find_spec", lambda name: True)
     assert_left_unless_asked(folder)
     monkeypatch.setenv("HF_QUANT_DISABLE", "1")
     with pytest.raises(StockLoader):
@@ -52,7 +52,7 @@ def test_a_makers_package_keeps_its_loads(method, monkeypatch, tmp_path):
 
 def test_load_leaves_what_it_cannot_read_to_the_makers_package(monkeypatch, tmp_path):
     monkeypatch.setattr("transformers.quantizers.AutoHfQuantizer.from_config", stop)
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
+    monkeypatch.setattr(takeover, "find_spec", lambda name: True)
     with pytest.raises(StockLoader):
         load(edited(GPTQ, tmp_path / "model", config=settings(rotation="hadamard")))
 

@@ -27,7 +27,7 @@ from hf_quant_plugin.kernels import native
 from hf_quant_plugin.nn import block
 from hf_quant_plugin.nn.block import FUSED, block_statuses
 from hf_quant_plugin.nn.dense import accelerate_dense
-from hf_quant_plugin.nn.kv_cache import quantize_kv_cache
+from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}

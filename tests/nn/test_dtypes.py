@@ -11,7 +11,7 @@ from support.packing import packed_layers
 
 from hf_quant_plugin import load, quantize
 from hf_quant_plugin.formats.scheme import QuantArgs
-from hf_quant_plugin.nn.kv_cache import quantize_kv_cache, remove_kv_quantization
+from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache, remove_kv_quantization
 
 SCALES = {"k_scale": 1e-9, "v_scale": 0.123456789}  # float16 holds neither
 

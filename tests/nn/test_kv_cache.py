@@ -8,7 +8,7 @@ from support.packing import edited
 from support.stock import stock_logits
 
 from hf_quant_plugin import CheckpointError, UnsupportedError, load, quantize
-from hf_quant_plugin.nn.kv_cache import attention_modules, kv_heads, observe_kv
+from hf_quant_plugin.nn.quantized_cache import attention_modules, kv_heads, observe_kv
 
 FP8_HEADS = {"num_bits": 8, "type": "float", "strategy": "attn_head"}
 #: Coarse enough to show in the logits.

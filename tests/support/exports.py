@@ -16,8 +16,8 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 import hf_quant_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.export.writer import write_gguf
 from hf_quant_plugin.nn.embedding import packed_like
+from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import write_gguf
 
 Q4_0 = packing.int_scheme(4, 32)
 _SIZE = models.WIDE | {"vocab_size": 1024, "initializer_range": 0.08, "max_position_embeddings": 512}
@@ -207,7 +207,7 @@ def _trained(byte_level):
     tokenizer = Tokenizer(BPE())
     split = pre_tokenizers.ByteLevel(False, use_regex=False) if byte_level else pre_tokenizers.Metaspace(split=False)
     tokenizer.pre_tokenizer = split
-    passages = (Path(hf_quant_plugin.__file__).parent / "evaluation/passages.txt").read_text("utf-8")[:4000]
+    passages = (Path(hf_quant_plugin.__file__).parent / "make/evaluation/passages.txt").read_text("utf-8")[:4000]
     alphabet = pre_tokenizers.ByteLevel.alphabet() if byte_level else []
     special = _SPECIAL + [f"<0x{byte:02X}>" for byte in range(256) if not byte_level]
     trainer = trainers.BpeTrainer(

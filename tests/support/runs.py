@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from support.models import token_rows
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.oneshot import streamed
+from hf_quant_plugin.make.oneshot import streamed
 from hf_quant_plugin.utils.options import Options
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from hf_quant_plugin.checkpoint.readers import fp8
 from hf_quant_plugin.checkpoint.readers.awq import AwqGemm
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
-from hf_quant_plugin.checkpoint.readers.gptq import Gptq, Zeros
-from hf_quant_plugin.checkpoint.readers.grouped import read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.gptq import GptqReader, Zeros
+from hf_quant_plugin.checkpoint.readers.integer_groups import read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
 from hf_quant_plugin.formats.presets import PRESETS
 
@@ -53,7 +53,7 @@ def parse(declared: Declaration) -> Opener:
     if packing in _AWQ:
         return partial(AwqGemm, "auto-round", read_schemes(settings), (4,))
     zeros: Zeros = "exact" if packing in _EXACT_GPTQ else "low"
-    return partial(Gptq, zeros, "auto-round", read_schemes(settings), (2, 3, 4, 5, 6, 7, 8))
+    return partial(GptqReader, zeros, "auto-round", read_schemes(settings), (2, 3, 4, 5, 6, 7, 8))
 
 
 def _compressed_config(settings: list[dict[str, Any]]) -> CompressedConfig:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
-from hf_quant_plugin.checkpoint.readers.grouped import Grouped, read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.integer_groups import Grouped, read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.translating import Forms, Found
 from hf_quant_plugin.formats.packing import packed_width, transpose_nibbles, unpack_fields
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, Scheme

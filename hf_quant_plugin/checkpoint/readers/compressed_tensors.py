@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.readers.protocol import StoredLayer
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
@@ -75,7 +75,7 @@ class CompressedTensors:
     def missing(self, scheme: Scheme) -> Sequence[str]:
         return sorted(tensor_specs(scheme, 32, 32, torch.float32).keys() - {"weight"})
 
-    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> StoredLayer:
         found = dict(found)
         needed = tensor_specs(scheme, rows, columns, torch.float32)
         if self.config.legacy or not self.config.compressed:
@@ -95,7 +95,7 @@ class CompressedTensors:
             if {"new", "old"} <= self._packings:
                 raise checks.fault(f"{module}.{leaf}", "is packed in another way than the other layers")
         placeholders = {leaf: stored.placeholder() for leaf, stored in found.items()}
-        return Layer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
+        return StoredLayer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
 
     @staticmethod
     def _tidy(found: dict[str, Stored], needed: Collection[str]) -> None:

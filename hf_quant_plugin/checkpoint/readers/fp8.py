@@ -15,8 +15,8 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.kv_scales import FP8_CACHE, take_kv_scales
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.translating import EXPONENT_DTYPES, Forms, Found, Translating
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
@@ -37,7 +37,7 @@ _MX_BLOCK = (1, 32)
 _PER_TOKEN = _PER_TENSOR.replace(strategy="token", dynamic=True)
 
 
-class _Options(BaseModel):
+class _Fp8Settings(BaseModel):
     #: Left out, it is static if the layers have input scales, and otherwise dynamic.
     activation_scheme: Literal["dynamic", "static", "none"] | None = None
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
@@ -57,14 +57,14 @@ def parse(declared: Declaration) -> Opener:
     settings["activation_scheme"] = str(settings.get("activation_scheme") or "").lower() or None
     if declared.method == "mxfp8" and not settings.get("weight_block_size"):
         settings["weight_block_size"] = _MX_BLOCK
-    return partial(Fp8, validate(_Options, settings, "quantization_config"), declared.model_type)
+    return partial(Fp8, validate(_Fp8Settings, settings, "quantization_config"), declared.model_type)
 
 
 class Fp8(Translating):
     marks = ("weight_scale_inv", "weight_scale", "scale_inv")
 
     def __init__(
-        self, options: _Options, model_type: str, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]
+        self, options: _Fp8Settings, model_type: str, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]
     ) -> None:
         self._options, self._model_type = options, model_type
         super().__init__("FP8", tensors, is_own)

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Layer, Opener
-from hf_quant_plugin.checkpoint.readers.grouped import Grouped, read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.integer_groups import Grouped, read_schemes, refuse_settings, with_overrides
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener, StoredLayer
 from hf_quant_plugin.checkpoint.readers.translating import Forms, Found
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
@@ -57,10 +57,10 @@ def parse(declared: Declaration) -> Opener:
     elif isinstance(meta, Mapping) and (release := _GPTQMODEL.search(str(meta.get("quantizer")))):
         zeros = "gptqmodel" if (int(release[1]), int(release[2])) >= (7, 3) else "old gptqmodel"
     # GPTQModel stores 5, 6 and 7 bits as bit planes, in tensors of the same shapes.
-    return partial(Gptq, zeros, "GPTQ", read_schemes(settings), (2, 3, 4, 8))
+    return partial(GptqReader, zeros, "GPTQ", read_schemes(settings), (2, 3, 4, 8))
 
 
-class Gptq(Grouped):
+class GptqReader(Grouped):
     def __init__(
         self,
         zeros: Zeros,
@@ -106,7 +106,7 @@ class Gptq(Grouped):
         scheme, tensors = self.assembled(module, scheme, words, zeros, scales, columns)
         return scheme, tensors | ({"weight_g_idx": g_idx.int()} if order else {})
 
-    def table(self, module: str, scheme: Scheme, found: Found, tokens: int, width: int) -> Layer | None:
+    def table(self, module: str, scheme: Scheme, found: Found, tokens: int, width: int) -> StoredLayer | None:
         """An embedding as a `[tokens, width]` layer, whose scales each cover one column of a run of tokens.
 
         None if `g_idx` shuffles the tokens, for which there is no packed form.
@@ -118,7 +118,7 @@ class Gptq(Grouped):
         turned = _table_scheme(scheme, size)
         specs = tensor_specs(turned, tokens, width, torch.float16)
         placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
-        return Layer(turned, placeholders, partial(_read_table, stored, size, tokens, width))
+        return StoredLayer(turned, placeholders, partial(_read_table, stored, size, tokens, width))
 
     def expanded_table(self, module: str, scheme: Scheme, found: Found, tokens: int, width: int) -> Stored:
         """An embedding as float32 `[tokens, width]`."""
@@ -152,7 +152,7 @@ def _table_scheme(scheme: Scheme, size: int) -> Scheme:
     return Scheme(weights=weights)
 
 
-def _read_table(stored: Layer, size: int, tokens: int, width: int) -> tuple[Scheme, dict[str, Tensor]]:
+def _read_table(stored: StoredLayer, size: int, tokens: int, width: int) -> tuple[Scheme, dict[str, Tensor]]:
     """The transpose of a layer with `width` outputs and `tokens` inputs, with the same codes."""
     scheme, tensors = stored.read()
     bits = scheme.weights.num_bits

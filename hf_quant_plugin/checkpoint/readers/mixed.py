@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from hf_quant_plugin.checkpoint.readers import fp8, modelopt
-from hf_quant_plugin.checkpoint.readers.base import Declaration, FormatReader, Layer, Opener
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, FormatReader, Opener, StoredLayer
 from hf_quant_plugin.checkpoint.readers.translating import module_and_leaf
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import UnsupportedError
@@ -111,7 +111,7 @@ class Combined:
     def shape(self, module: str) -> tuple[int, int]:
         return self._reader_of(module).shape(module)
 
-    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> StoredLayer:
         return self._reader_of(module).layer(module, scheme, found, rows, columns)
 
     def missing(self, scheme: Scheme) -> Sequence[str]:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Layer, Opener
 from hf_quant_plugin.checkpoint.readers.kv_scales import FP8_CACHE, take_kv_scales
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener, StoredLayer
 from hf_quant_plugin.checkpoint.readers.translating import Forms, Found, Translating
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
@@ -239,7 +239,7 @@ class ModelOpt(Translating):
             return rows, width
         return (rows, 2 * width) if weights.is_fp4 else (2 * rows, width)
 
-    def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> Layer:
+    def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
         repeats, scale = self._algorithms[module].groups_per_scale, found.get("weight_scale")
         if repeats > 1 and scale is not None and len(scale.shape) == 2:
             found = {**found, "weight_scale": _repeated(scale, repeats)}

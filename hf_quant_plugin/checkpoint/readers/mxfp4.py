@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Opener
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener
 from hf_quant_plugin.checkpoint.readers.translating import Forms, Found, Translating
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.formats.presets import PRESETS

@@ -17,7 +17,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Declaration, Layer, Opener
+from hf_quant_plugin.checkpoint.readers.protocol import Declaration, Opener, StoredLayer
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, validate
@@ -41,7 +41,7 @@ def parse(declared: Declaration) -> Opener:
     return lambda tensors, _: NeuralCompressor(declared.raw, tensors)
 
 
-class _Options(BaseModel):
+class _StorageOptions(BaseModel):
     """The options that say how a layer is stored. The others say how its values were found."""
 
     bits: int = Field(4, ge=2, le=8)
@@ -58,7 +58,7 @@ def _grid(raw: Mapping[str, Any], where: str) -> QuantArgs | None:
     width = regex.fullmatch(r"int([2-8]?)", dtype)
     if not width:
         raise UnsupportedError(f"{where}: dtype {raw['dtype']!r} is not supported; only integer weights are.")
-    options = validate(_Options, raw, where)
+    options = validate(_StorageOptions, raw, where)
     if options.group_dim != 1:
         raise UnsupportedError(f"{where}: group_dim {options.group_dim} is not supported; only 1 is.")
     grid = {"num_bits": int(width[1] or options.bits), "group_size": options.group_size, "symmetric": options.use_sym}
@@ -168,7 +168,7 @@ class NeuralCompressor:
             32 // scheme.weights.num_bits
         )
 
-    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> Layer:
+    def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> StoredLayer:
         args = scheme.weights
         bits, groups = args.num_bits, tile_counts(args, rows, columns)[1]
         forms: dict[str, list[TensorSpec]] = {
@@ -186,7 +186,7 @@ class NeuralCompressor:
             checks.check_headers(module, scale, {"input_scale": [((columns,), checks.ANY_FLOAT)]}, why)
         specs = tensor_specs(scheme, rows, columns, found["scales"].dtype)
         placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
-        return Layer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
+        return StoredLayer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
 
     def _read(
         self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int

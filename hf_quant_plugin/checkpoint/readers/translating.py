@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint import checks
-from hf_quant_plugin.checkpoint.readers.base import Layer
+from hf_quant_plugin.checkpoint.readers.protocol import StoredLayer
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
 from hf_quant_plugin.formats.grids import FP8
@@ -138,7 +138,7 @@ class Translating(ABC):
     def missing(self, scheme: Scheme) -> Sequence[str]:
         return self.marks
 
-    def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> Layer:
+    def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
         args = scheme.weights
         why = f"a [{rows}, {columns}] layer of {scheme} (bits {args.num_bits}, by the config)"
         checks.check_headers(
@@ -149,7 +149,7 @@ class Translating(ABC):
         )
         specs = tensor_specs(scheme, rows, columns, torch.float16)
         placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
-        return Layer(scheme, placeholders, partial(self.translate, module, scheme, found, rows, columns))
+        return StoredLayer(scheme, placeholders, partial(self.translate, module, scheme, found, rows, columns))
 
     def checked(self, module: str, leaf: str, stored: Stored, positive: bool = False) -> Tensor:
         """The values of a tensor of floats or of uint8 exponents, which must be finite."""

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.kernels.gpu import checks, launch
+from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.gpu import first_use, launch
 from hf_quant_plugin.kernels.gpu.linear import is_readable
-from hf_quant_plugin.kernels.gpu.product import GEMV, Method, Product
-from hf_quant_plugin.kernels.layout import FLOAT_TYPES
+from hf_quant_plugin.kernels.gpu.product import GEMV, Method, TritonProduct
 
 
 class TritonExperts:
     """An `ExpertsKernel`, from each expert's `TritonKernel`. Raises ValueError for those that it cannot join."""
 
     def __init__(self, kernels: Sequence[Any], biases: Sequence[Tensor | None]) -> None:
-        first: Product = kernels[0].product
+        first: TritonProduct = kernels[0].product
         inputs = first.inputs
         # Torch can quantize the inputs of all experts together only if that takes nothing but each token.
         by_token = inputs is None or first.quantizer is not None or inputs.strategy != "tensor"
@@ -43,7 +43,7 @@ class TritonExperts:
         if launch.is_capturing(first.device):
             raise RuntimeError("Packed experts cannot be set up during a CUDA graph capture. Run them once before it.")
         table = torch.tensor(addresses, dtype=torch.int64, device=first.device)
-        self.product = Product(first.scheme, first.tensors, first.format.K, inputs, table, stride)
+        self.product = TritonProduct(first.scheme, first.tensors, first.format.K, inputs, table, stride)
         self._references, self._bias_type = [kernel.reference for kernel in kernels], bias_type
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor | None:
@@ -75,11 +75,11 @@ class TritonExperts:
 
         def trial(method: Method) -> tuple[Tensor, Tensor]:
             # The last expert gets more than a block of tokens, and the other choice is the first one or none.
-            x = checks.trial_input(method.block_m + 2, self.product, dtype)
+            x = first_use.trial_input(method.block_m + 2, self.product, dtype)
             chosen = torch.tensor([[count - 1, token % 2 * count] for token in range(len(x))], device=x.device)
             last, first = (self._references[index](x.float(), self._rows[index][-1]) for index in (-1, 0))
             expected = torch.stack([last, first * (chosen[:, 1:] == 0)], 1).flatten(0, 1)
             return self.run(method, x, chosen), expected
 
         methods = [GEMV, tiled] if outputs <= count else [tiled, GEMV]
-        return checks.first_trusted(self.product, methods, (dtype, self._bias_type), trial)
+        return first_use.first_trusted(self.product, methods, (dtype, self._bias_type), trial)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.kernels.gpu import checks
-from hf_quant_plugin.kernels.gpu.product import GEMM_TOKENS, GEMV, Method, Product
-from hf_quant_plugin.kernels.layout import FLOAT_TYPES
+from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.gpu import first_use
+from hf_quant_plugin.kernels.gpu.product import GEMM_TOKENS, GEMV, Method, TritonProduct
 from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
@@ -23,7 +23,7 @@ class TritonKernel:
 
     def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool) -> None:
         self.name, self.reference = "triton", ReferenceKernel(scheme, tensors, quantize_activations)
-        self.product = Product(scheme, tensors, columns, self.reference.inputs)
+        self.product = TritonProduct(scheme, tensors, columns, self.reference.inputs)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         device, rows, columns = self.product.device, self.product.format.N, self.product.format.K
@@ -52,13 +52,13 @@ class TritonKernel:
 
         def trial(method: Method) -> tuple[Tensor, Tensor]:
             # One whole block of tokens, and part of another.
-            x = checks.trial_input(
+            x = first_use.trial_input(
                 3 if method == GEMV else method.block_m + 3 if method.block_m else 32, product, dtype
             )
             return product.run(method, x, bias), self.reference(x.float(), bias)
 
         dtypes = dtype, None if bias is None else bias.dtype
-        method = checks.first_trusted(product, product.methods(tokens, dtype), dtypes, trial)
+        method = first_use.first_trusted(product, product.methods(tokens, dtype), dtypes, trial)
         if method is None:
             warn_of_reference(f"no GPU kernel for {product.scheme} has passed its check")
         self.name = "reference" if method is None else "triton"

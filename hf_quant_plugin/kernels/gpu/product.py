@@ -11,7 +11,7 @@ from hf_quant_plugin.formats.grids import FP8, fake_quantize_activations, roundi
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 from hf_quant_plugin.kernels.gpu import gemm, gemv, launch, quantize
-from hf_quant_plugin.kernels.gpu.layout import CHUNK, FLOATS, describe
+from hf_quant_plugin.kernels.gpu.tiling import CHUNK, FLOATS, describe
 
 #: The GEMV's work grows with each token, while the GEMM takes up to 16 for about the instructions of two.
 GEMV_TOKENS = 2
@@ -56,7 +56,7 @@ def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
     return quantize.quantize_groups, {**grid, "BLOCK_K": 1024, "GROUP": inputs.group_size, "SCALES": scales}
 
 
-class Product:
+class TritonProduct:
     """`x @ weight.T + bias` by a given method, unchecked. A layer that it cannot read raises ValueError.
 
     With a `table` (see `experts.py`), it multiplies by the chosen ones among many layers that are laid out like this.

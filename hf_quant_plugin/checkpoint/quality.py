@@ -1,0 +1,110 @@
+"""How closely a checkpoint follows its base model."""
+
+import math
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.tasks import Kind
+from hf_quant_plugin.errors import HfQuantError
+
+#: In nats per token. Rounding a small model to nearest at 4 bits gives a third of this.
+DEFAULT_MAX_KL = 1.0
+#: For the tasks that KL does not judge: each figure's name, and the least that passes.
+_LIMITS = {
+    "labels": {"top1": ("label agreement", 0.7), "correlation": ("correlation of logits", 0.8)},
+    "scores": {"correlation": ("rank correlation", 0.9)},
+    "embeddings": {"cosine": ("cosine similarity", 0.9), "neighbours": ("neighbour agreement", 0.5)},
+}
+
+
+class Quality(BaseModel):
+    """The result of `evaluate`. A figure is None where it does not apply, or is not finite."""
+
+    task: Kind = "tokens"
+    #: Mean KL divergence from the base model's distribution, in nats per token.
+    kl: float | None = None
+    perplexity: float | None = None
+    base_perplexity: float | None = None
+    #: The share of positions at which both models find the same token or label most likely.
+    top1: float | None = None
+    #: Spearman's for scores, and Pearson's for the logits of labels.
+    correlation: float | None = None
+    #: The mean cosine similarity of the two models' embeddings, and the share of nearest neighbours that they share.
+    cosine: float | None = None
+    neighbours: float | None = None
+    finite: bool = True
+    #: The Hub id of the model that it was compared with, if that has one.
+    base_model: str | None = None
+    tokens: int = 0
+    rows: int = 0
+    #: What it was measured on. With no tokens, why nothing could be measured.
+    text: str
+    #: SHA-256 of the config and weights that were measured, where that was done for a push.
+    digest: str | None = None
+
+    @classmethod
+    def of(cls, report: Report) -> Self | None:
+        try:
+            quality = cls.model_validate(report.quality)
+        except ValidationError:
+            return None
+        # 0.1.0 took the KL over a single score, which is always 0.
+        is_vacuous = "task" not in quality.model_fields_set and quality.kl == 0 and quality.perplexity is None
+        return None if is_vacuous else quality
+
+    @property
+    def is_compared(self) -> bool:
+        return any(figure is not None for figure in (self.kl, self.correlation, self.cosine))
+
+    def figures(self) -> list[tuple[str, str]]:
+        """The names and values of those that compare the model with its base."""
+        names = {"kl": "KL", **{name: title for name, (title, _) in _LIMITS.get(self.task, {}).items()}}
+        names.setdefault("top1", "top-1 agreement")
+        values = ((name, title, getattr(self, name)) for name, title in names.items())
+        return [(title, _shown(name, value)) for name, title, value in values if value is not None]
+
+    def fault(self, max_kl: float | None) -> str | None:
+        """Why this model should not be used, if there is a reason. An infinite `max_kl` lifts every limit."""
+        if not self.finite:
+            return "it has weights or outputs that are not finite"
+        if max_kl is not None and math.isinf(max_kl):
+            return None
+        if max_kl is None or self.kl is None:
+            for name, (title, least) in _LIMITS.get(self.task, {}).items():
+                # Among a few rows, one near tie would decide.
+                if (value := getattr(self, name)) is not None and value < least and (name != "top1" or self.rows >= 16):
+                    return f"its {title} with the base model is {_shown(name, value)}, below {_shown(name, least)}"
+        if max_kl is not None and not self.is_compared:
+            return f"its KL from the base model could not be measured, so the limit of {max_kl:g} cannot be checked"
+        limit = DEFAULT_MAX_KL if max_kl is None and self.task not in _LIMITS else max_kl
+        if limit is not None and self.kl is not None and self.kl > limit:
+            return f"its KL from the base model is {self.kl:.3g}, above the limit of {limit:g}"
+        return None
+
+    @property
+    def extent(self) -> str:
+        if self.task in _LIMITS:
+            return f"{self.rows:,} rows of {self.text}"
+        return f"{self.tokens:,} tokens of {self.text}"
+
+    def __str__(self) -> str:
+        if not self.finite:
+            return "Quality: the model has weights or outputs that are not finite."
+        if not self.tokens:
+            return f"Quality could not be measured: {self.text}."
+        figures = [" ".join(figure) for figure in self.figures()]
+        if self.perplexity is not None:
+            base = "" if self.base_perplexity is None else f" (base {self.base_perplexity:.2f})"
+            figures.append(f"perplexity {self.perplexity:.2f}{base}")
+        return f"Quality: {', '.join(figures) or 'finite outputs'}, on {self.extent}."
+
+
+def _shown(name: str, value: float) -> str:
+    return format(value, {"kl": ".3g", "top1": ".1%", "neighbours": ".1%"}.get(name, ".4f"))
+
+
+def check_limit(max_kl: float | None) -> None:
+    if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
+        raise HfQuantError(f"max_kl must be a number of at least 0, not {max_kl!r}.")

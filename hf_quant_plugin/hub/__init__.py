@@ -1,1 +1,0 @@
-"""Writing the model card, and pushing a folder."""

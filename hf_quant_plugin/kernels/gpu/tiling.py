@@ -1,0 +1,139 @@
+"""Describing a layer's tensors to the Triton programs, and refusing those that they would misread."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats import scheme as formats
+from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.packing import packed_width
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor_specs
+
+#: The columns that a thread decodes at once. At any width they fill whole words.
+CHUNK = 32
+
+_FORMATS = {formats.PACKED_INT, formats.SCALED_PACKED_INT, formats.NVFP4, formats.MXFP4, formats.MXFP8}
+_FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES}
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+#: The tensors that the programs read, by argument. `Layout.tensors` and the rows of an experts' table have this order.
+ARGUMENTS = ("weight", "scales", "zeros", "g_idx", "divisor", "input_scale")
+_KNOWN = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_global_scale", "weight_zero_point"}
+_KNOWN |= {"weight_g_idx", "input_scale", "input_zero_point", "input_global_scale", CHANNEL_SCALE}
+
+
+@dataclass(frozen=True)
+class TritonFormat:
+    """What a program knows of a layer when it is compiled."""
+
+    N: int
+    K: int
+    #: "unsigned" or "signed" integers, "e2m1", "e4m3", or "e4m3_native" where the GPU converts that type.
+    codes: str
+    bits: int
+    #: Rows are read as words of 32 bits, or of 8 (native FP8, rows that begin inside a word). A load takes `vector`.
+    word_bits: int
+    row_words: int
+    vector: int
+    #: Decoding leaves each code of a chunk as the float32 `code * 2**(shift - 149)`.
+    shifts: tuple[int, ...]
+    #: "float", "e4m3" or "e8m0".
+    scales: str
+    #: "none", "bytes" or "packed".
+    zeros: str
+    #: The rows and columns that share a scale, and the scales in a row.
+    height: int
+    group_size: int
+    groups: int
+    #: So many neighbouring columns of a chunk always share a scale.
+    run: int
+    has_g_idx: bool
+    has_divisor: bool
+
+    @property
+    def is_integer(self) -> bool:
+        return self.codes in ("unsigned", "signed")
+
+
+@dataclass(frozen=True)
+class TritonLayer:
+    """A layer's format, and views of its tensors. Where it lacks one, the weight stands in and is never read."""
+
+    format: TritonFormat
+    tensors: dict[str, Tensor]
+
+
+def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int, has_fp8: bool) -> TritonLayer:
+    """Raises ValueError for what the programs cannot read. They check no bounds beyond the shapes checked here."""
+    args, packed = scheme.weights, is_packed_int(scheme)
+    if scheme.format not in _FORMATS or not tensors.keys() <= _KNOWN:
+        raise ValueError("there is no GPU kernel for its format")
+    weight, scale = tensors["weight_packed" if "weight_packed" in tensors else "weight"], tensors["weight_scale"]
+    rows, bits = len(weight), args.num_bits if packed or args.is_fp4 else 8
+    _check_tensors(scheme, tensors, rows, columns)
+    row_bytes, zeros, g_idx = weight.nbytes // rows, tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
+    height, group_size = args.tile(rows, columns)
+    if args.type == "int":
+        codes = "unsigned" if packed else "signed"
+    else:
+        codes = "e2m1" if args.is_fp4 else "e4m3_native" if has_fp8 and columns % 16 == 0 else "e4m3"
+    in_words = row_bytes % 4 == weight.data_ptr() % 4 == 0
+    word = FP8 if codes == "e4m3_native" else torch.int32 if in_words else torch.uint8
+    row_words, word_bits = row_bytes // word.itemsize, 8 * word.itemsize
+    starts = [index * bits % word_bits for index in range(CHUNK)]
+    # An integer is masked where it lies if that is within float32's mantissa, and otherwise 16 bits lower.
+    shifts = [start if start + bits <= 23 else start - 16 for start in starts]
+    format = TritonFormat(
+        N=rows,
+        K=columns,
+        codes=codes,
+        bits=bits,
+        word_bits=word_bits,
+        row_words=row_words,
+        vector=math.gcd(16 // word.itemsize, row_words, CHUNK * bits // word_bits),
+        shifts=tuple(shifts if args.type == "int" else [23 if args.is_fp4 else 29] * CHUNK),
+        scales={FP8: "e4m3", torch.uint8: "e8m0"}.get(scale.dtype, "float"),
+        zeros="none" if zeros is None else "packed" if zeros.dtype == torch.int32 else "bytes",
+        height=height,
+        group_size=group_size,
+        groups=-(-columns // group_size),
+        run=1 if g_idx is not None else CHUNK if group_size >= columns else math.gcd(CHUNK, group_size),
+        has_g_idx=g_idx is not None,
+        has_divisor="weight_global_scale" in tensors,
+    )
+    words = weight.view(-1).view(word)
+    scales = scale.view(torch.int8) if scale.dtype == FP8 else scale
+    is_nvfp4 = scheme.input_activations is not None and scheme.input_activations.is_nvfp4
+    input_scale = tensors.get("input_global_scale" if is_nvfp4 else "input_scale")
+    found = words, scales, zeros, g_idx, tensors.get("weight_global_scale"), input_scale
+    return TritonLayer(format, {name: words if t is None else t for name, t in zip(ARGUMENTS, found, strict=True)})
+
+
+def _check_tensors(scheme: formats.Scheme, tensors: Mapping[str, Tensor], rows: int, columns: int) -> None:
+    args, device = scheme.weights, tensors["weight_scale"].device
+    if not rows or not columns or (args.is_fp4 and columns % 2):
+        raise ValueError("its tensors do not match its shape")
+    specs = tensor_specs(scheme, rows, columns, torch.float32)
+    specs.pop("weight_shape", None)
+    tiles = specs["weight_scale"][0]
+    if "weight_g_idx" in tensors and args.strategy == "group":
+        specs["weight_g_idx"] = (columns,), torch.int32
+    if "weight_zero_point" in tensors and tensors["weight_zero_point"].dtype == torch.int8 and args.type == "int":
+        specs["weight_zero_point"] = tiles, torch.int8
+    if odd := {name for name in specs.keys() ^ tensors.keys() if name.startswith("weight")} - {"weight_shape"}:
+        raise ValueError(f"{min(odd)} does not match its scheme")
+    whole_words = {
+        "weight_packed": rows * packed_width(columns, args.num_bits, straddle=False),
+        "weight_zero_point": packed_width(rows, args.num_bits, straddle=False) * tiles[-1],
+    }
+    for name in specs.keys() & tensors.keys():
+        tensor, (shape, dtype) = tensors[name], specs[name]
+        if not tensor.is_contiguous() or tensor.device != device:
+            raise ValueError("its tensors must be contiguous and on one device")
+        if tensor.numel() != math.prod(shape):
+            is_older = dtype == torch.int32 and tensor.numel() == whole_words.get(name)
+            raise ValueError("it has the older packing" if is_older else "its tensors do not match its shape")
+        if tensor.dtype not in (FLOATS if dtype == torch.float32 else (dtype,)):
+            raise ValueError(f"{name} is {tensor.dtype}")

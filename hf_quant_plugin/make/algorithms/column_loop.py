@@ -1,0 +1,96 @@
+"""The column loop of GPTQ and of coordinate descent, compiled: in torch it is a few tiny operations per column."""
+
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.formats.grids import from_codes, rounding_constants, to_codes
+from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.kernels.c_layer import F32
+
+#: The most columns that one call takes.
+MAX_BLOCK_COLUMNS = 128
+
+
+def quantize_columns(
+    wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
+) -> tuple[Tensor, Tensor]:
+    """Codes and errors, from the last column to the first. `feedback` is `[B, B]`, and the rest are `[B, N]` float32.
+
+    Column i quantizes `wanted[i] + Σ_{j > i} feedback[i, j] · errors[j]`. Its error is `reference[i]` less the result.
+    """
+    loop = in_c if wanted.is_cpu else in_triton
+    return (loop if _works(wanted.device) else in_torch)(wanted, reference, feedback, scale, zero_point, args)
+
+
+def in_torch(
+    wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
+) -> tuple[Tensor, Tensor]:
+    codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
+    for i in reversed(range(len(wanted))):
+        grid = scale[i], None if zero_point is None else zero_point[i]
+        codes[i] = code = to_codes(wanted[i].addmv(errors[i + 1 :].T, feedback[i, i + 1 :]), *grid, args)
+        torch.sub(reference[i], from_codes(code, *grid), out=errors[i])
+    return codes, errors
+
+
+def in_c(
+    wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
+) -> tuple[Tensor, Tensor]:
+    tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
+    buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, F32) for t in tensors)
+    native.extension.quantize_columns(
+        native.choose_isa(), buffers, tuple(wanted.shape), rounding_constants(args), torch.get_num_threads()
+    )
+    return tensors[-2], tensors[-1]
+
+
+def in_triton(
+    wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
+) -> tuple[Tensor, Tensor]:
+    from hf_quant_plugin.kernels.gpu import launch, quantize
+
+    tensors, grid = _with_outputs(wanted, reference, feedback, scale, zero_point), (-(-wanted.shape[1] // 8),)
+    with torch.cuda.device_of(wanted):
+        quantize.quantize_columns[grid](
+            *tensors, *wanted.shape, *rounding_constants(args), MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
+        )
+    return tensors[-2], tensors[-1]
+
+
+def _with_outputs(wanted: Tensor, *others: Tensor | None) -> list[Any]:
+    inputs = [None if tensor is None else tensor.float().contiguous() for tensor in (wanted, *others)]
+    return [*inputs, *(wanted.new_empty(wanted.shape, dtype=torch.float32) for _ in range(2))]
+
+
+@cache
+def _works(device: torch.device) -> bool:
+    """Whether there is a fast loop. Triton compiles on the user's machine, so its loop is tried against torch's."""
+    if device.type == "cpu":
+        problem = native.MISSING and f"the C extension is not built ({native.MISSING})"
+    elif device.type != "cuda" or not find_spec("triton"):
+        problem = "it needs CUDA and Triton"
+    else:
+        problem = _try_triton(device)
+    if problem:
+        warnings.warn(f"A slower loop quantizes columns on {device}: {problem}.", FallbackWarning, stacklevel=2)
+    return not problem
+
+
+def _try_triton(device: torch.device) -> str | None:
+    # Sums of these are exact, so that the results are equal.
+    noise = torch.Generator("cpu").manual_seed(0)
+    wanted, feedback = (torch.randint(-20, 20, (8, n), generator=noise, device="cpu").to(device) / 4 for n in (32, 8))
+    arguments = wanted, wanted, feedback.sign(), torch.ones_like(wanted), None, PRESETS["W4A16"].weights
+    try:
+        same = all(map(torch.equal, in_triton(*arguments), in_torch(*arguments)))
+    except Exception as failure:  # Triton's errors share no base class
+        return f"Triton failed ({type(failure).__name__}: {str(failure)[:200]})"
+    return None if same else "Triton's result differs from torch's"

@@ -1,0 +1,86 @@
+"""Quantization-aware distillation: train a block's weights through fake quantization, after any quantizer.
+
+The teacher is the block itself, unquantized, on the same inputs. Some rows are held out to pick the best epoch.
+"""
+
+import math
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from hf_quant_plugin.formats.storage import QuantizedWeight
+from hf_quant_plugin.make.algorithms.modifier import Block, Cost, Modifier, Needs
+from hf_quant_plugin.make.algorithms.observers import GridRule, observe
+from hf_quant_plugin.make.algorithms.trainable import TrainableWeight
+
+
+class Qad(Modifier):
+    name = "QADModifier"
+    reobserve_weights: bool = True
+    num_epochs: int = Field(1, ge=1, le=100_000)
+    lr: float = Field(2e-6, gt=0, le=1)
+    weight_decay: float = Field(0.0, ge=0, le=1000)
+    gradient_accumulation_steps: int = Field(1, ge=1, le=1_000_000)
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    seed: int = Field(42, ge=-(2**62), le=2**62)
+    validation_fraction: float = Field(0.1, gt=0, lt=1)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(scope="block", teacher="block", least_rows=2)
+
+    def tune(self, block: Block) -> list[QuantizedWeight]:
+        layers = [TrainableWeight(dense, start) for dense, start in zip(block.weights, block.start, strict=True)]
+        for layer in layers:
+            layer.weight = layer.weight.clone(memory_format=torch.contiguous_format)
+        optimizer = torch.optim.AdamW([layer.weight for layer in layers], self.lr, weight_decay=self.weight_decay)
+        generator = torch.Generator().manual_seed(self.seed + block.seed)
+        rows = block.shuffled(block.rows, generator)
+        held = min(math.ceil(len(rows) * self.validation_fraction), len(rows) - 1)
+        validation, training = rows[:held], rows[held:]
+        best, least = block.start, block.loss(block.start, validation)
+        for _ in range(self.num_epochs):
+            self._train(block, layers, optimizer, block.shuffled(training, generator))
+            loss = block.loss([layer.quantized() for layer in layers], validation)
+            if self.reobserve_weights:
+                loss = _reobserve(block, layers, validation, loss)
+            if loss < least:
+                best, least = [layer.quantized() for layer in layers], loss
+        return best
+
+    def _train(self, block: Block, layers: list[TrainableWeight], optimizer: Any, rows: list[int]) -> None:
+        for first in range(0, len(rows), self.gradient_accumulation_steps):
+            values = [layer.values() for layer in layers]
+            gradients = block.gradients(values, rows[first : first + self.gradient_accumulation_steps])
+            for layer in layers:
+                layer.weight.grad = layer.backward(values.pop(0), gradients.pop(0))[0]
+            if self.max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_([layer.weight for layer in layers], self.max_grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def tuning_cost(self, weights: int, active: float, rows: int, length: float) -> Cost:
+        steps = self.num_epochs * rows / self.gradient_accumulation_steps
+        return Cost(4 * 8 * weights, 6.0 * active * self.num_epochs * rows * length, 25.0 * weights * steps)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "max_grad_norm": self.max_grad_norm}  # None turns clipping off
+
+
+def _reobserve(block: Block, layers: list[TrainableWeight], rows: list[int], loss: float) -> float:
+    """Give the layers new scales if that lowers `loss`. It need not: an observer knows less than GPTQ or Realign."""
+    earlier = [(layer.scale, layer.zero_point) for layer in layers]
+    for layer, rule in zip(layers, block.rules, strict=True):
+        layer.scale, layer.zero_point = _observed(layer, rule)
+    if (new_loss := block.loss([layer.quantized() for layer in layers], rows)) < loss:
+        return new_loss
+    for layer, grid in zip(layers, earlier, strict=True):
+        layer.scale, layer.zero_point = grid
+    return loss
+
+
+def _observed(layer: TrainableWeight, rule: GridRule) -> tuple[Tensor, Tensor | None]:
+    scale, zero_point = observe(layer.grouped(layer.weight), rule)
+    return scale[..., None], None if zero_point is None else zero_point[..., None]

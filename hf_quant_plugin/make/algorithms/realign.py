@@ -1,0 +1,146 @@
+"""Realign, the presets' method: fit the quantized layer to the dense model's output, not to its own.
+
+With X the dense model's inputs, Z the quantized model's and R what the residual stream has lost so far, the
+loss is `|Z Ŵᵀ - X Wᵀ - R|²`, as in GPTAQ (arXiv 2504.02692) and Qronos (arXiv 2505.11695). Its minimum over
+real weights is `W + D H⁻¹`, with `H = ZᵀZ` and the drift `D = ((X - Z) Wᵀ + R)ᵀ Z`. Both are estimates from few
+tokens, so H is shrunk toward its diagonal, and only the part of D on which two halves of the data agree is used.
+GPTQ quantizes that target. Then least squares on the scales alternates with coordinate descent on the codes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from hf_quant_plugin.formats.grids import from_codes, storable_scale
+from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.storage import QuantizedWeight
+from hf_quant_plugin.make.algorithms.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
+from hf_quant_plugin.make.algorithms.equalize import BALANCING, balance
+from hf_quant_plugin.make.algorithms.gptq import Gptq, StackedColumns, column_loop
+from hf_quant_plugin.make.algorithms.modifier import BalanceLayers, Cost, Layers, Needs, Quantizer
+from hf_quant_plugin.make.algorithms.observers import Grid, GridRule, observe, round_to_nearest, search_grid
+from hf_quant_plugin.make.algorithms.statistics import HessianFactor, shrinkage
+
+
+class Realign(Quantizer):
+    name = "RealignModifier"
+    takes_actorder = True
+    equalize: bool = True
+    correct_drift: bool = True
+    weigh_tokens: bool = True
+    shrink_hessian: bool = True
+    search_scales: bool = True
+    sweeps: int = Field(2, ge=0, le=100)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            smoothing=BALANCING if self.equalize else None,
+            statistics={"hessian"},
+            quantized_inputs=True,
+            drift=self.correct_drift,
+            token_weights=self.weigh_tokens,
+            weight_headroom=1.8 if self.search_scales else 1.0,  # so that any group can take a larger scale
+            input_headroom=2.0,  # other text has larger inputs, and with float scales the room costs little
+        )
+
+    def smooth_scale(self, layers: BalanceLayers) -> Tensor:
+        return balance(layers, compensated=True)
+
+    def quantize(self, layers: Layers) -> list[QuantizedWeight]:
+        statistics, rules = layers.statistics, layers.rules
+        ridge = shrinkage(statistics.power, statistics.count)
+        damping, ridge = (0.0, ridge) if self.shrink_hessian else (0.01, torch.zeros_like(ridge))
+        factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
+        if statistics.drifts is not None:
+            pairs = zip(layers.weights, statistics.drifts, strict=True)
+            layers = replace(layers, weights=[_correction(factor, drift).add_(weight) for weight, drift in pairs])
+        importance = factor.pivots()
+
+        def grid_of(index: int, columns: Tensor) -> Grid:
+            weight, rule = layers.weights[index][:, columns], rules[index]
+            if not self.search_scales:
+                return observe(weight, rule, importance[columns])
+            return search_grid(weight, rule, range_factors(rule.args), importance[columns], norm=2)
+
+        columns = StackedColumns(layers, factor.order, grid_of)
+        codes = column_loop(columns, factor.lower)
+        if self.sweeps:
+            gradient = factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
+            for left in reversed(range(self.sweeps)):
+                if self.search_scales and columns.args.strategy not in ("tensor", "block"):
+                    _refit_scales(columns, codes, gradient, factor.hessian)
+                _descend(columns, codes, gradient, factor.hessian, last=not left)
+        return columns.unstack(codes)
+
+    def quantize_table(self, weight: Tensor, rule: GridRule) -> QuantizedWeight:
+        grid = search_grid(weight, rule, range_factors(rule.args), None, norm=2) if self.search_scales else None
+        return round_to_nearest(weight, rule, grid=grid)
+
+    def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
+        n, k, fused, base = rows, columns, len(fused_rows), Gptq.cost(rows, columns, fused_rows, tokens)
+        flops = base.flops + min(2 * tokens * k**2 / fused, 4 * tokens * n * k) + (6 + 3 * self.sweeps) * n * k**2
+        flops += self.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / fused
+        elements = (100 * self.search_scales + 20 * self.sweeps) * n * k
+        return Cost(base.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, base.calls * (1 + self.sweeps))
+
+
+def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
+    """`D H⁻¹`, less its noise.
+
+    Whitened by the Cholesky factor, the first coordinates span the inputs' strongest directions. In each band of
+    coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor. Its root is
+    taken, since the ridge has shrunk the band already.
+    """
+    lower, order = hessian_factor.lower, hessian_factor.order
+    whitened, other = (torch.linalg.solve_triangular(lower, half.T[order], upper=False) for half in halves)
+    start = 0
+    while start < len(lower):
+        band = slice(start, max(2 * start, 8))
+        signal = 4 * (whitened[band] * other[band]).sum()
+        total = whitened[band].add_(other[band])
+        total *= (signal / total.square().sum()).nan_to_num(0.0).clamp(0, 1).sqrt()
+        start = band.stop
+    del other
+    return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
+
+
+def range_factors(args: QuantArgs) -> list[float]:
+    """The multiples of the min-max range that the search tries."""
+    if args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
+        return [1.07**power for power in range(-2, 10)]
+    if args.type == "float":
+        return [1.0, 0.5, 2.0] if args.is_mxfp4 else [1.0]
+    # The fewer the levels, the more it pays to clip the largest values.
+    least = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.8}.get(args.num_bits, 0.9)
+    most, count = (1.15, 16) if args.num_bits < 8 else (1.0, 5)
+    return [least + (most - least) * index / (count - 1) for index in range(count)]
+
+
+def _refit_scales(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: Tensor) -> None:
+    """Move each group's scale to its least-squares value. `gradient`, `H (target - values)`, is updated."""
+    for group, scale in enumerate(columns.scale):
+        members = (columns.group == group).nonzero()[:, 0]
+        levels = codes[members] if columns.zero_point is None else codes[members] - columns.zero_point[group]
+        coupling = hessian[members]
+        energy = (coupling[:, members] @ levels).mul_(levels).sum(0)
+        wanted = scale + (gradient[members] * levels).sum(0) / energy.clamp(min=1e-30)
+        parts = zip(wanted.clamp(scale / 2, scale * 2).split(columns.sizes), columns.rules, strict=True)
+        new = torch.cat([storable_scale(part, rule.args, rule.dtype, rule.global_scale) for part, rule in parts])
+        gradient.addmm_(coupling.T, levels * (scale - new))
+        scale.copy_(new)
+
+
+def _descend(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: Tensor, last: bool) -> None:
+    """One pass of coordinate descent: each column gets its best codes, the others held. The loss never rises."""
+    for stop in range(len(codes), 0, -MAX_BLOCK_COLUMNS):
+        block = slice(max(stop - MAX_BLOCK_COLUMNS, 0), stop)
+        diagonal, grid = hessian.diagonal()[block, None], columns.grid(block)
+        values = from_codes(codes[block], *grid)
+        coupling, wanted = hessian[block, block] / diagonal, values + gradient[block] / diagonal
+        codes[block], undone = quantize_columns(wanted, values, coupling, *grid, columns.args)
+        needed = slice(block.start if last else None)
+        gradient[needed].addmm_(hessian[block, needed].T, undone)

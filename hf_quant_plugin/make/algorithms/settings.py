@@ -1,0 +1,102 @@
+"""The parts of a recipe that modifiers share: config groups, mappings and the cache's scheme."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.make.algorithms.observers import SEARCH_DEFAULTS
+
+OBSERVERS = ("minmax", "static_minmax", "memoryless_minmax", "memoryless", *SEARCH_DEFAULTS)
+
+Names = Annotated[list[str], BeforeValidator(lambda raw: [] if raw is None else [raw] if isinstance(raw, str) else raw)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class ObserverOptions(Strict):
+    """What `observer_kwargs` may hold. The defaults are in `SEARCH_DEFAULTS`."""
+
+    averaging_constant: float | None = Field(None, ge=0, le=1)
+    maxshrink: float | None = Field(None, ge=0, le=1)
+    grid: float | None = Field(None, gt=0, le=1000)
+    norm: float | None = Field(None, gt=0, le=10)
+    expand: float | None = Field(None, gt=0, le=10)
+    grid_type: Literal["linear", "exponential"] | None = None
+    magnitude_normalization: bool | None = None
+    # These end llm-compressor's search early, or make its fallbacks errors. Here every candidate is tried.
+    patience: float | None = Field(None, ge=0)
+    triton_error_buffer: float | None = None
+    strict: bool | None = None
+
+
+def _check_observer(args: QuantArgs) -> QuantArgs:
+    """`args` with its `observer_kwargs` in their proper types: YAML reads `1e-2` as text."""
+    if args.observer not in (None, *OBSERVERS):
+        raise ValueError(f"observer {args.observer!r} is not supported; use one of {', '.join(OBSERVERS)}")
+    try:
+        options = ObserverOptions.model_validate(args.observer_kwargs).model_dump(exclude_none=True)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        unknown = f"not supported; use {', '.join(ObserverOptions.model_fields)}"
+        problem = unknown if error["type"] == "extra_forbidden" else f"invalid: {error['msg']}"
+        raise ValueError(f"observer_kwargs {error['loc'][0]!r} is {problem}") from None
+    for key in (*SEARCH_DEFAULTS["mse"], "grid_type", "magnitude_normalization"):
+        if options.get(key) and args.observer not in SEARCH_DEFAULTS:
+            raise ValueError(f"observer_kwargs {key} needs an observer that searches: {', '.join(SEARCH_DEFAULTS)}")
+    return args.model_copy(update={"observer_kwargs": options})
+
+
+ObservedArgs = Annotated[QuantArgs, AfterValidator(_check_observer)]
+
+
+class RecipeGroup(Strict):
+    """The layers that get one scheme."""
+
+    targets: Names = Field(min_length=1)
+    weights: ObservedArgs
+    input_activations: ObservedArgs | None = None
+    format: str | None = None
+    #: Set for a named scheme: the group size is then the largest that fits the model.
+    fit_group_size: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _ = self.scheme  # raises if the parts do not go together
+        return self
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(weights=self.weights, input_activations=self.input_activations, format=self.format or "")
+
+
+class Mapping(Strict):
+    """A layer whose output is divided by a scale, and layers whose weights are multiplied by it."""
+
+    smooth_layer: str
+    balance_layers: Names = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_pairs(cls, raw: Any) -> Any:
+        if isinstance(raw, list | tuple) and len(raw) == 2:
+            return {"balance_layers": raw[0], "smooth_layer": raw[1]}
+        if isinstance(raw, dict):  # the data flow shows where to measure
+            return {key: value for key, value in raw.items() if key != "activation_hook_target"}
+        return raw
+
+
+#: None: every exact fold that the data flow shows.
+Mappings = Annotated[list[Mapping], Field(min_length=1)] | None
+
+
+def _check_cache(cache: QuantArgs) -> QuantArgs:
+    if cache.strategy not in STATIC_CACHES or cache.dynamic:
+        raise ValueError("kv_cache_scheme must be static, with strategy 'tensor' or 'attn_head'")
+    return cache
+
+
+CacheScheme = Annotated[ObservedArgs, AfterValidator(_check_cache)]

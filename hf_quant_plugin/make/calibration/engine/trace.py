@@ -1,0 +1,137 @@
+"""The trace: a forward pass on a few tokens that records the order of the layers, and which share an input."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import DataError, HfQuantError
+from hf_quant_plugin.make.data.batches import Batch, call, probes
+from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, evicting
+from hf_quant_plugin.make.sequential.replay import Replay, first_tensor, float_tensors, on_entry, on_exit
+from hf_quant_plugin.modeling.blocks import find_blocks
+from hf_quant_plugin.modeling.layer_kinds import is_norm, is_reader
+from hf_quant_plugin.nn.experts import Expert, SplitExperts
+
+
+@dataclass
+class Trace:
+    names: dict[nn.Module, str]
+    blocks: set[nn.Module]
+    #: Blocks and layers (Linears, routers, experts), in the order of their first calls.
+    order: list[nn.Module] = field(default_factory=list)
+    #: For each layer, the first one in its block that got the very same input.
+    site: dict[nn.Module, nn.Module] = field(default_factory=dict)
+    #: A call of each block and expert that was reached, and of the model.
+    replays: dict[nn.Module, Replay] = field(default_factory=dict)
+    #: For each layer outside the blocks whose input comes straight from a norm, that norm.
+    fed_by: dict[nn.Module, nn.Module] = field(default_factory=dict)
+    #: The largest magnitude that each layer put out.
+    peaks: dict[nn.Module, float] = field(default_factory=dict)
+    probes: list[Batch] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    #: By id, what a copy of a call's arguments shares with them: modules and configs.
+    uncopied: dict[int, Any] = field(default_factory=dict)
+
+    def pause_points(self, wanted: Collection[nn.Module]) -> list[nn.Module]:
+        """The wanted modules in order, and the blocks on the way to the last of them."""
+        last = max((index for index, module in enumerate(self.order) if module in wanted), default=-1)
+        return [module for module in self.order[: last + 1] if module in wanted or module in self.blocks]
+
+
+def main_output(lazy_weights: LazyWeights, batch: Batch) -> Tensor:
+    """The logits, or whatever else the model gives first."""
+    return next(float_tensors(call(lazy_weights.model, batch, lazy_weights.device)))
+
+
+def trace_model(lazy_weights: LazyWeights, batches: Sequence[Batch]) -> Trace:
+    model = lazy_weights.model
+    trace = Trace({module: name for name, module in model.named_modules()}, set(find_blocks(model).values()))
+    trace.probes = probes(batches)
+    trace.uncopied = {id(item): item for module in trace.names for item in (module, module.__dict__.get("config"))}
+    for probe in trace.probes:
+        recorder = _Recorder(trace)
+        watched = [m for m in trace.names if is_reader(m) or is_norm(m) or m in trace.blocks or m is model]
+        try:
+            with (
+                on_entry(watched, recorder.enter),
+                on_exit(watched, recorder.leave),
+                evicting(lazy_weights, trace.blocks),
+            ):
+                trace.outputs.append(main_output(lazy_weights, probe))
+        except (HfQuantError, torch.OutOfMemoryError):
+            raise
+        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
+            raise DataError(
+                f"{type(model).__name__} cannot run on a batch of {', '.join(probe)} ({error}). "
+                "Give rows with the tensors that its forward needs, such as a processor returns."
+            ) from error
+        lazy_weights.evict()
+        trace.order = _merge(trace.order, list(recorder.order))
+    return trace
+
+
+def _merge(known: list[nn.Module], new: list[nn.Module]) -> list[nn.Module]:
+    """Each module that is new goes right after its predecessor, as an image tower goes before the text blocks."""
+    after: dict[nn.Module | None, list[nn.Module]] = {module: [] for module in (None, *known)}
+    run = after[None]
+    for module in new:
+        if module in after:
+            run = after[module]
+        else:
+            run.append(module)
+    return [*after[None], *(module for anchor in known for module in (anchor, *after[anchor]))]
+
+
+class _Recorder:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.uncopied = trace, trace.uncopied
+        self.order: dict[nn.Module, None] = {}
+        # The tensors are held so that their addresses stay unique.
+        self.inputs: dict[Any, tuple[nn.Module, Tensor]] = {}
+        self.last_norm: tuple[nn.Module, Tensor] | None = None
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        trace, x = self.trace, first_tensor(args, kwargs)
+        is_model = trace.names[module] == ""
+        if (module in trace.blocks or is_model) and module not in trace.replays:
+            trace.replays[module] = Replay(module, args, kwargs, self.uncopied)
+        if module in trace.blocks:
+            self.inputs.clear()
+        if module in self.order or x is None or is_model or is_norm(module):
+            return
+        self.order[module] = None
+        if module in trace.blocks:
+            return
+        key = (x.data_ptr(), x.shape, x.stride(), x._version)
+        trace.site.setdefault(module, self.inputs.setdefault(key, (module, x))[0])
+        if self.last_norm is not None and self.last_norm[1].data_ptr() == x.data_ptr():
+            trace.fed_by[module] = self.last_norm[0]
+        if isinstance(module, SplitExperts):
+            self._list_experts(module, x)
+
+    def _list_experts(self, experts: SplitExperts, x: Tensor) -> None:
+        """A few tokens reach only some experts, so all are listed from their structure."""
+        tokens = x.flatten(0, -2)
+        replay = Replay(experts, (tokens[tokens.ne(0).any(-1)][:32],), {}, self.uncopied)
+        for expert in (child for child in experts.children() if isinstance(child, Expert)):
+            self.trace.replays.setdefault(expert, replay.of(expert))
+            *first, down = (
+                expert._modules[leaf] for leaf in ("gate_proj", "up_proj", "down_proj") if leaf in expert._modules
+            )
+            for layer in (*first, down):
+                assert layer is not None and first[0] is not None
+                self.order[layer] = None
+                self.trace.site[layer] = layer if layer is down else first[0]
+
+    def leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        if module in self.trace.blocks:
+            self.inputs.clear()
+            self.last_norm = None
+        elif isinstance(output, Tensor) and output.numel():
+            if is_norm(module):
+                self.last_norm = (module, output)
+            elif is_reader(module):
+                self.trace.peaks[module] = max(self.trace.peaks.get(module, 0.0), output.abs().max().item())

@@ -1,0 +1,123 @@
+"""Collecting input statistics at a pause point: the Hessian, the min-max range and the drift from the dense model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_quant_plugin.formats import grids
+from hf_quant_plugin.make.algorithms.statistics import InputStatistics, usable_tokens
+from hf_quant_plugin.make.calibration.engine.residuals import Residual
+from hf_quant_plugin.make.calibration.engine.session import Session
+from hf_quant_plugin.make.calibration.passes.ranges import RangeObserver, static_scales
+from hf_quant_plugin.make.recipes.plan import Layer
+from hf_quant_plugin.make.sequential.sequential_pass import BatchRun, SequentialPass
+
+
+def collect_statistics(
+    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None, rows: list[slice]
+) -> InputStatistics:
+    """For layers with the same input, modifier and scheme. The drifts are those of each weight's `rows`."""
+    first, ranks, device = layers[0], session.ranks, session.lazy_weights.device
+    needs, inputs, stored = first.modifier.needs, first.scheme.input_activations, {}
+    statistics = InputStatistics(first.shape[1], device, needs.statistics)
+    if inputs is not None and first.has_static_inputs:
+        observer, headroom = RangeObserver(inputs), needs.input_headroom if inputs.is_nvfp4 else 1.0
+        for x in sequential.inputs():
+            observer.add(x)
+        if observed := observer.reduce(ranks):
+            statistics.input_range = bounds = headroom * observed[0], headroom * observed[1]
+            stored = {name: t.to(device) for name, t in static_scales(inputs, bounds, first.dtype, "input").items()}
+    # Moving a head that is also a table would change what the blocks were calibrated on.
+    drifts = needs.drift and not first.tables
+    drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if drifts else None
+    token_weights = _TokenWeights(session.matrix(first.name), residual) if needs.token_weights else None
+    peak = torch.zeros(1, device=device)
+    for task in sequential.tasks():
+        z = task.input.to(device).flatten(0, -2)
+        if first.dtype == torch.float16 and z.numel():
+            peak = torch.maximum(peak, z.abs().max().nan_to_num())
+        z = z * session.input_scales[first] if first in session.input_scales else z
+        factors = None if token_weights is None else token_weights(task, z)
+        z = grids.fake_quantize_activations(z, inputs, stored) if inputs is not None and needs.quantized_inputs else z
+        if drift is not None:
+            drift.add(task, z, factors, first.name)
+        statistics.add(z if factors is None else z * factors)
+    statistics.reduce(ranks)
+    if drift is not None and statistics.count:
+        ranks.sum_(drift.total)
+        statistics.drifts = drift.totals(rows)
+    statistics.overflows_float16 = ranks.max_(peak).item() > 65504
+    return statistics
+
+
+def _meets_stream(task: BatchRun, z: Tensor, residual: Residual) -> bool:
+    """Whether the layer's inputs `z` are those of all tokens in the residual stream.
+
+    An expert that happened to get every token of the trace looks like a residual layer, but gets only some in a batch.
+    """
+    stream = task.seen.get(residual.anchor)
+    return stream is not None and stream.shape[:-1].numel() == len(z)
+
+
+class _TokenWeights:
+    """`[tokens, 1]` factors for the inputs, by how much an error on each token matters."""
+
+    def __init__(self, weight: Tensor, residual: Residual | None) -> None:
+        self.weight, self.residual = weight, residual
+        self.column_power = weight.square().mean(0)
+
+    def __call__(self, task: BatchRun, z: Tensor) -> Tensor:
+        factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(task, z, self.residual)
+        if task.input.dim() == 3:
+            # All later tokens attend to the first, so an error in its key or value reaches the whole row.
+            rows, length = task.input.shape[:2]
+            factors.view(rows, length)[:, 0] *= max(length / 16, 1) ** 0.5
+        return factors
+
+    def _relative(self, task: BatchRun, z: Tensor, residual: Residual) -> Tensor:
+        """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
+        if not _meets_stream(task, z, residual):
+            return z.new_ones(len(z), 1)
+        before = task.seen[residual.anchor].to(z.device).reshape(len(z), -1)
+        added = z.square() @ self.column_power * residual.gain**2
+        size = before.square().mean(1) + added
+        # Huge outputs build the huge activations of attention sinks, or cancel them. Those few are computed exactly.
+        huge = added > 4 * added.nanmedian()
+        size[huge] = (before[huge] + residual.gain * z[huge] @ self.weight.T).square().mean(1)
+        return size.clamp(min=1e-12 + 0.01 * size.nanmedian()).rsqrt()[:, None]
+
+
+class _Drift:
+    """Sums `((X - Z) Wᵀ + R / gain)ᵀ Z` over each half of every batch. See `algorithms.realign`."""
+
+    def __init__(self, weights: list[Tensor], residual: Residual | None) -> None:
+        self.weights, self.residual = weights, residual
+        rows, width = sum(map(len, weights)), weights[0].shape[1]
+        # Summing `(X - Z)ᵀ Z` costs K² for a token, and going through the weights costs 2 N K.
+        self.through_weights = residual is not None or 2 * rows < width
+        self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
+        self.stacked = (torch.cat(weights) if weights[1:] else weights[0]) if self.through_weights else None
+
+    def add(self, task: BatchRun, z: Tensor, factors: Tensor | None, name: str) -> None:
+        dense = task.partner
+        # Experts whose routing cannot be shared get other tokens in the two models.
+        if dense is None or dense.input.shape != task.input.shape or (".experts." in name and not task.routing):
+            return
+        gap = dense.input.to(z.device).flatten(0, -2) - z
+        if self.stacked is not None:
+            gap = gap @ self.stacked.T
+        if (link := self.residual) is not None and _meets_stream(task, z, link):
+            lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
+            gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
+        if factors is not None:
+            gap *= factors.square()
+        if usable_tokens(gap) is None and usable_tokens(z) is None:
+            for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
+                total.addmm_(gaps.T, inputs)
+
+    def totals(self, rows: list[slice]) -> list[Tensor]:
+        if self.through_weights:
+            parts = self.total.split([len(weight) for weight in self.weights], 1)
+            return [part[:, own] for part, own in zip(parts, rows, strict=True)]
+        return [weight[own] @ self.total for weight, own in zip(self.weights, rows, strict=True)]

@@ -1,0 +1,211 @@
+"""The quantization pass: layers are quantized in call order, each on the outputs of the quantized ones before it."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.make.algorithms.statistics import InputStatistics
+from hf_quant_plugin.make.calibration.engine.residuals import Residual, find_residuals
+from hf_quant_plugin.make.calibration.engine.session import Session, key_of
+from hf_quant_plugin.make.calibration.passes.cache_scales import CACHE_KEY, record_cache, watch_cache
+from hf_quant_plugin.make.calibration.passes.input_statistics import collect_statistics
+from hf_quant_plugin.make.calibration.passes.ranges import widest
+from hf_quant_plugin.make.calibration.passes.solving import own_rows, solve
+from hf_quant_plugin.make.calibration.passes.tuning import TuningPass
+from hf_quant_plugin.make.recipes.plan import Layer
+from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass, current_task
+from hf_quant_plugin.nn.experts import Expert
+from hf_quant_plugin.utils.modules import override_forward
+from hf_quant_plugin.utils.progress import Advance
+from hf_quant_plugin.utils.wording import some
+
+#: Without a sequential pass, results are committed after this many weights.
+_WEIGHTS_PER_COMMIT = 1 << 26
+#: The layers to quantize at each pause point.
+_Sites = dict[nn.Module, list[Layer]]
+
+
+def check_reach(session: Session) -> None:
+    """A static scale cannot be guessed, so a layer that needs one must be reached by the data."""
+    unreached = [
+        layer.name
+        for layer in session.plan.weights
+        if layer.has_static_inputs and ".experts." not in layer.name
+        if not any(session.module(name) in session.trace.site for name in layer.names)
+    ]
+    if unreached:
+        raise DataError(
+            f"The calibration data never reaches {some(unreached)}, whose inputs need a calibrated scale. "
+            "Add them to ignore, or add data that reaches them, such as images."
+        )
+
+
+class QuantizationPass:
+    def __init__(self, session: Session) -> None:
+        self.session, self.resume_state, self.plan = session, session.resume_state, session.plan
+        self.layer_of = {session.module(name): layer for layer in self.plan.weights for name in layer.linears}
+        self.idle: list[Layer] = []
+        self.tuning = TuningPass(session)
+
+    def run(self) -> None:
+        with self.session.progress.stage("Quantizing", sum(map(_size, self.plan.weights))) as advance:
+            todo = [layer for layer in self.plan.weights if key_of(layer) not in self.resume_state]
+            needs_cache = self.plan.kv_cache_scheme is not None and CACHE_KEY not in self.resume_state
+            if needs_cache or any(layer.needs_inputs or layer in self.tuning.layers for layer in todo):
+                self._sequential(advance)
+            self._quantize_without_data([layer for layer in todo if key_of(layer) not in self.resume_state], advance)
+        self.tuning.report()
+
+    def _sequential(self, advance: Advance) -> None:
+        session, trace = self.session, self.session.trace
+        at: _Sites = {}
+        placed: set[Layer] = set()
+        for module in trace.order:
+            if (layer := self.layer_of.get(module)) is not None and layer not in placed:
+                at.setdefault(trace.site[module], []).append(layer)
+                placed.add(layer)
+        residuals, tuned = self._residuals(), self._tuned_blocks(at, placed)
+        options = {
+            "paired": self.plan.needs_dense_model,
+            "replayed": tuned,
+            "watched": {residual.anchor for residual in residuals.values()},
+            "to_end": self.plan.kv_cache_scheme is not None,
+        }
+        with ExitStack() as stack:
+            for module, layer in self.layer_of.items():
+                override_forward(module, partial(self._forward, module, layer, module.forward), stack)
+            observers = watch_cache(session, stack)
+            with session.sequential({*at, *tuned}, session.batches, **options) as sequential:
+                for pause_point in sequential:
+                    if pause_point in trace.blocks:
+                        self._end_block()
+                    if pause_point in tuned:
+                        self._tune_block(sequential, pause_point, tuned[pause_point], residuals, advance)
+                    self._quantize_at(sequential, at.get(pause_point, []), residuals)
+                    advance(sum(map(_size, at.get(pause_point, []))))
+            record_cache(session, observers)
+        self._end_block()
+
+    def _tuned_blocks(self, at: _Sites, placed: set[Layer]) -> dict[nn.Module, _Sites]:
+        """The blocks with layers to tune, and their layers, which are taken out of `at`.
+
+        Layers that the trace's few tokens missed, such as some experts in a module list, stand under the block itself.
+        """
+        trace, found = self.session.trace, dict[nn.Module, _Sites]()
+        inside: set[nn.Module] = set()
+        for module in trace.order:
+            if module in trace.blocks:
+                inside = set(module.modules())
+                members = dict.fromkeys(self.layer_of[m] for m in module.modules() if m in self.layer_of)
+                missed = [layer for layer in members if layer not in placed and layer in self.tuning.layers]
+                placed.update(missed)
+                sites = found[module] = {module: missed}
+            elif module in at and module in inside:
+                sites[module] = at[module]
+        tuned = {b: sites for b, sites in found.items() if not self.tuning.layers.isdisjoint(chain(*sites.values()))}
+        for site in chain(*tuned.values()):
+            at.pop(site, None)
+        return tuned
+
+    def _tune_block(
+        self, outer: SequentialPass, block: nn.Module, sites: _Sites, residuals: dict[Any, Residual], advance: Advance
+    ) -> None:
+        """Quantize the block's layers on replays of it, and tune them, before any batch goes through."""
+        layers = [layer for layer in chain(*sites.values()) if key_of(layer) not in self.resume_state]
+        self.idle += [layer for layer in sites[block] if layer in layers]
+        called = [site for site in sites if site is not block]
+        if any(layer.needs_inputs for layer in layers):
+            paired = any(layer.modifier.needs.drift for layer in layers)
+            with outer.within(called, paired, {residual.anchor for residual in residuals.values()}) as inner:
+                for site in inner:
+                    self._quantize_at(inner, sites[site], residuals)
+        else:
+            self.idle += [layer for layer in layers if layer not in sites[block]]
+        self._quantize_idle()
+        self.tuning.tune(outer, block, layers)
+        self._end_block()
+        advance(sum(map(_size, chain(*sites.values()))))
+
+    def _residuals(self) -> dict[nn.Module, Residual]:
+        trace, found = self.session.trace, dict[nn.Module, Residual]()
+        needs = {module: layer.modifier.needs for module, layer in self.layer_of.items()}
+        wanted = {module for module in needs if needs[module].drift or needs[module].token_weights}
+        for block in trace.order:
+            if block in trace.blocks and not wanted.isdisjoint(block.modules()):
+                found |= find_residuals(trace.replays[block], wanted)
+                self.session.lazy_weights.evict()
+        return found
+
+    def _quantize_at(self, sequential: SequentialPass, layers: list[Layer], residuals: dict[Any, Residual]) -> None:
+        alike: dict[Any, list[Layer]] = {}
+        for layer in layers:
+            if key_of(layer) not in self.resume_state:
+                residual = residuals.get(self.session.module(layer.name))
+                alone = residual is not None or layer.scheme.has_channel_scale or bool(layer.tables)
+                alike.setdefault((id(layer.modifier), layer.scheme, residual, alone and layer), []).append(layer)
+        for (_, _, residual, _), group in alike.items():
+            rows, needed = own_rows(self.session, group), group[0].needs_inputs
+            statistics = collect_statistics(self.session, sequential, group, residual, rows) if needed else None
+            if statistics is None or statistics.count:
+                self._quantize(group, statistics)
+            else:
+                self.idle += group
+
+    def _quantize(self, layers: Sequence[Layer], statistics: InputStatistics | None = None) -> None:
+        if statistics is None:
+            statistics = InputStatistics(layers[0].shape[1], self.session.lazy_weights.device)
+            statistics.input_range = self._borrowed_range(layers[0]) if layers[0].has_static_inputs else None
+        for layer, entry in zip(layers, solve(self.session, layers, statistics), strict=True):
+            self.resume_state.put(key_of(layer), entry)
+
+    def _quantize_idle(self) -> None:
+        for layer in self.idle:
+            self._quantize([layer])
+            self.session.lazy_weights.evict()
+        self.idle.clear()
+
+    def _end_block(self) -> None:
+        self._quantize_idle()
+        self.resume_state.commit()
+
+    def _quantize_without_data(self, layers: Iterable[Layer], advance: Advance) -> None:
+        held = 0
+        for layer in layers:
+            self._quantize([layer])
+            self.session.lazy_weights.evict()
+            advance(_size(layer))
+            if (held := held + _size(layer)) >= _WEIGHTS_PER_COMMIT:
+                self.resume_state.commit()
+                held = 0
+        self.resume_state.commit()
+
+    def _borrowed_range(self, layer: Layer) -> tuple[float, float]:
+        """An expert that got no token takes the widest range among the same projections of the others."""
+        parent, _, leaf = layer.name.rpartition(".")
+        experts = parent.rpartition(".")[0]
+        is_expert = isinstance(self.session.module(parent), Expert) or "experts" in experts
+        siblings = (f"{experts}.{name}.{leaf}" for name, _ in self.session.module(experts).named_children())
+        keys = [key_of(self.plan.layers[name]) for name in siblings if is_expert and name in self.plan.layers]
+        ranges = [self.resume_state.info(key)["span"] for key in keys if key in self.resume_state]
+        if (bounds := widest([bounds for bounds in ranges if bounds])) is None:
+            raise DataError(f"No usable token reached {layer.name}, whose input needs a scale. Add data, or ignore it.")
+        return bounds
+
+    def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
+        session, task = self.session, current_task(replays=True)
+        if task is None or not task.quantized or key_of(layer) not in self.resume_state:
+            return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
+        products = session.lazy_weights.scratch
+        if layer not in products:
+            quantize_inputs = layer.modifier.needs.quantized_inputs or layer in self.tuning.layers
+            products[layer] = session.product(layer, self.resume_state.get(key_of(layer)).tensors, quantize_inputs)
+        return products[layer](x, None if module.bias is None else session.lazy_weights.get(module, "bias"))
+
+
+def _size(layer: Layer) -> int:
+    return layer.shape[0] * layer.shape[1]

@@ -1,0 +1,220 @@
+"""The sensitivity pass: what each grid would cost each fused set, for a size target. See `algorithms.fisher`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.make.algorithms.fisher import add_lookups, add_rows, fisher_noise, held_out_costs, token_energy
+from hf_quant_plugin.make.algorithms.modifier import Smoothing
+from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest, search_grid
+from hf_quant_plugin.make.algorithms.realign import range_factors
+from hf_quant_plugin.make.algorithms.statistics import InputStatistics
+from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
+from hf_quant_plugin.make.calibration.engine.session import Session
+from hf_quant_plugin.make.calibration.passes.smoothing import limit_batches
+from hf_quant_plugin.make.data.batches import Batch, call, count_tokens, to_batches
+from hf_quant_plugin.make.recipes.plan import FusedSet, Losses
+from hf_quant_plugin.make.sequential.replay import float_tensors, on_exit
+from hf_quant_plugin.make.sequential.spill import Activations
+from hf_quant_plugin.modeling.blocks import matrix
+from hf_quant_plugin.modeling.fused import experts_of
+from hf_quant_plugin.nn.embedding import is_table
+from hf_quant_plugin.utils.modules import override_forward
+
+#: The weights' error is measured on about this many rows of a set.
+_ROWS = 48
+#: The share of a block's loss that is left once later layers have corrected their drift.
+_AFTER_DRIFT = 0.7
+_GRADIENTS = "sensitivity"
+#: Some rows of a weight, and what a squared error costs at each of their values.
+_Sample = tuple[Tensor, Tensor]
+
+
+def sensitivity_tokens(total: int) -> int:
+    """About how many of the calibration data's tokens the pass takes."""
+    return min(max(total // 8, 1024), 8192, total)
+
+
+def sensitivity_batches(rows: Sequence[Batch], model: nn.Module, device: torch.device) -> list[Batch]:
+    """Rows from all over the data, in batches that are small, since the logits of each are held twice."""
+    total = sum(count_tokens(row) or 256 for row in rows)
+    few = limit_batches(list(rows), Smoothing(max_tokens=sensitivity_tokens(total)))
+    return to_batches(few, model, 2048 if device.type == "cuda" else 512)
+
+
+class SensitivityPass:
+    """The session's plan gives the algorithm; its schemes do not matter."""
+
+    def __init__(self, session: Session, sets: Sequence[FusedSet]) -> None:
+        self.session, self.sets = session, sets
+        self.needs = session.plan.recipe.quantizers[0].needs
+        self.names = {session.module(name): name for fused in sets for name in fused.names}
+        self.set_of = {name: fused for fused in sets for name in fused.names}
+        self.in_blocks = {module for block in session.trace.blocks for module in block.modules()}
+        self.samples: dict[FusedSet, list[_Sample]] = {}
+
+    def run(self) -> Losses:
+        session, state = self.session, self.session.resume_state
+        if _GRADIENTS not in state:
+            state.put(_GRADIENTS, self._row_sensitivities())
+            state.commit()
+        entry = state.get(_GRADIENTS)
+        for failure in entry.info["failures"][:1]:
+            session.fallbacks.add(type(session.lazy_weights.model).__name__, f"No gradient passes ({failure})")
+        self.rows = {name: total for name, total in entry.tensors.items() if total.any() and total.isfinite().all()}
+        self._measure([fused for fused in self.sets if _key(fused) not in state])
+        found = {fused: state.info(_key(fused))["losses"] for fused in self.sets if _key(fused) in state}
+        return {fused: dict(zip(fused.grids, losses, strict=True)) for fused, losses in found.items()}
+
+    def _row_sensitivities(self) -> ResumeEntry:
+        """For each layer, `Σ g²` of each row over all tokens. An expert has one sum for all its rows."""
+        session, ranks = self.session, self.session.ranks
+        sizes = {name: 1 if experts_of(name) else len(matrix(module)) for module, name in self.names.items()}
+        flat = torch.zeros(sum(sizes.values()), device=session.lazy_weights.device)
+        totals, failures = dict(zip(sizes, flat.split(list(sizes.values())), strict=True)), []
+        own = list(enumerate(session.batches))[ranks.rank :: ranks.size]
+        with session.progress.stage("Measuring sensitivity", len(own)) as advance:
+            for number, batch in own:
+                try:
+                    self._backward(batch, totals, session.seed + number)
+                except (HfQuantError, torch.OutOfMemoryError):
+                    raise
+                except RuntimeError as error:
+                    if "allocate memory" in str(error):  # on a CPU it has no class of its own
+                        raise
+                    failures.append(str(error).partition("\n")[0][:120])
+                session.lazy_weights.evict()
+                advance(1)
+        ranks.sum_(flat)
+        failures = [failure for found in ranks.gather(failures) for failure in found]
+        return ResumeEntry({} if failures else totals, {"failures": failures})
+
+    def _backward(self, batch: Batch, totals: dict[str, Tensor], seed: int) -> None:
+        lazy_weights = self.session.lazy_weights
+        zero = torch.zeros((), device=lazy_weights.device, requires_grad=True)
+
+        def watch(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            total, output = totals[self.names[module]], output + zero
+            if not is_table(module):
+                energy = token_energy(args[0].detach()) if args else total.new_ones(())
+                output.register_hook(lambda gradient: add_rows(total, gradient, energy, pooled))
+            elif args:  # a subclass may scale the rows
+                gain = output.detach().norm() / nn.functional.embedding(args[0], module.weight).norm()  # type: ignore[arg-type]
+                output.register_hook(partial(add_lookups, total, args[0], gain))
+            return output
+
+        with torch.enable_grad(), on_exit(self.names, watch), self._block_by_block():
+            output = call(lazy_weights.model, batch, lazy_weights.device)
+            logits = getattr(output, "logits", None)
+            main = next(float_tensors(output)) if logits is None else logits
+            pooled = main.dim() < 3  # for the gradient hooks: if they held `main`, its graph would keep it alive
+            torch.autograd.grad(main, zero, fisher_noise(main.detach(), logits is not None, seed))
+
+    @contextmanager
+    def _block_by_block(self) -> Iterator[None]:
+        """Only the blocks' inputs are kept, within the memory budget. The backward pass runs each block again."""
+        lazy_weights, spill = self.session.lazy_weights, self.session.spill
+        activations = Activations(spill)
+
+        def alone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            lazy_weights.evict()
+            return forward(*args, **kwargs)
+
+        def checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.graph.saved_tensors_hooks(keep, fetch):
+                return checkpoint(partial(alone, forward, **kwargs), *args, use_reentrant=False)
+
+        def keep(tensor: Tensor) -> Tensor:
+            with activations:
+                copy = tensor.detach().clone()
+            spill.offload(activations)
+            return copy
+
+        def fetch(copy: Tensor) -> Tensor:
+            spill.restore(copy.untyped_storage())
+            return copy
+
+        with ExitStack() as stack:
+            stack.callback(spill.reload, activations)
+            for block in self.session.trace.blocks:
+                override_forward(block, partial(checkpointed, block.forward), stack)
+            yield
+
+    def _measure(self, sets: Sequence[FusedSet]) -> None:
+        session, trace = self.session, self.session.trace
+        at: dict[nn.Module, list[str]] = {}
+        for name in (name for fused in sets for name in fused.names if name in self.rows):
+            if is_table(module := session.module(name)):
+                self._sample(name, torch.ones(matrix(module).shape[1], device=session.lazy_weights.device))
+            elif module in trace.site:
+                at.setdefault(trace.site[module], []).append(name)
+        with (
+            session.sequential(at, session.batches) as sequential,
+            session.progress.stage("Trying grids", len(at)) as advance,
+        ):
+            for pause_point in sequential:
+                if pause_point in trace.blocks:
+                    self._score()
+                if names := at.get(pause_point):
+                    costs = self._column_costs(sequential.inputs(), matrix(session.module(names[0])).shape[1])
+                    for name in names if costs is not None else ():
+                        self._sample(name, costs)  # type: ignore[arg-type]
+                    advance(1)
+        self._score()
+
+    def _column_costs(self, inputs: Iterator[Tensor], width: int) -> Tensor | None:
+        statistics = InputStatistics(width, self.session.lazy_weights.device, {"sample"})
+        for x in inputs:
+            statistics.add(x)
+        statistics.reduce(self.session.ranks)
+        if not statistics.count or not statistics.sample.any():
+            return None
+        return held_out_costs(statistics.sample, "hessian" in self.needs.statistics, self.session.ranks)
+
+    def _sample(self, name: str, column_costs: Tensor) -> None:
+        """Rows are drawn at even steps through their shares of the loss, so that a few stand for all."""
+        fused, weight = self.set_of[name], self.session.matrix(name)
+        sensitivity = self.rows[name].to(weight.device).double()
+        sensitivity = sensitivity.expand(len(weight)) / (len(weight) / len(sensitivity))
+        if self.needs.drift and self.session.module(name) in self.in_blocks:
+            sensitivity = sensitivity * _AFTER_DRIFT
+        shares, count = sensitivity * weight.norm(dim=1).square(), -(-_ROWS // len(fused.names))
+        if (total := shares.sum()) > 0:
+            steps = (torch.arange(count, device=weight.device) + 0.5) * (total / count)
+            rows = torch.searchsorted(shares.cumsum(0), steps)
+            stands_for = sensitivity[rows] * (total / count) / shares[rows]
+            self.samples.setdefault(fused, []).append((weight[rows], stands_for.float()[:, None] * column_costs))
+
+    def _score(self) -> None:
+        """Record the loss of each grid for the sets that have been sampled."""
+        session = self.session
+        for fused, samples in self.samples.items():
+            losses, dtype = (
+                torch.zeros(len(fused.grids)),
+                session.lazy_weights.slot(session.module(fused.names[0])).original.dtype,
+            )
+            for width in {rows.shape[1] for rows, _ in samples}:
+                alike = (sample for sample in samples if sample[0].shape[1] == width)
+                weight, importance = map(torch.cat, zip(*alike, strict=True))
+                for index, args in enumerate(fused.grids):
+                    rule = GridRule(args, dtype)
+                    grid = search_grid(weight, rule, range_factors(args)[::2], importance, norm=2)
+                    error = round_to_nearest(weight, rule, grid=grid).dequantize().sub_(weight)
+                    losses[index] += error.square_().mul_(importance).sum().item() / 2
+            # Every rank must make the same choice.
+            session.resume_state.put(
+                _key(fused), ResumeEntry(info={"losses": session.ranks.gather(losses.tolist())[0]})
+            )
+        self.samples.clear()
+        session.resume_state.commit()
+        session.lazy_weights.evict()
+
+
+def _key(fused: FusedSet) -> str:
+    return f"sensitivity.{fused.names[0]}"

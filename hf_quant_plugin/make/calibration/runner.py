@@ -1,0 +1,190 @@
+"""The one runner: data, sensitivity, trace, smoothing, quantization, report. It leaves the model unchanged."""
+
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.checkpoint.fold_record import Folds
+from hf_quant_plugin.checkpoint.report import DataReport, Report
+from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry, ResumeState
+from hf_quant_plugin.make.calibration.engine.session import Session
+from hf_quant_plugin.make.calibration.engine.trace import Trace, trace_model
+from hf_quant_plugin.make.calibration.inputs import Data
+from hf_quant_plugin.make.calibration.passes.folding import ScaleFolder, scale_columns
+from hf_quant_plugin.make.calibration.passes.outcome import Outcome
+from hf_quant_plugin.make.calibration.passes.quantization import QuantizationPass, check_reach
+from hf_quant_plugin.make.calibration.passes.rotation import rotate
+from hf_quant_plugin.make.calibration.passes.scale_training import train_scales
+from hf_quant_plugin.make.calibration.passes.sensitivity import SensitivityPass, sensitivity_batches
+from hf_quant_plugin.make.calibration.passes.smoothing import smooth
+from hf_quant_plugin.make.calibration.passes.solving import OVERFLOW
+from hf_quant_plugin.make.calibration.passes.towers import spare_idle_towers
+from hf_quant_plugin.make.data.batches import Batch, count_tokens, digest, longest_row, needs_output, to_batches
+from hf_quant_plugin.make.data.records import describe
+from hf_quant_plugin.make.recipes.plan import Plan
+from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
+from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.make.sequential.self_generated import generate_rows
+from hf_quant_plugin.make.sequential.spill import Spill
+from hf_quant_plugin.utils.memory import default_budget
+from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.ranks import Ranks
+
+_FEW_TOKENS = 2048
+
+
+def run(
+    model: nn.Module,
+    plan: Plan,
+    data: Data,
+    options: Options,
+    source: WeightReader | None = None,
+    resume_state: ResumeState | None = None,
+    ranks: Ranks | None = None,
+    spill_folder: Path | None = None,
+) -> Outcome:
+    """`model` has its experts split. With a `source`, it may be on the meta device.
+
+    Activations past the memory budget go to `spill_folder`, or else to a temporary folder.
+    """
+    started = time.perf_counter()
+    resume_state, ranks = ResumeState() if resume_state is None else resume_state, ranks or Ranks.alone()
+    device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
+    progress = Progress(options.progress and ranks.rank == 0)
+    lazy_weights = LazyWeights(model, device, source)
+    rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
+    rows, unanswered = (
+        (rows, []) if data.rows is None else _answered(lazy_weights, rows, options, resume_state, ranks, progress)
+    )
+    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
+    if (allocation := plan.allocation) is not None:
+        few = sensitivity_batches(rows, model, device)
+        with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+            trace = trace_model(lazy_weights, few)
+            session = Session(lazy_weights, plan, trace, few, resume_state, ranks, spill, progress, options.seed)
+            losses = SensitivityPass(session, allocation.sets).run()
+        plan = allocation.choose(losses)
+        plan.fallbacks += session.fallbacks.lines()
+    plan.fallbacks += unanswered
+    if rows:
+        with isolated(device, options.seed), lazy_weights:
+            spare_idle_towers(lazy_weights, plan, to_batches(rows, model))
+    lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
+    # Small batches stay in a CPU's caches, and give every rank some.
+    tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
+    # Tuning draws its batches row by row.
+    batches = to_batches(rows, model, 0 if plan.tuners else tokens)
+    report = Report(
+        preset=plan.recipe.preset,
+        modifiers=[modifier.name for modifier in plan.recipe.modifiers],
+        dtype=options.dtype and str(options.dtype).removeprefix("torch."),
+        group_size=options.group_size,
+        seed=options.seed,
+        data=_describe(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
+    )
+    with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+        moved = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
+        trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())
+        session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress, options.seed)
+        session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in moved]
+        check_reach(session)
+        folds = _smooth(session, report)
+        QuantizationPass(session).run()
+    outcome = Outcome(plan, resume_state, lazy_weights, report, folds)
+    _complete(report, session, outcome, data)
+    report.seconds = round(time.perf_counter() - started, 1)
+    if report.fallbacks and ranks.rank == 0:
+        warnings.warn(" ".join(report.fallbacks), FallbackWarning, stacklevel=3)
+    return outcome
+
+
+def _home(model: nn.Module) -> torch.device:
+    devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _generated(
+    lazy_weights: LazyWeights, data: Data, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
+) -> list[Batch]:
+    if "text" not in resume_state:
+        count, seed = len(range(ranks.rank, options.rows, ranks.size)), options.seed + 7919 * ranks.rank
+        model, device = lazy_weights.model, lazy_weights.device
+        own = generate_rows(model, data.tokenizer, count, options.length, seed, device, lazy_weights.source, progress)
+        rows = [row for share in ranks.gather(own) for row in share]
+        resume_state.put("text", ResumeEntry({str(index): row["input_ids"] for index, row in enumerate(rows)}))
+        resume_state.commit()
+    stored = resume_state.get("text").tensors
+    return [{"input_ids": stored[str(index)]} for index in range(len(stored))]
+
+
+def _answered(
+    lazy_weights: LazyWeights,
+    rows: list[Batch],
+    options: Options,
+    resume_state: ResumeState,
+    ranks: Ranks,
+    progress: Progress,
+) -> tuple[list[Batch], list[str]]:
+    """The rows with the model's answers, and the fallbacks."""
+    model = lazy_weights.model
+    if not (wanted := [index for index, row in enumerate(rows) if needs_output(row, model)]):
+        return rows, []
+    if "answers" not in resume_state:
+        own = {index: rows[index] for index in wanted[ranks.rank :: ranks.size]}
+        place = lazy_weights.device, lazy_weights.source
+        shares = ranks.gather(generate_answers(model, own, options.length, *place, progress))
+        answers = {str(index): ids.clone() for share, _ in shares for index, ids in share.items()}
+        resume_state.put(
+            "answers", ResumeEntry(answers, {"fallbacks": sorted({line for _, lines in shares for line in lines})})
+        )
+        resume_state.commit()
+    entry = resume_state.get("answers")
+    return with_answers(model, rows, {int(key): ids for key, ids in entry.tensors.items()}), entry.info["fallbacks"]
+
+
+def _describe(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:
+    source, name = describe(options.dataset)
+    tokens = sum(map(count_tokens, batches))
+    return DataReport(
+        source=source,
+        name=name,
+        rows=rows,
+        tokens=tokens,
+        max_length=length,
+        shuffle=options.shuffle,
+        digest=digest(batches),
+    )
+
+
+def _smooth(session: Session, report: Report) -> Folds:
+    folder = ScaleFolder(session)
+    for index, selection in enumerate(session.plan.selections):
+        step = train_scales if selection.modifier.needs.scope == "model" else smooth
+        step(session, folder, selection, f"scales{index}.")
+    if folder.applied:
+        report.folds, report.smoothing_error = len(folder.applied), folder.check_model()
+    # These weights are only right together with their input scales, which the quantization pass applies.
+    for layer, scale in session.input_scales.items():
+        module = session.module(layer.name)
+        session.lazy_weights.edit(session.lazy_weights.slot(module), scale_columns(module, 1 / scale))
+    return Folds(tuple(folder.applied), bool(session.plan.rotations))
+
+
+def _complete(report: Report, session: Session, outcome: Outcome, data: Data) -> None:
+    plan, fallbacks, trace = session.plan, session.fallbacks, session.trace
+    for layer in plan.weights:
+        fallbacks.add(layer.name, *outcome.info(layer)["fallbacks"])
+    for module, peak in trace.peaks.items():
+        weight: Tensor | None = module._parameters.get("weight")
+        if weight is not None and weight.dtype == torch.float16 and peak > 65504:
+            fallbacks.add(trace.names[module], OVERFLOW)
+    report.layers, (report.bytes_before, report.bytes_after) = outcome.layer_reports(), outcome.sizes()
+    report.notes = [*plan.notes, *data.notes, *session.notes]
+    if report.data and 0 < report.data.tokens < _FEW_TOKENS and all("input_ids" in batch for batch in session.batches):
+        report.notes.append(f"{report.data.tokens} tokens are too few to calibrate well; give 10,000 or more.")
+    report.fallbacks = [*plan.fallbacks, *fallbacks.lines()]

@@ -1,0 +1,138 @@
+"""Rows of tokens, images or audio, as the keyword arguments of a model."""
+
+import hashlib
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.modeling.embeddings import language_model, text_config
+
+Batch = dict[str, Tensor]
+
+#: Tensors with one entry per token, which can be cut and stacked like the tokens.
+TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids"})
+#: Keys that no model takes: the ids of a clip's text, and a mark on a chat that awaits its answer.
+TRANSCRIPT, ANSWER = "transcript_ids", "awaits_answer"
+_PROBE_TOKENS = 24
+
+
+def accepts(model: nn.Module, argument: str) -> bool:
+    return argument in _parameters(type(language_model(model)).forward)
+
+
+@cache
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
+
+
+def longest_row(model: nn.Module, wanted: int) -> int:
+    """`wanted`, or as many tokens as the model has positions for."""
+    config = text_config(model)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    if not isinstance(limit, int) or limit < 1:
+        return wanted
+    # RoBERTa and its kin count positions from after the padding index.
+    tables = [m for name, m in model.named_modules() if name.endswith("position_embeddings")]
+    return min([wanted, limit, *(limit - 1 - m.padding_idx for m in tables if getattr(m, "padding_idx", None))])
+
+
+def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 1024) -> list[Batch]:
+    """Text rows of equal length are stacked. Nothing is padded, so no padding gets into the statistics."""
+    model = language_model(model)
+    batches: list[list[Batch]] = []
+    open_batch: dict[Any, list[Batch]] = {}
+    for row in rows:
+        check_ids(row, model)
+        row = _with_decoder_ids({key: row[key] for key in row if key not in (TRANSCRIPT, ANSWER)}, model)
+        form = tuple((key, tensor.shape) for key, tensor in row.items())
+        room = tokens_per_batch // row["input_ids"].numel() if row.keys() <= TEXT_KEYS else 0
+        if form not in open_batch or len(open_batch[form]) >= room:
+            batches.append([])
+            open_batch[form] = batches[-1]
+        open_batch[form].append(row)
+    return [{key: torch.cat([row[key] for row in group]) for key in group[0]} for group in batches]
+
+
+def check_ids(row: Batch, model: nn.Module) -> None:
+    size, ids = getattr(text_config(model), "vocab_size", None), row.get("input_ids")
+    if size and ids is not None and not 0 <= ids.min() <= ids.max() < size:
+        worst = ids.min() if ids.min() < 0 else ids.max()
+        raise DataError(
+            f"The token id {worst} is outside the model's vocabulary of {size}. Use the model's own tokenizer."
+        )
+
+
+def needs_output(row: Batch, model: nn.Module) -> bool:
+    """Whether the row is not complete until the model has answered it."""
+    model = language_model(model)
+    if "decoder_input_ids" in row or not getattr(model, "can_generate", bool)():
+        return False
+    if not getattr(model.config, "is_encoder_decoder", False) or hasattr(model.config, "canvas_length"):
+        return ANSWER in row
+    return "input_ids" not in row or accepts(model, "input_ids")
+
+
+def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
+    """Where the model has not answered, a decoder reads the same text as its encoder, or only its start token."""
+    if not accepts(model, "decoder_input_ids") or "decoder_input_ids" in row:
+        return row
+    config: Any = model.config
+    first = next(iter(row.values()))
+    ids = row.get("input_ids", torch.empty(len(first), 0, dtype=torch.long))
+    if canvas := getattr(config, "canvas_length", None):
+        return {**row, "decoder_input_ids": ids[:, -canvas:]}
+    start = torch.full((len(ids), 1), getattr(config, "decoder_start_token_id", None) or 0)
+    completed = {**row, "decoder_input_ids": torch.cat([start, ids[:, :-1]], 1)}
+    if not accepts(model, "input_ids") and len(row) > 1:
+        completed.pop("input_ids", None)  # a transcript beside audio
+    return completed
+
+
+def random_ids(model: Any) -> list[Batch]:
+    """One short row, for checks of a run that has no data."""
+    if not accepts(model, "input_ids"):
+        raise DataError(f"{type(model).__name__} reads no text, and the recipe needed no data")
+    shape, generator = (1, longest_row(model, 16)), torch.Generator().manual_seed(0)
+    # Special tokens, such as those that stand for images, lie at the ends of a vocabulary.
+    size = text_config(model).vocab_size
+    return [{"input_ids": torch.randint(size // 4, size // 2, shape, generator=generator)}]
+
+
+def probes(batches: Sequence[Batch]) -> list[Batch]:
+    """A small batch for each kind of input, such as text alone and text with images."""
+    kinds: dict[frozenset[str], Batch] = {}
+    for batch in sorted(batches, key=lambda batch: -min(next(iter(batch.values())).shape[-1], _PROBE_TOKENS)):
+        kinds.setdefault(frozenset(batch), batch)
+    return [
+        {key: tensor[:1, :_PROBE_TOKENS] for key, tensor in batch.items()} if keys <= TEXT_KEYS else batch
+        for keys, batch in sorted(kinds.items(), key=lambda kind: -len(kind[0]))
+    ]
+
+
+def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
+    """Run a model that computes in float32 on a batch, with no cache unless it needs one."""
+    inputs: dict[str, Any] = {
+        k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()
+    }
+    if accepts(model, "use_cache") or hasattr(text_config(model), "use_cache"):
+        inputs["use_cache"] = False
+    return model(**inputs) if hasattr(model, "config") else model(*(inputs[key] for key in batch))
+
+
+def count_tokens(batch: Batch) -> int:
+    ids = batch.get("input_ids", batch.get("decoder_input_ids"))
+    return 0 if ids is None else ids.numel()
+
+
+def digest(batches: Sequence[Batch]) -> str:
+    total = hashlib.sha256()
+    for batch in batches:
+        for key, tensor in sorted(batch.items()):
+            total.update(f"{key}{tuple(tensor.shape)}".encode())
+            total.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return total.hexdigest()

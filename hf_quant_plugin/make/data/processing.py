@@ -1,0 +1,147 @@
+"""From a record with images or audio to a row, through the model's processor."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, accepts
+from hf_quant_plugin.make.data.columns import Chat, Columns, as_chat
+from hf_quant_plugin.make.data.media import Kind, Medium, media_in
+
+_INPUTS: dict[Kind, tuple[str, ...]] = {
+    "image": ("pixel_values", "image_patches", "flattened_patches"),
+    "audio": ("input_features", "input_values", "audio_values"),
+}
+_REQUESTS = {"image": "Describe this image.", "audio": "Transcribe this audio."}
+_FILE_COLUMN = re.compile("image|img|photo|picture|audio|speech|wav|file|path", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\s*<(image|audio)>\s*")
+
+
+class MediaEncoder:
+    """`find_processor` is called at the first image or clip. `folder` is as for `Medium.decode`."""
+
+    def __init__(
+        self, model: nn.Module, find_processor: Callable[[], Any], folder: Path | None, length: int, columns: Columns
+    ) -> None:
+        self.model, self.processor, self.folder = model, cache(find_processor), folder
+        self.length, self.columns = length, columns
+        self.kinds = {kind for kind, names in _INPUTS.items() if any(accepts(model, name) for name in names)}
+
+    def encode(self, record: Any) -> Batch | None:
+        """None if the record holds nothing but text for this model."""
+        if not self.kinds:
+            return None
+        found = {name: media for name, media in media_in(record).items() if self._is_input(name, media[0])}
+        loose = self._chosen(found)
+        if isinstance(record, Mapping) and not found:
+            text = self.columns.pick(record)
+        elif isinstance(record, Mapping) and "" not in found:
+            text = self.columns.pick({name: value for name, value in record.items() if str(name) not in found}, True)
+        else:
+            text = None if found else record
+        chat = as_chat(text)
+        in_chat = [medium for turn in chat or () for medium in turn.get("media", ()) if medium.kind in self.kinds]
+        if not (loose or in_chat):
+            return None
+        text = text.strip()[: 4 * self.length] if isinstance(text, str) else ""
+        try:
+            if accepts(self.model, "input_ids"):
+                return self._with_text(self._placed(chat or self._as_chat(loose, text), loose), text)
+            return self._alone((loose or in_chat)[0], text)
+        except DataError:
+            raise
+        except (TemplateError, ValueError, TypeError, KeyError, AttributeError, MemoryError) as error:
+            cause = str(error)[:300] or type(error).__name__
+            raise DataError(
+                f"The model's processor refuses the row with the {(loose or in_chat)[0]} ({cause}). Correct the row, "
+                "or pass the tensors that the processor makes of it."
+            ) from error
+
+    def _is_input(self, column: str, medium: Medium) -> bool:
+        """Text may happen to end like the name of a file."""
+        if medium.kind not in self.kinds or not isinstance(text := medium.value, str):
+            return medium.kind in self.kinds
+        is_meant = _FILE_COLUMN.search(column) or column == self.columns.named or not (column or " " in text)
+        return bool(is_meant or (self.folder and os.path.isfile(self.folder / text)))  # noqa: PTH113
+
+    def _chosen(self, found: dict[str, list[Medium]]) -> list[Medium]:
+        """Speech data often has both the audio and its file's name, so one column of each kind is taken."""
+        named = (self.columns.named or "").strip().lower()
+        ranked = sorted(found, key=lambda name: (name.lower() != named, isinstance(found[name][0].value, str)))
+        names = {found[name][0].kind: name for name in reversed(ranked)}.values()
+        self.columns.used.update(dict.fromkeys(filter(None, names)))
+        return [medium for name in names for medium in found[name]]
+
+    def _as_chat(self, media: list[Medium], text: str) -> Chat:
+        """A question is asked, and other text is taken for the answer."""
+        asks = text.endswith("?")
+        chat = [{"role": "user", "content": text if asks else _REQUESTS[media[0].kind]}]
+        return chat + [{"role": "assistant", "content": text}] * bool(text and not asks)
+
+    def _placed(self, chat: Chat, loose: list[Medium]) -> Chat:
+        """The record's media fill the chat's placeholders, or else go to the user's first message."""
+        loose = list(loose)
+
+        def filled(medium: Medium) -> Medium:
+            if medium.value is not None:
+                return medium
+            if (index := next((i for i, other in enumerate(loose) if other.kind == medium.kind), None)) is None:
+                raise DataError(f"A chat has a place for an {medium.kind} that its row lacks. Add it in a column.")
+            return loose.pop(index)
+
+        turns = [{**t, "media": [filled(m) for m in t.get("media", ()) if m.kind in self.kinds]} for t in chat]
+        if not any(turn["media"] for turn in turns):
+            next((turn for turn in turns if turn["role"] == "user"), turns[0])["media"] = loose
+        return turns
+
+    def _decode(self, medium: Medium) -> Any:
+        return medium.decode(self.folder, self._rate())
+
+    def _rate(self) -> int | None:
+        processor = self.processor()
+        return getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", None)
+
+    def _with_text(self, chat: Chat, text: str) -> Batch:
+        processor, is_open = self.processor(), chat[-1]["role"] != "assistant"
+        texts = [_PLACEHOLDER.sub(" ", turn["content"]).strip()[: 4 * self.length] for turn in chat]
+        if not getattr(processor, "chat_template", None):
+            media = [medium for turn in chat for medium in turn["media"]]
+            marks = "".join(str(getattr(processor, f"{medium.kind}_token", "")) for medium in media)
+            given: dict[str, Any] = {"text": [marks + (text or "\n".join(texts))]}
+            for medium in media:
+                given.setdefault("images" if medium.kind == "image" else "audio", []).append(self._decode(medium))
+            return _tensors(processor(**given, return_tensors="pt"))
+        messages = []
+        for turn, words in zip(chat, texts, strict=True):
+            parts = [{"type": medium.kind, medium.kind: self._decode(medium)} for medium in turn["media"]]
+            messages.append({"role": turn["role"], "content": [*parts, {"type": "text", "text": words}]})
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": is_open}
+        row = _tensors(processor.apply_chat_template(messages, **options))
+        return {**row, ANSWER: torch.ones(1, 1)} if is_open else row
+
+    def _alone(self, medium: Medium, text: str) -> Batch:
+        """For a model whose encoder reads no text."""
+        processor, value = self.processor(), self._decode(medium)
+        if medium.kind == "image":
+            row = _tensors(getattr(processor, "image_processor", processor)(value, return_tensors="pt"))
+        else:
+            extractor = getattr(processor, "feature_extractor", processor)
+            row = _tensors(extractor(value, sampling_rate=self._rate(), return_tensors="pt"))
+            # Whisper hears only the start of a long clip.
+            text = text if len(value) <= getattr(extractor, "n_samples", len(value)) else ""
+        if text and accepts(self.model, "decoder_input_ids") and hasattr(processor, "tokenizer"):
+            ids = processor.tokenizer(" " * (medium.kind == "audio") + text, add_special_tokens=False)["input_ids"]
+            row[TRANSCRIPT] = torch.tensor([ids])
+        return row
+
+
+def _tensors(features: Mapping[str, Any]) -> Batch:
+    return {name: value for name, value in features.items() if isinstance(value, Tensor)}

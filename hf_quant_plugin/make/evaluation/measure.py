@@ -1,0 +1,137 @@
+"""Measuring a checkpoint against its base model."""
+
+import math
+import warnings
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_quant_plugin.checkpoint.adapter_source import with_adapter
+from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
+from hf_quant_plugin.checkpoint.quality import Quality
+from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tasks import Task
+from hf_quant_plugin.errors import FallbackWarning, HfQuantError
+from hf_quant_plugin.loading.history import possible_sources, provenance_of
+from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.loading.streaming import Opened, open_streamed
+from hf_quant_plugin.make.data.batches import needs_output, to_batches
+from hf_quant_plugin.make.data.rows import find_tokenizer
+from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.scores import compare
+from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
+from hf_quant_plugin.modeling.embeddings import text_config
+from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
+from hf_quant_plugin.utils.options import ROW_LENGTH, Options
+from hf_quant_plugin.utils.progress import Progress
+
+_FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
+Model = str | PathLike[str] | nn.Module
+
+
+def evaluate(
+    checkpoint: Model,
+    base_model: Model | None = None,
+    *,
+    dataset: Any = None,
+    text_column: str | None = None,
+    tokenizer: Any = None,
+    num_samples: int | None = None,
+    max_length: int | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+) -> Quality:
+    """How closely a checkpoint follows its base, by the measure that suits its task, computed in float32.
+
+    Each model is a Hub id, a folder or a model in memory; the first two are read one block at a time. Left out,
+    `base_model` is the one that the checkpoint's report or card names. `dataset` takes the forms that `quantize`
+    does, of which 16 rows of 512 tokens are used by default, or 128 rows for a model with one result per row. Left
+    out, it is a few built-in passages.
+    """
+    options = Options(
+        tokenizer=tokenizer, num_samples=num_samples, max_length=max_length, device=device, progress=progress
+    )
+    access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
+    if isinstance(checkpoint, nn.Module):
+        found = provenance_of(LazyState.of(checkpoint), **access)
+    else:
+        source = CheckpointSource.of(checkpoint, revision=revision, **access)
+        found = Provenance(source, find_base(source) if base_model is None else None, source.report())
+
+    base: CheckpointSource | nn.Module | None = found.base
+    if isinstance(base_model, nn.Module):
+        base, found.base = base_model, next(possible_sources(base_model, access), None)
+    elif base_model is not None:
+        base = found.base = with_adapter(CheckpointSource.of(base_model, **access))
+    elif base is None:
+        changed = ", as the weights were changed after loading" * bool(found.report and found.report.weights_changed)
+        message = f"The base model is unknown{changed}, so there is no KL; name it with --base-model (base_model=...)."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+    if isinstance(checkpoint, nn.Module):
+        opened = Opened(checkpoint)
+    else:
+        opened = open_streamed(replace(source, fallback=found.base))
+    tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
+    text = Text(dataset, None, num_samples, max_length, text_column, found.source or found.base)
+    return measure(opened, base, text, tokenizer, found.report, options)
+
+
+def measure(
+    model: Opened,
+    base: CheckpointSource | nn.Module | None,
+    text: Text,
+    tokenizer: Any,
+    report: Report | None,
+    options: Options,
+) -> Quality:
+    """Raises UnsupportedError if the model has no inputs or outputs to measure on."""
+    reference = open_streamed(base) if isinstance(base, CheckpointSource) else None if base is None else Opened(base)
+    if reference is not None:
+        sizes = [getattr(text_config(opened.model), "vocab_size", None) for opened in (model, reference)]
+        if sizes[0] != sizes[1]:
+            raise HfQuantError(
+                f"The checkpoint has a vocabulary of {sizes[0]} and the base model one of {sizes[1]}. "
+                "Name the model that it was made from with --base-model (base_model=...)."
+            )
+    for opened in filter(None, (model, reference)):
+        stop_rescaling(opened.model)
+    task, progress = Task.of(model.model, text.source), Progress(options.progress)
+    rows, phrase = text.choose(model.model, tokenizer, report)
+    if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
+        writer, device = reference or model, torch.device(options.device or "cpu")
+        length = text.length or ROW_LENGTH
+        answers, fallbacks = generate_answers(writer.model, wanted, length, device, writer.weights, progress)
+        rows, phrase = (
+            with_answers(model.model, rows, answers),
+            phrase + ", without the model's answers" * bool(fallbacks),
+        )
+        for message in fallbacks:
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+    scores = compare(
+        model,
+        reference,
+        to_batches(rows, model.model),
+        options.device,
+        progress,
+        options.memory_budget,
+        task,
+    )
+    figures = {name: getattr(scores, name) for name in _FIGURES}
+    kept: dict[str, Any] = {
+        name: max(value, 0.0) if name == "kl" else value
+        for name, value in figures.items()
+        if value is not None and math.isfinite(value)
+    }
+    finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
+    base_id = base.hub_id if isinstance(base, CheckpointSource) else None
+    return Quality(
+        **kept, task=task.kind, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase
+    )

@@ -1,0 +1,223 @@
+"""The figures of a model against its base, in float32 and block by block."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, pad
+
+from hf_quant_plugin.checkpoint.tasks import Task
+from hf_quant_plugin.errors import CheckpointError, DataError
+from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, call, count_tokens, probes
+from hf_quant_plugin.make.evaluation import agreement
+from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, evicting, isolated
+from hf_quant_plugin.make.sequential.replay import on_entry
+from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass
+from hf_quant_plugin.make.sequential.spill import Spill
+from hf_quant_plugin.modeling.blocks import find_blocks
+from hf_quant_plugin.modeling.embeddings import head_of, language_model
+from hf_quant_plugin.utils.memory import default_budget
+from hf_quant_plugin.utils.progress import Progress
+
+#: Logits are scored this many at a time, which bounds the temporaries.
+_CHUNK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over the predictions. What cannot be measured is None, and a model that is not finite gives NaN."""
+
+    #: From the base model's distribution to this one's, in nats.
+    kl: float | None
+    perplexity: float | None
+    base_perplexity: float | None
+    top1: float | None
+    tokens: int
+    correlation: float | None = None
+    cosine: float | None = None
+    neighbours: float | None = None
+
+
+def compare(
+    model: nn.Module | Opened,
+    base: nn.Module | Opened | None,
+    batches: Sequence[Batch],
+    device: str | torch.device | None = None,
+    progress: Progress | bool | None = None,
+    memory_budget: int | None = None,
+    task: Task | None = None,
+) -> Scores:
+    """Perplexity is for models that predict the next token. Their last position has no label, and is not scored.
+
+    Activations past `memory_budget` bytes, for both models together, go to temporary files.
+    """
+    if not batches:
+        raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
+    sides = [side if isinstance(side, Opened) else Opened(side) for side in (model, base) if side is not None]
+    held = (tensor.device for tensor in sides[0].model.parameters() if not tensor.is_meta)
+    device = torch.device(device or next(held, "cpu"))
+    progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
+    task = task or Task.of(sides[0].model)
+    totals = _RowTotals(task) if task.scores_rows else _Totals(language_model(sides[0].model), len(sides))
+    with ExitStack() as stack:
+        stack.enter_context(isolated(device, seed=0))
+        spill = stack.enter_context(Spill(default_budget(device) if memory_budget is None else memory_budget))
+        # A model that is compared with itself can be open only once.
+        distinct = {id(side.model): side for side in sides}
+        passes = [_Pass(side, task, batches, device, spill, stack) for side in distinct.values()]
+        advance = stack.enter_context(progress.stage("Evaluating", sum(len(one.pause_points) for one in passes)))
+        for one in passes:
+            for _ in one.sequential:
+                advance(1)
+        for number, *logits in _together(passes, len(batches)):
+            totals.add(batches[number], logits * (len(sides) // len(passes)))
+            del logits
+    return totals.scores()
+
+
+def _predicts_next_token(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    if config is None or getattr(config, "is_encoder_decoder", False) or hasattr(config, "canvas_length"):
+        return False
+    return bool(model.can_generate())
+
+
+class _Pass:
+    """One model and its sequential pass, which leaves the batches before the head, or before the last block."""
+
+    def __init__(
+        self, side: Opened, task: Task, batches: Sequence[Batch], device: torch.device, spill: Spill, stack: ExitStack
+    ):
+        self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.weights))
+        self.task, self.logits = task, dict[int, Tensor]()
+        blocks = list(find_blocks(side.model).values())
+        head = head_of(side.model)
+        order: dict[nn.Module, None] = {}
+        places = [*blocks, *([head] if isinstance(head, nn.Module) else [])] or [side.model]
+        with on_entry(places, lambda module, *_: order.setdefault(module)), evicting(lazy_weights, blocks):
+            for probe in probes(batches):
+                self._predict(probe)
+        lazy_weights.evict()
+        self.pause_points = list(order)
+
+        def forward(number: int) -> None:
+            self.logits[number] = self._predict(batches[number])
+
+        self.sequential = stack.enter_context(
+            SequentialPass(lazy_weights, self.pause_points, range(len(batches)), forward, spill)
+        )
+
+    def _predict(self, batch: Batch) -> Tensor:
+        model = self.lazy_weights.model
+        is_causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
+        output = call(model.base_model if self.task.steps else model, batch, self.lazy_weights.device)  # type: ignore[arg-type]
+        return self.task.output(output, batch.get("attention_mask"), is_causal)
+
+
+def _together(passes: list[_Pass], count: int) -> Iterator[tuple[Any, ...]]:
+    """Each batch's number and its logits in every model. Only one batch's logits exist at a time."""
+    waiting = [{task.number: task for task in one.sequential.tasks()} for one in passes]
+    for number in range(count):
+        for one, tasks in zip(passes, waiting, strict=True):
+            if number in tasks:
+                one.sequential.resume(tasks[number])
+        yield number, *(one.logits.pop(number) for one in passes)
+
+
+def _unpadded(batch: Batch, outputs: list[Tensor]) -> Tensor:
+    """Which of the outputs' vectors count."""
+    shape = outputs[0].shape
+    if outputs[-1].shape != shape:
+        raise CheckpointError(
+            f"The model gives {shape[-1]} logits for a token and its base gives {outputs[-1].shape[-1]}, so one was "
+            "not made from the other. Name the right base model."
+        )
+    mask = batch.get("decoder_attention_mask" if "decoder_input_ids" in batch else "attention_mask")
+    return (
+        mask.bool().cpu() if mask is not None and mask.shape == shape[:-1] else torch.ones(shape[:-1], dtype=torch.bool)
+    )
+
+
+class _RowTotals:
+    """For labels, scores and vectors, which are few enough to keep."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.tokens, self.outputs = task, 0, list[list[Tensor]]()
+
+    def add(self, batch: Batch, outputs: list[Tensor]) -> None:
+        kept = _unpadded(batch, outputs)
+        self.outputs.append([output.cpu()[kept] for output in outputs])
+        self.tokens += count_tokens(batch) or len(outputs[0])
+
+    def scores(self) -> Scores:
+        # The labels of question answering are positions, of which short rows have fewer.
+        width = max(outputs[0].shape[1] for outputs in self.outputs)
+        padded = [[pad(o, (0, width - o.shape[1]), value=-torch.inf) for o in outputs] for outputs in self.outputs]
+        own, *others = (torch.cat(side).double() for side in zip(*padded, strict=True))
+        if not all(outputs[0].isfinite().all() for outputs in self.outputs):
+            return Scores(torch.nan, None, None, None, self.tokens)
+        blank = Scores(None, None, None, None, self.tokens)
+        if not others:
+            return blank
+        (base,) = others
+        if self.task.kind == "scores":
+            return replace(blank, correlation=agreement.rank_correlation(own, base))
+        if self.task.kind == "embeddings":
+            cosine = cosine_similarity(own, base).mean().clamp(max=1).item()
+            return replace(blank, cosine=cosine, neighbours=agreement.neighbour_agreement(own, base))
+        own_log, base_log, labels = own.log_softmax(-1), base.log_softmax(-1), base.argmax(-1)
+        kl = (base_log.exp() * (base_log - own_log)).nansum(-1).mean().item()
+        # If the base gives every row the same label, so may a model that reads nothing.
+        top1 = (own.argmax(-1) == labels).double().mean().item() if len(labels.unique()) > 1 else None
+        centred = [
+            (side - side.where(side.isfinite(), torch.nan).nanmean(-1, True)).nan_to_num(0, 0, 0)
+            for side in (own, base)
+        ]
+        return replace(blank, kl=kl, top1=top1, correlation=agreement.correlation(*centred))
+
+
+class _Totals:
+    """For distributions over tokens."""
+
+    def __init__(self, model: Any, models: int) -> None:
+        self.next_token, self.tokens = _predicts_next_token(model), 0
+        self.config = getattr(model, "config", None)
+        self.kl, self.agreed, self.surprise = 0.0, 0.0, [0.0] * models
+
+    def add(self, batch: Batch, logits: list[Tensor]) -> None:
+        """`logits` are the model's, then the base's if there is one."""
+        shape, ids = logits[0].shape, batch.get("input_ids")
+        scored = _unpadded(batch, logits)
+        self.next_token &= ids is not None and ids.shape == scored.shape
+        if self.next_token:
+            scored = scored & scored.roll(-1, 1)
+            scored[:, -1] = False
+            # No model is asked to predict the tokens that stand for an image or a clip.
+            for name in ("image_token_id", "audio_token_id") if ids is not None and batch.keys() - TEXT_KEYS else ():
+                scored &= ids.roll(-1, 1).cpu() != (getattr(self.config, name, None) or -1)  # type: ignore[union-attr]
+        labels = ids.roll(-1, 1).flatten().cpu() if self.next_token and ids is not None else None
+        for rows in scored.flatten().nonzero().flatten().split(max(_CHUNK // shape[-1], 1)):
+            own, *base = logs = [each.flatten(0, -2)[rows].float().log_softmax(-1) for each in logits]
+            self.tokens += len(rows)
+            if labels is not None:
+                for index, log in enumerate(logs):
+                    self.surprise[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
+            for wanted in base:
+                # Some models forbid tokens outright.
+                terms = torch.where(wanted == -torch.inf, 0.0, wanted.exp() * (wanted - own))
+                self.kl += terms.sum(1).double().sum().item()
+                self.agreed += (own.argmax(-1) == wanted.argmax(-1)).sum().item()
+
+    def scores(self) -> Scores:
+        if not self.tokens:
+            raise DataError("No row of the text has two tokens, so there is nothing to predict. Give longer rows.")
+        means = torch.tensor(self.surprise, dtype=torch.float64) / self.tokens
+        perplexities = means.exp().tolist() if self.next_token else []
+        own, base, *_ = [*perplexities, None, None]
+        if len(self.surprise) == 1:
+            return Scores(None, own, None, None, self.tokens)
+        return Scores(self.kl / self.tokens, own, base, self.agreed / self.tokens, self.tokens)

@@ -1,0 +1,51 @@
+"""A model's modules under every name that a recipe may use for them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from hf_quant_plugin.errors import HfQuantError, RecipeError
+from hf_quant_plugin.formats.targets import Matcher, class_names
+from hf_quant_plugin.make.recipes.messages import suggest
+from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.linear import is_conv1d
+
+
+@dataclass(frozen=True)
+class IndexedModule:
+    module: nn.Module
+    names: tuple[str, ...]  # in memory, then on disk
+    classes: tuple[str, ...]
+
+
+class ModuleIndex(dict[str, IndexedModule]):
+    def __init__(self, model: nn.Module) -> None:
+        disk = DiskNames(model)
+        for name, module in model.named_modules(remove_duplicate=False):
+            if name:
+                names = (name, disk.of(name)) if module._parameters else (name,)
+                classes = class_names(module) + ("Linear",) * is_conv1d(module)
+                self[name] = IndexedModule(module, tuple(dict.fromkeys(names)), classes)
+
+    def select(self, entries: Iterable[str]) -> dict[str, list[str]]:
+        """For each module that is matched, the entries that match it, the one that takes precedence first."""
+        try:
+            matcher = Matcher(entries)
+            found = ((name, list(matcher.matches(e.names, e.classes))) for name, e in self.items() if matcher.entries)
+            return {name: matches for name, matches in found if matches}
+        except HfQuantError as error:
+            raise RecipeError(str(error)) from None
+
+    def unmatched(self, entry: str, where: str) -> RecipeError:
+        """The error for a target or mapping that matches nothing."""
+        weighted = [name for name, found in self.items() if "weight" in found.module._parameters]
+        leaves = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
+        if entry.startswith("re:"):
+            hint = f"The model's layers are named like {weighted[len(weighted) // 2]!r}" if weighted else "It has none"
+            hint += f", and end in {', '.join(list(leaves)[:14])}. Patterns are anchored at the start."
+        elif entry in leaves:
+            hint = f"A plain name must be complete; write 're:.*{entry}$'."
+        else:
+            hint = suggest(entry, ["Linear", *(weighted if "." in entry else [])[:2000]])[:300]
+        return RecipeError(f"{where} {entry!r:.200} matches no layer of this model. {hint}")

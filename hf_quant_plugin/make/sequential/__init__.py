@@ -1,0 +1,1 @@
+"""Running a model block by block, within a memory budget."""

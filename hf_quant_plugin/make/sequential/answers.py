@@ -1,0 +1,77 @@
+"""Completing rows with the model's own output, so that a decoder reads a real sequence."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
+from hf_quant_plugin.make.sequential.lazy_weights import WeightReader
+from hf_quant_plugin.make.sequential.self_generated import generating
+from hf_quant_plugin.modeling.embeddings import language_model
+from hf_quant_plugin.utils.memory import free_memory
+from hf_quant_plugin.utils.progress import Progress
+
+_MOST_TOKENS = 128
+#: For text, which a model may otherwise answer with a word.
+_LEAST_TOKENS = 16
+
+
+def generate_answers(
+    model: nn.Module,
+    rows: Mapping[int, Batch],
+    length: int,
+    device: torch.device,
+    source: WeightReader | None,
+    progress: Progress,
+) -> tuple[dict[int, Tensor], list[str]]:
+    """For each row, the decoder's whole sequence, chosen greedily; or for none, and the fallback to report."""
+    length, answers = longest_row(model, length), {}
+    try:
+        if (source or device.type != "cpu") and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
+            raise MemoryError("it does not fit in memory as a whole")
+        with generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
+            for index, row in rows.items():
+                answers[index] = _answer(language_model(model), row, length, device)
+                advance(1)
+    except HfQuantError:
+        raise
+    except Exception as error:  # Each model's `generate` has its own demands.
+        cause = f"The model could not answer the rows ({error!s:.200})"
+        return {}, [
+            f"{cause}, so its decoder read only their text or its start token. Give rows with decoder_input_ids."
+        ]
+    return answers, []
+
+
+def _answer(model: Any, row: Batch, length: int, device: torch.device) -> Tensor:
+    dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    given = {key: tensor for key, tensor in row.items() if key not in (TRANSCRIPT, ANSWER)}
+    inputs = {key: tensor.to(device, dtype if tensor.is_floating_point() else None) for key, tensor in given.items()}
+    # A transcript needs only the tokens that the model starts with, such as Whisper's for the language and the task.
+    most = 1 if TRANSCRIPT in row else max(min(_MOST_TOKENS, length - 4), 1)
+    least = min(_LEAST_TOKENS, most) if row.keys() <= {"input_ids", "attention_mask"} else 0
+    options = {"do_sample": False, "num_beams": 1, "use_cache": True, "return_dict_in_generate": True}
+    # transformers logs a line for each row that has both kinds of limit.
+    limits = {"max_new_tokens": most, "max_length": None, "min_new_tokens": least, "min_length": None}
+    ids = model.generate(**inputs, **limits, **options)["sequences"].cpu()
+    if TRANSCRIPT in row:
+        ids = torch.cat([ids[:, :-1], row[TRANSCRIPT]], 1)
+    return ids[:, :length] if model.config.is_encoder_decoder else ids
+
+
+def with_answers(model: nn.Module, rows: Sequence[Batch], answers: Mapping[int, Tensor]) -> list[Batch]:
+    """`answers` are by the index of their row."""
+    completed = [{key: row[key] for key in row if key not in (TRANSCRIPT, ANSWER)} for row in rows]
+    for index, ids in answers.items():
+        row = completed[index]
+        if language_model(model).config.is_encoder_decoder:
+            row["decoder_input_ids"] = ids
+            continue
+        prompt = row["input_ids"].shape
+        for key in [key for key in row if row[key].shape == prompt and key.endswith(("mask", "type_ids"))]:
+            row[key] = nn.functional.pad(row[key], (0, ids.shape[1] - prompt[1]), value=int(key == "attention_mask"))
+        row["input_ids"] = ids
+    return completed

@@ -1,0 +1,1 @@
+"""The sequence of a whole job: quantize, check, export and push."""

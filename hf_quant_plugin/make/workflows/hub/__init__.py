@@ -1,0 +1,1 @@
+"""Committing a folder to a Hub repository."""

@@ -1,0 +1,234 @@
+"""A tokenizer of transformers as GGUF metadata.
+
+llama.cpp has its tokenizers built in, and a file only names one. So each step of the loaded tokenizer's pipeline is
+matched with one that llama.cpp has, and any other is refused.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.utils.wording import some
+from hf_quant_plugin.write.runtimes.llamacpp.header import Header
+from hf_quant_plugin.write.runtimes.llamacpp.splitters import find_splitter, refuse_tokenizer
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+#: Models pad their embedding by a few thousand rows at most. Naming many more would fill the memory.
+_MOST_PADDING = 2**20
+#: llama.cpp stops at these whatever the file says.
+_KNOWN_STOPS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+#: In a model of such a name, llama.cpp drops the whitespace after every added token but these.
+_PHI3_NAME, _PHI3_KEEPS_SPACE = re.compile("(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "<|endoftext|>"}
+
+
+def add_vocabulary(
+    header: Header, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, name: str
+) -> None:
+    """Add the tokenizer, which may be None, and the model's `name`, which llama.cpp's tokenizer looks at."""
+    header.add("general", {"name": name})
+    if tokenizer is None:
+        header.add("tokenizer.ggml", {"model": "none"})
+        header.notes.append("The checkpoint has no tokenizer, so the file takes token ids and no text.")
+        return
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise refuse_tokenizer(f"{type(tokenizer).__name__} is not built on the tokenizers library")
+    pipeline, rows = json.loads(tokenizer.backend_tokenizer.to_str()), model.config.get_text_config().vocab_size
+    bpe = pipeline["model"]
+    if bpe["type"] != "BPE" or any(map(bpe.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))):
+        raise refuse_tokenizer(f"its model is {bpe['type']}, and not plain BPE")
+    if rows - len(tokenizer) > _MOST_PADDING:
+        raise CheckpointError(
+            f"The config has vocab_size = {rows:,}, but the tokenizer has {len(tokenizer):,} tokens. "
+            "Use the config.json and the tokenizer that belong to these weights."
+        )
+    tokens, types = _tokens(pipeline, rows)
+    if bpe["byte_fallback"]:
+        _add_sentencepiece(header, pipeline, tokens, types)
+    else:
+        _add_byte_level(header, pipeline)
+    if len(set(tokens)) < rows:
+        raise refuse_tokenizer("two of its tokens have the same text")
+    header.add("tokenizer.ggml", {"tokens": tokens, "token_type": types})
+    _add_special_ids(header, model, tokenizer, tokens)
+    _match_stripping(header, pipeline["added_tokens"], name)
+
+
+def _tokens(pipeline: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
+    """The text and the type of each row of the embedding. An added token without a row is left out."""
+    tokens, types = [f"[PAD{index}]" for index in range(rows)], [_UNUSED] * rows
+    added = {token["id"]: token for token in pipeline["added_tokens"]}
+    for text, index in pipeline["model"]["vocab"].items():
+        if index < rows:
+            tokens[index], types[index] = text, _NORMAL
+        elif index not in added:
+            raise refuse_tokenizer(
+                f"the token {text!r} has id {index}, but by the config the embedding has {rows} rows"
+            )
+    for index, token in added.items():
+        if index < rows:
+            tokens[index], types[index] = token["content"], _CONTROL if token["special"] else _USER_DEFINED
+    return tokens, types
+
+
+def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """A normalizer or a pre-tokenizer, with sequences flattened."""
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    return [inner for part in step.get("normalizers") or step.get("pretokenizers", []) for inner in _steps(part)]
+
+
+def _add_byte_level(header: Header, pipeline: dict[str, Any]) -> None:
+    for step in _steps(pipeline["normalizer"]):
+        if step["type"] != "NFC":
+            raise refuse_tokenizer(f"it has the normalizer {step['type']}")
+        # llama.cpp reads this key for every tokenizer, but so far acts on it only in Unigram.
+        header.add("tokenizer.ggml", {"normalizer.nfc": True})
+        header.notes.append(
+            "The file asks for NFC, but llama.cpp ignores that in BPE, so decomposed accents get other tokens there."
+        )
+    added = {token["content"] for token in pipeline["added_tokens"]}
+    splitter = find_splitter(_steps(pipeline["pre_tokenizer"]), pipeline["model"], added)
+    if splitter.note:
+        header.notes.append(splitter.note)
+    # llama.cpp needs a merge, and GGUF has no empty arrays. This one never applies.
+    merges = [" ".join(pair) for pair in pipeline["model"]["merges"]] or ["no merges"]
+    # Otherwise its `detokenize` drops the space before punctuation.
+    header.add("tokenizer.ggml", {"model": "gpt2", "pre": splitter.name, "merges": merges, "clean_spaces": False})
+
+
+def _add_sentencepiece(header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int]) -> None:
+    """llama.cpp joins the two neighbours that spell the token of the best score, so scores follow the merges' order."""
+    prefix = _has_space_prefix(header, pipeline)
+    merges = [tuple(pair) for pair in pipeline["model"]["merges"]]
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    byte_tokens = {f"<0x{byte:02X}>" for byte in range(256)}
+    if pipeline["model"]["ignore_merges"] or not byte_tokens <= set(tokens):
+        raise refuse_tokenizer("it has byte fallback, but lacks a token for some byte or sets ignore_merges")
+    for index, token in enumerate(tokens):
+        if token in byte_tokens:
+            types[index] = _BYTE
+        elif token == "<unk>":
+            types[index] = _UNKNOWN
+    _place_added_words(header, pipeline, tokens, types, ranks)
+    known, listed = set(tokens), set(merges)
+    normal = (token for token, kind in zip(tokens, types, strict=True) if kind == _NORMAL)
+    pairs = ((token[:cut], token[cut:]) for token in normal for cut in range(1, len(token)))
+    if unlisted := ["".join(pair) for pair in pairs if known.issuperset(pair) and pair not in listed]:
+        header.notes.append(f"llama.cpp may split text otherwise: it has more ways to merge {some(unlisted)}.")
+    scores = [-float(ranks.get(token, len(merges))) for token in tokens]
+    values = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefix}
+    header.add("tokenizer.ggml", values)
+
+
+def _place_added_words(
+    header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int], merged: Collection[str]
+) -> None:
+    """Make each added token that holds the mark of a space reachable from the text that transformers finds it in.
+
+    llama.cpp finds and prints a user-defined token by its plain text. It reaches a normal token only by merges, and
+    prints its marks as spaces.
+    """
+    normalizers = {step["type"] for step in _steps(pipeline["normalizer"])}
+    printed_with_mark, prefixed = [], []
+    for token in pipeline["added_tokens"]:
+        index, text = token["id"], token["content"]
+        if index >= len(tokens) or types[index] != _USER_DEFINED:
+            continue
+        if token["normalized"] and "Prepend" in normalizers:
+            prefixed.append(text)
+        if _SPACE not in text:
+            continue
+        if token["normalized"] and "Replace" in normalizers:
+            tokens[index] = text.replace(_SPACE, " ")
+        elif text in merged:  # such as Gemma's runs of spaces
+            types[index] = _NORMAL
+        else:
+            printed_with_mark.append(text)
+    if printed_with_mark:
+        header.notes.append(f"llama.cpp prints {some(printed_with_mark)} with the mark, and transformers with a space.")
+    if prefixed:
+        header.notes.append(f"llama.cpp finds {some(prefixed)} anywhere, and transformers only after a space.")
+
+
+def _has_space_prefix(header: Header, pipeline: dict[str, Any]) -> bool:
+    """Whether a space is put before a text. llama.cpp then puts one before each piece between special tokens."""
+    prefix = marks_spaces = False
+    for step in [*_steps(pipeline["normalizer"]), *_steps(pipeline["pre_tokenizer"])]:
+        match step:
+            case {"type": "Prepend", "prepend": mark} if mark == _SPACE:
+                prefix = True
+            case {"type": "Replace", "pattern": {"String": " "}, "content": mark} if mark == _SPACE:
+                marks_spaces = True
+            case {"type": "Metaspace", "replacement": mark, "split": False} if mark == _SPACE:
+                marks_spaces = True
+                if step["prepend_scheme"] != "never":
+                    prefix = True
+                    header.notes.append(
+                        "llama.cpp adds a space at the start of a text and after every special token, as SentencePiece "
+                        "does. This tokenizer leaves some of them out."
+                    )
+            case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:
+                pass  # No space is left to split at.
+            case _:
+                raise refuse_tokenizer(f"it has byte fallback and the step {step}")
+    if not marks_spaces:
+        raise refuse_tokenizer("it has byte fallback, but does not mark spaces as SentencePiece does")
+    return prefix
+
+
+def _add_special_ids(
+    header: Header, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, tokens: list[str]
+) -> None:
+    """Which tokens surround a text is found by trying, since tokenizer_config.json often does not say."""
+    framed = tokenizer("a", return_special_tokens_mask=True)
+    mask = framed["special_tokens_mask"]
+    before, after = framed["input_ids"][: mask.index(0)], framed["input_ids"][len(mask) - mask[::-1].index(0) :]
+    if after and header.generates:
+        # The model would take each prompt for a finished text, and llama-completion aborts on such a file.
+        ending = "".join(tokenizer.convert_ids_to_tokens(after))
+        header.notes.append(f"The tokenizer ends each text with {ending}. The file does not, since prompts go on.")
+        after = []
+    named = getattr(model.generation_config if model.can_generate() else model.config, "eos_token_id", None)
+    stops = [*after, tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+    stops = [index for index in dict.fromkeys(stops) if index in range(len(tokens))]
+    if len(before) > 1 or len(after) > 1:
+        raise refuse_tokenizer("it adds more than one token before or after a text")
+    if not stops:
+        raise refuse_tokenizer("it has no end-of-text token")
+    # Without an id of its own, llama.cpp would take an arbitrary token for the beginning of a text.
+    first = next(index for index in (*before, tokenizer.bos_token_id, stops[0]) if index is not None)
+    others = [index for index in stops[1:] if tokens[index] not in _KNOWN_STOPS]
+    ids = {"bos": first, "eos": stops[0], "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
+    ids |= dict(zip(("eot", "eom"), others, strict=False))
+    values: dict[str, Any] = {f"{role}_token_id": index for role, index in ids.items() if index in range(len(tokens))}
+    values |= {"add_bos_token": bool(before), "add_eos_token": bool(after), "eos_token_ids": stops}
+    header.add("tokenizer.ggml", values)
+    if header.generates and (lost := [tokens[index] for index in others[2:]]):
+        header.notes.append(f"llama.cpp does not stop at {some(lost)}; pass them as stop strings.")
+
+
+def _match_stripping(header: Header, added: list[dict[str, Any]], name: str) -> None:
+    """GGUF cannot say that a token swallows the whitespace beside it, other than by naming the model Phi-3."""
+    texts = {token["content"] for token in added}
+    stripping = {token["content"] for token in added if token["rstrip"]}
+    is_phi3 = texts.issuperset({"</s>", *_PHI3_KEEPS_SPACE}) and stripping == texts - _PHI3_KEEPS_SPACE
+    if not is_phi3:
+        header.add("general", {"name": _PHI3_NAME.sub(r"\1 \2", name)})
+    elif not _PHI3_NAME.search(name):
+        header.add("general", {"name": f"{name} (Phi-3)"})
+    odd = [t["content"] for t in added if t["lstrip"] or t["single_word"] or (t["rstrip"] and not is_phi3)]
+    if odd:
+        header.notes.append(f"llama.cpp keeps the whitespace beside {some(odd)} in a prompt; transformers does not.")

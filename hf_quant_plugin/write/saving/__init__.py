@@ -1,0 +1,1 @@
+"""Writing a model to a folder, with its config, its records and its card."""

@@ -1,0 +1,1 @@
+"""The model card: its text, its code snippets and its plot."""

@@ -1,0 +1,183 @@
+"""The model card: README.md and its plot."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
+from hf_quant_plugin.checkpoint.auxiliary import CARD
+from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
+from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.quality import Quality
+from hf_quant_plugin.checkpoint.quantization_config import is_portable
+from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
+from hf_quant_plugin.nn.embedding import PackedEmbedding
+from hf_quant_plugin.utils.files import replace_file
+from hf_quant_plugin.utils.wording import hub_id, size_text, some
+from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import Exported
+from hf_quant_plugin.write.runtimes.vllm.verdict import check_serving, loads_without_plugin
+from hf_quant_plugin.write.saving.card import markdown, plot, snippets
+from hf_quant_plugin.write.saving.card.markdown import one_line
+from hf_quant_plugin.write.saving.ownership import PLOT, has_edited_card, sealed
+
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+#: Tags of a base model that speak of files that this one does not have.
+_OTHER_FORMATS = re.compile(
+    r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch|safetensors", re.IGNORECASE
+)
+#: Tags of an adapter, and of the base's own lineage. The Hub would take them for this model's.
+_OTHER_LINEAGE = re.compile(r"base_model:.*|peft|q?lora|dora|adapter", re.IGNORECASE)
+
+
+def write_card(
+    folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = (), gguf: Exported | None = None
+) -> None:
+    """Write or replace our card, if there is a report; a card that is the user's stays.
+
+    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. With `gguf`, the card
+    is that of this file, which was written from the folder.
+    """
+    if has_edited_card(folder):
+        return
+    # The card that is about to be replaced may be the one to inherit from.
+    inherited = _inherited_metadata(provenance) if provenance.report else {}
+    for earlier in (CARD, PLOT) if (folder / CARD).exists() else ():
+        (folder / earlier).unlink(missing_ok=True)
+    if provenance.report is None:
+        return
+    report = provenance.report.without_local_names()
+    checkpoint = CheckpointSource.of(folder)
+    config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
+    widths = plot.width_series(info.layers)
+    if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
+        replace_file(folder / PLOT, plot.draw(series, widths))
+    gguf_name = gguf.path.name if gguf else None
+    command, command_notes = snippets.reproduce(report, model, gguf_name) if report.modifiers else (None, None)
+    data = _metadata(report, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    library, tag = snippets.library_of(model, checkpoint)
+    data.library_name, data.pipeline_tag = library, data.pipeline_tag or tag
+    if gguf:
+        data.library_name, data.tags = "gguf", ["gguf", *(tag for tag in data.tags or () if tag != METHOD)]
+    kinds = {"output": "output on the calibration data", "weight": "weight"}
+    text = markdown.render(
+        "card.md.jinja",
+        title=name.rpartition("/")[2],
+        base_id=hub_id(report.base_model),
+        merged_into=hub_id(report.merged_into),
+        folds=checkpoint.folds(),
+        licence=data.license_name or (", ".join(data.license) if isinstance(data.license, list) else data.license),
+        report=report,
+        quality=Quality.of(report),
+        groups=info.groups,
+        schemes=_schemes(info),
+        size_before=size_text(report.bytes_before) if report.bytes_before else "",
+        size_after=size_text(gguf.file_bytes if gguf else info.file_bytes),
+        gguf=gguf,
+        gguf_files=report.gguf_files if gguf else [],
+        repo_id=hub_id(name),
+        size_text=size_text,
+        fold_command=FOLD_COMMAND,
+        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name, gguf.task),
+        portable=is_portable(config),
+        loads_without_plugin=loads_without_plugin(model, config),
+        stock_refusal=config.stock_refusal if config else None,
+        has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
+        widths=bool(widths),
+        has_experts=any(getattr(module, "routed", False) for module in model.modules()),
+        python=snippets.usage(name, model, checkpoint),
+        serving=check_serving(model, config),
+        serve=snippets.serve(name, model),
+        calibration=_calibration(report),
+        dense=by_kind(info.skipped),
+        kv_cache=info.kv_cache,
+        plot=PLOT if series else None,
+        measured_on=", or else its ".join(kinds[kind] for kind in sorted({la.measured_on for la in report.layers})),
+        command=command,
+        command_notes=command_notes,
+    )
+    card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
+    replace_file(folder / CARD, sealed(card.content))
+
+
+def _schemes(info: CheckpointInfo) -> str:
+    schemes = dict.fromkeys(group.scheme for group in info.groups)
+    if len(schemes) <= 3:
+        return " and ".join(schemes)
+    return f"{info.bits_per_weight:.2f} bits per parameter, with a scheme for each layer,"
+
+
+def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
+    """None if the checkpoint is dense. Any format but compressed-tensors is refused."""
+    settings = checkpoint.declared and checkpoint.declared.settings()
+    if isinstance(settings, CompressedConfig) or not checkpoint.is_quantized:
+        return settings if isinstance(settings, CompressedConfig) else None
+    foreign = checkpoint.declared is not None and settings is None
+    remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert --packed` on it first"
+    raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
+
+
+def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
+    """The licence of the checkpoint that a model was read from applies even if its weights have changed."""
+    merged_into = provenance.base.base if isinstance(provenance.base, AdapterSource) else None
+    sources = (source.card_data for source in (merged_into, provenance.source, provenance.base) if source is not None)
+    return next((data for data in sources if data.get("license")), None) or (
+        provenance.source.card_data if provenance.source else {}
+    )
+
+
+def by_kind(names: list[str]) -> str:
+    """Layer names with their indices folded away."""
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        kinds[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
+    labels = [members[0] if len(members) == 1 else f"{kind} ({len(members)})" for kind, members in kinds.items()]
+    return some(labels, 8) if labels else ""
+
+
+def _words(value: Any) -> list[str]:
+    """The strings in a field of someone else's card."""
+    items = value if isinstance(value, list) else [value]
+    return [one_line(item)[:500] for item in items[:200] if isinstance(item, str) and one_line(item)]
+
+
+def _metadata(report: Report, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
+    found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
+    fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
+    inherited_tags = _words(inherited.get("tags"))
+    kept = [tag for tag in inherited_tags if not (_OTHER_FORMATS.fullmatch(tag) or _OTHER_LINEAGE.fullmatch(tag))]
+    base_model, relation = _lineage(report, packed)
+    dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
+    return ModelCardData(
+        base_model=base_model,
+        base_model_relation=relation,
+        tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
+        datasets=_words(dataset) or None,
+        **fields,
+    )
+
+
+def _lineage(report: Report, packed: bool) -> tuple[str | None, str | None]:
+    """The card's `base_model` and `base_model_relation`.
+
+    With an adapter merged in, the model is a quantization of that adapter, and a fine-tune of the untuned model.
+    """
+    if base_model := hub_id(report.base_model):
+        return base_model, "quantized" if packed else None
+    untuned = hub_id(report.merged_into)
+    return untuned, "finetune" if untuned else None
+
+
+def _calibration(report: Report) -> str:
+    data = report.data
+    if data is None:
+        return "none"
+    kinds = {"hub": data.name, "file": "a local file", "self-written": "text that the base model wrote"}
+    tokens = f"{data.tokens:,} tokens in " * bool(data.tokens)
+    return f"{tokens}{data.rows} rows of {kinds.get(data.source, 'the data given')}"

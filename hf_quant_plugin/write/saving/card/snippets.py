@@ -1,0 +1,195 @@
+"""The code on a card: how to run the model, and how to make it again."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+import transformers
+from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from hf_quant_plugin.checkpoint.auxiliary import PROCESSOR, all_files, has_tokenizer, matches
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, DataReport, Report
+from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tasks import Task
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.loading.history import has_own_code
+from hf_quant_plugin.modeling.generation import check_can_generate
+from hf_quant_plugin.utils.files import read_json
+from hf_quant_plugin.write.runtimes.llamacpp.header import FileTask
+from hf_quant_plugin.write.saving.card.markdown import one_line
+
+#: The first that knows a class names its Auto class and its pipeline tag.
+_TASKS = (
+    ("SPEECH_SEQ_2_SEQ", "AutoModelForSpeechSeq2Seq", "automatic-speech-recognition"),
+    ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),
+    ("CAUSAL_LM", "AutoModelForCausalLM", "text-generation"),
+    ("SEQ_TO_SEQ_CAUSAL_LM", "AutoModelForSeq2SeqLM", "text-generation"),
+    ("MASKED_LM", "AutoModelForMaskedLM", "fill-mask"),
+    ("SEQUENCE_CLASSIFICATION", "AutoModelForSequenceClassification", "text-classification"),
+    ("TOKEN_CLASSIFICATION", "AutoModelForTokenClassification", "token-classification"),
+    ("QUESTION_ANSWERING", "AutoModelForQuestionAnswering", "question-answering"),
+    ("IMAGE_CLASSIFICATION", "AutoModelForImageClassification", "image-classification"),
+    ("CTC", "AutoModelForCTC", "automatic-speech-recognition"),
+    ("AUDIO_CLASSIFICATION", "AutoModelForAudioClassification", "audio-classification"),
+)
+_EXTRACTION = {"input_ids": "feature-extraction", "pixel_values": "image-feature-extraction"}
+_SENTENCE = '"Sunlight scatters in the air."'
+_TEXTS = f'[{_SENTENCE}, "The shop opens at nine."]'
+_SENTENCE_MODELS = {
+    "sentence-similarity": (
+        "SentenceTransformer",
+        f'print(model.similarity(model.encode("Why is the sky blue?"), model.encode({_TEXTS})))',
+    ),
+    "text-ranking": ("CrossEncoder", f'print(model.rank("Why is the sky blue?", {_TEXTS}))'),
+}
+#: What to give the pipeline of each tag.
+_PIPELINES = {
+    **dict.fromkeys(("text-classification", "token-classification", "feature-extraction"), _SENTENCE),
+    **dict.fromkeys(("automatic-speech-recognition", "audio-classification"), '"speech.wav"'),
+    **dict.fromkeys(("image-classification", "image-feature-extraction"), '"photo.jpg"'),
+    "image-text-to-text": (
+        'text=[{"role": "user", "content": [\n    {"type": "image", "image": "photo.jpg"}, '
+        '{"type": "text", "text": "Describe this image."}\n]}], max_new_tokens=64'
+    ),
+}
+#: What Ollama accepts as an owner, a model and a tag.
+_OLLAMA_NAME = re.compile(r"\w[\w-]{0,79}/\w[\w.-]{0,79}:\w[\w.-]{0,79}", re.ASCII)
+_WRITE_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
+_CHAT = """\
+chat = [{"role": "user", "content": "Why is the sky blue?"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)"""
+_PLAIN = 'inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)'
+_GENERATE = """\
+output = model.generate(**inputs.to(model.device), max_new_tokens=64)
+print(tokenizer.decode(output[0], skip_special_tokens=True))"""
+
+
+def task_of(model: Any) -> tuple[str, str | None]:
+    """The class to load a model with, and its pipeline tag."""
+    name = type(model).__name__
+    auto_map = getattr(model.config, "auto_map", None) or {}
+    for mapping, auto_class, tag in _TASKS:
+        known = getattr(modeling_auto, f"MODEL_FOR_{mapping}_MAPPING_NAMES").get(model.config.model_type, ())
+        if name in ([known] if isinstance(known, str) else known) or str(auto_map.get(auto_class)).endswith(f".{name}"):
+            return auto_class, tag
+    return name if hasattr(transformers, name) else "AutoModel", None
+
+
+def library_of(model: Any, checkpoint: CheckpointSource) -> tuple[str, str | None]:
+    """The library that runs the model, and its pipeline tag."""
+    task, tag = Task.of(model, checkpoint), task_of(model)[1]
+    if task.steps:
+        return "sentence-transformers", "sentence-similarity"
+    is_single = task.kind == "scores" and model.config.num_labels == 1 and tag == "text-classification"
+    if is_single and model.config.problem_type != "regression":
+        return "sentence-transformers", "text-ranking"
+    if task.kind == "embeddings" and model.main_input_name in _EXTRACTION:
+        return "transformers", _EXTRACTION[model.main_input_name]
+    return "transformers", tag
+
+
+def usage(name: str, model: Any, checkpoint: CheckpointSource) -> str:
+    auto_class, folder, files = task_of(model)[0], checkpoint.folder, all_files(checkpoint.folder)
+    arguments = json.dumps(name) + ", trust_remote_code=True" * has_own_code(model)
+    tag, has_processor = str(library_of(model, checkpoint)[1]), any(matches(file, PROCESSOR) for file in files)
+    if tag in _SENTENCE_MODELS and has_tokenizer(files):
+        cls, call = _SENTENCE_MODELS[tag]
+        return f"import hf_quant_plugin\nfrom sentence_transformers import {cls}\n\nmodel = {cls}({arguments})\n{call}"
+    if tag in _PIPELINES and (has_tokenizer(files) if _PIPELINES[tag] == _SENTENCE else has_processor):
+        start = "import hf_quant_plugin\nfrom transformers import pipeline\n\n"
+        return f'{start}pipe = pipeline("{tag}", {arguments})\nprint(pipe({_PIPELINES[tag]}))'
+    writes = has_tokenizer(files) and auto_class in _WRITE_TEXT
+    lines = ["import hf_quant_plugin", f"from transformers import {auto_class}{', AutoTokenizer' * writes}", ""]
+    lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
+    if writes:
+        lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
+        settings = read_json(folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+        lines += [_CHAT if "chat_template.jinja" in files or settings.get("chat_template") else _PLAIN, _GENERATE]
+    return "\n".join(lines)
+
+
+def serve(name: str, model: Any) -> str:
+    return shlex.join(["vllm", "serve", one_line(name), *["--trust-remote-code"] * has_own_code(model)])
+
+
+def run_gguf(repo_id: str, file: str, task: FileTask) -> tuple[str, str | None]:
+    """The commands for llama.cpp and, if the model writes text, for Ollama."""
+    location = ["--hf-repo", repo_id, "--hf-file", one_line(file)]
+    if task != "text":
+        return shlex.join(["llama-server", *location, "--embeddings" if task == "embedding" else "--reranking"]), None
+    llama_cpp = ["llama-cli", *location]
+    if _OLLAMA_NAME.fullmatch(f"{repo_id}:{file}"):
+        return shlex.join(llama_cpp), shlex.join(["ollama", "run", f"hf.co/{repo_id}:{file}"])
+    ollama = [
+        shlex.join(["hf", "download", repo_id, one_line(file), "--local-dir", "."]),
+        shlex.join(["mv", f"./{one_line(file)}", "ollama-model.gguf"]),
+        "echo 'FROM ./ollama-model.gguf' > Modelfile",
+        "ollama create quantized && ollama run quantized",
+    ]
+    return shlex.join(llama_cpp), "\n".join(ollama)
+
+
+def reproduce(report: Report, model: Any, gguf_name: str | None = None) -> tuple[str, str]:
+    """The commands, and what to know about them.
+
+    A GGUF file is repacked in a second step: `quantize` would adapt the recipe to an output that ends in .gguf.
+    """
+    words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", "quantized"]
+    words += ["--recipe", report.preset or RECIPE_FILE]
+    notes = [] if report.preset else [f"{RECIPE_FILE} is among this model's files."]
+    if not report.base_model:
+        kind = "adapter" if report.merged_adapter else "dense model"
+        notes.append(f"BASE_MODEL stands for the {kind}, which is not on the Hub.")
+    if report.merged_adapter:
+        words += ["--base-model", report.merged_into or "UNTUNED_MODEL"]
+        if not report.merged_into:
+            notes.append(
+                "UNTUNED_MODEL stands for the model that the adapter was merged into, which is not on the Hub."
+            )
+        elif report.merged_into_revision:
+            notes.append(f"{report.merged_into} was at the commit {report.merged_into_revision}.")
+    if inner := report.base_subfolder or report.base_variant:
+        notes.append(f"The weights were those in or named {inner}; download them, and name their folder instead.")
+    if report.base_revision:
+        words += ["--model-revision", report.base_revision]
+    if report.preset and report.group_size is not None:
+        words += [f"--group-size={report.group_size}"]
+    if report.dtype:
+        words += ["--dtype", report.dtype]
+    if report.data is not None:
+        data_words, data_notes = _data_options(report.data, model)
+        words, notes = words + data_words, notes + data_notes
+    words += ["--seed", str(report.seed), *["--trust-remote-code"] * has_own_code(model)]
+    notes.append(f"Made with {', '.join(f'{package} {version}' for package, version in report.versions.items())}.")
+    commands = [words]
+    if gguf_name is not None:
+        commands.append(["hf-quant", "convert", "quantized", f"--output={gguf_name}"])
+    return "\n".join(shlex.join(map(one_line, command)) for command in commands), " ".join(notes)
+
+
+def _data_options(data: DataReport, model: PreTrainedModel) -> tuple[list[str], list[str]]:
+    """The options for the calibration data, and what to know about them.
+
+    A reader does not have the author's own data. Where the model can write its own, the command runs without it.
+    """
+    amount = ["--num-samples", str(data.rows), "--max-length", str(data.max_length)]
+    if data.source == "self-written":
+        return amount, []
+    dataset = ["--dataset", str(data.name) if data.source == "hub" else "DATA"]
+    if data.text_column is not None:
+        dataset.append(f"--text-column={data.text_column}")
+    if data.shuffle:
+        dataset.append("--shuffle")
+    if data.source == "hub":
+        return [*dataset, *amount], []
+    try:
+        check_can_generate(model)
+    except DataError:
+        return [*dataset, *amount], ["DATA stands for the calibration data, which is not published here."]
+    note = (
+        "The calibration data is not published here. Without it the model calibrates on text that it writes, which "
+        f"gives the same schemes but other values. With the data, add {shlex.join(dataset)} for the same values."
+    )
+    return amount, [note]

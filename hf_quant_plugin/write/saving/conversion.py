@@ -1,0 +1,60 @@
+"""Rewriting a quantized checkpoint as a dense one, or as compressed-tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
+from hf_quant_plugin.checkpoint.provenance import Provenance, repositories_behind, source_folders
+from hf_quant_plugin.checkpoint.quantization_config import is_portable
+from hf_quant_plugin.checkpoint.report import CONVERSION_FILE
+from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.loading.auto import load_source
+from hf_quant_plugin.loading.history import provenance_of
+from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.utils.files import write_json
+from hf_quant_plugin.write.saving.save import current_config, save
+from hf_quant_plugin.write.saving.staging import Staging
+
+
+@dataclass(frozen=True)
+class Conversion:
+    output: Path
+    #: "dense", or the `format` of the config that was written.
+    format: str
+    #: Whether readers without the plugin can load it.
+    portable: bool
+
+
+def convert(
+    source: CheckpointSource,
+    output: PathArgument,
+    dense: bool | None = None,
+    overwrite: bool = False,
+    finish: Callable[[Path, Any, Provenance], None] | None = None,
+    **kwargs: Any,
+) -> Conversion:
+    """Write `source` anew. The folder appears whole or not at all.
+
+    Left to itself, Neural Compressor stays packed and the others become dense. `overwrite` replaces a folder
+    that this package wrote, and `finish` gets the complete checkpoint first. Other arguments go to `from_pretrained`.
+    """
+    with Staging(output, source_folders(source), overwrite) as staging:
+        kind = inspect_checkpoint(source).dialect
+        if kind == "dense":
+            raise HfQuantError(f"{source.name} is not quantized, so there is nothing to convert.")
+        model = load_source(source, "reference", **kwargs)
+        if dense or (dense is None and kind != "neural-compressor"):
+            model.dequantize()
+        config, state = current_config(model), LazyState.of(model)
+        result = Conversion(staging.output, config.to_dict()["format"] if config else "dense", is_portable(config))
+        provenance = replace(provenance_of(state, token=source.token), source=source)
+        copies = save(state, provenance, staging.draft())
+        record = {"version": 1, "from": kind, "to": result.format, "copied_files": copies}
+        write_json(staging.draft() / CONVERSION_FILE, record | {"made_from": repositories_behind(source)})
+        if finish is not None:
+            finish(staging.draft(), model, provenance)
+        staging.publish()
+    return result

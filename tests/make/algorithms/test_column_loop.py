@@ -1,0 +1,38 @@
+"""The GPTQ column loop in C, against the one in torch."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.kernel_cases import GRIDS, random_columns
+
+from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.make.algorithms import column_loop
+
+pytestmark = pytest.mark.skipif(native.MISSING, reason="needs the C extension")
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@given(st.sampled_from(GRIDS), st.integers(1, column_loop.MAX_BLOCK_COLUMNS), st.integers(1, 150))
+def test_c_gives_the_codes_of_torch(isa, grid, columns, rows):
+    arguments = random_columns(grid, columns, rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "choose_isa", lambda: isa)
+        assert all(map(torch.equal, column_loop.in_c(*arguments), column_loop.in_torch(*arguments)))
+
+
+@pytest.mark.parametrize("index", range(1, 5))
+def test_c_checks_every_size(index):
+    arguments = list(random_columns("W4A16_ASYM", 8, 9))
+    arguments[index] = arguments[index][1:]
+    with pytest.raises(ValueError, match="do not match"):
+        column_loop.in_c(*arguments)
+
+
+def test_without_the_extension_torch_stands_in(monkeypatch):
+    monkeypatch.setattr(native, "MISSING", "no compiler")
+    monkeypatch.setattr(column_loop, "_works", column_loop._works.__wrapped__)
+    arguments = random_columns("W4A16", 8, 9)
+    with pytest.warns(FallbackWarning, match="no compiler"):
+        assert torch.equal(column_loop.quantize_columns(*arguments)[0], column_loop.in_torch(*arguments)[0])

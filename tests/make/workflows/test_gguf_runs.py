@@ -1,0 +1,269 @@
+"""From a dense model to a GGUF file, and on to the loopback Hub."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+import transformers as tf
+from huggingface_hub import ModelCard, close_session
+from support import exports, models
+from support.hub import save_base
+from support.runs import KILLED, Child, edit_json
+
+from hf_quant_plugin import quantize_and_push
+from hf_quant_plugin.cli import main
+from hf_quant_plugin.make.workflows import jobs
+from hf_quant_plugin.make.workflows.hub import upload
+from hf_quant_plugin.write.saving.card import snippets
+from hf_quant_plugin.write.saving.staging import Staging
+
+QUICK = ("--method", "rtn", "--quiet")
+BESIDE = {".gitattributes", "README.md", "LICENSE", "layer_error.png", "recipe.yaml", "hf_quant_report.json"}
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def gguf_files(hub):
+    return {name: data for name, data in hub.files("team/tiny-GGUF").items() if name.endswith(".gguf")}
+
+
+def reproduced(cli, files, folder, name):
+    """The file that the commands on the card make in a new folder."""
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        (folder / "recipe.yaml").write_bytes(files["recipe.yaml"])
+        for command in re.findall("(?m)^hf-quant (.*)", files["README.md"].decode()):
+            assert cli(*shlex.split(command)).status == 0
+    return (folder / name).read_bytes()
+
+
+def test_one_step_writes_only_the_file_and_it_is_that_of_two_steps(cli, base, data, out, tmp_path):
+    options = ("--runtime", "llama.cpp", "--dataset", data, "--num-samples", 4, "--json")
+    result = cli("quantize", base, "-o", out / "model.gguf", *options).json
+    assert names_in(out) == ["model.gguf"]
+    assert result["gguf"]["file_bytes"] == (out / "model.gguf").stat().st_size
+    types = exports.read(out / "model.gguf")[1]
+    assert {kind for name, kind in types.items() if re.search(r"attn_[qkvo]|ffn_[gud]", name)} == {"Q4_0"}
+    assert types["token_embd.weight"] == "Q8_0" and "output.weight" not in types
+    assert cli("quantize", base, "-o", tmp_path / "model", *options).status == 0
+    assert exports.export(tmp_path / "model").path.read_bytes() == (out / "model.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("family", ["llama3", "granite_moe"])
+def test_a_size_is_that_of_the_whole_file(cli, data, out, tmp_path, family):
+    model = exports.saved(tmp_path / "dense", exports.tiny(family), exports.tokenizer("gpt-2"))
+    assert cli("quantize", model, "-o", out / "plain.gguf", *QUICK).status == 0
+    size = (out / "plain.gguf").stat().st_size + 8000
+    result = cli("quantize", model, "-o", out / "sized.gguf", "--size", size, "-d", data, "--num-samples", 2, *QUICK)
+    assert result.status == 0, result.err
+    assert 0.96 * size < (out / "sized.gguf").stat().st_size <= size
+    assert set(exports.read(out / "sized.gguf")[1].values()) <= {"Q4_0", "Q5_0", "Q8_0", "F32"}
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "words"),
+    [
+        (["--recipe", "FP8_DYNAMIC"], {}, "No GGUF type holds"),
+        (["--group-size", 16], {}, "16 do here"),
+        (["--runtime", "vllm"], {}, "leave out --runtime"),
+        ([], {"hidden_act": "relu"}, "hidden_act"),
+    ],
+)
+def test_what_could_not_be_written_is_refused_before_any_work(cli, hub, base, out, options, change, words):
+    edit_json(base / "config.json", **change)
+    assert words in cli("quantize", base, "-o", out / "model.gguf", "--push", "team/small", *options).error
+    assert not names_in(out) and not hub.repos
+
+
+def test_another_architecture_and_an_existing_file_are_refused_in_a_dry_run(cli, base, out, tmp_path):
+    gpt2 = save_base(tmp_path / "gpt2", models.tiny("gpt2"))
+    assert "GPT2LMHeadModel" in cli("quantize", gpt2, "-o", out / "model.gguf", "--dry-run").error
+    (out / "model.gguf").touch()
+    assert "--overwrite" in cli("quantize", base, "-o", out / "model.gguf", "--dry-run").error
+
+
+def test_a_failure_to_write_the_file_keeps_the_quantized_model(cli, base, out, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(jobs, "write_gguf", fail)
+    result = cli("quantize", base, "-o", out / "model.gguf", *QUICK)
+    assert "No space" in result.error
+    assert cli(*shlex.split(re.search("hf-quant (convert .*)", result.err)[1])).status == 0
+    assert (out / "model.gguf").is_file()
+
+
+def test_a_push_publishes_the_file_with_a_measured_card(cli, hub, base, out, tmp_path):
+    hub.add("team/base", base)
+    result = cli("quantize", "team/base", "-o", out / "tiny.gguf", "--push", "team/tiny-GGUF", "--json", *QUICK).json
+    files = hub.files("team/tiny-GGUF")
+    assert files.keys() == BESIDE | {"tiny.gguf"} and names_in(out) == ["tiny.gguf"]
+    assert files["tiny.gguf"] == (out / "tiny.gguf").read_bytes()
+    assert not any(str(tmp_path).encode() in content for content in files.values())
+    card = ModelCard(files["README.md"].decode())
+    assert (card.data.base_model, card.data.license_name, card.data.library_name) == (
+        "team/base",
+        "tiny-licence",
+        "gguf",
+    )
+    assert "gguf" in card.data.tags and "compressed-tensors" not in card.data.tags
+    assert json.loads(files["hf_quant_report.json"])["quality"]["kl"] == result["quality"]["kl"] > 0
+    assert f"| {result['quality']['kl']:.3g} |" in card.text
+    assert "llama-cli --hf-repo team/tiny-GGUF --hf-file tiny.gguf" in card.text
+    assert "ollama run hf.co/team/tiny-GGUF:tiny.gguf" in card.text
+    assert "vLLM" not in card.text and "from_pretrained" not in card.text
+
+    assert reproduced(cli, files, tmp_path / "again", "tiny.gguf") == files["tiny.gguf"]
+
+
+def test_the_commands_on_the_card_of_a_repacked_folder_make_its_file(cli, hub, base, out, tmp_path):
+    hub.add("team/base", base)
+    assert cli("quantize", "team/base", "-o", out, *QUICK).status == 0
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    files = hub.files("team/tiny-GGUF")
+    (name,) = gguf_files(hub)
+    assert reproduced(cli, files, tmp_path / "again", name) == files[name]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_without_an_output_the_file_is_named_for_the_repository_and_its_type(hub, base, in_memory):
+    model = tf.AutoModelForCausalLM.from_pretrained(base) if in_memory else base
+    hub.add("team/tiny-GGUF", {"tiny-Q8_0.gguf": b"another", "config.json": b"{}"})
+    quantize_and_push(model, "team/tiny-GGUF", runtime="llama.cpp", method="rtn", progress=False)
+    assert hub.files("team/tiny-GGUF").keys() == BESIDE | {"tiny-Q4_0.gguf", "tiny-Q8_0.gguf", "config.json"}
+
+
+def test_a_failed_push_names_a_command_that_completes_it(cli, hub, base, out, monkeypatch):
+    monkeypatch.setattr(upload, "RETRY_WAITS", ())
+    hub.fail("/commit/", 500, times=1)
+    error = cli("quantize", base, "-o", out / "tiny.gguf", "--push", "team/tiny", *QUICK).error
+    assert cli(*shlex.split(error.partition("To retry: hf-quant ")[2])).status == 0
+    assert hub.files("team/tiny").keys() == BESIDE | {"tiny-Q4_0.gguf"}
+
+
+def test_a_file_never_replaces_a_model_for_transformers(cli, hub, base, packed, out):
+    hub.add("team/small", packed)
+    assert "team/small-GGUF" in cli("quantize", base, "-o", out / "a.gguf", "--push", "team/small", *QUICK).error
+    assert len(hub.repos["team/small"].commits) == 1 and not names_in(out)
+
+
+def test_a_model_over_the_kl_limit_is_not_pushed(cli, hub, base, out):
+    error = cli("quantize", base, "-o", out / "a.gguf", "--push", "team/small", "--max-kl", 0, *QUICK).error
+    assert "--gguf" in error and hub.files("team/small").keys() == {".gitattributes"}
+
+
+def test_a_second_file_of_the_same_type_gets_its_own_name_and_row(cli, hub, base):
+    push = ("quantize", base, "--runtime", "llama.cpp", "--push", "team/tiny-GGUF", "--json", *QUICK)
+    hub.add("team/tiny-GGUF", {"theirs.gguf": b"theirs"})
+    first = cli(*push).json
+    before, commit = gguf_files(hub), hub.repos["team/tiny-GGUF"].at().sha
+    second = cli(*push, "--ignore", "q_proj").json
+    after = gguf_files(hub)
+    assert after.items() > before.items()
+
+    (added,) = after.keys() - before.keys()
+    rows = dict(re.findall(r"(?m)^\| (\S+\.gguf) (.*)", hub.files("team/tiny-GGUF")["README.md"].decode()))
+    assert rows.keys() == after.keys()
+    assert f"| {first['quality']['kl']:.3g} |" in rows["tiny-Q4_0.gguf"]
+    assert f"/blob/{commit}/README.md" in rows["tiny-Q4_0.gguf"]
+    assert f"| {second['quality']['kl']:.3g} |" in rows[added]
+
+    assert cli(*push, "--ignore", "q_proj").status == 0
+    assert gguf_files(hub) == after
+
+
+def test_a_name_that_the_repository_has_is_refused_before_any_work(cli, hub, base, out):
+    hub.add("team/tiny-GGUF", {"a.gguf": b"theirs"})
+    command = ("quantize", base, "-o", out / "a.gguf", "--push", "team/tiny-GGUF", *QUICK)
+    assert "different GGUF file" in cli(*command).error
+    assert not names_in(out)
+    assert cli(*command, "--overwrite").status == 0
+    assert gguf_files(hub) == {"a.gguf": (out / "a.gguf").read_bytes()}
+
+
+def test_ollamas_settings_are_pushed_until_someone_edits_them(cli, hub, base, out):
+    edit_json(base / "generation_config.json", do_sample=True, temperature=0.5)
+    assert cli("quantize", base, "-o", out, "--runtime", "llama.cpp", "--eval", *QUICK).status == 0
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    assert json.loads(hub.files("team/tiny-GGUF")["params"])["temperature"] == 0.5
+    hub.repos["team/tiny-GGUF"].commit("main", hub.files("team/tiny-GGUF") | {"params": b"{}"}, "Edit")
+    assert cli("push", out, "team/tiny-GGUF", "--gguf").status == 0
+    assert hub.files("team/tiny-GGUF")["params"] == b"{}"
+
+
+@pytest.mark.parametrize("name", ["a b.gguf", "a+b.gguf", "-a.gguf", "a" * 76 + ".gguf"])
+def test_a_name_that_is_no_tag_for_ollama_goes_through_a_modelfile(name):
+    commands = snippets.run_gguf("team/tiny", name, "text")[1]
+    assert "ollama create" in commands
+    assert "hf.co/" not in commands
+
+
+def kill_at(event, path):
+    """Kill this process just before its first such operation on a path with this ending."""
+
+    def hook(seen, arguments):
+        if seen == event and any(str(argument).endswith(path) for argument in arguments[:2]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+#: From the moment that the folder is complete. The draft's report is written between the file and the upload.
+FILE_STEPS = {
+    "before the resume state goes": ("shutil.rmtree", "journal"),
+    "before the file is renamed": ("os.rename", "draft/tiny.gguf"),
+    "before the upload": ("os.symlink", "draft/tiny.gguf"),
+    "after the commit": ("os.rename", "tiny.gguf.checkpoint.unfinished/draft"),
+}
+
+
+@pytest.mark.parametrize("step", FILE_STEPS)
+def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(cli, hub, base, out, tmp_path, monkeypatch, step):
+    command = [str(word) for word in ("quantize", base, "-o", out / "tiny.gguf", "--push", "team/tiny-GGUF", *QUICK)]
+    event, path = FILE_STEPS[step]
+
+    def killed_run():
+        close_session()
+        publish = Staging.publish
+        monkeypatch.setattr(Staging, "publish", lambda staging: (publish(staging), kill_at(event, path)))
+        return main(command)
+
+    assert Child(killed_run).result() == KILLED
+    monkeypatch.setattr("hf_quant_plugin.make.calibration.runner.run", lambda *_: pytest.fail("quantized again"))
+    result = cli(*command)
+    assert result.status == 0, result.err
+    assert names_in(out) == ["tiny.gguf"]
+    assert gguf_files(hub) == {"tiny.gguf": (out / "tiny.gguf").read_bytes()}
+    assert not list((tmp_path / "hf-home/assets/hf-quant-plugin/drafts").iterdir())
+
+
+def test_what_a_kill_during_the_last_removal_leaves_is_removed(cli, base, out):
+    (out / "tiny.gguf").write_bytes(b"finished")
+    shutil.copytree(base, out / "tiny.gguf.checkpoint.unfinished/draft")
+    assert "exists" in cli("quantize", base, "-o", out / "tiny.gguf", *QUICK).error
+    assert names_in(out) == ["tiny.gguf"]
+
+
+def test_a_stopped_run_is_neither_taken_for_another_nor_replaces_a_new_file(cli, base, out, monkeypatch):
+    command = ("quantize", base, "-o", out / "tiny.gguf", *QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "write_gguf", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli(*command).status == 130
+    assert "--overwrite" in cli(*command, "--recipe", "W8A16").error
+    (out / "tiny.gguf").write_bytes(b"mine")
+    assert "exists" in cli(*command).error
+    assert (out / "tiny.gguf").read_bytes() == b"mine"

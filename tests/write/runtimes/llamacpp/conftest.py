@@ -1,0 +1,1 @@
+from support.hub import base, cli, data, hub, packed  # noqa: F401
