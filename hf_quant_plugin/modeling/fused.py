@@ -1,6 +1,5 @@
 """Projections that servers concatenate into one matrix, which then has one scheme and one global scale."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -32,7 +31,6 @@ _FUSIONS = (
     _Fusion(("in_proj_qkv", "in_proj_z")),
     _Fusion(("in_proj_b", "in_proj_a")),
 )
-_EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
 
 def model_type_of(model: Any) -> str:
@@ -56,9 +54,3 @@ def fused_sets(names: Iterable[str], model_type: str = "") -> list[list[str]]:
             if len(parts) > 1 and all(leaf in left for leaf in fusion.needs):
                 sets.append([left.pop(part) for part in parts])
     return sets
-
-
-def experts_of(name: str) -> str | None:
-    """For a projection of a routed expert, the module that holds all the experts. Servers run them in one kernel."""
-    match = _EXPERT.fullmatch(name)
-    return match[1] if match else None

@@ -16,7 +16,8 @@ from hf_quant_plugin.make.recipes.plan import Layer, Plan, select_folds
 from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.make.recipes.rotations import select_rotated
 from hf_quant_plugin.modeling.blocks import matrix, packable_linears
-from hf_quant_plugin.modeling.fused import experts_of, fused_sets, model_type_of
+from hf_quant_plugin.modeling.expert_names import experts_of
+from hf_quant_plugin.modeling.fused import fused_sets, model_type_of
 from hf_quant_plugin.nn.embedding import is_table, table_scheme
 from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.nn.quantized_cache import attention_modules, kv_heads

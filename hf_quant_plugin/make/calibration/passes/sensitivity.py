@@ -23,7 +23,7 @@ from hf_quant_plugin.make.recipes.plan import FusedSet, Losses
 from hf_quant_plugin.make.sequential.replay import float_tensors, on_exit
 from hf_quant_plugin.make.sequential.spill import Activations
 from hf_quant_plugin.modeling.blocks import matrix
-from hf_quant_plugin.modeling.fused import experts_of
+from hf_quant_plugin.modeling.expert_names import experts_of
 from hf_quant_plugin.nn.embedding import is_table
 from hf_quant_plugin.utils.modules import override_forward
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
-from hf_quant_plugin.modeling.fused import experts_of, fused_sets
+from hf_quant_plugin.modeling.expert_names import experts_of
+from hf_quant_plugin.modeling.fused import fused_sets
 from hf_quant_plugin.write.runtimes.vllm.schemes import is_w4afp8
 
 #: Ends of the names, in memory or on disk, of Linears that vLLM builds without its quantization config.

@@ -17,7 +17,8 @@ from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, Compressed
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
-from hf_quant_plugin.modeling.fused import experts_of, model_type_of
+from hf_quant_plugin.modeling.expert_names import experts_of
+from hf_quant_plugin.modeling.fused import model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
