@@ -78,7 +78,7 @@ def quantize(
     from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.report import FOLD_ADVICE
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.make.evaluation.samples import Text
+    from hf_quant_plugin.make.evaluation.samples import EvaluationData
     from hf_quant_plugin.make.workflows import jobs
     from hf_quant_plugin.make.workflows import push as pushes
     from hf_quant_plugin.make.workflows.finishing import Checks
@@ -109,7 +109,7 @@ def quantize(
         dtype=dtype,
         fold=fold,
     )
-    checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
+    checks = Checks(EvaluationData(eval_dataset, calibration=settings), max_kl, settings)
     source, destination = CheckpointSource.of(model, revision=model_revision, trust_remote_code=trust_remote_code), None
     source = with_adapter(source, source.other(base_model) if base_model else None)
     if dry_run:
@@ -173,7 +173,7 @@ def push(
     from hf_quant_plugin.checkpoint.adapter_source import with_adapter
     from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.make.evaluation.samples import Text
+    from hf_quant_plugin.make.evaluation.samples import EvaluationData
     from hf_quant_plugin.make.workflows.finishing import Checks
     from hf_quant_plugin.make.workflows.hub.upload import Destination
     from hf_quant_plugin.make.workflows.push import push_folder
@@ -186,7 +186,7 @@ def push(
         checkpoint,
         Destination(repo_id, private, revision, create_pr, None, commit_message, gguf=gguf, overwrite=overwrite),
         with_adapter(checkpoint.other(base_model)) if base_model else None,
-        Checks(Text(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
+        Checks(EvaluationData(eval_dataset), max_kl, Options(device=device, progress=not quiet)),
     )
     if not as_json:
         show(Quality.of(published.report))

@@ -21,7 +21,7 @@ from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import Opened, open_streamed
 from hf_quant_plugin.make.data.batches import needs_output, to_batches
 from hf_quant_plugin.make.data.rows import find_tokenizer
-from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.evaluation.scores import compare
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.modeling.embeddings import text_config
@@ -80,14 +80,14 @@ def evaluate(
     else:
         opened = open_streamed(replace(source, fallback=found.base))
     tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
-    text = Text(dataset, None, num_samples, max_length, text_column, found.source or found.base)
+    text = EvaluationData(dataset, None, num_samples, max_length, text_column, found.source or found.base)
     return measure(opened, base, text, tokenizer, found.report, options)
 
 
 def measure(
     model: Opened,
     base: CheckpointSource | nn.Module | None,
-    text: Text,
+    text: EvaluationData,
     tokenizer: Any,
     report: Report | None,
     options: Options,

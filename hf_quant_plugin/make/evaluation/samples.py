@@ -29,7 +29,7 @@ _FEW_TOKENS = 512
 
 
 @dataclass
-class Text:
+class EvaluationData:
     """In order of preference: `dataset`, the rows after those of `calibration`, built-in passages, random ids."""
 
     dataset: Any = None

@@ -120,11 +120,11 @@ class _Pass:
 
 def _together(passes: list[_Pass], count: int) -> Iterator[tuple[Any, ...]]:
     """Each batch's number and its logits in every model. Only one batch's logits exist at a time."""
-    waiting = [{task.number: task for task in one.sequential.tasks()} for one in passes]
+    waiting = [{run.number: run for run in one.sequential.waiting_runs()} for one in passes]
     for number in range(count):
-        for one, tasks in zip(passes, waiting, strict=True):
-            if number in tasks:
-                one.sequential.resume(tasks[number])
+        for one, runs in zip(passes, waiting, strict=True):
+            if number in runs:
+                one.sequential.resume(runs[number])
         yield number, *(one.logits.pop(number) for one in passes)
 
 

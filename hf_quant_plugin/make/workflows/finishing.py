@@ -15,7 +15,7 @@ from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.loading.streaming import Opened, open_streamed
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.measure import measure
-from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.write.saving.card import model_card
 from hf_quant_plugin.write.saving.ownership import has_edited_card
@@ -25,7 +25,7 @@ from hf_quant_plugin.write.saving.ownership import has_edited_card
 class Checks:
     """What to measure on, and the limit. With none given, each task has its own."""
 
-    text: Text = field(default_factory=Text)
+    text: EvaluationData = field(default_factory=EvaluationData)
     max_kl: float | None = None
     #: Its device and progress setting apply.
     options: Options = field(default_factory=Options)

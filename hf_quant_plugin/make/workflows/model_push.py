@@ -14,7 +14,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.loading.state import LazyState
-from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
@@ -81,7 +81,7 @@ def push_state(
         saving.verify(state, provenance, _open_saved(saved, model, provenance))
     folder = saved or save_to_cache(state, provenance, destination, max_shard_bytes)
     checks = Checks(
-        Text(arguments.eval_dataset), None, Options(device=None if model.device.type == "meta" else model.device)
+        EvaluationData(arguments.eval_dataset), None, Options(device=None if model.device.type == "meta" else model.device)
     )
     options = retry_options(model, arguments.eval_dataset, arguments.base_model)
     with naming_retry(lambda: retry_command(folder, destination, checks, options)):

@@ -15,7 +15,7 @@ from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.loading.history import provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.data.rows import find_tokenizer
-from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.oneshot.in_memory import planned, quantize_model
 from hf_quant_plugin.make.oneshot.streamed import local_inputs
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
@@ -78,7 +78,7 @@ def quantize_and_push(
     access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
     backend = options.pop("backend", "auto")
     settings = Options(**options)
-    checks = Checks(Text(eval_dataset, calibration=settings), max_kl, settings)
+    checks = Checks(EvaluationData(eval_dataset, calibration=settings), max_kl, settings)
     if not isinstance(model, nn.Module):
         source = CheckpointSource.of(model, revision=model_revision, **access)
         source = with_adapter(source, None if base_model is None else source.other(base_model))

@@ -11,7 +11,7 @@ from torch import nn
 from hf_quant_plugin import quantize
 from hf_quant_plugin.make.evaluation.scores import compare
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, isolated
-from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass
+from hf_quant_plugin.make.sequential.sequential_pass import PassSettings, SequentialPass
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 CPU = torch.device("cpu")
@@ -41,7 +41,8 @@ def test_a_paused_batch_keeps_its_modes_to_itself(mode, to_end):
         with mode():
             inner = modes()
         pause_points = list(model) if to_end else [model[0]]
-        with SequentialPass(weights, pause_points, [torch.ones(1)] * 2, forward, to_end=to_end) as sequential:
+        settings = PassSettings(to_end=to_end)
+        with SequentialPass(weights, pause_points, [torch.ones(1)] * 2, forward, settings=settings) as sequential:
             assert [modes() for _ in sequential] == [outer] * len(pause_points)
         assert modes() == outer != inner
     assert seen == [outer, outer] + [inner, inner] * to_end

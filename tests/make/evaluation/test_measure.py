@@ -11,7 +11,7 @@ from support.hub import FIXTURES, NEAREST, byte_tokenizer, save_base, sentences
 
 from hf_quant_plugin import FallbackWarning, HfQuantError, evaluate, quantize
 from hf_quant_plugin.checkpoint.report import DataReport, Report
-from hf_quant_plugin.make.evaluation.samples import Text
+from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.utils.options import Options
 
 load = tf.AutoModelForCausalLM.from_pretrained
@@ -81,19 +81,19 @@ def test_rows_that_calibration_saw_are_left_out_with_their_repeats(shuffle):
 
     options = Options(sentences(20) * 2, num_samples=8, shuffle=shuffle, seed=5)
     seen = read_rows(models.tiny("byte_llama"), options, tokenizer := byte_tokenizer(), [])
-    chosen, phrase = texts_chosen(Text(calibration=options), 8, shuffle)
+    chosen, phrase = texts_chosen(EvaluationData(calibration=options), 8, shuffle)
     assert (len(chosen), phrase) == (16, "the data given that calibration did not see")
     assert {tokenizer.decode(row["input_ids"][0]).strip() for row in seen}.isdisjoint(chosen)
 
 
 def test_with_few_rows_left_the_built_in_passages_are_used():
-    chosen, phrase = texts_chosen(Text(calibration=Options(sentences(9))), 8)
+    chosen, phrase = texts_chosen(EvaluationData(calibration=Options(sentences(9))), 8)
     assert (len(chosen), "built-in" in phrase) == (8, True)
 
 
 def test_the_calibration_file_is_recognised_when_it_is_named_again(data):
     lines = [json.loads(line)["text"][:90] for line in data.read_text().splitlines()]
-    chosen, _ = texts_chosen(Text(str(data)), 20, name=data.name)
+    chosen, _ = texts_chosen(EvaluationData(str(data)), 20, name=data.name)
     assert [text[:90] for text in chosen] == [line.strip() for line in lines[20:]]
     with pytest.warns(FallbackWarning, match="saw every row"):
-        assert texts_chosen(Text(str(data)), 24, name=data.name)[1].endswith("calibration has seen")
+        assert texts_chosen(EvaluationData(str(data)), 24, name=data.name)[1].endswith("calibration has seen")

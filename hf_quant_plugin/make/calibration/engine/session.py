@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from hf_quant_plugin.make.calibration.engine.trace import Trace
 from hf_quant_plugin.make.data.batches import Batch, call
 from hf_quant_plugin.make.recipes.plan import Layer, Plan
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights
-from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass
+from hf_quant_plugin.make.sequential.sequential_pass import PassSettings, SequentialPass
 from hf_quant_plugin.make.sequential.spill import Spill
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
@@ -91,24 +91,16 @@ class Session:
 
     @contextmanager
     def sequential(
-        self, wanted: Collection[nn.Module], batches: Sequence[Batch], **options: Any
+        self, wanted: Collection[nn.Module], batches: Sequence[Batch], settings: PassSettings | None = None
     ) -> Iterator[SequentialPass]:
-        """This rank's share of the batches, pausing at the wanted modules and at each block."""
+        """A sequential pass over this rank's share of the batches, which pauses at `wanted` and at each block."""
         lazy_weights, trace = self.lazy_weights, self.trace
-        pause_points = trace.pause_points({*wanted, *trace.blocks} if options.get("to_end") else wanted)
+        settings = replace(settings or PassSettings(), blocks=trace.blocks, uncopied=trace.uncopied)
+        pause_points = trace.pause_points({*wanted, *trace.blocks} if settings.to_end else wanted)
 
         def forward(batch: Batch) -> None:
             call(lazy_weights.model, batch, lazy_weights.device)
 
         own = batches[self.ranks.rank :: self.ranks.size]
-        with SequentialPass(
-            lazy_weights,
-            pause_points,
-            own,
-            forward,
-            self.spill,
-            blocks=trace.blocks,
-            uncopied=trace.uncopied,
-            **options,
-        ) as sequential:
+        with SequentialPass(lazy_weights, pause_points, own, forward, self.spill, settings) as sequential:
             yield sequential

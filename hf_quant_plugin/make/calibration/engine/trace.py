@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from hf_quant_plugin.errors import DataError, HfQuantError
+from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.make.calibration.engine.model_errors import must_end_run
 from hf_quant_plugin.make.data.batches import Batch, call, probes
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, evicting
 from hf_quant_plugin.make.sequential.replay import Replay, first_tensor, float_tensors, on_entry, on_exit
@@ -61,9 +61,9 @@ def trace_model(lazy_weights: LazyWeights, batches: Sequence[Batch]) -> Trace:
                 evicting(lazy_weights, trace.blocks),
             ):
                 trace.outputs.append(main_output(lazy_weights, probe))
-        except (HfQuantError, torch.OutOfMemoryError):
-            raise
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
+            if must_end_run(error):
+                raise
             raise DataError(
                 f"{type(model).__name__} cannot run on a batch of {', '.join(probe)} ({error}). "
                 "Give rows with the tensors that its forward needs, such as a processor returns."

@@ -9,7 +9,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
 from hf_quant_plugin.make.calibration.engine.session import Session
 from hf_quant_plugin.make.calibration.passes.ranges import RangeObserver, static_scales
-from hf_quant_plugin.make.sequential.sequential_pass import current_task
+from hf_quant_plugin.make.sequential.sequential_pass import current_run
 from hf_quant_plugin.nn.quantized_cache import attention_modules, check_heads, kv_heads, observe_kv
 
 CACHE_KEY = "kv_cache"
@@ -25,7 +25,7 @@ class CacheObserver:
         self.ranges = {prefix: [RangeObserver(args) for _ in range(self.count)] for prefix in "kv"}
 
     def add(self, *states: Tensor) -> None:
-        if (task := current_task()) is None or not task.quantized:
+        if (run := current_run()) is None or not run.quantized:
             return
         if self.per_head:
             check_heads(self.attention, self.count, *states)

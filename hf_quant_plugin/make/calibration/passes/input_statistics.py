@@ -12,6 +12,7 @@ from hf_quant_plugin.make.calibration.engine.session import Session
 from hf_quant_plugin.make.calibration.passes.ranges import RangeObserver, static_scales
 from hf_quant_plugin.make.recipes.plan import Layer
 from hf_quant_plugin.make.sequential.sequential_pass import BatchRun, SequentialPass
+from hf_quant_plugin.modeling.expert_names import is_inside_experts
 
 
 def collect_statistics(
@@ -33,15 +34,15 @@ def collect_statistics(
     drift = _Drift([session.matrix(layer.name) for layer in layers], residual) if drifts else None
     token_weights = _TokenWeights(session.matrix(first.name), residual) if needs.token_weights else None
     peak = torch.zeros(1, device=device)
-    for task in sequential.tasks():
-        z = task.input.to(device).flatten(0, -2)
+    for run in sequential.waiting_runs():
+        z = run.input.to(device).flatten(0, -2)
         if first.dtype == torch.float16 and z.numel():
             peak = torch.maximum(peak, z.abs().max().nan_to_num())
         z = z * session.input_scales[first] if first in session.input_scales else z
-        factors = None if token_weights is None else token_weights(task, z)
+        factors = None if token_weights is None else token_weights(run, z)
         z = grids.fake_quantize_activations(z, inputs, stored) if inputs is not None and needs.quantized_inputs else z
         if drift is not None:
-            drift.add(task, z, factors, first.name)
+            drift.add(run, z, factors, first.name)
         statistics.add(z if factors is None else z * factors)
     statistics.reduce(ranks)
     if drift is not None and statistics.count:
@@ -51,12 +52,12 @@ def collect_statistics(
     return statistics
 
 
-def _meets_stream(task: BatchRun, z: Tensor, residual: Residual) -> bool:
+def _meets_stream(run: BatchRun, z: Tensor, residual: Residual) -> bool:
     """Whether the layer's inputs `z` are those of all tokens in the residual stream.
 
     An expert that happened to get every token of the trace looks like a residual layer, but gets only some in a batch.
     """
-    stream = task.seen.get(residual.anchor)
+    stream = run.seen.get(residual.anchor)
     return stream is not None and stream.shape[:-1].numel() == len(z)
 
 
@@ -67,19 +68,19 @@ class _TokenWeights:
         self.weight, self.residual = weight, residual
         self.column_power = weight.square().mean(0)
 
-    def __call__(self, task: BatchRun, z: Tensor) -> Tensor:
-        factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(task, z, self.residual)
-        if task.input.dim() == 3:
+    def __call__(self, run: BatchRun, z: Tensor) -> Tensor:
+        factors = z.new_ones(len(z), 1) if self.residual is None else self._relative(run, z, self.residual)
+        if run.input.dim() == 3:
             # All later tokens attend to the first, so an error in its key or value reaches the whole row.
-            rows, length = task.input.shape[:2]
+            rows, length = run.input.shape[:2]
             factors.view(rows, length)[:, 0] *= max(length / 16, 1) ** 0.5
         return factors
 
-    def _relative(self, task: BatchRun, z: Tensor, residual: Residual) -> Tensor:
+    def _relative(self, run: BatchRun, z: Tensor, residual: Residual) -> Tensor:
         """Later layers see the residual stream through a norm, so an error counts relative to the stream's size."""
-        if not _meets_stream(task, z, residual):
+        if not _meets_stream(run, z, residual):
             return z.new_ones(len(z), 1)
-        before = task.seen[residual.anchor].to(z.device).reshape(len(z), -1)
+        before = run.seen[residual.anchor].to(z.device).reshape(len(z), -1)
         added = z.square() @ self.column_power * residual.gain**2
         size = before.square().mean(1) + added
         # Huge outputs build the huge activations of attention sinks, or cancel them. Those few are computed exactly.
@@ -99,16 +100,16 @@ class _Drift:
         self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
         self.stacked = (torch.cat(weights) if weights[1:] else weights[0]) if self.through_weights else None
 
-    def add(self, task: BatchRun, z: Tensor, factors: Tensor | None, name: str) -> None:
-        dense = task.partner
+    def add(self, run: BatchRun, z: Tensor, factors: Tensor | None, name: str) -> None:
+        dense = run.partner
         # Experts whose routing cannot be shared get other tokens in the two models.
-        if dense is None or dense.input.shape != task.input.shape or (".experts." in name and not task.routing):
+        if dense is None or dense.input.shape != run.input.shape or (is_inside_experts(name) and not run.routing):
             return
         gap = dense.input.to(z.device).flatten(0, -2) - z
         if self.stacked is not None:
             gap = gap @ self.stacked.T
-        if (link := self.residual) is not None and _meets_stream(task, z, link):
-            lost = dense.seen[link.anchor].to(z.device) - task.seen[link.anchor].to(z.device)
+        if (link := self.residual) is not None and _meets_stream(run, z, link):
+            lost = dense.seen[link.anchor].to(z.device) - run.seen[link.anchor].to(z.device)
             gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
         if factors is not None:
             gap *= factors.square()

@@ -18,7 +18,8 @@ from hf_quant_plugin.make.calibration.passes.ranges import widest
 from hf_quant_plugin.make.calibration.passes.solving import own_rows, solve
 from hf_quant_plugin.make.calibration.passes.tuning import TuningPass
 from hf_quant_plugin.make.recipes.plan import Layer
-from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass, current_task
+from hf_quant_plugin.make.sequential.sequential_pass import PassSettings, SequentialPass, current_run
+from hf_quant_plugin.modeling.expert_names import is_inside_experts, mentions_experts
 from hf_quant_plugin.nn.experts import Expert
 from hf_quant_plugin.utils.modules import override_forward
 from hf_quant_plugin.utils.progress import Advance
@@ -35,7 +36,7 @@ def check_reach(session: Session) -> None:
     unreached = [
         layer.name
         for layer in session.plan.weights
-        if layer.has_static_inputs and ".experts." not in layer.name
+        if layer.has_static_inputs and not is_inside_experts(layer.name)
         if not any(session.module(name) in session.trace.site for name in layer.names)
     ]
     if unreached:
@@ -70,17 +71,17 @@ class QuantizationPass:
                 at.setdefault(trace.site[module], []).append(layer)
                 placed.add(layer)
         residuals, tuned = self._residuals(), self._tuned_blocks(at, placed)
-        options = {
-            "paired": self.plan.needs_dense_model,
-            "replayed": tuned,
-            "watched": {residual.anchor for residual in residuals.values()},
-            "to_end": self.plan.kv_cache_scheme is not None,
-        }
+        settings = PassSettings(
+            to_end=self.plan.kv_cache_scheme is not None,
+            paired=self.plan.needs_dense_model,
+            watched={residual.anchor for residual in residuals.values()},
+            replayed=tuned,
+        )
         with ExitStack() as stack:
             for module, layer in self.layer_of.items():
                 override_forward(module, partial(self._forward, module, layer, module.forward), stack)
             observers = watch_cache(session, stack)
-            with session.sequential({*at, *tuned}, session.batches, **options) as sequential:
+            with session.sequential({*at, *tuned}, session.batches, settings) as sequential:
                 for pause_point in sequential:
                     if pause_point in trace.blocks:
                         self._end_block()
@@ -188,7 +189,7 @@ class QuantizationPass:
         """An expert that got no token takes the widest range among the same projections of the others."""
         parent, _, leaf = layer.name.rpartition(".")
         experts = parent.rpartition(".")[0]
-        is_expert = isinstance(self.session.module(parent), Expert) or "experts" in experts
+        is_expert = isinstance(self.session.module(parent), Expert) or mentions_experts(experts)
         siblings = (f"{experts}.{name}.{leaf}" for name, _ in self.session.module(experts).named_children())
         keys = [key_of(self.plan.layers[name]) for name in siblings if is_expert and name in self.plan.layers]
         ranges = [self.resume_state.info(key)["span"] for key in keys if key in self.resume_state]
@@ -197,8 +198,8 @@ class QuantizationPass:
         return bounds
 
     def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
-        session, task = self.session, current_task(replays=True)
-        if task is None or not task.quantized or key_of(layer) not in self.resume_state:
+        session, run = self.session, current_run(replays=True)
+        if run is None or not run.quantized or key_of(layer) not in self.resume_state:
             return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
         products = session.lazy_weights.scratch
         if layer not in products:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.algorithms.fisher import add_lookups, add_rows, fisher_noise, held_out_costs, token_energy
 from hf_quant_plugin.make.algorithms.modifier import Smoothing
 from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest, search_grid
 from hf_quant_plugin.make.algorithms.realign import range_factors
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics
+from hf_quant_plugin.make.calibration.engine.model_errors import first_line, must_end_run
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
 from hf_quant_plugin.make.calibration.engine.session import Session
 from hf_quant_plugin.make.calibration.passes.smoothing import limit_batches
@@ -83,12 +83,10 @@ class SensitivityPass:
             for number, batch in own:
                 try:
                     self._backward(batch, totals, session.seed + number)
-                except (HfQuantError, torch.OutOfMemoryError):
-                    raise
                 except RuntimeError as error:
-                    if "allocate memory" in str(error):  # on a CPU it has no class of its own
+                    if must_end_run(error):
                         raise
-                    failures.append(str(error).partition("\n")[0][:120])
+                    failures.append(first_line(error))
                 session.lazy_weights.evict()
                 advance(1)
         ranks.sum_(flat)

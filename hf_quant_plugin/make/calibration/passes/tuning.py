@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, mse_loss
 
-from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, decode, encode
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.c_dense import is_slow_in_torch
 from hf_quant_plugin.make.algorithms.modifier import Modifier
+from hf_quant_plugin.make.calibration.engine.model_errors import first_line, must_end_run
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
 from hf_quant_plugin.make.calibration.engine.session import Product, Session, key_of
 from hf_quant_plugin.make.calibration.passes.solving import ROUNDED, relative_error
@@ -62,15 +62,15 @@ class TuningPass:
         for number, (modifier, selected) in enumerate(self.tuners):
             if not (own := [layer for layer in layers if layer in selected]):
                 continue
-            tasks = list(sequential.tasks())
+            runs = list(sequential.waiting_runs())
             outputs = sequential.dense_outputs(block, modifier.needs.teacher == "model")
-            targets = {task: output for task, output in outputs.items() if output.isfinite().all()}
+            targets = {run: output for run, output in outputs.items() if output.isfinite().all()}
             replayed = _ReplayedBlock(session, sequential, block, own, targets)
             reasons, losses = self._tune(modifier, replayed)
             info = {
                 "untuned": reasons,
                 "losses": losses,
-                "dropped": any(session.ranks.gather(len(targets) < len(tasks))),
+                "dropped": any(session.ranks.gather(len(targets) < len(runs))),
             }
             session.resume_state.put(_key(number, session.trace.names[block]), ResumeEntry(info=info))
             session.lazy_weights.evict()
@@ -137,8 +137,8 @@ class _ReplayedBlock:
     ) -> None:
         self.session, self.sequential, self.module, self.layers = session, sequential, module, layers
         ranks, self.targets = session.ranks, targets
-        self.tasks = {task.number * ranks.size + ranks.rank: task for task in targets}
-        self.rows = sorted(row for rows in ranks.gather(list(self.tasks)) for row in rows)
+        self.runs = {run.number * ranks.size + ranks.rank: run for run in targets}
+        self.rows = sorted(row for rows in ranks.gather(list(self.runs)) for row in rows)
         self.seed = (session.seed + 7919 * session.trace.order.index(module)) % 2**32
         self.weights = [session.matrix(layer.name) for layer in layers]
         self.rules = [session.rule(layer) for layer in layers]
@@ -173,8 +173,8 @@ class _ReplayedBlock:
         for layer, weight in zip(self.layers, weights, strict=True):
             stored[layer] = stored[layer] | encode(layer.scheme, weight, layer.dtype)
         with self._running({layer: self.session.product(layer, stored[layer], True) for layer in stored}):
-            for task in (self.tasks[row] for row in rows if row in self.tasks):
-                total += self._row_loss(task).item()
+            for run in (self.runs[row] for row in rows if row in self.runs):
+                total += self._row_loss(run).item()
         total = sum(self.session.ranks.gather(total)) / len(rows)
         return total if math.isfinite(total) else math.inf
 
@@ -188,9 +188,9 @@ class _ReplayedBlock:
         for layer, weight in weights.items():
             products[layer] = partial(_fake_quantized_product, layer.scheme, self.stored[layer], weight)
         with self._running(products):
-            for task in (self.tasks[row] for row in rows if row in self.tasks):
+            for run in (self.runs[row] for row in rows if row in self.runs):
                 with torch.enable_grad():
-                    loss = self._row_loss(task) / len(rows)
+                    loss = self._row_loss(run) / len(rows)
                 if not (loss.requires_grad and loss.isfinite()):  # a row may reach none of the tuned experts
                     continue
                 for layer, part in zip(self.layers, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True):
@@ -199,11 +199,11 @@ class _ReplayedBlock:
         totals = (sums[layer] if layer in sums else values[0].new_zeros(layer.shape) for layer in self.layers)
         return [self.session.ranks.sum_(total).nan_to_num_(0.0, 0.0, 0.0) for total in totals]
 
-    def _row_loss(self, task: BatchRun) -> Tensor:
-        with self.sequential.loaded(task):
-            output = next(float_tensors(task.call.run()))
+    def _row_loss(self, run: BatchRun) -> Tensor:
+        with self.sequential.loaded(run):
+            output = next(float_tensors(run.call.run()))
             # The backward pass must not depend on a tensor that is about to be offloaded.
-            return mse_loss(output, self.targets[task].to(output.device, copy=True))
+            return mse_loss(output, self.targets[run].to(output.device, copy=True))
 
     @contextmanager
     def _running(self, products: dict[Layer, Product]) -> Iterator[None]:
@@ -215,12 +215,10 @@ class _ReplayedBlock:
                 override_forward(module, forward, stack)
             try:
                 yield
-            except (HfQuantError, torch.OutOfMemoryError):
-                raise
             except RuntimeError as error:
-                if "allocate memory" in str(error):  # on a CPU it has no class of its own
+                if must_end_run(error):
                     raise
-                failure = str(error).partition("\n")[0][:120]
+                failure = first_line(error)
         if failures := [text for text in self.session.ranks.gather(failure) if text is not None]:
             raise _NoGradientError(failures[0])
 
