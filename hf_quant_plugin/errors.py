@@ -2,7 +2,7 @@
 
 
 class HfQuantError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """The base of the errors for bad input. Each message names the cause and the remedy."""
 
 
 class CheckpointError(HfQuantError):
@@ -22,8 +22,8 @@ class DataError(HfQuantError):
 
 
 class FallbackWarning(UserWarning):
-    """A slower or less accurate path was taken."""
+    """The package took a slower or less accurate path than was asked for."""
 
 
 class OutputError(HfQuantError):
-    """The output folder cannot be written, or must not be."""
+    """The output cannot be written, or writing it would destroy something."""

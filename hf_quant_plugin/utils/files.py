@@ -10,6 +10,7 @@ from hf_quant_plugin.errors import CheckpointError
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a checkpoint's file. A missing or damaged file raises CheckpointError."""
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -20,16 +21,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
+    """Write a JSON object with sorted keys, so that the file appears whole or not at all."""
     replace_file(path, json.dumps(data, indent=2, sort_keys=True) + "\n")
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's contents, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def replace_file(path: Path, content: str | bytes) -> None:
-    """Whole or not at all, and never through a link, which might lead into the Hub cache."""
+    """Write a file so that it appears whole or not at all.
+
+    A link at `path` is replaced and not followed, since it might lead into the Hub cache.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     draft.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -45,6 +51,7 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to disk. Windows cannot flush a folder."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -55,6 +62,7 @@ def _sync(path: Path) -> None:
 
 
 def work_folder(output: Path) -> Path:
+    """The folder beside `output` that holds a run's unfinished work."""
     return output.with_name(f"{output.name}.unfinished")
 
 

@@ -18,24 +18,30 @@ _LIBC = ctypes.CDLL(None) if psutil.POSIX else None
 
 
 def drop_pages(storage: torch.UntypedStorage) -> None:
-    """Take a shared file mapping out of the resident set. Its contents stay in the file."""
+    """Take the pages of a memory-mapped tensor out of the resident set. Their contents stay in the file."""
     if _LIBC is not None:
         _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
 
 
 def trim_heap() -> None:
-    """Release the heap's free pages. glibc keeps them, but seldom fits an aligned tensor in the hole that one left."""
+    """Give the heap's free pages back to the system.
+
+    glibc would keep them, although it seldom fits an aligned tensor into the hole that another has left.
+    """
     if _LIBC is not None and hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
 
 
 def default_budget(device: torch.device) -> int:
-    """Bytes of activations to keep in the device's memory."""
+    """The number of bytes of activations that a run keeps in the device's memory, unless the user sets it."""
     return free_memory(device) // 3 if device.type == "cuda" else _CPU_BUDGET
 
 
 def free_memory(device: torch.device) -> int:
-    """Within the limits of a container or of `ulimit`. The ranks on one machine each get their share."""
+    """The number of bytes that this process may still allocate on a device.
+
+    On a CPU, the limits of a container and of `ulimit` count, and the ranks on one machine each get an equal share.
+    """
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     shared = min([psutil.virtual_memory().available, *_container_room()])
@@ -43,7 +49,10 @@ def free_memory(device: torch.device) -> int:
 
 
 def _container_room() -> Iterator[int]:
-    """For this process's control group and those around it: the limit, less what cannot be reclaimed."""
+    """The bytes left under the memory limit of each control group that holds this process.
+
+    Memory that the system can reclaim, such as the page cache, counts as free.
+    """
     try:
         rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     except OSError:
@@ -54,12 +63,13 @@ def _container_room() -> Iterator[int]:
         limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
         inner = Path(group.lstrip("/"))
         for folder in (_CGROUPS / controllers / place for place in (inner, *inner.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # no such file, or the limit is "max"
+            with contextlib.suppress(OSError, ValueError, KeyError):  # The file is absent, or the limit is "max".
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 yield int((folder / limit).read_text()) - int(stats[used])
 
 
 def _process_room() -> Iterator[int]:
+    """The bytes left under each of the process's own limits, as `ulimit` sets them."""
     process = psutil.Process()
     if psutil.LINUX:
         usage = process.memory_info()

@@ -28,7 +28,10 @@ class RankError(HfQuantError):
 
 
 class Ranks:
-    """Every rank must make the same calls in the same order."""
+    """The group of processes that calibrate one model together, as seen from one of them.
+
+    Every rank must call the methods that communicate in the same order.
+    """
 
     def __init__(self, rank: int, size: int, device: torch.device | None = None, owns_group: bool = False) -> None:
         self.rank, self.size, self._owns_group = rank, size, owns_group
@@ -37,6 +40,7 @@ class Ranks:
 
     @classmethod
     def alone(cls) -> Self:
+        """The group of a run that has only this process."""
         return cls(0, 1)
 
     @classmethod
@@ -62,22 +66,24 @@ class Ranks:
         self.close()
 
     def close(self) -> None:
-        """Leave the group. A rank that still waits for this one gets a RankError."""
+        """Leave the process group. A rank that still waits for this one gets a RankError."""
         if self._owns_group:
             self._owns_group = False
             dist.destroy_process_group()
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        """Sum over the ranks, in place. All get the same bits."""
+        """Replace a tensor by its sum over all ranks, and return it. Every rank gets the same bits."""
         return self._reduce(tensor, dist.ReduceOp.SUM) if self.size > 1 else tensor
 
     def max_(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor by its elementwise maximum over all ranks, and return it."""
         return self._reduce(tensor, dist.ReduceOp.MAX) if self.size > 1 else tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order. Tensors inside it that were on a GPU arrive on this rank's device.
+        """The list of the values that all ranks pass, in rank order.
 
-        A view travels with all of its storage, so clone a small part of a large tensor first.
+        Tensors that were on a GPU arrive on this rank's device. A view travels with all of its storage, so clone a
+        small part of a large tensor first.
         """
         if self.size == 1:
             return [value]
@@ -94,7 +100,7 @@ class Ranks:
         return [torch.load(io.BytesIO(part), place, weights_only=False) for part in parts]
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Call `work` on rank 0 alone. Every rank gets its result, or its refusal."""
+        """Call `work` on rank 0 alone, and return its result or raise its error on every rank."""
         if self.size == 1:
             return work()
         result: Any = None
@@ -120,6 +126,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
+        """A context that turns the errors of `torch.distributed` into a RankError."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -132,7 +139,7 @@ class Ranks:
 
 
 def own_device(device: str | torch.device | None) -> torch.device:
-    """Under a launcher, "cuda" means this rank's GPU."""
+    """The device on which this rank computes. Under a launcher, "cuda" stands for the rank's own GPU."""
     device = torch.device(device or "cpu")
     if device.type == "cuda" and device.index is None and _launch().world_size > 1 and torch.cuda.is_available():
         return torch.device("cuda", _launch().local_rank % torch.cuda.device_count())
@@ -140,21 +147,26 @@ def own_device(device: str | torch.device | None) -> torch.device:
 
 
 def is_first_rank() -> bool:
-    """Under a launcher, only this process prints, writes and pushes."""
+    """Whether this process is the one that prints, writes and pushes: rank 0, or the only process."""
     return _launch().rank == 0 or _launch().world_size <= 1 or os.environ.get("WORLD_SIZE") == "1"
 
 
 def ranks_on_this_machine() -> int:
+    """The number of the run's processes that share this machine."""
     return max(_launch().local_world_size, 1)
 
 
 def _launch() -> CPUInformation:
-    """On CPUs accelerate launches with MPI. Without an address, MPI's variables are a cluster's, and not for us."""
+    """This process's rank and the number of ranks, as the launcher's environment variables give them.
+
+    On CPUs accelerate launches with MPI. Without an address, MPI's variables are a cluster's, and are ignored.
+    """
     is_launched = "WORLD_SIZE" in os.environ or "MASTER_ADDR" in os.environ
     return get_cpu_distributed_information() if is_launched else CPUInformation()
 
 
 def _join(launch: CPUInformation, backend: str) -> None:
+    """Start a process group with the other ranks of the launch."""
     try:
         store, rank, size = next(dist.rendezvous("env://", launch.rank, launch.world_size, timeout=_JOINING_TIMEOUT))
         # torchrun's store outlives a group, and the addresses of an earlier one are still in it.

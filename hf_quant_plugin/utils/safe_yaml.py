@@ -1,4 +1,7 @@
-"""Recipe text to plain data. Nothing in it is executed, and its size is bounded before it is built."""
+"""Parsing untrusted YAML or JSON, such as a recipe, into plain data.
+
+Nothing in the text is executed, and the size of the data is bounded before it is built.
+"""
 
 import io
 import itertools
@@ -10,11 +13,11 @@ from typing import Any, NoReturn
 import yaml
 
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.utils.encoding import detect_encoding
+from hf_quant_plugin.utils.encoding import decoded
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
-#: Values after every alias is expanded.
+#: The most values that a document may have once every alias is expanded.
 MAX_VALUES = 500_000
 #: A qconfig repeats some twenty options for every layer, and JSON is quick to read.
 MAX_JSON_VALUES = 2_000_000
@@ -30,7 +33,10 @@ _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_Base):
+    """A safe YAML loader that also reads the enums and tuples which llm-compressor dumps."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping, and refuse one that has a key twice."""
         # YAML would keep the last of two equal keys, and so silently drop a modifier or a group.
         if isinstance(node, yaml.MappingNode):
             _unique([(key.value, None) for key, _ in node.value if isinstance(key.value, str) and key.value != "<<"])
@@ -42,14 +48,20 @@ def _refuse_tag(_: _Loader, node: yaml.Node) -> NoReturn:
 
 
 def _enum_value(loader: _Loader, _: str, node: yaml.Node) -> str:
-    """`!!python/object/apply:module.Enum [value]`. The class is never looked up."""
+    """The value of an enum that was dumped as `!!python/object/apply:module.Enum [value]`.
+
+    The enum's class is never looked up.
+    """
     if not isinstance(node, yaml.SequenceNode) or len(node.value) != 1:
         _refuse_tag(loader, node)
     return loader.construct_scalar(node.value[0])
 
 
 def _enum_name(loader: _Loader, node: yaml.Node) -> str:
-    """`getattr [!!python/name:module.Enum, NAME]`, as some releases of Python 3.11 have enums dumped."""
+    """The value of an enum that was dumped as `getattr [!!python/name:module.Enum, NAME]`.
+
+    Some releases of Python 3.11 dump enums in that form.
+    """
     parts = node.value if isinstance(node, yaml.SequenceNode) else []
     if len(parts) != 2 or not parts[0].tag.startswith(tuple(f"{_PYTHON}name:{name}." for name in _ENUM_PACKAGES)):
         _refuse_tag(loader, node)
@@ -72,22 +84,23 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
 
 
 def read_file(path: Path) -> str:
+    """The text of a recipe file. Of a Markdown recipe card, only the front matter is returned."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
-        _check_size(len(raw))
-        text = raw.decode(detect_encoding(raw))
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise RecipeError(f"The recipe {path} is not text; save it as UTF-8.") from None
+    _check_size(len(raw))
+    if (match := decoded(raw)) is None:
+        raise RecipeError(f"The recipe {path} is not text; save it as UTF-8.")
+    text = str(match)
     # A recipe card is Markdown, with the recipe as its front matter.
     parts = _FRONT_MATTER_FENCE.split(text, maxsplit=2) if path.suffix == ".md" else []
     return parts[1] if len(parts) == 3 else text
 
 
 def parse(text: str) -> Any:
-    """JSON or YAML to dicts, lists and scalars."""
+    """The dicts, lists and scalars that a JSON or YAML text holds."""
     _check_size(len(text))
     text = text.lstrip("\ufeff")
     as_json: Exception | None = None
@@ -102,18 +115,26 @@ def parse(text: str) -> Any:
         except RecipeError:
             raise
         except ValueError as error:
-            as_json = error  # YAML's flow style begins the same way
+            as_json = error  # YAML's flow style also begins with a brace.
     try:
         _check_events(text)
         return yaml.load(text, _Loader)
     except RecipeError:
         raise
-    except (yaml.YAMLError, ValueError, KeyError, IndexError) as error:  # the last three: `!!int x` and the like
+    except (
+        yaml.YAMLError,
+        ValueError,
+        KeyError,
+        IndexError,
+    ) as error:  # A bad tag, such as `!!int x`, raises the last three.
         raise _syntax_error(text, as_json or error) from None
 
 
 def _syntax_error(text: str, error: Exception) -> RecipeError:
-    """It quotes the lines, since the cause is often invisible, and YAML may notice it a line late."""
+    """The error to raise for a recipe that does not parse.
+
+    Its message quotes two lines, since the cause is often invisible, and YAML may notice it a line late.
+    """
     message = f"The recipe is neither valid YAML nor JSON: {' '.join(str(error).split())}."
     mark = getattr(error, "problem_mark", None)
     if number := (mark.line + 1 if mark else getattr(error, "lineno", 0)):
@@ -124,7 +145,7 @@ def _syntax_error(text: str, error: Exception) -> RecipeError:
 
 
 def check_extent(data: Any, max_values: int) -> Any:
-    """Return `data` if it is within the limits on depth and size."""
+    """Return `data` unchanged, or raise RecipeError if it nests too deeply or has more than `max_values` values."""
     level, count = [data], 0
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list | tuple)]
@@ -138,9 +159,9 @@ def check_extent(data: Any, max_values: int) -> Any:
 
 
 def _check_events(text: str) -> None:
-    """Measure the document as it would be with its aliases expanded, without building it."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # values and height
-    opened: list[list[Any]] = []  # anchor, count at the start, deepest level reached
+    """Refuse a YAML document that would be too large or too deep with its aliases expanded, without building it."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # For each anchor: its count of values, and its height.
+    opened: list[list[Any]] = []  # For each open collection: its anchor, the count at its start, its greatest depth.
     count = 0
     for event in yaml.parse(text, _Loader):
         depth = len(opened)
@@ -168,6 +189,7 @@ def _check_events(text: str) -> None:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of the pairs. A key that occurs twice raises RecipeError."""
     data: dict[str, Any] = {}
     for key, value in pairs:
         if key in data:

@@ -1,4 +1,4 @@
-"""Rows of tokens, images or audio, as the keyword arguments of a model."""
+"""Batches of calibration data, which are dicts of the keyword arguments for a model's `forward`."""
 
 import hashlib
 import inspect
@@ -14,14 +14,15 @@ from hf_quant_plugin.modeling.embeddings import language_model, text_config
 
 Batch = dict[str, Tensor]
 
-#: Tensors with one entry per token, which can be cut and stacked like the tokens.
+#: The tensors with one entry per token, which can be cut and stacked like the tokens.
 TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder_input_ids"})
-#: Keys that no model takes: the ids of a clip's text, and a mark on a chat that awaits its answer.
+#: No model takes these keys. They hold the ids of a clip's text, and mark a chat that awaits its answer.
 TRANSCRIPT, ANSWER = "transcript_ids", "awaits_answer"
 _PROBE_TOKENS = 24
 
 
 def accepts(model: nn.Module, argument: str) -> bool:
+    """Whether the model's `forward` has a parameter of this name."""
     return argument in _parameters(type(language_model(model)).forward)
 
 
@@ -31,7 +32,7 @@ def _parameters(forward: Any) -> frozenset[str]:
 
 
 def longest_row(model: nn.Module, wanted: int) -> int:
-    """`wanted`, or as many tokens as the model has positions for."""
+    """The number of tokens to cut rows to: `wanted`, or fewer if the model has fewer positions."""
     config = text_config(model)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not isinstance(limit, int) or limit < 1:
@@ -42,7 +43,10 @@ def longest_row(model: nn.Module, wanted: int) -> int:
 
 
 def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 1024) -> list[Batch]:
-    """Text rows of equal length are stacked. Nothing is padded, so no padding gets into the statistics."""
+    """The rows as batches, in which text rows of equal length are stacked.
+
+    Nothing is padded, so no padding gets into the statistics.
+    """
     model = language_model(model)
     batches: list[list[Batch]] = []
     open_batch: dict[Any, list[Batch]] = {}
@@ -59,6 +63,7 @@ def to_batches(rows: Sequence[Batch], model: nn.Module, tokens_per_batch: int = 
 
 
 def check_ids(row: Batch, model: nn.Module) -> None:
+    """Raise DataError if a row has a token id outside the model's vocabulary."""
     size, ids = getattr(text_config(model), "vocab_size", None), row.get("input_ids")
     if size and ids is not None and not 0 <= ids.min() <= ids.max() < size:
         worst = ids.min() if ids.min() < 0 else ids.max()
@@ -68,7 +73,7 @@ def check_ids(row: Batch, model: nn.Module) -> None:
 
 
 def needs_output(row: Batch, model: nn.Module) -> bool:
-    """Whether the row is not complete until the model has answered it."""
+    """Whether a row needs the model's own answer appended, so that the decoder has a sequence to read."""
     model = language_model(model)
     if "decoder_input_ids" in row or not getattr(model, "can_generate", bool)():
         return False
@@ -78,7 +83,10 @@ def needs_output(row: Batch, model: nn.Module) -> bool:
 
 
 def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
-    """Where the model has not answered, a decoder reads the same text as its encoder, or only its start token."""
+    """The row with `decoder_input_ids` added, if the model needs them and the row has none.
+
+    The decoder then reads the same text as the encoder, or only its start token.
+    """
     if not accepts(model, "decoder_input_ids") or "decoder_input_ids" in row:
         return row
     config: Any = model.config
@@ -89,12 +97,12 @@ def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
     start = torch.full((len(ids), 1), getattr(config, "decoder_start_token_id", None) or 0)
     completed = {**row, "decoder_input_ids": torch.cat([start, ids[:, :-1]], 1)}
     if not accepts(model, "input_ids") and len(row) > 1:
-        completed.pop("input_ids", None)  # a transcript beside audio
+        completed.pop("input_ids", None)  # The ids are a transcript beside audio.
     return completed
 
 
-def random_ids(model: Any) -> list[Batch]:
-    """One short row, for checks of a run that has no data."""
+def random_ids(model: nn.Module) -> list[Batch]:
+    """One short row of random token ids, for checking a run that has no data."""
     if not accepts(model, "input_ids"):
         raise DataError(f"{type(model).__name__} reads no text, and the recipe needed no data")
     shape, generator = (1, longest_row(model, 16)), torch.Generator().manual_seed(0)
@@ -104,7 +112,7 @@ def random_ids(model: Any) -> list[Batch]:
 
 
 def probes(batches: Sequence[Batch]) -> list[Batch]:
-    """A small batch for each kind of input, such as text alone and text with images."""
+    """One small batch for each kind of input in the data, such as text alone and text with images."""
     kinds: dict[frozenset[str], Batch] = {}
     for batch in sorted(batches, key=lambda batch: -min(next(iter(batch.values())).shape[-1], _PROBE_TOKENS)):
         kinds.setdefault(frozenset(batch), batch)
@@ -115,7 +123,7 @@ def probes(batches: Sequence[Batch]) -> list[Batch]:
 
 
 def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
-    """Run a model that computes in float32 on a batch, with no cache unless it needs one."""
+    """Run a float32 model on a batch and return its output, with the key-value cache turned off."""
     inputs: dict[str, Any] = {
         k: t.to(device, torch.float32 if t.is_floating_point() else None) for k, t in batch.items()
     }
@@ -125,11 +133,13 @@ def call(model: nn.Module, batch: Batch, device: torch.device) -> Any:
 
 
 def count_tokens(batch: Batch) -> int:
+    """The number of tokens in a batch, which is 0 if it has only images or audio."""
     ids = batch.get("input_ids", batch.get("decoder_input_ids"))
     return 0 if ids is None else ids.numel()
 
 
 def digest(batches: Sequence[Batch]) -> str:
+    """The SHA-256 of the batches' names, shapes and values, by which a run recognises its data."""
     total = hashlib.sha256()
     for batch in batches:
         for key, tensor in sorted(batch.items()):

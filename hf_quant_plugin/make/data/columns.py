@@ -24,11 +24,11 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 
 
 def as_chat(value: Any) -> Chat | None:
-    """Messages with `role` and `content`, from these or from ShareGPT's `from` and `value`.
+    """The value as a list of messages with `role` and `content`, or None if it is not a chat.
 
-    The images and audio among a message's parts go to its `media`.
+    ShareGPT's `from` and `value` are read too. The images and audio among a message's parts go to its `media`.
     """
-    if isinstance(value, str) and value.lstrip().startswith("[{"):  # a chat in a table's cell
+    if isinstance(value, str) and value.lstrip().startswith("[{"):  # A table's cell holds a chat as JSON.
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -53,16 +53,23 @@ def as_chat(value: Any) -> Chat | None:
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The record with its column names stripped and in lower case."""
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
 def _is_prose(text: str) -> bool:
-    """Ids, labels and URLs have no spaces. Neither has Chinese, but that is not ASCII."""
+    """Whether a text reads like prose, and not like an id, a label or a URL.
+
+    Those have no spaces. Neither has Chinese, but that is not ASCII.
+    """
     return len(text[:500].split()) > 1 or not text.isascii()
 
 
 class Columns:
-    """Takes the column that the user `named`, or else goes by usual names, or else takes the longest text."""
+    """The chooser of the column that holds each record's text.
+
+    It takes the column that the user `named`, or else one with a usual name, or else the one with the longest text.
+    """
 
     def __init__(self, notes: list[str], named: str | None = None) -> None:
         self._notes, self.named = notes, named
@@ -72,7 +79,10 @@ class Columns:
         self._labels: set[str] = set()
 
     def examine(self, sample: Sequence[Mapping[str, Any]]) -> None:
-        """Look at the first records. A name alone can mislead: `code` may hold programs, or product numbers."""
+        """Learn from the first records which columns hold prose.
+
+        A name alone can mislead: `code` may hold programs, or product numbers.
+        """
         rows = [_fields(record) for record in sample]
         names = dict.fromkeys(key for row in rows for key in row)
         if self.named is not None and self.named.strip().lower() not in names:
@@ -87,7 +97,7 @@ class Columns:
         self._labels = filled - set(prose) if prose else set()
 
     def pick_pair(self, record: Any) -> tuple[str, str] | None:
-        """A query and a document, or two sentences, for a model that reads both at once."""
+        """The record's query and document, or its two sentences, or None if it has no such pair."""
         if isinstance(record, Mapping) and self.named is None:
             texts = {key: value for key, value in _fields(record).items() if isinstance(value, str) and value.strip()}
             first, second = (next((name for name in names if name in texts), "") for names in _PAIRS)
@@ -96,7 +106,10 @@ class Columns:
         return (record[0], record[1]) if is_pair else None
 
     def pick(self, record: Mapping[str, Any], beside_media: bool = False) -> Any:
-        """A text, a chat, or for a named column whatever it holds."""
+        """The record's text or chat, or None if it has neither. A column that the user named is returned as it is.
+
+        `beside_media` says that the record also has an image or a clip, so that a caption counts as its text.
+        """
         fields = {key: value for key, value in _fields(record).items() if self.named or key not in self._labels}
         if self.named is not None:
             return self._take(fields.get(self.named.strip().lower()), self.named)
@@ -106,14 +119,15 @@ class Columns:
             return self._take(turns[0] + turns[1], "prompt", "completion")
         if key := next((key for key in (*_CHATS, *fields) if as_chat(fields.get(key))), None):
             return self._take(as_chat(fields[key]), key)
-        if key := next((key for key in (*_TEXTS, *_CAPTIONS * beside_media) if key in fields), None):
+        text_names = (*_TEXTS, *_CAPTIONS) if beside_media else _TEXTS
+        if key := next((key for key in text_names if key in fields), None):
             return self._take(texts.get(key), key)
         prompts, answer = [key for key in _PROMPTS if key in texts], next((k for k in _ANSWERS if k in texts), None)
         if prompts and answer:
             prompt = "\n\n".join(texts[key] for key in prompts)
             chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": texts[answer]}]
             return self._take(chat, *prompts, answer)
-        if beside_media:  # Its other columns are ids, speakers and labels.
+        if beside_media:  # The record's other columns are ids, speakers and labels.
             return self._take(texts[prompts[0]], prompts[0]) if prompts else None
         if self._longest is None:
             self.examine([record])
@@ -127,6 +141,7 @@ class Columns:
         return self._take(texts[self._longest], self._longest)
 
     def _take(self, value: Any, *names: str) -> Any:
+        """Return `value`, and note that it came from the columns `names`."""
         if value is not None:
             self.used.update(dict.fromkeys(names))
         return value

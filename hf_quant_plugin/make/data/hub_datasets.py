@@ -11,6 +11,7 @@ _PART = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
 def stream_from_hub(name: str) -> Any:
+    """The rows of a Hub data set as a stream. `name` is `org/name`, optionally with `:config` and `:split`."""
     repo, *rest = re.split(r":(?![^\[]*\])", name, maxsplit=2)
     # A lone word is a config, unless it can only be a split.
     if len(rest) == 1 and re.search(r"[\[+]|^(train|test|validation)$", rest[0]):
@@ -26,6 +27,7 @@ def stream_from_hub(name: str) -> Any:
 
 
 def _load(name: str, repo: str, config: str, split: str | None) -> Any:
+    """One split of a Hub data set as a stream, or all its splits if `split` is None."""
     import datasets
 
     try:
@@ -38,7 +40,7 @@ def _load(name: str, repo: str, config: str, split: str | None) -> Any:
 
 
 def undecoded(dataset: Any) -> Any:
-    """To decode an Audio column itself, `datasets` needs torchcodec and FFmpeg."""
+    """The data set with its Audio columns left as bytes. `datasets` would need torchcodec and FFmpeg to decode them."""
     features = getattr(dataset, "features", None) if hasattr(dataset, "cast_column") else None
     for name, feature in (features or {}).items():
         if type(feature).__name__ == "Audio" and feature.decode:
@@ -47,7 +49,10 @@ def undecoded(dataset: Any) -> Any:
 
 
 def _slice(stream: Any, split: str, *bounds: str | None) -> Iterable[Any]:
-    """`datasets` refuses slices of a stream. Percentages round to the nearest row, as they do there."""
+    """The rows of a stream between two bounds, which are counts or percentages.
+
+    `datasets` refuses slices of a stream. Percentages round to the nearest row, as they do there.
+    """
 
     def position(bound: str | None) -> int | None:
         if bound is None or bound.isdecimal():

@@ -22,18 +22,23 @@ _SUFFIXES: dict[Kind, tuple[str, ...]] = {
     ),
     "audio": (".wav", ".wave", ".w64", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc", ".caf"),
 }
-#: Where a part of a chat's message may hold its image or audio.
+#: The keys under which a part of a chat's message may hold its image or audio.
 _PART_KEYS = ("image", "audio", "image_url", "audio_url", "input_audio", "url", "path", "base64")
 
 
 def kind_of(value: Any) -> Kind | None:
-    """For an object in memory, a file's name, or what `datasets` holds in an Image or Audio column."""
+    """Whether a value is an "image" or "audio", or None if it is neither.
+
+    The value may be an object in memory, a file's name, or what `datasets` holds in an Image or Audio column.
+    """
     if isinstance(value, Image.Image):
         return "image"
     if hasattr(value, "get_all_samples") or (isinstance(value, Mapping) and value.get("array") is not None):
         return "audio"
     if isinstance(value, np.ndarray):
-        return "image" if value.ndim == 3 else "audio" if value.ndim == 1 and value.dtype.kind == "f" else None
+        if value.ndim == 3:
+            return "image"
+        return "audio" if value.ndim == 1 and value.dtype.kind == "f" else None
     if isinstance(value, Mapping) and value.keys() <= {"bytes", "path"}:
         return kind_of(value.get("path")) or kind_of(value.get("bytes"))
     if isinstance(value, bytes):
@@ -48,26 +53,34 @@ class Medium:
     """An image or a clip that has not been decoded."""
 
     kind: Kind
-    #: None for a chat's placeholder, which stands for the record's next one.
+    #: The object, bytes or name. It is None for a chat's placeholder, which stands for the record's next medium.
     value: Any
 
     @classmethod
     def of_part(cls, part: Mapping[str, Any]) -> "Medium | None":
-        """From a part of a message, in the form of transformers or of OpenAI."""
+        """The image or clip in one part of a chat message, or None if the part is text.
+
+        The part may have the form of transformers or that of OpenAI.
+        """
         kind = next((kind for kind in _SUFFIXES if kind in str(part.get("type") or part.keys())), None)
         key = next((key for key in _PART_KEYS if part.get(key) is not None), None)
         value = part[key] if key else None
         if isinstance(value, Mapping) and not value.keys().isdisjoint({"url", "data"}):
             value = value.get("url") or f"data:,{value.get('data')}"
-        return kind and cls(kind, f"data:,{value}" if key == "base64" else value)
+        if kind is None:
+            return None
+        return cls(kind, f"data:,{value}" if key == "base64" else value)
 
     def decode(self, folder: Path | None, rate: int | None) -> Any:
-        """An RGB image, or mono samples at `rate`. Paths start from `folder`; without one, they are not followed."""
+        """The medium as an RGB image, or as mono samples at the sampling rate `rate`.
+
+        Relative paths start from `folder`. Without a folder, the data is from the Hub, and its paths are not followed.
+        """
         try:
             return self._image(folder) if self.kind == "image" else self._audio(folder, rate)
         except DataError:
             raise
-        except Exception as error:  # Each decoder and file system has its own.
+        except Exception as error:  # Each decoder and file system raises its own errors.
             cause = str(error)[:200] or type(error).__name__
             raise DataError(f"The {self} cannot be read ({cause}). Correct or remove it.") from None
 
@@ -96,6 +109,7 @@ class Medium:
         return np.asarray(soxr.resample(samples, own, rate) if rate and own != rate else samples, np.float32)
 
     def _content(self, folder: Path | None) -> io.BytesIO:
+        """The encoded bytes of the medium, from memory, from a `data:` URL, from a file or from an address."""
         import fsspec
 
         value = self.value.get("bytes") or self.value["path"] if isinstance(self.value, Mapping) else self.value
@@ -115,7 +129,10 @@ class Medium:
 
 
 def media_in(record: Any) -> dict[str, list[Medium]]:
-    """By column. A record that is itself an image or a clip has them under an empty name."""
+    """The images and clips of a record, by the name of their column.
+
+    A record that is itself an image or a clip has the empty name.
+    """
     columns = record if isinstance(record, Mapping) and kind_of(record) is None else {"": record}
     lists = {str(name): value if isinstance(value, list | tuple) else [value] for name, value in columns.items()}
     found = {name: [Medium(kind, v) for v in values[:64] if (kind := kind_of(v))] for name, values in lists.items()}

@@ -1,4 +1,4 @@
-"""From a record with images or audio to a row, through the model's processor."""
+"""Turning a record with images or audio into a row of tensors, with the model's processor."""
 
 import os
 import re
@@ -26,7 +26,10 @@ _PLACEHOLDER = re.compile(r"\s*<(image|audio)>\s*")
 
 
 class MediaEncoder:
-    """`find_processor` is called at the first image or clip. `folder` is as for `Medium.decode`."""
+    """The encoder of the records that have images or audio for a model.
+
+    `find_processor` is called at the first image or clip. Relative paths start from `folder`, as in `Medium.decode`.
+    """
 
     def __init__(
         self, model: nn.Module, find_processor: Callable[[], Any], folder: Path | None, length: int, columns: Columns
@@ -36,7 +39,7 @@ class MediaEncoder:
         self.kinds = {kind for kind, names in _INPUTS.items() if any(accepts(model, name) for name in names)}
 
     def encode(self, record: Any) -> Batch | None:
-        """None if the record holds nothing but text for this model."""
+        """The row of tensors for a record, or None if the record has no image or audio that the model reads."""
         if not self.kinds:
             return None
         found = {name: media for name, media in media_in(record).items() if self._is_input(name, media[0])}
@@ -66,14 +69,17 @@ class MediaEncoder:
             ) from error
 
     def _is_input(self, column: str, medium: Medium) -> bool:
-        """Text may happen to end like the name of a file."""
+        """Whether a column's value is an image or a clip for this model, and not text that ends like a file's name."""
         if medium.kind not in self.kinds or not isinstance(text := medium.value, str):
             return medium.kind in self.kinds
         is_meant = _FILE_COLUMN.search(column) or column == self.columns.named or not (column or " " in text)
         return bool(is_meant or (self.folder and os.path.isfile(self.folder / text)))  # noqa: PTH113
 
     def _chosen(self, found: dict[str, list[Medium]]) -> list[Medium]:
-        """Speech data often has both the audio and its file's name, so one column of each kind is taken."""
+        """The media to use from a record, which are those of one column for each kind.
+
+        Speech data often has both the audio and its file's name.
+        """
         named = (self.columns.named or "").strip().lower()
         ranked = sorted(found, key=lambda name: (name.lower() != named, isinstance(found[name][0].value, str)))
         names = {found[name][0].kind: name for name in reversed(ranked)}.values()
@@ -81,13 +87,18 @@ class MediaEncoder:
         return [medium for name in names for medium in found[name]]
 
     def _as_chat(self, media: list[Medium], text: str) -> Chat:
-        """A question is asked, and other text is taken for the answer."""
+        """A chat about media that came without one.
+
+        A text that ends in a question mark is the user's question, and any other text is the assistant's answer.
+        """
         asks = text.endswith("?")
         chat = [{"role": "user", "content": text if asks else _REQUESTS[media[0].kind]}]
-        return chat + [{"role": "assistant", "content": text}] * bool(text and not asks)
+        if text and not asks:
+            chat.append({"role": "assistant", "content": text})
+        return chat
 
     def _placed(self, chat: Chat, loose: list[Medium]) -> Chat:
-        """The record's media fill the chat's placeholders, or else go to the user's first message."""
+        """The chat with the record's media in its placeholders, or else in the user's first message."""
         loose = list(loose)
 
         def filled(medium: Medium) -> Medium:
@@ -110,6 +121,9 @@ class MediaEncoder:
         return getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", None)
 
     def _with_text(self, chat: Chat, text: str) -> Batch:
+        """The row for a model that reads text and media together, made with the processor's chat template if it has
+        one.
+        """
         processor, is_open = self.processor(), chat[-1]["role"] != "assistant"
         texts = [_PLACEHOLDER.sub(" ", turn["content"]).strip()[: 4 * self.length] for turn in chat]
         if not getattr(processor, "chat_template", None):
@@ -128,7 +142,7 @@ class MediaEncoder:
         return {**row, ANSWER: torch.ones(1, 1)} if is_open else row
 
     def _alone(self, medium: Medium, text: str) -> Batch:
-        """For a model whose encoder reads no text."""
+        """The row for a model whose encoder reads only an image or a clip. `text` becomes the decoder's transcript."""
         processor, value = self.processor(), self._decode(medium)
         if medium.kind == "image":
             row = _tensors(getattr(processor, "image_processor", processor)(value, return_tensors="pt"))
@@ -138,7 +152,9 @@ class MediaEncoder:
             # Whisper hears only the start of a long clip.
             text = text if len(value) <= getattr(extractor, "n_samples", len(value)) else ""
         if text and accepts(self.model, "decoder_input_ids") and hasattr(processor, "tokenizer"):
-            ids = processor.tokenizer(" " * (medium.kind == "audio") + text, add_special_tokens=False)["input_ids"]
+            if medium.kind == "audio":
+                text = f" {text}"  # Speech models write a space before a transcript's first word.
+            ids = processor.tokenizer(text, add_special_tokens=False)["input_ids"]
             row[TRANSCRIPT] = torch.tensor([ids])
         return row
 

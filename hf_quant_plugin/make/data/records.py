@@ -1,4 +1,4 @@
-"""Whatever a user passes as `dataset`, as a stream of records. Only as much is read as is used."""
+"""Reading whatever a user passes as `dataset` as a stream of records. Only as much is read as is used."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ _SHUFFLE_WINDOW = 10_000
 
 
 def describe(dataset: Any) -> tuple[Literal["hub", "file", "memory", "self-written"], str | None]:
-    """Where the data is from, in words that may be published."""
+    """The kind of place that the data comes from, and its Hub id or file name."""
     if dataset is None:
         return "self-written", None
     if not isinstance(dataset, str | os.PathLike):
@@ -59,6 +59,7 @@ def records(
 
 
 def _from_path(path: Path, notes: list[str], modalities: Collection[str]) -> Any:
+    """The records of a local file or folder."""
     if not path.exists():
         raise DataError(f"The data file {path} does not exist. Check the path.")
     suffix = suffix_of(path)
@@ -74,14 +75,20 @@ def _from_path(path: Path, notes: list[str], modalities: Collection[str]) -> Any
 
 
 def folder_of(dataset: Any) -> Path | None:
-    """Where the data's relative paths start. None for a data set from the Hub, whose paths are not to be trusted."""
+    """The folder from which the data's relative paths start.
+
+    The result is None for a data set from the Hub, whose paths are not to be trusted.
+    """
     if not isinstance(dataset, str | os.PathLike):
         return Path()
+    if _is_hub_name(dataset):
+        return None
     path = Path(dataset).expanduser()
-    return None if _is_hub_name(dataset) else path if path.is_dir() else path.parent
+    return path if path.is_dir() else path.parent
 
 
 def _from_arrow(path: Path) -> Any:
+    """The data set in a Parquet file or in a folder, as `datasets` reads it."""
     import datasets
 
     try:

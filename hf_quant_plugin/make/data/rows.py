@@ -1,4 +1,4 @@
-"""From records to rows of tokens."""
+"""Turning the data's records into rows of tensors for a model."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor, nn
-from transformers import FeatureExtractionMixin, ImageProcessingMixin, ProcessorMixin
+from transformers import FeatureExtractionMixin, ImageProcessingMixin, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
@@ -46,6 +46,7 @@ def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
 
 
 def reads_pairs(model: nn.Module) -> bool:
+    """Whether the model reads two texts at once, as rerankers and question-answering models do."""
     return type(model).__name__.endswith(("ForSequenceClassification", "ForQuestionAnswering"))
 
 
@@ -60,14 +61,14 @@ def _find_processor(given: Any, source: CheckpointSource | None) -> Any:
 def read_rows(
     model: nn.Module,
     options: Options,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
     notes: list[str],
     columns: Columns | None = None,
     source: CheckpointSource | None = None,
 ) -> list[Batch]:
-    """Up to `options.rows` rows of `options.dataset`. Each tensor has a batch dimension.
+    """The first `options.rows` usable rows of `options.dataset`, as tensors with a batch dimension.
 
-    `source` has the processor, unless `tokenizer` is one.
+    The processor for images and audio is `tokenizer` if that is one, and otherwise that of `source`.
     """
     columns = columns or Columns(notes, options.text_column)
     length = longest_row(model, options.length)
@@ -95,7 +96,11 @@ def read_rows(
 
 
 class _Encoder:
-    def __init__(self, model: nn.Module, tokenizer: Any, media: MediaEncoder, notes: list[str]) -> None:
+    """The encoder of records of any form: text, chats, pairs, token ids, and images or audio."""
+
+    def __init__(
+        self, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, media: MediaEncoder, notes: list[str]
+    ) -> None:
         self.model, self.tokenizer, self.media, self.notes = model, tokenizer, media, notes
         self.length, self.columns = media.length, media.columns
         self.empty, self.last = 0, ""
@@ -105,6 +110,7 @@ class _Encoder:
             self.notes.append(note)
 
     def rows(self, stream: Iterator[Any]) -> Iterator[Batch]:
+        """The rows of a stream of records. Records that give no row are counted in `empty`."""
         misses = 0
         for record in stream:
             rows = [row for row in self._encode(record) if all(tensor.numel() for tensor in row.values())]
@@ -160,7 +166,7 @@ class _Encoder:
             return []
         if [turn.pop("media") for turn in chat if "media" in turn]:
             self._note("The chats have images or audio that the model does not read, so only their text was used.")
-        if not getattr(self.tokenizer, "chat_template", None):
+        if self.tokenizer is None or not getattr(self.tokenizer, "chat_template", None):
             self._note("The tokenizer has no chat template, so chats were joined as plain text.")
             return self._text("\n\n".join(turn["content"] for turn in chat), special=True)
         try:
@@ -169,6 +175,7 @@ class _Encoder:
             raise DataError(f"The chat template refuses a chat in the data ({error}). Correct its roles.") from None
 
     def _tensors(self, record: Mapping[str, Any]) -> list[Batch]:
+        """The rows of a record that holds token ids or a processor's tensors, checked and without padding."""
         has_media = any(str(key).startswith(_MEDIA_KEYS) and value is not None for key, value in record.items())
         row, record = {}, self._with_targets(record)
         for key, value in record.items():
@@ -190,7 +197,10 @@ class _Encoder:
         return [_with_batch_dimension(row)] if has_media else list(self._unpadded(row))
 
     def _with_targets(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The `labels` of data for fine-tuning an encoder-decoder are what its decoder reads, one step later."""
+        """The record with `decoder_input_ids` made from its `labels`, for an encoder-decoder.
+
+        In data for fine-tuning, the labels are what the decoder reads one step later.
+        """
         config, labels = getattr(self.model, "config", None), record.get("labels")
         start = (
             getattr(config, "decoder_start_token_id", None) if getattr(config, "is_encoder_decoder", False) else None
@@ -203,6 +213,7 @@ class _Encoder:
         return {**record, "decoder_input_ids": ids[:, : max(int((ids >= 0).sum(1).min()) - 1, 1)][:, : self.length]}
 
     def _unpadded(self, batch: Batch) -> Iterator[Batch]:
+        """The rows of a batch, each without its padding and cut to the longest length allowed."""
         mask = batch.pop("attention_mask", None)
         for index, ids in enumerate(batch["input_ids"]):
             kept = mask[index].bool() if mask is not None and mask[index].shape == ids.shape else slice(None)
@@ -211,6 +222,9 @@ class _Encoder:
 
 
 def _with_batch_dimension(row: Batch) -> Batch:
-    """A lone image, spectrogram or waveform. Rows with media are never cut, which would part them from their tokens."""
+    """The row with a batch dimension added to a lone image, spectrogram or waveform.
+
+    Rows with media are never cut, since that would part the media from their tokens.
+    """
     single = {"pixel_values": 3, "input_features": 2, "input_values": 1}
     return {key: tensor[None] if tensor.dim() == single.get(key) else tensor for key, tensor in row.items()}

@@ -14,7 +14,10 @@ _CLEAR_MAJORITY = 0.8
 
 
 def rows_of_frame(dataset: Any) -> Any:
-    """The rows of a pandas, polars or Arrow table, over which a loop would give the columns. Others are unchanged."""
+    """The rows of a pandas, polars or Arrow table. Any other data set is returned unchanged.
+
+    A loop over such a table would give its columns.
+    """
     for method in ("to_pylist", "to_dicts"):
         if hasattr(dataset, method):
             return getattr(dataset, method)()
@@ -22,7 +25,10 @@ def rows_of_frame(dataset: Any) -> Any:
 
 
 def rows_of(data: Mapping[str, Any]) -> Any:
-    """`data` may hold splits, columns, rows by their index, a list of rows beside metadata, or be one row."""
+    """The rows in a mapping, such as a JSON object.
+
+    The mapping may hold splits, columns, rows by their index, or a list of rows beside metadata, or may be one row.
+    """
     values = list(data.values())
     if values and all(isinstance(value, Tensor) for value in values):
         return [data]
@@ -31,9 +37,9 @@ def rows_of(data: Mapping[str, Any]) -> Any:
         return rows_of(split) if isinstance(split := data[splits[0]], Mapping) else split
     if values and all(isinstance(value, Mapping) for value in values):
         return _rows_of_nested(data)
-    if {"columns", "data"} <= lists.keys():  # pandas, orient="split"
+    if {"columns", "data"} <= lists.keys():  # pandas writes this with orient="split".
         return [dict(zip(map(str, data["columns"]), row, strict=False)) for row in data["data"]]
-    if values and all(str(key).isdecimal() for key in data):  # a pandas Series, or rows by their ids
+    if values and all(str(key).isdecimal() for key in data):  # This is a pandas Series, or rows by their ids.
         return values
     columns = {key: value for key, value in lists.items() if isinstance(value, list)}
     known = {key for key in data if str(key).strip().lower() in KNOWN_COLUMNS}
@@ -58,7 +64,10 @@ def _is_ids(value: Any) -> bool:
 
 
 def _rows_of_nested(data: Mapping[str, Mapping[str, Any]]) -> list[Any]:
-    """pandas writes `{column: {index: value}}` by default, and `{index: {column: value}}` on request."""
+    """The rows in a mapping of mappings.
+
+    pandas writes `{column: {index: value}}` by default, and `{index: {column: value}}` on request.
+    """
 
     def names_known(keys: Iterable[Any]) -> bool:
         return any(str(key).strip().lower() in KNOWN_COLUMNS for key in keys)
@@ -70,6 +79,7 @@ def _rows_of_nested(data: Mapping[str, Mapping[str, Any]]) -> list[Any]:
 
 
 def _main_list(lists: dict[str, Any]) -> Any:
+    """The one of several lists that holds the rows, which is the one with most of the text."""
     if len(lists) == 1 or not all(isinstance(value, list) for value in lists.values()):
         return next(iter(lists.values()))
     sizes = {key: len(str(value)) for key, value in lists.items()}

@@ -1,4 +1,4 @@
-"""The records of a plain text, JSON or CSV file, read as they are used.
+"""Reading the records of a plain text, JSON or CSV file, as they are used.
 
 `datasets` and pandas do not serve here: they parse in blocks, need one type per column, and bound no row's length.
 """
@@ -16,7 +16,7 @@ from typing import IO, Any
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.make.data.columns import KNOWN_COLUMNS
 from hf_quant_plugin.make.data.tables import rows_of
-from hf_quant_plugin.utils.encoding import detect_encoding
+from hf_quant_plugin.utils.encoding import decoded
 
 #: The most characters in a row, and in a line of a .json file, which may hold every row.
 MAX_ROW, MAX_JSON_LINE = 32 << 20, 256 << 20
@@ -37,7 +37,10 @@ def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
     is_table = suffix in (".csv", ".tsv")
     try:
         with opener(path, "rb") as file:
-            encoding = detect_encoding(_sample(file))
+            match = decoded(_sample(file))
+        if match is None:
+            raise UnicodeError
+        encoding = match.encoding.replace("utf_8", "utf_8_sig")  # This codec drops a byte-order mark.
         if encoding == "cp1252":
             _note("A data file is not UTF-8, and was read as Windows-1252.", notes)
         with opener(path, "rt", encoding=encoding, newline="" if is_table else None) as file:
@@ -58,7 +61,10 @@ def read_text_file(path: Path, suffix: str, notes: list[str]) -> Iterator[Any]:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """The start of a file, cut before neither a UTF-8 continuation byte nor a UTF-16 low surrogate."""
+    """The start of a file, cut between two characters so that it can be decoded.
+
+    The cut comes before neither a UTF-8 continuation byte nor a UTF-16 low surrogate.
+    """
     head = file.read(_SAMPLE_BYTES)
     ends = range(len(head) - 4, 0, -4) if len(head) == _SAMPLE_BYTES else ()
     return head[
@@ -67,6 +73,7 @@ def _sample(file: IO[bytes]) -> bytes:
 
 
 def _lines(file: IO[str], path: Path, limit: int) -> _Lines:
+    """The lines of a file with their numbers. A line of more than `limit` characters raises DataError."""
     for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
         if len(line) > limit:
             raise DataError(f"Line {number} of {path} is longer than {limit:,} characters. Put one row on each line.")
@@ -74,7 +81,7 @@ def _lines(file: IO[str], path: Path, limit: int) -> _Lines:
 
 
 def _json(lines: _Lines, path: Path, suffix: str) -> Iterator[Any]:
-    """One value per line, or else a document, which is read whole."""
+    """The records of a JSON file, which has one value on each line or else is one document that is read whole."""
     filled = ((number, line) for number, line in lines if line.strip())
     top = list(islice(filled, 2))
     if suffix == ".json" and len(top) == 1:
@@ -91,7 +98,7 @@ def _json(lines: _Lines, path: Path, suffix: str) -> Iterator[Any]:
 
 
 def _document(lines: _Lines, path: Path) -> Any:
-    """The rows of an array, of an object, or of a series of values that span lines."""
+    """The rows of a JSON document: an array, an object, or a series of values that span lines."""
     numbered, values, position = list(lines), [], 0
     text, decoder = "".join(line for _, line in numbered).strip(), json.JSONDecoder()
     try:
@@ -104,7 +111,9 @@ def _document(lines: _Lines, path: Path) -> Any:
         column = getattr(error, "colno", 1)
         raise DataError(f"{path} is not JSON (line {number}, column {column}: {reason}). Correct it.") from None
     whole = values[0] if len(values) == 1 else values
-    return rows_of(whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
+    if isinstance(whole, dict):
+        return rows_of(whole)
+    return whole if isinstance(whole, list) else [whole]
 
 
 def _note(note: str, notes: list[str]) -> None:
@@ -178,13 +187,14 @@ def _has_columns(top: list[tuple[int, str]], delimiter: str) -> bool:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """A name that occurs again gets its column's number, so that no column hides another."""
+    """The column names, with its column's number added to each name that occurs again, so that none hides another."""
     return [name if name not in names[:place] else f"{name}.{place + 1}" for place, name in enumerate(names)]
 
 
 def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator[dict[str, str]]:
+    """The rows of a CSV or TSV file as dicts, after finding its delimiter and its header."""
     top = list(islice(dropwhile(lambda item: not item[1].strip(), lines), _TITLE_LINES))
-    hint = re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", top[0][1]) if top else None  # Excel's
+    hint = re.fullmatch(r"(?i)sep=([^\r\n])[\r\n]*", top[0][1]) if top else None  # Excel writes this line.
     if hint:
         top = top[1:]
     if titles := _title_lines([line for _, line in top], suffix):
@@ -193,7 +203,7 @@ def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator
     delimiter = hint[1] if hint else _delimiter_of(top[0][1] if top else "", suffix)
     has_header = bool(top) and _could_be_header(_cells(top[0][1], delimiter))
     if not (delimiter in top[0][1] if has_header else _has_columns(top, delimiter)):
-        delimiter = _NO_DELIMITER  # in a single column, commas need no quotes
+        delimiter = _NO_DELIMITER  # In a single column, commas need no quotes.
     rows = _csv_rows(chain(top, lines), path, delimiter)
     first = next(rows, (0, []))
     names = _distinct([name.strip() if has_header else str(place) for place, name in enumerate(first[1], 1)])
@@ -206,7 +216,7 @@ def _table(lines: _Lines, path: Path, suffix: str, notes: list[str]) -> Iterator
 
 
 def _csv_rows(lines: _Lines, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line number and its fields."""
+    """The rows of a table as lists of fields, each with the number of its first line."""
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
     for number, line in lines:
         try:

@@ -179,7 +179,8 @@ def test_guesses_are_noted():
     notes = []
     assert read([{"url": "x", "passage": text} for text in TEXTS], notes=notes) == EXPECTED
     assert read([CHAT], make_tokenizer(None), notes) == [[1, 2]]
-    assert "'passage'" in notes[0] and "no chat template" in notes[1]
+    assert "'passage'" in notes[0]
+    assert "no chat template" in notes[1]
 
 
 def test_rows_are_taken_in_order_and_cut():

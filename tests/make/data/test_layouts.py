@@ -141,7 +141,8 @@ def test_a_named_column_is_used_shown_and_recorded(capsys):
     report = quantize(models.tiny("byte_llama"), "SmoothQuantModifier: {}", **options)
     shown, tokens = capsys.readouterr().err, sum(map(len, TEXTS))
     assert shown.startswith(f"Data: 12 rows and {tokens} tokens from the column 'Kept'. The first row starts: 'The har")
-    assert report.data.text_column == "Kept" and "harbour" not in report.model_dump_json()
+    assert report.data.text_column == "Kept"
+    assert "harbour" not in report.model_dump_json()
 
     with pytest.raises(DataError, match=r"no column 'body'\. Its columns are 'text', 'kept'"):
         read(rows, text_column="body")

@@ -67,7 +67,8 @@ def audio_forms(folder):
 def test_forms_of_audio(hear, tmp_path, form):
     (row,) = hear(audio_forms(tmp_path / "clips")[form])
     expected = hear.processor.feature_extractor(clip(), sampling_rate=RATE, return_tensors="pt")
-    assert row.keys() == {"input_features"} and torch.equal(row["input_features"], expected["input_features"])
+    assert row.keys() == {"input_features"}
+    assert torch.equal(row["input_features"], expected["input_features"])
 
 
 def test_audio_is_mixed_down_and_resampled(tmp_path):
@@ -124,7 +125,8 @@ def test_forms_of_a_chat_about_an_image(see, tmp_path, form):
     (row,) = see(image_forms(tmp_path)[form])
     chat = chat_with({"type": "image", "image": image()})
     expected = see.processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
-    assert row.keys() == expected.keys() and all(torch.equal(row[key], expected[key]) for key in row)
+    assert row.keys() == expected.keys()
+    assert all(torch.equal(row[key], expected[key]) for key in row)
 
 
 def test_bare_images_await_an_answer_and_text_may_stand_between(see, tmp_path):
