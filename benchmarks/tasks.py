@@ -13,7 +13,7 @@ from transformers import AutoProcessor
 from hf_quant_plugin import evaluate, load, quantize
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.data.rows import read_rows
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER, TRANSLATOR = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"

@@ -13,9 +13,9 @@ from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.auto import find_adapters_base, load_source, model_class
 from hf_quant_plugin.loading.config import HfQuantConfig
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.nn.block import FUSED, block_statuses
 from hf_quant_plugin.nn.linear import check_backend
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.wording import size_text
 
 

@@ -79,11 +79,11 @@ def quantize(
     from hf_quant_plugin.checkpoint.report import FOLD_ADVICE
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.make.evaluation.samples import EvaluationData
+    from hf_quant_plugin.make.options import Options
     from hf_quant_plugin.make.workflows import jobs
     from hf_quant_plugin.make.workflows import push as pushes
     from hf_quant_plugin.make.workflows.finishing import Checks
     from hf_quant_plugin.make.workflows.hub.upload import Destination
-    from hf_quant_plugin.utils.options import Options
     from hf_quant_plugin.utils.ranks import is_first_rank
 
     leads = is_first_rank()
@@ -174,10 +174,10 @@ def push(
     from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.make.evaluation.samples import EvaluationData
+    from hf_quant_plugin.make.options import Options
     from hf_quant_plugin.make.workflows.finishing import Checks
     from hf_quant_plugin.make.workflows.hub.upload import Destination
     from hf_quant_plugin.make.workflows.push import push_folder
-    from hf_quant_plugin.utils.options import Options
 
     if quiet:
         hide_progress_bars()

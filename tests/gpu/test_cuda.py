@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, CompileConfig
 from hf_quant_plugin import quantize
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.oneshot import streamed
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.nn.linear import PackedLinear
-from hf_quant_plugin.utils.options import Options
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -17,7 +17,7 @@ from support.models import token_rows
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.oneshot import streamed
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 
 def recipe(modifier="QuantizationModifier", scheme="W8A16", **more):

@@ -11,9 +11,9 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, check_ids, count_tokens
 from hf_quant_plugin.make.data.columns import Columns
 from hf_quant_plugin.make.data.rows import read_rows
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.modeling.generation import check_can_generate
-from hf_quant_plugin.utils.options import Options
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 48, 120
 

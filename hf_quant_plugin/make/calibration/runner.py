@@ -25,13 +25,13 @@ from hf_quant_plugin.make.calibration.passes.solving import OVERFLOW
 from hf_quant_plugin.make.calibration.passes.towers import spare_idle_towers
 from hf_quant_plugin.make.data.batches import Batch, count_tokens, digest, longest_row, needs_output, to_batches
 from hf_quant_plugin.make.data.records import describe
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
 from hf_quant_plugin.make.sequential.self_generated import generate_rows
 from hf_quant_plugin.make.sequential.spill import Spill
 from hf_quant_plugin.utils.memory import default_budget
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
 

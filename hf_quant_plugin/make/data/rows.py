@@ -19,7 +19,7 @@ from hf_quant_plugin.make.data.columns import Chat, Columns, as_chat
 from hf_quant_plugin.make.data.media import media_in
 from hf_quant_plugin.make.data.processing import MediaEncoder
 from hf_quant_plugin.make.data.records import folder_of, records
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds", "audio_values", "image_patches")
 #: Giving up after this many unusable records in a row keeps an endless stream from hanging a run.

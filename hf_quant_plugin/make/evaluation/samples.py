@@ -18,8 +18,8 @@ from hf_quant_plugin.errors import DataError, FallbackWarning, UnsupportedError
 from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, accepts, count_tokens, digest, longest_row
 from hf_quant_plugin.make.data.records import describe
 from hf_quant_plugin.make.data.rows import read_rows, reads_pairs
+from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
-from hf_quant_plugin.utils.options import ROW_LENGTH, Options
 
 ROWS = 16
 #: For a model that gives one result per row.
@@ -49,11 +49,11 @@ class EvaluationData:
             self._given = self._read_given(model, tokenizer)
 
     def _read_given(self, model: nn.Module, tokenizer: Any) -> list[Batch]:
-        options = replace(self._options(self.dataset), text_column=self.column)
+        options = self._options(self.dataset).replace(text_column=self.column)
         if self.column is None and self.calibration is not None and self.calibration.text_column is not None:
             # The evaluation data may or may not have the column that was named for calibration.
             with suppress(DataError):
-                return self._read(model, replace(options, text_column=self.calibration.text_column), tokenizer)
+                return self._read(model, options.replace(text_column=self.calibration.text_column), tokenizer)
         return self._read(model, options, tokenizer)
 
     def _read(self, model: nn.Module, options: Options, tokenizer: Any) -> list[Batch]:
@@ -109,10 +109,10 @@ class EvaluationData:
             return []
         options = self._options(dataset)
         wanted, length = options.rows, self.length or min(used.max_length, ROW_LENGTH)
-        options = replace(
-            options, num_samples=used.rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
+        options = options.replace(
+            num_samples=used.rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
         )
-        rows = self._read(model, replace(options, text_column=self.column or used.text_column), tokenizer)
+        rows = self._read(model, options.replace(text_column=self.column or used.text_column), tokenizer)
         seen = {digest([row]) for row in rows[: used.rows]}
         return [row for row in rows[used.rows :] if digest([row]) not in seen][:wanted]
 

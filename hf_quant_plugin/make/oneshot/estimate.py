@@ -21,6 +21,7 @@ from hf_quant_plugin.make.algorithms.observers import observer_search
 from hf_quant_plugin.make.calibration.inputs import Data
 from hf_quant_plugin.make.calibration.passes.sensitivity import sensitivity_tokens
 from hf_quant_plugin.make.data.batches import count_tokens, longest_row
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Layer, Plan
 from hf_quant_plugin.make.sequential.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
@@ -28,7 +29,6 @@ from hf_quant_plugin.modeling.embeddings import text_config
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.utils.files import nearest_folder, work_folder
 from hf_quant_plugin.utils.memory import default_budget, free_memory
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.ranks import own_device
 from hf_quant_plugin.utils.wording import size_text
 

@@ -1,9 +1,10 @@
 """Quantizing a model that is in memory."""
 
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -21,93 +22,33 @@ from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.installing import install
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.oneshot.sentence_models import is_sentence_model, transformer_of
+from hf_quant_plugin.make.options import Options, QuantizeOptions
+from hf_quant_plugin.make.options.declaration import refuse_unknown, shows_options
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.modeling.self_rescaling import rescaling_stopped
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.process import require_supported_transformers
 
 
+@shows_options(QuantizeOptions)
 def quantize(
-    model: nn.Module,
-    recipe: RecipeLike | None = None,
-    *,
-    dataset: Any = None,
-    tokenizer: Any = None,
-    num_samples: int | None = None,
-    max_length: int | None = None,
-    seed: int = 0,
-    shuffle: bool = False,
-    group_size: int | None = None,
-    device: str | torch.device | None = None,
-    backend: str = "auto",
-    progress: bool = True,
-    memory_budget: int | str | None = None,
-    text_column: str | None = None,
-    size: int | str | None = None,
-    bits: float | None = None,
-    embedding_bits: int | None = None,
-    runtime: str | None = None,
-    method: str | None = None,
-    ignore: str | Sequence[str] | None = None,
-    dtype: str | torch.dtype | None = None,
-    fold: bool | None = None,
+    model: nn.Module, recipe: RecipeLike | None = None, *, backend: str = "auto", **options: Unpack[QuantizeOptions]
 ) -> Report:
-    """Quantize a transformers model in place. If this raises, the model is unchanged.
+    """Quantize a transformers model in place, and return the report of the run. An error leaves the model unchanged.
 
     Args:
-        model: Of a sentence-transformers model, the transformer within is quantized.
+        model: A transformers model, or a sentence-transformers model, whose transformer is quantized.
         recipe: A preset (`"W4A16"`, the default, `"W8A8"`, `"NVFP4"`, ...), or a path, text or dict with an
             llm-compressor recipe, a compressed-tensors config or a Neural Compressor `qconfig.json`.
-        dataset: A Hub id, a file, a folder, a `datasets.Dataset`, or a list of strings, chats, images, clips, token
-            ids or dicts of tensors.
-            Left out, the model writes its own calibration text.
-        text_column: The column of `dataset` that holds the text, the chats or the token ids. Left out, it is found.
-        tokenizer: A tokenizer, a processor or a name. Left out, the one stored with the model is used.
-        num_samples: How many rows to take: by default 128 of a data set, or 32 self-written ones.
-        max_length: Rows are cut to this many tokens, 512 by default.
-        group_size: Replaces the recipe's; -1 is one scale per output channel.
-        device: Where each block is calibrated. The model stays where it is.
-        progress: Whether to show progress and the report on standard error.
-        memory_budget: Activations past this many bytes, or text such as "500MB", go to temporary files.
-        size: In place of a recipe: the most that the saved weight files may take, such as "4GB". Each layer's width is
-            chosen by its sensitivity, and the embedding and the head are packed too.
-        bits: The same limit, as mean bits per parameter.
-        embedding_bits: Pack the embedding and the head with this width.
-        runtime: "vllm" or "llama.cpp", to keep to what that reads.
-        method: "rtn", "gptq", "awq", "autoround" or "realign" (the default), for a preset or a size.
-        ignore: Layers to leave dense: names, parts of names, wildcards or `re:` patterns.
-        dtype: Cast the model to this first. Scales are stored in it.
-        fold: Whether scales may be folded into the weights, after which only this plugin loads the dense model's
-            adapters correctly. Left out, they are folded where that gains much.
+        backend: The kernels that the quantized model runs on: "auto", "int8" or "reference".
     """
+    refuse_unknown(options, inspect.signature(quantize).parameters)
     if is_sentence_model(model):
         model = transformer_of(model)
-    options = Options(
-        dataset,
-        tokenizer=tokenizer,
-        num_samples=num_samples,
-        max_length=max_length,
-        seed=seed,
-        shuffle=shuffle,
-        group_size=group_size,
-        device=device,
-        progress=progress,
-        memory_budget=memory_budget,
-        text_column=text_column,
-        size=size,
-        bits=bits,
-        embedding_bits=embedding_bits,
-        runtime=runtime,
-        method=method,
-        ignore=ignore,
-        dtype=dtype,
-        fold=fold,
-    )
-    return quantize_model(model, recipe, options, backend=backend)
+    return quantize_model(model, recipe, Options(**options), backend=backend)
 
 
 def quantize_model(

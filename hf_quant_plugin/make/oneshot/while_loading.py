@@ -9,7 +9,7 @@ from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.loading.quantizer import PackedQuantizer
 from hf_quant_plugin.loading.takeover import check_loadable
 from hf_quant_plugin.make.oneshot.in_memory import planned, quantize_model
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 _ALREADY_QUANTIZED = (
     "This checkpoint is quantized already, so a recipe cannot run on it. Leave out the recipe and the calibration "

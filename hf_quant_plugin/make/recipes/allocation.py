@@ -16,13 +16,13 @@ from torch import nn
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import stored_bytes
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes import choices, preset_adaptation
 from hf_quant_plugin.make.recipes.plan import FusedSet, Losses, Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.make.recipes.resolve import resolve
 from hf_quant_plugin.modeling.blocks import matrix, packable_linears
 from hf_quant_plugin.modeling.fused import model_type_of
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.wording import size_text, some
 from hf_quant_plugin.write.runtimes import size_grids
 from hf_quant_plugin.write.runtimes.vllm.layers import ServedLayer, layer_refusals, served_sets

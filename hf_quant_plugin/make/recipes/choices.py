@@ -15,6 +15,7 @@ from hf_quant_plugin.make.algorithms.equalize import gains_much
 from hf_quant_plugin.make.algorithms.modifier import Modifier, Quantizer
 from hf_quant_plugin.make.algorithms.realign import Realign
 from hf_quant_plugin.make.algorithms.settings import RecipeGroup
+from hf_quant_plugin.make.options import METHODS, Options
 from hf_quant_plugin.make.recipes.group_sizes import PREFERRED_SIZES
 from hf_quant_plugin.make.recipes.index import ModuleIndex
 from hf_quant_plugin.make.recipes.recipe import MODIFIERS, Recipe
@@ -22,7 +23,6 @@ from hf_quant_plugin.modeling.blocks import ancestors, matrix
 from hf_quant_plugin.modeling.embeddings import find_head, token_tables
 from hf_quant_plugin.modeling.expert_names import experts_of
 from hf_quant_plugin.modeling.fused import model_type_of
-from hf_quant_plugin.utils.options import METHODS, Options
 from hf_quant_plugin.write.runtimes import size_grids
 from hf_quant_plugin.write.runtimes.vllm.layers import has_dense_head, has_dense_tables
 

@@ -13,13 +13,13 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.data.batches import digest
 from hf_quant_plugin.make.oneshot import streamed
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
 from hf_quant_plugin.make.workflows.push import cached_output
 from hf_quant_plugin.utils.files import publish
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.utils.ranks import is_first_rank
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import Exported, check_file, is_gguf, require_gguf, write_gguf
 from hf_quant_plugin.write.saving.ownership import PENDING_FILE

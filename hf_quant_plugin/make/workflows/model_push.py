@@ -15,12 +15,12 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
 from hf_quant_plugin.make.workflows.push import Published, cached_output, push, retry_command
-from hf_quant_plugin.utils.options import Options
 from hf_quant_plugin.write.saving import save as saving
 from hf_quant_plugin.write.saving.card.model_card import write_card
 from hf_quant_plugin.write.saving.staging import Staging, discard

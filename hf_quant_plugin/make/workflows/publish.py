@@ -18,6 +18,7 @@ from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.oneshot.in_memory import planned, quantize_model
 from hf_quant_plugin.make.oneshot.streamed import local_inputs
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.workflows import jobs
 from hf_quant_plugin.make.workflows.finishing import Checks
@@ -32,7 +33,7 @@ from hf_quant_plugin.make.workflows.model_push import (
     save_whole,
 )
 from hf_quant_plugin.make.workflows.push import Published, push, retry_command
-from hf_quant_plugin.utils.options import Options, size_in_bytes
+from hf_quant_plugin.utils.sizes import size_in_bytes
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import is_gguf
 from hf_quant_plugin.write.saving.save_pretrained import MAX_SHARD_SIZE, merged_adapters, provenance_to_save, save_model
 from hf_quant_plugin.write.saving.staging import Staging, check_output, discard

@@ -16,7 +16,7 @@ from hf_quant_plugin.errors import FallbackWarning, HfQuantError, UnsupportedErr
 from hf_quant_plugin.loading.history import provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.utils.files import write_json
-from hf_quant_plugin.utils.options import size_in_bytes
+from hf_quant_plugin.utils.sizes import size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
 from hf_quant_plugin.write.saving.card.model_card import write_card
 

@@ -18,7 +18,7 @@ from hf_quant_plugin import DataError, quantize
 from hf_quant_plugin.make.data import text_files
 from hf_quant_plugin.make.data.records import records
 from hf_quant_plugin.make.data.rows import read_rows
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 TEXTS = ['one, "two"; three', "café one", "three two one two"]
 WORDS = ["?", "one", "two", "three", "café", ",", '"', '";', "user", "assistant", ":"]

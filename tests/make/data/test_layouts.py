@@ -15,7 +15,7 @@ from support.hub import byte_tokenizer
 from hf_quant_plugin import DataError, HfQuantError, quantize
 from hf_quant_plugin.make.data.records import records
 from hf_quant_plugin.make.data.rows import read_rows
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 TEXTS = [f"The harbour opens at {hour}, and closes at dusk,as ever." for hour in range(12)]
 IDS = [f"A{number}" for number in range(12)]

@@ -20,7 +20,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT
 from hf_quant_plugin.make.data.media import Medium
 from hf_quant_plugin.make.data.rows import read_rows
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 
 class Reader:

@@ -12,7 +12,7 @@ from support.hub import FIXTURES, NEAREST, byte_tokenizer, save_base, sentences
 from hf_quant_plugin import FallbackWarning, HfQuantError, evaluate, quantize
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 
 load = tf.AutoModelForCausalLM.from_pretrained
 

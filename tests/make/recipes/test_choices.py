@@ -14,7 +14,7 @@ import hf_quant_plugin as hq
 from hf_quant_plugin.errors import DataError, HfQuantError
 from hf_quant_plugin.make.recipes.allocation import knapsack
 from hf_quant_plugin.make.recipes.choices import ignored_layers
-from hf_quant_plugin.utils.options import size_in_bytes
+from hf_quant_plugin.utils.sizes import size_in_bytes
 
 OPTIONS = st.lists(st.tuples(st.integers(1, 50), st.integers(0, 100)), min_size=1, max_size=4)
 
