@@ -1,1 +1,4 @@
-"""One method per file: its settings and its mathematics. They know nothing of models, and work in float32."""
+"""The quantization algorithms, one in each file with its recipe settings and its mathematics.
+
+An algorithm works on float32 tensors and knows nothing of models. A weight is `[N, K]`, for N outputs and K inputs.
+"""

@@ -1,7 +1,9 @@
 """AutoRound (Cheng et al., arXiv 2309.05516): tune a block's rounding and clipping by signed gradient descent.
 
-Each weight gets an offset that is added before rounding, and each tile a factor on its scale and a shift of its
-zero point. The loss is the squared error between the quantized block's output and the dense model's.
+The quantized weight is `s (clip(round(W / s + z + V)) - z)`. The paper's `V` is an offset for each value of the
+`[N, K]` weight W. The paper tunes the clipping by factors alpha and beta on each group's maximum and minimum. Here each
+tile has a factor on its scale `s` and a shift of its zero point `z` instead. The loss is the squared error between the
+quantized block's output and the dense model's.
 """
 
 import itertools
@@ -22,17 +24,20 @@ _MAX_SCALE_RATE = 0.02
 
 
 class AutoRound(Quantizer):
+    """The AutoRound modifier: round to nearest, then tune each block for `iters` steps of `batch_size` rows."""
+
     name = "AutoRoundModifier"
     iters: int = Field(200, ge=0, le=1_000_000)
     batch_size: int = Field(8, ge=1, le=1_000_000)
     lr: float | None = Field(None, gt=0, le=1)
-    #: Start from the scheme's observer, min-max by default, and not from a search for each scale.
+    #: Whether tuning starts from the scheme's observer, min-max by default, and not from a search for each scale.
     disable_opt_rtn: bool = False
     enable_torch_compile: bool | None = None
     device_ids: str | None = None
 
     @property
     def needs(self) -> Needs:
+        """Block scope unless `iters` is 0, and the channel statistics that weigh the search for the first scales."""
         return Needs(
             scope="block" if self.iters else "layer",
             statistics=() if self.disable_opt_rtn else {"channels"},
@@ -42,11 +47,16 @@ class AutoRound(Quantizer):
         )
 
     def notes(self) -> list[str]:
-        notes = ["enable_torch_compile has no effect; nothing is compiled."] * bool(self.enable_torch_compile)
-        return notes + ["device_ids has no effect; use --device, or several ranks."] * (self.device_ids is not None)
+        """The report's notes on llm-compressor's settings that have no effect here."""
+        notes = []
+        if self.enable_torch_compile:
+            notes.append("enable_torch_compile has no effect; nothing is compiled.")
+        if self.device_ids is not None:
+            notes.append("device_ids has no effect; use --device, or several ranks.")
+        return notes
 
     def quantize(self, layers: Layers) -> list[QuantizedWeight]:
-        """Where tuning starts."""
+        """The weights rounded to nearest, which is where tuning starts."""
         importance = layers.statistics.power if layers.statistics.count else None
         results = []
         for weight, rule in zip(layers.weights, layers.rules, strict=True):
@@ -58,8 +68,9 @@ class AutoRound(Quantizer):
         return results
 
     def tune(self, block: Block) -> list[QuantizedWeight]:
+        """The block's weights after `iters` steps of signed gradient descent, at a rate that falls linearly to 0."""
         parts = zip(block.weights, block.start, block.rules, strict=True)
-        layers = [_Rounding(dense, start, rule, self._rate(rule)) for dense, start, rule in parts]
+        layers = [_TunedRounding(dense, start, rule, self._initial_rate(rule)) for dense, start, rule in parts]
         generator = torch.Generator().manual_seed(block.seed)
         rows = itertools.chain.from_iterable(block.shuffled(block.rows, generator) for _ in itertools.count())
         for step in range(self.iters):
@@ -69,44 +80,61 @@ class AutoRound(Quantizer):
                 layer.step(values.pop(0), gradients.pop(0), 1 - step / self.iters)
         return [layer.quantized() for layer in layers]
 
-    def _rate(self, rule: GridRule) -> float:
-        """The first learning rate, which falls linearly to 0. The default is llm-compressor's."""
-        return self.lr or (2 if self.iters >= 1000 and rule.args.num_bits <= 3 else 1) / self.iters
+    def _initial_rate(self, rule: GridRule) -> float:
+        """The learning rate of the first step. The default is llm-compressor's."""
+        if self.lr is not None:
+            return self.lr
+        if self.iters >= 1000 and rule.args.num_bits <= 3:
+            return 2 / self.iters
+        return 1 / self.iters
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
-        return Cost(4 * 6 * rows * columns, elements=100.0 * rows * columns * (not self.disable_opt_rtn))
+        """The estimated cost of rounding one layer to nearest, with the search for its scales."""
+        search_elements = 0.0 if self.disable_opt_rtn else 100.0 * rows * columns
+        return Cost(4 * 6 * rows * columns, elements=search_elements)
 
     def tuning_cost(self, weights: int, active: float, rows: int, length: float) -> Cost:
+        """The estimated cost of `iters` forward and backward passes through one block."""
         flops = 6.0 * active * self.iters * min(self.batch_size, rows) * length
         return Cost(4 * 5 * weights, flops, 14.0 * weights * self.iters)
 
 
-class _Rounding(TrainableWeight):
+class _TunedRounding(TrainableWeight):
+    """One layer's AutoRound parameters: an offset per weight, and a scale factor and a zero point shift per tile."""
+
     offset: Tensor
 
     def __init__(self, dense: Tensor, start: QuantizedWeight, rule: GridRule, rate: float) -> None:
         super().__init__(dense, start)
-        self.rule, self.rate, self.offset = rule, rate, torch.zeros_like(self.weight)
+        self.rule = rule
+        self.rate = rate
+        self.offset = torch.zeros_like(self.weight)
         # Moving a scale undoes the rounding learnt so far: the more so, the finer the grid. Floats gain little by it.
         share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.args.type == "int" else 0.1
         self.scale_rate = share * min(rate, _MAX_SCALE_RATE)
-        self.factor, self.shift = torch.ones_like(self.scale), torch.zeros_like(self.scale)
+        self.factor = torch.ones_like(self.scale)
+        self.shift = torch.zeros_like(self.scale)
         #: A float grid's codes are unevenly spaced, and an offset moves in units of the spacing around it.
-        self.spacing = None if self.args.type == "int" else _spacing(self.unrounded(), rule)
+        self.spacing = None if self.args.type == "int" else _grid_spacing(self.unrounded(), rule)
 
     def step(self, values: Tensor, gradient: Tensor, decay: float) -> None:
-        of_weight, of_scale, of_zero_point = self.backward(values, gradient)
-        direction = of_weight.sign_()
+        """Move each parameter against the sign of its gradient, by its learning rate times `decay`.
+
+        `gradient` is the loss's `[N, K]` gradient at the fake-quantized weight `values`.
+        """
+        weight_gradient, scale_gradient, zero_point_gradient = self.backward(values, gradient)
+        direction = weight_gradient.sign_()
         self.offset.sub_(direction if self.spacing is None else direction.mul_(self.spacing), alpha=self.rate * decay)
-        self.factor.sub_(of_scale.sign_(), alpha=self.scale_rate * decay).clamp_(0.25, 2.0)
+        self.factor.sub_(scale_gradient.sign_(), alpha=self.scale_rate * decay).clamp_(0.25, 2.0)
         wanted = self.start.scale[..., None] * self.factor
         self.scale = storable_scale(wanted, self.args, self.rule.dtype, self.start.global_scale)
-        if of_zero_point is not None and self.start.zero_point is not None:
-            self.shift.sub_(of_zero_point.sign_(), alpha=4 * self.scale_rate * decay)
+        if zero_point_gradient is not None and self.start.zero_point is not None:
+            self.shift.sub_(zero_point_gradient.sign_(), alpha=4 * self.scale_rate * decay)
             self.zero_point = (self.start.zero_point[..., None] + self.shift).round_().clamp_(*code_range(self.args))
 
 
-def _spacing(codes: Tensor, rule: GridRule) -> Tensor:
+def _grid_spacing(codes: Tensor, rule: GridRule) -> Tensor:
+    """The distance between neighbouring values of a float grid, around each of `codes`."""
     _, top, first_power, magic = rounding_constants(rule.args)
     power = codes.abs().clamp_(first_power, top).log2_().floor_().exp2_()
     return power.mul_(magic / (1.5 * 2**23))

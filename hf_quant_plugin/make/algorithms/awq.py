@@ -1,7 +1,9 @@
 """AWQ (Lin et al., arXiv 2306.00978): scale up the weight columns that meet large inputs, before quantization.
 
-The candidates are llm-compressor's. Each is scored by its layers' output error, which the Hessian
-gives exactly, so no candidate needs a forward pass.
+For a `[N, K]` weight W and `[tokens, K]` inputs X, the paper looks for the `[K]` scale `s` that minimises
+`|(X / s) Q(W s)ᵀ - X Wᵀ|²`. Its candidates are `s = s_x^alpha` for alpha from 0 to 1, where `s_x` is each input
+channel's mean magnitude. As in llm-compressor, `duo_scaling` also divides by `s_w^(1 - alpha)`, where `s_w` is each
+column's relative magnitude. The Hessian `XᵀX` gives that error exactly, so no candidate needs a forward pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,6 +23,8 @@ from hf_quant_plugin.make.algorithms.statistics import output_energy
 
 
 class Awq(Modifier):
+    """The AWQ modifier, which searches `n_grid` exponents for each smooth scale. A later modifier quantizes."""
+
     name = "AWQModifier"
     mappings: Mappings = None
     duo_scaling: bool | Literal["both"] = True
@@ -28,24 +32,30 @@ class Awq(Modifier):
 
     @property
     def needs(self) -> Needs:
+        """A smoothing pass with the channel magnitudes and the Hessian of the layers that the recipe quantizes."""
         return Needs(smoothing=Smoothing({"channels", "hessian"}, self.mappings, layers="quantized"))
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
-        """It is never worse than no smoothing."""
-        statistics, pairs = layers.statistics, list(zip(layers.weights, layers.rules, strict=True))
+        """The `[K]` candidate with the least output error. All ones is a candidate, so smoothing never does harm."""
+        statistics = layers.statistics
+        pairs = list(zip(layers.weights, layers.rules, strict=True))
         input_magnitude = statistics.magnitude / statistics.count
         weight_magnitude = _relative_magnitude(layers.weights, layers.rules)
-        best, least = torch.ones_like(input_magnitude), torch.inf
-        for ratio, duo in _exponents(self.n_grid, self.duo_scaling):
-            smooth_scale = input_magnitude**ratio / (weight_magnitude ** (1 - ratio) + 1e-4 if duo else 1)
+        best_scale, least_loss = torch.ones_like(input_magnitude), torch.inf
+        for alpha, duo in _candidate_exponents(self.n_grid, self.duo_scaling):
+            smooth_scale = input_magnitude**alpha
+            if duo:
+                smooth_scale = smooth_scale / (weight_magnitude ** (1 - alpha) + 1e-4)
             smooth_scale = smooth_scale.clamp(min=1e-4)
             smooth_scale = layers.storable(smooth_scale / (smooth_scale.max() * smooth_scale.min()).sqrt())
             errors = (_quantization_error(weight, smooth_scale, rule) for weight, rule in pairs)
-            if (loss := sum(output_energy(error, statistics.hessian).item() for error in errors)) < least:
-                best, least = smooth_scale, loss
-        return best
+            loss = sum(output_energy(error, statistics.hessian).item() for error in errors)
+            if loss < least_loss:
+                best_scale, least_loss = smooth_scale, loss
+        return best_scale
 
     def smoothing_cost(self, active: float, total: int, width: int, tokens: int) -> Cost:
+        """The estimated cost of summing the Hessians and of scoring every candidate."""
         return Cost(flops=active * (tokens + 2 * self.n_grid * width))
 
 
@@ -59,7 +69,7 @@ def _quantization_error(weight: Tensor, smooth_scale: Tensor, rule: GridRule) ->
 
 
 def _relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) -> Tensor:
-    """The mean of each column's magnitudes, as shares of their tiles' largest."""
+    """AWQ's `[K]` `s_w`: each column's mean magnitude, with every value taken as a share of its tile's largest."""
     total = weights[0].new_zeros(weights[0].shape[1])
     for weight, rule in zip(weights, rules, strict=True):
         magnitude = weight.abs()
@@ -68,8 +78,16 @@ def _relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) ->
     return total / sum(map(len, weights))
 
 
-def _exponents(n_grid: int, duo_scaling: bool | Literal["both"]) -> Iterator[tuple[float, bool]]:
+def _candidate_exponents(n_grid: int, duo_scaling: bool | Literal["both"]) -> Iterator[tuple[float, bool]]:
+    """Each candidate's exponent alpha, and whether it uses duo scaling. The first candidate is no smoothing."""
     yield 0.0, False
-    for duo in (False, True) if duo_scaling == "both" else (duo_scaling,):
-        count = n_grid // 2 if duo_scaling == "both" else n_grid - duo
-        yield from ((index / max(count - 1, 1), duo) for index in range(not duo, count))
+    if duo_scaling == "both":
+        counts = {False: n_grid // 2, True: n_grid // 2}
+    elif duo_scaling:
+        counts = {True: n_grid - 1}
+    else:
+        counts = {False: n_grid}
+    for duo, count in counts.items():
+        first = 0 if duo else 1  # without duo scaling, alpha = 0 would repeat the first candidate
+        for index in range(first, count):
+            yield index / max(count - 1, 1), duo

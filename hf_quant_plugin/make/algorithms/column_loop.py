@@ -1,4 +1,7 @@
-"""The column loop of GPTQ and of coordinate descent, compiled: in torch it is a few tiny operations per column."""
+"""The inner loop over columns that GPTQ and coordinate descent share, in torch, in C and in Triton.
+
+In torch the loop is a few tiny operations per column, so a compiled version is used wherever one works.
+"""
 
 import warnings
 from functools import cache
@@ -22,17 +25,22 @@ MAX_BLOCK_COLUMNS = 128
 def quantize_columns(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
-    """Codes and errors, from the last column to the first. `feedback` is `[B, B]`, and the rest are `[B, N]` float32.
+    """The codes and the errors of a block of B columns, quantized one at a time from the last to the first.
 
-    Column i quantizes `wanted[i] + Σ_{j > i} feedback[i, j] · errors[j]`. Its error is `reference[i]` less the result.
+    Column i quantizes `wanted[i] + Σ_{j > i} feedback[i, j] ·
+    errors[j]`, and its error is `reference[i]` less the quantized values. `feedback` is `[B,
+    B]`. The other tensors and both results are `[B, N]` float32.
     """
+    if not _has_compiled_loop(wanted.device):
+        return in_torch(wanted, reference, feedback, scale, zero_point, args)
     loop = in_c if wanted.is_cpu else in_triton
-    return (loop if _works(wanted.device) else in_torch)(wanted, reference, feedback, scale, zero_point, args)
+    return loop(wanted, reference, feedback, scale, zero_point, args)
 
 
 def in_torch(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
+    """The codes and errors of `quantize_columns`, computed in torch. This is the reference for the compiled loops."""
     codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
     for i in reversed(range(len(wanted))):
         grid = scale[i], None if zero_point is None else zero_point[i]
@@ -44,6 +52,7 @@ def in_torch(
 def in_c(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
+    """The codes and errors of `quantize_columns`, computed by the C extension on the CPU."""
     tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
     buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, F32) for t in tensors)
     native.extension.quantize_columns(
@@ -55,9 +64,11 @@ def in_c(
 def in_triton(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, args: QuantArgs
 ) -> tuple[Tensor, Tensor]:
+    """The codes and errors of `quantize_columns`, computed by a Triton kernel on a GPU."""
     from hf_quant_plugin.kernels.gpu import launch, quantize
 
-    tensors, grid = _with_outputs(wanted, reference, feedback, scale, zero_point), (-(-wanted.shape[1] // 8),)
+    tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
+    grid = (-(-wanted.shape[1] // 8),)
     with torch.cuda.device_of(wanted):
         quantize.quantize_columns[grid](
             *tensors, *wanted.shape, *rounding_constants(args), MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
@@ -66,26 +77,31 @@ def in_triton(
 
 
 def _with_outputs(wanted: Tensor, *others: Tensor | None) -> list[Any]:
+    """A compiled loop's tensors: its inputs as contiguous float32, then two empty ones for the codes and errors."""
     inputs = [None if tensor is None else tensor.float().contiguous() for tensor in (wanted, *others)]
     return [*inputs, *(wanted.new_empty(wanted.shape, dtype=torch.float32) for _ in range(2))]
 
 
 @cache
-def _works(device: torch.device) -> bool:
-    """Whether there is a fast loop. Triton compiles on the user's machine, so its loop is tried against torch's."""
+def _has_compiled_loop(device: torch.device) -> bool:
+    """Whether a compiled loop works on `device`. If none does, a warning says why.
+
+    Triton compiles on the user's machine, so its loop is first tried against torch's.
+    """
     if device.type == "cpu":
-        problem = native.MISSING and f"the C extension is not built ({native.MISSING})"
+        problem = f"the C extension is not built ({native.MISSING})" if native.MISSING else None
     elif device.type != "cuda" or not find_spec("triton"):
         problem = "it needs CUDA and Triton"
     else:
-        problem = _try_triton(device)
+        problem = _triton_problem(device)
     if problem:
         warnings.warn(f"A slower loop quantizes columns on {device}: {problem}.", FallbackWarning, stacklevel=2)
     return not problem
 
 
-def _try_triton(device: torch.device) -> str | None:
-    # Sums of these are exact, so that the results are equal.
+def _triton_problem(device: torch.device) -> str | None:
+    """Why Triton's loop cannot be used on `device`, or None if it gives torch's result on a small example."""
+    # Sums of quarters are exact in float32, so the two loops must give equal results.
     noise = torch.Generator("cpu").manual_seed(0)
     wanted, feedback = (torch.randint(-20, 20, (8, n), generator=noise, device="cpu").to(device) / 4 for n in (32, 8))
     arguments = wanted, wanted, feedback.sign(), torch.ones_like(wanted), None, PRESETS["W4A16"].weights

@@ -1,4 +1,7 @@
-"""Weight observers, which choose the scale and zero point of each tile (group, channel or block); round-to-nearest."""
+"""Weight observers, which choose each tile's scale and zero point, and rounding to the nearest code.
+
+A tile is the part of a weight that shares one scale: a group, a row, a block or the whole tensor.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +17,8 @@ from hf_quant_plugin.formats.storage import QuantizedWeight, spread
 #: A scale, and a zero point unless the scheme is symmetric.
 Grid = tuple[Tensor, Tensor | None]
 _MSE = {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0}
-#: From 1.8 times the min-max range down to 0.8 times. MX scales are powers of two, and go from 1 to 1/64 instead.
+#: The expanded observers try from 1.8 times the min-max range down to 0.8 times. MX scales are powers of two, so
+#: their factors go from 1 to 1/64 instead.
 _EXPANDED = {"maxshrink": 1 - 0.8 / 1.8, "grid": 200.0, "norm": 2.4, "expand": 1.8}
 _EXPANDED_MX = {**_EXPANDED, "maxshrink": 1 - 1 / 64, "expand": 1.0}
 #: The options of the observers that search, with llm-compressor's defaults.
@@ -26,7 +30,7 @@ SEARCH_DEFAULTS: dict[str, dict[str, Any]] = {
     "nvfp4_expanded_imatrix": _EXPANDED,
     "fouroversix": _EXPANDED,
 }
-#: Those that need calibration data.
+#: The observers that need calibration data.
 IMATRIX_OBSERVERS = ("imatrix_mse", "nvfp4_expanded_imatrix")
 #: Weights are searched in slices of this many values, so that every candidate is scored in cache.
 _SLICE = 1 << 17
@@ -34,7 +38,10 @@ _SLICE = 1 << 17
 
 @dataclass(frozen=True)
 class DoubleQuant:
-    """Scales are themselves quantized to `bits`, in runs of `group_size` (Dettmers et al., arXiv 2305.14314)."""
+    """The settings of double quantization (Dettmers et al., arXiv 2305.14314).
+
+    A weight's scales are themselves quantized to `bits`, in runs of `group_size`.
+    """
 
     bits: int
     symmetric: bool
@@ -43,17 +50,19 @@ class DoubleQuant:
 
 @dataclass(frozen=True)
 class GridRule:
-    """Everything besides the weight that decides its scales and zero points."""
+    """The settings that decide a weight's scales and zero points, apart from the weight's own values."""
 
     args: QuantArgs
-    dtype: torch.dtype  # of the stored scales
+    #: The dtype in which the scales are stored.
+    dtype: torch.dtype
     global_scale: Tensor | None = None
-    #: Symmetric integers. None: absmax / 7.5. False: absmax / 7. True: the least scale that fits -8..7.
+    #: How symmetric integers use their range. For 4 bits the scale is absmax / 7.5 if this is None, absmax / 7 if it
+    #: is False, and the least that fits the values into -8..7 if it is True.
     full_range: bool | None = None
     double_quant: DoubleQuant | None = None
 
     def grid(self, low: Tensor, high: Tensor) -> Grid:
-        """The grid that covers `[low, high]`."""
+        """The storable scale and zero point that cover the range from `low` to `high`."""
         if self.full_range is None or self.args.type != "int" or not self.args.symmetric:
             return scale_and_zero_point(low, high, self.args, self.dtype, self.global_scale)
         bottom, top = code_range(self.args)
@@ -63,16 +72,20 @@ class GridRule:
 
 @dataclass(frozen=True)
 class Search:
-    """What an observer tries, and the loss by which it chooses."""
+    """The ranges that a searching observer tries, and the loss by which it chooses one."""
 
-    factors: list[float]  # multiples of the min-max range, largest first
+    #: The multiples of the min-max range to try, largest first.
+    factors: list[float]
+    #: The power to which each error is raised.
     norm: float
-    by_importance: bool  # each error counts by the mean square of its input channel
-    by_magnitude: bool  # and by `sqrt(value² + absmax²)`
+    #: Whether each error is weighted by the mean square of its input channel.
+    by_importance: bool
+    #: Whether each error is weighted by `sqrt(value² + absmax²)`.
+    by_magnitude: bool
 
 
 def observer_search(args: QuantArgs) -> Search | None:
-    """None if the observer takes the min-max range."""
+    """The search that the scheme's observer makes, or None if it takes the min-max range."""
     if (defaults := SEARCH_DEFAULTS.get(args.observer or "")) is None:
         return None
     if defaults is _EXPANDED and args.is_mx:
@@ -83,8 +96,10 @@ def observer_search(args: QuantArgs) -> Search | None:
     if options.get("grid_type", "exponential" if args.is_mx else "linear") == "exponential":
         halves = (2.0**-index for index in range(count))
         factors = sorted({factors[-1], *(half for half in halves if half >= 1 - options["maxshrink"])}, reverse=True)
+    if args.is_nvfp4:
+        factors = _one_per_fp8_scale(factors)
     return Search(
-        [options["expand"] * factor for factor in (_one_per_fp8_scale(factors) if args.is_nvfp4 else factors)],
+        [options["expand"] * factor for factor in factors],
         options["norm"],
         by_importance=args.observer in IMATRIX_OBSERVERS,
         by_magnitude=bool(options.get("magnitude_normalization")),
@@ -92,7 +107,10 @@ def observer_search(args: QuantArgs) -> Search | None:
 
 
 def _one_per_fp8_scale(factors: list[float]) -> list[float]:
-    """Fewer factors that reach the same FP8 scales. The values that round to one scale span at least 6.8%."""
+    """A subset of the falling `factors` that reaches the same FP8 scales.
+
+    The values that round to one FP8 scale span at least 6.8%, so factors that lie closer together are redundant.
+    """
     kept = factors[:1]
     for factor, following in zip(factors[1:], [*factors[2:], 0], strict=False):
         if following * 1.06 < kept[-1]:
@@ -107,7 +125,7 @@ def observer_headroom(args: QuantArgs) -> float:
 
 
 def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
-    """`[N, K]` to `[tile rows, tile columns, values per tile]`; ragged edges are filled with zeros."""
+    """A `[N, K]` weight as `[tile rows, tile columns, values per tile]`. Ragged edges are filled with zeros."""
     rows, columns = weight.shape
     height, width = args.tile(rows, columns)
     if rows % height or columns % width:
@@ -123,12 +141,13 @@ def search_grid(
     norm: float,
     by_magnitude: bool = False,
 ) -> Grid:
-    """For each tile, the best of the grids that cover its min-max range times one of `factors`.
+    """The scale and zero point with the least loss for each tile, both `[tile rows, tile columns]`.
 
-    The loss is `sum(importance * |error| ** norm)`, with `importance` `[K]` or `[N, K]`; see `Search` for
-    `by_magnitude`. Results are `[tile rows, tile columns]`.
+    The candidates cover the tile's min-max range times each of `factors`. The loss is
+    `sum(importance * |error| ** norm)`, where `importance` is `[K]` or `[N, K]`. See `Search` for `by_magnitude`.
     """
-    args, tiled = rule.args, tiles(weight, rule.args)
+    args = rule.args
+    tiled = tiles(weight, args)
     if importance is not None:
         height = args.tile(*weight.shape)[0] if importance.dim() == 1 else len(weight)
         importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
@@ -136,12 +155,13 @@ def search_grid(
     scales, zero_points = [], []
     for number, part in enumerate(tiled.split(per_slice)):
         low, high = part.amin(-1, keepdim=True), part.amax(-1, keepdim=True)
-        # Relative errors, so that high powers of small weights do not underflow.
+        # Errors are taken relative to the tile's largest value, so that high powers of small weights do not underflow.
         unit = torch.maximum(-low, high).clamp(min=1e-30)
         emphasis = importance if importance is None or len(importance) == 1 else importance.split(per_slice)[number]
         if by_magnitude:
             emphasis = (part / unit).square_().add_(1).sqrt_().mul_(1 if emphasis is None else emphasis)
-        least, best_scale, best_zero_point = (torch.full_like(low, value) for value in (torch.inf, 1, 0))
+        least = torch.full_like(low, torch.inf)
+        best_scale, best_zero_point = torch.ones_like(low), torch.zeros_like(low)
         for scale, zero_point in (rule.grid(low * factor, high * factor) for factor in factors):
             error = fake_quantize(part, scale, zero_point, args).sub_(part)
             error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
@@ -156,7 +176,10 @@ def search_grid(
 
 
 def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
-    """The grid that the scheme's observer picks. Only imatrix ones use `importance`, the mean square input."""
+    """The scale and zero point that the scheme's observer picks for each tile of a `[N, K]` weight.
+
+    `importance` is the `[K]` mean square of the inputs, which only the imatrix observers use.
+    """
     if (search := observer_search(rule.args)) is None:
         tiled = tiles(weight, rule.args)
         scale, zero_point = rule.grid(tiled.amin(-1), tiled.amax(-1))
@@ -171,9 +194,10 @@ def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) ->
 def round_to_nearest(
     weight: Tensor, rule: GridRule, importance: Tensor | None = None, grid: Grid | None = None
 ) -> QuantizedWeight:
-    """To `grid`, or else to the one that the observer picks."""
-    args, (rows, columns) = rule.args, weight.shape
-    scale, zero_point = grid or observe(weight, rule, importance)
+    """The `[N, K]` weight rounded to the nearest codes, on `grid` or else on the grid that the observer picks."""
+    args = rule.args
+    rows, columns = weight.shape
+    scale, zero_point = observe(weight, rule, importance) if grid is None else grid
     zero_points = None if zero_point is None else spread(zero_point, args, rows, columns)
     codes = to_codes(weight, spread(scale, args, rows, columns), zero_points, args)
     g_idx = None
@@ -183,11 +207,12 @@ def round_to_nearest(
 
 
 def _quantize_scales(scale: Tensor, double: DoubleQuant) -> Tensor:
+    """The scales after double quantization, as floats again."""
     flat = scale.flatten()
     runs = torch.cat([flat, flat[-1].expand(-len(flat) % double.group_size)]).view(-1, double.group_size)
     low = torch.zeros_like(runs[:, :1]) if double.symmetric else runs.amin(1, keepdim=True)
-    levels = 2 ** (double.bits - double.symmetric) - 1
+    levels = 2 ** (double.bits - 1 if double.symmetric else double.bits) - 1
     unit = ((runs.amax(1, keepdim=True) - low) / levels).clamp(min=torch.finfo(torch.float32).tiny)
     # A scale must not round to zero.
-    rounded = low + ((runs - low) / unit).round().clamp(min=int(double.symmetric)) * unit
+    rounded = low + ((runs - low) / unit).round().clamp(min=1 if double.symmetric else 0) * unit
     return rounded.flatten()[: len(flat)].view_as(scale)

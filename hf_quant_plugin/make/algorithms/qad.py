@@ -1,6 +1,8 @@
-"""Quantization-aware distillation: train a block's weights through fake quantization, after any quantizer.
+"""Quantization-aware distillation (QAD): train a block's weights through fake quantization, after any quantizer.
 
-The teacher is the block itself, unquantized, on the same inputs. Some rows are held out to pick the best epoch.
+The loss is the mean squared error between the block with its `[N, K]` weights fake-quantized and its teacher, which is
+the same block unquantized, on the same inputs. Gradients pass straight through the rounding, and AdamW updates the
+weights. Some rows are held out to pick the best epoch. The settings are those of llm-compressor's `QADModifier`.
 """
 
 import math
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.optim import Optimizer
 
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.modifier import Block, Cost, Modifier, Needs
@@ -17,6 +20,8 @@ from hf_quant_plugin.make.algorithms.trainable import TrainableWeight
 
 
 class Qad(Modifier):
+    """The QAD modifier, which tunes the layers that earlier modifiers have quantized."""
+
     name = "QADModifier"
     reobserve_weights: bool = True
     num_epochs: int = Field(1, ge=1, le=100_000)
@@ -29,9 +34,11 @@ class Qad(Modifier):
 
     @property
     def needs(self) -> Needs:
+        """Block scope with the dense block as the teacher, and at least one row to train on and one to hold out."""
         return Needs(scope="block", teacher="block", least_rows=2)
 
     def tune(self, block: Block) -> list[QuantizedWeight]:
+        """The block's weights after the epoch with the least held-out loss, or `block.start` if no epoch beats it."""
         layers = [TrainableWeight(dense, start) for dense, start in zip(block.weights, block.start, strict=True)]
         for layer in layers:
             layer.weight = layer.weight.clone(memory_format=torch.contiguous_format)
@@ -42,7 +49,7 @@ class Qad(Modifier):
         validation, training = rows[:held], rows[held:]
         best, least = block.start, block.loss(block.start, validation)
         for _ in range(self.num_epochs):
-            self._train(block, layers, optimizer, block.shuffled(training, generator))
+            self._train_epoch(block, layers, optimizer, block.shuffled(training, generator))
             loss = block.loss([layer.quantized() for layer in layers], validation)
             if self.reobserve_weights:
                 loss = _reobserve(block, layers, validation, loss)
@@ -50,7 +57,8 @@ class Qad(Modifier):
                 best, least = [layer.quantized() for layer in layers], loss
         return best
 
-    def _train(self, block: Block, layers: list[TrainableWeight], optimizer: Any, rows: list[int]) -> None:
+    def _train_epoch(self, block: Block, layers: list[TrainableWeight], optimizer: Optimizer, rows: list[int]) -> None:
+        """Go through `rows` once, with one optimizer step for every `gradient_accumulation_steps` of them."""
         for first in range(0, len(rows), self.gradient_accumulation_steps):
             values = [layer.values() for layer in layers]
             gradients = block.gradients(values, rows[first : first + self.gradient_accumulation_steps])
@@ -62,18 +70,23 @@ class Qad(Modifier):
             optimizer.zero_grad()
 
     def tuning_cost(self, weights: int, active: float, rows: int, length: float) -> Cost:
+        """The estimated cost of `num_epochs` forward and backward passes of every row through one block."""
         steps = self.num_epochs * rows / self.gradient_accumulation_steps
         return Cost(4 * 8 * weights, 6.0 * active * self.num_epochs * rows * length, 25.0 * weights * steps)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "max_grad_norm": self.max_grad_norm}  # None turns clipping off
+        """The settings for a saved recipe. `max_grad_norm` is written even if it is None, which turns clipping off."""
+        return {**super().to_dict(), "max_grad_norm": self.max_grad_norm}
 
 
 def _reobserve(block: Block, layers: list[TrainableWeight], rows: list[int], loss: float) -> float:
-    """Give the layers new scales if that lowers `loss`. It need not: an observer knows less than GPTQ or Realign."""
+    """Give the layers newly observed scales if that lowers `loss`, and return the loss that they then have.
+
+    New scales can be worse, since an observer knows less than GPTQ or Realign.
+    """
     earlier = [(layer.scale, layer.zero_point) for layer in layers]
     for layer, rule in zip(layers, block.rules, strict=True):
-        layer.scale, layer.zero_point = _observed(layer, rule)
+        layer.scale, layer.zero_point = _observed_grid(layer, rule)
     if (new_loss := block.loss([layer.quantized() for layer in layers], rows)) < loss:
         return new_loss
     for layer, grid in zip(layers, earlier, strict=True):
@@ -81,6 +94,7 @@ def _reobserve(block: Block, layers: list[TrainableWeight], rows: list[int], los
     return loss
 
 
-def _observed(layer: TrainableWeight, rule: GridRule) -> tuple[Tensor, Tensor | None]:
+def _observed_grid(layer: TrainableWeight, rule: GridRule) -> tuple[Tensor, Tensor | None]:
+    """The scale and zero point that the observer picks for a layer's trained weight, shaped to broadcast over tiles."""
     scale, zero_point = observe(layer.grouped(layer.weight), rule)
     return scale[..., None], None if zero_point is None else zero_point[..., None]

@@ -1,10 +1,13 @@
 """Realign, the presets' method: fit the quantized layer to the dense model's output, not to its own.
 
-With X the dense model's inputs, Z the quantized model's and R what the residual stream has lost so far, the
-loss is `|Z Ŵᵀ - X Wᵀ - R|²`, as in GPTAQ (arXiv 2504.02692) and Qronos (arXiv 2505.11695). Its minimum over
-real weights is `W + D H⁻¹`, with `H = ZᵀZ` and the drift `D = ((X - Z) Wᵀ + R)ᵀ Z`. Both are estimates from few
-tokens, so H is shrunk toward its diagonal, and only the part of D on which two halves of the data agree is used.
-GPTQ quantizes that target. Then least squares on the scales alternates with coordinate descent on the codes.
+W is the `[N, K]` weight. X and Z are the layer's `[tokens, K]` inputs in the dense and in the quantized model, and R is
+the `[tokens, N]` difference between the two residual streams. The loss is `|Z Ŵᵀ - X Wᵀ - R|²`, as in GPTAQ (arXiv
+2504.02692) and Qronos (arXiv 2505.11695). Its minimum over real weights is `W + D H⁻¹`, with the `[K, K]` Hessian
+`H = ZᵀZ` and the `[N, K]` drift `D = ((X - Z) Wᵀ + R)ᵀ Z`.
+
+Both are estimates from few tokens, so H is shrunk toward its diagonal, and only the part of D on which two halves of
+the data agree is used. GPTQ quantizes that target. Then least squares on the scales alternates with coordinate descent
+on the codes.
 """
 
 from collections.abc import Sequence
@@ -26,6 +29,8 @@ from hf_quant_plugin.make.algorithms.statistics import HessianFactor, shrinkage
 
 
 class Realign(Quantizer):
+    """The Realign modifier. Each setting turns one step on or off; docs/method.md describes the steps."""
+
     name = "RealignModifier"
     takes_actorder = True
     equalize: bool = True
@@ -37,6 +42,7 @@ class Realign(Quantizer):
 
     @property
     def needs(self) -> Needs:
+        """The Hessian of the quantized inputs, and the smoothing, drift and token weights of the steps that are on."""
         return Needs(
             smoothing=BALANCING if self.equalize else None,
             statistics={"hessian"},
@@ -48,16 +54,20 @@ class Realign(Quantizer):
         )
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
+        """The `[K]` smooth scale with the least quantization noise, given that GPTQ will compensate for part of it."""
         return balance(layers, compensated=True)
 
     def quantize(self, layers: Layers) -> list[QuantizedWeight]:
+        """The weights corrected for drift, quantized by GPTQ on searched scales, and refined for `sweeps` sweeps."""
         statistics, rules = layers.statistics, layers.rules
-        ridge = shrinkage(statistics.power, statistics.count)
-        damping, ridge = (0.0, ridge) if self.shrink_hessian else (0.01, torch.zeros_like(ridge))
+        if self.shrink_hessian:
+            damping, ridge = 0.0, shrinkage(statistics.power, statistics.count)
+        else:
+            damping, ridge = 0.01, torch.zeros_like(statistics.power)
         factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
         if statistics.drifts is not None:
             pairs = zip(layers.weights, statistics.drifts, strict=True)
-            layers = replace(layers, weights=[_correction(factor, drift).add_(weight) for weight, drift in pairs])
+            layers = replace(layers, weights=[_drift_correction(factor, drift).add_(weight) for weight, drift in pairs])
         importance = factor.pivots()
 
         def grid_of(index: int, columns: Tensor) -> Grid:
@@ -70,30 +80,37 @@ class Realign(Quantizer):
         codes = column_loop(columns, factor.lower)
         if self.sweeps:
             gradient = factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
-            for left in reversed(range(self.sweeps)):
+            for sweep in range(self.sweeps):
                 if self.search_scales and columns.args.strategy not in ("tensor", "block"):
                     _refit_scales(columns, codes, gradient, factor.hessian)
-                _descend(columns, codes, gradient, factor.hessian, last=not left)
+                _descend(columns, codes, gradient, factor.hessian, last=sweep == self.sweeps - 1)
         return columns.unstack(codes)
 
     def quantize_table(self, weight: Tensor, rule: GridRule) -> QuantizedWeight:
+        """An embedding table rounded to nearest, on searched scales if `search_scales` is on."""
         grid = search_grid(weight, rule, range_factors(rule.args), None, norm=2) if self.search_scales else None
         return round_to_nearest(weight, rule, grid=grid)
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
-        n, k, fused, base = rows, columns, len(fused_rows), Gptq.cost(rows, columns, fused_rows, tokens)
-        flops = base.flops + min(2 * tokens * k**2 / fused, 4 * tokens * n * k) + (6 + 3 * self.sweeps) * n * k**2
-        flops += self.equalize * (min(tokens, 2048) * k**2 + k**3 / 3) / fused
-        elements = (100 * self.search_scales + 20 * self.sweeps) * n * k
-        return Cost(base.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, base.calls * (1 + self.sweeps))
+        """The estimated cost of one layer: GPTQ's, and that of the drift, the balancing, the search and the sweeps."""
+        n, k, fused = rows, columns, len(fused_rows)
+        gptq = Gptq.cost(rows, columns, fused_rows, tokens)
+        flops = gptq.flops + min(2 * tokens * k**2 / fused, 4 * tokens * n * k) + (6 + 3 * self.sweeps) * n * k**2
+        if self.equalize:
+            flops += (min(tokens, 2048) * k**2 + k**3 / 3) / fused
+        elements = 20 * self.sweeps * n * k
+        if self.search_scales:
+            elements += 100 * n * k
+        return Cost(gptq.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, gptq.calls * (1 + self.sweeps))
 
 
-def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
-    """`D H⁻¹`, less its noise.
+def _drift_correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
+    """The `[N, K]` change `D H⁻¹` that corrects a weight for its drift, with the estimated noise taken out.
 
-    Whitened by the Cholesky factor, the first coordinates span the inputs' strongest directions. In each band of
-    coordinates, the two halves' product estimates the signal's energy, which gives Wiener's factor. Its root is
-    taken, since the ridge has shrunk the band already.
+    `halves` is `[2, N, K]`: the drift D summed over each half of the tokens. Whitened by the Cholesky factor, the first
+    coordinates span the inputs' strongest directions. In each band of coordinates, the two halves' product estimates
+    the signal's energy, which gives the factor of a Wiener filter. Its root is taken, since the ridge has shrunk the
+    band already.
     """
     lower, order = hessian_factor.lower, hessian_factor.order
     whitened, other = (torch.linalg.solve_triangular(lower, half.T[order], upper=False) for half in halves)
@@ -109,7 +126,7 @@ def _correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
 
 
 def range_factors(args: QuantArgs) -> list[float]:
-    """The multiples of the min-max range that the search tries."""
+    """The multiples of a tile's min-max range that Realign's search for scales tries on this grid."""
     if args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
         return [1.07**power for power in range(-2, 10)]
     if args.type == "float":
@@ -121,7 +138,10 @@ def range_factors(args: QuantArgs) -> list[float]:
 
 
 def _refit_scales(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: Tensor) -> None:
-    """Move each group's scale to its least-squares value. `gradient`, `H (target - values)`, is updated."""
+    """Move each group's scale to its least-squares value for the present codes, in place.
+
+    `gradient` is the `[K, N]` product `H (target - quantized values)`, and is kept up to date.
+    """
     for group, scale in enumerate(columns.scale):
         members = (columns.group == group).nonzero()[:, 0]
         levels = codes[members] if columns.zero_point is None else codes[members] - columns.zero_point[group]
@@ -135,12 +155,18 @@ def _refit_scales(columns: StackedColumns, codes: Tensor, gradient: Tensor, hess
 
 
 def _descend(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: Tensor, last: bool) -> None:
-    """One pass of coordinate descent: each column gets its best codes, the others held. The loss never rises."""
+    """Run one sweep of coordinate descent in place: each column gets its best codes while the others are held.
+
+    The loss never rises. `gradient` is as for `_refit_scales`. The `last` sweep updates it only for the columns that
+    are still to come.
+    """
     for stop in range(len(codes), 0, -MAX_BLOCK_COLUMNS):
         block = slice(max(stop - MAX_BLOCK_COLUMNS, 0), stop)
-        diagonal, grid = hessian.diagonal()[block, None], columns.grid(block)
+        diagonal = hessian.diagonal()[block, None]
+        grid = columns.grid(block)
         values = from_codes(codes[block], *grid)
-        coupling, wanted = hessian[block, block] / diagonal, values + gradient[block] / diagonal
+        coupling = hessian[block, block] / diagonal
+        wanted = values + gradient[block] / diagonal
         codes[block], undone = quantize_columns(wanted, values, coupling, *grid, columns.args)
         needed = slice(block.start if last else None)
         gradient[needed].addmm_(hessian[block, needed].T, undone)

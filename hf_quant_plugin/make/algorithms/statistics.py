@@ -1,4 +1,4 @@
-"""Input statistics for layers that share an input, and the Hessian's Cholesky factor."""
+"""The statistics of a layer's calibration inputs, and the Cholesky factor of their Hessian."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ _LEAST_PIVOT = 1e-5
 
 
 def add_gram(total: Tensor, x: Tensor) -> None:
-    """Add `xᵀx` to the lower triangle of `total`, in about half of the full product's time. See `mirror`."""
+    """Add `xᵀx` of `[tokens, K]` inputs to the lower triangle of the `[K, K]` `total`.
+
+    That takes about half of the full product's time. `mirror` completes the matrix afterwards.
+    """
     panel = max(192, x.shape[1] // 16)
     for start in range(0, x.shape[1], panel):
         stop = start + panel
@@ -34,27 +37,39 @@ def mirror(lower: Tensor) -> Tensor:
 
 
 def typical_power(power: Tensor) -> Tensor:
-    """The median over live channels, since the mean belongs to a few huge ones."""
+    """The median of the channels' sums of squares, without the channels that are always zero.
+
+    The mean would not do, since a few huge channels decide it.
+    """
     return power[power > 0].median().nan_to_num(1.0)
 
 
 def shrinkage(power: Tensor, tokens: int) -> Tensor:
-    """The ridge that keeps a Hessian with the diagonal `power` from overfitting its tokens."""
+    """The `[K]` ridge to add to a Hessian's diagonal `power`, so that it does not overfit its `tokens` tokens."""
     return 0.12 * power + (0.3 + 6 * len(power) / tokens) * typical_power(power)
 
 
 @dataclass
 class HessianFactor:
-    """A damped Hessian and its Cholesky factor, both in `order`. Layers with the same input share it."""
+    """A damped `[K, K]` Hessian and its lower Cholesky factor, both with their rows and columns in `order`.
 
-    order: Tensor  # [K]; the last column is quantized first
+    Layers with the same input share one.
+    """
+
+    #: The `[K]` permutation of the columns. The last column in it is quantized first.
+    order: Tensor
     hessian: Tensor
     lower: Tensor
-    damping: float  # more than was asked for if the Hessian was singular
+    #: The damping that was used, which is more than was asked for if the Hessian was singular.
+    damping: float
 
     @classmethod
     def factor(cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> Self:
-        """`hessian` must be finite. Its diagonal gains `ridge`, and `damping` times its mean."""
+        """Factor a finite Hessian, after adding `ridge` and `damping` times its mean diagonal to its diagonal.
+
+        The damping grows until the factorization succeeds. `by_activation` is GPTQ's activation order, in which the
+        columns with the largest inputs are quantized first.
+        """
         diagonal = hessian.diagonal()
         order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
         order = order.flip(0).to(hessian.device)
@@ -70,39 +85,60 @@ class HessianFactor:
             damping = max(10 * damping, 0.01)
 
     def pivots(self) -> Tensor:
-        """`[K]`, in the columns' own order: what an error costs once the later columns have absorbed what they can."""
+        """The `[K]` squared diagonal of the factor, in the columns' original order.
+
+        A column's pivot is what its squared error costs once the columns quantized after it have absorbed what they
+        can.
+        """
         return self.lower.diagonal().square()[self.order.argsort()]
 
 
 def output_energy(weight: Tensor, hessian: Tensor) -> Tensor:
-    """`|X Wᵀ|²` for `hessian = XᵀX`."""
+    """The squared norm `|X Wᵀ|²` of a layer's output, computed from the Hessian `XᵀX` of its inputs."""
     return (weight @ hessian).mul_(weight).sum()
 
 
 def usable_tokens(x: Tensor) -> Tensor | None:
-    """A mask of the `[tokens, K]` rows that are finite and can be squared, or None if all are."""
-    low, high = torch.aminmax(x) if x.numel() else (0, 0)
-    return None if low > -_LARGEST and high < _LARGEST else (x.abs() < _LARGEST).all(1)
+    """A mask of the tokens in `[tokens, K]` inputs that are finite and can be squared, or None if all are."""
+    if not x.numel():
+        return None
+    low, high = torch.aminmax(x)
+    if low > -_LARGEST and high < _LARGEST:
+        return None
+    return (x.abs() < _LARGEST).all(1)
 
 
 class InputStatistics:
-    """Sums over the `count` usable tokens of all ranks. `power`, each channel's sum of squares, is always kept.
+    """Statistics of the `[tokens, K]` inputs X of a layer, gathered batch by batch and over all ranks.
 
-    "hessian" adds `XᵀX`; "channels" each channel's `low`, `high` and summed `magnitude`; "sample" X itself.
+    `power`, each channel's sum of squares, is always kept. The rest depends on what is `wanted`:
+
+    - "hessian" keeps the `[K, K]` `hessian`, which is `XᵀX`.
+    - "channels" keeps each channel's minimum `low`, maximum `high` and summed `magnitude`.
+    - "sample" keeps X itself as `sample`.
     """
 
     def __init__(self, width: int, device: torch.device, wanted: Collection[Statistic] = ()) -> None:
-        self.count, self.dropped, self._wanted, self._parts = 0, 0, wanted, list[Tensor]()
+        #: The number of tokens in the sums.
+        self.count = 0
+        #: The number of tokens that were left out for being too large or not finite.
+        self.dropped = 0
+        self._wanted = wanted
+        self._parts: list[Tensor] = []
         self.hessian = torch.zeros((width, width) if "hessian" in wanted else (0, 0), device=device)
         self.power, self.magnitude = torch.zeros(2, width, device=device)
         self.low, self.high = (torch.full((width,), bound, device=device) for bound in (torch.inf, -torch.inf))
         #: The min-max range for a static input scale.
         self.input_range: tuple[float, float] | None = None
-        #: For each weight, `[2, N, K]`: Realign's drift D, summed over each half of the tokens.
+        #: Realign's drift D for each weight, summed over each half of the tokens: `[2, N, K]`.
         self.drifts: list[Tensor] | None = None
-        self.singular = self.overflows_float16 = False
+        #: Whether `factor` found the Hessian singular.
+        self.singular = False
+        #: Whether an input of a float16 layer is too large for that dtype.
+        self.overflows_float16 = False
 
     def add(self, x: Tensor) -> None:
+        """Add the usable tokens of one batch's `[tokens, K]` inputs to the statistics."""
         if (usable := usable_tokens(x)) is not None:
             self.dropped += len(x) - int(usable.sum())
             x = x[usable]
@@ -120,20 +156,22 @@ class InputStatistics:
             self._parts.append(x.clone())
 
     def reduce(self, ranks: Ranks) -> None:
-        """Call once, after the last `add`."""
+        """Combine the statistics of all ranks. This must be called once, after the last `add`."""
         self.count, self.dropped = ranks.sum_(torch.tensor([self.count, self.dropped])).tolist()
         if not self.count:
             return
         total = ranks.sum_(self.hessian if len(self.hessian) else self.power)
         self.power = mirror(total).diagonal().clone() if len(self.hessian) else total
         if "channels" in self._wanted:
-            self.magnitude, self.high = ranks.sum_(self.magnitude), ranks.max_(self.high)
+            self.magnitude = ranks.sum_(self.magnitude)
+            self.high = ranks.max_(self.high)
             self.low = -ranks.max_(-self.low)
         if "sample" in self._wanted:
-            self.sample, self._parts = torch.cat([x for parts in ranks.gather(self._parts) for x in parts]), []
+            self.sample = torch.cat([x for parts in ranks.gather(self._parts) for x in parts])
+            self._parts = []
 
     def factor(self, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> HessianFactor:
-        """Factor the Hessian, and note for the report if it is singular."""
+        """The damped Hessian's Cholesky factor. A singular Hessian is noted in `singular`, for the report."""
         result = HessianFactor.factor(self.hessian, damping, by_activation, ridge)
         self.singular = result.damping > damping or self.count < len(self.power) or not self.power.all()
         return result

@@ -1,6 +1,8 @@
 """TEQ (Cheng et al., arXiv 2310.10944): train one smooth scale per input channel, with the weights frozen.
 
-A layer computes `(x / s) Q(W s)ᵀ`. Rounding has no useful derivative, so it is passed straight through.
+For a `[N, K]` weight W and the paper's `[K]` scale `s`, a layer computes `(x / s) Q(W s)ᵀ`, where Q rounds to nearest.
+Rounding has no useful derivative, so gradients pass straight through it. The scales of all layers are trained together,
+with the KL divergence from the dense model as the loss.
 """
 
 from dataclasses import replace
@@ -21,8 +23,10 @@ from hf_quant_plugin.utils.ranks import Ranks
 
 
 class Teq(Rtn):
+    """The TEQ modifier: train the smooth scales with Adam for `steps` steps, then round to nearest."""
+
     name = "TEQModifier"
-    #: True: scales are folded into earlier layers. False: each layer that `mappings` omits keeps its own.
+    #: Whether scales are folded into earlier layers. If not, each layer that `mappings` omits stores its own.
     folding: bool = True
     mappings: Mappings = None
     steps: int = Field(48, ge=1, le=1_000_000)
@@ -37,14 +41,20 @@ class Teq(Rtn):
 
     @property
     def needs(self) -> Needs:
+        """Model scope, and a smoothing pass on a sample of the inputs to find the first scales."""
         return Needs(scope="model", smoothing=replace(BALANCING, mappings=self.mappings, folded=self.folding))
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:
-        """Where training starts. The paper starts from ones and takes 1,000 steps; from here, a few dozen do."""
+        """The `[K]` smooth scale from which training starts, found by balancing.
+
+        The paper starts from ones and takes 1,000 steps. From this start, a few dozen are enough.
+        """
         return balance(layers, compensated=False)
 
     def train(self, log_scales: list[Tensor], loss: DistillationLoss, ranks: Ranks, progress: Progress) -> list[float]:
-        optimizer, losses = torch.optim.Adam(log_scales, self.learning_rate, betas=(0.9, 0.9)), []
+        """Optimize the logarithms of the smooth scales in place with Adam, and return each step's loss."""
+        losses = []
+        optimizer = torch.optim.Adam(log_scales, self.learning_rate, betas=(0.9, 0.9))
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, self.steps)
         with progress.stage("Training TEQ", self.steps) as advance:
             for step in range(self.steps):
@@ -60,18 +70,21 @@ class Teq(Rtn):
         return losses
 
     def smoothing_cost(self, active: float, total: int, width: int, tokens: int) -> Cost:
+        """The estimated cost of `steps` training steps of 512 tokens through the whole model."""
         return Cost(flops=8.0 * active * 512 * self.steps, elements=20.0 * total * self.steps)
 
 
 class SmoothedQuantization(torch.autograd.Function):
-    """`Q(W s) / s` as a function of `log s`. Only its error is kept for the backward pass, in 16 bits.
+    """The fake-quantized weight `Q(W s) / s`, as a differentiable function of `log s`.
 
-    Write it as `W + scale · r / s`, where r is what rounding adds to the codes. The straight-through estimator
-    holds r constant, which leaves two paths: the division by s, and the scale, which follows the tile's extremes.
+    That weight is `W + scale · r / s`, where r is what rounding adds to the codes. The straight-through estimator holds
+    r constant, which leaves the gradient two paths: the division by s, and the scale, which follows the tile's
+    extremes. Only the quantization error is kept for the backward pass, in 16 bits.
     """
 
     @staticmethod
     def forward(ctx: Any, log_scale: Tensor, weight: Tensor, rule: GridRule) -> Tensor:
+        """The `[N, K]` weight `Q(W s) / s`, for the `[K]` logarithm of s."""
         smooth_scale = log_scale.exp()
         scaled = weight * smooth_scale
         if rule.args.is_nvfp4:
@@ -89,6 +102,7 @@ class SmoothedQuantization(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        """The `[K]` gradient of `log s`, from the `[N, K]` gradient of the fake-quantized weight."""
         error, shares, columns = ctx.saved_tensors
         effect = grad * error
         through_scale = tiles(effect, ctx.args).sum(-1) * shares

@@ -11,14 +11,16 @@ from hf_quant_plugin.make.algorithms.observers import tiles
 
 
 class TrainableWeight:
-    """`(round(weight / scale + zero_point + offset) - zero_point) * scale`, which at first equals `start`.
+    """A quantized weight that block tuning can change, with straight-through gradients.
 
-    `weight` and `offset` are laid out as `observers.tiles` gives them, and `scale` and `zero_point` broadcast
-    against them. The gradients are written out, so that a step keeps no graph and makes few passes over memory.
+    Its value is `(round(weight / scale + zero_point + offset) - zero_point) * scale`, which at first equals `start`.
+    `weight` and `offset` are laid out as `observers.tiles` gives them, and `scale` and `zero_point` broadcast against
+    them. The gradients are written out, so that a step keeps no graph and makes few passes over memory.
     """
 
     def __init__(self, dense: Tensor, start: QuantizedWeight) -> None:
-        self.start, self.args = start, start.args
+        self.start = start
+        self.args = start.args
         self._order = None if start.g_idx is None else start.g_idx.argsort(stable=True)
         self.scale = start.scale[..., None]
         self.zero_point = None if start.zero_point is None else start.zero_point[..., None]
@@ -29,19 +31,21 @@ class TrainableWeight:
             self.weight = self.tile(start.dequantize())
 
     def tile(self, matrix: Tensor) -> Tensor:
+        """A `[N, K]` matrix in the tiled layout of `weight`."""
         return tiles(matrix if self._order is None else matrix[:, self._order], self.args)
 
     def grouped(self, tiled: Tensor) -> Tensor:
-        """`[N, K]`, with the columns of each group side by side."""
+        """A tiled tensor as a `[N, K]` matrix in which the columns of each group stand side by side."""
         rows, columns = self.start.codes.shape
         matrix = tiled.unflatten(2, self.args.tile(rows, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
         return matrix[:rows, :columns]
 
     def untile(self, tiled: Tensor) -> Tensor:
+        """A tiled tensor as a `[N, K]` matrix with its columns in their original order: the inverse of `tile`."""
         return self.grouped(tiled) if self._order is None else self.grouped(tiled)[:, self._order.argsort()]
 
     def unrounded(self) -> Tensor:
-        """The codes before rounding and clipping."""
+        """The tiled codes before rounding and clipping."""
         codes = self.weight / self.scale if self.offset is None else self.offset.addcdiv(self.weight, self.scale)
         return codes if self.zero_point is None else codes.add_(self.zero_point)
 
@@ -50,19 +54,25 @@ class TrainableWeight:
         return self.untile(from_codes(round_to_grid(self.unrounded(), self.args), self.scale, self.zero_point))
 
     def quantized(self) -> QuantizedWeight:
+        """The present codes, scales and zero points, as a weight that can be stored."""
         codes = self.untile(round_to_grid(self.unrounded(), self.args))
         zero_point = None if self.zero_point is None else self.zero_point[..., 0]
         return replace(self.start, codes=codes, scale=self.scale[..., 0], zero_point=zero_point)
 
     def backward(self, values: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """From `values()` and the loss's gradient there: the gradients of `weight`, `log(scale)` and `zero_point`.
+        """The gradients of `weight`, `log(scale)` and `zero_point`, given `values()` and the loss's gradient there.
 
-        That of `offset` is the first times the scale. Rounding passes a gradient through, and clipping does not.
+        The gradient of `offset` is that of `weight` times the scale. Rounding passes a gradient through, and clipping
+        does not.
         """
-        gradient, codes = self.tile(gradient), self.unrounded()
+        gradient = self.tile(gradient)
+        codes = self.unrounded()
+        bottom, top = code_range(self.args)
         # An integer's code is clipped only once it would round to a value outside the range.
-        (bottom, top), margin = code_range(self.args), 0.5 if self.args.type == "int" else 0.0
+        margin = 0.5 if self.args.type == "int" else 0.0
         inside = codes.clamp(bottom - margin, top + margin).eq_(codes).mul_(gradient)
         terms = torch.mul(gradient, self.tile(values), out=codes).addcmul_(inside, self.weight, value=-1)
-        of_zero_point = None if self.zero_point is None else (inside - gradient).sum(-1, keepdim=True) * self.scale
-        return inside, terms.sum(-1, keepdim=True), of_zero_point
+        zero_point_gradient = (
+            None if self.zero_point is None else (inside - gradient).sum(-1, keepdim=True) * self.scale
+        )
+        return inside, terms.sum(-1, keepdim=True), zero_point_gradient
