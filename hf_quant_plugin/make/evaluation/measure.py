@@ -18,15 +18,15 @@ from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.loading.history import possible_sources, provenance_of
 from hf_quant_plugin.loading.state import LazyState
-from hf_quant_plugin.loading.streaming import Opened, open_streamed
+from hf_quant_plugin.loading.streaming import StreamedModel, open_streamed
 from hf_quant_plugin.make.data.batches import needs_output, to_batches
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.evaluation.scores import compare
+from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.modeling.embeddings import text_config
 from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
-from hf_quant_plugin.utils.options import ROW_LENGTH, Options
 from hf_quant_plugin.utils.progress import Progress
 
 _FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
@@ -76,7 +76,7 @@ def evaluate(
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
     if isinstance(checkpoint, nn.Module):
-        opened = Opened(checkpoint)
+        opened = StreamedModel(checkpoint)
     else:
         opened = open_streamed(replace(source, fallback=found.base))
     tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
@@ -85,7 +85,7 @@ def evaluate(
 
 
 def measure(
-    model: Opened,
+    model: StreamedModel,
     base: CheckpointSource | nn.Module | None,
     text: EvaluationData,
     tokenizer: Any,
@@ -93,7 +93,9 @@ def measure(
     options: Options,
 ) -> Quality:
     """Raises UnsupportedError if the model has no inputs or outputs to measure on."""
-    reference = open_streamed(base) if isinstance(base, CheckpointSource) else None if base is None else Opened(base)
+    reference = (
+        open_streamed(base) if isinstance(base, CheckpointSource) else None if base is None else StreamedModel(base)
+    )
     if reference is not None:
         sizes = [getattr(text_config(opened.model), "vocab_size", None) for opened in (model, reference)]
         if sizes[0] != sizes[1]:

@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity, pad
 
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import CheckpointError, DataError
-from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.loading.streaming import StreamedModel
 from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, call, count_tokens, probes
 from hf_quant_plugin.make.evaluation import agreement
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, evicting, isolated
@@ -43,8 +43,8 @@ class Scores:
 
 
 def compare(
-    model: nn.Module | Opened,
-    base: nn.Module | Opened | None,
+    model: nn.Module | StreamedModel,
+    base: nn.Module | StreamedModel | None,
     batches: Sequence[Batch],
     device: str | torch.device | None = None,
     progress: Progress | bool | None = None,
@@ -57,7 +57,9 @@ def compare(
     """
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
-    sides = [side if isinstance(side, Opened) else Opened(side) for side in (model, base) if side is not None]
+    sides = [
+        side if isinstance(side, StreamedModel) else StreamedModel(side) for side in (model, base) if side is not None
+    ]
     held = (tensor.device for tensor in sides[0].model.parameters() if not tensor.is_meta)
     device = torch.device(device or next(held, "cpu"))
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
@@ -90,7 +92,13 @@ class _Pass:
     """One model and its sequential pass, which leaves the batches before the head, or before the last block."""
 
     def __init__(
-        self, side: Opened, task: Task, batches: Sequence[Batch], device: torch.device, spill: Spill, stack: ExitStack
+        self,
+        side: StreamedModel,
+        task: Task,
+        batches: Sequence[Batch],
+        device: torch.device,
+        spill: Spill,
+        stack: ExitStack,
     ):
         self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.weights))
         self.task, self.logits = task, dict[int, Tensor]()

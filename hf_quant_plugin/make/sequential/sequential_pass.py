@@ -78,6 +78,8 @@ class PassSettings:
     replayed: Collection[nn.Module] = ()
     #: The objects that a replay shares with the recorded call, by id. See `Replay`.
     uncopied: dict[int, Any] = field(default_factory=dict)
+    #: The module that the batches go through, if that is one block and not the whole model.
+    scope: nn.Module | None = None
 
 
 class SequentialPass:
@@ -123,7 +125,8 @@ class SequentialPass:
         settings = self._settings
         self._hooks.enter_context(on_entry({*self._pause_points, *settings.watched, *settings.blocks}, self._arrive))
         if settings.paired:
-            experts = {module for module in self._lazy_weights.model.modules() if isinstance(module, SplitExperts)}
+            scope = self._lazy_weights.model if settings.scope is None else settings.scope
+            experts = {module for module in scope.modules() if isinstance(module, SplitExperts)}
             experts -= {module for block in settings.replayed for module in block.modules()}
             self._hooks.enter_context(on_entry(experts, self._share_routing))
         return self
@@ -204,7 +207,7 @@ class SequentialPass:
             assert source is not None
             source.call.run()
 
-        settings = PassSettings(paired=paired, watched=watched)
+        settings = PassSettings(paired=paired, watched=watched, scope=self._pause_points[self._cursor])
         inner = SequentialPass(self._lazy_weights, pause_points, origins, forward, self._spill, settings)
         for run in inner._runs:
             run.origin = origins[run.number]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,6 +35,11 @@ class Trace:
     outputs: list[Tensor] = field(default_factory=list)
     #: By id, what a copy of a call's arguments shares with them: modules and configs.
     uncopied: dict[int, Any] = field(default_factory=dict)
+
+    @cached_property
+    def positions(self) -> dict[nn.Module, int]:
+        """Each module's index in `order`. This is kept, so it must not be read before the trace is complete."""
+        return {module: index for index, module in enumerate(self.order)}
 
     def pause_points(self, wanted: Collection[nn.Module]) -> list[nn.Module]:
         """The wanted modules in order, and the blocks on the way to the last of them."""

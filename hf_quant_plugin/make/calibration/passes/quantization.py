@@ -29,6 +29,8 @@ from hf_quant_plugin.utils.wording import some
 _WEIGHTS_PER_COMMIT = 1 << 26
 #: The layers to quantize at each pause point.
 _Sites = dict[nn.Module, list[Layer]]
+#: The link to the residual stream of each layer that writes to it.
+_Residuals = dict[nn.Module, Residual]
 
 
 def check_reach(session: Session) -> None:
@@ -52,6 +54,8 @@ class QuantizationPass:
         self.layer_of = {session.module(name): layer for layer in self.plan.weights for name in layer.linears}
         self.idle: list[Layer] = []
         self.tuning = TuningPass(session)
+        #: The results of `_borrowed_range` since a range was last measured, by experts module and projection.
+        self._borrowed_ranges: dict[tuple[str, str], tuple[float, float] | None] = {}
 
     def run(self) -> None:
         with self.session.progress.stage("Quantizing", sum(map(_size, self.plan.weights))) as advance:
@@ -114,23 +118,28 @@ class QuantizationPass:
         return tuned
 
     def _tune_block(
-        self, outer: SequentialPass, block: nn.Module, sites: _Sites, residuals: dict[Any, Residual], advance: Advance
+        self, outer: SequentialPass, block: nn.Module, sites: _Sites, residuals: _Residuals, advance: Advance
     ) -> None:
-        """Quantize the block's layers on replays of it, and tune them, before any batch goes through."""
-        layers = [layer for layer in chain(*sites.values()) if key_of(layer) not in self.resume_state]
-        self.idle += [layer for layer in sites[block] if layer in layers]
-        called = [site for site in sites if site is not block]
+        """Quantize a block's layers on replays of it, and tune them, while the batches of `outer` wait before it."""
+        layers = [layer for layer in chain(*sites.values()) if not self._is_done(layer)]
+        missed = set(sites[block])
+        self.idle += [layer for layer in layers if layer in missed]
         if any(layer.needs_inputs for layer in layers):
+            called = [site for site in sites if site is not block]
             paired = any(layer.modifier.needs.drift for layer in layers)
-            with outer.within(called, paired, {residual.anchor for residual in residuals.values()}) as inner:
+            anchors = {residuals[module].anchor for module in block.modules() if module in residuals}
+            with outer.within(called, paired, anchors) as inner:
                 for site in inner:
                     self._quantize_at(inner, sites[site], residuals)
         else:
-            self.idle += [layer for layer in layers if layer not in sites[block]]
+            self.idle += [layer for layer in layers if layer not in missed]
         self._quantize_idle()
         self.tuning.tune(outer, block, layers)
         self._end_block()
         advance(sum(map(_size, chain(*sites.values()))))
+
+    def _is_done(self, layer: Layer) -> bool:
+        return key_of(layer) in self.resume_state
 
     def _residuals(self) -> dict[nn.Module, Residual]:
         trace, found = self.session.trace, dict[nn.Module, Residual]()
@@ -161,6 +170,8 @@ class QuantizationPass:
         if statistics is None:
             statistics = InputStatistics(layers[0].shape[1], self.session.lazy_weights.device)
             statistics.input_range = self._borrowed_range(layers[0]) if layers[0].has_static_inputs else None
+        else:
+            self._borrowed_ranges.clear()
         for layer, entry in zip(layers, solve(self.session, layers, statistics), strict=True):
             self.resume_state.put(key_of(layer), entry)
 
@@ -186,16 +197,25 @@ class QuantizationPass:
         self.resume_state.commit()
 
     def _borrowed_range(self, layer: Layer) -> tuple[float, float]:
-        """An expert that got no token takes the widest range among the same projections of the others."""
-        parent, _, leaf = layer.name.rpartition(".")
+        """The input range for an expert's layer that got no token: the widest of that projection in other experts."""
+        parent, _, projection = layer.name.rpartition(".")
         experts = parent.rpartition(".")[0]
-        is_expert = isinstance(self.session.module(parent), Expert) or mentions_experts(experts)
-        siblings = (f"{experts}.{name}.{leaf}" for name, _ in self.session.module(experts).named_children())
-        keys = [key_of(self.plan.layers[name]) for name in siblings if is_expert and name in self.plan.layers]
-        ranges = [self.resume_state.info(key)["span"] for key in keys if key in self.resume_state]
-        if (bounds := widest([bounds for bounds in ranges if bounds])) is None:
+        bounds = None
+        if isinstance(self.session.module(parent), Expert) or mentions_experts(experts):
+            # A borrowed range widens nothing, so all idle experts of a block share one search of their siblings.
+            if (experts, projection) not in self._borrowed_ranges:
+                self._borrowed_ranges[experts, projection] = self._widest_range(experts, projection)
+            bounds = self._borrowed_ranges[experts, projection]
+        if bounds is None:
             raise DataError(f"No usable token reached {layer.name}, whose input needs a scale. Add data, or ignore it.")
         return bounds
+
+    def _widest_range(self, experts: str, projection: str) -> tuple[float, float] | None:
+        """The range that covers the inputs of one projection in all quantized experts, or None if none has one."""
+        names = (f"{experts}.{child}.{projection}" for child, _ in self.session.module(experts).named_children())
+        layers = (self.plan.layers[name] for name in names if name in self.plan.layers)
+        ranges = (self.resume_state.info(key_of(layer))["span"] for layer in layers if self._is_done(layer))
+        return widest([bounds for bounds in ranges if bounds])
 
     def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
         session, run = self.session, current_run(replays=True)

@@ -118,7 +118,7 @@ class SensitivityPass:
     def _block_by_block(self) -> Iterator[None]:
         """Only the blocks' inputs are kept, within the memory budget. The backward pass runs each block again."""
         lazy_weights, spill = self.session.lazy_weights, self.session.spill
-        activations = Activations(spill)
+        stack = ExitStack()
 
         def alone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             lazy_weights.evict()
@@ -129,17 +129,18 @@ class SensitivityPass:
                 return checkpoint(partial(alone, forward, **kwargs), *args, use_reentrant=False)
 
         def keep(tensor: Tensor) -> Tensor:
-            with activations:
+            # Each copy has its own record, so that offloading it does not visit those of all earlier blocks.
+            with Activations(spill) as activations:
                 copy = tensor.detach().clone()
             spill.offload(activations)
+            stack.callback(spill.reload, activations)
             return copy
 
         def fetch(copy: Tensor) -> Tensor:
             spill.restore(copy.untyped_storage())
             return copy
 
-        with ExitStack() as stack:
-            stack.callback(spill.reload, activations)
+        with stack:
             for block in self.session.trace.blocks:
                 override_forward(block, partial(checkpointed, block.forward), stack)
             yield

@@ -139,7 +139,7 @@ class _ReplayedBlock:
         ranks, self.targets = session.ranks, targets
         self.runs = {run.number * ranks.size + ranks.rank: run for run in targets}
         self.rows = sorted(row for rows in ranks.gather(list(self.runs)) for row in rows)
-        self.seed = (session.seed + 7919 * session.trace.order.index(module)) % 2**32
+        self.seed = (session.seed + 7919 * session.trace.positions[module]) % 2**32
         self.weights = [session.matrix(layer.name) for layer in layers]
         self.rules = [session.rule(layer) for layer in layers]
         #: The names of the layers that this rank's tokens reached.
