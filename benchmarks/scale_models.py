@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, logging
 
-from hf_quant_plugin.checkpoint.shards import write_shards
+from hf_quant_plugin.write.saving.shard_writer import write_shards
 
 VOCABULARY = 2048
 

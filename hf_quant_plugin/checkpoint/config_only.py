@@ -7,18 +7,20 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 
 
 class ConfigOnlySource(CheckpointSource):
-    """It answers as a repository does whose weights are not yet downloaded and whose headers are out of reach."""
+    """A folder without weights, which answers like a repository whose weights and headers are not downloaded."""
 
     @classmethod
     def if_weightless(cls, source: CheckpointSource) -> CheckpointSource:
-        """`source`, as a ConfigOnlySource if it is a folder without any weight file."""
-        if source.hub_id or source.fallback or not source.raw_config or source._weight_names(source.file):
+        """A ConfigOnlySource if `source` is a folder with a config and no weight file, and otherwise `source`."""
+        if source.hub_id or source.fallback or not source.raw_config or source.has_weights:
             return source
         return cls(source.name, trust_remote_code=source.trust_remote_code)
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        """An empty list, since the folder has no weights."""
         return []
 
     def headers(self) -> None:
-        return None
+        """Always None, since the folder has no tensors whose shapes could be read."""
+        return

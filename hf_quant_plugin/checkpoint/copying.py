@@ -1,18 +1,15 @@
 """Copying auxiliary files into a folder, without private things and without touching the user's own tokenizer."""
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 
 from hf_quant_plugin.checkpoint.auxiliary import (
-    PROCESSOR,
     SETTINGS,
     TEKKEN,
     TOKENIZER,
@@ -22,15 +19,11 @@ from hf_quant_plugin.checkpoint.auxiliary import (
     matches,
     without_outside_links,
 )
-from hf_quant_plugin.checkpoint.report import RECORDS
 from hf_quant_plugin.checkpoint.sentence_modules import PICKLED_WEIGHTS
 from hf_quant_plugin.checkpoint.shards import SINGLE
 from hf_quant_plugin.checkpoint.tensors import open_files
-from hf_quant_plugin.errors import CheckpointError
-from hf_quant_plugin.utils.files import file_digest, read_json, replace_file
+from hf_quant_plugin.utils.files import read_json
 
-#: The files of each group are only right together, so all of them come from one place.
-USERS_GROUPS = (TOKENIZER, PROCESSOR)
 _LOCAL_PATH = re.compile(r"[/~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 
 
@@ -69,42 +62,6 @@ def combine(*layers: Mapping[str, bytes]) -> dict[str, bytes]:
             del files[TEKKEN]
         files |= {name: layer[name] for name in fitting_beside(files, layer)}
     return files
-
-
-def recorded_copies(folder: Path) -> dict[str, str] | None:
-    """The digests of what this package copied there. None if the folder has no such record."""
-    for record in RECORDS:
-        with suppress(CheckpointError):
-            if isinstance(copies := read_json(folder / record).get("copied_files"), dict):
-                return copies
-    return None
-
-
-def users_files(folder: Path) -> list[str]:
-    """The tokenizer and the processor, if the user put them there or has edited any of their files."""
-    names, copies, kept = all_files(folder), recorded_copies(folder) or {}, []
-    for group in USERS_GROUPS:
-        members = [name for name in names if matches(name, group) and (folder / name).is_file()]
-        if any(copies.get(name) != file_digest(folder / name) for name in members):
-            kept += members
-    return kept
-
-
-def write_auxiliary(folder: Path, files: Mapping[str, bytes], replace_copies: bool = True) -> dict[str, str]:
-    """Add the files that `folder` lacks, and give the new `copied_files` of its record.
-
-    With `replace_copies`, the unedited copies that came with an earlier model make way.
-    """
-    names, kept, record = all_files(folder), users_files(folder), recorded_copies(folder) or {}
-    copies = {n: record[n] for n in names if n in record and n not in kept and record[n] == file_digest(folder / n)}
-    for name in list(copies) if replace_copies else ():
-        if name in files or (matches(name, TOKENIZER) and has_tokenizer(files)):
-            (folder / name).unlink()
-            del copies[name]
-    for name in fitting_beside(all_files(folder), files):
-        replace_file(folder / name, files[name])
-        copies[name] = hashlib.sha256(files[name]).hexdigest()
-    return copies
 
 
 def scrubbed(data: dict[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.modeling.expert_names import mentions_experts
 from hf_quant_plugin.modeling.names import with_server_names
 
 #: Without the model, only its name tells an embedding from a Linear.
 _EMBEDDINGS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
-_UNCOUNTED = ("scale_bf16_to_fp8", "weight_shape")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], 
         rows, columns = shape[0] * shape[1], shape[2]
     else:
         rows, columns = reader.shape(name)
-    size = sum(stored.nbytes for leaf, stored in found.items() if leaf not in _UNCOUNTED)
+    size = sum(stored.nbytes for leaf, stored in found.items() if leaf != "weight_shape")
     return LayerInfo(name, rows, columns, scheme, size)
 
 
@@ -97,7 +97,7 @@ def _dense_layers(tensors: Mapping[str, Stored]) -> list[LayerInfo]:
         matrix = (
             len(stored.shape) == 2 and key != name and not any(word in name.rpartition(".")[2] for word in _EMBEDDINGS)
         )
-        if matrix or (len(stored.shape) == 3 and "experts" in key):
+        if matrix or (len(stored.shape) == 3 and mentions_experts(key)):
             layers.append(LayerInfo(name, torch.Size(stored.shape[:-1]).numel(), stored.shape[-1], None, stored.nbytes))
     return layers
 

@@ -2,9 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hf_quant_plugin.checkpoint.shards import SINGLE, inside
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
@@ -17,6 +17,15 @@ _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib")
 #: Asym is the Router of earlier releases.
 _ROUTERS = ("Router", "Asym")
 _MAX_DEPTH = 3
+#: The flags by which older releases name the pooling modes, in the order in which their results are joined.
+_POOLING_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
 
 
 class SentenceModule(NamedTuple):
@@ -122,3 +131,13 @@ def published_name(name: str) -> str:
     """The name that a module's file has in a copy of the model."""
     path = PurePosixPath(name)
     return path.with_name(SINGLE).as_posix() if path.name == PICKLED_WEIGHTS else name
+
+
+def pooling_modes(settings: Mapping[str, Any]) -> list[str]:
+    """The modes whose results make up an embedding, from the config of a Pooling module in any of its spellings.
+
+    As in sentence-transformers, a config that names none means the mean.
+    """
+    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
+    modes = settings.get("pooling_mode") or flagged or "mean"
+    return [str(mode) for mode in modes] if isinstance(modes, list) else [str(modes)]

@@ -3,7 +3,6 @@
 The rules follow `integrations/compressed_tensors.py` in transformers. `tests/checkpoint/test_stock_loader.py` runs it.
 """
 
-import inspect
 from collections.abc import Sequence
 
 from torch import nn
@@ -11,16 +10,17 @@ from torch import nn
 from hf_quant_plugin.formats.compressed_tensors import LINEARS_GUARD, CompressedConfig, Group
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher
+from hf_quant_plugin.modeling.expert_names import mentions_experts
 from hf_quant_plugin.modeling.names import DiskNames
+from hf_quant_plugin.nn.cache_argument import OLDEST_CACHE_ARGUMENT, cache_parameter
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.experts import SplitExperts, is_fused_experts
 from hf_quant_plugin.nn.quantized_cache import attention_modules
 
 #: The stock loader gives these experts a Linear for each projection, and so reads them like any other layer.
 _EXPERTS_READ_AS_LINEARS = ("Llama4TextExperts",)
-#: compressed-tensors rounds the cache only of attention modules with one of these layers and one of these arguments.
+#: compressed-tensors rounds the cache only of attention modules that have one of these layers.
 _CACHE_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value")
 
 
 def stock_refusal(model: nn.Module, config: CompressedConfig, names: DiskNames) -> str | None:
@@ -55,11 +55,10 @@ def _rounds_the_same_caches(model: nn.Module, config: CompressedConfig) -> bool:
     for name, attention in attention_modules(model).items():
         if getattr(attention, "is_kv_shared_layer", False):
             continue  # It reads the cache of an earlier layer, and writes none.
-        arguments = inspect.signature(attention.forward).parameters
         is_rounded_by_stock = (
             "attention" in type(attention).__name__.lower()
             and any(hasattr(attention, projection) for projection in _CACHE_PROJECTIONS)
-            and any(argument in arguments for argument in _CACHE_ARGUMENTS)
+            and cache_parameter(attention.forward) not in (None, OLDEST_CACHE_ARGUMENT)
         )
         if is_rounded_by_stock != (ignore.best([name]) is None):
             return False
@@ -106,7 +105,7 @@ def _schemes_by_projection(experts: nn.Module) -> list[set[Scheme | None]]:
 def _assumed_scheme(groups: Sequence[Group]) -> Scheme:
     """The scheme that the stock loader takes for that of all experts. It does not match targets to find it."""
     groups = _in_written_order(groups)
-    by_pattern = [g for g in groups if any(t.startswith("re:") and "experts" in t for t in g.targets)]
+    by_pattern = [g for g in groups if any(t.startswith("re:") and mentions_experts(t) for t in g.targets)]
     by_name = [g for g in groups if any(not t.startswith("re:") for t in g.targets)]
     return (by_pattern or by_name or groups)[0].scheme
 

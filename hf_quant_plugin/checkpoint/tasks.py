@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from hf_quant_plugin.checkpoint.auxiliary import all_files
-from hf_quant_plugin.checkpoint.pooling import pooling_modes
-from hf_quant_plugin.checkpoint.sentence_modules import parse_modules
+from hf_quant_plugin.checkpoint.sentence_modules import parse_modules, pooling_modes
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError

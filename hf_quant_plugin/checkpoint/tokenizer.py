@@ -5,6 +5,7 @@ the model's Hub id or by the version in its config.json, and the copy keeps neit
 """
 
 import json
+import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatch
 from functools import lru_cache
@@ -16,6 +17,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin,
 from transformers.models.auto import tokenization_auto
 
 from hf_quant_plugin.checkpoint.auxiliary import TEKKEN, has_tokenizer
+from hf_quant_plugin.checkpoint.location import CheckpointLocation
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.utils.files import read_json
 
 _PIPELINE, _SETTINGS, _PROCESSOR_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.json"
@@ -51,6 +54,33 @@ def load_tokenizer(folder: Path, model_name: str, trust_remote_code: bool) -> Pr
     if has_tekken and not tokenizer.chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
         tokenizer.chat_template = read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
     return tokenizer
+
+
+def usable_tokenizer(folder: Path, model_name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+    """The result of `load_tokenizer`, or None if loading fails, which is warned of, or yields no vocabulary."""
+    try:
+        tokenizer = load_tokenizer(folder, model_name, trust_remote_code)
+    except Exception as error:  # Each class fails in its own way, and a finished run must not be lost to that.
+        warnings.warn(f"The tokenizer cannot be loaded ({error!s:.300}).", FallbackWarning, stacklevel=3)
+        return None
+    # Without its vocabulary, a tokenizer may come out with special tokens only.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 2 else None
+
+
+def load_processor(location: CheckpointLocation) -> ProcessorMixin:
+    """The processor for images and audio of a checkpoint that has one."""
+    from transformers import AutoProcessor
+
+    place: str | Path = location.folder
+    options = processor_options(location.folder)
+    if is_corrected_by_name(location.name):
+        # Loaded by the snapshot's path, the processor would get the wrong tokenizer class.
+        place = location.name
+        options = {key: value for key, value in location.arguments.items() if key != "variant"}
+    try:
+        return AutoProcessor.from_pretrained(place, trust_remote_code=bool(location.trust_remote_code), **options)
+    except Exception as error:  # Often the processor lacks a package, which its error names.
+        raise CheckpointError(f"The processor of {location.name} cannot be loaded: {error!s:.400}") from error
 
 
 def processor_options(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hf_quant_plugin.modeling.expert_names import is_list_of_experts
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d, is_packable
 
@@ -48,7 +49,7 @@ def matrix(layer: Any) -> Tensor:
 def find_routers(block: nn.Module) -> set[nn.Module]:
     """The Linears that choose or weigh experts. A small error there changes which weights are used at all."""
     named = list(block.named_modules())
-    lists = [m for name, m in named if isinstance(m, nn.ModuleList | nn.ModuleDict) and name.endswith("experts")]
+    lists = [m for name, m in named if isinstance(m, nn.ModuleList | nn.ModuleDict) and is_list_of_experts(name)]
     counts = {len(m) for m in lists} | {len(m) for _, m in named if isinstance(m, SplitExperts)}
     return {
         module

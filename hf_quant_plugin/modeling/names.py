@@ -1,6 +1,5 @@
 """The names that modules and tensors have in a checkpoint, where transformers renames or fuses them on loading."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,11 +7,16 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming
 
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
-_SERVER_NAMES = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
-    _FUSED["gate_up_proj"], "gate_up_proj"
-)
+from hf_quant_plugin.modeling.expert_names import FUSED_PROJECTIONS, parse_split_tensor
+
+#: The name of the layer into which vLLM fuses each of these projections.
+_SERVER_NAMES = {
+    "q_proj": "qkv_proj",
+    "k_proj": "qkv_proj",
+    "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj",
+}
 
 
 def _rename(key: str, renamings: Sequence[Any]) -> str:
@@ -24,7 +28,7 @@ def _rename(key: str, renamings: Sequence[Any]) -> str:
 def _is_per_expert(converter: Any) -> bool:
     """Whether a converter only stacks one Linear per expert into a fused Parameter."""
     sources, targets = converter._original_source_patterns, converter._original_target_patterns
-    projections = _FUSED.get(targets[0].rstrip("$").rpartition(".")[2], ())
+    projections = FUSED_PROJECTIONS.get(targets[0].rstrip("$").rpartition(".")[2], ())
     return len(targets) == 1 and len(sources) == len(projections) and all("*" in source for source in sources)
 
 
@@ -69,7 +73,7 @@ class DiskNames:
         if self._is_module(name):
             return self._of_tensor(f"{name}.weight").removesuffix(".weight")
         module, _, leaf = name.rpartition(".")
-        if _EXPERT.fullmatch(f"{module}.weight") or leaf.startswith(("weight_", "input_")):
+        if parse_split_tensor(f"{module}.weight") or leaf.startswith(("weight_", "input_")):
             return f"{self.of(module)}.{leaf}"
         return self._of_tensor(name)
 
@@ -86,11 +90,11 @@ class DiskNames:
         return self._template(experts, "down_proj") is not None
 
     def _is_module(self, name: str) -> bool:
-        return name in self._modules or _EXPERT.fullmatch(f"{name}.weight") is not None
+        return name in self._modules or parse_split_tensor(f"{name}.weight") is not None
 
     def _of_tensor(self, key: str) -> str:
-        if self._experts and (match := _EXPERT.fullmatch(key)):
-            experts, index, projection, kind = match.groups()
+        if self._experts and (parts := parse_split_tensor(key)):
+            experts, index, projection, kind = parts
             if (experts, projection) not in self._templates:
                 self._templates[experts, projection] = self._template(experts, projection)
             if template := self._templates[experts, projection]:
@@ -98,7 +102,7 @@ class DiskNames:
         return _rename(key, self._renamings)
 
     def _template(self, experts: str, projection: str) -> str | None:
-        for fused, projections in _FUSED.items():
+        for fused, projections in FUSED_PROJECTIONS.items():
             for converter in self._experts if projection in projections else ():
                 key, matched = converter.rename_source_key(f"{experts}.{fused}")
                 if matched is not None:
@@ -142,9 +146,12 @@ class MemoryNames:
                 target, pattern = converter.rename_source_key(key)
                 if held := self._held(target.rstrip("$")):
                     experts, _, fused = held.rpartition(".")
-                    return experts, f"{experts}.{index}.{_FUSED[fused][converter.source_patterns.index(pattern)]}"
-        match = _EXPERT.fullmatch(key)
-        if match and (held := self._held(f"{match[1]}.down_proj")):
+                    return (
+                        experts,
+                        f"{experts}.{index}.{FUSED_PROJECTIONS[fused][converter.source_patterns.index(pattern)]}",
+                    )
+        parts = parse_split_tensor(key)
+        if parts and (held := self._held(f"{parts.experts}.down_proj")):
             experts = held.removesuffix(".down_proj")
-            return experts, f"{experts}.{index}.{match[3]}"
+            return experts, f"{experts}.{index}.{parts.projection}"
         return None

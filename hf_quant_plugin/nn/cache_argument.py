@@ -6,8 +6,10 @@ from typing import Any
 
 #: The names under which a whole model or a decoder block takes the cache.
 MODEL_CACHE_ARGUMENTS = ("cache", "past_key_values")
+#: The name that GPT-2 began with. compressed-tensors does not know it.
+OLDEST_CACHE_ARGUMENT = "layer_past"
 #: All names, in order of preference. Some attention modules, and remote code, still use the last two.
-CACHE_ARGUMENTS = (*MODEL_CACHE_ARGUMENTS, "past_key_value", "layer_past")
+CACHE_ARGUMENTS = (*MODEL_CACHE_ARGUMENTS, "past_key_value", OLDEST_CACHE_ARGUMENT)
 
 
 def cache_parameter(forward: Callable[..., object]) -> str | None:

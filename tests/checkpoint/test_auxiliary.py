@@ -7,9 +7,10 @@ from huggingface_hub import constants
 
 from hf_quant_plugin import CheckpointError, FallbackWarning
 from hf_quant_plugin.checkpoint.auxiliary import all_files, auxiliary_files
-from hf_quant_plugin.checkpoint.copying import read_auxiliary, read_scrubbed, write_auxiliary
+from hf_quant_plugin.checkpoint.copying import read_auxiliary, read_scrubbed
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.workflows.hub import contents
+from hf_quant_plugin.write.saving.users_files import write_auxiliary
 
 WANTED = {
     "config.json": json.dumps({"auto_map": {"AutoModel": "net.Net", "AutoTokenizer": [None, "a/b--words.Words"]}}),

@@ -4,9 +4,8 @@ The tensors say which layers are quantized. The configs' lists of skipped layers
 them in its own way.
 """
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from math import prod
 from typing import ClassVar
@@ -21,6 +20,7 @@ from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, 
 from hf_quant_plugin.formats.grids import FP8
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import TensorSpec, tensor_specs
+from hf_quant_plugin.modeling.expert_names import FUSED_PROJECTIONS, fused_tensor_name, parse_fused_tensor
 
 #: A layer's tensors, and the shapes and dtypes that each may have, by the last part of their names.
 Found = Mapping[str, Stored]
@@ -28,8 +28,6 @@ Forms = dict[str, list[TensorSpec]]
 
 #: A scale of these dtypes is `2 ** (byte - 127)`.
 EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
-#: A stack holds one projection of all experts. Its other tensors are named like `gate_up_proj_scales`.
-_STACK = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
 
 
 class Translating(ABC):
@@ -48,7 +46,7 @@ class Translating(ABC):
         #: The names in the files of the tensors that belong to a layer, but are not stored under it.
         self.aliases: dict[tuple[str, str], str] = {}
         self.sort(is_own)
-        if not self.quantized:
+        if not self.configured_layers():
             raise StockFeatureError(
                 f"The quantization_config says {method}, but no tensor is stored that way. If the weights are dense, "
                 "remove that key from config.json."
@@ -56,8 +54,9 @@ class Translating(ABC):
         if codes := next((key for key, stored in self.dense.items() if stored.dtype == FP8), None):
             raise StockFeatureError(f"The tensor {codes} holds FP8 codes in a layout that is not supported.")
         names: dict[Scheme, list[str]] = {}
-        for module, found in self.quantized.items():
-            names.setdefault(self.scheme_of(module, found), []).append(module)
+        for module in self.configured_layers():
+            scheme = self.scheme_of(module, self.quantized.get(module, {}))
+            names.setdefault(scheme, []).append(module)
         groups = tuple(Group(tuple(targets), scheme) for scheme, targets in names.items())
         self.config = CompressedConfig(groups, kv_cache_scheme=self.kv_cache_scheme)
 
@@ -78,13 +77,21 @@ class Translating(ABC):
     @abstractmethod
     def shape(self, module: str) -> tuple[int, int]: ...
 
+    def configured_layers(self) -> Collection[str]:
+        """The names of the layers that get a scheme: by default, those that have quantized tensors."""
+        return self.quantized.keys()
+
+    def describe_layer(self, scheme: Scheme, rows: int, columns: int) -> str:
+        """The words by which an error says what the config makes of a layer."""
+        return f"a [{rows}, {columns}] layer of {scheme} (bits {scheme.weights.num_bits}, by the config)"
+
     def sort(self, is_own: Callable[[str], bool]) -> None:
         """Move all that lies under a quantized layer out of `dense`, so that a tensor of unknown use is refused."""
         homes = {key: module_and_leaf(key) for key in self.dense}
         for key, (module, leaf) in homes.items():
             if (leaf == "weight" and self.dense[key].dtype not in FLOATS) or (leaf in self.marks and not is_own(key)):
                 self.quantized[module] = {}
-                if _STACK.fullmatch(key):
+                if parse_fused_tensor(key):
                     self.stacks[module] = module
         for key, (module, leaf) in homes.items():
             parent, _, child = module.rpartition(".")
@@ -105,14 +112,14 @@ class Translating(ABC):
             if f"{stack}_bias" in self.dense:
                 found["bias"] = self.dense.pop(f"{stack}_bias")
             experts, _, fused = stack.rpartition(".")
-            parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+            parts = FUSED_PROJECTIONS[fused]
             stacked = {leaf: stored for leaf, stored in found.items() if stored.shape not in ((), (1,))}
             count = max((stored.shape[0] for stored in stacked.values()), default=0)
             for leaf, stored in found.items():
                 outputs = stored.shape[-1 if transposed else 1] if prod(stored.shape[1:]) > 1 else 0
                 if not count or (leaf in stacked and (stored.shape[0] != count or outputs % len(parts))):
                     problem = f"has shape {list(stored.shape)}, which does not stack the {fused} of {count} experts"
-                    raise checks.fault(_in_stack(stack, leaf), problem)
+                    raise checks.fault(fused_tensor_name(stack, leaf), problem)
             for index in range(count):
                 for part, projection in enumerate(parts):
                     module = f"{experts}.{index}.{projection}"
@@ -125,7 +132,7 @@ class Translating(ABC):
     def name(self, module: str, leaf: str) -> str:
         """The name in the files of a layer's tensor."""
         if module in self.stacks:
-            return _in_stack(self.stacks[module], leaf)
+            return fused_tensor_name(self.stacks[module], leaf)
         return self.aliases.get((module, leaf), f"{module}.{leaf}")
 
     def header(self, module: str, leaf: str, dimensions: int = 2) -> tuple[int, ...]:
@@ -139,8 +146,7 @@ class Translating(ABC):
         return self.marks
 
     def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
-        args = scheme.weights
-        why = f"a [{rows}, {columns}] layer of {scheme} (bits {args.num_bits}, by the config)"
+        why = self.describe_layer(scheme, rows, columns)
         checks.check_headers(
             "",
             {self.name(module, leaf): stored for leaf, stored in found.items()},
@@ -164,14 +170,10 @@ class Translating(ABC):
 
 def module_and_leaf(key: str) -> tuple[str, str]:
     """The layer or the stack of experts that a tensor belongs to, and the tensor's name in it."""
-    if match := _STACK.fullmatch(key):
-        return match[1], match[2] or "weight"
+    if in_stack := parse_fused_tensor(key):
+        return in_stack
     module, _, leaf = key.rpartition(".")
     return module, leaf
-
-
-def _in_stack(stack: str, leaf: str) -> str:
-    return stack if leaf == "weight" else f"{stack}_{leaf}"
 
 
 def _expert_part(index: int, part: int, parts: int, transposed: bool, interleaved: bool, stack: Stored) -> Stored:

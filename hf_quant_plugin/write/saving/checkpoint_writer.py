@@ -11,14 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from hf_quant_plugin.checkpoint.auxiliary import has_tokenizer
-from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary, users_files, write_auxiliary
+from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
 from hf_quant_plugin.checkpoint.provenance import Provenance, credit
 from hf_quant_plugin.checkpoint.report import CONVERSION_FILE, RECIPE_FILE, REPORT_FILE
-from hf_quant_plugin.checkpoint.shards import write_shards
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.unused import ignore_entries
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.utils.files import read_json, replace_file, write_json
+from hf_quant_plugin.write.saving.shard_writer import write_shards
+from hf_quant_plugin.write.saving.users_files import users_files, write_auxiliary
 
 MAX_SHARD_BYTES = 5 * 10**9
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, auxiliary_files, matches
-from hf_quant_plugin.checkpoint.copying import recorded_copies, users_files
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE
 from hf_quant_plugin.checkpoint.report import CONVERSION_FILE, RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import file_digest, read_json
+from hf_quant_plugin.write.saving.users_files import recorded_copies, users_files
 
 PLOT = "layer_error.png"
 #: It lies in a finished folder until the run's GGUF file or push is done too, and identifies that run.

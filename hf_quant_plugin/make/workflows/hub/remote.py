@@ -12,14 +12,14 @@ from huggingface_hub import HfApi, ModelCard, ModelCardData, hf_hub_url
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD, matches
-from hf_quant_plugin.checkpoint.copying import USERS_GROUPS, users_files
+from hf_quant_plugin.checkpoint.location import NoProgress
 from hf_quant_plugin.checkpoint.report import REPORT_FILE, Report
 from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, listed_shards
-from hf_quant_plugin.checkpoint.source import NoProgress
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.make.workflows.hub.contents import affects_loading, is_weights_in_any_format
 from hf_quant_plugin.utils.files import file_digest
 from hf_quant_plugin.write.saving.ownership import is_sealed
+from hf_quant_plugin.write.saving.users_files import USERS_GROUPS, users_files
 
 #: What transformers writes into the empty form that it pushes as a card, along with a tokenizer.
 _FORM_DESCRIPTION = (

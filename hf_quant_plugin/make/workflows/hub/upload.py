@@ -15,7 +15,7 @@ from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD, has_tokenizer
-from hf_quant_plugin.checkpoint.copying import fitting_beside, users_files
+from hf_quant_plugin.checkpoint.copying import fitting_beside
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.shards import SINGLE
 from hf_quant_plugin.make.workflows.hub.contents import affects_loading, is_beside_gguf, is_weights
@@ -25,6 +25,7 @@ from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.utils.files import file_digest
 from hf_quant_plugin.utils.wording import some
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import is_gguf
+from hf_quant_plugin.write.saving.users_files import users_files
 
 #: Seconds before each further attempt. The client retries the transfer of files, but not the commit.
 RETRY_WAITS = (2, 10)
