@@ -1,6 +1,7 @@
-"""Where a `device_map` puts the tensors of packed layers.
+"""Finding the devices that a `device_map` assigns to packed layers.
 
-Offloaded layers keep theirs mapped from the checkpoint, which the system pages in and out, so `"disk"` needs no copy.
+Offloaded layers keep their tensors mapped from the checkpoint, which the system pages in and out, so `"disk"` needs no
+copy.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,31 @@ from hf_quant_plugin.nn.packed import PackedModule
 _OFFLOADED = ("cpu", "disk")
 
 
-def _entry(name: str, device_map: Mapping[str, Any] | None) -> Any:
+def storage_device(name: str, device_map: Mapping[str, Any] | None) -> torch.device:
+    """The device that holds the tensors of the module `name`. That is the CPU for an offloaded module."""
+    entry = _entry_for(name, device_map)
+    return torch.device("cpu" if str(entry) in _OFFLOADED else entry)
+
+
+def compute_device(name: str, device_map: Mapping[str, Any] | None) -> torch.device:
+    """The device that the module `name` computes on. An offloaded module uses the map's first accelerator, if any."""
+    entries = [_entry_for(name, device_map), *(device_map or {}).values()]
+    return torch.device(next((entry for entry in entries if str(entry) not in _OFFLOADED), "cpu"))
+
+
+def keep_from_offloading(layer: PackedModule, name: str, device_map: Mapping[str, Any] | None) -> None:
+    """Have an offloaded packed layer move its own tensors to the device that computes, in place of accelerate's hook.
+
+    accelerate has not seen those tensors, because the layer got them after the model was dispatched.
+    """
+    if device_map and len(device_map) > 1:
+        layer.offloaded = storage_device(name, device_map) != compute_device(name, device_map)
+        if (hook := vars(layer).get("_hf_hook")) is not None:
+            hook.offload_buffers = False
+
+
+def _entry_for(name: str, device_map: Mapping[str, Any] | None) -> Any:
+    """The value that the map has for the module `name`, such as `0`, `"cpu"` or `"disk"`."""
     if not device_map:
         return "cpu"
     path = name
@@ -25,20 +50,3 @@ def _entry(name: str, device_map: Mapping[str, Any] | None) -> Any:
     while not (inside := [key for key in device_map if key.startswith(f"{name}." if name else "")]):
         name = name.rpartition(".")[0]
     return device_map[inside[0]]
-
-
-def home_of(name: str, device_map: Mapping[str, Any] | None, running: bool = False) -> torch.device:
-    """The device that holds a module's tensors, or with `running`, the one that it computes on."""
-    entry = _entry(name, device_map)
-    if str(entry) not in _OFFLOADED:
-        return torch.device(entry)
-    accelerators = (device for device in (device_map or {}).values() if str(device) not in _OFFLOADED)
-    return torch.device(next(accelerators, "cpu") if running else "cpu")
-
-
-def keep_from_offloading(layer: PackedModule, name: str, device_map: Mapping[str, Any] | None) -> None:
-    """accelerate has not seen the layer's tensors, so the layer itself takes them to the device that computes."""
-    if device_map and len(device_map) > 1:
-        layer.offloaded = home_of(name, device_map) != home_of(name, device_map, running=True)
-        if (hook := layer.__dict__.get("_hf_hook")) is not None:
-            hook.offload_buffers = False

@@ -1,7 +1,6 @@
-"""What `from_pretrained` leaves on a model: where its checkpoint is, its fold record, and the token that reaches it.
+"""Recording which checkpoint `from_pretrained` loads a model from, with its fold record and the Hub token.
 
-This module is imported along with transformers, so it stays light. The attributes pickle as plain data, because a dense
-model must unpickle without this package.
+This module is imported along with transformers, so it imports nothing heavy.
 """
 
 import os
@@ -9,74 +8,58 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers.utils import cached_file
 
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE
+from hf_quant_plugin.loading.model_state import ModelState
+
+if TYPE_CHECKING:
+    from transformers.modeling_utils import LoadStateDictConfig
+
+_WEIGHTS_WITH_VARIANT = re.compile(r"(?:pytorch_)?model\.(.+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 
 
-class _HeldToken:
-    """A Hub token that copies of a model share, and that a pickle holds as None."""
-
-    def __init__(self, value: str | bool) -> None:
-        self.value = value
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
-
-
-def record_origin(model: nn.Module, load_config: Any, files: Sequence[str] | None) -> None:
-    """Note on the model which checkpoint transformers is loading. `load_config` is its `LoadStateDictConfig`."""
-    if not (files and load_config.pretrained_model_name_or_path) or origin_of(model) is not None:
+def record_origin(model: nn.Module, load_config: "LoadStateDictConfig", files: Sequence[str] | None) -> None:
+    """Store in the model's state which checkpoint transformers is loading, unless an earlier load has done so."""
+    state = ModelState(model)
+    name = load_config.pretrained_model_name_or_path
+    if not files or not name or state.origin is not None:
         return
-    origin, token = _location(load_config, Path(files[0])), (load_config.download_kwargs or {}).get("token")
-    vars(model)["_hf_quant_origin"] = origin
-    if token is not None:
-        vars(model)["_hf_quant_token"] = _HeldToken(token)
-    if (record := _read_fold_record(origin, token)) is not None:
-        vars(model)["_hf_quant_folds"] = record
-
-
-def origin_of(model: nn.Module) -> dict[str, Any] | None:
-    """The arguments of `CheckpointSource.of` for the checkpoint that the model was loaded from."""
-    return vars(model).get("_hf_quant_origin")
-
-
-def token_of(model: nn.Module) -> str | bool | None:
-    """The `token` that `from_pretrained` was given for this model."""
-    held = vars(model).get("_hf_quant_token")
-    return None if held is None else held.value
-
-
-def fold_record_of(model: nn.Module) -> bytes | None:
-    """The contents of the fold record that was read with the weights, or None if none was."""
-    return vars(model).get("_hf_quant_folds")
+    download_arguments = dict(load_config.download_kwargs or {})
+    origin = _checkpoint_location(os.fspath(name), download_arguments, Path(files[0]))
+    state.origin = origin
+    state.token = (load_config.download_kwargs or {}).get("token")
+    state.fold_record = _read_fold_record(origin, state.token)
 
 
 def had_no_fold_record(model: nn.Module) -> bool:
     """Whether the model came from a folder that had no fold record at the time, whatever the folder holds now."""
-    origin = origin_of(model)
-    return origin is not None and "revision" not in origin and fold_record_of(model) is None
+    state = ModelState(model)
+    return state.origin is not None and "revision" not in state.origin and state.fold_record is None
 
 
-def _location(load_config: Any, file: Path) -> dict[str, Any]:
-    """The arguments of `CheckpointSource.of`. transformers remembers the name, but not the commit or the subfolder."""
-    name, given = os.fspath(load_config.pretrained_model_name_or_path), load_config.download_kwargs or {}
-    variant = re.fullmatch(r"(?:pytorch_)?model\.(.+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)", file.name)
-    origin = {key: given.get(key) for key in ("subfolder", "cache_dir", "local_files_only")}
-    origin["variant"] = variant[1] if variant and not variant[1].startswith("safetensors") else None
+def _checkpoint_location(name: str, download_arguments: dict[str, Any], weights_file: Path) -> dict[str, Any]:
+    """The arguments of `CheckpointSource.of` for the checkpoint that `weights_file` belongs to.
+
+    transformers remembers a model's name, but not its commit, its subfolder or its variant.
+    """
+    location = {key: download_arguments.get(key) for key in ("subfolder", "cache_dir", "local_files_only")}
+    variant = _WEIGHTS_WITH_VARIANT.fullmatch(weights_file.name)
+    location["variant"] = variant[1] if variant and not variant[1].startswith("safetensors") else None
     if Path(name).exists():
-        return {**origin, "name": str(Path(name).resolve())}
-    commit = next((folder.name for folder in file.parents if folder.parent.name == "snapshots"), None)
-    return {**origin, "name": name, "revision": commit}
+        return {**location, "name": str(Path(name).resolve())}
+    commit = next((folder.name for folder in weights_file.parents if folder.parent.name == "snapshots"), None)
+    return {**location, "name": name, "revision": commit}
 
 
 def _read_fold_record(origin: dict[str, Any], token: str | bool | None) -> bytes | None:
+    """The contents of the checkpoint's fold record, or None if it has none or the Hub is out of reach.
+
+    The record is downloaded along with the weights, so that an adapter can be loaded offline later.
+    """
     subfolder = origin["subfolder"] or ""
     if "revision" not in origin:
         path = Path(origin["name"], subfolder, FOLDS_FILE)

@@ -44,7 +44,7 @@ class Placement:
     #: The quantized modules that no packed layer can stand for, and whose weights are in `dense`.
     expanded: list[str] = field(default_factory=list)
     #: The checked scales of each attention module whose keys and values are rounded.
-    kv: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    kv_scales: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
 
 def is_same_class(model: Any) -> bool:
@@ -270,5 +270,5 @@ def place(
         placer.place_quantized(module, found)
     placer.place_dense()
     placer.share_tied()
-    placer.result.kv = _read_kv(model, reader, conversions)
+    placer.result.kv_scales = _read_kv(model, reader, conversions)
     return placer.result

@@ -1,4 +1,4 @@
-"""The hooks that `from_pretrained` and `dequantize` call.
+"""The `HfQuantizer` of packed models, whose hooks `from_pretrained` and `dequantize` call.
 
 This module is imported along with transformers, so the modules that do the work are imported when they are needed.
 """
@@ -12,15 +12,24 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 
 if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightTransform
+    from transformers.modeling_utils import LoadStateDictConfig
+
     from hf_quant_plugin.checkpoint.readers.registry import Settings
-    from hf_quant_plugin.loading.reading import Reading
+    from hf_quant_plugin.loading.reading import PackedLoad
 
 register_quantization_config(METHOD)(HfQuantConfig)
 
 
 @register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
-    """`settings` is what the checkpoint's config says, if it says anything."""
+    """The quantizer that loads a quantized checkpoint into packed layers.
+
+    `settings` is the checkpoint's parsed `quantization_config`. It is None if the checkpoint has none, as in Neural
+    Compressor's default format.
+    """
 
     is_trainable = True
     #: Without this, `Trainer` refuses the model even for `evaluate` and `predict`. patches/training.py refuses `train`.
@@ -32,41 +41,83 @@ class PackedQuantizer(HfQuantizer):
         super().__init__(quantization_config, pre_quantized=quantization_config.recipe is None)
         self._settings = settings
         self._files: list[str] | None = None
-        self._reading: Reading | None = None
+        self._load: PackedLoad | None = None
 
     def is_serializable(self) -> bool:
+        """Whether `save_pretrained` can write a packed model, which it always can."""
         return True
 
-    def preprocess_model(self, model: Any, checkpoint_files: list[str] | None = None, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: "PreTrainedModel", checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        """Note the checkpoint's files. The layers are replaced later, once it is known how keys are renamed."""
         self._files = checkpoint_files
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        # The first hook that knows how keys are renamed, and the last one before devices are assigned by size.
+    def update_weight_conversions(
+        self, weight_conversions: "list[WeightTransform]", model: "PreTrainedModel"
+    ) -> "list[WeightTransform]":
+        """Replace the meta model's quantized layers by packed ones, and return the conversions unchanged.
+
+        This is the first hook that knows how keys are renamed, and the last one before devices are assigned by size.
+        """
         if self._files:
-            self._begin(model, weight_conversions, None)
+            self._start_load(model, weight_conversions, None)
         return weight_conversions
 
-    def _begin(self, model: Any, conversions: list[Any], state_dict: Any) -> "Reading":
-        from hf_quant_plugin.loading.reading import Reading
+    def load_tensors(
+        self,
+        model: "PreTrainedModel",
+        state_dict: "dict[str, torch.Tensor] | None",
+        files: list[str] | None,
+        load_config: "LoadStateDictConfig",
+        stock_load: Callable[..., Any],
+    ) -> Any:
+        """Load the tensors that are not packed, and return what `_load_pretrained_model` returns.
 
-        self._reading = Reading(model, self._settings, self._files or [], state_dict, conversions)
-        return self._reading
+        The patch of that method calls this. `stock_load(state_dict, files)` runs transformers' own version of it.
+        """
+        load = self._load or self._start_load(model, load_config.weight_mapping or [], state_dict)
+        return load.load_dense(model, load_config, stock_load)
 
-    def load_tensors(self, model: Any, state_dict: Any, files: Any, config: Any, proceed: Callable[..., Any]) -> Any:
-        """Stands around transformers' own loading, `proceed(state_dict, files)`."""
-        reading = self._reading or self._begin(model, config.weight_mapping or [], state_dict)
-        return reading.load_dense(model, config, proceed)
+    def _start_load(
+        self,
+        model: "PreTrainedModel",
+        conversions: "list[WeightTransform]",
+        state_dict: "dict[str, torch.Tensor] | None",
+    ) -> "PackedLoad":
+        from hf_quant_plugin.loading.reading import PackedLoad
 
-    def postprocess_model(self, model: Any, **_: Any) -> None:
-        from hf_quant_plugin.loading.marking import mark_quantized
+        self._load = PackedLoad(model, self._settings, self._files or [], state_dict, conversions)
+        return self._load
 
-        reading, self._settings, self._files, self._reading = self._reading, None, None, None
-        if reading is None:
+    def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: Any) -> "PreTrainedModel":
+        """Give the packed layers their tensors and their kernels."""
+        from hf_quant_plugin.loading.ready import prepare_to_run
+
+        load = self._load
+        # The quantizer stays on the model, and is copied and pickled with it, so it must not hold on to the files.
+        self._settings = self._files = self._load = None
+        if load is None:
             raise HfQuantError("This kind of checkpoint cannot be loaded packed; leave out HfQuantConfig.")
-        self.quantization_config.checkpoint = reading.finish(model)
-        mark_quantized(model, self)
+        self.quantization_config.checkpoint = load.finish(model)
+        prepare_to_run(model, self.quantization_config)
+        return model
 
-    def dequantize(self, model: Any, dtype: Any = None) -> Any:
-        from hf_quant_plugin.loading.dequantize import dequantize
+    def _dequantize(self, model: "PreTrainedModel", dtype: "torch.dtype | None" = None) -> "PreTrainedModel":
+        from hf_quant_plugin.loading.dequantize import expand_model
 
-        return dequantize(model, dtype)
+        expand_model(model, dtype)
+        return model
+
+    def dequantize(self, model: "PreTrainedModel", dtype: "torch.dtype | None" = None) -> "PreTrainedModel":
+        """Make the model dense in place, in `dtype` or else in the dtypes that it has now.
+
+        The inherited method differs in two ways. It defaults to the config's dtype, which would undo `model.float()`
+        and round a trained adapter. It also forgets the conversions, by which a save restores the stored names.
+        """
+        conversions = getattr(model, "_weight_conversions", None)
+        self._dequantize(model, dtype)
+        self.remove_quantization_config(model)
+        if conversions is not None:
+            model._weight_conversions = conversions
+        return model

@@ -1,4 +1,4 @@
-"""One `from_pretrained` of a quantized checkpoint.
+"""Loading a quantized checkpoint into packed layers, within `from_pretrained`.
 
 transformers loads the ordinary tensors. The packed ones are checked and handed to their layers afterwards, mapped from
 the file, so that nothing casts, copies or initialises them.
@@ -9,6 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightTransform
+from transformers.modeling_utils import LoadStateDictConfig
 
 from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.quantization_config import build_config
@@ -19,7 +22,7 @@ from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import class_names
-from hf_quant_plugin.loading.devices import home_of, keep_from_offloading
+from hf_quant_plugin.loading.devices import compute_device, keep_from_offloading, storage_device
 from hf_quant_plugin.loading.placing import must_be_stored, place
 from hf_quant_plugin.modeling import ties
 from hf_quant_plugin.modeling.names import DiskNames
@@ -30,162 +33,206 @@ from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
 from hf_quant_plugin.utils.memory import trim_heap
 
+#: Freed memory is given back to the system each time that this many bytes of packed layers have been read.
 _TRIM_BYTES = 16 << 20
 
 
-class Reading:
-    """Made on the meta model, whose layers it replaces. `load_dense` and `finish` follow."""
+class PackedLoad:
+    """The state of one `from_pretrained` call that keeps a checkpoint packed.
+
+    Creating it replaces the quantized layers of the meta model by packed ones. Then `load_dense` loads the ordinary
+    tensors, and `finish` the packed ones.
+    """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         settings: Settings | None,
         files: Sequence[str],
         state_dict: Mapping[str, Tensor | Stored] | None,
-        conversions: Sequence[Any],
+        conversions: Sequence[WeightTransform],
     ) -> None:
-        tensors = (
-            open_files(files)
-            if state_dict is None
-            else {k: t if isinstance(t, Stored) else Stored.of(t) for k, t in state_dict.items()}
-        )
-        self._held = model.state_dict()
-        self.placement = place(model, settings, files, tensors, conversions)
-        self.reader, self.kv, self._names = self.placement.reader, self.placement.kv, self.placement.names
-        # transformers can offload a tensor by pointing at its file only if it is there as it will be loaded.
-        rewritten = [key for key, stored in self.placement.dense.items() if tensors.get(key) is not stored]
+        if state_dict is None:
+            tensors = open_files(files)
+        else:
+            tensors = {
+                key: value if isinstance(value, Stored) else Stored.of(value) for key, value in state_dict.items()
+            }
+        self._dense_state = model.state_dict()
+        self._placement = place(model, settings, files, tensors, conversions)
+        self._reader = self._placement.reader
+        self._names = self._placement.names
+        # transformers can offload a tensor by pointing at its file only if it is stored there as it will be loaded.
+        rewritten = [key for key, stored in self._placement.dense.items() if tensors.get(key) is not stored]
         self._files = list(files) if files and not rewritten else None
         self._device_map: dict[str, Any] | None = None
-        self._mapped = True
+        self._may_map = True
         self._replace_layers(model)
-        # Neural Compressor's scaled head is no longer the embedding that its config ties it to.
-        untied = {self._names.of(key)[0] for key in rewritten}
-        held = {t: s for t, s in ties.declared_ties(model).items() if t not in untied}
-        ties.set_ties(
-            model, {t: s for t, s in held.items() if all(ties.parameter(model, n) is not None for n in (t, s))}
-        )
+        self._keep_ties_of_parameters(model, rewritten)
 
-    def _replace_layers(self, model: Any) -> None:
-        dense = {name: model.get_submodule(name) for name in self.placement.layers}
-        wide = model._get_dtype_plan(model.config.dtype)
-        for name, layer in self.placement.layers.items():
+    def _replace_layers(self, model: PreTrainedModel) -> None:
+        """Replace each quantized layer of the meta model by a packed one whose tensors are on the meta device."""
+        dense = {name: model.get_submodule(name) for name in self._placement.layers}
+        wider_dtypes = model._get_dtype_plan(model.config.dtype)
+        for name, layer in self._placement.layers.items():
             packed = packed_like(dense[name], layer.scheme, layer.placeholders)
-            packed.dense_dtype = next((wide[part] for part in wide if f".{part}." in f".{name}."), packed.dense_dtype)
+            wider = (dtype for part, dtype in wider_dtypes.items() if f".{part}." in f".{name}.")
+            packed.dense_dtype = next(wider, packed.dense_dtype)
             model.set_submodule(name, packed)
         for module in model.modules():
-            # Its initialiser may reach for the fused Parameters.
+            # The initialiser of a module that holds split experts may reach for their fused Parameters.
             if any(isinstance(child, SplitExperts) for child in module.children()) and not module._buffers:
-                module._is_hf_initialized = True
+                vars(module)["_is_hf_initialized"] = True
 
-    def _source(self, key: str, stored: Stored) -> Stored:
-        """Mapped pages would stay resident beside a converted copy."""
-        held, converted = self._names.of(key)
-        kept = held is not None and not converted and self._held[held].dtype == stored.dtype
-        if held is not None and self._held[held].is_floating_point() and stored.dtype not in FLOATS:
-            raise checks.fault(key, f"is {checks.describe(stored.shape, stored.dtype)}, but the model needs floats")
-        return stored if kept and self._mapped else stored.unmapped()
+    def _keep_ties_of_parameters(self, model: PreTrainedModel, rewritten: Sequence[str]) -> None:
+        """Leave transformers only the ties that it can make: those between tensors that it loads as they are stored.
 
-    def load_dense(self, model: Any, load_config: Any, proceed: Callable[..., Any]) -> Any:
-        self._device_map, self._mapped = load_config.device_map, not load_config.disable_mmap
-        for name in self.placement.layers:
-            model.get_submodule(name).set_tensors({})
+        `rewritten` are the keys of the tensors that the reader has changed. Neural Compressor's scaled head is one,
+        and is no longer the embedding that its config ties it to.
+        """
+        untied = {self._names.of(key)[0] for key in rewritten}
+        kept = {}
+        for target, source in ties.declared_ties(model).items():
+            if target not in untied and all(ties.parameter(model, name) is not None for name in (target, source)):
+                kept[target] = source
+        ties.set_ties(model, kept)
+
+    def load_dense(
+        self, model: PreTrainedModel, load_config: LoadStateDictConfig, stock_load: Callable[..., Any]
+    ) -> Any:
+        """Have transformers load the tensors that are not packed, and raise if one is missing or has the wrong shape.
+
+        `stock_load(state_dict, files)` runs transformers' `_load_pretrained_model`, whose result this returns.
+        """
+        self._device_map = load_config.device_map
+        self._may_map = not load_config.disable_mmap
+        for name in self._placement.layers:
+            _packed_layer(model, name).set_tensors({})
         shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-        dense, resized = {}, set()
-        for key, stored in self.placement.dense.items():
-            held, converted = self._names.of(key)
+        dense = {}
+        resized = set()
+        for key, stored in self._placement.dense.items():
+            held, is_converted = self._names.of(key)
             name = held or key
-            # Older releases of transformers check no shapes once there is a quantizer.
-            if converted or shapes.get(name, stored.shape) == stored.shape:
-                dense[key] = self._source(key, stored)
-            elif load_config.ignore_mismatched_sizes and name.rpartition(".")[0] not in self.placement.layers:
+            # transformers 5.21 checks no shapes once there is a quantizer.
+            if is_converted or shapes.get(name, stored.shape) == stored.shape:
+                dense[key] = self._tensor_to_load(key, stored)
+            elif load_config.ignore_mismatched_sizes and name.rpartition(".")[0] not in self._placement.layers:
                 resized.add(name)
             else:
-                raise _misshapen(key, stored.shape, shapes[name])
-        info, offload_index = proceed(dense, self._files)
-        found = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-        for key, shape in [*found.items(), *(mismatch[:2] for mismatch in info.mismatched_keys)]:
+                raise _shape_error(key, stored.shape, shapes[name])
+        info, offload_index = stock_load(dense, self._files)
+        loaded_shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+        for key, shape in [*loaded_shapes.items(), *(mismatch[:2] for mismatch in info.mismatched_keys)]:
             if tuple(shape) != shapes[key]:
-                raise _misshapen(key, shape, shapes[key])
-        self._refuse_gaps(model, info.missing_keys - resized)
-        # Where a file holds two different tensors for one tie, both count.
-        loaded = {t: s for t, s in model.all_tied_weights_keys.items() if not {t, s} & info.missing_keys}
-        apart = {t for t, s in loaded.items() if ties.differ(ties.parameter(model, t), ties.parameter(model, s))}
-        ties.set_ties(model, {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart})
+                raise _shape_error(key, shape, shapes[key])
+        self._refuse_missing(model, info.missing_keys - resized)
+        _untie_what_differs(model, info.missing_keys)
         return info, offload_index
 
-    def _refuse_gaps(self, model: Any, missing: set[str]) -> None:
-        """transformers would fill them with random numbers, and only log it."""
+    def _tensor_to_load(self, key: str, stored: Stored) -> Stored:
+        """The tensor to give transformers: mapped from its file if it is used as stored, and else read into memory.
+
+        The mapped pages of a tensor that is cast or converted would stay resident beside the copy.
+        """
+        held, is_converted = self._names.of(key)
+        if held is None:
+            return stored.unmapped()
+        wanted = self._dense_state[held]
+        if wanted.is_floating_point() and stored.dtype not in FLOATS:
+            raise checks.fault(key, f"is {checks.describe(stored.shape, stored.dtype)}, but the model needs floats")
+        is_used_as_stored = not is_converted and wanted.dtype == stored.dtype
+        return stored if is_used_as_stored and self._may_map else stored.unmapped()
+
+    def _refuse_missing(self, model: PreTrainedModel, missing: set[str]) -> None:
+        """Raise for a missing tensor that the checkpoint must have. transformers would make it random, and log that."""
         tied = model.all_tied_weights_keys
-        sources = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in missing}
-        for key in sorted(key for key in missing if tied.get(key, key) not in sources):
+        loaded_ties = {tied.get(key, key) for key in [*tied, *tied.values()] if key not in missing}
+        for key in sorted(key for key in missing if tied.get(key, key) not in loaded_ties):
             path, _, leaf = key.rpartition(".")
             module = model.get_submodule(path)
             if isinstance(module, PackedModule) or (leaf in module._parameters and must_be_stored(model, key)):
-                names = DiskNames(model)
-                linear = leaf == "weight" and (is_packable(module) or is_table(module))
-                scheme = self.reader.config.scheme_for([names.of(path), path], class_names(module))
-                leaves = self.reader.missing(scheme) if linear and scheme else [leaf]
-                stored = self._stored_prefix(model) + names.of(path)
-                raise checks.fault(" or ".join(f"{stored}.{name}" for name in leaves), "is missing")
+                stored_path = DiskNames(model).of(path)
+                is_matrix = leaf == "weight" and (is_packable(module) or is_table(module))
+                scheme = self._reader.config.scheme_for([stored_path, path], class_names(module))
+                leaves = self._reader.missing(scheme) if is_matrix and scheme else [leaf]
+                prefix = self._stored_prefix(model)
+                raise checks.fault(" or ".join(f"{prefix}{stored_path}.{name}" for name in leaves), "is missing")
 
-    def _stored_prefix(self, model: Any) -> str:
-        """What the names in the files start with, if a base model is read from a checkpoint that has a head."""
+    def _stored_prefix(self, model: PreTrainedModel) -> str:
+        """The prefix that stored keys have and the model's lack, if a base model is read from a model with a head."""
         prefix = f"{model.base_model_prefix}."
-        is_stored_with_a_head = any(key.startswith(prefix) for key in self.placement.dense)
+        is_stored_with_a_head = any(key.startswith(prefix) for key in self._placement.dense)
         return prefix if model.base_model is model and is_stored_with_a_head else ""
 
-    def finish(self, model: Any) -> CompressedConfig:
-        """Hand the packed layers their tensors, and describe the model as it would be saved."""
-        self._fill_layers(model)
-        config = self.reader.config
-        for name, scales in self.kv.items():
+    def finish(self, model: PreTrainedModel) -> CompressedConfig:
+        """Give the packed layers and the key-value cache their tensors, and return the config that a save writes."""
+        self._fill_packed_layers(model)
+        config = self._reader.config
+        for name, scales in self._placement.kv_scales.items():
             assert config.kv_cache_scheme is not None
-            device = home_of(name, self._device_map, running=True)
+            device = compute_device(name, self._device_map)
             on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}
-            attention = model.get_submodule(name)
-            quantize_kv_cache(attention, config.kv_cache_scheme, on_device)
-        if expanded := self.placement.expanded:
+            quantize_kv_cache(model.get_submodule(name), config.kv_cache_scheme, on_device)
+        if expanded := self._placement.expanded:
             warnings.warn(
                 f"{len(expanded)} quantized modules, such as {expanded[0]}, are no plain Linear layers in this model. "
                 "Their weights were expanded to floats, and their inputs are not quantized.",
                 FallbackWarning,
                 stacklevel=2,
             )
-        groups = [(group.targets, group.scheme) for group in config.groups]
-        if not isinstance(self.reader, CompressedTensors):
-            groups = []
+        groups = []
+        if isinstance(self._reader, CompressedTensors):
+            groups = [(group.targets, group.scheme) for group in config.groups]
         return build_config(model, groups, config.kv_cache_scheme, config.ignore)
 
-    def _fill_layers(self, model: Any) -> None:
-        layers, sources = self.placement.layers, ties.tied_layers(model)
-        done: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
-        untrimmed = 0
-        for name in sorted(layers, key=lambda name: name in sources):
-            layer, device = layers[name], home_of(name, self._device_map)
-            scheme, tensors = done.get(id(layer)) or layer.read()
-            tensors = {
-                leaf: tensor.to(device, copy=not self._mapped and id(layer) not in done)
-                for leaf, tensor in tensors.items()
-            }
-            if (twin := done.get(id(layers.get(sources.get(name, ""))))) is not None:
+    def _fill_packed_layers(self, model: PreTrainedModel) -> None:
+        """Read each packed layer's tensors onto its device. Tied layers share the tensors that are equal."""
+        layers = self._placement.layers
+        tied_to = ties.tied_layers(model)
+        # This holds the scheme and the tensors of each StoredLayer that has been read, by its id.
+        already_read: dict[int, tuple[Scheme, dict[str, Tensor]]] = {}
+        untrimmed_bytes = 0
+        # The source of a tie is filled before the layer that is tied to it.
+        for name in sorted(layers, key=lambda name: name in tied_to):
+            layer = layers[name]
+            device = storage_device(name, self._device_map)
+            must_copy = not self._may_map and id(layer) not in already_read
+            scheme, tensors = already_read.get(id(layer)) or layer.read()
+            tensors = {leaf: tensor.to(device, copy=must_copy) for leaf, tensor in tensors.items()}
+            source = layers.get(tied_to.get(name, ""))
+            if id(source) in already_read:
                 # Some writers store both halves of a tie.
-                same = [leaf for leaf in tensors.keys() & twin[1].keys() if _shareable(tensors[leaf], twin[1][leaf])]
-                tensors.update({leaf: twin[1][leaf] for leaf in same})
-            done[id(layer)] = scheme, tensors
-            packed = model.get_submodule(name)
+                for leaf, twin in already_read[id(source)][1].items():
+                    if leaf in tensors and tensors[leaf].device == twin.device and same_bits(tensors[leaf], twin):
+                        tensors[leaf] = twin
+            already_read[id(layer)] = scheme, tensors
+            packed = _packed_layer(model, name)
             packed.scheme = scheme
             packed.set_tensors(tensors)
             keep_from_offloading(packed, name, self._device_map)
-            # A layer that was rearranged leaves a hole of its own size.
-            untrimmed += sum(tensor.nbytes for tensor in tensors.values())
-            if untrimmed > _TRIM_BYTES:
-                untrimmed = 0
+            # A layer that was rearranged leaves a hole of its own size in the heap.
+            untrimmed_bytes += sum(tensor.nbytes for tensor in tensors.values())
+            if untrimmed_bytes > _TRIM_BYTES:
+                untrimmed_bytes = 0
                 trim_heap()
 
 
-def _misshapen(name: str, found: Sequence[int], needed: Sequence[int]) -> Exception:
+def _packed_layer(model: PreTrainedModel, name: str) -> PackedModule:
+    layer = model.get_submodule(name)
+    assert isinstance(layer, PackedModule)
+    return layer
+
+
+def _untie_what_differs(model: PreTrainedModel, missing: set[str]) -> None:
+    """Undo each tie for which the checkpoint holds two different tensors, so that both of them count."""
+    kept = {}
+    for target, source in model.all_tied_weights_keys.items():
+        are_both_stored = not {target, source} & missing
+        if not (are_both_stored and ties.differ(ties.parameter(model, target), ties.parameter(model, source))):
+            kept[target] = source
+    ties.set_ties(model, kept)
+
+
+def _shape_error(name: str, found: Sequence[int], needed: Sequence[int]) -> Exception:
     return checks.fault(name, f"has shape {list(found)}, but the model needs {list(needed)}")
-
-
-def _shareable(a: Tensor, b: Tensor) -> bool:
-    return a.device == b.device and same_bits(a, b)

@@ -29,6 +29,7 @@ from hf_quant_plugin.loading.adapters.fold_factors import (
 from hf_quant_plugin.loading.adapters.trained_on import TrainedOn, recognise, warn_if_unrecorded
 from hf_quant_plugin.loading.dequantize import expand_for_adapter
 from hf_quant_plugin.loading.history import folds_of, loaded_from, stored_name
+from hf_quant_plugin.loading.model_state import ModelState
 from hf_quant_plugin.loading.packed_adapters import remove_from_experts
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.modeling.names import MemoryNames
@@ -73,7 +74,7 @@ def fit_adapter(
     trained_on = recognise(model, tensors, own)
     if trained_on.adapter is not None:
         # A push must stay private if one of these is.
-        vars(model).setdefault("_hf_quant_adapter_names", []).append(trained_on.adapter)
+        ModelState(model).adapter_names += (trained_on.adapter,)
     fitted = rescale_adapter(model, tensors, config, adapters_folds(model, trained_on, own), own)
     _expand_replaced_layers(model, fitted)
     if adapter_name is not None and trained_on.adapter is not None:  # Only a whole adapter shows what it lacks.

@@ -35,7 +35,7 @@ from hf_quant_plugin.utils.process import require_supported_transformers
 
 
 @dataclass
-class Opened:
+class StreamedModel:
     """A meta model, in eval mode and with its experts split, and the reader of its Parameters; or a whole model."""
 
     model: Any
@@ -55,7 +55,7 @@ class Opened:
 
 def open_dense(
     source: CheckpointSource, values: bool = True, like: Any = None, dtype: torch.dtype | None = None
-) -> Opened:
+) -> StreamedModel:
     """A dense checkpoint, or another maker's quantized one, whose layers are expanded as they are read.
 
     An adapter is merged into its base, which may be quantized in any format.
@@ -70,7 +70,7 @@ def open_dense(
     model = build_meta_model(source, tensors, like, dtype)
     if tensors is None:
         split_experts(model)
-        return Opened(model)
+        return StreamedModel(model)
     if settings is None:
         matched = match_tensors(model, tensors)
     else:
@@ -78,7 +78,7 @@ def open_dense(
     weights = attach(model, matched, source, values)
     if isinstance(source, AdapterSource):
         merge_adapter(model, weights.tensors, source, values)
-    return Opened(model, weights, worth_keeping(matched.unused))
+    return StreamedModel(model, weights, worth_keeping(matched.unused))
 
 
 def _settings_to_expand(source: CheckpointSource) -> Settings | None:
@@ -117,7 +117,7 @@ def _stand_ins(headers: Mapping[str, Stored]) -> dict[str, Stored]:
     return {name: Stored.computed(t.shape, t.dtype, partial(fill[name], t.shape)) for name, t in headers.items()}
 
 
-def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None:
+def open_checkpoint(source: CheckpointSource, like: Any = None) -> StreamedModel | None:
     """A dense checkpoint, or one that stays packed. None for one that is the stock loader's.
 
     `like` is a model that was loaded from it; see `build_meta_model`.
@@ -133,7 +133,7 @@ def open_checkpoint(source: CheckpointSource, like: Any = None) -> Opened | None
         return None
 
 
-def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any) -> Opened:
+def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any) -> StreamedModel:
     require_supported_transformers()
     tensors = source.tensors()
     model = build_meta_model(source, tensors, like)
@@ -144,22 +144,22 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
         model.set_submodule(name, packed)
     matched = match_tensors(model, placement.dense)
     weights = attach(model, matched, source)
-    for name, scales in placement.kv.items():
+    for name, scales in placement.kv_scales.items():
         assert placement.reader.config.kv_cache_scheme is not None
         quantize_kv_cache(model.get_submodule(name), placement.reader.config.kv_cache_scheme, scales)
     _LayerLoader(model, placement.layers)
     if source.declared and source.declared.is_foreign:
         matched.unused = expanded_unused(placement.reader, matched.unused, model.dtype)
-    return Opened(model, weights, worth_keeping(matched.unused), placement.layers, placement.expanded)
+    return StreamedModel(model, weights, worth_keeping(matched.unused), placement.layers, placement.expanded)
 
 
-def open_streamed(source: CheckpointSource) -> Opened:
+def open_streamed(source: CheckpointSource) -> StreamedModel:
     """Any checkpoint, to be run. What cannot be read block by block is loaded whole."""
     opened = open_checkpoint(source)
     if opened is None or source.is_pickled:
         message = f"The format of {source.name} cannot be read block by block, so it is loaded whole."
         warnings.warn(message, FallbackWarning, stacklevel=2)
-    return opened or Opened(load_source(source))
+    return opened or StreamedModel(load_source(source))
 
 
 class _LayerLoader:

@@ -1,1 +1,5 @@
-"""Every patch of transformers and PEFT. Each wrapper steps aside unless the checkpoint or the config is ours."""
+"""Every patch of transformers, PEFT and torch.
+
+Each wrapper calls the original unchanged for a model that this package has nothing to do with. Its docstring says why
+no hook of the patched library can do the job.
+"""

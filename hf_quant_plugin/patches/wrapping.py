@@ -1,60 +1,87 @@
-"""Checking that a private function is as we know it, and wrapping it."""
+"""Checking that another library's function has the signature that we expect, and replacing it by a wrapper.
+
+Targets are named as for `pkgutil.resolve_name`, such as `peft:PeftModel.save_pretrained`. A wrapper is called as
+`wrapper(original, *args, **kwargs)`.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, wraps
 from pkgutil import resolve_name
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+import wrapt
+
+#: The function that a wrapper replaces, which is the wrapper's first argument.
+Original = Callable[..., Any]
 
 
-def moved(ordered: dict[str, str], unordered: dict[str, str]) -> Iterator[str]:
-    """The names that are gone, or that lack the parameters given for them."""
-    for name, needed in {**ordered, **unordered}.items():
-        try:
-            target, wanted = resolve_name(name), needed.split()
-            found = [key for key in inspect.signature(target).parameters if key in wanted] if wanted else []
-        except (ImportError, AttributeError, TypeError, ValueError):
-            yield name.partition(":")[2]
-            continue
-        if (found != wanted) if name in ordered else (len(found) != len(wanted)):
-            yield name.partition(":")[2]
+class Patch(NamedTuple):
+    """A function or method of another library, and the wrapper that replaces it."""
+
+    target: str
+    wrapper: Callable[..., Any]
+    #: The names of the parameters that the wrapper needs the target to have, in order and separated by spaces.
+    parameters: str = ""
 
 
-def patch(name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function or method by `wrapper(original, ...)`."""
-    module, _, path = name.partition(":")
-    owner_name, _, attribute = path.rpartition(".")
-    owner = resolve_name(f"{module}:{owner_name}")
-    found = inspect.getattr_static(owner, attribute)
-    original = getattr(found, "__func__", found)
-
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, attribute, type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched)
+def has_moved(target: str, parameters: str = "", in_order: bool = True) -> bool:
+    """Whether `target` is gone, or lacks one of `parameters`, or with `in_order` has them in another order."""
+    needed = parameters.split()
+    try:
+        function = resolve_name(target)
+        if not needed:
+            return False
+        found = [name for name in inspect.signature(function).parameters if name in needed]
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return True
+    return found != needed if in_order else len(found) != len(needed)
 
 
-def patch_everywhere(name: str, wrapper: Callable[..., Any]) -> bool:
-    """Like `patch`, but also for code that has imported the function already. Returns whether that was possible.
+def short_name(target: str) -> str:
+    """The name of a target without its module, for messages."""
+    return target.partition(":")[2]
+
+
+def patch(target: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function or method, in its module or class, by one that calls `wrapper(original, ...)`."""
+
+    # wrapt's own FunctionWrapper is a proxy, which cannot be pickled. The replacement stays a plain function.
+    def replacement(found: Any) -> Any:
+        original = getattr(found, "__func__", found)
+
+        @wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        return type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched
+
+    module, _, path = target.partition(":")
+    wrapt.wrap_object(module, path, replacement)
+
+
+def patch_everywhere(target: str, wrapper: Callable[..., Any]) -> bool:
+    """Patch a function also for code that has already imported it by name, and return whether that was possible.
 
     A method is looked up at each call, so it is simply replaced. A function keeps its identity and gets other code.
     """
-    if "." in name.partition(":")[2]:
-        patch(name, wrapper)
+    if "." in short_name(target):
+        patch(target, wrapper)
         return True
-    function = inspect.unwrap(resolve_name(name))
+    function = inspect.unwrap(resolve_name(target))
     if not isinstance(function, FunctionType) or function.__closure__:
         return False
     original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
-    function.__code__, function.__defaults__ = _forward.__code__, None
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    function.__code__ = _forward.__code__
+    function.__defaults__ = None
     function.__kwdefaults__ = {"_patched": partial(wrapper, original)}
     vars(function)["__wrapped__"] = original
     return True
 
 
 def _forward(*args: Any, _patched: Callable[..., Any], **kwargs: Any) -> Any:
-    """The code of a patched function. It runs with that function's globals, so it uses only its arguments."""
+    """The code that `patch_everywhere` gives a function. It runs with that function's globals, so it uses none."""
     return _patched(*args, **kwargs)

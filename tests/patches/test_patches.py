@@ -16,8 +16,8 @@ import sys, pytest, transformers as tf, transformers.modeling_utils as utils, pe
 from peft.utils import transformers_weight_conversion as conversion
 
 dense, packed, neural_compressor = sys.argv[1:]
-stock_get_dtype = utils._get_dtype
-utils._get_dtype = lambda *renamed: stock_get_dtype(*renamed)
+stock = utils._get_resolved_checkpoint_files
+utils._get_resolved_checkpoint_files = lambda **renamed: stock(**renamed)
 del conversion.get_model_conversion_mapping
 before = utils.get_hf_quantizer, utils.PreTrainedModel.save_pretrained
 
@@ -33,7 +33,7 @@ for refused in (
     lambda: hq.quantize(model),
     lambda: hq.evaluate(packed, dense),
 ):
-    with pytest.raises(hq.UnsupportedError, match=r"transformers 5.*_get_dtype changed"):
+    with pytest.raises(hq.UnsupportedError, match=r"transformers 5.*_get_resolved_checkpoint_files changed"):
         refused()
 model.add_module("experts", type("SplitExperts", (utils.nn.Module,), {})())
 with pytest.raises(hq.UnsupportedError, match="PEFT has moved"):
@@ -59,7 +59,7 @@ def test_if_a_private_name_has_moved_only_quantized_models_are_refused(tmp_path,
     ],
 )
 def test_names_and_signatures_are_checked(name, parameters, moved):
-    assert any(wrapping.moved({name: parameters}, {})) == moved
+    assert wrapping.has_moved(name, parameters) == moved
 
 
 def test_the_switch_leaves_no_mark_on_a_dense_model(source, monkeypatch):
