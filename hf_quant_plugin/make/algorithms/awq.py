@@ -79,7 +79,7 @@ def _relative_magnitude(weights: Sequence[Tensor], rules: Sequence[GridRule]) ->
 
 
 def _candidate_exponents(n_grid: int, duo_scaling: bool | Literal["both"]) -> Iterator[tuple[float, bool]]:
-    """Each candidate's exponent alpha, and whether it uses duo scaling. The first candidate is no smoothing."""
+    """The exponent alpha of each candidate, and whether it uses duo scaling. The first candidate is no smoothing."""
     yield 0.0, False
     if duo_scaling == "both":
         counts = {False: n_grid // 2, True: n_grid // 2}

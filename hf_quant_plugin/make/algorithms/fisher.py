@@ -33,7 +33,7 @@ def held_out_costs(sample: Tensor, compensated: bool, ranks: Ranks) -> Tensor:
 
 
 def token_energy(x: Tensor) -> Tensor:
-    """Each token's squared input norm over the mean of all, as `[tokens]`.
+    """The squared norm of each token's input, divided by the mean over all tokens: `[tokens]`.
 
     Gradients are weighted by it, since an attention sink has a large gradient but often a small input.
     """

@@ -88,7 +88,7 @@ class StackedColumns:
         return self.scale[groups], None if self.zero_point is None else self.zero_point[groups]
 
     def unstack(self, codes: Tensor) -> list[QuantizedWeight]:
-        """Each layer's quantized weight, cut from the stacked `[K, N]` codes and with its columns back in place."""
+        """The quantized weight of each layer, cut from the stacked `[K, N]` codes, with its columns back in place."""
         restore = self.order.argsort()
         results = []
         start = 0

@@ -18,9 +18,11 @@ from hf_quant_plugin.utils.ranks import Ranks
 #: A function from a `[K]` smooth scale to the nearest one that can be folded. With grouped-query attention, several
 #: columns come from one channel of the smooth layer, and so must have the same scale.
 Tie = Callable[[Tensor], Tensor]
-#: A function `loss(step, f)` that returns the loss against the dense model on that step's batch, with each weight
-#: replaced by `f(log_smooth_scale, weight, rule)`.
-DistillationLoss = Callable[[int, Callable[[Tensor, Tensor, GridRule], Tensor]], Tensor]
+#: A differentiable function `(log_smooth_scale, weight, rule)` that returns the fake-quantized `[N, K]` weight.
+FakeQuantize = Callable[[Tensor, Tensor, GridRule], Tensor]
+#: A function `(step, fake_quantize)` that returns the fake-quantized model's loss against the dense one on that step's
+#: batch.
+DistillationLoss = Callable[[int, FakeQuantize], Tensor]
 
 
 @dataclass(frozen=True)

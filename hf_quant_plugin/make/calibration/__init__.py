@@ -1,1 +1,1 @@
-"""Running a plan on a model: the engine moves batches and weights, and the passes compute."""
+"""Running a plan on a model: `runner` orders the `passes`, which compute with what the `engine` gives them."""

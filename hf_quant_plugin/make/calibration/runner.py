@@ -1,4 +1,7 @@
-"""The one runner: data, sensitivity, trace, smoothing, quantization, report. It leaves the model unchanged."""
+"""The runner, which takes a model through a plan's passes: sensitivity, rotation, smoothing and quantization.
+
+It leaves the model unchanged, and returns the results for its caller to install or to write.
+"""
 
 import time
 import warnings
@@ -35,6 +38,7 @@ from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
 
+#: The report notes that the data is too little if it has fewer tokens than this.
 _FEW_TOKENS = 2048
 
 
@@ -48,19 +52,24 @@ def run(
     ranks: Ranks | None = None,
     spill_folder: Path | None = None,
 ) -> Outcome:
-    """`model` has its experts split. With a `source`, it may be on the meta device.
+    """Calibrate and quantize a model as the plan says, and return the results without changing the model.
 
-    Activations past the memory budget go to `spill_folder`, or else to a temporary folder.
+    The model's experts must have been split into Linears. With a `source` for its weights, the model may be on the meta
+    device. Activations past the memory budget go to `spill_folder`, or else to a temporary folder.
     """
     started = time.perf_counter()
-    resume_state, ranks = ResumeState() if resume_state is None else resume_state, ranks or Ranks.alone()
-    device = ranks.device if ranks.size > 1 else torch.device(options.device or _home(model))
+    if resume_state is None:
+        resume_state = ResumeState()
+    if ranks is None:
+        ranks = Ranks.alone()
+    device = ranks.device if ranks.size > 1 else torch.device(options.device or _device_of(model))
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source)
-    rows = _generated(lazy_weights, data, options, resume_state, ranks, progress) if data.rows is None else data.rows
-    rows, unanswered = (
-        (rows, []) if data.rows is None else _answered(lazy_weights, rows, options, resume_state, ranks, progress)
-    )
+    answer_fallbacks: list[str] = []
+    if data.rows is None:
+        rows = _generated_rows(lazy_weights, data, options, resume_state, ranks, progress)
+    else:
+        rows, answer_fallbacks = _answered_rows(lazy_weights, data.rows, options, resume_state, ranks, progress)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     if (allocation := plan.allocation) is not None:
         few = sensitivity_batches(rows, model, device)
@@ -70,7 +79,7 @@ def run(
             losses = SensitivityPass(session, allocation.sets).run()
         plan = allocation.choose(losses)
         plan.fallbacks += session.fallbacks.lines()
-    plan.fallbacks += unanswered
+    plan.fallbacks += answer_fallbacks
     if rows:
         with isolated(device, options.seed), lazy_weights:
             spare_idle_towers(lazy_weights, plan, to_batches(rows, model))
@@ -82,37 +91,40 @@ def run(
     report = Report(
         preset=plan.recipe.preset,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
-        dtype=options.dtype and str(options.dtype).removeprefix("torch."),
+        dtype=None if options.dtype is None else str(options.dtype).removeprefix("torch."),
         group_size=options.group_size,
         seed=options.seed,
-        data=_describe(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
+        data=_describe_data(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
     )
     with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
-        moved = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
+        rotation_errors = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
         trace = trace_model(lazy_weights, batches) if batches else Trace({}, set())
         session = Session(lazy_weights, plan, trace, batches, resume_state, ranks, spill, progress, options.seed)
-        session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in moved]
+        session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in rotation_errors]
         check_reach(session)
         folds = _smooth(session, report)
         QuantizationPass(session).run()
     outcome = Outcome(plan, resume_state, lazy_weights, report, folds)
-    _complete(report, session, outcome, data)
+    _complete_report(report, session, outcome, data)
     report.seconds = round(time.perf_counter() - started, 1)
     if report.fallbacks and ranks.rank == 0:
         warnings.warn(" ".join(report.fallbacks), FallbackWarning, stacklevel=3)
     return outcome
 
 
-def _home(model: nn.Module) -> torch.device:
+def _device_of(model: nn.Module) -> torch.device:
+    """The first accelerator that holds some of the model's weights, or else the CPU."""
     devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def _generated(
+def _generated_rows(
     lazy_weights: LazyWeights, data: Data, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
 ) -> list[Batch]:
+    """Calibration rows that the model writes itself, a share on each rank. They are kept in the resume state."""
     if "text" not in resume_state:
-        count, seed = len(range(ranks.rank, options.rows, ranks.size)), options.seed + 7919 * ranks.rank
+        count = len(range(ranks.rank, options.rows, ranks.size))
+        seed = options.seed + 7919 * ranks.rank
         model, device = lazy_weights.model, lazy_weights.device
         own = generate_rows(model, data.tokenizer, count, options.length, seed, device, lazy_weights.source, progress)
         rows = [row for share in ranks.gather(own) for row in share]
@@ -122,7 +134,7 @@ def _generated(
     return [{"input_ids": stored[str(index)]} for index in range(len(stored))]
 
 
-def _answered(
+def _answered_rows(
     lazy_weights: LazyWeights,
     rows: list[Batch],
     options: Options,
@@ -130,24 +142,24 @@ def _answered(
     ranks: Ranks,
     progress: Progress,
 ) -> tuple[list[Batch], list[str]]:
-    """The rows with the model's answers, and the fallbacks."""
+    """The rows, completed by the model's own answers where its decoder needs some, and the fallbacks to report."""
     model = lazy_weights.model
     if not (wanted := [index for index, row in enumerate(rows) if needs_output(row, model)]):
         return rows, []
     if "answers" not in resume_state:
         own = {index: rows[index] for index in wanted[ranks.rank :: ranks.size]}
-        place = lazy_weights.device, lazy_weights.source
-        shares = ranks.gather(generate_answers(model, own, options.length, *place, progress))
+        share = generate_answers(model, own, options.length, lazy_weights.device, lazy_weights.source, progress)
+        shares = ranks.gather(share)
         answers = {str(index): ids.clone() for share, _ in shares for index, ids in share.items()}
-        resume_state.put(
-            "answers", ResumeEntry(answers, {"fallbacks": sorted({line for _, lines in shares for line in lines})})
-        )
+        fallbacks = sorted({line for _, lines in shares for line in lines})
+        resume_state.put("answers", ResumeEntry(answers, {"fallbacks": fallbacks}))
         resume_state.commit()
     entry = resume_state.get("answers")
     return with_answers(model, rows, {int(key): ids for key, ids in entry.tensors.items()}), entry.info["fallbacks"]
 
 
-def _describe(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:
+def _describe_data(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:
+    """The report's record of where the calibration data came from and how much of it there was."""
     source, name = describe(options.dataset)
     tokens = sum(map(count_tokens, batches))
     return DataReport(
@@ -162,12 +174,14 @@ def _describe(batches: list[Batch], rows: int, options: Options, length: int) ->
 
 
 def _smooth(session: Session, report: Report) -> Folds:
+    """Run the plan's smoothing modifiers in order, and return the record of the scales that were folded."""
     folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
         step = train_scales if selection.modifier.needs.scope == "model" else smooth
         step(session, folder, selection, f"scales{index}.")
     if folder.applied:
-        report.folds, report.smoothing_error = len(folder.applied), folder.check_model()
+        report.folds = len(folder.applied)
+        report.smoothing_error = folder.check_model()
     # These weights are only right together with their input scales, which the quantization pass applies.
     for layer, scale in session.input_scales.items():
         module = session.module(layer.name)
@@ -175,7 +189,8 @@ def _smooth(session: Session, report: Report) -> Folds:
     return Folds(tuple(folder.applied), bool(session.plan.rotations))
 
 
-def _complete(report: Report, session: Session, outcome: Outcome, data: Data) -> None:
+def _complete_report(report: Report, session: Session, outcome: Outcome, data: Data) -> None:
+    """Fill in the report's layers, sizes, notes and fallbacks, once all passes have run."""
     plan, fallbacks, trace = session.plan, session.fallbacks, session.trace
     for layer in plan.weights:
         fallbacks.add(layer.name, *outcome.info(layer)["fallbacks"])
@@ -183,7 +198,8 @@ def _complete(report: Report, session: Session, outcome: Outcome, data: Data) ->
         weight: Tensor | None = module._parameters.get("weight")
         if weight is not None and weight.dtype == torch.float16 and peak > 65504:
             fallbacks.add(trace.names[module], OVERFLOW)
-    report.layers, (report.bytes_before, report.bytes_after) = outcome.layer_reports(), outcome.sizes()
+    report.layers = outcome.layer_reports()
+    report.bytes_before, report.bytes_after = outcome.sizes()
     report.notes = [*plan.notes, *data.notes, *session.notes]
     if report.data and 0 < report.data.tokens < _FEW_TOKENS and all("input_ids" in batch for batch in session.batches):
         report.notes.append(f"{report.data.tokens} tokens are too few to calibrate well; give 10,000 or more.")

@@ -1,6 +1,6 @@
-"""How closely two models agree on the scores, labels or vectors of the same rows.
+"""Measures of how closely two models agree on the scores, labels or vectors of the same rows.
 
-Each figure looks at how results differ between rows, so that a model that gives the same result for all of them fails.
+Each measure looks at how results differ between rows, so that a model that gives the same result for all of them fails.
 """
 
 import torch
@@ -13,7 +13,10 @@ _NEIGHBOURS = 5
 
 
 def correlation(own: Tensor, base: Tensor) -> float | None:
-    """Pearson's, of `[rows, outputs]` around each output's mean. None if the base does not vary."""
+    """Pearson's correlation of two models' `[rows, outputs]` results, each output centred on its own mean.
+
+    It is None if there are too few rows, or if the base model's results do not vary.
+    """
     own, base = (values.double() - values.double().mean(0) for values in (own, base))
     if len(base) < LEAST_ROWS or not base.any():
         return None
@@ -21,18 +24,22 @@ def correlation(own: Tensor, base: Tensor) -> float | None:
 
 
 def rank_correlation(own: Tensor, base: Tensor) -> float | None:
-    """Spearman's, over all outputs. Ties share their rank."""
+    """Spearman's correlation of two models' `[rows, outputs]` results, or NaN if `own` is not finite."""
     return correlation(_ranks(own), _ranks(base)) if own.isfinite().all() else torch.nan
 
 
 def _ranks(values: Tensor) -> Tensor:
+    """The rank of each value within its column. Ties share their mean rank."""
     columns = values.T.contiguous()
     ordered = columns.sort().values
     return (torch.searchsorted(ordered, columns) + torch.searchsorted(ordered, columns, right=True)).T / 2
 
 
 def neighbour_agreement(own: Tensor, base: Tensor) -> float | None:
-    """The share of each row's nearest rows that stay among its nearest. By chance, that is at most a third."""
+    """The share of each row's nearest neighbours among the `own` vectors that are also so among the `base` vectors.
+
+    Both are `[rows, width]`. Chance gives at most a third. With too few rows the result is None.
+    """
     if len(base) < LEAST_ROWS:
         return None
     count = min(_NEIGHBOURS, (len(base) - 1) // 3)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.adapter_source import with_adapter
 from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
@@ -30,6 +31,7 @@ from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
 from hf_quant_plugin.utils.progress import Progress
 
 _FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
+#: A model as `evaluate` takes it: a Hub id, a folder or a model in memory.
 Model = str | PathLike[str] | nn.Module
 
 
@@ -39,7 +41,7 @@ def evaluate(
     *,
     dataset: Any = None,
     text_column: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | str | PathLike[str] | None = None,
     num_samples: int | None = None,
     max_length: int | None = None,
     device: str | torch.device | None = None,
@@ -48,12 +50,13 @@ def evaluate(
     token: str | bool | None = None,
     trust_remote_code: bool = False,
 ) -> Quality:
-    """How closely a checkpoint follows its base, by the measure that suits its task, computed in float32.
+    """Measure how closely a checkpoint follows its base model, in float32 and by the measure that suits its task.
 
-    Each model is a Hub id, a folder or a model in memory; the first two are read one block at a time. Left out,
-    `base_model` is the one that the checkpoint's report or card names. `dataset` takes the forms that `quantize`
-    does, of which 16 rows of 512 tokens are used by default, or 128 rows for a model with one result per row. Left
-    out, it is a few built-in passages.
+    Each model is a Hub id, a folder or a model in memory. The first two are read one block at a time. By default
+    `base_model` is the one that the checkpoint's report or card names.
+
+    `dataset` takes the same forms as for `quantize`, and defaults to a few built-in passages. Unless `num_samples` and
+    `max_length` say otherwise, 16 rows of 512 tokens are used, or 128 rows for a model with one result per row.
     """
     options = Options(
         tokenizer=tokenizer, num_samples=num_samples, max_length=max_length, device=device, progress=progress
@@ -67,11 +70,14 @@ def evaluate(
 
     base: CheckpointSource | nn.Module | None = found.base
     if isinstance(base_model, nn.Module):
-        base, found.base = base_model, next(possible_sources(base_model, access), None)
+        base = base_model
+        found.base = next(possible_sources(base_model, access), None)
     elif base_model is not None:
         base = found.base = with_adapter(CheckpointSource.of(base_model, **access))
     elif base is None:
-        changed = ", as the weights were changed after loading" * bool(found.report and found.report.weights_changed)
+        changed = ""
+        if found.report is not None and found.report.weights_changed:
+            changed = ", as the weights were changed after loading"
         message = f"The base model is unknown{changed}, so there is no KL; name it with --base-model (base_model=...)."
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
@@ -80,22 +86,28 @@ def evaluate(
     else:
         opened = open_streamed(replace(source, fallback=found.base))
     tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
-    text = EvaluationData(dataset, None, num_samples, max_length, text_column, found.source or found.base)
-    return measure(opened, base, text, tokenizer, found.report, options)
+    data = EvaluationData(dataset, None, num_samples, max_length, text_column, found.source or found.base)
+    return measure(opened, base, data, tokenizer, found.report, options)
 
 
 def measure(
     model: StreamedModel,
     base: CheckpointSource | nn.Module | None,
-    text: EvaluationData,
-    tokenizer: Any,
+    data: EvaluationData,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
     report: Report | None,
     options: Options,
 ) -> Quality:
-    """Raises UnsupportedError if the model has no inputs or outputs to measure on."""
-    reference = (
-        open_streamed(base) if isinstance(base, CheckpointSource) else None if base is None else StreamedModel(base)
-    )
+    """The quality of a model against its base model, on the rows that `data` chooses.
+
+    `report` says which rows calibration has seen. `UnsupportedError` is raised if the model has no inputs or outputs to
+    measure on.
+    """
+    reference = None
+    if isinstance(base, CheckpointSource):
+        reference = open_streamed(base)
+    elif base is not None:
+        reference = StreamedModel(base)
     if reference is not None:
         sizes = [getattr(text_config(opened.model), "vocab_size", None) for opened in (model, reference)]
         if sizes[0] != sizes[1]:
@@ -105,16 +117,17 @@ def measure(
             )
     for opened in filter(None, (model, reference)):
         stop_rescaling(opened.model)
-    task, progress = Task.of(model.model, text.source), Progress(options.progress)
-    rows, phrase = text.choose(model.model, tokenizer, report)
+    task = Task.of(model.model, data.source)
+    progress = Progress(options.progress)
+    rows, phrase = data.choose(model.model, tokenizer, report)
     if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
-        writer, device = reference or model, torch.device(options.device or "cpu")
-        length = text.length or ROW_LENGTH
+        writer = model if reference is None else reference
+        device = torch.device(options.device or "cpu")
+        length = data.length or ROW_LENGTH
         answers, fallbacks = generate_answers(writer.model, wanted, length, device, writer.weights, progress)
-        rows, phrase = (
-            with_answers(model.model, rows, answers),
-            phrase + ", without the model's answers" * bool(fallbacks),
-        )
+        rows = with_answers(model.model, rows, answers)
+        if fallbacks:
+            phrase += ", without the model's answers"
         for message in fallbacks:
             warnings.warn(message, FallbackWarning, stacklevel=2)
     scores = compare(

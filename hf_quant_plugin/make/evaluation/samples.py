@@ -1,4 +1,4 @@
-"""The text that a checkpoint is measured on, which calibration must not have seen."""
+"""Choosing the rows that a checkpoint is measured on, which calibration should not have seen."""
 
 import re
 import warnings
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -21,34 +22,45 @@ from hf_quant_plugin.make.data.rows import read_rows, reads_pairs
 from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
 
+#: The default number of rows.
 ROWS = 16
-#: For a model that gives one result per row.
+#: The default number of rows for a model that gives one result per row.
 SHORT_ROWS = 128
 #: With fewer tokens than this left over from calibration, the built-in passages say more.
 _FEW_TOKENS = 512
+_Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
 
 
 @dataclass
 class EvaluationData:
-    """In order of preference: `dataset`, the rows after those of `calibration`, built-in passages, random ids."""
+    """The data to measure a model on, and the means to choose rows from it that calibration did not see.
+
+    In order of preference, the rows come from `dataset`, from the calibration data after the rows that were used, from
+    built-in passages, or from random token ids.
+    """
 
     dataset: Any = None
+    #: The options of the run that quantized the model, if it has just been made.
     calibration: Options | None = None
+    #: The number of rows to use.
     rows: int | None = None
+    #: The most tokens in a row.
     length: int | None = None
+    #: The column of `dataset` that has the text.
     column: str | None = None
     #: The checkpoint that has the model's processor and pooling.
     source: CheckpointSource | None = None
     _task: Task = field(default_factory=Task, repr=False)
     _given: list[Batch] | None = field(default=None, repr=False)
 
-    def check(self, model: nn.Module, tokenizer: Any) -> None:
+    def check(self, model: nn.Module, tokenizer: _Tokenizer) -> None:
         """Read `dataset` now, so that a mistake in it shows before a long run."""
         self._task = Task.of(model, self.source)
         if self.dataset is not None and self._given is None:
             self._given = self._read_given(model, tokenizer)
 
-    def _read_given(self, model: nn.Module, tokenizer: Any) -> list[Batch]:
+    def _read_given(self, model: nn.Module, tokenizer: _Tokenizer) -> list[Batch]:
+        """The rows of `dataset`, read from calibration's text column if it has that one and no other was named."""
         options = self._options(self.dataset).replace(text_column=self.column)
         if self.column is None and self.calibration is not None and self.calibration.text_column is not None:
             # The evaluation data may or may not have the column that was named for calibration.
@@ -56,21 +68,24 @@ class EvaluationData:
                 return self._read(model, options.replace(text_column=self.calibration.text_column), tokenizer)
         return self._read(model, options, tokenizer)
 
-    def _read(self, model: nn.Module, options: Options, tokenizer: Any) -> list[Batch]:
+    def _read(self, model: nn.Module, options: Options, tokenizer: _Tokenizer) -> list[Batch]:
         return read_rows(model, options, tokenizer, [], source=self.source)
 
-    def choose(self, model: nn.Module, tokenizer: Any, report: Report | None) -> tuple[list[Batch], str]:
-        """The rows, and a phrase for them that holds neither a local name nor their text."""
+    def choose(self, model: nn.Module, tokenizer: _Tokenizer, report: Report | None) -> tuple[list[Batch], str]:
+        """The rows to measure on, and a phrase that describes them for the model card.
+
+        The phrase holds neither a local file's name nor any of the text.
+        """
         used = report.data if report else None
         self.check(model, tokenizer)
         if self.dataset is not None:
             return self._from_dataset(model, tokenizer, used, report.seed if report else 0)
         if used and self.calibration and self.calibration.dataset is not None:
-            rows = self._unseen(self.calibration.dataset, model, tokenizer, used, self.calibration.seed)
+            rows = self._unseen_rows(self.calibration.dataset, model, tokenizer, used, self.calibration.seed)
             only_choice = tokenizer is None or not _reads_text(model)
             enough = len(rows) >= ROWS if self._task.scores_rows else sum(map(count_tokens, rows)) >= _FEW_TOKENS
             if rows and (only_choice or enough or any(row.keys() - TEXT_KEYS for row in rows)):
-                return rows, f"{_name(self.calibration.dataset)} that calibration did not see"
+                return rows, f"{_public_name(self.calibration.dataset)} that calibration did not see"
             if not _reads_text(model) and not isinstance(self.calibration.dataset, Iterator):
                 again = replace(self, dataset=self.calibration.dataset, column=self.calibration.text_column)
                 return again._from_dataset(model, tokenizer, used, self.calibration.seed)
@@ -82,33 +97,40 @@ class EvaluationData:
             return self._read(model, self._options(records), tokenizer), "hf-quant-plugin's built-in passages"
         count, length = (64, 16) if self._task.scores_rows else (4, 128)
         shape = (self.rows or count, 1, longest_row(model, self.length or length))
-        ids = torch.randint(text_config(model).vocab_size, shape, generator=torch.Generator().manual_seed(0))
+        config = text_config(model)
+        assert config is not None  # a model that reads text has one
+        ids = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
         return [{"input_ids": row} for row in ids], "random token ids, for want of a tokenizer"
 
     def _options(self, dataset: Any) -> Options:
+        """The options with which the wanted number of rows is read from `dataset`."""
         usual = SHORT_ROWS if self._task.scores_rows else ROWS
         return Options(dataset, num_samples=usual if self.rows is None else self.rows, max_length=self.length)
 
     def _from_dataset(
-        self, model: nn.Module, tokenizer: Any, used: DataReport | None, seed: int
+        self, model: nn.Module, tokenizer: _Tokenizer, used: DataReport | None, seed: int
     ) -> tuple[list[Batch], str]:
+        """The rows of `dataset` and their phrase, without the rows that calibration used if it read the same data."""
         self.check(model, tokenizer)
         assert self._given is not None
         source, name = describe(self.dataset)
         same_object = self.calibration is not None and self.calibration.dataset is self.dataset
         if used is None or not (same_object or (name and source == used.source and used.is_named(name))):
-            return self._given, _name(self.dataset)
-        if rows := self._unseen(self.dataset, model, tokenizer, used, seed):
-            return rows, f"{_name(self.dataset)} that calibration did not see"
+            return self._given, _public_name(self.dataset)
+        if rows := self._unseen_rows(self.dataset, model, tokenizer, used, seed):
+            return rows, f"{_public_name(self.dataset)} that calibration did not see"
         warnings.warn("Calibration saw every row, so the figures flatter the model.", FallbackWarning, stacklevel=2)
-        return self._given, f"{_name(self.dataset)} that calibration has seen"
+        return self._given, f"{_public_name(self.dataset)} that calibration has seen"
 
-    def _unseen(self, dataset: Any, model: nn.Module, tokenizer: Any, used: DataReport, seed: int) -> list[Batch]:
-        """The rows after calibration's, in its order, without repeats of those."""
+    def _unseen_rows(
+        self, dataset: Any, model: nn.Module, tokenizer: _Tokenizer, used: DataReport, seed: int
+    ) -> list[Batch]:
+        """The rows of `dataset` that come after calibration's, in its order, without any that repeat one of those."""
         if isinstance(dataset, Iterator):  # calibration has taken its rows out, and they cannot be compared
             return []
         options = self._options(dataset)
-        wanted, length = options.rows, self.length or min(used.max_length, ROW_LENGTH)
+        wanted = options.rows
+        length = self.length or min(used.max_length, ROW_LENGTH)
         options = options.replace(
             num_samples=used.rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
         )
@@ -118,7 +140,11 @@ class EvaluationData:
 
 
 def _short_rows(passages: list[str], task: Task, model: nn.Module) -> list[Any]:
-    """Sentences. A model that reads pairs gets a passage's first with each later one, and with one of the next."""
+    """The passages cut into sentences, for a model that gives one result per row.
+
+    A model that reads pairs gets each passage's first sentence paired with each later one, and with a few of the next
+    passage.
+    """
     split = [[text for text in re.split(r"(?<=[.?!])\s+|\n\n", passage) if text.count(" ") > 2] for passage in passages]
     if not (reads_pairs(model) and (task.kind == "scores" or type(model).__name__.endswith("Answering"))):
         return [sentence for sentences in split for sentence in sentences]
@@ -130,6 +156,7 @@ def _reads_text(model: nn.Module) -> bool:
     return accepts(model, "input_ids") and language_model(model).main_input_name == "input_ids"
 
 
-def _name(dataset: Any) -> str:
+def _public_name(dataset: Any) -> str:
+    """A name for a data set that may be published: its Hub id, or else only its kind."""
     source, name = describe(dataset)
     return {"hub": str(name), "file": "a local file"}.get(source, "the data given")

@@ -1,4 +1,4 @@
-"""The figures of a model against its base, in float32 and block by block."""
+"""Computing a model's KL divergence, perplexity and agreement against its base model, in float32 and block by block."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, pad
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import CheckpointError, DataError
@@ -29,16 +30,23 @@ _CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over the predictions. What cannot be measured is None, and a model that is not finite gives NaN."""
+    """A model's figures against its base model, as means over all predictions.
 
-    #: From the base model's distribution to this one's, in nats.
+    A figure that cannot be measured is None. A model whose output is not finite gives NaN.
+    """
+
+    #: The KL divergence from the base model's distribution to this one's, in nats.
     kl: float | None
     perplexity: float | None
     base_perplexity: float | None
+    #: The share of predictions in which both models rank the same token or label first.
     top1: float | None
     tokens: int
+    #: The correlation of the two models' scores or logits over the rows.
     correlation: float | None = None
+    #: The mean cosine similarity of the two models' embeddings.
     cosine: float | None = None
+    #: The share of each embedding's nearest neighbours on which the models agree.
     neighbours: float | None = None
 
 
@@ -51,9 +59,10 @@ def compare(
     memory_budget: int | None = None,
     task: Task | None = None,
 ) -> Scores:
-    """Perplexity is for models that predict the next token. Their last position has no label, and is not scored.
+    """The scores of a model against its base model on these batches.
 
-    Activations past `memory_budget` bytes, for both models together, go to temporary files.
+    Perplexity is given only for models that predict the next token. Their last position has no label, and is not
+    scored. Activations past `memory_budget` bytes, for both models together, go to temporary files.
     """
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
@@ -64,32 +73,34 @@ def compare(
     device = torch.device(device or next(held, "cpu"))
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
     task = task or Task.of(sides[0].model)
-    totals = _RowTotals(task) if task.scores_rows else _Totals(language_model(sides[0].model), len(sides))
+    totals = _RowTotals(task) if task.scores_rows else _TokenTotals(language_model(sides[0].model), len(sides))
     with ExitStack() as stack:
         stack.enter_context(isolated(device, seed=0))
         spill = stack.enter_context(Spill(default_budget(device) if memory_budget is None else memory_budget))
         # A model that is compared with itself can be open only once.
         distinct = {id(side.model): side for side in sides}
-        passes = [_Pass(side, task, batches, device, spill, stack) for side in distinct.values()]
+        passes = [_ModelPass(side, task, batches, device, spill, stack) for side in distinct.values()]
         advance = stack.enter_context(progress.stage("Evaluating", sum(len(one.pause_points) for one in passes)))
         for one in passes:
             for _ in one.sequential:
                 advance(1)
-        for number, *logits in _together(passes, len(batches)):
-            totals.add(batches[number], logits * (len(sides) // len(passes)))
+        for number, *logits in _outputs_by_batch(passes, len(batches)):
+            if len(passes) < len(sides):  # the model is its own base
+                logits.append(logits[0])
+            totals.add(batches[number], logits)
             del logits
     return totals.scores()
 
 
-def _predicts_next_token(model: Any) -> bool:
+def _predicts_next_token(model: PreTrainedModel) -> bool:
     config = getattr(model, "config", None)
     if config is None or getattr(config, "is_encoder_decoder", False) or hasattr(config, "canvas_length"):
         return False
     return bool(model.can_generate())
 
 
-class _Pass:
-    """One model and its sequential pass, which leaves the batches before the head, or before the last block."""
+class _ModelPass:
+    """One model's sequential pass, which leaves the batches waiting before the head, or else before the last block."""
 
     def __init__(
         self,
@@ -101,11 +112,17 @@ class _Pass:
         stack: ExitStack,
     ):
         self.lazy_weights = lazy_weights = stack.enter_context(LazyWeights(side.model, device, side.weights))
-        self.task, self.logits = task, dict[int, Tensor]()
+        self.task = task
+        #: The outputs of the batches that have run to their end, by the batch's number.
+        self.logits: dict[int, Tensor] = {}
         blocks = list(find_blocks(side.model).values())
         head = head_of(side.model)
         order: dict[nn.Module, None] = {}
-        places = [*blocks, *([head] if isinstance(head, nn.Module) else [])] or [side.model]
+        places = list(blocks)
+        if isinstance(head, nn.Module):
+            places.append(head)
+        if not places:
+            places.append(side.model)
         with on_entry(places, lambda module, *_: order.setdefault(module)), evicting(lazy_weights, blocks):
             for probe in probes(batches):
                 self._predict(probe)
@@ -120,14 +137,15 @@ class _Pass:
         )
 
     def _predict(self, batch: Batch) -> Tensor:
+        """The model's output for a batch, as its task defines it: logits, scores or pooled vectors."""
         model = self.lazy_weights.model
         is_causal = any(getattr(module, "is_causal", False) is True for module in model.modules())
         output = call(model.base_model if self.task.steps else model, batch, self.lazy_weights.device)  # type: ignore[arg-type]
         return self.task.output(output, batch.get("attention_mask"), is_causal)
 
 
-def _together(passes: list[_Pass], count: int) -> Iterator[tuple[Any, ...]]:
-    """Each batch's number and its logits in every model. Only one batch's logits exist at a time."""
+def _outputs_by_batch(passes: list[_ModelPass], count: int) -> Iterator[tuple[Any, ...]]:
+    """The number of each batch, followed by its output in every model. Only one batch's logits exist at a time."""
     waiting = [{run.number: run for run in one.sequential.waiting_runs()} for one in passes]
     for number in range(count):
         for one, runs in zip(passes, waiting, strict=True):
@@ -136,8 +154,8 @@ def _together(passes: list[_Pass], count: int) -> Iterator[tuple[Any, ...]]:
         yield number, *(one.logits.pop(number) for one in passes)
 
 
-def _unpadded(batch: Batch, outputs: list[Tensor]) -> Tensor:
-    """Which of the outputs' vectors count."""
+def _unpadded_mask(batch: Batch, outputs: list[Tensor]) -> Tensor:
+    """A mask of the positions in the models' outputs that are not padding. Outputs of unequal shapes raise."""
     shape = outputs[0].shape
     if outputs[-1].shape != shape:
         raise CheckpointError(
@@ -145,23 +163,27 @@ def _unpadded(batch: Batch, outputs: list[Tensor]) -> Tensor:
             "not made from the other. Name the right base model."
         )
     mask = batch.get("decoder_attention_mask" if "decoder_input_ids" in batch else "attention_mask")
-    return (
-        mask.bool().cpu() if mask is not None and mask.shape == shape[:-1] else torch.ones(shape[:-1], dtype=torch.bool)
-    )
+    if mask is not None and mask.shape == shape[:-1]:
+        return mask.bool().cpu()
+    return torch.ones(shape[:-1], dtype=torch.bool)
 
 
 class _RowTotals:
-    """For labels, scores and vectors, which are few enough to keep."""
+    """The accumulator for models that give labels, scores or vectors, which are few enough to keep whole."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.tokens, self.outputs = task, 0, list[list[Tensor]]()
+        self.task = task
+        self.tokens = 0
+        self.outputs: list[list[Tensor]] = []
 
     def add(self, batch: Batch, outputs: list[Tensor]) -> None:
-        kept = _unpadded(batch, outputs)
+        """Keep one batch's `outputs`: the model's, then the base model's if there is one."""
+        kept = _unpadded_mask(batch, outputs)
         self.outputs.append([output.cpu()[kept] for output in outputs])
         self.tokens += count_tokens(batch) or len(outputs[0])
 
     def scores(self) -> Scores:
+        """The figures that suit the task, over all rows added so far."""
         # The labels of question answering are positions, of which short rows have fewer.
         width = max(outputs[0].shape[1] for outputs in self.outputs)
         padded = [[pad(o, (0, width - o.shape[1]), value=-torch.inf) for o in outputs] for outputs in self.outputs]
@@ -177,7 +199,8 @@ class _RowTotals:
         if self.task.kind == "embeddings":
             cosine = cosine_similarity(own, base).mean().clamp(max=1).item()
             return replace(blank, cosine=cosine, neighbours=agreement.neighbour_agreement(own, base))
-        own_log, base_log, labels = own.log_softmax(-1), base.log_softmax(-1), base.argmax(-1)
+        own_log, base_log = own.log_softmax(-1), base.log_softmax(-1)
+        labels = base.argmax(-1)
         kl = (base_log.exp() * (base_log - own_log)).nansum(-1).mean().item()
         # If the base gives every row the same label, so may a model that reads nothing.
         top1 = (own.argmax(-1) == labels).double().mean().item() if len(labels.unique()) > 1 else None
@@ -188,32 +211,42 @@ class _RowTotals:
         return replace(blank, kl=kl, top1=top1, correlation=agreement.correlation(*centred))
 
 
-class _Totals:
-    """For distributions over tokens."""
+class _TokenTotals:
+    """The accumulator for models that give a distribution over tokens, of which only running sums are kept."""
 
-    def __init__(self, model: Any, models: int) -> None:
-        self.next_token, self.tokens = _predicts_next_token(model), 0
+    def __init__(self, model: PreTrainedModel, model_count: int) -> None:
+        self.next_token = _predicts_next_token(model)
         self.config = getattr(model, "config", None)
-        self.kl, self.agreed, self.surprise = 0.0, 0.0, [0.0] * models
+        self.tokens = 0
+        self.kl = 0.0
+        #: The number of positions at which both models rank the same token first.
+        self.agreed = 0.0
+        #: Each model's summed negative log-likelihood of the next token.
+        self.log_losses = [0.0] * model_count
 
     def add(self, batch: Batch, logits: list[Tensor]) -> None:
-        """`logits` are the model's, then the base's if there is one."""
-        shape, ids = logits[0].shape, batch.get("input_ids")
-        scored = _unpadded(batch, logits)
+        """Add one batch to the sums. `logits` has the model's, then the base model's if there is one."""
+        shape = logits[0].shape
+        ids = batch.get("input_ids")
+        scored = _unpadded_mask(batch, logits)
         self.next_token &= ids is not None and ids.shape == scored.shape
-        if self.next_token:
+        labels = None
+        if self.next_token and ids is not None:
+            next_ids = ids.roll(-1, 1).cpu()
+            labels = next_ids.flatten()
             scored = scored & scored.roll(-1, 1)
             scored[:, -1] = False
-            # No model is asked to predict the tokens that stand for an image or a clip.
-            for name in ("image_token_id", "audio_token_id") if ids is not None and batch.keys() - TEXT_KEYS else ():
-                scored &= ids.roll(-1, 1).cpu() != (getattr(self.config, name, None) or -1)  # type: ignore[union-attr]
-        labels = ids.roll(-1, 1).flatten().cpu() if self.next_token and ids is not None else None
+            if batch.keys() - TEXT_KEYS:
+                # No model is asked to predict the tokens that stand for an image or a clip.
+                for name in ("image_token_id", "audio_token_id"):
+                    if placeholder := getattr(self.config, name, None):
+                        scored &= next_ids != placeholder
         for rows in scored.flatten().nonzero().flatten().split(max(_CHUNK // shape[-1], 1)):
             own, *base = logs = [each.flatten(0, -2)[rows].float().log_softmax(-1) for each in logits]
             self.tokens += len(rows)
             if labels is not None:
                 for index, log in enumerate(logs):
-                    self.surprise[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
+                    self.log_losses[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
             for wanted in base:
                 # Some models forbid tokens outright.
                 terms = torch.where(wanted == -torch.inf, 0.0, wanted.exp() * (wanted - own))
@@ -221,11 +254,12 @@ class _Totals:
                 self.agreed += (own.argmax(-1) == wanted.argmax(-1)).sum().item()
 
     def scores(self) -> Scores:
+        """The mean KL divergence, perplexities and top-1 agreement over all tokens added so far."""
         if not self.tokens:
             raise DataError("No row of the text has two tokens, so there is nothing to predict. Give longer rows.")
-        means = torch.tensor(self.surprise, dtype=torch.float64) / self.tokens
+        means = torch.tensor(self.log_losses, dtype=torch.float64) / self.tokens
         perplexities = means.exp().tolist() if self.next_token else []
         own, base, *_ = [*perplexities, None, None]
-        if len(self.surprise) == 1:
+        if len(self.log_losses) == 1:
             return Scores(None, own, None, None, self.tokens)
         return Scores(self.kl / self.tokens, own, base, self.agreed / self.tokens, self.tokens)

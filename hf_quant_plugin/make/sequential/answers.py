@@ -1,10 +1,10 @@
-"""Completing rows with the model's own output, so that a decoder reads a real sequence."""
+"""Completing calibration or evaluation rows with the model's own output, so that a decoder reads a real sequence."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
@@ -14,8 +14,9 @@ from hf_quant_plugin.modeling.embeddings import language_model
 from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 
+#: The longest answer.
 _MOST_TOKENS = 128
-#: For text, which a model may otherwise answer with a word.
+#: The shortest answer to a text, which a model may otherwise answer with one word.
 _LEAST_TOKENS = 16
 
 
@@ -27,14 +28,19 @@ def generate_answers(
     source: WeightReader | None,
     progress: Progress,
 ) -> tuple[dict[int, Tensor], list[str]]:
-    """For each row, the decoder's whole sequence, chosen greedily; or for none, and the fallback to report."""
-    length, answers = longest_row(model, length), {}
+    """The decoder's whole greedy sequence for each row, by the row's index, and the fallbacks to report.
+
+    If the model cannot answer one of the rows, no answers are returned, and a fallback says why.
+    """
+    length = longest_row(model, length)
+    answers = {}
     try:
-        if (source or device.type != "cpu") and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
+        must_load = source is not None or device.type != "cpu"
+        if must_load and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
             raise MemoryError("it does not fit in memory as a whole")
         with generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
             for index, row in rows.items():
-                answers[index] = _answer(language_model(model), row, length, device)
+                answers[index] = _greedy_answer(language_model(model), row, length, device)
                 advance(1)
     except HfQuantError:
         raise
@@ -46,7 +52,8 @@ def generate_answers(
     return answers, []
 
 
-def _answer(model: Any, row: Batch, length: int, device: torch.device) -> Tensor:
+def _greedy_answer(model: PreTrainedModel, row: Batch, length: int, device: torch.device) -> Tensor:
+    """The `[1, length]` ids that the decoder reads for one row: its prompt, then its answer or the row's transcript."""
     dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
     given = {key: tensor for key, tensor in row.items() if key not in (TRANSCRIPT, ANSWER)}
     inputs = {key: tensor.to(device, dtype if tensor.is_floating_point() else None) for key, tensor in given.items()}
@@ -63,15 +70,20 @@ def _answer(model: Any, row: Batch, length: int, device: torch.device) -> Tensor
 
 
 def with_answers(model: nn.Module, rows: Sequence[Batch], answers: Mapping[int, Tensor]) -> list[Batch]:
-    """`answers` are by the index of their row."""
+    """Copies of the rows in which the decoder reads the `answers`, which are keyed by their row's index.
+
+    An encoder-decoder gets them as `decoder_input_ids`. Another model gets them as `input_ids`, with its masks extended
+    to match.
+    """
     completed = [{key: row[key] for key in row if key not in (TRANSCRIPT, ANSWER)} for row in rows]
     for index, ids in answers.items():
         row = completed[index]
         if language_model(model).config.is_encoder_decoder:
             row["decoder_input_ids"] = ids
             continue
-        prompt = row["input_ids"].shape
-        for key in [key for key in row if row[key].shape == prompt and key.endswith(("mask", "type_ids"))]:
-            row[key] = nn.functional.pad(row[key], (0, ids.shape[1] - prompt[1]), value=int(key == "attention_mask"))
+        prompt_shape = row["input_ids"].shape
+        for key in [key for key in row if row[key].shape == prompt_shape and key.endswith(("mask", "type_ids"))]:
+            filler = 1 if key == "attention_mask" else 0
+            row[key] = nn.functional.pad(row[key], (0, ids.shape[1] - prompt_shape[1]), value=filler)
         row["input_ids"] = ids
     return completed

@@ -6,7 +6,7 @@ The model's own tensors are never written, so a run that fails leaves the model 
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -22,12 +22,16 @@ from hf_quant_plugin.nn.embedding import is_table
 from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.utils.modules import override_forward
 
+#: A function that returns a changed copy of a weight.
 Edit = Callable[[Tensor], Tensor]
 
 
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
-    """No gradients, true float32 and seeded random numbers, on the CPU and `device`. All is restored afterwards."""
+    """A context with no gradients, true float32 products and seeded random numbers, on the CPU and on `device`.
+
+    The caller's settings and random state are restored afterwards.
+    """
     accelerators = [] if device.type == "cpu" else [device]
     with (
         torch.inference_mode(False),
@@ -43,28 +47,34 @@ def isolated(device: torch.device, seed: int) -> Iterator[None]:
 
 
 class WeightReader(Protocol):
-    """The values of a meta model's Parameters, by name."""
+    """A source of the values of a meta model's Parameters, such as a checkpoint's files."""
 
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str) -> Tensor:
+        """The whole Parameter of this name."""
 
-    def rows(self, name: str, indices: Tensor) -> Tensor: ...
+    def rows(self, name: str, indices: Tensor) -> Tensor:
+        """The rows at `indices` of the Parameter of this name, read without the other rows."""
 
 
 @dataclass(eq=False)
 class Slot:
-    """One Parameter, and every place that holds it."""
+    """One Parameter of the model, with every module that holds it and the edits made to it so far."""
 
     name: str
     original: Tensor
-    owners: list[tuple[Any, str]] = field(default_factory=list)
+    #: Each module that holds the Parameter, with its attribute name there.
+    owners: list[tuple[nn.Module, str]] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
 
     def install(self, tensor: Tensor) -> None:
+        """Put `tensor` in the Parameter's place in every module that holds it."""
         for module, leaf in self.owners:
-            module._parameters[leaf] = tensor
+            module._parameters[leaf] = tensor  # type: ignore[assignment]
 
 
 class _StandIn(Tensor):
+    """A tensor without storage that takes a Parameter's place, and loads the real values when an operation uses it."""
+
     lazy_weights: "LazyWeights"
     slot: Slot
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -78,9 +88,11 @@ class _StandIn(Tensor):
 
 
 class LazyWeights:
-    """A context in which a model's weights are lazy, and a model without a `forward` calls its language model.
+    """A context in which a model's weights are read when first used, and can be edited and evicted.
 
-    `dtype` None keeps each tensor's own. `untied` modules stop sharing their weight with embeddings.
+    Inside it the model is in eval mode, and a model without a `forward` calls its language model. Weights come from
+    `source`, or else from the model itself. They are cast to `dtype`, unless that is None. The `untied` modules stop
+    sharing their weight with an embedding.
     """
 
     def __init__(
@@ -91,8 +103,11 @@ class LazyWeights:
         dtype: torch.dtype | None = torch.float32,
         untied: Collection[nn.Module] = (),
     ) -> None:
-        self.model, self.device, self.source, self.dtype = model, torch.device(device), source, dtype
-        #: For tensors derived from weights, which are dropped along with them.
+        self.model = model
+        self.device = torch.device(device)
+        self.source = source
+        self.dtype = dtype
+        #: A cache for values derived from weights, which `evict` empties too.
         self.scratch: dict[Any, Any] = {}
         self._slots: dict[tuple[nn.Module, str], Slot] = {}
         self._stand_ins: dict[Slot, Tensor] = {}
@@ -137,8 +152,10 @@ class LazyWeights:
         return self
 
     def _prepare_packed(self, layer: PackedModule) -> None:
-        stored, forward = layer.stored_tensors(), layer.forward
-        moved = {name: tensor.to(self.device) for name, tensor in stored.items()}  # in their stored dtypes
+        """Make a packed layer compute on the working device and in the working dtype, until the context ends."""
+        stored = layer.stored_tensors()
+        forward = layer.forward
+        moved = {name: tensor.to(self.device) for name, tensor in stored.items()}  # they keep their stored dtypes
         if any(moved[name] is not stored[name] for name in stored):
             self._undo.callback(layer.set_tensors, stored)
             layer.set_tensors(moved)
@@ -147,7 +164,7 @@ class LazyWeights:
         layer.dense_dtype = self.dtype or layer.dense_dtype
 
         def with_bias(input: Tensor) -> Tensor:
-            self.get(layer, "bias")  # a kernel takes it by its address, which a stand-in does not notice
+            self.get(layer, "bias")  # a kernel reads the bias by its address, which would not load a stand-in
             return forward(input)
 
         if layer._parameters.get("bias") is not None:
@@ -162,17 +179,23 @@ class LazyWeights:
         return self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
 
     def slot(self, module: nn.Module, leaf: str = "weight") -> Slot:
+        """The slot of the Parameter that `module` holds under the name `leaf`."""
         return self._slots[module, leaf]
 
     def get(self, module: nn.Module, leaf: str = "weight") -> Tensor:
-        """The present value. Do not change it in place: it may be the model's own tensor."""
+        """The value of a module's Parameter, with all edits so far.
+
+        The result must not be changed in place, since it may be the model's own tensor.
+        """
         return self.load(self._slots[module, leaf])
 
     def load(self, slot: Slot) -> Tensor:
+        """The value of a slot's Parameter with all edits so far, which is read and put into the model if need be."""
         if slot not in self._loaded:
             stored = slot.original.detach() if self.source is None else self.source.read(slot.name)
             tensor = stored.to(self.device, self._working_dtype(slot.original))
-            tensor = tensor.clone() if tensor.is_inference() else tensor
+            if tensor.is_inference():
+                tensor = tensor.clone()
             if tensor.dim() == 2 and not tensor.sum().isfinite() and not tensor.isfinite().all():
                 raise CheckpointError(f"{slot.name} holds NaN or infinity. Start from an undamaged checkpoint.")
             for edit in slot.edits:
@@ -182,7 +205,7 @@ class LazyWeights:
         return self._loaded[slot]
 
     def rows(self, slot: Slot, indices: Tensor) -> Tensor:
-        """An embedding lookup that leaves the table where it is."""
+        """The rows of an embedding table at `indices`, read without loading the whole table."""
         wanted, places = indices.unique(return_inverse=True)
         if self.source is None:
             rows = slot.original.detach().index_select(0, wanted.to(slot.original.device))
@@ -191,25 +214,26 @@ class LazyWeights:
         return rows.to(self.device, self._working_dtype(slot.original))[places]
 
     def edit(self, slot: Slot, edit: Edit) -> None:
-        """From now on the tensor is `edit` of what it was. `edit` must not work in place."""
+        """Replace a weight by `edit` of it, now and whenever it is read again. `edit` must not work in place."""
         slot.edits.append(edit)
         if slot in self._loaded:
             self._loaded[slot] = edit(self._loaded[slot])
             slot.install(self._loaded[slot])
 
     def undo_edit(self, slot: Slot) -> None:
+        """Take back the latest edit of a weight."""
         slot.edits.pop()
         if self._loaded.pop(slot, None) is not None:
             slot.install(self._stand_ins[slot])
 
     def evict(self) -> None:
-        """Drop every tensor that has been read."""
+        """Drop every weight that has been read, and put its stand-in back."""
         for slot in self._loaded:
             slot.install(self._stand_ins[slot])
         self._loaded.clear()
         self.scratch.clear()
 
 
-def evicting(lazy_weights: LazyWeights, blocks: Iterable[nn.Module]) -> Any:
-    """A context in which the whole model can be called with one block in memory."""
+def evicting(lazy_weights: LazyWeights, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """A context that evicts the weights after each block, so that a call of the model holds one block at a time."""
     return on_exit(blocks, lambda *_: lazy_weights.evict())

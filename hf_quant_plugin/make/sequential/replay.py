@@ -15,20 +15,33 @@ def first_tensor(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Tensor | Non
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
 
 
-def float_tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
-    """The float tensors in an output or in arguments, those inside caches too."""
+def float_tensors(value: object, depth: int = 6) -> Iterator[Tensor]:
+    """The float tensors in a module's output or arguments, including those inside containers and caches."""
     if isinstance(value, Tensor):
         if value.is_floating_point():
             yield value
-    elif depth and not isinstance(value, nn.Module | type):
-        items = value.values() if isinstance(value, Mapping) else value
-        for item in items if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {}).values():
-            yield from float_tensors(item, depth - 1)
+        return
+    if not depth or isinstance(value, nn.Module | type):
+        return
+    items: Iterable[object]
+    if isinstance(value, Mapping):
+        items = value.values()
+    elif isinstance(value, list | tuple):
+        items = value
+    else:
+        items = getattr(value, "__dict__", {}).values()
+    for item in items:
+        yield from float_tensors(item, depth - 1)
 
 
 def distance(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    """The largest relative L2 distance between pairs. Entries that are not finite in `expected` are masks."""
-    actual, expected, worst = list(actual), list(expected), 0.0
+    """The largest relative L2 distance between a tensor in `actual` and its counterpart in `expected`.
+
+    Entries that are huge or not finite in `expected` are taken for masks, and left out. Tensors of different shapes are
+    infinitely far apart.
+    """
+    actual, expected = list(actual), list(expected)
+    worst = 0.0
     if [t.shape for t in actual] != [t.shape for t in expected]:
         return torch.inf
     for got, wanted in zip(actual, expected, strict=True):
@@ -42,7 +55,7 @@ def distance(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
 
 @contextmanager
 def on_entry(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
-    """Call `hook(module, args, kwargs)` before each of these modules."""
+    """A context in which `hook(module, args, kwargs)` is called before each of these modules."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
@@ -51,7 +64,7 @@ def on_entry(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator
 
 @contextmanager
 def on_exit(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
-    """Call `hook(module, args, output)` after each of these modules."""
+    """A context in which `hook(module, args, output)` is called after each of these modules."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(hook))
@@ -59,19 +72,22 @@ def on_exit(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[
 
 
 class Replay:
-    """One call of a module. The arguments are copied, since a call may write to them, as it does to a cache.
+    """A recorded call of a module, which can be repeated.
 
-    While the original call is `paused`, its own arguments serve as the record.
+    Each repetition gets a copy of the arguments, since a call may write to them, as it does to a cache. The objects in
+    `uncopied`, which are keyed by their id, are shared instead. While the original call is `paused`, its own arguments
+    serve as the record, which saves a copy.
     """
 
     def __init__(
         self, module: nn.Module, args: Any, kwargs: Any, uncopied: dict[int, Any], paused: bool = False
     ) -> None:
-        self.module, self._uncopied = module, uncopied
+        self.module = module
+        self._uncopied = uncopied
         self._arguments = (args, kwargs) if paused else self._copy((args, kwargs))
 
     def of(self, other: nn.Module) -> "Replay":
-        """The same arguments for another module."""
+        """A replay that calls the module `other` with the same arguments."""
         replay = copy.copy(self)
         replay.module = other
         return replay
@@ -80,12 +96,15 @@ class Replay:
         return copy.deepcopy(arguments, ChainMap({}, self._uncopied))  # type: ignore[arg-type]
 
     def run(self) -> Any:
-        """The call's output."""
+        """Repeat the call, and return the module's output."""
         args, kwargs = self._copy(self._arguments)
         return self.module(*args, **kwargs)
 
     def __call__(self) -> list[Tensor]:
-        """Everything that the rest of the model can see of the call: its output, then its arguments afterwards."""
+        """Repeat the call, and return every float tensor of it that the rest of the model could see.
+
+        Those are the output's tensors, followed by the arguments' as the call has left them.
+        """
         args, kwargs = self._copy(self._arguments)
         output = self.module(*args, **kwargs)
         return [*float_tensors(output), *float_tensors([args, kwargs])]

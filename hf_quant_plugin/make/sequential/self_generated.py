@@ -3,10 +3,10 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.make.data.batches import Batch, longest_row
@@ -14,7 +14,7 @@ from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightRead
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
 from hf_quant_plugin.modeling.generation import check_can_generate
 from hf_quant_plugin.utils.memory import free_memory
-from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.progress import Advance, Progress
 
 # Left alone, a model generates much the same thing each time, so each row starts from a form and a topic.
 _TOPICS = (
@@ -40,12 +40,13 @@ _REQUESTS = (
     "Make up a maths problem about {}, and solve it step by step.",
     "Schreibe einen Text über {}.",
 )
+#: The batch size of sampling.
 ROWS_AT_ONCE = 32
 
 
 def generate_rows(
     model: nn.Module,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
     count: int,
     length: int,
     seed: int,
@@ -55,7 +56,8 @@ def generate_rows(
 ) -> list[Batch]:
     """Sample `count` rows of `length` tokens at temperature 1. This holds the whole model in memory."""
     check_can_generate(model)
-    length, device = longest_row(model, length), torch.device(device)
+    length = longest_row(model, length)
+    device = torch.device(device)
     prompts = _prompts(model, text_tokenizer(tokenizer), count, random.Random(seed))
     prompts = [prompt[: max(length // 2, 1)] for prompt in prompts]
     rows: list[Tensor] = []
@@ -72,16 +74,18 @@ def generate_rows(
 def generating(
     model: nn.Module, tokens: int, seed: int, device: torch.device, source: WeightReader | None
 ) -> Iterator[None]:
-    """A context in which the model can generate, with a cache of that many tokens."""
-    # 16-bit products are slow on most CPUs.
-    values = sum(p.numel() for p in model.parameters()) + _cache_values(model) * tokens
+    """A context in which the model can generate with a key-value cache of `tokens` tokens.
+
+    On a CPU the weights are widened to float32 if memory allows, since 16-bit products are slow on most CPUs.
+    """
+    values = sum(p.numel() for p in model.parameters()) + _cache_values_per_token(model) * tokens
     widen = device.type == "cpu" and 5 * values < free_memory(device)
     with isolated(device, seed), LazyWeights(model, device, source, torch.float32 if widen else None):
         yield
 
 
-def _cache_values(model: nn.Module) -> int:
-    """Roughly, for one token."""
+def _cache_values_per_token(model: nn.Module) -> int:
+    """Roughly how many values the model's key-value cache holds for one token."""
     config = text_config(model)
     layers, width, heads = (
         getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
@@ -89,12 +93,18 @@ def _cache_values(model: nn.Module) -> int:
     return 2 * layers * width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
 
-def _prompts(model: nn.Module, tokenizer: Any, count: int, chance: random.Random) -> list[list[int]]:
+def _prompts(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, count: int, chance: random.Random
+) -> list[list[int]]:
+    """The token ids of `count` prompts in varied forms and on varied topics. Without a tokenizer they are random."""
     if tokenizer is None:
         config = text_config(model)
+        assert config is not None  # a model that can generate has one
         start = [config.bos_token_id] if isinstance(getattr(config, "bos_token_id", None), int) else []
         return [[*start, chance.randrange(config.vocab_size * 9 // 10)] for _ in range(count)]
-    topics, forms, prompts = chance.sample(_TOPICS, len(_TOPICS)), _DOCUMENTS + _REQUESTS, []
+    topics = chance.sample(_TOPICS, len(_TOPICS))
+    forms = _DOCUMENTS + _REQUESTS
+    prompts = []
     for index in range(count):
         form = forms[(index + index // len(topics)) % len(forms)]
         text = form.format(topics[index % len(topics)])
@@ -106,14 +116,17 @@ def _prompts(model: nn.Module, tokenizer: Any, count: int, chance: random.Random
     return prompts
 
 
-def _sample(model: Any, prompts: list[list[int]], length: int, device: torch.device, advance: Any) -> list[Tensor]:
+def _sample(
+    model: PreTrainedModel, prompts: list[list[int]], length: int, device: torch.device, advance: Advance
+) -> list[Tensor]:
+    """One row of `length` token ids for each prompt: the prompt, continued by sampling from the model."""
     if model.config.is_encoder_decoder or hasattr(model.config, "canvas_length"):
-        return [_generate(model, prompt, length, device, advance) for prompt in prompts]
-    from transformers import LogitsProcessorList
+        return [_answer_prompt(model, prompt, length, device, advance) for prompt in prompts]
 
     # All rows start at the length of the shortest prompt, and the rest of each is forced. So nothing is padded.
     def follow_prompts(ids: Tensor, scores: Tensor) -> Tensor:
-        scores, position = scores.nan_to_num(), ids.shape[1]
+        scores = scores.nan_to_num()
+        position = ids.shape[1]
         for row, prompt in enumerate(prompts):
             if position < len(prompt):
                 scores[row] = -torch.inf
@@ -139,11 +152,18 @@ def _sample(model: Any, prompts: list[list[int]], length: int, device: torch.dev
     return list(generated.cpu())
 
 
-def _generate(model: Any, prompt: list[int], length: int, device: torch.device, advance: Any) -> Tensor:
-    """Models that answer a prompt rather than continue it have their own ways to sample."""
+def _answer_prompt(
+    model: PreTrainedModel, prompt: list[int], length: int, device: torch.device, advance: Advance
+) -> Tensor:
+    """One row from a model that answers a prompt instead of continuing it: an encoder-decoder or a diffusion model.
+
+    Such models have their own ways to sample, so the prompt cannot be forced token by token.
+    """
     ids = torch.tensor([prompt], device=device)
     sampling = {"do_sample": True} if model.config.is_encoder_decoder else {}
     output = model.generate(input_ids=ids, max_new_tokens=length, **sampling)
     generated = getattr(output, "sequences", output)[0]
     advance(length)
-    return (torch.cat([ids[0], generated[1:]]) if model.config.is_encoder_decoder else generated)[:length].cpu()
+    if model.config.is_encoder_decoder:
+        generated = torch.cat([ids[0], generated[1:]])
+    return generated[:length].cpu()

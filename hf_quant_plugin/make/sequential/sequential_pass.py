@@ -1,8 +1,8 @@
 """The sequential pass: many batches go through a model together, one pause point at a time.
 
-Each batch runs the model's own `forward` in a greenlet, which pauses when it enters a module that is a pause point.
-So nothing is traced, whatever the model does between its blocks; a layer sees inputs from earlier layers that are
-already quantized; and only the weights between two pause points are in memory. While the batches wait before a
+Each batch runs the model's own `forward` in a greenlet, which pauses when it enters a module that is a pause point. So
+the model needs no symbolic tracing, whatever it does between its blocks. A layer sees inputs from earlier layers that
+are already quantized, and only the weights between two pause points are in memory. While the batches wait before a
 block, their calls of it can be replayed.
 """
 
@@ -57,9 +57,11 @@ class BatchRun(greenlet):
 
 
 def current_run(replays: bool = False) -> BatchRun | None:
-    """The running run. One that replays a block counts only if `replays` is set."""
+    """The batch run that is executing now, if any. A run that replays one block counts only if `replays` is set."""
     run = getcurrent()
-    return run if isinstance(run, BatchRun) and (replays or run.origin is None) else None
+    if isinstance(run, BatchRun) and (replays or run.origin is None):
+        return run
+    return None
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,9 @@ class SequentialPass:
 
     def __enter__(self) -> Self:
         settings = self._settings
-        self._hooks.enter_context(on_entry({*self._pause_points, *settings.watched, *settings.blocks}, self._arrive))
+        self._hooks.enter_context(
+            on_entry({*self._pause_points, *settings.watched, *settings.blocks}, self._on_arrival)
+        )
         if settings.paired:
             scope = self._lazy_weights.model if settings.scope is None else settings.scope
             experts = {module for module in scope.modules() if isinstance(module, SplitExperts)}
@@ -136,7 +140,7 @@ class SequentialPass:
             activations = run.activations
             run.throw()
             run.__dict__.clear()
-            # Whatever is still alive, the model has cached.
+            # A tensor that is still alive is one that the model has cached, and must return to its device.
             self._spill.reload(activations)
         self._runs.clear()
         self._own.clear()
@@ -153,7 +157,10 @@ class SequentialPass:
             self._advance()
 
     def waiting_runs(self) -> Iterator[BatchRun]:
-        """The quantized runs at the present pause point. One whose partner is not there has none from then on."""
+        """The quantized runs that wait at the present pause point. Each is offloaded again after the caller's turn.
+
+        A run whose partner has not come to the same pause point loses that partner for good.
+        """
         waiting = self._waiting.get(self._cursor, [])
         present = set(waiting)
         for run in waiting:
@@ -161,20 +168,22 @@ class SequentialPass:
                 if run.partner not in present:
                     run.partner = None
                 yield run
-                for read in filter(None, (run, run.partner)):
-                    self._spill.offload(read.activations)
+                self._spill.offload(run.activations)
+                if run.partner is not None:
+                    self._spill.offload(run.partner.activations)
 
     def inputs(self) -> Iterator[Tensor]:
-        """The `[tokens, K]` inputs of the present pause point."""
+        """The `[tokens, K]` input that each waiting batch has for the module at the present pause point."""
         return (run.input.to(self._lazy_weights.device).flatten(0, -2) for run in self.waiting_runs())
 
     def resume(self, run: BatchRun) -> None:
-        """Run a run to its next pause point, or to its end."""
+        """Let a run go on to its next pause point, or to its end."""
         self._spill.reload(run.activations)
         run.__dict__.pop("call", None)
         run.output = None
-        # A replay starts by copying the arguments of its origin.
-        with self.loaded(None if run else run.origin), run.activations:
+        # A replay starts by copying the arguments of its origin. A greenlet is true once it has started.
+        has_started = bool(run)
+        with self.loaded(None if has_started else run.origin), run.activations:
             index = run.switch()
         if run.dead:
             run.__dict__.pop("input", None)
@@ -186,7 +195,8 @@ class SequentialPass:
     @contextmanager
     def loaded(self, run: BatchRun | None) -> Iterator[None]:
         """A context in which the tensors of a waiting run and its partner are on their device."""
-        runs = [] if run is None else list(filter(None, (run, run.partner)))
+        # Only a greenlet that has started and not yet ended is true, and only such a run has tensors.
+        runs = [] if run is None else [each for each in (run, run.partner) if each]
         for each in runs:
             self._spill.reload(each.activations)
         try:
@@ -198,8 +208,8 @@ class SequentialPass:
     def within(
         self, pause_points: Sequence[nn.Module], paired: bool, watched: Collection[nn.Module]
     ) -> "SequentialPass":
-        """A pass through replays of the block at the present pause point. The runs of this pass go on waiting."""
-        origins = [run for run in self.waiting_runs() if run.partner or not paired]
+        """An inner pass through replays of the block at the present pause point. This pass's runs go on waiting."""
+        origins = [run for run in self.waiting_runs() if run.partner is not None or not paired]
 
         def forward(origin: BatchRun) -> None:
             run = current_run(replays=True)
@@ -214,9 +224,10 @@ class SequentialPass:
         return inner
 
     def dense_outputs(self, block: nn.Module, of_partners: bool) -> dict[BatchRun, Tensor]:
-        """For the runs that wait before `block`, its main output with dense weights, kept within the memory budget.
+        """The main output of `block` with dense weights, for each run that waits before it.
 
-        That is on each run's own input, or in the dense model. Partners then wait at the block's exit.
+        With `of_partners` that is the dense model's output, and the partners then wait at the block's exit. Without, it
+        is the dense block's output on the run's own input. The outputs are kept within the memory budget.
         """
         outputs = {}
         for run in list(self.waiting_runs()):
@@ -225,7 +236,7 @@ class SequentialPass:
                 continue
             if holder.output is None and of_partners:
                 self._waiting[self._cursor].remove(holder)
-                with on_exit([block], self._leave):
+                with on_exit([block], self._pause_after_block):
                     self.resume(holder)
             elif holder.output is None:
                 with self.loaded(run), run.activations:
@@ -234,26 +245,32 @@ class SequentialPass:
                 outputs[run] = holder.output
         return outputs
 
-    def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
+    def _pause_after_block(self, _: nn.Module, __: Any, output: Any) -> None:
+        """A forward hook that keeps a block's output in the current run, and pauses that run at the block's exit."""
         run = current_run()
         assert run is not None
         run.output = next(float_tensors(output), None)
         self._pause(run, self._cursor)
 
     def _pause(self, run: BatchRun, index: int) -> None:
+        """Suspend the calling run, to wait at the pause point of this index until it is resumed."""
         assert run.parent is not None
         with self._outer_modes():
             run.parent.switch(index)
 
     def _advance(self) -> None:
-        # A dense run goes before its partner, which takes its routing.
+        """Resume all runs at the present pause point, and then evict the weights that they have read."""
+        # A dense run goes first, since the quantized run of the same batch takes its routing.
         for run in sorted(self._waiting.pop(self._cursor, []), key=lambda run: (run.number, run.quantized)):
             self.resume(run)
         self._lazy_weights.evict()
 
     @contextmanager
     def _outer_modes(self) -> Iterator[None]:
-        """Grad mode and autocast belong to the thread, so a run that pauses sets aside what its model has set."""
+        """A context with the grad mode and autocast that held when the pass was made.
+
+        Both belong to the thread, so a run that pauses must set aside whatever its model has set.
+        """
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))
@@ -261,8 +278,10 @@ class SequentialPass:
                 stack.enter_context(torch.autocast(*arguments))
             yield
 
-    def _arrive(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        run, x = current_run(replays=True), first_tensor(args, kwargs)
+    def _on_arrival(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """A forward pre-hook that records a watched module's input, and pauses the run at a later pause point."""
+        run = current_run(replays=True)
+        x = first_tensor(args, kwargs)
         if run is None or run not in self._own or x is None:
             return
         if module in self._settings.blocks:
@@ -276,10 +295,16 @@ class SequentialPass:
             self._pause(run, self._order[module])
 
     def _share_routing(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Both models send the same tokens to each expert, so that their inputs can be compared."""
+        """A forward pre-hook that gives a quantized run the experts that its dense partner chose.
+
+        Both models then send the same tokens to each expert, so that the expert's inputs can be compared.
+        """
         if (run := current_run(replays=True)) is None or run not in self._own:
             return None
-        run.routing = tuple(args[1:]) or tuple(kwargs[k] for k in ("top_k_index", "top_k_weights") if k in kwargs)
+        if len(args) > 1:
+            run.routing = tuple(args[1:])
+        else:
+            run.routing = tuple(kwargs[key] for key in ("top_k_index", "top_k_weights") if key in kwargs)
         if run.partner is None or len(run.partner.routing) != 2 or len(args) not in (1, 3):
             return None
         run.routing = tuple(tensor.to(args[0].device) for tensor in run.partner.routing)

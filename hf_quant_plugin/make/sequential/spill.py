@@ -17,31 +17,37 @@ from hf_quant_plugin.utils.memory import drop_pages, trim_heap
 
 #: A smaller storage is not worth a file.
 _SMALLEST = 32 << 10
+#: The heap's free pages are released whenever this many more bytes have been written.
 _TRIM_EVERY = 64 << 20
 
 
 class Activations(TorchFunctionMode):
-    """The tensors that one batch has computed. Enter it whenever that batch runs; it keeps nothing alive."""
+    """A record of the large tensors that one batch has computed, so that a `Spill` can offload them.
+
+    It is a torch function mode, to be entered whenever that batch runs. It holds weak references only.
+    """
 
     def __init__(self, spill: "Spill") -> None:
         super().__init__()
         self._spill = spill
         #: For each storage, the tensors that are known to use it, by id.
         self.storages: WeakKeyDictionary[UntypedStorage, WeakValueDictionary[int, Tensor]] = WeakKeyDictionary()
+        #: The share of the memory budget that these tensors take.
         self.resident_bytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        # A model may cache a tensor of one batch, and use it for the next.
-        for _, storage in _large([*args, *kwargs.values()]) if self._spill.away else ():
-            self._spill.restore(storage, shared=True)
+        if self._spill.away:
+            # A model may cache a tensor of one batch, and use it for the next.
+            for _, storage in _large_tensors([*args, *kwargs.values()]):
+                self._spill.restore(storage, shared=True)
         result = func(*args, **kwargs)
-        for tensor, storage in _large([result]):
+        for tensor, storage in _large_tensors([result]):
             if storage not in self.storages:
-                if any(storage is given for _, given in _large([*args, *kwargs.values()])):
-                    continue  # a view of a weight, a buffer or an input
+                if any(storage is given for _, given in _large_tensors([*args, *kwargs.values()])):
+                    continue  # the result is a view of a weight, a buffer or an input
                 self.storages[storage] = WeakValueDictionary()
             self.storages[storage][id(tensor)] = tensor
         return result
@@ -49,7 +55,7 @@ class Activations(TorchFunctionMode):
     def move(self, storage: UntypedStorage, copy: UntypedStorage) -> None:
         """Point the tensors that use `storage` at `copy`."""
         known = self.storages[copy] = self.storages.pop(storage)
-        for tensor, used in list(_large([(tensor, tensor._base) for tensor in known.values()])):
+        for tensor, used in list(_large_tensors([(tensor, tensor._base) for tensor in known.values()])):
             if used is storage:
                 known[id(tensor)] = tensor
                 with torch.inference_mode(tensor.is_inference()):
@@ -59,19 +65,21 @@ class Activations(TorchFunctionMode):
 
 
 class Spill:
-    """Keeps at most `budget_bytes` of activations in memory, or all of them if that is None.
+    """A memory budget for activations, past which they are offloaded to files. A budget of None is unlimited.
 
-    An offloaded tensor is the same object with the same values, strides and aliases, backed by a file in `folder`
-    or in the temporary directory. So it is always safe to read. A GPU tensor is on the CPU until its batch resumes.
+    An offloaded tensor is the same object with the same values, strides and aliases, backed by a file in `folder` or in
+    the temporary directory. So it is always safe to read. A GPU tensor is on the CPU until its batch resumes.
     """
 
     def __init__(self, budget_bytes: int | None = None, folder: Path | None = None) -> None:
-        self._room, self._folder = math.inf if budget_bytes is None else budget_bytes, folder
+        #: The bytes of the budget that are still free.
+        self._room = math.inf if budget_bytes is None else budget_bytes
+        self._folder = folder
         self._directory: TemporaryDirectory[str] | None = None
         self._mapped: WeakSet[UntypedStorage] = WeakSet()
         #: For each offloaded storage that must go back to a device: that device, and its batch's activations.
         self.away: WeakKeyDictionary[UntypedStorage, tuple[torch.device, Activations]] = WeakKeyDictionary()
-        #: Over the whole run.
+        #: The bytes written to files so far.
         self.written_bytes = 0
         self._trimmed_at = 0
 
@@ -83,8 +91,11 @@ class Spill:
             self._directory.cleanup()
 
     def offload(self, activations: Activations) -> None:
-        """For a batch that has paused, and again after its tensors were read, since that maps their pages in."""
-        self._room, activations.resident_bytes = self._room + activations.resident_bytes, 0
+        """Move those of a batch's tensors that do not fit the budget to files.
+
+        Call this when the batch has paused, and again after its tensors were read, since that maps their pages in.
+        """
+        self._release(activations)
         for reference in activations.storages.keyrefs():
             if (storage := reference()) is None:
                 continue
@@ -94,11 +105,13 @@ class Spill:
                 self._room -= storage.nbytes()
                 activations.resident_bytes += storage.nbytes()
             else:
-                device, mapped = storage.device, self._write(storage.cpu())
+                device = storage.device
+                mapped = self._write(storage.cpu())
                 activations.move(storage, mapped)
                 del storage
                 if (in_use := reference()) is not None:
-                    # It has an alias that the batch did not make. Moving would free nothing, and would part the two.
+                    # The storage has an alias that the batch did not make. Moving it would free nothing, and would part
+                    # the two.
                     activations.move(mapped, in_use)
                     del activations.storages[in_use]
                 elif _must_return(device):
@@ -108,20 +121,30 @@ class Spill:
             trim_heap()
 
     def reload(self, activations: Activations) -> None:
-        """For a batch that is about to resume, or that was abandoned."""
-        self._room, activations.resident_bytes = self._room + activations.resident_bytes, 0
-        for storage in list(activations.storages) if self.away else ():
-            self.restore(storage)
+        """Return a batch's tensors to their device, when the batch is about to resume or has been abandoned."""
+        self._release(activations)
+        if self.away:
+            for storage in list(activations.storages):
+                self.restore(storage)
+
+    def _release(self, activations: Activations) -> None:
+        """Give a batch's share of the budget back."""
+        self._room += activations.resident_bytes
+        activations.resident_bytes = 0
 
     def restore(self, storage: UntypedStorage, shared: bool = False) -> None:
-        """Move a storage back to its device, if it has left one. One that batches share stays there from then on."""
+        """Move a storage back to its device, if it has left one.
+
+        A storage that is `shared` between batches is never offloaded again.
+        """
         if storage in self.away:
             device, activations = self.away.pop(storage)
             activations.move(storage, copy := UntypedStorage(storage.nbytes(), device=device).copy_(storage))
             if shared:
                 del activations.storages[copy]
 
-    def _write(self, storage: UntypedStorage) -> Any:
+    def _write(self, storage: UntypedStorage) -> UntypedStorage:
+        """Write a CPU storage to a new file, and return that file as a memory-mapped storage."""
         if self._directory is None:
             if self._folder is not None:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -142,14 +165,15 @@ class Spill:
 
 
 def _must_return(device: torch.device) -> bool:
+    """Whether an offloaded tensor must be copied back to `device` before use. A CPU computes on the file itself."""
     return device.type != "cpu"
 
 
-def _large(values: Iterable[Any]) -> Iterator[tuple[Tensor, UntypedStorage]]:
+def _large_tensors(values: Iterable[Any]) -> Iterator[tuple[Tensor, UntypedStorage]]:
     """The tensors in nested lists and tuples that can be offloaded and are worth it, each with its storage."""
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _large(value)
+            yield from _large_tensors(value)
         elif type(value) in (Tensor, torch.nn.Parameter):
             try:
                 storage = value.untyped_storage()

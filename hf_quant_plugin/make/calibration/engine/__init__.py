@@ -1,1 +1,1 @@
-"""Moving batches and weights through a model within a memory budget."""
+"""What the passes of a run build on: the session, the resume state, and facts about the model found by running it."""

@@ -1,15 +1,15 @@
 """Finding, from the data flow, where a smooth scale can move between weights without changing the model.
 
-A candidate's channels are each multiplied by a different large factor. A later layer whose input comes out
-multiplied by some of those factors is a balance layer, and gets its old input back. The fold is exact if nothing
-else changes. So offset norms, grouped-query attention, fused projections and routers need no table.
+The output channels of a candidate smooth layer are each multiplied by a different large factor. A later layer whose
+input comes out multiplied by some of those factors is a balance layer, and gets its old input back. The fold is exact
+if nothing else changes. So offset norms, grouped-query attention, fused projections and routers need no table.
 """
 
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,23 +26,27 @@ TOLERANCE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """A smooth scale divides the smooth layer's output channels, and multiplies the balance layers' columns."""
+    """A place where a smooth scale can be folded into the weights: a smooth layer, and the balance layers after it.
+
+    The scale divides the smooth layer's output channels, and multiplies the balance layers' columns.
+    """
 
     smooth_layer: str
-    #: In the order of their calls. An experts module stands for the first projections of all its experts.
+    #: The balance layers in the order of their calls. An experts module stands for its experts' first projections.
     balance_layers: tuple[str, ...]
-    #: `[K]`, the smooth layer's channel behind each input column of a balance layer.
+    #: For each of the balance layers' K input columns, the smooth layer's output channel that feeds it.
     channels: Tensor
-    #: For a norm, what it adds to its weight before multiplying. None for a Linear.
+    #: What a norm adds to its weight before multiplying, as Gemma's adds 1. It is None if the smooth layer is a Linear.
     offset: float | None
 
     def under(self, prefix: str) -> "Fold":
+        """The same fold with `prefix` put before the names of its layers."""
         balance_layers = tuple(prefix + name for name in self.balance_layers)
         return replace(self, smooth_layer=prefix + self.smooth_layer, balance_layers=balance_layers)
 
 
 def own_modules(scope: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The modules in `scope`, without the insides of experts, which are scopes of their own."""
+    """The names and modules in `scope`, without the insides of experts modules, whose experts are searched apart."""
     for name, child in scope.named_children():
         yield prefix + name, child
         if not isinstance(child, SplitExperts):
@@ -50,31 +54,38 @@ def own_modules(scope: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
 
 
 def weighted_layers(name: str, module: nn.Module) -> dict[str, nn.Module]:
-    """The modules whose weights meet a balance layer's input."""
+    """The modules whose weights multiply a balance layer's input, by name.
+
+    That is the layer itself, or the gate and up projections of all experts in an experts module.
+    """
     if not isinstance(module, SplitExperts):
         return {name: module}
     return {f"{name}.{n}": m for n, m in module.named_modules() if n.endswith(("gate_proj", "up_proj"))}
 
 
-def _divided(smooth_layer: Any, divisor: Tensor, offset: float | None) -> dict[str, Tensor]:
+def _divided(smooth_layer: nn.Module, divisor: Tensor, offset: float | None) -> dict[str, Tensor]:
     """The smooth layer's parameters with its outputs divided by `divisor`."""
+    weight = cast(Tensor, smooth_layer.weight)
     if offset is not None:
-        changed = {"weight": (smooth_layer.weight + offset) / divisor - offset}
+        changed = {"weight": (weight + offset) / divisor - offset}
     else:
-        changed = {"weight": smooth_layer.weight / (divisor if is_conv1d(smooth_layer) else divisor[:, None])}
-    if smooth_layer._parameters.get("bias") is not None:
-        changed["bias"] = smooth_layer.bias / divisor
+        changed = {"weight": weight / (divisor if is_conv1d(smooth_layer) else divisor[:, None])}
+    if (bias := smooth_layer._parameters.get("bias")) is not None:
+        changed["bias"] = bias / divisor
     return changed
 
 
 def probing_factors(count: int, device: torch.device) -> Tensor:
-    """All different, and large enough to run into any clamp."""
+    """Factors for testing a fold: `count` values that all differ, and that are large enough to run into any clamp."""
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
     return torch.logspace(0.3, 3, count)[order].to(device)
 
 
 def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
-    """The folds inside the replayed module, or those of the smooth layers named, relative to that module."""
+    """The exact folds inside the replayed module, with names relative to that module.
+
+    If `only` is given, just the smooth layers of those names are tried.
+    """
     modules = dict(own_modules(replay.module))
     candidates = {module: name for name, module in modules.items() if is_reader(module)}
     inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
@@ -87,20 +98,27 @@ def find_folds(replay: Replay, only: Iterable[str] | None = None) -> list[Fold]:
         expected = replay()
     widths = sorted({calls[0].shape[-1] for calls in inputs.values()})
     folds = []
-    for name in modules if only is None else only:
+    names = modules.keys() if only is None else only
+    for name in names:
         for rows, offset in _attempts(modules[name], widths):
             found = _Attempt(inputs, modules[name], rows, offset).run(replay, expected)
             if found is not None:
-                folds.append(Fold(name, tuple(candidates[module] for module in found[0]), found[1], offset))
+                balance_layers, channels = found
+                folds.append(Fold(name, tuple(candidates[module] for module in balance_layers), channels, offset))
                 break
     return folds
 
 
 def _attempts(smooth_layer: nn.Module, widths: Sequence[int]) -> Iterator[tuple[slice, float | None]]:
+    """The ways in which a layer might be a smooth layer: the output rows to scale, and a norm's offset.
+
+    `widths` are the input widths of the layers around it, from which the parts of a fused projection are guessed.
+    """
     if is_norm(smooth_layer):
         yield from ((slice(None), offset) for offset in (0.0, 1.0))
     elif is_packable(smooth_layer):
-        # All rows; then `up` in a fused gate and up, on either side; then `v` at the end of a fused q, k and v.
+        # Try all rows, then `up` as the second half of a fused gate and up, then `v` at the end of a fused q, k and v,
+        # and last `up` as the first half.
         count = len(matrix(smooth_layer))
         tails = [count, count // 2, *((count - width) // 2 for width in widths if count - width > 1)]
         yield from ((slice(count - tail, None), None) for tail in dict.fromkeys(tails) if tail)
@@ -108,28 +126,39 @@ def _attempts(smooth_layer: nn.Module, widths: Sequence[int]) -> Iterator[tuple[
 
 
 class _Inexact(Exception):
-    pass
+    """An attempt has changed some layer's input in a way that no fold can undo."""
 
 
 class _Attempt:
-    """One run with some of a smooth layer's rows scaled up."""
+    """One test for a fold: a replay in which some of a smooth layer's outputs are scaled up.
 
-    def __init__(self, inputs: dict[Any, list[Tensor]], smooth_layer: Any, rows: slice, offset: float | None) -> None:
+    `inputs` has the inputs of each candidate balance layer in an unchanged replay, call by call.
+    """
+
+    def __init__(
+        self, inputs: dict[nn.Module, list[Tensor]], smooth_layer: nn.Module, rows: slice, offset: float | None
+    ) -> None:
         self.pending = {module: iter(calls) for module, calls in inputs.items()}
-        self.smooth_layer, self.offset = smooth_layer, offset
-        self.factors = torch.ones(len(matrix(smooth_layer)), device=smooth_layer.weight.device)
+        self.smooth_layer = smooth_layer
+        self.offset = offset
+        weight = matrix(smooth_layer)
+        self.factors = torch.ones(len(weight), device=weight.device)
         self.factors[rows] = probing_factors(len(self.factors), self.factors.device)[rows]
+        #: For each layer whose input came out scaled, the smooth layer's channel behind each of its columns.
         self.maps: dict[nn.Module, Tensor] = {}
+        #: The layers that had a call whose input did not change.
         self.untouched: set[nn.Module] = set()
 
     def run(self, replay: Replay, expected: list[Tensor]) -> tuple[list[nn.Module], Tensor] | None:
+        """The fold's balance layers and `Fold.channels`, or None if the replay shows no exact fold."""
         twin = copy.copy(self.smooth_layer)
-        twin._parameters = self.smooth_layer._parameters | _divided(self.smooth_layer, 1 / self.factors, self.offset)
+        scaled_up = _divided(self.smooth_layer, 1 / self.factors, self.offset)
+        twin._parameters = self.smooth_layer._parameters | cast(dict[str, nn.Parameter], scaled_up)
         scaled = self.smooth_layer.register_forward_hook(
             lambda _, args, kwargs, __: type(twin).forward(twin, *args, **kwargs), with_kwargs=True, prepend=True
         )
         try:
-            with scaled, on_entry(self.pending, self._compare):
+            with scaled, on_entry(self.pending, self._restore_input):
                 exact = distance(replay(), expected) < TOLERANCE
         except _Inexact:
             return None
@@ -137,10 +166,14 @@ class _Attempt:
         # A layer that is called twice cannot scale only one of its inputs.
         if not (exact and maps) or self.untouched & self.maps.keys() or self.smooth_layer in self.maps:
             return None
-        return (list(self.maps), maps[0].cpu()) if all(torch.equal(m, maps[0]) for m in maps) else None
+        if not all(torch.equal(channels, maps[0]) for channels in maps):
+            return None
+        return list(self.maps), maps[0].cpu()
 
-    def _compare(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        x, before = first_tensor(args, kwargs), next(self.pending[module], None)
+    def _restore_input(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """A forward pre-hook that notes how a layer's input was scaled, and gives the layer its unscaled input back."""
+        x = first_tensor(args, kwargs)
+        before = next(self.pending[module], None)
         if x is None or before is None or x.shape != before.shape:
             raise _Inexact
         if not x.is_floating_point() or distance([x], [before]) < TOLERANCE:
@@ -150,6 +183,10 @@ class _Attempt:
         return tuple(before if a is x else a for a in args), {k: before if v is x else v for k, v in kwargs.items()}
 
     def _channel_map(self, x: Tensor, before: Tensor) -> Tensor:
+        """The smooth layer's channel behind each column of `x`, recognised by the factor between `x` and `before`.
+
+        Both are `[tokens, K]`. `_Inexact` is raised unless every column was multiplied by one of the factors.
+        """
         energy = before.double().square().sum(0)
         live = energy > 0
         ratio = ((x.double() * before).sum(0) / energy).float().nan_to_num(1.0)

@@ -13,14 +13,17 @@ from hf_quant_plugin.nn.experts import SplitExperts
 
 @dataclass(frozen=True)
 class Residual:
-    """The layer's output, times `gain`, is added to the tensor that `anchor` got as its input."""
+    """A layer's link to the residual stream: its output, times `gain`, is added to the input of the module `anchor`."""
 
     anchor: nn.Module
     gain: float
 
 
 def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Module, Residual]:
-    """For those of `layers` in the replayed block where some later tensor is an earlier one plus their output."""
+    """The link to the residual stream of each of `layers` in the replayed block that has one.
+
+    A layer has a link if some later tensor in the block equals an earlier one plus a multiple of the layer's output.
+    """
     leaves = [m for _, m in own_modules(replay.module) if not m._modules or isinstance(m, SplitExperts)]
     seen: list[tuple[nn.Module, Tensor]] = []
     outputs: dict[nn.Module, tuple[int, Tensor]] = {}
@@ -38,7 +41,8 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
     for layer, (position, output) in outputs.items():
         size = output.numel(), output.shape[-1]
         alike = [(index, m, x) for index, (m, x) in enumerate(seen) if (x.numel(), x.shape[-1]) == size]
-        earlier, later = [(m, x) for i, m, x in alike if i < position], [x for i, _, x in alike if i >= position]
+        earlier = [(module, x) for index, module, x in alike if index < position]
+        later = [x for index, _, x in alike if index >= position]
         gains = ((anchor, _gain(start, end, output)) for anchor, start in earlier for end in later)
         if link := next((Residual(anchor, gain) for anchor, gain in gains if gain), None):
             found[layer] = link
@@ -46,7 +50,9 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
 
 
 def _gain(start: Tensor, end: Tensor, output: Tensor) -> float | None:
-    change, output = (end.flatten() - start.flatten()).double(), output.flatten().double()
+    """The positive factor for which `end = start + factor * output`, to four digits, or None if there is none."""
+    change = (end.flatten() - start.flatten()).double()
+    output = output.flatten().double()
     gain = change @ output / (output @ output)
     exact = gain > 1e-3 and (change - gain * output).norm() < 1e-3 * change.norm()
     return float(f"{gain.item():.4g}") if exact else None

@@ -25,18 +25,24 @@ _IDENTITY = "identity.json"
 
 
 class OtherRunError(HfQuantError):
-    """The saved state belongs to a run with other inputs."""
+    """The error for a folder whose saved state belongs to a run with other inputs."""
 
 
 @dataclass(frozen=True)
 class ResumeEntry:
+    """One finished result of a run, such as a quantized layer or a smooth scale."""
+
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: Anything that JSON can hold.
+    #: Facts about the result, in any form that JSON can hold.
     info: dict[str, Any] = field(default_factory=dict)
 
 
 class ResumeState:
-    """`get` gives what a file would: contiguous CPU tensors, and lists for tuples. Do not change them in place."""
+    """A run's finished results by key, held in memory.
+
+    Entries come back as they would from a file, with contiguous CPU tensors and with lists for tuples. They must not be
+    changed in place.
+    """
 
     def __init__(self) -> None:
         self._held: dict[str, ResumeEntry] = {}
@@ -48,13 +54,15 @@ class ResumeState:
         return iter(self._held)
 
     def get(self, key: str) -> ResumeEntry:
+        """The entry that was put under `key`."""
         return self._held[key]
 
     def info(self, key: str) -> dict[str, Any]:
-        """`get(key).info`, without reading tensors."""
+        """The `info` of the entry under `key`, without reading its tensors."""
         return self._held[key].info
 
     def put(self, key: str, entry: ResumeEntry) -> None:
+        """Keep a copy of `entry` under `key`, in place of any earlier one."""
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in entry.tensors.items()
@@ -62,7 +70,7 @@ class ResumeState:
         self._held[key] = ResumeEntry(tensors, json.loads(json.dumps(entry.info)))
 
     def commit(self) -> None:
-        """Everything put so far is finished. A resumed run sees all the entries of a commit, or none."""
+        """Mark every entry put so far as finished. A resumed run sees all the entries of a commit, or none."""
 
 
 @dataclass(frozen=True)
@@ -74,21 +82,23 @@ class _SavedEntry:
 
 
 class DiskResumeState(ResumeState):
-    """One safetensors file per commit. Rank 0 writes; all ranks put the same entries, and read the same folder.
+    """A run's finished results in a folder, with one safetensors file per commit, from which a killed run goes on.
 
-    `identity` maps words for the user, such as "recipe", to JSON values that a resumed run must repeat.
+    Rank 0 writes. All ranks put the same entries, and read the same folder. `identity` maps words for the user, such as
+    "recipe", to JSON values that a resumed run must repeat.
     """
 
     def __init__(self, folder: Path, identity: Mapping[str, Any], ranks: Ranks | None = None) -> None:
         super().__init__()
-        self._folder, self._ranks = folder, ranks or Ranks.alone()
+        self._folder = folder
+        self._ranks = Ranks.alone() if ranks is None else ranks
         self._stored: dict[str, _SavedEntry] = {}
         #: How many commits are on disk.
         self.commits = self._ranks.on_first(lambda: self._recover(identity))
         if not all(self._ranks.gather((folder / _IDENTITY).is_file())):
             raise HfQuantError(f"Not every rank can see {folder}. Put the output on a file system that all share.")
         for number in range(self.commits):
-            self._stored.update(_index(self._path(number)))
+            self._stored.update(_entries_in(self._path(number)))
 
     def __contains__(self, key: str) -> bool:
         return key in self._held or key in self._stored
@@ -97,20 +107,25 @@ class DiskResumeState(ResumeState):
         return iter({**self._stored, **self._held})
 
     def get(self, key: str) -> ResumeEntry:
+        """The entry under `key`, whose tensors are read from its file if it has been committed."""
         if key in self._held:
             return self._held[key]
         saved = self._stored[key]
         return ResumeEntry({name: stored.read_once() for name, stored in saved.tensors.items()}, saved.info)
 
     def info(self, key: str) -> dict[str, Any]:
-        return (self._held.get(key) or self._stored[key]).info
+        """The `info` of the entry under `key`, without reading its tensors."""
+        if key in self._held:
+            return self._held[key].info
+        return self._stored[key].info
 
     def commit(self) -> None:
+        """Write the entries put since the last commit to a new file, and drop them from memory."""
         if not self._held:
             return
         path = self._path(self.commits)
         self._ranks.on_first(lambda: self._write(path))
-        self._stored.update(_index(path))
+        self._stored.update(_entries_in(path))
         self._held.clear()
         self.commits += 1
 
@@ -118,6 +133,7 @@ class DiskResumeState(ResumeState):
         return self._folder / f"{number:05d}.entries"
 
     def _write(self, path: Path) -> None:
+        """Write the uncommitted entries to `path`, which appears only once it is complete."""
         tensors, table = {}, {}
         for number, (key, entry) in enumerate(self._held.items()):
             names = {name: f"{number}.{name}" for name in entry.tensors}
@@ -134,12 +150,15 @@ class DiskResumeState(ResumeState):
         publish(draft, path)
 
     def _recover(self, identity: Mapping[str, Any]) -> int:
-        """Keep the unbroken run of commits from the first, and remove whatever else a killed run left."""
+        """Prepare the folder for this run, and return the number of commits that it can resume from.
+
+        The unbroken series of commits from the first is kept. Whatever else a killed run left is removed.
+        """
         _check_identity(self._folder, identity)
         self._folder.mkdir(parents=True, exist_ok=True)
         count = 0
         if (self._folder / _IDENTITY).is_file():
-            count = next(number for number in itertools.count() if not _is_whole(self._path(number)))
+            count = next(number for number in itertools.count() if not _is_readable_commit(self._path(number)))
         for path in set(self._folder.iterdir()) - set(map(self._path, range(count))) - {self._folder / _IDENTITY}:
             path.unlink()
         draft = self._folder / "identity.draft"
@@ -164,8 +183,8 @@ def _check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _index(path: Path) -> dict[str, _SavedEntry]:
-    """The entries of a commit. Its header is parsed once: it can list many thousands of small tensors."""
+def _entries_in(path: Path) -> dict[str, _SavedEntry]:
+    """The entries in a commit's file, by key. Its header is parsed once: it can list thousands of small tensors."""
     with safe_open(path, framework="pt", backend="pread") as file:
         table = json.loads(file.metadata()["entries"])
     tensors = open_safetensors(path)
@@ -175,9 +194,9 @@ def _index(path: Path) -> dict[str, _SavedEntry]:
     }
 
 
-def _is_whole(path: Path) -> bool:
+def _is_readable_commit(path: Path) -> bool:
     try:
-        _index(path)
+        _entries_in(path)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError):
         return False
     return True

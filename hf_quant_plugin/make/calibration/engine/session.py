@@ -1,9 +1,8 @@
-"""What the passes of one run share."""
+"""The session: the state that all passes of one run share."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,32 +22,36 @@ from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.ranks import Ranks
 from hf_quant_plugin.utils.wording import some
 
-#: A layer's output, from its input and bias.
+#: A function that computes a layer's output from its input and its bias.
 Product = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def key_of(layer: Layer) -> str:
-    """Of a layer's entry in the resume state."""
+    """The key of a quantized layer's entry in the resume state."""
     return f"layer.{layer.name}"
 
 
 class Fallbacks(dict[str, dict[str, None]]):
-    """For each sentence about something that went another way than asked, the layers it is true of."""
+    """The fallbacks of a run: each reason why something went another way than asked, with the layers that it hit."""
 
     def add(self, name: str, *reasons: str) -> None:
+        """Note that each of `reasons` applies to the layer or module `name`."""
         for reason in reasons:
             self.setdefault(reason, {})[name] = None
 
     def lines(self) -> list[str]:
+        """One sentence for the report about each reason, naming its first few layers."""
         return [f"{reason}: {some(names, 3)}." for reason, names in self.items()]
 
 
 @dataclass
 class Session:
+    """The model, plan, data and results that all passes of one run share."""
+
     lazy_weights: LazyWeights
     plan: Plan
     trace: Trace
-    #: All ranks have all of them.
+    #: The calibration batches. Every rank has all of them, and runs its own share.
     batches: list[Batch]
     resume_state: ResumeState
     ranks: Ranks
@@ -57,20 +60,23 @@ class Session:
     seed: int = 0
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     notes: list[str] = field(default_factory=list)
-    #: For unfolded TEQ, the `[K]` factor of each layer's input.
+    #: The `[K]` factor on the input of each layer whose smooth scale is not folded, as TEQ allows.
     input_scales: dict[Layer, Tensor] = field(default_factory=dict)
 
-    def module(self, name: str) -> Any:
+    def module(self, name: str) -> nn.Module:
+        """The model's submodule of this name."""
         return self.lazy_weights.model.get_submodule(name)
 
     def matrix(self, name: str) -> Tensor:
-        """The present `[N, K]` weight of a layer."""
+        """A layer's `[N, K]` weight, with the rotations and smooth scales folded in so far."""
         module = self.module(name)
         weight = self.lazy_weights.get(module)
         return weight.T if is_conv1d(module) else weight
 
     def rule(self, layer: Layer) -> GridRule:
-        args, global_scale = layer.scheme.weights, None
+        """The rule by which a layer's scales are chosen. Layers that a server fuses share NVFP4's global scale."""
+        args = layer.scheme.weights
+        global_scale = None
         if args.is_nvfp4:
             peak = max(self.matrix(member.name).abs().max() for member in layer.fused)
             room = (max(m.modifier.needs.weight_headroom, observer_headroom(m.scheme.weights)) for m in layer.fused)
@@ -78,7 +84,7 @@ class Session:
         return layer.modifier.adjust_rule(GridRule(args, layer.dtype, global_scale))
 
     def product(self, layer: Layer, tensors: dict[str, Tensor], quantize_inputs: bool) -> Product:
-        """The quickest way to run a layer from its stored tensors."""
+        """A function that runs a quantized layer from its stored `tensors`, by the quickest means on the device."""
         device = self.lazy_weights.device
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         quantize_inputs &= layer.scheme.input_activations is not None

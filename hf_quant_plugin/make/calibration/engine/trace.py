@@ -19,11 +19,14 @@ from hf_quant_plugin.nn.experts import Expert, SplitExperts
 
 @dataclass
 class Trace:
+    """What a forward pass on a few tokens has shown about a model."""
+
+    #: The name of every module in the model.
     names: dict[nn.Module, str]
     blocks: set[nn.Module]
-    #: Blocks and layers (Linears, routers, experts), in the order of their first calls.
+    #: The blocks and layers (Linears, routers, experts), in the order of their first calls.
     order: list[nn.Module] = field(default_factory=list)
-    #: For each layer, the first one in its block that got the very same input.
+    #: Each layer's site: the first layer in its block that got the very same input. Statistics are taken there.
     site: dict[nn.Module, nn.Module] = field(default_factory=dict)
     #: A call of each block and expert that was reached, and of the model.
     replays: dict[nn.Module, Replay] = field(default_factory=dict)
@@ -31,28 +34,31 @@ class Trace:
     fed_by: dict[nn.Module, nn.Module] = field(default_factory=dict)
     #: The largest magnitude that each layer put out.
     peaks: dict[nn.Module, float] = field(default_factory=dict)
+    #: The small batches that were traced.
     probes: list[Batch] = field(default_factory=list)
+    #: The model's main output for each probe.
     outputs: list[Tensor] = field(default_factory=list)
-    #: By id, what a copy of a call's arguments shares with them: modules and configs.
+    #: The modules and configs by their ids. A `Replay` shares these with the recorded call, and copies the rest.
     uncopied: dict[int, Any] = field(default_factory=dict)
 
     @cached_property
     def positions(self) -> dict[nn.Module, int]:
-        """Each module's index in `order`. This is kept, so it must not be read before the trace is complete."""
+        """The index of each module in `order`. It is cached, so it must not be read before the trace is complete."""
         return {module: index for index, module in enumerate(self.order)}
 
     def pause_points(self, wanted: Collection[nn.Module]) -> list[nn.Module]:
-        """The wanted modules in order, and the blocks on the way to the last of them."""
+        """The pause points of a sequential pass: the `wanted` modules in call order, and the blocks before the last."""
         last = max((index for index, module in enumerate(self.order) if module in wanted), default=-1)
         return [module for module in self.order[: last + 1] if module in wanted or module in self.blocks]
 
 
 def main_output(lazy_weights: LazyWeights, batch: Batch) -> Tensor:
-    """The logits, or whatever else the model gives first."""
+    """The model's logits for a batch, or else the first float tensor in its output."""
     return next(float_tensors(call(lazy_weights.model, batch, lazy_weights.device)))
 
 
 def trace_model(lazy_weights: LazyWeights, batches: Sequence[Batch]) -> Trace:
+    """Run the model on a few tokens of each kind of batch, and return what that shows of its structure."""
     model = lazy_weights.model
     trace = Trace({module: name for name, module in model.named_modules()}, set(find_blocks(model).values()))
     trace.probes = probes(batches)
@@ -75,32 +81,40 @@ def trace_model(lazy_weights: LazyWeights, batches: Sequence[Batch]) -> Trace:
                 "Give rows with the tensors that its forward needs, such as a processor returns."
             ) from error
         lazy_weights.evict()
-        trace.order = _merge(trace.order, list(recorder.order))
+        trace.order = _merge_orders(trace.order, list(recorder.order))
     return trace
 
 
-def _merge(known: list[nn.Module], new: list[nn.Module]) -> list[nn.Module]:
-    """Each module that is new goes right after its predecessor, as an image tower goes before the text blocks."""
+def _merge_orders(known: list[nn.Module], new: list[nn.Module]) -> list[nn.Module]:
+    """One call order that has the modules of both: each module that is only in `new` follows its predecessor there.
+
+    So an image tower, which only some batches reach, goes before the text blocks.
+    """
     after: dict[nn.Module | None, list[nn.Module]] = {module: [] for module in (None, *known)}
-    run = after[None]
+    followers = after[None]
     for module in new:
         if module in after:
-            run = after[module]
+            followers = after[module]
         else:
-            run.append(module)
+            followers.append(module)
     return [*after[None], *(module for anchor in known for module in (anchor, *after[anchor]))]
 
 
 class _Recorder:
+    """The forward hooks that fill in a `Trace` during one probe."""
+
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.uncopied = trace, trace.uncopied
+        self.trace = trace
+        self.uncopied = trace.uncopied
         self.order: dict[nn.Module, None] = {}
-        # The tensors are held so that their addresses stay unique.
+        #: Each input seen in this block with the first layer that got it. Holding the tensor keeps its address unique.
         self.inputs: dict[Any, tuple[nn.Module, Tensor]] = {}
         self.last_norm: tuple[nn.Module, Tensor] | None = None
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        trace, x = self.trace, first_tensor(args, kwargs)
+        """A forward pre-hook that records a module's place in the call order, its site and, for a block, its call."""
+        trace = self.trace
+        x = first_tensor(args, kwargs)
         is_model = trace.names[module] == ""
         if (module in trace.blocks or is_model) and module not in trace.replays:
             trace.replays[module] = Replay(module, args, kwargs, self.uncopied)
@@ -119,7 +133,10 @@ class _Recorder:
             self._list_experts(module, x)
 
     def _list_experts(self, experts: SplitExperts, x: Tensor) -> None:
-        """A few tokens reach only some experts, so all are listed from their structure."""
+        """Record the layers of every expert in an experts module, and give each expert a replay on some tokens of `x`.
+
+        A few tokens reach only some experts, so all are listed from their structure.
+        """
         tokens = x.flatten(0, -2)
         replay = Replay(experts, (tokens[tokens.ne(0).any(-1)][:32],), {}, self.uncopied)
         for expert in (child for child in experts.children() if isinstance(child, Expert)):
@@ -133,6 +150,7 @@ class _Recorder:
                 self.trace.site[layer] = layer if layer is down else first[0]
 
     def leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        """A forward hook that records a norm's output and a layer's largest output, and forgets a finished block."""
         if module in self.trace.blocks:
             self.inputs.clear()
             self.last_norm = None

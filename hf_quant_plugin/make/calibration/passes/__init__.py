@@ -1,1 +1,1 @@
-"""What is computed on the way through a model: statistics, smoothing scales and quantized weights."""
+"""The passes of a run, which compute statistics, smooth scales and quantized weights on the way through a model."""

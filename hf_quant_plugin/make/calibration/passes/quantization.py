@@ -1,14 +1,14 @@
 """The quantization pass: layers are quantized in call order, each on the outputs of the quantized ones before it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from torch import Tensor, nn
 
 from hf_quant_plugin.errors import DataError
+from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics
 from hf_quant_plugin.make.calibration.engine.residuals import Residual, find_residuals
 from hf_quant_plugin.make.calibration.engine.session import Session, key_of
@@ -34,7 +34,10 @@ _Residuals = dict[nn.Module, Residual]
 
 
 def check_reach(session: Session) -> None:
-    """A static scale cannot be guessed, so a layer that needs one must be reached by the data."""
+    """Raise if the calibration data does not reach a layer whose inputs need a static scale, which cannot be guessed.
+
+    Experts are exempt, since an idle one borrows its range from the others.
+    """
     unreached = [
         layer.name
         for layer in session.plan.weights
@@ -49,24 +52,31 @@ def check_reach(session: Session) -> None:
 
 
 class QuantizationPass:
+    """The pass that quantizes every layer of the plan, and puts the stored tensors into the resume state."""
+
     def __init__(self, session: Session) -> None:
-        self.session, self.resume_state, self.plan = session, session.resume_state, session.plan
+        self.session = session
+        self.resume_state = session.resume_state
+        self.plan = session.plan
         self.layer_of = {session.module(name): layer for layer in self.plan.weights for name in layer.linears}
+        #: The layers of the present block that are to be quantized without statistics, such as idle experts.
         self.idle: list[Layer] = []
         self.tuning = TuningPass(session)
         #: The results of `_borrowed_range` since a range was last measured, by experts module and projection.
         self._borrowed_ranges: dict[tuple[str, str], tuple[float, float] | None] = {}
 
     def run(self) -> None:
-        with self.session.progress.stage("Quantizing", sum(map(_size, self.plan.weights))) as advance:
-            todo = [layer for layer in self.plan.weights if key_of(layer) not in self.resume_state]
+        """Quantize all layers that the resume state lacks, running the data through the model only if one needs it."""
+        with self.session.progress.stage("Quantizing", sum(map(_weight_count, self.plan.weights))) as advance:
+            todo = [layer for layer in self.plan.weights if not self._is_done(layer)]
             needs_cache = self.plan.kv_cache_scheme is not None and CACHE_KEY not in self.resume_state
             if needs_cache or any(layer.needs_inputs or layer in self.tuning.layers for layer in todo):
-                self._sequential(advance)
-            self._quantize_without_data([layer for layer in todo if key_of(layer) not in self.resume_state], advance)
+                self._quantize_with_data(advance)
+            self._quantize_without_data([layer for layer in todo if not self._is_done(layer)], advance)
         self.tuning.report()
 
-    def _sequential(self, advance: Advance) -> None:
+    def _quantize_with_data(self, advance: Advance) -> None:
+        """Run the batches through the model, and quantize each layer when all of them have reached its input."""
         session, trace = self.session, self.session.trace
         at: _Sites = {}
         placed: set[Layer] = set()
@@ -74,7 +84,8 @@ class QuantizationPass:
             if (layer := self.layer_of.get(module)) is not None and layer not in placed:
                 at.setdefault(trace.site[module], []).append(layer)
                 placed.add(layer)
-        residuals, tuned = self._residuals(), self._tuned_blocks(at, placed)
+        residuals = self._find_residuals()
+        tuned = self._take_tuned_blocks(at, placed)
         settings = PassSettings(
             to_end=self.plan.kv_cache_scheme is not None,
             paired=self.plan.needs_dense_model,
@@ -92,16 +103,18 @@ class QuantizationPass:
                     if pause_point in tuned:
                         self._tune_block(sequential, pause_point, tuned[pause_point], residuals, advance)
                     self._quantize_at(sequential, at.get(pause_point, []), residuals)
-                    advance(sum(map(_size, at.get(pause_point, []))))
+                    advance(sum(map(_weight_count, at.get(pause_point, []))))
             record_cache(session, observers)
         self._end_block()
 
-    def _tuned_blocks(self, at: _Sites, placed: set[Layer]) -> dict[nn.Module, _Sites]:
-        """The blocks with layers to tune, and their layers, which are taken out of `at`.
+    def _take_tuned_blocks(self, at: _Sites, placed: set[Layer]) -> dict[nn.Module, _Sites]:
+        """The blocks that have layers to tune, each with the layers at its sites. Those sites are removed from `at`.
 
-        Layers that the trace's few tokens missed, such as some experts in a module list, stand under the block itself.
+        Layers that the trace's few tokens missed, such as some experts in a module list, are listed under the block
+        itself, and are added to `placed`.
         """
-        trace, found = self.session.trace, dict[nn.Module, _Sites]()
+        trace = self.session.trace
+        found: dict[nn.Module, _Sites] = {}
         inside: set[nn.Module] = set()
         for module in trace.order:
             if module in trace.blocks:
@@ -136,13 +149,15 @@ class QuantizationPass:
         self._quantize_idle()
         self.tuning.tune(outer, block, layers)
         self._end_block()
-        advance(sum(map(_size, chain(*sites.values()))))
+        advance(sum(map(_weight_count, chain(*sites.values()))))
 
     def _is_done(self, layer: Layer) -> bool:
         return key_of(layer) in self.resume_state
 
-    def _residuals(self) -> dict[nn.Module, Residual]:
-        trace, found = self.session.trace, dict[nn.Module, Residual]()
+    def _find_residuals(self) -> _Residuals:
+        """The links to the residual stream, for the layers whose modifier corrects drift or weights tokens."""
+        trace = self.session.trace
+        found: _Residuals = {}
         needs = {module: layer.modifier.needs for module, layer in self.layer_of.items()}
         wanted = {module for module in needs if needs[module].drift or needs[module].token_weights}
         for block in trace.order:
@@ -151,22 +166,27 @@ class QuantizationPass:
                 self.session.lazy_weights.evict()
         return found
 
-    def _quantize_at(self, sequential: SequentialPass, layers: list[Layer], residuals: dict[Any, Residual]) -> None:
-        alike: dict[Any, list[Layer]] = {}
+    def _quantize_at(self, sequential: SequentialPass, layers: list[Layer], residuals: _Residuals) -> None:
+        """Quantize the layers that read the present pause point's input. Layers that are alike share statistics."""
+        alike: dict[tuple[int, Scheme, Residual | None, Layer | None], list[Layer]] = {}
         for layer in layers:
-            if key_of(layer) not in self.resume_state:
+            if not self._is_done(layer):
                 residual = residuals.get(self.session.module(layer.name))
-                alone = residual is not None or layer.scheme.has_channel_scale or bool(layer.tables)
-                alike.setdefault((id(layer.modifier), layer.scheme, residual, alone and layer), []).append(layer)
+                is_alone = residual is not None or layer.scheme.has_channel_scale or bool(layer.tables)
+                key = (id(layer.modifier), layer.scheme, residual, layer if is_alone else None)
+                alike.setdefault(key, []).append(layer)
         for (_, _, residual, _), group in alike.items():
-            rows, needed = own_rows(self.session, group), group[0].needs_inputs
-            statistics = collect_statistics(self.session, sequential, group, residual, rows) if needed else None
-            if statistics is None or statistics.count:
+            if not group[0].needs_inputs:
+                self._quantize(group)
+                continue
+            statistics = collect_statistics(self.session, sequential, group, residual, own_rows(self.session, group))
+            if statistics.count:
                 self._quantize(group, statistics)
             else:
                 self.idle += group
 
     def _quantize(self, layers: Sequence[Layer], statistics: InputStatistics | None = None) -> None:
+        """Quantize layers that share an input, with or without its statistics, and put them into the resume state."""
         if statistics is None:
             statistics = InputStatistics(layers[0].shape[1], self.session.lazy_weights.device)
             statistics.input_range = self._borrowed_range(layers[0]) if layers[0].has_static_inputs else None
@@ -182,18 +202,21 @@ class QuantizationPass:
         self.idle.clear()
 
     def _end_block(self) -> None:
+        """Quantize the block's idle layers, and commit all of its results."""
         self._quantize_idle()
         self.resume_state.commit()
 
     def _quantize_without_data(self, layers: Iterable[Layer], advance: Advance) -> None:
-        held = 0
+        """Quantize layers one at a time from their weights alone, with a commit every so many weights."""
+        uncommitted = 0
         for layer in layers:
             self._quantize([layer])
             self.session.lazy_weights.evict()
-            advance(_size(layer))
-            if (held := held + _size(layer)) >= _WEIGHTS_PER_COMMIT:
+            advance(_weight_count(layer))
+            uncommitted += _weight_count(layer)
+            if uncommitted >= _WEIGHTS_PER_COMMIT:
                 self.resume_state.commit()
-                held = 0
+                uncommitted = 0
         self.resume_state.commit()
 
     def _borrowed_range(self, layer: Layer) -> tuple[float, float]:
@@ -217,9 +240,11 @@ class QuantizationPass:
         ranges = (self.resume_state.info(key_of(layer))["span"] for layer in layers if self._is_done(layer))
         return widest([bounds for bounds in ranges if bounds])
 
-    def _forward(self, module: Any, layer: Layer, dense: Any, x: Tensor) -> Tensor:
-        session, run = self.session, current_run(replays=True)
-        if run is None or not run.quantized or key_of(layer) not in self.resume_state:
+    def _forward(self, module: nn.Module, layer: Layer, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """A layer's output during the pass: quantized in a quantized run once the layer is done, and else `dense`."""
+        session = self.session
+        run = current_run(replays=True)
+        if run is None or not run.quantized or not self._is_done(layer):
             return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
         products = session.lazy_weights.scratch
         if layer not in products:
@@ -228,5 +253,5 @@ class QuantizationPass:
         return products[layer](x, None if module.bias is None else session.lazy_weights.get(module, "bias"))
 
 
-def _size(layer: Layer) -> int:
+def _weight_count(layer: Layer) -> int:
     return layer.shape[0] * layer.shape[1]

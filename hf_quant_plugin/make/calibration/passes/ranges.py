@@ -12,9 +12,10 @@ from hf_quant_plugin.utils.ranks import Ranks
 
 
 class RangeObserver:
-    """The min-max range of a tensor that gets one static scale.
+    """An observer of the range of an activation that gets one static scale.
 
-    `minmax` and `mse` keep a moving average over batches, as they do in llm-compressor. The rest keep the extremes.
+    The `minmax` and `mse` observers keep a moving average over batches, as they do in llm-compressor. The others keep
+    the extremes.
     """
 
     def __init__(self, args: QuantArgs) -> None:
@@ -22,6 +23,7 @@ class RangeObserver:
         self._ranges: list[tuple[float, float]] = []
 
     def add(self, x: Tensor) -> None:
+        """Record the range of one batch's values: their min-max range, or the best multiple of it by a search."""
         if not x.numel():
             return
         x = x.nan_to_num(0.0, 0.0, 0.0)
@@ -39,26 +41,34 @@ class RangeObserver:
         self._ranges.append((low.item(), high.item()))
 
     def reduce(self, ranks: Ranks) -> tuple[float, float] | None:
+        """The lowest and highest value to cover, over the batches of all ranks, or None if no value was seen."""
         ranges = [pair for part in ranks.gather(self._ranges) for pair in part]
         if not ranges or self.args.observer not in ("minmax", "mse"):
             return widest(ranges)
-        (low, high), rate = ranges[0], self.args.observer_kwargs.get("averaging_constant", 0.01)
+        low, high = ranges[0]
+        rate = self.args.observer_kwargs.get("averaging_constant", 0.01)
         for count, (new_low, new_high) in enumerate(ranges[1:], 2):
-            # A plain mean at first; otherwise a short run would keep little but its first batch.
+            # The average starts as a plain mean. Otherwise a short run would keep little but its first batch.
             share = max(rate, 1 / count)
             low, high = low + share * (new_low - low), high + share * (new_high - high)
         return low, high
 
 
 def widest(ranges: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """The `(low, high)` range that covers all of these, or None if there are none."""
     return (min(low for low, _ in ranges), max(high for _, high in ranges)) if ranges else None
 
 
 def static_scales(args: QuantArgs, bounds: Sequence[float], dtype: torch.dtype, prefix: str) -> dict[str, Tensor]:
-    """What a checkpoint stores for activations in this range."""
+    """The static scale and zero point that a checkpoint stores for activations within `bounds`, by tensor name.
+
+    The names start with `prefix`, as in `input_scale`. NVFP4 stores only a global scale.
+    """
     low, high = torch.tensor([bounds[0]]), torch.tensor([bounds[1]])
     if args.is_nvfp4:
         return {f"{prefix}_global_scale": grids.global_scale_for(torch.maximum(-low, high))}
     scale, zero_point = grids.scale_and_zero_point(low, high, args, dtype)
-    zero_points = {} if zero_point is None else {f"{prefix}_zero_point": zero_point.to(torch.int8)}
-    return {f"{prefix}_scale": scale.to(dtype), **zero_points}
+    tensors = {f"{prefix}_scale": scale.to(dtype)}
+    if zero_point is not None:
+        tensors[f"{prefix}_zero_point"] = zero_point.to(torch.int8)
+    return tensors

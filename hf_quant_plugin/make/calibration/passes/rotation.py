@@ -16,9 +16,14 @@ from hf_quant_plugin.make.sequential.replay import distance
 
 
 def rotate(lazy_weights: LazyWeights, rotated: Rotated, batches: Sequence[Batch], seed: int) -> float:
-    """Returns how far the model's output moved, and raises if that is more than rounding explains."""
+    """Fold a modifier's rotations into the weights, and return the relative distance by which the output moved.
+
+    If the output moves by more than rounding explains, a `RecipeError` is raised. Without `batches`, it is checked on
+    random token ids.
+    """
     model, modifier = lazy_weights.model, rotated.modifier
-    batches = batches or to_batches(random_ids(model), model)
+    if not batches:
+        batches = to_batches(random_ids(model), model)
     expected = trace_model(lazy_weights, batches).outputs
     generator = torch.Generator().manual_seed(seed)
 
@@ -57,4 +62,5 @@ def rotate(lazy_weights: LazyWeights, rotated: Rotated, batches: Sequence[Batch]
 
 
 def _rotate_inputs(gain: Tensor, rotation: Edit, weight: Tensor) -> Tensor:
+    """A `[N, K]` weight with the preceding norm's `[K]` gain folded in, for inputs that have been rotated."""
     return rotation(weight * gain.to(weight.device))

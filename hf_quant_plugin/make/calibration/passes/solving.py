@@ -26,42 +26,55 @@ ROUNDED = "Rounded to nearest, since no calibration token reached them"
 _ERROR_ROWS = 64
 
 
-def _has_own_rows(layer: Layer) -> bool:
-    """Rows are independent unless they share a scale."""
+def _has_independent_rows(layer: Layer) -> bool:
+    """Whether a layer's rows can be quantized apart from each other, which they can unless they share a scale."""
     rule = layer.modifier.adjust_rule(GridRule(layer.scheme.weights, layer.dtype))
     return rule.args.strategy not in ("tensor", "block") and not rule.double_quant
 
 
 def _is_tall(layers: Sequence[Layer]) -> bool:
-    return len(layers) == 1 and _has_own_rows(layers[0]) and layers[0].shape[0] > layers[0].rows_at_once
+    """Whether `layers` is one weight with so many rows that it is quantized in slices, as an embedding or a head is."""
+    return len(layers) == 1 and _has_independent_rows(layers[0]) and layers[0].shape[0] > layers[0].rows_at_once
 
 
 def own_rows(session: Session, layers: Sequence[Layer]) -> list[slice]:
     """The rows of each weight that this rank quantizes."""
-    ranks, counts = session.ranks, [layer.shape[0] for layer in layers]
-    if ranks.size == 1 or not _has_own_rows(layers[0]) or min(counts) < ranks.size:
+    ranks = session.ranks
+    counts = [layer.shape[0] for layer in layers]
+    if ranks.size == 1 or not _has_independent_rows(layers[0]) or min(counts) < ranks.size:
         return [slice(None)] * len(layers)
     return [slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size) for count in counts]
 
 
 def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics) -> list[ResumeEntry]:
-    """Layers that need inputs and got none are rounded to nearest."""
-    weights, rules = [session.matrix(layer.name) for layer in layers], [session.rule(layer) for layer in layers]
-    rows, idle = own_rows(session, layers), layers[0].needs_inputs and not statistics.count
+    """Quantize layers that share an input, and return each one's resume entry: its stored tensors, error and fallbacks.
+
+    Layers whose algorithm needs inputs and that got none are rounded to nearest.
+    """
+    weights = [session.matrix(layer.name) for layer in layers]
+    rules = [session.rule(layer) for layer in layers]
+    rows = own_rows(session, layers)
+    idle = layers[0].needs_inputs and not statistics.count
     own = Layers([weight[part] for weight, part in zip(weights, rows, strict=True)], rules, statistics)
-    modifier, is_table = layers[0].modifier, not layers[0].linears
+    modifier = layers[0].modifier
+    is_table = not layers[0].linears
 
     def quantize(part: Layers) -> list[QuantizedWeight]:
-        if idle or is_table:
-            return list(map(modifier.quantize_table if is_table else round_to_nearest, part.weights, rules))
+        if is_table:
+            return list(map(modifier.quantize_table, part.weights, rules))
+        if idle:
+            return list(map(round_to_nearest, part.weights, rules))
         return modifier.quantize(part)
 
     results = _in_slices(quantize, own, layers[0].rows_at_once) if _is_tall(layers) else quantize(own)
-    results = results if rows[0] == slice(None) else _gather(session.ranks, results)
-    hessian, entries = statistics.hessian if len(statistics.hessian) else None, []
+    if rows[0] != slice(None):
+        results = _gather_rows(session.ranks, results)
+    hessian = statistics.hessian if len(statistics.hessian) else None
+    entries = []
     reasons = {_SINGULAR: statistics.singular, _DROPPED: statistics.dropped, OVERFLOW: statistics.overflows_float16}
     for layer, weight, result in zip(layers, weights, results, strict=True):
-        tensors, inputs = encode(layer.scheme, result, layer.dtype), layer.scheme.input_activations
+        tensors = encode(layer.scheme, result, layer.dtype)
+        inputs = layer.scheme.input_activations
         if layer.scheme.has_channel_scale:
             tensors[CHANNEL_SCALE] = session.input_scales.get(layer, torch.ones(layer.shape[1]))
         if inputs is not None and statistics.input_range is not None:
@@ -78,32 +91,41 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
 
 
 def _in_slices(quantize: Callable[[Layers], list[QuantizedWeight]], layer: Layers, rows: int) -> list[QuantizedWeight]:
-    """An algorithm makes several copies of a weight, which a table or a head is too large for."""
-    statistics, parts = copy.copy(layer.statistics), list[QuantizedWeight]()
+    """The result of `quantize` for one tall weight, computed on `rows` rows at a time.
+
+    An algorithm makes several copies of a weight, for which an embedding or a head is too large.
+    """
+    statistics = copy.copy(layer.statistics)
+    parts: list[QuantizedWeight] = []
     for start in range(0, len(layer.weights[0]), rows):
         own = slice(start, start + rows)
-        statistics.drifts = layer.statistics.drifts and [drift[:, own] for drift in layer.statistics.drifts]
+        if layer.statistics.drifts is not None:
+            statistics.drifts = [drift[:, own] for drift in layer.statistics.drifts]
         parts += map(_compact, quantize(Layers([layer.weights[0][own]], layer.rules, statistics)))
     layer.statistics.singular = statistics.singular
-    return [_stack(parts)]
+    return [_stack_rows(parts)]
 
 
-def _gather(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    return [_stack(parts) for parts in zip(*ranks.gather(list(map(_compact, own))), strict=True)]
+def _gather_rows(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
+    """The whole quantized weights, put together from the rows that each rank has quantized."""
+    return [_stack_rows(parts) for parts in zip(*ranks.gather(list(map(_compact, own))), strict=True)]
 
 
 def _compact(result: QuantizedWeight) -> QuantizedWeight:
-    """Every grid's codes fit bfloat16 exactly, which halves their memory and traffic."""
+    """A quantized weight with its codes in bfloat16, which holds every grid's codes exactly in half the memory."""
     return replace(result, codes=result.codes.bfloat16())
 
 
-def _stack(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    codes, scale = torch.cat([part.codes for part in parts]).float(), torch.cat([part.scale for part in parts])
+def _stack_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """One quantized weight, with float32 codes, from consecutive slices of its rows."""
+    codes = torch.cat([part.codes for part in parts]).float()
+    scale = torch.cat([part.scale for part in parts])
     zero_point = None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts])  # type: ignore[misc]
     return replace(parts[0], codes=codes, scale=scale, zero_point=zero_point)
 
 
 def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
+    """The relative L2 error of a quantized layer: of its output if the inputs' Hessian is given, else of its weight."""
     change = result.dequantize().sub_(weight)
     if hessian is None or not hessian.diagonal().any():
         return (change.norm() / weight.norm().clamp(min=1e-30)).item()

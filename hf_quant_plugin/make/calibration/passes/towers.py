@@ -12,9 +12,13 @@ from hf_quant_plugin.utils.wording import some
 
 
 def spare_idle_towers(lazy_weights: LazyWeights, plan: Plan, batches: Sequence[Batch]) -> None:
-    """Take them out of the plan, with the layers that lead from them. A method that needs no data keeps them."""
+    """Take out of the plan the image and audio encoders that no batch reaches, with the layers that lead from them.
+
+    Layers whose method needs no data stay in the plan. The plan's notes and fallbacks say what is left dense.
+    """
     model = lazy_weights.model
-    found, blocks = find_towers(model), find_blocks(model)
+    found = find_towers(model)
+    blocks = find_blocks(model)
     towers = sorted(name for name in found if found.isdisjoint(list(ancestors(name))[1:]))
     if not towers:
         return
@@ -32,13 +36,16 @@ def spare_idle_towers(lazy_weights: LazyWeights, plan: Plan, batches: Sequence[B
         raise DataError(f"The calibration data reaches no layer of {some(idle)}. Add images or audio to it.")
     for layer in spared:
         layer.modifier.ignore += layer.names
-        plan.dense += [name for name in layer.names if plan.layers.pop(name)]
+        plan.dense += layer.names
+        for name in layer.names:
+            del plan.layers[name]
     packed = {outer for name in plan.layers for outer in ancestors(name)}
     dense = [name for name in towers if name not in packed]
     if unseen := [name for name in dense if name in idle]:
-        remedy = " Add images or audio to the data to quantize them." * bool(spared)
-        (plan.fallbacks if spared else plan.notes).append(
-            f"Left dense, since they saw no data: {some(unseen)}.{remedy}"
-        )
+        message = f"Left dense, since they saw no data: {some(unseen)}."
+        if spared:
+            plan.fallbacks.append(f"{message} Add images or audio to the data to quantize them.")
+        else:
+            plan.notes.append(message)
     if seen := [name for name in dense if name not in idle]:
         plan.notes.append(f"Left dense, since the recipe does not target them: {some(seen)}.")

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +32,7 @@ from hf_quant_plugin.make.sequential.sequential_pass import BatchRun, Sequential
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.utils.modules import override_forward
 
+# The first five complete the sentence "... did not tune these layers, since".
 _OUTSIDE = "they are not called within a block"
 _IDLE = "no calibration token reached them"
 _FEW_ROWS = "too few rows gave their block a finite output"
@@ -42,22 +42,27 @@ _DROPPED = "Rows with NaN or overflowing activations were left out of tuning"
 
 
 class _NoGradientError(Exception):
-    """A block cannot be replayed with autograd."""
+    """The error for a block that cannot be replayed with autograd."""
 
 
 class TuningPass:
+    """The pass that runs the modifiers with block scope, such as AutoRound and QAD, on one block at a time."""
+
     def __init__(self, session: Session) -> None:
-        self.session, plan = session, session.plan
+        self.session = session
         #: Each modifier with block scope, and the layers that it tunes.
         self.tuners: list[tuple[Modifier, set[Layer]]] = []
-        for modifier, layers in plan.tuners:
+        for modifier, layers in session.plan.tuners:
             own = any(layer.modifier is modifier for layer in layers)
             ignored = {} if own else ModuleIndex(session.lazy_weights.model).select(modifier.ignore)
             self.tuners.append((modifier, {layer for layer in layers if ignored.keys().isdisjoint(layer.names)}))
         self.layers = {layer for _, layers in self.tuners for layer in layers}
 
     def tune(self, sequential: SequentialPass, block: nn.Module, layers: Sequence[Layer]) -> None:
-        """`layers` have just been quantized, and their entries in the resume state are replaced."""
+        """Tune the `layers` of a block that have just been quantized, and replace their entries in the resume state.
+
+        The batches of `sequential` must be waiting before the block.
+        """
         session = self.session
         for number, (modifier, selected) in enumerate(self.tuners):
             if not (own := [layer for layer in layers if layer in selected]):
@@ -66,17 +71,23 @@ class TuningPass:
             outputs = sequential.dense_outputs(block, modifier.needs.teacher == "model")
             targets = {run: output for run, output in outputs.items() if output.isfinite().all()}
             replayed = _ReplayedBlock(session, sequential, block, own, targets)
-            reasons, losses = self._tune(modifier, replayed)
+            reasons, losses = self._tune_with(modifier, replayed)
             info = {
                 "untuned": reasons,
                 "losses": losses,
                 "dropped": any(session.ranks.gather(len(targets) < len(runs))),
             }
-            session.resume_state.put(_key(number, session.trace.names[block]), ResumeEntry(info=info))
+            session.resume_state.put(_block_key(number, session.trace.names[block]), ResumeEntry(info=info))
             session.lazy_weights.evict()
 
-    def _tune(self, modifier: Modifier, block: "_ReplayedBlock") -> tuple[dict[str, str | None], list[float] | None]:
-        """For each layer, why it was not tuned, or None; and the loss before and after."""
+    def _tune_with(
+        self, modifier: Modifier, block: "_ReplayedBlock"
+    ) -> tuple[dict[str, str | None], list[float] | None]:
+        """Tune a block with one modifier, and store the result if it lowers the loss.
+
+        The first value returned has the reason why each layer was not tuned, or None if it was. The second is the loss
+        before and after, or None if nothing was stored.
+        """
         names = [layer.name for layer in block.layers]
         if len(block.rows) < modifier.needs.least_rows:
             return dict.fromkeys(names, _FEW_ROWS), None
@@ -99,12 +110,18 @@ class TuningPass:
         return {name: None if name in reached else _IDLE for name in names}, [before, after]
 
     def report(self) -> None:
-        """From the resume state, so that a resumed run reports the same."""
-        session, names = self.session, self.session.trace.names
+        """Add the notes and fallbacks of tuning to the session.
+
+        They are read from the resume state, so that a resumed run reports the same.
+        """
+        session = self.session
+        names = session.trace.names
         blocks = {names[block] for block in session.trace.blocks}
         reached = [names[block] for block in session.trace.order if block in session.trace.blocks]
         for number, (modifier, layers) in enumerate(self.tuners):
-            keys = {name: _key(number, name) for name in reached if _key(number, name) in session.resume_state}
+            keys = {
+                name: _block_key(number, name) for name in reached if _block_key(number, name) in session.resume_state
+            }
             infos = {name: session.resume_state.info(key) for name, key in keys.items()}
             reasons = {name: reason for info in infos.values() for name, reason in info["untuned"].items()}
             for layer in (layer for layer in session.plan.weights if layer in layers):
@@ -120,12 +137,17 @@ class TuningPass:
                 )
 
 
-def _key(number: int, block: str) -> str:
+def _block_key(number: int, block: str) -> str:
+    """The key in the resume state of what the tuning modifier of this `number` did to the named block."""
     return f"tuning{number}.{block}"
 
 
 class _ReplayedBlock:
-    """An `algorithms.base.Block`. Each rank replays its own rows, and all get the same losses and gradients."""
+    """The `algorithms.modifier.Block` that a modifier tunes, whose losses come from replays of the waiting calls.
+
+    `targets` has the teacher's output for each run. Each rank replays its own rows, and all get the same losses and
+    gradients.
+    """
 
     def __init__(
         self,
@@ -135,8 +157,13 @@ class _ReplayedBlock:
         layers: list[Layer],
         targets: dict[BatchRun, Tensor],
     ) -> None:
-        self.session, self.sequential, self.module, self.layers = session, sequential, module, layers
-        ranks, self.targets = session.ranks, targets
+        self.session = session
+        self.sequential = sequential
+        self.module = module
+        self.layers = layers
+        self.targets = targets
+        ranks = session.ranks
+        #: This rank's runs, by the number of their calibration row.
         self.runs = {run.number * ranks.size + ranks.rank: run for run in targets}
         self.rows = sorted(row for rows in ranks.gather(list(self.runs)) for row in rows)
         self.seed = (session.seed + 7919 * session.trace.positions[module]) % 2**32
@@ -147,20 +174,23 @@ class _ReplayedBlock:
         name = session.trace.names[module]
         inside = {m: session.plan.layers.get(path) for path, m in module.named_modules(prefix=name)}
         self.layer_of = {m: layer for m, layer in inside.items() if layer and key_of(layer) in session.resume_state}
-        self.stored = {layer: self._stored(layer) for layer in (*layers, *self.layer_of.values())}
+        self.stored = {layer: self._stored_tensors(layer) for layer in (*layers, *self.layer_of.values())}
         self.start = [decode(layer.scheme, self.stored[layer], layer.shape[1]) for layer in layers]
         self.dtype = _gradient_dtype(layers, session.lazy_weights.device)
+        #: The dequantized weights of the block's other quantized layers.
         self.frozen = {
             layer: decode(layer.scheme, self.stored[layer], layer.shape[1]).dequantize().to(self.dtype)
             for layer in self.stored.keys() - set(layers)
         }
 
-    def _stored(self, layer: Layer) -> dict[str, Tensor]:
+    def _stored_tensors(self, layer: Layer) -> dict[str, Tensor]:
         tensors = self.session.resume_state.get(key_of(layer)).tensors
         return {name: tensor.to(self.session.lazy_weights.device) for name, tensor in tensors.items()}
 
     def shuffled(self, rows: Sequence[int], generator: torch.Generator) -> list[int]:
-        taken, turns = Counter[int](), {}
+        """The rows in a random order in which the ranks take turns."""
+        taken = Counter[int]()
+        turns = {}
         for index in torch.randperm(len(rows), generator=generator).tolist():
             rank = rows[index] % self.session.ranks.size
             turns[rows[index]] = taken[rank]
@@ -168,17 +198,19 @@ class _ReplayedBlock:
         return sorted(turns, key=turns.__getitem__)
 
     def loss(self, weights: Sequence[QuantizedWeight], rows: Sequence[int]) -> float:
-        """In float32, from the tensors as they would be stored."""
-        stored, total = dict(self.stored), 0.0
+        """The mean loss on these rows, computed in float32 from the tensors as they would be stored."""
+        stored = dict(self.stored)
+        total = 0.0
         for layer, weight in zip(self.layers, weights, strict=True):
             stored[layer] = stored[layer] | encode(layer.scheme, weight, layer.dtype)
-        with self._running({layer: self.session.product(layer, stored[layer], True) for layer in stored}):
+        with self._layers_computing({layer: self.session.product(layer, stored[layer], True) for layer in stored}):
             for run in (self.runs[row] for row in rows if row in self.runs):
                 total += self._row_loss(run).item()
         total = sum(self.session.ranks.gather(total)) / len(rows)
         return total if math.isfinite(total) else math.inf
 
     def gradients(self, values: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
+        """The gradient of the mean loss on these rows for each fake-quantized weight in `values`, summed over ranks."""
         weights = self.frozen | dict(zip(self.layers, values, strict=True))
         sums: dict[Layer, Tensor] = {}
         products: dict[Layer, Product] = {}
@@ -187,7 +219,7 @@ class _ReplayedBlock:
             weights[layer] = leaf
         for layer, weight in weights.items():
             products[layer] = partial(_fake_quantized_product, layer.scheme, self.stored[layer], weight)
-        with self._running(products):
+        with self._layers_computing(products):
             for run in (self.runs[row] for row in rows if row in self.runs):
                 with torch.enable_grad():
                     loss = self._row_loss(run) / len(rows)
@@ -200,14 +232,18 @@ class _ReplayedBlock:
         return [self.session.ranks.sum_(total).nan_to_num_(0.0, 0.0, 0.0) for total in totals]
 
     def _row_loss(self, run: BatchRun) -> Tensor:
+        """The mean squared error between a replay of one run's call of the block and the teacher's output."""
         with self.sequential.loaded(run):
             output = next(float_tensors(run.call.run()))
             # The backward pass must not depend on a tensor that is about to be offloaded.
             return mse_loss(output, self.targets[run].to(output.device, copy=True))
 
     @contextmanager
-    def _running(self, products: dict[Layer, Product]) -> Iterator[None]:
-        """The block's quantized layers compute `products`. If it fails on any rank, all raise."""
+    def _layers_computing(self, products: dict[Layer, Product]) -> Iterator[None]:
+        """A context in which each of the block's quantized layers computes its function in `products`.
+
+        If the block fails on any rank, all ranks raise `_NoGradientError`.
+        """
         failure = None
         with ExitStack() as stack:
             for module, layer in self.layer_of.items():
@@ -222,7 +258,8 @@ class _ReplayedBlock:
         if failures := [text for text in self.session.ranks.gather(failure) if text is not None]:
             raise _NoGradientError(failures[0])
 
-    def _forward(self, module: Any, layer: Layer, product: Product, x: Tensor) -> Tensor:
+    def _forward(self, module: nn.Module, layer: Layer, product: Product, x: Tensor) -> Tensor:
+        """A layer's output by `product`. The layer is noted as reached if it got any token."""
         if x.numel():
             self.reached.add(layer.name)
         return product(x, None if module.bias is None else self.session.lazy_weights.get(module, "bias"))
@@ -231,7 +268,7 @@ class _ReplayedBlock:
 def _fake_quantized_product(
     scheme: Scheme, stored: dict[str, Tensor], weight: Tensor, x: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Gradients pass straight through the quantization of `x`."""
+    """A quantized layer's output for a fake-quantized `weight`. Gradients pass straight through the rounding of `x`."""
     if scheme.has_channel_scale:
         x = x * stored[CHANNEL_SCALE]
     if scheme.input_activations is not None:
@@ -241,7 +278,10 @@ def _fake_quantized_product(
 
 
 def _gradient_dtype(layers: Sequence[Layer], device: torch.device) -> torch.dtype:
-    """bfloat16 where the device multiplies it fast, and its rounding is far below that of the grids."""
+    """The dtype of the matrix products that give gradients.
+
+    It is bfloat16 where the device multiplies that fast and its rounding is far below the grids', and else float32.
+    """
     if device.type == "cpu":
         is_fast = not native.MISSING and not is_slow_in_torch(torch.bfloat16)
     else:
