@@ -1,7 +1,7 @@
-"""Accuracy and cost beside llm-compressor and AutoRound, and the ablation of the default. Prints Markdown tables.
+"""Measure accuracy and cost beside llm-compressor and AutoRound, and ablate the default method. Prints Markdown tables.
 
-Each run is a process with one thread. Finished runs are kept in --work and are not repeated.
-The texts are JSON lines with a "text" field. Without --peer-python, the peers are skipped.
+Each run is a process with one thread. Finished runs are kept in --work and are not repeated. The texts are JSON lines
+with a "text" field. Without --peer-python, the peers are skipped.
 """
 
 import argparse
@@ -17,11 +17,9 @@ from accuracy_chart import draw
 from accuracy_texts import DOMAINS, ROWS, domain_file
 
 HERE = Path(__file__).resolve().parent
-SMALL, MEDIUM, GPT2 = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "openai-community/gpt2",
-)
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
 OURS, PEER, AUTOROUND, LLAMA_CPP = "hf-quant-plugin", "llm-compressor", "auto-round", "llama.cpp"
 SCRIPTS = {
     OURS: "run_plugin.py",
@@ -47,19 +45,26 @@ CHARTED = {
 
 @dataclass(frozen=True)
 class Run:
+    """One quantization of a model by one tool, which is a row in a table."""
+
     tool: str
     name: str
-    #: Left out, `name` is a preset or a file in recipes/.
+    #: The recipe as the tool takes it. If this is empty, `name` is a preset or a file in recipes/.
     recipe: str = ""
     model: str = SMALL
+    #: Whether the result is scored on chat, code and prose too.
     other_domains: bool = False
+    #: More arguments for the tool's script.
     flags: tuple[str, ...] = ()
 
     def folder(self, work: Path) -> Path:
+        """The folder under `work` that holds this run's checkpoint, cost and scores."""
         return work / self.model.rpartition("/")[2] / self.tool / self.name
 
 
 def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
+    """Runs of Realign on a scheme: one with all its steps, and one without each of `steps`."""
+
     def run(name: str, **settings: int) -> Run:
         recipe = {"RealignModifier": {"scheme": scheme, "ignore": "lm_head", **settings}}
         return Run(OURS, f"{scheme}-{name}", json.dumps(recipe), other_domains=True)
@@ -68,6 +73,7 @@ def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
 
 
 def _pair(name: str, other_domains: bool = False) -> list[Run]:
+    """Two runs of the same recipe file: llm-compressor's and the plugin's."""
     return [Run(PEER, name, other_domains=other_domains), Run(OURS, name)]
 
 
@@ -105,14 +111,15 @@ TABLES = {
 
 
 def quantize(run: Run, arguments: argparse.Namespace) -> None:
-    folder, python = (
-        run.folder(arguments.work),
-        sys.executable if run.tool in (OURS, LLAMA_CPP) else arguments.peer_python,
-    )
+    """Make a run's checkpoint in a process of its own, unless it exists or the peer's Python was not given."""
+    folder = run.folder(arguments.work)
+    python = sys.executable if run.tool in (OURS, LLAMA_CPP) else arguments.peer_python
     if (folder / "cost.json").exists() or python is None:
         return
     file = HERE / "recipes" / f"{run.name}.yaml"
-    recipe = run.recipe or (file if file.exists() else run.name)
+    recipe = run.recipe
+    if not recipe:
+        recipe = file if file.exists() else run.name
     text = () if run.name == "self-written" else ("--text", arguments.calibration)
     device = ("--device", arguments.device) if run.tool == OURS else ()
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,15 +130,20 @@ def quantize(run: Run, arguments: argparse.Namespace) -> None:
 
 
 def read(run: Run, work: Path, name: str) -> dict:
+    """The contents of a JSON file in a run's folder, or an empty dictionary if the run has not written it."""
     path = run.folder(work) / name
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def score(runs: list[Run], arguments: argparse.Namespace) -> None:
+    """Score each finished run on the texts that it has no score for yet, with one process for each base model."""
     jobs: dict[str, dict[str, dict]] = {}
     for run in runs:
         done = read(run, arguments.work, "scores.json")
-        for name in ["evaluation", *(DOMAINS if run.other_domains else ())]:
+        names = ["evaluation"]
+        if run.other_domains:
+            names += DOMAINS
+        for name in names:
             if name not in done and read(run, arguments.work, "cost.json"):
                 text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
@@ -141,6 +153,7 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
 
 
 def print_table(title: str, runs: list[Run], work: Path) -> None:
+    """Print the scores and CPU time of the finished runs as a Markdown table."""
     print(f"\n### {title}\n\n| Model | Tool | Recipe | KL | Perplexity | Chat | Code | Prose | CPU s |\n{'|---' * 9}|")
     for run in runs:
         if scores := read(run, work, "scores.json"):
@@ -151,6 +164,7 @@ def print_table(title: str, runs: list[Run], work: Path) -> None:
 
 
 def parse_arguments(description: str, name: str) -> argparse.Namespace:
+    """The command line of the benchmark `name`, after which the work folder and the chart are named by default."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--evaluation", type=Path, required=True)
@@ -163,6 +177,7 @@ def parse_arguments(description: str, name: str) -> argparse.Namespace:
 
 
 def run_chosen(runs: list[Run], arguments: argparse.Namespace) -> None:
+    """Quantize and score the runs that match --only."""
     chosen = [run for run in runs if re.search(arguments.only, run.folder(Path()).as_posix())]
     for run in chosen:
         quantize(run, arguments)
@@ -170,6 +185,7 @@ def run_chosen(runs: list[Run], arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    """Make the chosen runs, print the tables of all finished ones, and draw the chart."""
     arguments = parse_arguments(__doc__, "accuracy")
     runs = list(dict.fromkeys(run for table in TABLES.values() for run in table))
     run_chosen(runs, arguments)

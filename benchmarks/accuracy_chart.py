@@ -11,7 +11,7 @@ _COLOURS = {_OURS: "#0b6bcb", "llm-compressor": "#777777", "auto-round": "#c8661
 
 
 def draw(points: list[tuple[str, str, float, float]], path: Path) -> None:
-    """Each point is a tool, a label, CPU seconds and a KL divergence."""
+    """Save the chart of KL against time to `path`. Each point is a tool, a label, CPU seconds and a KL divergence."""
     figure, axes = _figure(
         "SmolLM2-135M-Instruct, int4 in groups of 64: lower left is better", "CPU seconds to quantize, one thread"
     )
@@ -32,7 +32,10 @@ def draw(points: list[tuple[str, str, float, float]], path: Path) -> None:
 
 
 def draw_sizes(points: list[tuple[str, str, float, float]], path: Path) -> None:
-    """Each point is a tool, a label, megabytes and a KL divergence. Targets, whose labels end in MB, get a line."""
+    """Save the chart of KL against size to `path`.
+
+    Each point is a tool, a label, megabytes and a KL divergence. A line joins the size targets, whose labels end in MB.
+    """
     figure, axes = _figure("SmolLM2-135M-Instruct: lower left is better", "Weights (MB)")
     targets = sorted(point[2:] for point in points if point[1].endswith("MB"))
     axes.plot(*zip(*targets, strict=True), "o-", color=_COLOURS[_OURS], label=f"{_OURS} --size")
@@ -49,10 +52,10 @@ def draw_sizes(points: list[tuple[str, str, float, float]], path: Path) -> None:
     _save(figure, axes, path)
 
 
-def _figure(title: str, across: str) -> tuple[Figure, Axes]:
+def _figure(title: str, x_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel=across, ylabel="KL divergence (nats per token)")
+    axes.set(xlabel=x_label, ylabel="KL divergence (nats per token)")
     axes.set_title(title, fontsize=11)
     return figure, axes
 

@@ -18,6 +18,7 @@ _QUESTIONS = (
 
 
 def _code() -> list[str]:
+    """Passages of source code from the middle of four standard library modules."""
     sources = (
         inspect.getsource(importlib.import_module(name)) for name in ("argparse", "tarfile", "logging", "smtplib")
     )
@@ -25,10 +26,12 @@ def _code() -> list[str]:
 
 
 def _prose() -> list[str]:
+    """Passages from Python's language reference."""
     return [" ".join(topics[name].split())[:6000] for name in ("execmodel", "objects", "import", "specialnames")]
 
 
 def _chat() -> list[str]:
+    """Chats in which `CHAT_MODEL` answers everyday questions."""
     import torch
     from transformers import pipeline
 
@@ -44,6 +47,7 @@ DOMAINS = {"chat": _chat, "code": _code, "prose": _prose}
 
 
 def domain_file(name: str, folder: Path) -> Path:
+    """The JSON lines file in `folder` with the text of one domain, which is written on first use."""
     path = folder / f"{name}.jsonl"
     if not path.exists():
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in DOMAINS[name]()), encoding="utf-8")

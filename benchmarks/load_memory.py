@@ -18,20 +18,24 @@ from hf_quant_plugin.loading.auto import load, model_class
 
 
 def resident(field: str) -> int:
+    """The bytes of a memory field in /proc/self/status, such as VmRSS or its peak VmHWM."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def main() -> None:
+    """Load the checkpoint and generate, and print the peak memory and CPU time after each step."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
     size = sum(file.stat().st_size for file in arguments.folder.iterdir() if file.suffix in (".safetensors", ".pt"))
     model_class(CheckpointSource.of(arguments.folder).config)
-    imports, start = resident("VmRSS"), time.process_time()
+    imports = resident("VmRSS")
+    start = time.process_time()
 
     def report(step: str) -> None:
-        peak, seconds = resident("VmHWM") - imports, time.process_time() - start
+        peak = resident("VmHWM") - imports
+        seconds = time.process_time() - start
         print(f"{step}: peak {peak / 1e6:,.0f} MB, {peak / size:.2f}x the files, {seconds:.1f} CPU-s")
 
     print(f"files: {size / 1e6:,.0f} MB")

@@ -25,6 +25,8 @@ MB = 10**6
 
 @dataclass
 class Cost:
+    """The peak memory and the time of one `hf-quant quantize` process."""
+
     peak_mb: int
     cpu_s: float
     wall_s: float
@@ -33,12 +35,16 @@ class Cost:
 
 
 def environment() -> dict[str, str]:
+    """The environment of a child process: one thread, with this folder and the package importable."""
     here = Path(__file__).resolve().parent
     return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{here}:{here.parent}"}
 
 
 def python(*arguments: object, cap_mb: int | None = None, quiet: bool = False) -> tuple[int, resource.struct_rusage]:
-    """This process never imports torch, since a child's peak starts at its parent's."""
+    """Run Python in a child process with at most `cap_mb` of memory, and return its exit status and resource usage.
+
+    The parent never imports torch, since a child's peak memory starts at its parent's.
+    """
 
     def limit() -> None:
         if cap_mb is not None:
@@ -56,31 +62,40 @@ def python(*arguments: object, cap_mb: int | None = None, quiet: bool = False) -
 
 
 def make(statements: str) -> None:
+    """Make a benchmark's inputs by running `statements` in a child process that has imported scale_models."""
     if python("-c", f"from scale_models import *\n{statements}")[0]:
         sys.exit("The inputs could not be made.")
 
 
 def quantize(model: object, output: Path, *options: object, ranks: int = 1, cap_mb: int | None = None) -> Cost:
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"] * (ranks > 1)
+    """Run `hf-quant quantize`, under torchrun if there are several ranks, and return what it cost."""
+    launcher = []
+    if ranks > 1:
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"]
     started = time.perf_counter()
     command = ["-m", "hf_quant_plugin.cli", "quantize", model, "--output", output, "--quiet", *options]
     status, usage = python(*launcher, *command, cap_mb=cap_mb)
     if status:
         sys.exit(f"hf-quant failed with status {status}.")
-    wall, report = time.perf_counter() - started, json.loads((output / "hf_quant_report.json").read_text())
+    wall = time.perf_counter() - started
+    report = json.loads((output / "hf_quant_report.json").read_text())
     return Cost(usage.ru_maxrss * 1024 // MB, usage.ru_utime + usage.ru_stime, wall, report["seconds"])
 
 
 def row(*cells: object) -> None:
+    """Print one row of a Markdown table, with numbers rounded to whole ones."""
     print("| " + " | ".join(f"{c:,.0f}" if isinstance(c, int | float) else str(c) for c in cells) + " |", flush=True)
 
 
 def weights_mb(folder: Path) -> float:
+    """The size of a folder's safetensors files in megabytes."""
     return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / MB
 
 
 def growth(work: Path, args: argparse.Namespace) -> None:
-    depths, counts, rows = (2, 20), (8, 80), work / "rows.jsonl"
+    """Print how peak memory and CPU time grow with ten times the blocks, and with ten times the rows."""
+    depths, counts = (2, 20), (8, 80)
+    rows = work / "rows.jsonl"
     models = "; ".join(f"random_llama(Path({str(work / str(depth))!r}), {depth}, {args.width})" for depth in depths)
     make(f"{models}; random_rows(Path({str(rows)!r}), {counts[1]}, 512)")
     start = python("-m", "hf_quant_plugin.cli", "quantize", work / str(depths[0]), "--dry-run", "--dataset", rows)[1]
@@ -95,12 +110,14 @@ def growth(work: Path, args: argparse.Namespace) -> None:
 
 
 def estimate_mb(model: object, *options: object) -> float:
+    """The peak memory in megabytes that a dry run predicts for these options."""
     command = [sys.executable, "-m", "hf_quant_plugin.cli", "quantize", model, "--dry-run", "--json", *options]
     printed = subprocess.check_output(list(map(str, command)), env=environment())
     return json.loads(printed)["estimate"]["memory_bytes"] / MB
 
 
 def budget(work: Path, args: argparse.Namespace) -> None:
+    """Print the peak memory for 64 and for 640 rows under one memory budget, beside the dry run's estimate."""
     model, rows = work / "model", work / "rows.jsonl"
     make(f"random_llama(Path({str(model)!r}), 2, 256); random_rows(Path({str(rows)!r}), 640, 256)")
     row("Rows of 256 tokens", "`quantize`, MB", "`hf-quant quantize`, MB", "Dry run's estimate, MB")
@@ -116,7 +133,9 @@ def budget(work: Path, args: argparse.Namespace) -> None:
 
 
 def cap(work: Path, args: argparse.Namespace) -> None:
-    model, rows, width = work / "model", work / "rows.jsonl", 1024
+    """Quantize a model that is twice as large as the memory that the process may take, and print the cost."""
+    model, rows = work / "model", work / "rows.jsonl"
+    width = 1024
     blocks = 2 * args.cap_mb * MB // (2 * 13 * width**2)
     make(f"random_llama(Path({str(model)!r}), {blocks}, {width}); random_rows(Path({str(rows)!r}), 1, 64)")
     whole = f"import hf_quant_plugin as q; q.load({str(model)!r})"
@@ -132,6 +151,7 @@ def cap(work: Path, args: argparse.Namespace) -> None:
 
 
 def real_model(work: Path, args: argparse.Namespace) -> str | Path:
+    """The model named on the command line, or a copy of its first --blocks blocks."""
     if not args.blocks:
         return args.model
     make(f"first_blocks({args.model!r}, Path({str(work / 'source')!r}), {args.blocks})")
@@ -139,6 +159,7 @@ def real_model(work: Path, args: argparse.Namespace) -> str | Path:
 
 
 def model(work: Path, args: argparse.Namespace) -> None:
+    """Print the peak memory and CPU time of a real model, rounded to nearest and with the W4A16 preset."""
     runs = {
         "nearest": ["--recipe", NEAREST],
         "preset": ["--recipe", "W4A16", "--dataset", args.text, "--num-samples", args.rows, "--max-length", 512],
@@ -154,6 +175,7 @@ def model(work: Path, args: argparse.Namespace) -> None:
 
 
 def ranks(work: Path, args: argparse.Namespace) -> None:
+    """Print the time and the KL divergence of quantizing a real model on one rank and on two."""
     source = real_model(work, args)
     options = ["--dataset", args.text, "--num-samples", args.rows, "--max-length", 512]
     costs = {count: quantize(source, work / f"ranks{count}", *options, ranks=count) for count in (1, 2)}
@@ -166,6 +188,7 @@ def ranks(work: Path, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    """Run the benchmark that the command line names, in a temporary folder."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
     parsers = {}

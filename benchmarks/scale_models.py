@@ -13,6 +13,7 @@ VOCABULARY = 2048
 
 
 def random_llama(folder: Path, blocks: int, width: int) -> Path:
+    """Write a Llama with random bfloat16 weights to `folder`, one tensor at a time, and return the folder."""
     config = LlamaConfig(
         architectures=["LlamaForCausalLM"],
         dtype="bfloat16",
@@ -36,6 +37,7 @@ def random_llama(folder: Path, blocks: int, width: int) -> Path:
 
 
 def random_rows(path: Path, rows: int, length: int) -> Path:
+    """Write rows of random token ids to `path` as JSON lines, and return the path."""
     chance = random.Random(0)
     lines = (json.dumps({"input_ids": chance.choices(range(VOCABULARY), k=length)}) for _ in range(rows))
     path.write_text("\n".join(lines))
@@ -43,6 +45,7 @@ def random_rows(path: Path, rows: int, length: int) -> Path:
 
 
 def first_blocks(name: str, folder: Path, blocks: int) -> None:
+    """Save the first `blocks` blocks of the model `name` to `folder`, with its tokenizer."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=blocks).save_pretrained(folder)

@@ -13,11 +13,15 @@ LARGE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1
 
 
 def ours(name: str, model: str = SMALL, **options: object) -> Run:
-    """Stock transformers reads no packed table, so these are scored as rounded floats."""
+    """A run of the plugin's W4A16 preset with these options.
+
+    Stock transformers reads no packed embedding, so the result is scored as rounded floats.
+    """
     return Run(OURS, name, "W4A16", model, model == SMALL, ("--dense", "--options", json.dumps(options)))
 
 
 def peer(kind: str, model: str = SMALL) -> Run:
+    """A run of llama.cpp's `llama-quantize` with one of its types, such as Q4_K_M."""
     return Run(LLAMA_CPP, kind, model=model, other_domains=model == SMALL)
 
 
@@ -38,6 +42,7 @@ TABLES = {
 
 
 def main() -> None:
+    """Make the chosen runs, print a table for each model, and draw the smallest model's chart."""
     arguments = parse_arguments(__doc__, "size")
     run_chosen([run for runs in TABLES.values() for run in runs], arguments)
     points = []
@@ -49,7 +54,8 @@ def main() -> None:
                 kls = [f"{scores[name]['kl']:.3g}" if name in scores else "" for name in ("evaluation", *DOMAINS)]
                 seconds = f"{cost['cpu_s']:,.0f}" if run.tool == OURS else ""
                 print("|", " | ".join([run.tool, run.name, f"{cost['bytes'] / 1e6:,.1f}", *kls, seconds]), "|")
-                points += [(run.tool, run.name, cost["bytes"] / 1e6, scores["evaluation"]["kl"])] * (model == SMALL)
+                if model == SMALL:
+                    points.append((run.tool, run.name, cost["bytes"] / 1e6, scores["evaluation"]["kl"]))
     if points:
         draw_sizes(points, arguments.chart)
 

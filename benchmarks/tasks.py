@@ -22,6 +22,7 @@ CLIPS = 16
 
 
 def run(name: str, title: str, scheme: str = "W4A16", held_out=None, tokenizer=None, **options):
+    """Quantize a model, print its size and its quality on the `held_out` data, and return it."""
     model = load(name)
     report = quantize(model, scheme, tokenizer=tokenizer, progress=False, **options)
     quality = evaluate(model, dataset=held_out, tokenizer=tokenizer, progress=False)
@@ -30,13 +31,17 @@ def run(name: str, title: str, scheme: str = "W4A16", held_out=None, tokenizer=N
 
 
 def limits(_: argparse.Namespace) -> None:
+    """Print the quality of four kinds of text model, rounded to nearest at 4 bits and at 2."""
     for name in (EMBEDDER, RERANKER, CLASSIFIER, TRANSLATOR):
         for scheme in ("W4A16", "W2A16"):
             run(name, "rounded to nearest", scheme, method="rtn")
 
 
 def text(arguments: argparse.Namespace) -> None:
-    """The embedder is also loaded by sentence-transformers, whose vectors are compared."""
+    """Print the quality of a calibrated reranker and embedder.
+
+    The embedder is also loaded by sentence-transformers, whose vectors are compared with the original's.
+    """
     from sentence_transformers import SentenceTransformer
 
     data = {"dataset": arguments.calibration, "num_samples": 32, "max_length": 256}
@@ -50,6 +55,7 @@ def text(arguments: argparse.Namespace) -> None:
 
 
 def speech(arguments: argparse.Namespace) -> None:
+    """Print Whisper's quality when calibration gives its decoder a start token, its own output or the transcripts."""
     model, source = load(WHISPER), CheckpointSource.of(WHISPER)
     rows = read_rows(model, Options(arguments.calibration, num_samples=CLIPS), source.tokenizer(), [], source=source)
     clips = [{"input_features": row["input_features"]} for row in rows]
@@ -64,12 +70,17 @@ def speech(arguments: argparse.Namespace) -> None:
 
 
 def vision(arguments: argparse.Namespace) -> None:
-    """Both runs get the same chats, which the dense model answers. Images are not split into tiles, to save time."""
+    """Print a vision-language model's quality when it is calibrated on chats with their images and without them.
+
+    Both runs get the same chats, which the dense model answers. Images are not split into tiles, to save time.
+    """
     model, processor = load(VISION, dtype=torch.float32), AutoProcessor.from_pretrained(VISION)
-    processor.image_processor.do_image_splitting, chats = False, []
+    processor.image_processor.do_image_splitting = False
+    chats = []
     for path in sorted(arguments.calibration.iterdir()):
         parts = [{"type": "image", "path": str(path)}, {"type": "text", "text": "Describe this image."}]
-        chat, options = [{"role": "user", "content": parts}], {"return_dict": True, "return_tensors": "pt"}
+        chat = [{"role": "user", "content": parts}]
+        options = {"return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, **options)
         answer = model.generate(**inputs, max_new_tokens=128, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         words = processor.decode(answer, skip_special_tokens=True)
@@ -81,6 +92,7 @@ def vision(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    """Run the part that the command line names."""
     parts = {part.__name__: part for part in (limits, text, speech, vision)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)

@@ -13,11 +13,12 @@ from hf_quant_plugin import quantize
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 output = sys.argv[2] if len(sys.argv) > 2 else "out/demo"
-QUESTION, NEW_TOKENS = "Why is the sky blue?", 48
+QUESTION = "Why is the sky blue?"
+NEW_TOKENS = 48
 
 
 def trial(checkpoint: str, dtype: str = "auto") -> tuple[str, list[str]]:
-    """A model's answer, and its row of the table."""
+    """Load a checkpoint and ask it the question. Return its answer, and its size, speed and kernel for the table."""
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     chat = [{"role": "user", "content": QUESTION}]
@@ -29,9 +30,11 @@ def trial(checkpoint: str, dtype: str = "auto") -> tuple[str, list[str]]:
         return ids[0, inputs["input_ids"].shape[1] :], time.perf_counter() - start
 
     timed(2)  # the first call sets things up
-    (_, first), (answer, whole) = timed(1), timed(1 + NEW_TOKENS)
+    _, first = timed(1)
+    answer, whole = timed(1 + NEW_TOKENS)
     kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
-    size, speed = model.get_memory_footprint() / 1e6, NEW_TOKENS / (whole - first)
+    size = model.get_memory_footprint() / 1e6
+    speed = NEW_TOKENS / (whole - first)
     row = [f"{size:.0f} MB", f"{first:.2f} s", f"{speed:.1f}", ", ".join(sorted(kernels)) or "torch"]
     return tokenizer.decode(answer, skip_special_tokens=True), row
 

@@ -1,4 +1,4 @@
-"""From a model to a checked Hub repository: python examples/quantize_and_push.py MODEL REPO [DATA]"""
+"""Quantize a model, check it and push it to the Hub: python examples/quantize_and_push.py MODEL REPO [DATA]"""
 
 import sys
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 @dataclass
 class Job:
+    """The arguments of one quantization by one tool."""
+
     model: str
     recipe: str
     output: Path
@@ -25,6 +27,7 @@ class Job:
 
     @classmethod
     def from_arguments(cls) -> "Job":
+        """The job that the command line describes."""
         parser = argparse.ArgumentParser()
         parser.add_argument("model")
         parser.add_argument("recipe")
@@ -41,13 +44,17 @@ class Job:
         return cls(**vars(parser.parse_args()))
 
     def texts(self) -> list[str] | None:
+        """The first `rows` calibration texts, or None if no file was given."""
         if self.text is None:
             return None
         return [json.loads(line)["text"] for line in self.text.read_text(encoding="utf-8").splitlines()[: self.rows]]
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[dict]:
-        """Write cost.json beside the checkpoint once the body has loaded, quantized and saved. It may add figures."""
+        """A context that times its body, which loads, quantizes and saves, and then writes cost.json to the output.
+
+        It yields a dictionary to which the body may add figures.
+        """
         wall, cpu = time.perf_counter(), time.process_time()
         cost = {}
         yield cost

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def main() -> None:
+    """Run the job on the command line with AutoRound, in float32 on the CPU."""
     job = Job.from_arguments()
     arguments = json.loads(job.recipe)
     with job.measured():

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def finish(writer: gguf.GGUFWriter) -> None:
+    """Write out everything that was added to a GGUF writer, and close it."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -21,6 +22,7 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 
 def write_model(path: Path, config, weights: dict[str, torch.Tensor]) -> None:
+    """Write a Llama's dense weights as a GGUF file without a tokenizer, which is enough for `llama-quantize`."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -37,7 +39,10 @@ def write_model(path: Path, config, weights: dict[str, torch.Tensor]) -> None:
 
 
 def write_importance(path: Path, model, names: gguf.TensorNameMap, rows: list[torch.Tensor]) -> None:
-    """Each Linear's sums of squared inputs, as llama-imatrix writes them. Like it, this leaves the head out."""
+    """Write the importance matrix of the `rows`: each Linear's sums of squared inputs, as llama-imatrix writes them.
+
+    Like llama-imatrix, this leaves the head out.
+    """
     sums: dict[str, torch.Tensor] = {}
 
     def watch(name: str):
@@ -61,6 +66,7 @@ def write_importance(path: Path, model, names: gguf.TensorNameMap, rows: list[to
 
 @torch.no_grad()
 def main() -> None:
+    """Run the job on the command line with `llama-quantize`, and save its dequantized weights for transformers."""
     job = Job.from_arguments()
     # bfloat16 is many times slower on a CPU without instructions for it.
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)

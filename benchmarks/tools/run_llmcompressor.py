@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def conv1d_to_linear(model: torch.nn.Module) -> list[str]:
-    """The peer quantizes only Linears, so GPT-2's transposed ones are replaced."""
+    """Replace GPT-2's Conv1D layers by Linears, which are all that llm-compressor quantizes, and return their names."""
     layers = {name: module for name, module in model.named_modules() if type(module).__name__ == "Conv1D"}
     for name, layer in layers.items():
         linear = torch.nn.Linear(*layer.weight.shape)
@@ -21,6 +21,7 @@ def conv1d_to_linear(model: torch.nn.Module) -> list[str]:
 
 
 def main() -> None:
+    """Run the job on the command line with llm-compressor's `oneshot`."""
     job = Job.from_arguments()
     if not torch.cuda.is_available():
         # The peer's AWQ pins memory, which raises without a GPU.

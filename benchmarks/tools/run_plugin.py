@@ -8,6 +8,7 @@ from hf_quant_plugin import quantize
 
 
 def main() -> None:
+    """Run the job on the command line with the plugin's `quantize`."""
     job = Job.from_arguments()
     with job.measured() as cost:
         model = AutoModelForCausalLM.from_pretrained(job.model)

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def load(checkpoint: str, device: str) -> torch.nn.Module:
+    """A checkpoint loaded by stock transformers, decompressed and in float32 on `device`."""
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     # The first call decompresses. NVFP4 comes out as bfloat16, so that call then fails on mixed dtypes.
     with contextlib.suppress(RuntimeError):
@@ -23,7 +24,10 @@ def load(checkpoint: str, device: str) -> torch.nn.Module:
 
 
 def references(base_name: str, wanted: set[tuple[str, int]], device: str) -> dict[tuple[str, int], list]:
-    """The rows of each text, and the base model's log-probabilities for them. It is gone before a checkpoint loads."""
+    """The token ids of each wanted text's rows, with the base model's log-probabilities for them.
+
+    The base model is freed on return, before any checkpoint is loaded.
+    """
     tokenizer, base = AutoTokenizer.from_pretrained(base_name), load(base_name, device)
 
     def reference(path: str, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -36,9 +40,11 @@ def references(base_name: str, wanted: set[tuple[str, int]], device: str) -> dic
 
 @torch.no_grad()
 def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
+    """Score each checkpoint in `jobs` on its texts, and add the results to its scores.json."""
     expected = references(base_name, {tuple(text) for texts in jobs.values() for text in texts.values()}, device)
     for checkpoint, texts in jobs.items():
-        model, path = load(checkpoint, device), Path(checkpoint, "scores.json")
+        model = load(checkpoint, device)
+        path = Path(checkpoint, "scores.json")
         scores = json.loads(path.read_text()) if path.exists() else {}
         for name, text in texts.items():
             kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in expected[*text]], 1).double().mean(1)
@@ -48,6 +54,7 @@ def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: st
 
 
 def _per_token(model: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The KL divergence, negative log-likelihood and top-1 agreement at each position of one row: `[3, tokens - 1]`."""
     actual = model(ids).logits[0, :-1].log_softmax(-1)
     kl = (expected.exp() * (expected - actual)).sum(-1)
     return torch.stack([kl, -actual.gather(1, ids[0, 1:, None])[:, 0], actual.argmax(-1) == expected.argmax(-1)])
