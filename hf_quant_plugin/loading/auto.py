@@ -1,4 +1,4 @@
-"""Loading a checkpoint without knowing its class."""
+"""Loading a checkpoint or an adapter without knowing the model's class."""
 
 import copy
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.utils.process import is_disabled
 
-#: For a config that names no class of transformers, the most complete model first.
+#: The Auto classes to try for a config that names no class of transformers. The most complete model comes first.
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForSpeechSeq2Seq",
@@ -31,9 +31,10 @@ _AUTO_CLASSES = (
 )
 
 
-def model_class(config: Any) -> Any:
-    """The class that a checkpoint was saved from, or else the Auto class that fits it best."""
-    saved, remote = getattr(config, "architectures", None) or [], getattr(config, "auto_map", None) or {}
+def model_class(config: PreTrainedConfig) -> Any:
+    """The model class that a checkpoint with this config was saved from, or else the Auto class that fits it best."""
+    saved = getattr(config, "architectures", None) or []
+    remote = getattr(config, "auto_map", None) or {}
     for name in saved:
         cls: Any = getattr(transformers, str(name), None)
         if getattr(cls, "config_class", None) is type(config) and issubclass(cls, PreTrainedModel):
@@ -51,10 +52,11 @@ def model_class(config: Any) -> Any:
 def load(
     source: PathArgument, base_model: PathArgument | None = None, backend: str | None = None, **kwargs: Any
 ) -> Any:
-    """`from_pretrained` of the right class, for a folder or a Hub id, quantized or dense.
+    """Load a model from a folder or a Hub id, quantized or dense, with the `from_pretrained` of the right class.
 
     A PEFT adapter gives a `PeftModel` on the base that it names, or on `base_model`. For other checkpoints,
-    `base_model` supplies config.json if there is none. Other arguments go to `from_pretrained`.
+    `base_model` supplies config.json if there is none. `backend` picks the kernels, as in HfQuantConfig. Other
+    arguments go to `from_pretrained`.
     """
     checkpoint = CheckpointSource.of(source, base_model, **kwargs)
     checkpoint.trust_remote_code = kwargs.get("trust_remote_code")  # None lets transformers ask.
@@ -62,18 +64,20 @@ def load(
 
 
 def find_adapters_base(source: CheckpointSource) -> CheckpointSource:
-    """An adapter as an AdapterSource, on the `base_model` that was given or the one it names. Others are unchanged.
+    """Return `source` as an AdapterSource if it holds an adapter, and unchanged if it holds a model.
 
-    A folder with both a model and an adapter counts as a model, and transformers then loads the two.
+    The adapter's base is the `base_model` that was given, or else the one that its config names. A folder with both a
+    model and an adapter counts as a model, and transformers then loads the two.
     """
     is_model = source.fallback is None and source.file("config.json") is not None
     return source if is_model or source.file(ADAPTER_CONFIG_NAME) is None else with_adapter(source, source.fallback)
 
 
 def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: Any) -> Any:
-    """The model of a checkpoint, or the `PeftModel` of an AdapterSource."""
+    """Load the model of a checkpoint, or the `PeftModel` of an AdapterSource. `kwargs` go to `from_pretrained`."""
     if not isinstance(source, AdapterSource):
         return _load_model(source, None, backend, **kwargs)
+    # transformers itself loads the adapter of a folder that holds both a model and an adapter.
     if source.base.location == {key: value for key, value in source.location.items() if key != "merged_into"}:
         return _load_model(source.base, None, backend, **kwargs)
     if find_spec("peft") is None:
@@ -97,16 +101,16 @@ def load_source(source: CheckpointSource, backend: str | None = None, **kwargs: 
 
 
 def load_adapters_base(source: AdapterSource, backend: str | None = None, **kwargs: Any) -> PreTrainedModel:
-    """The base of an adapter, without the adapter, in the class that the adapter was trained on."""
+    """Load the base model of an adapter, without the adapter, in the class that the adapter was trained on."""
     own = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
     return _load_model(source.base, adapters_class(source, model_class(source.base.config)), backend, **own)
 
 
-def _load_model(source: CheckpointSource, cls: Any, backend: str | None, /, **kwargs: Any) -> Any:
-    """`from_pretrained` of `cls`, or of the class that the checkpoint was saved from if that is None."""
-    config: Any = kwargs.get("config")
+def _load_model(source: CheckpointSource, cls: Any, backend: str | None, /, **kwargs: Any) -> PreTrainedModel:
+    """Load a checkpoint with `cls.from_pretrained`, or with the class that it was saved from if `cls` is None."""
+    config = kwargs.get("config")
     if not isinstance(config, PreTrainedConfig):
-        config = (source.other(config) if config else source).config
+        config = source.other(config).config if config else source.config
     if source.file("config.json") is None:
         kwargs["config"] = config
         kwargs.setdefault("generation_config", generation_config(source) or GenerationConfig.from_model_config(config))
@@ -128,11 +132,13 @@ def _load_model(source: CheckpointSource, cls: Any, backend: str | None, /, **kw
 
 
 def refuse_undeclared(source: CheckpointSource, tensors: Iterable[str]) -> None:
+    """Raise if the keys `tensors` of a checkpoint without a `quantization_config` show that it is quantized."""
     if marked := next(filter(QUANTIZED_TENSOR.search, tensors), None):
         raise UnsupportedError(f"{source.name} cannot be read: {undeclared_quantization(marked)}")
 
 
 def _with_backend(passed: Any, backend: str | None) -> Any:
+    """The `quantization_config` to load with, given the one that the user passed, if any, and `load`'s `backend`."""
     if backend in (None, "auto"):
         return passed
     chosen = HfQuantConfig(backend)
@@ -145,9 +151,9 @@ def _with_backend(passed: Any, backend: str | None) -> Any:
     return passed
 
 
-def generation_config(source: CheckpointSource) -> Any:
-    """The stored one, if there is one."""
+def generation_config(source: CheckpointSource) -> GenerationConfig | None:
+    """The generation config that is stored with a checkpoint or with its base model, or None if neither has one."""
     path = source.file("generation_config.json")
     if path is None:
-        return source.fallback and generation_config(source.fallback)
+        return None if source.fallback is None else generation_config(source.fallback)
     return GenerationConfig.from_pretrained(path.parent)

@@ -1,4 +1,4 @@
-"""A model without its weights: Parameters on the meta device, and real buffers."""
+"""Building a model without its weights: its Parameters are on the meta device, and its buffers are real."""
 
 import copy
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, initialization
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.core_model_loading import build_glob_alternation
 
 from hf_quant_plugin.checkpoint.readers.registry import remove_declared
@@ -15,7 +15,7 @@ from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, largest_weight_dt
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.loading.auto import generation_config, model_class
 from hf_quant_plugin.loading.placing import must_be_stored
-from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, expert_tensors
+from hf_quant_plugin.loading.weight_reader import FileWeightReader, MatchedTensors, expert_tensors
 from hf_quant_plugin.modeling.blocks import ancestors
 from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
 from hf_quant_plugin.modeling.ties import differ
@@ -23,25 +23,32 @@ from hf_quant_plugin.nn.experts import SplitExperts, split_experts
 
 
 def build_meta_model(
-    source: CheckpointSource, tensors: Mapping[str, Stored] | None, like: Any = None, dtype: torch.dtype | None = None
-) -> Any:
-    """Everything on the meta device, in the dtypes that `from_pretrained` would choose for `dtype`.
+    source: CheckpointSource,
+    tensors: Mapping[str, Stored] | None,
+    like: PreTrainedModel | None = None,
+    dtype: torch.dtype | None = None,
+) -> PreTrainedModel:
+    """A checkpoint's model on the meta device, in the dtypes that `from_pretrained` would choose for `dtype`.
 
-    `like` is a model that was loaded from `source`. It gives the class, and the config if the source has another class.
+    `tensors` are the stored tensors or their headers, which give the dtype if the config has none. `like` is a model
+    that was loaded from `source`. It gives the class, and also the config if the source was saved from another class.
     """
     if like is None:
-        cls, config = model_class(source.config), source.config
+        config = source.config
+        cls = model_class(config)
     elif source.is_saved_from(like):
-        cls, config = type(like), type(like.config).from_dict(copy.deepcopy(source.raw_config))
+        config = type(like.config).from_dict(copy.deepcopy(source.raw_config))
+        cls = type(like)
     else:
-        cls, config = type(like), like.config
+        config = like.config
+        cls = type(like)
     config = copy.deepcopy(config)
     config.name_or_path = source.name
     remove_declared(config)
     dtype = dtype or config.dtype or largest_weight_dtype(tensors or {})
     try:
         model = _construct(cls, config, dtype, source)
-    except (KeyError, ArithmeticError) as error:  # such as an unknown activation, or no heads
+    except (KeyError, ArithmeticError) as error:  # The config names an unknown activation, say, or has no heads.
         raise CheckpointError(
             f"config.json of {source.name} has a value that {cls.__name__} cannot use ({error!r:.200}). Correct it."
         ) from error
@@ -66,7 +73,8 @@ def build_meta_model(
     return model.eval().requires_grad_(False)
 
 
-def _construct(cls: Any, config: Any, dtype: torch.dtype, source: CheckpointSource) -> Any:
+def _construct(cls: Any, config: PreTrainedConfig, dtype: torch.dtype, source: CheckpointSource) -> PreTrainedModel:
+    """An instance of `cls`, which is a model class or an Auto class, on the meta device."""
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         if issubclass(cls, PreTrainedModel):
             return cls._from_config(config, dtype=dtype)
@@ -75,12 +83,17 @@ def _construct(cls: Any, config: Any, dtype: torch.dtype, source: CheckpointSour
         return cls.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code, **pinned)
 
 
-def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool = True) -> FileWeightReader:
-    """Check that every tensor is there; then fill the buffers and split the experts."""
+def connect_weights(
+    model: PreTrainedModel, matched: MatchedTensors, source: CheckpointSource, values: bool = True
+) -> FileWeightReader:
+    """Check that a checkpoint has every tensor of a meta model, and return the reader of the model's Parameters.
+
+    This also splits the model's experts, and fills its buffers if `values` is true.
+    """
     model._weight_conversions = matched.conversions
     state = model.state_dict(keep_vars=True)
     for name, stored in matched.held.items():
-        _check_form(source, name, stored, state[name])
+        _check_shape_and_dtype(source, name, stored, state[name])
     _share_tied(model, matched, values)
     missing = [name for name in state if name not in matched.held]
     if lost := [n for n in missing if state[n].is_floating_point() and must_be_stored(model, n, new_heads=False)]:
@@ -89,7 +102,7 @@ def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool 
             "Download it again, or correct `architectures` in its config.json."
         )
     if values:
-        _fill(model, matched, missing)
+        _fill_buffers(model, matched, missing)
     split_experts(model)
     tensors = dict(matched.held)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -99,7 +112,8 @@ def attach(model: Any, matched: Matched, source: CheckpointSource, values: bool 
     return FileWeightReader(tensors, dtypes)
 
 
-def _check_form(source: CheckpointSource, name: str, stored: Stored, wanted: Tensor) -> None:
+def _check_shape_and_dtype(source: CheckpointSource, name: str, stored: Stored, wanted: Tensor) -> None:
+    """Raise if a stored tensor has another shape than the model's, or holds codes where the model needs floats."""
     if stored.shape != tuple(wanted.shape):
         raise CheckpointError(
             f"{name} has the shape {list(stored.shape)} in {source.name}, but its config.json implies "
@@ -112,26 +126,30 @@ def _check_form(source: CheckpointSource, name: str, stored: Stored, wanted: Ten
         )
 
 
-def _share_tied(model: Any, matched: Matched, values: bool) -> None:
-    """Give every name of a tied tensor its values. As in transformers, stored copies that differ are untied."""
+def _share_tied(model: PreTrainedModel, matched: MatchedTensors, values: bool) -> None:
+    """Give every name of a tied tensor the stored values. As in transformers, stored copies that differ are untied."""
     groups: dict[int, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         groups.setdefault(id(tensor), []).append(name)
     tied = model.all_tied_weights_keys
     for names in groups.values():
-        first, *others = sorted((name for name in names if name in matched.held), key=tied.__contains__) or [""]
-        for name in others if values else ():
-            if name in tied and differ(matched.held[first].read(), matched.held[name].read()):
+        # The source of a tie comes before the names that are tied to it.
+        stored_names = sorted((name for name in names if name in matched.held), key=tied.__contains__)
+        if not stored_names:
+            continue
+        first, *others = stored_names
+        for name in others:
+            if values and name in tied and differ(matched.held[first].read(), matched.held[name].read()):
                 replace_tensor(model, name, torch.empty_like(model.get_parameter_or_buffer(name)))
                 del tied[name]
-        for name in names if first else ():
+        for name in names:
             matched.held.setdefault(name, matched.held[first])
             if first in matched.pieces and name not in others:
                 matched.pieces[name] = matched.pieces[first]
 
 
-def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
-    """Read the stored buffers, and have the model compute whatever is not stored."""
+def _fill_buffers(model: PreTrainedModel, matched: MatchedTensors, missing: list[str]) -> None:
+    """Read the stored buffers, and have the model initialise the buffers and Parameters that are not stored."""
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
         if name in matched.held and not isinstance(tensor, nn.Parameter):
@@ -141,7 +159,7 @@ def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
         replace_tensor(model, name, torch.zeros_like(model.get_parameter_or_buffer(name), device="cpu"))
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = name not in missing
-    # Other initialisers have nothing to do, and may reach for Parameters that packing has replaced.
+    # The initialisers of other modules have nothing to do, and may reach for Parameters that packing has replaced.
     owners = {"", *(outer for name in computed for outer in ancestors(name))}
     for name, module in model.named_modules():
         module._is_hf_initialized = name not in owners
@@ -156,7 +174,7 @@ def _fill(model: Any, matched: Matched, missing: list[str]) -> None:
 
 
 def replace_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
-    """Give the model another Parameter or buffer of this name. What was tied to the old one keeps that."""
+    """Replace the model's Parameter or buffer `name`. Modules that were tied to the old tensor keep the old one."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     if leaf in module._parameters:

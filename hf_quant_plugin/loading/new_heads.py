@@ -35,6 +35,7 @@ def _saved_model(model: PreTrainedModel) -> PreTrainedModel | None:
 
 
 def _is_in_every_class(model: PreTrainedModel, name: str) -> bool:
+    """Whether the tensor `name` is a table, norm or convolution of the base model, which no class leaves out."""
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     in_base_model = any(module is part for part in model.base_model.modules())

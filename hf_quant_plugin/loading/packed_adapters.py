@@ -1,4 +1,4 @@
-"""What PEFT learns from a model's Parameters and classes, and so cannot see in packed layers."""
+"""Helpers for using PEFT with packed layers, which have neither the Parameters nor the classes that PEFT looks for."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from hf_quant_plugin.nn.packed import PackedModule
 
 
 def weight_identity(layer: PackedModule) -> tuple[int, ...]:
-    """A key that is equal for the layers that hold the very same packed weight."""
+    """A key that is equal for two packed layers exactly if they hold the same weight tensors, as tied layers do."""
     return tuple(id(tensor) for name, tensor in layer.stored_tensors().items() if name.startswith("weight"))
 
 
@@ -38,8 +38,9 @@ def tied_to_packed_embedding(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def as_conv1d(layer: PackedLinear) -> Conv1D:
-    """A Conv1D that shows the weight and bias of a packed one, for PEFT to build its layer around."""
+def as_conv1d(layer: PackedModule) -> Conv1D:
+    """A stand-in Conv1D with the weight and bias of a packed Conv1D, for PEFT to build its LoRA layer around."""
+    assert isinstance(layer, PackedLinear)
     with torch.device("meta"):
         stand_in = Conv1D(layer.out_features, layer.in_features)
     del stand_in.weight
@@ -49,7 +50,7 @@ def as_conv1d(layer: PackedLinear) -> Conv1D:
 
 
 def orient_adapters(model: nn.Module) -> None:
-    """Tell the adapters of each Conv1D that its weight is `[K, N]`. While it was packed, PEFT took it for a Linear."""
+    """Set `fan_in_fan_out` on the adapters of each Conv1D, which PEFT took for a Linear while it was packed."""
     for module in model.modules():
         base = module._modules.get("base_layer")
         if base is not None and is_conv1d(base) and hasattr(module, "fan_in_fan_out"):
@@ -88,7 +89,7 @@ def untie_for_merging(model: nn.Module) -> None:
 
 @contextmanager
 def without_wrappers(model: nn.Module) -> Iterator[None]:
-    """Within, each of PEFT's wrappers is replaced by the layer that it holds, so that layers have their own names."""
+    """A context in which each of PEFT's wrappers is replaced by the layer that it holds, which restores its name."""
     wrappers = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if _held_layer(module) is not module and not any(part in wrappers for part in ancestors(name)):
@@ -102,6 +103,7 @@ def without_wrappers(model: nn.Module) -> Iterator[None]:
 
 
 def _held_layer(module: nn.Module) -> nn.Module:
+    """The model's own layer inside any number of PEFT's wrappers, or `module` itself if it is no wrapper."""
     for name in ("base_layer", "token_adapter", "original_module"):
         if (inner := module._modules.get(name)) is not None:
             return _held_layer(inner)

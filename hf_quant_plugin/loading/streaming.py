@@ -1,4 +1,4 @@
-"""Opening a checkpoint so that only the block in use takes memory."""
+"""Opening a checkpoint as a model whose weights are read on demand, so that only the block in use takes memory."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
@@ -22,13 +23,14 @@ from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
 from hf_quant_plugin.loading.adapters.merging import merge_adapter
 from hf_quant_plugin.loading.auto import load_source, refuse_undeclared
 from hf_quant_plugin.loading.expanding import expanded_unused, expanded_weights
-from hf_quant_plugin.loading.meta_model import attach, build_meta_model
+from hf_quant_plugin.loading.meta_model import build_meta_model, connect_weights
 from hf_quant_plugin.loading.placing import place
 from hf_quant_plugin.loading.state import state_reader
-from hf_quant_plugin.loading.weight_reader import FileWeightReader, Matched, match_tensors
+from hf_quant_plugin.loading.weight_reader import FileWeightReader, MatchedTensors, match_tensors
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.nn.embedding import PackedEmbedding, packed_like
 from hf_quant_plugin.nn.experts import split_experts
+from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
 from hf_quant_plugin.utils.modules import override_forward
 from hf_quant_plugin.utils.process import require_supported_transformers
@@ -36,9 +38,14 @@ from hf_quant_plugin.utils.process import require_supported_transformers
 
 @dataclass
 class StreamedModel:
-    """A meta model, in eval mode and with its experts split, and the reader of its Parameters; or a whole model."""
+    """A model whose weights are read on demand: a meta model, and the readers of its tensors.
 
-    model: Any
+    The meta model is in eval mode, and its experts are split. A model that is wholly in memory can be passed in the
+    same form, without readers.
+    """
+
+    model: PreTrainedModel
+    #: The reader of the Parameters. It is None if the model holds its own weights, or none were to be read.
     weights: FileWeightReader | None = None
     #: The stored tensors that the model has no place for, and that servers may use.
     unused: dict[str, Stored] = field(default_factory=dict)
@@ -48,19 +55,21 @@ class StreamedModel:
     expanded: list[str] = field(default_factory=list)
 
     def stored_state(self) -> Callable[[str], Tensor]:
-        """From a key of the loaded model's `state_dict()` to its values."""
+        """A function that returns the checkpoint's values for a key of the loaded model's `state_dict()`."""
         assert self.weights is not None
         return state_reader(self.model, self.weights.stored, self.layers, lambda name: self.layers[name].read()[1])
 
 
 def open_dense(
-    source: CheckpointSource, values: bool = True, like: Any = None, dtype: torch.dtype | None = None
+    source: CheckpointSource, values: bool = True, like: PreTrainedModel | None = None, dtype: torch.dtype | None = None
 ) -> StreamedModel:
-    """A dense checkpoint, or another maker's quantized one, whose layers are expanded as they are read.
+    """Open a checkpoint as a dense model whose weights are read on demand.
 
-    An adapter is merged into its base, which may be quantized in any format.
+    Another maker's quantized layers are expanded as they are read. An adapter is merged into its base, which may be
+    quantized in any format.
 
-    Without `values`, no weight is downloaded or read, and buffers stay on the meta device.
+    If `values` is false, no weight is downloaded or read, and buffers stay on the meta device. `build_meta_model`
+    explains `like`.
     """
     require_supported_transformers()
     settings = _settings_to_expand(source)
@@ -73,16 +82,21 @@ def open_dense(
         return StreamedModel(model)
     if settings is None:
         matched = match_tensors(model, tensors)
+    elif values or source.is_downloaded:
+        matched = _match_expanded(model, settings, tensors)
     else:
-        matched = _match_expanded(model, settings, tensors if values or source.is_downloaded else _stand_ins(tensors))
-    weights = attach(model, matched, source, values)
+        matched = _match_expanded(model, settings, _placeholder_values(tensors))
+    weights = connect_weights(model, matched, source, values)
     if isinstance(source, AdapterSource):
         merge_adapter(model, weights.tensors, source, values)
     return StreamedModel(model, weights, worth_keeping(matched.unused))
 
 
 def _settings_to_expand(source: CheckpointSource) -> Settings | None:
-    """Return how a quantized checkpoint is stored, or None for a dense one. Raises if it is not to be expanded."""
+    """The parsed config of a quantized checkpoint that is to be read as dense, or None for a dense checkpoint.
+
+    This raises for a format that cannot be expanded, and for one of our own unless it is the base of an adapter.
+    """
     if not source.is_quantized:
         return None
     declared = source.declared
@@ -102,7 +116,8 @@ def _settings_to_expand(source: CheckpointSource) -> Settings | None:
     )
 
 
-def _match_expanded(model: Any, settings: Settings, tensors: Mapping[str, Stored]) -> Matched:
+def _match_expanded(model: PreTrainedModel, settings: Settings, tensors: Mapping[str, Stored]) -> MatchedTensors:
+    """Match a quantized checkpoint with a dense meta model, whose weights are then expanded as they are read."""
     conversions = get_model_conversion_mapping(model)
     placement = place(model, settings, (), tensors, conversions)
     matched = match_tensors(model, placement.dense, conversions)
@@ -111,16 +126,20 @@ def _match_expanded(model: Any, settings: Settings, tensors: Mapping[str, Stored
     return matched
 
 
-def _stand_ins(headers: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Values that pass for those which `place` reads: biases that the model lacks, and the cache's scales."""
+def _placeholder_values(headers: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Tensors of the given shapes and dtypes that hold constants, for a checkpoint that has not been downloaded.
+
+    The constants pass the checks of the few tensors that `place` reads: biases that the model lacks, and the cache's
+    scales.
+    """
     fill = {name: torch.zeros if name.endswith("bias") else torch.ones for name in headers}
     return {name: Stored.computed(t.shape, t.dtype, partial(fill[name], t.shape)) for name, t in headers.items()}
 
 
-def open_checkpoint(source: CheckpointSource, like: Any = None) -> StreamedModel | None:
-    """A dense checkpoint, or one that stays packed. None for one that is the stock loader's.
+def open_checkpoint(source: CheckpointSource, like: PreTrainedModel | None = None) -> StreamedModel | None:
+    """Open a checkpoint as it is stored, dense or packed, or return None if only the stock loader can read it.
 
-    `like` is a model that was loaded from it; see `build_meta_model`.
+    `like` is a model that was loaded from the checkpoint; see `build_meta_model`.
     """
     if not source.is_quantized or isinstance(source, AdapterSource):
         return open_dense(source, like=like)
@@ -133,7 +152,8 @@ def open_checkpoint(source: CheckpointSource, like: Any = None) -> StreamedModel
         return None
 
 
-def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any) -> StreamedModel:
+def _open_packed(source: CheckpointSource, settings: Settings | None, like: PreTrainedModel | None) -> StreamedModel:
+    """Open a quantized checkpoint as a meta model whose packed layers are filled when their block is called."""
     require_supported_transformers()
     tensors = source.tensors()
     model = build_meta_model(source, tensors, like)
@@ -143,18 +163,18 @@ def _open_packed(source: CheckpointSource, settings: Settings | None, like: Any)
         packed.set_tensors({})
         model.set_submodule(name, packed)
     matched = match_tensors(model, placement.dense)
-    weights = attach(model, matched, source)
+    weights = connect_weights(model, matched, source)
     for name, scales in placement.kv_scales.items():
         assert placement.reader.config.kv_cache_scheme is not None
         quantize_kv_cache(model.get_submodule(name), placement.reader.config.kv_cache_scheme, scales)
-    _LayerLoader(model, placement.layers)
+    _LayerLoader().install(model, placement.layers)
     if source.declared and source.declared.is_foreign:
         matched.unused = expanded_unused(placement.reader, matched.unused, model.dtype)
     return StreamedModel(model, weights, worth_keeping(matched.unused), placement.layers, placement.expanded)
 
 
 def open_streamed(source: CheckpointSource) -> StreamedModel:
-    """Any checkpoint, to be run. What cannot be read block by block is loaded whole."""
+    """Open any checkpoint so that it can be run. One that cannot be read block by block is loaded whole."""
     opened = open_checkpoint(source)
     if opened is None or source.is_pickled:
         message = f"The format of {source.name} cannot be read block by block, so it is loaded whole."
@@ -163,29 +183,36 @@ def open_streamed(source: CheckpointSource) -> StreamedModel:
 
 
 class _LayerLoader:
-    """Fills the packed layers of a block when it is called, and empties those of the block before."""
+    """The loader that fills the packed layers of a block when it is called, and empties those of the block before."""
 
-    def __init__(self, model: nn.Module, layers: dict[str, StoredLayer]) -> None:
+    def __init__(self) -> None:
+        #: The layers that hold tensors now: under True those of the last block, under False the last other layer.
+        self._filled: dict[bool, dict[PackedModule, StoredLayer]] = {True: {}, False: {}}
+
+    def install(self, model: nn.Module, layers: dict[str, StoredLayer]) -> None:
+        """Wrap the `forward` of each block that has packed layers, and of each packed Linear outside the blocks."""
         blocks = find_blocks(model)
-        units: dict[str, dict[Any, StoredLayer]] = {}
+        units: dict[str, dict[PackedModule, StoredLayer]] = {}
         for name, layer in layers.items():
-            if isinstance(table := model.get_submodule(name), PackedEmbedding):
+            packed = model.get_submodule(name)
+            assert isinstance(packed, PackedModule)
+            if isinstance(packed, PackedEmbedding):
                 # Models read tables from anywhere. They stay mapped, so only the rows in use take memory.
-                table.scheme, tensors = layer.read()
-                table.set_tensors(tensors)
+                packed.scheme, tensors = layer.read()
+                packed.set_tensors(tensors)
                 continue
             unit = next((outer for outer in ancestors(name) if outer in blocks), name)
-            units.setdefault(unit, {})[model.get_submodule(name)] = layer
-        #: The last block, and the last layer outside the blocks.
-        self._filled: dict[bool, dict[Any, StoredLayer]] = {True: {}, False: {}}
+            units.setdefault(unit, {})[packed] = layer
         for unit, members in units.items():
             module = model.get_submodule(unit)
             # A hook would run before the sequential pass has paused the batch at this block.
-            override_forward(module, self._filling(module.forward, members, unit in blocks), ExitStack())
+            override_forward(module, self._forward_that_fills(module.forward, members, unit in blocks), ExitStack())
 
-    def _filling(
-        self, forward: Callable[..., Any], members: dict[Any, StoredLayer], is_block: bool
+    def _forward_that_fills(
+        self, forward: Callable[..., Any], members: dict[PackedModule, StoredLayer], is_block: bool
     ) -> Callable[..., Any]:
+        """A `forward` that first reads the tensors of the packed layers `members`, unless they hold them already."""
+
         @wraps(forward)
         def fill_and_call(*args: Any, **kwargs: Any) -> Any:
             if self._filled[is_block] is not members:

@@ -90,6 +90,23 @@ def _get_module_names_tied_with_embedding(original: Original, model: "nn.Module"
     return sorted({*names, *tied_to_packed_embedding(packed[0])})
 
 
+def _inject_adapter(
+    original: Original, tuner: "BaseTuner", model: "nn.Module", adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Attach an adapter, unless it trains tokens that would miss a head which quantization has untied.
+
+    PEFT goes by `tie_word_embeddings` alone, and cannot know that a model was tied before it was quantized.
+    """
+    config = vars(tuner.peft_config[adapter_name])
+    if config.get("trainable_token_indices") or config.get("peft_type") == "TRAINABLE_TOKENS":
+        base = base_model_of(model)
+        if base is not None:
+            from hf_quant_plugin.loading.lost_tie import refuse_tokens_that_miss_the_head
+
+            refuse_tokens_that_miss_the_head(base, config)
+    return original(tuner, model, adapter_name, *args, **kwargs)
+
+
 def _dispatch_default(original: Original, target: "nn.Module", *args: Any, **kwargs: Any) -> Any:
     """Return PEFT's LoRA layer around `target`, which may be a packed Conv1D.
 
@@ -158,6 +175,7 @@ def _prepare_model_for_kbit_training(original: Original, *args: Any, **kwargs: A
 
 PATCHES = (
     Patch("peft.utils.other:_get_module_names_tied_with_embedding", _get_module_names_tied_with_embedding, "model"),
+    Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", _inject_adapter, "model adapter_name"),
     Patch("peft.tuners.lora.layer:dispatch_default", _dispatch_default, "target"),
     Patch("peft.utils.other:ModulesToSaveWrapper.update", _update_modules_to_save, "adapter_name"),
     Patch("peft.tuners.tuners_utils:BaseTuner.merge_and_unload", _merge_and_unload),

@@ -34,7 +34,7 @@ _USED = {
     f"{_LOADING}:Concatenate": "",
     f"{_LOADING}:MergeModulelist": "",
     f"{_LOADING}:revert_weight_conversion": "",
-    f"{_LOADING}:rename_source_key": "",
+    f"{_LOADING}:WeightTransform.rename_source_key": "",
     f"{_LOADING}:build_glob_alternation": "",
     f"{_LOADING}:dot_natural_key": "",
 }

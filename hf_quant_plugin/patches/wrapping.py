@@ -46,19 +46,15 @@ def short_name(target: str) -> str:
 
 def patch(target: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function or method, in its module or class, by one that calls `wrapper(original, ...)`."""
+    owner, attribute, found = wrapt.resolve_path(*target.split(":"))
+    original = getattr(found, "__func__", found)
 
-    # wrapt's own FunctionWrapper is a proxy, which cannot be pickled. The replacement stays a plain function.
-    def replacement(found: Any) -> Any:
-        original = getattr(found, "__func__", found)
+    # wrapt's own FunctionWrapper is a proxy, which cannot be pickled, so the replacement is a plain function.
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-        @wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        return type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched
-
-    module, _, path = target.partition(":")
-    wrapt.wrap_object(module, path, replacement)
+    setattr(owner, attribute, type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched)
 
 
 def patch_everywhere(target: str, wrapper: Callable[..., Any]) -> bool:

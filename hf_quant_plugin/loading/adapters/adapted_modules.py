@@ -14,13 +14,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from hf_quant_plugin.modeling.names import MemoryNames
 from hf_quant_plugin.nn.experts import SplitExperts
 
-#: Takes an adapter's name of a module, and returns the base's name of it, or None if the base has no such module.
+#: A function from an adapter's name of a module to the base's name of it, or to None if the base has no such module.
 _Finder = Callable[[str], str | None]
 _BLOCK_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 class _BaseNames:
-    """The modules of a base model whose experts are split."""
+    """A lookup of the modules of a base model, whose experts are split, by the names that an adapter may use."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
@@ -77,10 +77,14 @@ def find_adapted_modules(
 def _choose_finder(
     model: PreTrainedModel, base: _BaseNames, paths: Collection[str], class_name: str | None, is_causal: bool
 ) -> _Finder:
+    """The function that maps all of an adapter's module names to the base's, or to those of one part of the base.
+
+    This raises ValueError if no part has all the modules, or if the adapter's config does not decide between several.
+    """
     unknown = [path for path in paths if base.find(path) is None]
     if not unknown:
         return base.find
-    # For each way of placing all the modules, the innermost submodel that gives it.
+    # For each way of placing all the modules, this holds the innermost submodel that gives it.
     fitting: dict[tuple[str | None, ...], tuple[PreTrainedModel, _Finder]] = {}
     for name, part in base.modules.items():
         if name and isinstance(part, PreTrainedModel):

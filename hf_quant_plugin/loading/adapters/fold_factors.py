@@ -15,7 +15,7 @@ from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.nn.experts import is_fused_experts, layout_of
 from hf_quant_plugin.nn.linear import PackedLinear, is_conv1d
 
-#: What PEFT's wrappers add to the name of the layer that they hold.
+#: The parts that PEFT's wrappers add to the name of the layer that they hold.
 WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.|$)")
 _BLOCK = re.compile(r"(?P<parent>.*?)\.?(?P<list>\w+)\.\d+(?:\..*)?")
 _MISFIT = f"{FOLDS_FILE} does not fit the model"
@@ -24,15 +24,18 @@ _MISFIT_REMEDY = "Use the model that the record came with, or download the recor
 
 @dataclass
 class Factors:
-    """What one layer's outputs (`rows`) and inputs (`columns`) are multiplied by. None stands for 1."""
+    """The vectors that one layer's output channels (`rows`) and input channels (`columns`) are multiplied by.
+
+    None stands for a vector of ones.
+    """
 
     rows: Tensor | None = None
     columns: Tensor | None = None
-    #: For a norm, what it adds to its weight before multiplying.
+    #: The number that a norm adds to its weight before multiplying, such as 1 in Gemma.
     offset: float = 0.0
 
     def rescale_matrix(self, weight: Tensor) -> Tensor:
-        """`r W c` for an `[N, K]` matrix."""
+        """An `[N, K]` matrix, with its rows and its columns multiplied by the factors."""
         return times(times(weight, self.rows), self.columns, dim=1)
 
     def rescale(self, leaf: str, tensor: Tensor, transposed: bool = False) -> Tensor:
@@ -59,7 +62,7 @@ def times(tensor: Tensor, factor: Tensor | None, dim: int = 0) -> Tensor:
 def factors_between(model: PreTrainedModel, start: Folds, end: Folds) -> dict[str, Factors]:
     """The factors that take a model with the folds `start` to one with the folds `end`, by the names of `layers_of`.
 
-    Raises if either record does not fit the model as a whole, or has rotations.
+    This raises if either record does not fit the model as a whole, or has rotations.
     """
     if start.rotated or end.rotated:
         raise UnsupportedError(
@@ -76,7 +79,8 @@ def factors_between(model: PreTrainedModel, start: Folds, end: Folds) -> dict[st
             for name in filter(None, map(names.get, scale.smooth_layers)):
                 _check_width(name, layers[name], scale.rows, dim=0)
                 factors = found.setdefault(name, Factors())
-                factors.rows, factors.offset = times(1 / scale.rows, factors.rows), scale.offset or 0.0
+                factors.rows = times(1 / scale.rows, factors.rows)
+                factors.offset = scale.offset or 0.0
             for name in filter(None, map(names.get, scale.balance_layers)):
                 _check_width(name, layers[name], scale.columns, dim=1)
                 factors = found.setdefault(name, Factors())
@@ -86,7 +90,9 @@ def factors_between(model: PreTrainedModel, start: Folds, end: Folds) -> dict[st
 
 def is_transposed(layer: nn.Module | None) -> bool:
     """Whether the layer is a Conv1D, packed or dense, whose `weight` is `[K, N]`."""
-    return layer.transposed if isinstance(layer, PackedLinear) else layer is not None and is_conv1d(layer)
+    if isinstance(layer, PackedLinear):
+        return layer.transposed
+    return layer is not None and is_conv1d(layer)
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module | None]:
@@ -105,16 +111,20 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module | None]:
 
 
 def _projection_names(name: str, experts: nn.Module) -> Iterator[str]:
+    """The names that the projections of the fused experts `name` would have as separate layers."""
     for index in range(len(experts.get_parameter("down_proj"))):
         for projections in layout_of(experts).values():
             yield from (f"{name}.{index}.{projection}" for projection in projections)
 
 
 def match_names(names: Collection[str], layers: Collection[str]) -> dict[str, str]:
-    """The layer that each name stands for, if there is one.
+    """A mapping from each of `names` to the name of the same layer among a model's `layers`, where there is one.
 
     Another class nests the same layers more or less deeply. So a name also matches the closest layer that is in the
     same place of the same block, and whose path only adds parts to the name or only leaves parts out.
+
+    Unlike `find_adapted_modules`, this allows names that the model lacks, because a fold record covers a whole
+    checkpoint, of which a class may load a part.
     """
     matched = {name: name for name in names if name in layers}
     by_tail: dict[str, list[str]] = {}
@@ -135,11 +145,12 @@ def match_names(names: Collection[str], layers: Collection[str]) -> dict[str, st
 
 
 def is_in_block(name: str) -> bool:
+    """Whether a layer's name lies in a numbered block, as `model.layers.3.mlp` does."""
     return _BLOCK.fullmatch(name) is not None
 
 
 def _tail(name: str) -> str:
-    """`layers.3.mlp.up_proj` for a layer in a block, and the last part of any other name."""
+    """The end of a layer's name that every class shares: `layers.3.mlp.up_proj` in a block, and else the last part."""
     block = _BLOCK.fullmatch(name)
     return name[block.start("list") :] if block else name.rpartition(".")[2]
 
@@ -154,6 +165,7 @@ def _check_absent_layers(recorded: Iterable[str], matched: Collection[str], laye
 
 
 def _check_width(name: str, layer: nn.Module | None, scales: Tensor, dim: int) -> None:
+    """Raise unless a layer has one channel for each of the recorded scales, along the dimension `dim` of `[N, K]`."""
     if layer is None:
         return
     shape = tuple(getattr(getattr(layer, "weight", None), "shape", ()))

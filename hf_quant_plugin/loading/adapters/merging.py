@@ -26,9 +26,10 @@ from hf_quant_plugin.nn.linear import is_conv1d
 
 
 def merge_adapter(model: PreTrainedModel, tensors: dict[str, Stored], source: AdapterSource, values: bool) -> None:
-    """Replace the entries of `tensors` that the adapter changes, and the model's buffers that it has saved.
+    """Replace the entries of `tensors` that an adapter changes by merged ones, which are computed when they are read.
 
-    `model` is the base, on the meta device and with its experts split. Without `values`, no tensor of it is read.
+    `model` is the base, on the meta device and with its experts split. It takes over the buffers that the adapter has
+    saved. If `values` is false, no tensor of the base is read.
     """
     merger = _Merger(model, dict(tensors), source)
     # A module that the model holds under several names is merged under all of them.
@@ -42,6 +43,7 @@ def merge_adapter(model: PreTrainedModel, tensors: dict[str, Stored], source: Ad
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor `name`, and the tensor's name within that module."""
     path, _, leaf = name.rpartition(".")
     return model.get_submodule(path), leaf
 
@@ -80,13 +82,16 @@ class _Piece:
     layer: str
     leaf: str
     is_conv1d: bool = False
+    #: A function that selects this tensor's part from the outline's Parameter.
     view: Callable[[Tensor], Tensor] = lambda whole: whole
 
     @property
     def name(self) -> str:
+        """The tensor's key in the base's `state_dict()`."""
         return f"{self.layer}.{self.leaf}".lstrip(".")
 
     def rescale(self, tensor: Tensor, factors: dict[str, Factors]) -> Tensor:
+        """The values `tensor` of this piece, multiplied by the factors of its layer, if that has any."""
         if self.layer not in factors or self.leaf not in ("weight", "bias"):
             return tensor
         return factors[self.layer].rescale(self.leaf, tensor, self.is_conv1d)
@@ -96,7 +101,8 @@ def _pieces(module: nn.Module, name: str, leaf: str) -> list[_Piece]:
     """Return the tensors that make up a Parameter of the base's module `name`, once its experts are fused."""
     if not isinstance(module, SplitExperts) or leaf in module._parameters:
         return [_Piece(name, leaf, is_conv1d(module))]
-    projections, kind = module.layout[leaf.removesuffix("_bias")], "bias" if leaf.endswith("_bias") else "weight"
+    projections = module.layout[leaf.removesuffix("_bias")]
+    kind = "bias" if leaf.endswith("_bias") else "weight"
 
     def view(index: int, part: int, whole: Tensor) -> Tensor:
         return module._parts(whole[index], len(projections))[part]
@@ -109,18 +115,24 @@ def _pieces(module: nn.Module, name: str, leaf: str) -> list[_Piece]:
 
 
 class _Merger:
-    """Computes the merged tensors. `stored` holds those of the base. The model may change after this is made."""
+    """The calculator of an adapter's merged tensors, one of PEFT's wrappers at a time.
+
+    `stored` holds the tensors of the base. The model may be changed after the merger has been made.
+    """
 
     def __init__(self, model: PreTrainedModel, stored: dict[str, Stored], source: AdapterSource) -> None:
         self._stored = stored
         self.outline = outline = Outline(model, source)
-        own, trained = source.base.folds(), folds_of_adapter(source.adapter, source.base)
+        own = source.base.folds()
+        trained = folds_of_adapter(source.adapter, source.base)
         self._to_trained: dict[str, Factors] = {}
         self._to_base: dict[str, Factors] = {}
         if not own.is_same_as(trained):
-            self._to_trained, self._to_base = factors_between(model, own, trained), factors_between(model, trained, own)
+            self._to_trained = factors_between(model, own, trained)
+            self._to_base = factors_between(model, trained, own)
         #: The paths and leaves of the Parameters inside each of PEFT's outermost wrappers.
         self._wrapped: dict[str, list[tuple[str, str]]] = {}
+        #: The base's tensors that make up each Parameter of the outline, by the Parameter's path and leaf.
         self._pieces: dict[tuple[str, str], list[_Piece]] = {}
         #: The base's Parameters that the adapter may change, each to be merged when it is read.
         self.changed: dict[str, Stored] = {}
@@ -133,12 +145,14 @@ class _Merger:
                     continue
                 self._pieces[path, leaf] = _pieces(model.get_submodule(name), name, leaf)
                 for piece in self._pieces[path, leaf]:
-                    shape, read = model.get_parameter(piece.name).shape, partial(self._read, wrapper, path, leaf, piece)
+                    shape = model.get_parameter(piece.name).shape
+                    read = partial(self._read, wrapper, path, leaf, piece)
                     self.changed[piece.name] = Stored.computed(tuple(shape), torch.float32, read)
         self._merged = lru_cache(2)(self._merge_wrapper)
 
     @torch.no_grad()
     def _merge_wrapper(self, wrapper: str) -> nn.Module:
+        """The module inside the wrapper at the path `wrapper`, with the base's weights read and the adapter merged."""
         values = {}
         for path, leaf in self._wrapped[wrapper]:
             stand_in = self.outline.stand_ins[path][leaf]
@@ -149,6 +163,7 @@ class _Merger:
         return _merge(copy.deepcopy(self.outline.tree.get_submodule(wrapper), values))
 
     def _read(self, wrapper: str | None, path: str, leaf: str, piece: _Piece) -> Tensor:
+        """The merged values of one tensor of the base, in the base's own folded scales."""
         if wrapper is None:  # The adapter has replaced the tensor, as it does with trained biases.
             whole = self.outline.tree.get_submodule(path).get_parameter(leaf)
         else:

@@ -24,7 +24,7 @@ from hf_quant_plugin.nn.linear import is_conv1d
 if TYPE_CHECKING:
     from peft import PeftConfig
 
-#: What precedes the names of the model's modules in an adapter's file.
+#: The prefix of the names of the model's modules in an adapter's file.
 _MODEL = "base_model.model."
 #: The types of adapter whose merge is tested. Others cannot be merged, or derive their tensors from the base's weights.
 MERGEABLE_TYPES = (
@@ -32,14 +32,18 @@ MERGEABLE_TYPES = (
     *("LOHA", "LOKR", "LORA", "MISS", "OFT", "PACA", "PEANUT", "PVERA", "RANDLORA", "ROAD", "SHIRA", "SUPERTUNING"),
     *("TRAINABLE_TOKENS", "VBLORA", "VERA", "WAVEFT"),
 )
-#: The other ways to initialise LoRA change the base model's weights.
+#: The values of `init_lora_weights` that can be merged. The other ways to initialise LoRA change
+#: the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-#: Settings of an adapter that changes the base model, or that no change of its weights can stand for.
+#: The config keys of an adapter that changes the base model, or that no change of its weights can stand for.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "megatron_config")
 
 
 class _Tree(nn.Module):
-    """What PEFT takes for the base model. Its config is a dict, for which PEFT converts no names and no experts."""
+    """The root module of an outline, which PEFT takes for the base model.
+
+    Its config is a dict, for which PEFT converts no names and no experts.
+    """
 
     def __init__(self, model_type: str) -> None:
         super().__init__()
@@ -48,7 +52,7 @@ class _Tree(nn.Module):
         self.table_name: str | None = None
 
     def get_input_embeddings(self) -> nn.Module:
-        """PEFT wants a module also where the adapter leaves the table alone."""
+        """The stand-in for the input embedding, or an empty module if the adapter leaves the embedding alone."""
         return nn.Identity() if self.table_name is None else self.get_submodule(self.table_name)
 
     def add(self, path: str, module: nn.Module) -> None:
@@ -68,7 +72,10 @@ class _Tree(nn.Module):
 
 
 class Outline:
-    """An adapter, attached to stand-ins for the modules of `model`, which is on the meta device with split experts."""
+    """An adapter that PEFT has attached to weightless stand-ins for the modules of its base that it changes.
+
+    `model` is the base, on the meta device and with its experts split.
+    """
 
     def __init__(self, model: PreTrainedModel, source: AdapterSource) -> None:
         if find_spec("peft") is None:
@@ -103,6 +110,7 @@ class Outline:
         return self._tensors.get(_MODEL + f"{path}.{leaf}".lstrip("."))
 
     def _build(self, model: PreTrainedModel, config: "PeftConfig") -> None:
+        """Add a stand-in to the tree for each module of the base that the adapter changes."""
         from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
@@ -142,6 +150,7 @@ class Outline:
         self.tree.config["tie_word_embeddings"] = bool(ties and model.config.to_dict().get("tie_word_embeddings"))
 
     def _attach(self, config: "PeftConfig") -> None:
+        """Have PEFT attach the adapter to the tree and load its tensors, and raise ValueError if they do not fit."""
         from peft import PeftModel, set_peft_model_state_dict
 
         # PEFT's advice on ties and on Conv1D is for those who train.
@@ -159,6 +168,7 @@ class Outline:
 
 
 def _read_config(source: AdapterSource) -> "PeftConfig":
+    """The adapter's PeftConfig. A type or a setting that cannot be merged raises ValueError."""
     from peft import PeftConfig
 
     config = PeftConfig.from_pretrained(str(source.adapter_files[0].parent))
@@ -176,7 +186,7 @@ def _read_config(source: AdapterSource) -> "PeftConfig":
 
 
 def _read_tensors(source: AdapterSource) -> dict[str, Tensor]:
-    """Return the adapter's tensors, floats as float32.
+    """Return the adapter's tensors, with those that hold floats in float32.
 
     PEFT also saves the frozen weights of a table or a head that has an adapter. Packed ones are left out.
     """
@@ -201,7 +211,8 @@ def _module_of(key: str, prefix: str) -> str:
 def _stand_in_for(original: nn.Module, shared: dict[Tensor, nn.Parameter]) -> nn.Module:
     """Return a copy of a module without its children, whose Parameters are on the CPU but take no memory.
 
-    They hold NaN, which shows in anything that PEFT computes from them.
+    The Parameters hold NaN, which shows in anything that PEFT computes from them. `shared` collects them, so that tied
+    Parameters get the same stand-in.
     """
     if isinstance(original, SplitExperts):
         original = original.fuse({})
