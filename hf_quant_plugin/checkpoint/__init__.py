@@ -1,1 +1,1 @@
-"""Finding, reading and writing a model's files."""
+"""Finding and reading a checkpoint: its files, config, tensors, tokenizer and records."""

@@ -20,10 +20,14 @@ from hf_quant_plugin.utils.wording import hub_id
 
 @dataclass
 class AdapterSource(CheckpointSource):
-    """Its name, card and tokenizer are the adapter's. Its config and stored tensors are those of its base."""
+    """A PEFT adapter together with its base model, read as one checkpoint.
+
+    The name, the card and the tokenizer are the adapter's. The config and the stored tensors are the base's.
+    """
 
     @property
     def base(self) -> CheckpointSource:
+        """The checkpoint that the adapter applies to."""
         assert self.fallback is not None
         return self.fallback
 
@@ -34,71 +38,86 @@ class AdapterSource(CheckpointSource):
 
     @cached_property
     def adapter_files(self) -> list[Path]:
-        """The config and the weights."""
+        """The paths of the adapter's config and of its weights, which are downloaded now."""
         weights = self.file(ADAPTER_SAFE_WEIGHTS_NAME) or self.file(ADAPTER_WEIGHTS_NAME)
         if weights is None:
             raise CheckpointError(f"{self.name} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Name a complete adapter.")
-        self.file(FOLDS_FILE)  # PEFT will read the folder.
+        self.file(FOLDS_FILE)  # The fold record is downloaded now, since PEFT is given only the folder.
         return [weights.with_name(ADAPTER_CONFIG_NAME), weights]
 
     @property
     def config_source(self) -> CheckpointSource:
+        """The checkpoint that holds the base model's config.json."""
         return self.base.config_source
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
+        """The contents of the base model's config.json."""
         return self.base.raw_config
 
     @cached_property
     def declared(self) -> Declared | None:
+        """The base model's quantization config, or None if it declares none."""
         return self.base.declared
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the base model is quantized."""
         return self.base.is_quantized
 
     @property
     def is_downloaded(self) -> bool:
+        """Whether the base model's weight files are on this machine."""
         return self.base.is_downloaded
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        """The paths of the base model's weight files."""
         return self.base.weight_files
 
     def headers(self) -> Mapping[str, Stored] | None:
+        """The shapes and dtypes of the base model's tensors, or None if only a download would tell them."""
         return self.base.headers()
 
     def folds(self) -> Folds:
+        """The record of the scales that were folded into the base model."""
         return self.base.folds()
 
     @property
     def location(self) -> dict[str, Any]:
+        """Where the adapter is, as plain data, with the base model's location under `merged_into`."""
         return {**super().location, "merged_into": self.base.location}
 
     def digest(self) -> str:
-        return hashlib.sha256(
-            " ".join([self.base.digest(), *map(file_digest, self.adapter_files)]).encode()
-        ).hexdigest()
+        """A SHA-256 digest that changes with any byte of the adapter, or of the base's config or weights."""
+        digests = [self.base.digest(), *map(file_digest, self.adapter_files)]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def stamp(self) -> str:
+        """A cheap sign of whether the weights of a local base or of a local adapter have been replaced."""
         return f"{self.base.stamp()} {'' if self.hub_id else file_digest(self.adapter_files[1])}"
 
 
 def with_adapter(source: CheckpointSource, base: CheckpointSource | None = None) -> CheckpointSource:
-    """`source`, as an AdapterSource if it holds an adapter. `base` replaces the one that its config names."""
+    """An AdapterSource if `source` holds a PEFT adapter, and otherwise `source` itself.
+
+    `base` replaces the base model that the adapter's config names.
+    """
     if isinstance(source, AdapterSource):
         return source
     if (path := source.file(ADAPTER_CONFIG_NAME)) is None:
         if base is not None:
             raise HfQuantError(f"--base-model (base_model) is for an adapter, and {source.name} is none; leave it out.")
         return source
-    if base is None and source.file("config.json"):  # as in transformers
+    if base is None and source.file("config.json"):  # As in transformers, a model in the same folder is the base.
         base = replace(source)
     elif base is None:
         config = read_json(path)
-        name, revision = config.get("base_model_name_or_path"), config.get("revision")
-        # Someone else's adapter must not choose a folder of this machine.
-        if not (hub_id(name) or (not source.hub_id and isinstance(name, str) and name and Path(name).is_dir())):
+        name = config.get("base_model_name_or_path")
+        revision = config.get("revision")
+        # Someone else's adapter must not choose a folder of this machine, so only a local adapter may name one.
+        names_folder = not source.hub_id and isinstance(name, str) and name != "" and Path(name).is_dir()
+        if not (hub_id(name) or names_folder):
             raise CheckpointError(
                 f"The adapter's base model, {name!r:.200}, cannot be found. Name it with --base-model (base_model=...)."
             )
@@ -107,4 +126,5 @@ def with_adapter(source: CheckpointSource, base: CheckpointSource | None = None)
 
 
 def _own_fields(source: CheckpointSource) -> dict[str, Any]:
+    """The constructor's arguments that make a checkpoint like `source`, but without its fallback."""
     return {field.name: getattr(source, field.name) for field in fields(source) if field.name != "fallback"}

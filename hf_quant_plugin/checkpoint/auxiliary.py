@@ -23,7 +23,7 @@ CARD = "README.md"
 TEKKEN = "tekken.json"
 #: In all these patterns `*` does not cross a slash, and case does not count.
 CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
-#: A folder with one of these has a tokenizer.
+#: A folder with one of these files has a tokenizer.
 VOCABULARY = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "*vocab*.json", "vocab*.txt", TEKKEN),
     *("*.model", "*.spm", "*.tiktoken"),
@@ -34,13 +34,13 @@ TOKENIZER = (
     *("special_tokens_map.json", "added_tokens.json", "merges.txt", "bpe.codes", "normalizer.json"),
 )
 PROCESSOR = ("*processor_config.json",)
-#: Files that loaders pick up by name.
+#: The files that transformers and sentence-transformers pick up by name.
 LOADED = (
     *TOKENIZER,
     *PROCESSOR,
     "generation_config.json",
     "embedding_config.json",
-    # sentence-transformers, and the usual folders of its modules. A copy gets any other that modules.json names.
+    # The rest belong to sentence-transformers. A copy also gets any other module's folder that modules.json names.
     *(MODULES_FILE, ROUTER_FILE, "sentence_*_config.json", "config_sentence_transformers.json"),
     *(f"?_{module}/config.json" for module in ("pooling", "dense", "normalize", "layernorm", "logitscore")),
     *("?_dense/model.safetensors", "?_layernorm/model.safetensors"),
@@ -53,17 +53,19 @@ _MAX_DEPTH = 3
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a file's path in a repository matches any of the glob patterns. Hidden files never match."""
     name = name.lower()
     hidden = name.startswith(".") or "/." in name
     return not hidden and any(name.count("/") == p.count("/") and fnmatchcase(name, p.lower()) for p in patterns)
 
 
 def has_tokenizer(names: Iterable[str]) -> bool:
+    """Whether a list of file names includes a tokenizer's vocabulary or config."""
     return any(matches(name, VOCABULARY) for name in names)
 
 
 def all_files(folder: Path) -> list[str]:
-    """The files that are neither hidden nor deeply nested, as paths in a repository."""
+    """A folder's files that are neither hidden nor deeply nested, as sorted paths relative to it."""
     names = []
     for parent, folders, files in os.walk(folder):
         place = Path(parent).relative_to(folder)
@@ -78,7 +80,8 @@ def auxiliary_files(folder: Path) -> list[str]:
     Of Python files, only the model's own are taken: a training script may hold anything. A module's pickled weights
     are listed as the safetensors file that takes their place.
     """
-    names, modules = all_files(folder), all_modules(folder)
+    names = all_files(folder)
+    modules = all_modules(folder)
     code = [name for name in names if matches(name, _CODE)] + list(_named_code(folder, names))
     code += [_file_of_class(module.type) for module in modules if module.is_custom]
     wanted = {name for name in names if matches(name, (*LOADED, *LEGAL))} | _imported(folder, code, names)
@@ -87,8 +90,13 @@ def auxiliary_files(folder: Path) -> list[str]:
 
 
 def without_outside_links(folder: Path, names: Iterable[str]) -> list[str]:
-    """A link in someone else's repository could lead to any file of this machine, and so get it published."""
-    names, home = list(names), folder.resolve()
+    """The file names without those that are links leading out of `folder`, of which a warning tells.
+
+    A link in someone else's repository could lead to any file of this machine, and so get it published. The Hub cache's
+    own links to its blobs are allowed.
+    """
+    names = list(names)
+    home = folder.resolve()
     snapshots = next((parent for parent in home.parents if parent.name == "snapshots"), None)
 
     def is_inside(path: Path) -> bool:
@@ -107,7 +115,7 @@ def without_outside_links(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def _named_code(folder: Path, names: list[str]) -> Iterator[str]:
-    """The modules of `auto_map` entries, which read `module.Class` or `other/repo--module.Class`."""
+    """The Python files that the configs' `auto_map` entries name, as `module.Class` or `other/repo--module.Class`."""
     for name in names:
         auto_map = read_json(folder / name).get("auto_map") if matches(name, SETTINGS) else None
         for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
@@ -117,11 +125,12 @@ def _named_code(folder: Path, names: list[str]) -> Iterator[str]:
 
 
 def _file_of_class(reference: str) -> str:
+    """The Python file that holds a class with this dotted name."""
     return reference.rpartition(".")[0].replace(".", "/") + ".py"
 
 
 def _imported(folder: Path, modules: list[str], names: list[str]) -> set[str]:
-    """These modules, and those that they import from the same folder, directly or not."""
+    """The given Python files, and all that they import from the same folder, directly or not."""
     found: set[str] = set()
     while modules:
         module = modules.pop()
@@ -129,7 +138,9 @@ def _imported(folder: Path, modules: list[str], names: list[str]) -> set[str]:
             continue
         found.add(module)
         for source, members in _RELATIVE_IMPORT.findall((folder / module).read_text("utf-8", "replace")):
-            for target in [source.replace(".", "/")] if source else re.findall(r"\w+", members):
+            # `from .a import b` imports the module a, and `from . import b` the module b.
+            targets = [source.replace(".", "/")] if source else re.findall(r"\w+", members)
+            for target in targets:
                 stem = (Path(module).parent / target).as_posix()
                 modules += [f"{stem}.py", f"{stem}/__init__.py"]
     return found

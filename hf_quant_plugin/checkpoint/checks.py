@@ -1,4 +1,4 @@
-"""Checks that stand between a checkpoint and the kernels. Every error names the tensor."""
+"""The checks that a checkpoint's tensors pass before any kernel sees them. Every error names the tensor."""
 
 from collections.abc import Mapping
 
@@ -13,25 +13,30 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, TensorSpec, is_packed_int, tensor_specs, tile_counts
 
 REMEDY = "The checkpoint is damaged or its config is wrong; download or write it again."
-#: Stands in a spec for "any ordinary float".
+#: In a list of allowed forms, this dtype stands for any of `FLOATS`.
 ANY_FLOAT = torch.float64
 
 
 def fault(name: str, problem: str) -> CheckpointError:
+    """The error for a stored tensor with a problem, such as "is missing". It ends with the remedy."""
     return CheckpointError(f"The tensor {name} {problem}. {REMEDY}")
 
 
 def describe(shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    """A tensor's dtype and shape as text for an error, such as `int32 [8, 4]`."""
     return f"{'float' if dtype == ANY_FLOAT else str(dtype).removeprefix('torch.')} {list(shape)}"
 
 
 def check_headers(module: str, found: Mapping[str, Stored], allowed: Mapping[str, list[TensorSpec]], why: str) -> None:
-    """`found` must have exactly the names in `allowed`, each in one of its forms. With no `module`, they are whole."""
+    """Check that a layer has exactly the tensors in `allowed`, each with one of its allowed shapes and dtypes.
+
+    `why` describes the layer in errors. If `module` is empty, the keys are the tensors' full names.
+    """
     prefix = f"{module}." if module else ""
-    for leaf in sorted(allowed.keys() - found.keys()):
-        raise fault(prefix + leaf, f"is missing, and {why} needs it")
-    for leaf in sorted(found.keys() - allowed.keys()):
-        raise fault(prefix + leaf, f"is unexpected: {why} has no use for it")
+    if missing := allowed.keys() - found.keys():
+        raise fault(prefix + min(missing), f"is missing, and {why} needs it")
+    if unexpected := found.keys() - allowed.keys():
+        raise fault(prefix + min(unexpected), f"is unexpected: {why} has no use for it")
     for leaf, forms in allowed.items():
         shape, dtype = found[leaf].shape, found[leaf].dtype
         if (shape, dtype) not in forms and not (dtype in FLOATS and (shape, ANY_FLOAT) in forms):
@@ -41,12 +46,12 @@ def check_headers(module: str, found: Mapping[str, Stored], allowed: Mapping[str
 
 
 def with_scalars(forms: list[TensorSpec]) -> list[TensorSpec]:
-    """Some writers store a single value without a dimension."""
+    """The allowed forms, plus a scalar for each of shape `[1]`, since some writers store one value that way."""
     return forms + [((), dtype) for shape, dtype in forms if shape == (1,)]
 
 
 def layer_forms(scheme: Scheme, rows: int, columns: int) -> dict[str, list[TensorSpec]]:
-    """Every shape and dtype that a writer has given each tensor of a layer, the present one first."""
+    """The shapes and dtypes that writers of compressed-tensors have given a layer's tensors, today's first."""
     args = scheme.weights
     forms = {leaf: [spec] for leaf, spec in tensor_specs(scheme, rows, columns, ANY_FLOAT).items()}
     if is_packed_int(scheme):
@@ -65,10 +70,13 @@ def layer_forms(scheme: Scheme, rows: int, columns: int) -> dict[str, list[Tenso
 
 
 def check_layer_headers(module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> None:
+    """Check the names, shapes and dtypes of a compressed-tensors layer against its scheme."""
     args = scheme.weights
     fields = f"num_bits {args.num_bits}, symmetric {args.symmetric}, strategy {args.strategy}"
-    fields += f", group_size {args.group_size}" * (args.group_size is not None)
-    fields += f", input_activations {scheme.input_activations}" * (scheme.input_activations is not None)
+    if args.group_size is not None:
+        fields += f", group_size {args.group_size}"
+    if scheme.input_activations is not None:
+        fields += f", input_activations {scheme.input_activations}"
     why = f"a [{rows}, {columns}] layer in format {scheme.format} ({fields})"
     if args.is_fp4 and columns % 2:
         raise fault(f"{module}.weight_packed", f"cannot hold an odd number of columns, as in {why}")
@@ -76,8 +84,9 @@ def check_layer_headers(module: str, scheme: Scheme, found: Mapping[str, Stored]
 
 
 def check_finite(name: str, tensor: Tensor, positive: bool = False) -> None:
+    """Check that a tensor holds no NaN or infinity, and with `positive`, only values above zero."""
     if tensor.dtype == FP8:
-        # Its only non-finite values are the two NaNs, the largest int8 and the largest uint8.
+        # The only FP8 values that are not finite are two NaNs, whose bytes are the largest int8 and the largest uint8.
         finite = tensor.view(torch.int8).max() < 127 and tensor.view(torch.uint8).max() < 255
     else:
         finite = tensor.isfinite().all()
@@ -88,12 +97,14 @@ def check_finite(name: str, tensor: Tensor, positive: bool = False) -> None:
 
 
 def check_range(name: str, tensor: Tensor, low: float, high: float, what: str) -> None:
+    """Check that a tensor of integers lies within `[low, high]`. The error calls that the range of `what`."""
     smallest, largest = (int(value) for value in tensor.aminmax())
     if smallest < low or largest > high:
         raise fault(name, f"spans {smallest} to {largest}, out of the range {low:.0f} to {high:.0f} of {what}")
 
 
 def check_activation_values(module: str, args: QuantArgs, tensors: Mapping[str, Tensor], prefix: str) -> None:
+    """Check the stored scales and zero point of an activation, whose tensors' names start with `prefix`."""
     for leaf in (f"{prefix}_scale", f"{prefix}_global_scale"):
         if leaf in tensors:
             check_finite(f"{module}.{leaf}", tensors[leaf], positive=True)
@@ -102,7 +113,7 @@ def check_activation_values(module: str, args: QuantArgs, tensors: Mapping[str, 
 
 
 def check_layer_values(module: str, scheme: Scheme, tensors: Mapping[str, Tensor], rows: int, columns: int) -> None:
-    """For tensors that have passed `check_layer_headers`."""
+    """Check the values of a compressed-tensors layer whose tensors have passed `check_layer_headers`."""
     args = scheme.weights
     for leaf, tensor in tensors.items():
         name = f"{module}.{leaf}"

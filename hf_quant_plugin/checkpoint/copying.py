@@ -1,4 +1,4 @@
-"""Copying auxiliary files into a folder, without private things and without touching the user's own tokenizer."""
+"""The contents that a copy of a model gets of its auxiliary files: no private paths or tokens, and no pickles."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def read_auxiliary(folder: Path, only: Iterable[str] | None = None) -> dict[str,
 
 
 def read_scrubbed(folder: Path, name: str) -> bytes:
-    """The contents that a copy of the file gets: a config without private things, and weights never as a pickle."""
+    """The contents that a copy of a file gets: a config loses local paths and tokens, and a pickle is converted."""
     path = folder / name
     if path.name == SINGLE and not path.exists():
         tensors = {key: stored.read().clone() for key, stored in open_files([path.with_name(PICKLED_WEIGHTS)]).items()}
@@ -48,13 +48,13 @@ def read_scrubbed(folder: Path, name: str) -> bytes:
 
 
 def fitting_beside(present: Collection[str], offered: Iterable[str]) -> list[str]:
-    """Those of `offered` that neither replace a present file nor mix two tokenizers."""
+    """The offered file names that can join the `present` ones without replacing a file or mixing two tokenizers."""
     closed = TOKENIZER if has_tokenizer(present) else ()
     return [name for name in offered if name not in present and not matches(name, closed)]
 
 
 def combine(*layers: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The files of several folders, the first taking precedence."""
+    """The auxiliary files of several folders as one set, in which earlier folders take precedence."""
     files: dict[str, bytes] = {}
     for layer in layers:
         # mistral-common's tokenizer saves this one file. A folder with the same file has the rest of that tokenizer.
@@ -65,16 +65,18 @@ def combine(*layers: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def scrubbed(data: dict[str, Any]) -> dict[str, Any]:
-    """Without the local paths and tokens that transformers records in config files when it saves them."""
+    """A copy of a config without the local paths and tokens that transformers records when it saves one."""
     kept = {key: value for key, value in data.items() if not _is_private(key, value)}
     return {key: scrubbed(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _is_private(key: str, value: Any) -> bool:
+    """Whether an entry of a config holds a Hub token or a path on this machine."""
     if not isinstance(value, str):
         return False
     if key in ("use_auth_token", "hf_token") or (key == "token" and value.startswith("hf_")):
         return True
-    if key.endswith("name_or_path"):  # code in some repositories reads a Hub id here
+    if key.endswith("name_or_path"):
+        # A Hub id stays, since the code of some repositories reads it.
         return value.count("/") != 1 or bool(_LOCAL_PATH.match(value)) or os.path.isdir(value)  # noqa: PTH112
     return (key.endswith("_file") or key == "cache_dir") and bool(_LOCAL_PATH.match(value))

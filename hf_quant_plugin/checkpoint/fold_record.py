@@ -14,29 +14,36 @@ from torch import Tensor
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import replace_file
 
-#: It is a safetensors file, but servers take every file with that suffix for weights.
+#: The record is a safetensors file with another suffix, since servers take every `.safetensors` file for weights.
 FOLDS_FILE = "hf_quant_folds.tensors"
 _INDEX = TypeAdapter(tuple[bool, list[tuple[list[str], float | None, list[str]]]])
 
 
 @dataclass(frozen=True, eq=False)
 class FoldedScale:
-    """The smooth layers' outputs were divided by `rows`, and the balance layers' columns multiplied by `columns`."""
+    """One scale that smoothing folded into the weights, which leaves the model's output unchanged.
 
-    #: Several, if they share their weight.
+    The smooth layers' outputs were divided by `rows`, and the balance layers' columns multiplied by `columns`.
+    """
+
+    #: The names of the layer whose output is divided. There are several if layers share their weight.
     smooth_layers: list[str]
-    #: For a norm, what it adds to its weight before multiplying. None for a Linear.
+    #: What a norm adds to its weight before multiplying, or None if the smooth layer is a Linear.
     offset: float | None
+    #: The names of the layers that read that output.
     balance_layers: list[str]
     rows: Tensor
     columns: Tensor
 
     def undone(self) -> Self:
+        """The fold that reverses this one."""
         return replace(self, rows=1 / self.rows, columns=1 / self.columns)
 
 
 @dataclass(frozen=True, eq=False)
 class Folds:
+    """All the scales that were folded into a model's weights, in order. It is false if nothing was folded."""
+
     scales: tuple[FoldedScale, ...] = ()
     #: Whether rotations were folded in too. They are not recorded.
     rotated: bool = False
@@ -48,10 +55,11 @@ class Folds:
         return Folds(self.scales + later.scales, self.rotated or later.rotated)
 
     def is_same_as(self, other: "Folds") -> bool:
+        """Whether two records hold the same folds."""
         return self.to_bytes() == other.to_bytes()
 
     def to_bytes(self) -> bytes:
-        """The contents of the record."""
+        """The contents of the record's file: the scales as safetensors, with the layers' names in its metadata."""
         tensors = {}
         for index, scale in enumerate(self.scales):
             tensors[f"{index}.rows"] = scale.rows.clone()
@@ -69,6 +77,7 @@ class Folds:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """The folds that a record's file holds."""
         return cls.from_bytes(path.read_bytes(), str(path))
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its config and the headers of its files."""
+"""A summary of what a checkpoint holds, made from its config and the headers of its files."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -22,7 +22,7 @@ _EMBEDDINGS = ("embed", "wte", "wpe", "shared", "relative_attention_bias")
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """A matrix under its stored name. `scheme` is None if it is dense."""
+    """The shape, scheme and size of one stored matrix. `scheme` is None if the matrix is dense."""
 
     name: str
     rows: int
@@ -33,7 +33,7 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """The layers of one scheme. Bytes and bits include scales and zero points."""
+    """The totals of all layers that have one scheme. Bytes and bits include scales and zero points."""
 
     scheme: str
     format: str
@@ -45,8 +45,10 @@ class GroupInfo:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """The summary of a checkpoint that `hf-quant inspect` prints: its format, size, schemes and layers."""
+
     source: str
-    #: The name of a row of `FORMATS`, or "dense".
+    #: The name of the checkpoint's format in `readers/registry.py`, or "dense".
     dialect: str
     architecture: str | None
     #: The size of all tensors, and the number of values that they stand for.
@@ -54,18 +56,20 @@ class CheckpointInfo:
     parameters: int
     bits_per_weight: float
     groups: list[GroupInfo]
-    #: The dense matrices, embeddings aside.
+    #: The names of the matrices that are not quantized, embeddings aside.
     skipped: list[str]
     kv_cache: str | None
     layers: list[LayerInfo]
     version: int = 1
 
     def to_dict(self) -> dict[str, Any]:
-        layers = [{**vars(layer), "scheme": layer.scheme and str(layer.scheme)} for layer in self.layers]
+        """The summary as plain data, for JSON."""
+        layers = [{**vars(layer), "scheme": str(layer.scheme) if layer.scheme else None} for layer in self.layers]
         return {**vars(self), "groups": [asdict(group) for group in self.groups], "layers": layers}
 
 
-def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], local: bool) -> LayerInfo:
+def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], is_downloaded: bool) -> LayerInfo:
+    """The LayerInfo of a quantized layer, whose tensors are `found`."""
     spellings = ([name], [name, f"model.{name}"], with_server_names([name]))
     schemes = (
         reader.config.scheme_for(names, [kind]) for kind in ("Linear", "Embedding", "Conv1D") for names in spellings
@@ -75,11 +79,8 @@ def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], 
         raise checks.fault(
             f"{name}.{min(found)}", "is unexpected: the config ignores that layer, or does not target it"
         )
-    if (
-        not local
-        and "weight_shape" in found
-        and len((codes := found.get("weight_packed") or found["weight_shape"]).shape) == 2
-    ):
+    codes = found.get("weight_packed")
+    if not is_downloaded and "weight_shape" in found and codes is not None and len(codes.shape) == 2:
         # The exact width is a value, not a header. A last word that is not full makes this a little too large.
         rows, columns = codes.shape[0], codes.shape[1] * 32 // scheme.weights.num_bits
     elif "weight" in found and len(shape := found["weight"].shape) == 3:
@@ -91,50 +92,55 @@ def _packed_layer(reader: FormatReader, name: str, found: Mapping[str, Stored], 
 
 
 def _dense_layers(tensors: Mapping[str, Stored]) -> list[LayerInfo]:
+    """The LayerInfo of each dense matrix and stack of experts. Embeddings are left out."""
     layers = []
     for key, stored in tensors.items():
         name = key.removesuffix(".weight")
-        matrix = (
-            len(stored.shape) == 2 and key != name and not any(word in name.rpartition(".")[2] for word in _EMBEDDINGS)
-        )
-        if matrix or (len(stored.shape) == 3 and mentions_experts(key)):
+        is_embedding = any(word in name.rpartition(".")[2] for word in _EMBEDDINGS)
+        is_matrix = len(stored.shape) == 2 and key.endswith(".weight") and not is_embedding
+        if is_matrix or (len(stored.shape) == 3 and mentions_experts(key)):
             layers.append(LayerInfo(name, torch.Size(stored.shape[:-1]).numel(), stored.shape[-1], None, stored.nbytes))
     return layers
 
 
 def _groups(layers: list[LayerInfo]) -> list[GroupInfo]:
+    """The totals of the quantized layers, one GroupInfo for each scheme and format."""
     members: dict[tuple[str, str], list[LayerInfo]] = {}
     for layer in layers:
         if layer.scheme is not None:
             members.setdefault((str(layer.scheme), layer.scheme.format), []).append(layer)
     groups = []
     for (scheme, stored_as), same in members.items():
-        weights, size = sum(layer.rows * layer.columns for layer in same), sum(layer.bytes for layer in same)
+        weights = sum(layer.rows * layer.columns for layer in same)
+        size = sum(layer.bytes for layer in same)
         groups.append(GroupInfo(scheme, stored_as, [layer.name for layer in same], weights, size, 8 * size / weights))
     return groups
 
 
 def inspect_checkpoint(source: CheckpointSource) -> CheckpointInfo:
-    """No model is built, and no remote code is run."""
+    """The summary of a checkpoint, from its config and headers. No model is built, and no remote code is run."""
     declared = source.declared
-    settings = declared and declared.settings()
+    settings = None if declared is None else declared.settings()
     if settings is None and declared is not None:
         method = declared.raw.get("quant_method")
         raise UnsupportedError(f"{source.name} has quant_method {method!r}, which this package does not read.")
     tensors = source.headers() or source.tensors()
     files = source.weight_files if source.is_downloaded else []
 
-    kind, dense, packed, kv = "dense", tensors, [], None
+    kind = "dense"
+    dense = tensors
+    packed = []
+    kv = None
     if settings is not None or has_neural_compressor_weights(files):
         reader = open_reader(settings, files, tensors)
         kind = declared.format.name if declared and declared.format else "neural-compressor"
-        dense, kv = reader.dense, reader.config.kv_cache_scheme
+        dense = reader.dense
+        kv = reader.config.kv_cache_scheme
         packed = [_packed_layer(reader, name, found, bool(files)) for name, found in reader.quantized.items()]
     skipped = _dense_layers(dense)
     size = sum(stored.nbytes for stored in tensors.values())
-    count = sum(layer.rows * layer.columns for layer in packed) + sum(
-        torch.Size(t.shape).numel() for t in dense.values()
-    )
+    count = sum(layer.rows * layer.columns for layer in packed)
+    count += sum(torch.Size(stored.shape).numel() for stored in dense.values())
     return CheckpointInfo(
         source=source.name,
         dialect=kind,

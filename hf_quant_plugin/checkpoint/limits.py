@@ -27,6 +27,7 @@ _LIMITS = (
 
 
 def check_config(config: Mapping[str, Any], nesting: int = 0) -> None:
+    """Refuse a config.json, or a part of one, whose sizes or nesting are beyond those of any real model."""
     if nesting > MAX_NESTING:
         raise CheckpointError(f"config.json nests deeper than {MAX_NESTING} levels. Use the model's own config.")
     for key, value in config.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource, with_adapter
 from hf_quant_plugin.checkpoint.fold_record import Folds
@@ -25,16 +26,16 @@ _ORIGIN_KEYS = ("base_model", "merged_into", "made_from")
 
 @dataclass
 class Provenance:
-    """What is written along with a model's weights."""
+    """The origin of a model and the records of its making, which are saved along with its weights."""
 
-    #: Where the model was read from. It supplies config.json and the auxiliary files.
+    #: The checkpoint that the model was read from, which supplies config.json and the auxiliary files.
     source: CheckpointSource | None = None
     #: The model of which this is a plain quantization, and so the one to credit and to measure against.
     base: CheckpointSource | None = None
     report: Report | None = None
     recipe: str | None = None
     #: A tokenizer or processor to save in place of the source's.
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None
     #: The source's tensors that transformers does not load.
     unused: dict[str, Stored] = field(default_factory=dict)
     folds: Folds = field(default_factory=Folds)
@@ -69,28 +70,36 @@ def repositories_behind(source: CheckpointSource | None) -> list[str]:
 
 
 def _named_in(record: dict[str, Any]) -> list[str]:
+    """The Hub ids that a stored report names as the origins of its weights."""
     values = [record.get(key) for key in _ORIGIN_KEYS]
     names = [name for value in values for name in (value if isinstance(value, list) else [value])]
     return [name for name in names if isinstance(name, str)]
 
 
 def record_repositories(report: Report, repositories: list[str]) -> None:
-    """Add to `made_from` those that the report does not name yet."""
+    """Add to a report's `made_from` the Hub ids that the report does not name yet."""
     names = dict.fromkeys([*report.made_from, *repositories])
     report.made_from = [name for name in names if name not in (report.base_model, report.merged_into)]
 
 
 def cache_folder(purpose: str) -> Path:
+    """This package's folder for one purpose within the Hugging Face assets cache."""
     return Path(constants.HF_ASSETS_CACHE) / "hf-quant-plugin" / purpose
 
 
 def credit(report: Report, base: CheckpointSource | None) -> None:
-    """Name `base` in the report, or no model. A report holds no path, so a folder is noted in the user's cache."""
+    """Record `base` in a report as the model that was quantized, or record that there is none.
+
+    A report holds no path, so the place of a local base is written to a note in the user's cache.
+    """
     repositories = Provenance(None, base, report).repositories
-    report.base_model, report.base_revision = base.hub_id if base else None, None
-    report.base_subfolder, report.base_variant = (base.subfolder or None, base.variant) if base else (None, None)
     merged_into = base.base if isinstance(base, AdapterSource) else None
-    report.merged_adapter, report.merged_into = merged_into is not None, merged_into.hub_id if merged_into else None
+    report.base_model = base.hub_id if base else None
+    report.base_revision = None
+    report.base_subfolder = base.subfolder if base and base.subfolder else None
+    report.base_variant = base.variant if base else None
+    report.merged_adapter = merged_into is not None
+    report.merged_into = merged_into.hub_id if merged_into else None
     record_repositories(report, repositories)
     # A save must not fail because the base is out of reach. If the note cannot be written, a push asks instead.
     with suppress(OSError, HfQuantError):
@@ -100,11 +109,12 @@ def credit(report: Report, base: CheckpointSource | None) -> None:
         report.merged_into_revision = merged_into.commit if merged_into else None
         for role, source in {"": base, ".merged": merged_into}.items():
             if source is not None and not source.hub_id and report.modifiers:
-                note = _note(report.without_local_names(), role)
+                note = _note_path(report.without_local_names(), role)
                 replace_file(note, f"{Path(source.name).resolve()}\n{source.stamp()}")
 
 
 def _describe_quantized(report: Report, base: CheckpointSource) -> None:
+    """Note in a report that its base was quantized already, and record the base's stored size."""
     base = base.base if isinstance(base, AdapterSource) else base
     info = inspect_checkpoint(base)
     name = f"The source, {base.hub_id}," if base.hub_id else "The source"
@@ -113,38 +123,46 @@ def _describe_quantized(report: Report, base: CheckpointSource) -> None:
         f"{name} was already quantized ({info.dialect}: {schemes}). "
         "Its weights were expanded and rounded again, and the figures compare with it, not with the original model."
     )
-    report.notes, report.bytes_before = list(dict.fromkeys([*report.notes, note])), info.file_bytes
+    report.notes = list(dict.fromkeys([*report.notes, note]))
+    report.bytes_before = info.file_bytes
 
 
-def _note(report: Report, role: str = "") -> Path:
-    fields = {"layers", "data", "seconds", "bytes_before", *["weights_changed"] * report.weights_changed}
+def _note_path(report: Report, role: str = "") -> Path:
+    """The file in the user's cache that says in which local folder a report's base lies.
+
+    With `role` ".merged", the file is that for the model which an adapter was merged into.
+    """
+    fields = {"layers", "data", "seconds", "bytes_before"}
+    if report.weights_changed:
+        fields.add("weights_changed")
     # The notes of earlier releases are named for reports without `name_digest`.
     key = report.model_dump_json(include=fields, exclude={"data": {"name_digest"}})
     return cache_folder("bases") / (hashlib.sha256(key.encode()).hexdigest() + role)
 
 
 def _merged_into(checkpoint: CheckpointSource, report: Report) -> CheckpointSource | None:
+    """The model that a report's adapter was merged into, or None if it cannot be found."""
     if hub_id(report.merged_into):
         return checkpoint.other(str(report.merged_into), revision=report.merged_into_revision)
     with suppress(OSError, HfQuantError):
-        return checkpoint.other(_note(report, ".merged").read_text("utf-8").partition("\n")[0])
+        return checkpoint.other(_note_path(report, ".merged").read_text("utf-8").partition("\n")[0])
     return None
 
 
 def find_base(checkpoint: CheckpointSource) -> CheckpointSource | None:
-    """The dense model that its report names, or else its card."""
+    """The model that a checkpoint was quantized from, as its report or else its card names it, or None."""
     if (report := checkpoint.report()) is not None:
         inner = {"subfolder": inside(checkpoint.name, report.base_subfolder or ""), "variant": report.base_variant}
 
-        def reach(name: str, revision: str | None = None) -> CheckpointSource:
+        def open_base(name: str, revision: str | None = None) -> CheckpointSource:
             base = checkpoint.other(name, revision=revision, **inner)
             return with_adapter(base, _merged_into(checkpoint, report)) if report.merged_adapter else base
 
         if hub_id(report.base_model):
-            return reach(str(report.base_model), report.base_revision)
+            return open_base(str(report.base_model), report.base_revision)
         with suppress(OSError, HfQuantError):
-            folder, _, stamp = _note(report).read_text("utf-8").partition("\n")
-            base = reach(folder)
+            folder, _, stamp = _note_path(report).read_text("utf-8").partition("\n")
+            base = open_base(folder)
             # A note of 0.1.0 has no stamp.
             if base.raw_config and stamp in ("", base.stamp()):
                 return base

@@ -1,4 +1,4 @@
-"""How closely a checkpoint follows its base model."""
+"""The stored measure of how closely a checkpoint follows its base model, and the limits that it must keep."""
 
 import math
 from typing import Self
@@ -9,7 +9,7 @@ from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.tasks import Kind
 from hf_quant_plugin.errors import HfQuantError
 
-#: In nats per token. Rounding a small model to nearest at 4 bits gives a third of this.
+#: The default limit on KL, in nats per token. Rounding a small model to nearest at 4 bits gives a third of this.
 DEFAULT_MAX_KL = 1.0
 #: For the tasks that KL does not judge: each figure's name, and the least that passes.
 _LIMITS = {
@@ -20,7 +20,10 @@ _LIMITS = {
 
 
 class Quality(BaseModel):
-    """The result of `evaluate`. A figure is None where it does not apply, or is not finite."""
+    """The figures that compare a model with its base, as `evaluate` returns them.
+
+    A figure is None where it does not apply, or is not finite.
+    """
 
     task: Kind = "tokens"
     #: Mean KL divergence from the base model's distribution, in nats per token.
@@ -29,23 +32,24 @@ class Quality(BaseModel):
     base_perplexity: float | None = None
     #: The share of positions at which both models find the same token or label most likely.
     top1: float | None = None
-    #: Spearman's for scores, and Pearson's for the logits of labels.
+    #: The correlation with the base model's outputs: Spearman's for scores, and Pearson's for the logits of labels.
     correlation: float | None = None
     #: The mean cosine similarity of the two models' embeddings, and the share of nearest neighbours that they share.
     cosine: float | None = None
     neighbours: float | None = None
     finite: bool = True
-    #: The Hub id of the model that it was compared with, if that has one.
+    #: The Hub id of the model that the checkpoint was compared with, if that has one.
     base_model: str | None = None
     tokens: int = 0
     rows: int = 0
-    #: What it was measured on. With no tokens, why nothing could be measured.
+    #: A description of the data that was used. If `tokens` is 0, it says why nothing could be measured.
     text: str
     #: SHA-256 of the config and weights that were measured, where that was done for a push.
     digest: str | None = None
 
     @classmethod
     def of(cls, report: Report) -> Self | None:
+        """The quality that a report stores, or None if it stores no valid one."""
         try:
             quality = cls.model_validate(report.quality)
         except ValidationError:
@@ -56,25 +60,28 @@ class Quality(BaseModel):
 
     @property
     def is_compared(self) -> bool:
+        """Whether any figure compares the model with its base."""
         return any(figure is not None for figure in (self.kl, self.correlation, self.cosine))
 
     def figures(self) -> list[tuple[str, str]]:
-        """The names and values of those that compare the model with its base."""
+        """The title and the formatted value of each figure that compares the model with its base."""
         names = {"kl": "KL", **{name: title for name, (title, _) in _LIMITS.get(self.task, {}).items()}}
         names.setdefault("top1", "top-1 agreement")
         values = ((name, title, getattr(self, name)) for name, title in names.items())
         return [(title, _shown(name, value)) for name, title, value in values if value is not None]
 
     def fault(self, max_kl: float | None) -> str | None:
-        """Why this model should not be used, if there is a reason. An infinite `max_kl` lifts every limit."""
+        """The reason why the model should not be used, or None if it passes. An infinite `max_kl` lifts every limit."""
         if not self.finite:
             return "it has weights or outputs that are not finite"
         if max_kl is not None and math.isinf(max_kl):
             return None
         if max_kl is None or self.kl is None:
             for name, (title, least) in _LIMITS.get(self.task, {}).items():
-                # Among a few rows, one near tie would decide.
-                if (value := getattr(self, name)) is not None and value < least and (name != "top1" or self.rows >= 16):
+                if name == "top1" and self.rows < 16:
+                    continue  # Among so few rows, one near tie would decide.
+                value = getattr(self, name)
+                if value is not None and value < least:
                     return f"its {title} with the base model is {_shown(name, value)}, below {_shown(name, least)}"
         if max_kl is not None and not self.is_compared:
             return f"its KL from the base model could not be measured, so the limit of {max_kl:g} cannot be checked"
@@ -85,6 +92,7 @@ class Quality(BaseModel):
 
     @property
     def extent(self) -> str:
+        """The amount and the kind of data that was used, in words: "4,096 tokens of ..."."""
         if self.task in _LIMITS:
             return f"{self.rows:,} rows of {self.text}"
         return f"{self.tokens:,} tokens of {self.text}"
@@ -102,9 +110,11 @@ class Quality(BaseModel):
 
 
 def _shown(name: str, value: float) -> str:
+    """A figure's value as text, in the format that suits the figure of this name."""
     return format(value, {"kl": ".3g", "top1": ".1%", "neighbours": ".1%"}.get(name, ".4f"))
 
 
 def check_limit(max_kl: float | None) -> None:
+    """Refuse a `max_kl` that is neither None nor a number of at least 0."""
     if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
         raise HfQuantError(f"max_kl must be a number of at least 0, not {max_kl!r}.")

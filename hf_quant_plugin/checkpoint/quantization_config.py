@@ -1,8 +1,7 @@
-"""The `quantization_config` that describes a model's packed layers to other readers."""
+"""Building the `quantization_config` that describes a model's packed layers to vLLM and stock transformers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import nn
 
@@ -25,14 +24,18 @@ _NESTED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 
 
 @dataclass(frozen=True)
-class _Seen:
-    """A module as readers see it. Servers go by its name on disk, and stock transformers by the one in memory."""
+class _ModuleView:
+    """A module as other readers see it when they match a config's targets.
+
+    Servers go by its name on disk, and stock transformers by its name in memory, so `names` has both.
+    """
 
     names: tuple[str, ...]
     classes: tuple[str, ...]
     scheme: Scheme | None = None
-    #: Whether some reader takes it for a Linear. Servers do so with routers and experts.
+    #: Whether some reader takes the module for a Linear. Servers do so with routers and experts.
     linear: bool = True
+    #: Whether the module is a projection of a routed expert.
     routed: bool = False
 
 
@@ -41,14 +44,15 @@ def _misleads_readers(name: str, layer: PackedModule, names: DiskNames) -> bool:
     return layer.transposed or (not layer.routed and names.would_convert(f"{name}.weight"))
 
 
-def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
+def _module_views(model: nn.Module, names: DiskNames) -> Iterator[_ModuleView]:
+    """A view of each module with a weight that a config's targets could select, with fused experts one by one."""
     modules = dict(model.named_modules(remove_duplicate=False))
     towers = tuple(f"{name}." for name, module in modules.items() if type(module).__name__ in _NESTED_TOWERS)
     for name, module in modules.items():
         weight = module._parameters.get("weight")
         if isinstance(module, nn.Embedding):
             scheme = module.scheme if isinstance(module, PackedModule) else None
-            yield _Seen(tuple(dict.fromkeys([names.of(name), name])), class_names(module), scheme, linear=False)
+            yield _ModuleView(tuple(dict.fromkeys([names.of(name), name])), class_names(module), scheme, linear=False)
         elif isinstance(module, nn.Linear) or is_conv1d(module):
             routed = isinstance(modules[name.rpartition(".")[0]], Expert)
             known = (names.of(name),) if routed else tuple(dict.fromkeys([names.of(name), name]))
@@ -56,47 +60,56 @@ def _modules_as_seen(model: nn.Module, names: DiskNames) -> Iterator[_Seen]:
                 if known[0].endswith(inner) and "vision_model." not in known[0]:
                     known += (f"{known[0].removesuffix(inner)}vision_model.{inner}",)
             if isinstance(module, PackedModule):
-                yield _Seen(known, _LINEAR + ("Conv1D",) * module.transposed, module.scheme, routed=routed)
+                classes = (*_LINEAR, "Conv1D") if module.transposed else _LINEAR
+                yield _ModuleView(known, classes, module.scheme, routed=routed)
             else:
-                yield _Seen(known, class_names(module))
+                yield _ModuleView(known, class_names(module))
         elif is_fused_experts(module):
             parts = [part for parts in layout_of(module).values() for part in parts]
             for index in range(len(module.get_parameter("down_proj"))):
-                yield from (_Seen((names.of(f"{name}.{index}.{part}"),), _LINEAR) for part in parts)
+                yield from (_ModuleView((names.of(f"{name}.{index}.{part}"),), _LINEAR) for part in parts)
         elif weight is not None:
             router = weight.dim() == 2 and "Norm" not in type(module).__name__
-            yield _Seen((names.of(name),), class_names(module), linear=router)
+            yield _ModuleView((names.of(name),), class_names(module), linear=router)
 
 
-def _selection(targets: Sequence[str], modules: Sequence[_Seen]) -> list[_Seen]:
-    """The packed layers that `targets` select, or nothing if readers would disagree or select more."""
-    matcher, selected = Matcher(targets), []
+def _selection(targets: Sequence[str], modules: Sequence[_ModuleView]) -> list[_ModuleView]:
+    """The packed layers that `targets` select.
+
+    The list is empty if readers would disagree on a layer, or if the targets also select what `ignore` will not list.
+    """
+    matcher = Matcher(targets)
+    selected = []
     for module in modules:
         if module.scheme is None and module.linear:
             continue
-        hits = {matcher.best([name], module.classes) is not None for name in module.names}
-        if True in hits:
-            if False in hits or module.scheme is None:
+        hits = [matcher.best([name], module.classes) is not None for name in module.names]
+        if any(hits):
+            if not all(hits) or module.scheme is None:
                 return []
             selected.append(module)
     return selected
 
 
-def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tuple[Group, ...]:
-    """Disjoint groups that cover the packed layers. What none of the `preferred` targets selects is listed by name."""
-    left = dict.fromkeys(module for module in modules if module.scheme is not None)
-    found: list[tuple[Sequence[str], list[_Seen]]] = []
+def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_ModuleView]) -> tuple[Group, ...]:
+    """The config groups for the packed Linears, which cover them all and do not overlap.
+
+    A layer that none of the `preferred` lists of targets selects is listed by name.
+    """
+    uncovered = dict.fromkeys(module for module in modules if module.scheme is not None)
+    found: list[tuple[Sequence[str], list[_ModuleView]]] = []
     for targets in preferred:
         selected = _selection(targets, modules)
-        if len({module.scheme for module in selected}) == 1 and all(module in left for module in selected):
+        if len({module.scheme for module in selected}) == 1 and all(module in uncovered for module in selected):
             found.append((targets, selected))
             for module in selected:
-                left.pop(module, None)
-    if left and len({module.scheme for module in modules} - {None}) == 1:
+                uncovered.pop(module, None)
+    if uncovered and len({module.scheme for module in modules} - {None}) == 1:
         # One class says what the preferred targets and a list of names would.
-        found, left = [(["Linear"], [module for module in modules if module.scheme is not None])], {}
-    by_scheme: dict[Any, list[_Seen]] = {}
-    for module in left:
+        found = [(["Linear"], [module for module in modules if module.scheme is not None])]
+        uncovered = {}
+    by_scheme: dict[Scheme | None, list[_ModuleView]] = {}
+    for module in uncovered:
         by_scheme.setdefault(module.scheme, []).append(module)
     found += [([name for module in members for name in module.names], members) for members in by_scheme.values()]
     # Stock transformers takes the first group for that of the experts.
@@ -111,8 +124,11 @@ def _groups(preferred: Sequence[Sequence[str]], modules: Sequence[_Seen]) -> tup
     return tuple(groups)
 
 
-def _table_groups(tables: Sequence[_Seen]) -> list[Group]:
-    """vLLM finds a table only by its class."""
+def _table_groups(tables: Sequence[_ModuleView]) -> list[Group]:
+    """The config groups for the packed embeddings.
+
+    If these have one scheme, their target is the class `Embedding`, since vLLM finds an embedding only by its class.
+    """
     names: dict[Scheme, list[str]] = {}
     for table in tables:
         if table.scheme is not None:
@@ -120,8 +136,8 @@ def _table_groups(tables: Sequence[_Seen]) -> list[Group]:
     return [Group(("Embedding",) if len(names) == 1 else tuple(own), scheme) for scheme, own in names.items()]
 
 
-def _guards(modules: Sequence[_Seen]) -> tuple[str, ...]:
-    """LINEARS_GUARD, if the tensors of one layer could be decoded by the scheme of another without an error."""
+def _guards(modules: Sequence[_ModuleView]) -> tuple[str, ...]:
+    """The guards that a config needs: LINEARS_GUARD if one layer could silently be decoded by another's scheme."""
     schemes = {module.scheme for module in modules if module.scheme is not None}
     widths = {scheme.weights.num_bits for scheme in schemes if is_packed_int(scheme)}
     byte_schemes = [scheme for scheme in schemes if scheme.format in (INT_BYTES, FLOAT_BYTES, NAIVE_BYTES)]
@@ -135,7 +151,7 @@ def build_config(
     kv_cache_scheme: QuantArgs | None = None,
     ignore: Sequence[str] = (),
 ) -> CompressedConfig:
-    """Describe the model's packed layers, which may be on the meta device. The model is not changed.
+    """The config that describes a model's packed layers, which may be on the meta device. The model is not changed.
 
     The targets of `groups` are kept where they select layers of one scheme. Every dense Linear is ignored by name,
     and so are the other modules that `ignore` names in full.
@@ -143,12 +159,12 @@ def build_config(
     names = DiskNames(model)
     everything = dict(model.named_modules(remove_duplicate=False))
     packed = {name: module for name, module in everything.items() if isinstance(module, PackedModule)}
-    for name in (name for name in packed if name.endswith(".base_layer")):
+    if wrapped := [name for name in packed if name.endswith(".base_layer")]:
         raise UnsupportedError(
-            f"{name.removesuffix('.base_layer')} is wrapped in an adapter. Save the adapter with the PEFT model's "
-            "save_pretrained, or unload it to save the base model."
+            f"{wrapped[0].removesuffix('.base_layer')} is wrapped in an adapter. Save the adapter with the PEFT "
+            "model's save_pretrained, or unload it to save the base model."
         )
-    modules = list(_modules_as_seen(model, names))
+    modules = list(_module_views(model, names))
     ignored = [name for module in modules if module.scheme is None and module.linear for name in module.names]
     if plain := {entry for entry in ignore if not entry.startswith("re:")}:
         dense = ((name, names.of(name)) for name in everything if name and name not in packed)

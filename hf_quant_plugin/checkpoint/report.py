@@ -1,4 +1,4 @@
-"""What a run did. It is stored beside the weights, so it holds no local name, token or calibration text."""
+"""The report of a quantization run. It is stored beside the weights, so it holds no local name, token or text."""
 
 import hashlib
 import re
@@ -37,14 +37,18 @@ def _versions() -> dict[str, str]:
 
 
 class _Record(BaseModel):
+    """The base of the report's classes. It keeps unknown keys, so that those of other releases are not lost."""
+
     model_config = ConfigDict(extra="allow", ser_json_inf_nan="strings")
 
 
 class DataReport(_Record):
+    """The part of a report that describes the calibration data, without any of its text."""
+
     source: Literal["hub", "file", "memory", "self-written"]
     #: The Hub id, or the file's name without its folder. A file's name is not stored.
     name: str | None = None
-    #: What is stored in place of a file's name, so that `is_named` still knows the file.
+    #: A digest that is stored in place of a file's name, so that `is_named` still recognises the file.
     name_digest: str | None = None
     #: The column, if the user named one.
     text_column: str | None = None
@@ -64,6 +68,8 @@ class DataReport(_Record):
 
 
 class LayerReport(_Record):
+    """The part of a report that says how one layer was quantized, and with what error."""
+
     name: str
     scheme: str
     method: str
@@ -77,7 +83,7 @@ class Report(_Record):
 
     format_version: Literal[1] = 1
     versions: dict[str, str] = Field(default_factory=_versions)
-    #: The Hub id, if the model came from there.
+    #: The Hub id of the model that was quantized, if it came from the Hub.
     base_model: str | None = None
     base_revision: str | None = None
     base_subfolder: str | None = None
@@ -93,7 +99,7 @@ class Report(_Record):
     preset: str | None = None
     modifiers: list[str] = []
     group_size: int | None = None
-    #: Set if the model was cast to it.
+    #: The dtype that the model was cast to, if it was cast.
     dtype: str | None = None
     seed: int = 0
     data: DataReport | None = None
@@ -109,11 +115,11 @@ class Report(_Record):
     quality: dict[str, Any] | None = None
     #: SHA-256 of each auxiliary file that was written with the weights. A file that differs is the user's.
     copied_files: dict[str, str] | None = None
-    #: In a repository of GGUF files: the name, the size and the figures of each.
+    #: The name, the size and the quality figures of each GGUF file, in a repository of such files.
     gguf_files: list[dict[str, Any]] = []
 
     def without_local_names(self) -> Self:
-        """A copy that names none of the user's files and folders, also where an earlier release wrote their names."""
+        """A copy of the report that names none of the user's files, even if an earlier release wrote their names."""
         report = self.model_copy(deep=True)
         if (data := report.data) is not None and data.source == "file" and data.name is not None:
             start = re.compile(f"^{re.escape(data.name)}(?= )")
@@ -126,10 +132,12 @@ class Report(_Record):
         return report
 
     def save(self, folder: str | Path) -> None:
+        """Write the report into a folder, without the names of local files."""
         replace_file(Path(folder) / REPORT_FILE, self.without_local_names().model_dump_json(indent=1))
 
     @classmethod
     def load(cls, folder: str | Path) -> "Report":
+        """The report that is stored in a folder. A damaged one raises CheckpointError."""
         path = Path(folder) / REPORT_FILE
         try:
             return cls.model_validate_json(path.read_bytes())
@@ -145,9 +153,8 @@ class Report(_Record):
         lines = [f"Quantized {count} layers to {scheme} with {method}." for (scheme, method), count in kinds.items()]
         if len(kinds) > 4:
             grids = Counter(layer.scheme.split()[0] for layer in self.layers)
-            lines = [
-                f"Quantized {len(self.layers)} layers: {', '.join(f'{n} to {g}' for g, n in sorted(grids.items()))}."
-            ]
+            counts = ", ".join(f"{count} to {grid}" for grid, count in sorted(grids.items()))
+            lines = [f"Quantized {len(self.layers)} layers: {counts}."]
         if self.folds:
             lines.append(f"Folded {self.folds} scales; the float32 output moved by {self.smoothing_error:.0e}.")
             lines.append(FOLD_ADVICE)

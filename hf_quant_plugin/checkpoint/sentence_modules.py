@@ -10,7 +10,8 @@ from hf_quant_plugin.checkpoint.shards import SINGLE, inside
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
 from hf_quant_plugin.utils.files import read_json
 
-MODULES_FILE, ROUTER_FILE = "modules.json", "router_config.json"
+MODULES_FILE = "modules.json"
+ROUTER_FILE = "router_config.json"
 #: A module's weights as a pickle. A copy gets them as safetensors, which sentence-transformers prefers.
 PICKLED_WEIGHTS = "pytorch_model.bin"
 _PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib")
@@ -29,18 +30,21 @@ _POOLING_FLAGS = {
 
 
 class SentenceModule(NamedTuple):
-    #: The full name of its class, such as `sentence_transformers.models.Pooling`.
+    """One entry of a sentence-transformers model's modules.json: a module's class and its folder."""
+
+    #: The full name of the module's class, such as `sentence_transformers.models.Pooling`.
     type: str
-    #: Its folder within the model's. It is empty for a module whose files lie beside the weights.
+    #: The module's folder within the model's, or an empty string if its files lie beside the weights.
     path: str
 
     @property
     def class_name(self) -> str:
+        """The name of the module's class without its package, such as `Pooling`."""
         return self.type.rpartition(".")[2]
 
     @property
     def is_custom(self) -> bool:
-        """Whether its class comes from the model's own code or from another library."""
+        """Whether the module's class comes from outside sentence-transformers, such as from the model's own code."""
         return not self.type.startswith("sentence_transformers.")
 
 
@@ -59,6 +63,7 @@ def parse_modules(content: bytes) -> list[SentenceModule]:
 
 
 def _module(named_in: str, kind: object, path: object) -> SentenceModule:
+    """The SentenceModule for an entry of the file `named_in`, once its untrusted path has been checked."""
     if not isinstance(path, str):
         raise CheckpointError(f"{named_in} has the path {path!r:.80}, which is not text. Download or write it again.")
     parts = PurePosixPath(inside(named_in, path).replace("\\", "/")).parts
@@ -70,10 +75,14 @@ def _module(named_in: str, kind: object, path: object) -> SentenceModule:
 
 
 def all_modules(folder: Path) -> list[SentenceModule]:
-    """The modules of the model in `folder`, and then those within its routers. Empty if it has no modules.json."""
+    """The sentence-transformers modules of the model in `folder`, followed by those within its routers.
+
+    The list is empty if the folder has no modules.json.
+    """
     if not (folder / MODULES_FILE).is_file():
         return []
-    modules, opened = parse_modules((folder / MODULES_FILE).read_bytes()), set()
+    modules = parse_modules((folder / MODULES_FILE).read_bytes())
+    opened = set()
     for module in modules:  # The list grows, since a router may hold another.
         if module.class_name in _ROUTERS and module.path not in opened:
             opened.add(module.path)
@@ -82,6 +91,7 @@ def all_modules(folder: Path) -> list[SentenceModule]:
 
 
 def _routed(folder: Path, router: SentenceModule) -> list[SentenceModule]:
+    """The modules that a Router module's config lists."""
     for name in (ROUTER_FILE, "config.json"):
         if (config := folder / router.path / name).is_file():
             types = read_json(config).get("types")
@@ -92,7 +102,7 @@ def _routed(folder: Path, router: SentenceModule) -> list[SentenceModule]:
 
 
 def module_files(folder: Path, modules: Collection[SentenceModule], names: Collection[str]) -> list[str]:
-    """Those of the folder's `names` that lie in the folder of a module.
+    """The files among `names` that lie in the folder of a sentence-transformers module.
 
     The only pickles among them are weights that have no safetensors file beside them, and must be converted.
     """
@@ -109,7 +119,7 @@ def module_files(folder: Path, modules: Collection[SentenceModule], names: Colle
 
 
 def _needs_converting(pickle: str, module: SentenceModule, names: Collection[str]) -> bool:
-    """Whether the pickle holds the module's only weights. One that is needed and cannot be converted is refused."""
+    """Whether a pickle holds a module's only weights. A pickle that is needed and cannot be converted is refused."""
     path = PurePosixPath(pickle)
     beside = [other.name for other in map(PurePosixPath, names) if other.parent == path.parent]
     if any(name.endswith(".safetensors") for name in beside):
@@ -128,7 +138,7 @@ def _needs_converting(pickle: str, module: SentenceModule, names: Collection[str
 
 
 def published_name(name: str) -> str:
-    """The name that a module's file has in a copy of the model."""
+    """The name that a module's file has in a copy of the model, where pickled weights become safetensors."""
     path = PurePosixPath(name)
     return path.with_name(SINGLE).as_posix() if path.name == PICKLED_WEIGHTS else name
 

@@ -1,4 +1,4 @@
-"""Safetensors shards and their index, written one tensor at a time: `save_file` needs a whole shard in memory."""
+"""The names of a model's safetensors shards and of their index."""
 
 import json
 from pathlib import Path, PurePosixPath
@@ -10,7 +10,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def listed_shards(index: Path) -> list[str]:
-    """The files that an index names."""
+    """The sorted names of the weight files that an index lists."""
     try:
         return sorted({inside(index, name) for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (OSError, json.JSONDecodeError, UnicodeError, RecursionError, KeyError, TypeError, AttributeError) as error:
@@ -18,7 +18,10 @@ def listed_shards(index: Path) -> list[str]:
 
 
 def inside(source: object, name: str) -> str:
-    """`name`, if that file would lie in the checkpoint that names it."""
+    """A file name from an untrusted file, once it is checked not to lead out of the checkpoint.
+
+    `source` is what the error calls the file that gave the name.
+    """
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in name:
         raise CheckpointError(f"{source} names {name!r}, which lies outside the checkpoint.")

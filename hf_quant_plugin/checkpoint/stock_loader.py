@@ -1,4 +1,4 @@
-"""The checkpoints that stock transformers, with compressed-tensors and without this plugin, must refuse to load.
+"""The checkpoints that stock transformers, with compressed-tensors and without this plugin, must be made to refuse.
 
 The rules follow `integrations/compressed_tensors.py` in transformers. `tests/checkpoint/test_stock_loader.py` runs it.
 """
@@ -24,9 +24,9 @@ _CACHE_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 
 
 def stock_refusal(model: nn.Module, config: CompressedConfig, names: DiskNames) -> str | None:
-    """What the stock loader cannot read in the model's checkpoint, in a few words, or None if it may try.
+    """A few words on what stock transformers would misread in a model's checkpoint, or None if it may try.
 
-    It may try where it is right, be it only with `dequantize=True`, and where it raises by itself.
+    It may try where it reads the checkpoint rightly, if only with `dequantize=True`, and where it raises by itself.
     """
     if config.module_layout:
         return "layers stored as they multiply"
@@ -44,17 +44,18 @@ def stock_refusal(model: nn.Module, config: CompressedConfig, names: DiskNames) 
 
 
 def has_packed_table(model: nn.Module) -> bool:
+    """Whether a model has a packed embedding."""
     return any(isinstance(module, PackedEmbedding) for module in model.modules())
 
 
 def _rounds_the_same_caches(model: nn.Module, config: CompressedConfig) -> bool:
     """Whether the stock loader rounds each cache that has scales, and no other. It does not consult `ignore`."""
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False  # Cross-attention reaches past its stand-in for the cache.
+        return False  # Cross-attention bypasses the object that compressed-tensors puts in the cache's place.
     ignore = Matcher(config.ignore)
     for name, attention in attention_modules(model).items():
         if getattr(attention, "is_kv_shared_layer", False):
-            continue  # It reads the cache of an earlier layer, and writes none.
+            continue  # Such a layer reads the cache of an earlier layer, and writes none.
         is_rounded_by_stock = (
             "attention" in type(attention).__name__.lower()
             and any(hasattr(attention, projection) for projection in _CACHE_PROJECTIONS)
@@ -66,21 +67,24 @@ def _rounds_the_same_caches(model: nn.Module, config: CompressedConfig) -> bool:
 
 
 def _experts_refusal(name: str, experts: nn.Module, groups: Sequence[Group], names: DiskNames) -> str | None:
-    """The stock loader expands the experts of a layer with one scheme for the whole model, and stacks them."""
+    """A few words on why stock transformers would misread a layer's experts, or None if it would not.
+
+    The stock loader expands all experts of a model with one scheme, and then stacks them.
+    """
     is_split = isinstance(experts, SplitExperts)
     if getattr(experts, "fused_class", type(experts)).__name__ in _EXPERTS_READ_AS_LINEARS:
-        # It does not take fused tensors apart, and would leave those Linears at their random initial values.
+        # The stock loader does not take fused tensors apart, and would leave those Linears at their random values.
         return None if is_split else "dense experts"
     if not is_split and not names.saves_experts_apart:
         return None
     if not names.stacks_experts(name):
-        # It would leave the experts at their random initial values.
+        # The stock loader would leave the experts at their random initial values.
         return "quantized experts of this architecture" if is_split else None
     if not groups:
         return "dense experts"
     assumed = _assumed_scheme(groups)
     for schemes in _schemes_by_projection(experts):
-        # Only its path for FP8 passes dense weights on, and it cannot tell which experts they belong to.
+        # The stock loader passes dense weights on only beside FP8, and cannot tell which experts they belong to.
         if None in schemes and (len(schemes) > 1 or not _is_fp8(assumed)):
             return "dense experts"
         for scheme in sorted(filter(None, schemes), key=str):
@@ -92,7 +96,7 @@ def _experts_refusal(name: str, experts: nn.Module, groups: Sequence[Group], nam
 
 
 def _schemes_by_projection(experts: nn.Module) -> list[set[Scheme | None]]:
-    """For each projection, the schemes that it has in the layer's experts. None stands for dense."""
+    """The set of schemes that each projection has across a layer's experts. None stands for a dense projection."""
     if not isinstance(experts, SplitExperts):
         return [{None}]
     projections = [projection for parts in experts.layout.values() for projection in parts]
@@ -116,7 +120,10 @@ def _in_written_order(groups: Sequence[Group]) -> list[Group]:
 
 
 def _scheme_refusal(scheme: Scheme) -> str | None:
-    """Of an expert's tensors, the stock loader reads only the codes and `weight_scale`."""
+    """A few words on why stock transformers would misread experts of this scheme, or None if it would not.
+
+    Of an expert's tensors, the stock loader reads only the codes and `weight_scale`.
+    """
     weights = scheme.weights
     if weights.is_nvfp4:
         return "NVFP4 experts"
@@ -138,5 +145,8 @@ def _is_fp8(scheme: Scheme) -> bool:
 
 
 def _decoding(scheme: Scheme) -> tuple[str, int, bool]:
-    """What must agree for one scheme to expand the codes of another. Groups of another size raise by themselves."""
+    """The traits that two schemes must share for one to expand the other's codes rightly.
+
+    The group size is not among them, since another size makes the stock loader raise by itself.
+    """
     return "fp8" if _is_fp8(scheme) else scheme.format, scheme.weights.num_bits, scheme.weights.symmetric

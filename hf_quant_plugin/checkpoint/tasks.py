@@ -1,13 +1,15 @@
-"""What a model is for, which decides how it is measured and how its card shows its use."""
+"""A model's task, which decides how the model is measured and how its card shows its use."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from hf_quant_plugin.checkpoint.auxiliary import all_files
 from hf_quant_plugin.checkpoint.sentence_modules import parse_modules, pooling_modes
@@ -17,41 +19,48 @@ from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.modeling.embeddings import language_model
 from hf_quant_plugin.utils.files import read_json
 
-#: Distributions over tokens, those of a decoder that follows an encoder, labels, scores, or vectors.
+#: What a model outputs: distributions over tokens, those of an encoder-decoder, labels, scores, or embedding vectors.
 Kind = Literal["tokens", "decoder", "labels", "scores", "embeddings"]
 
 
 @dataclass(frozen=True)
 class Task:
+    """The kind of output that a model gives, with the sentence-transformers modules that turn it into embeddings."""
+
     kind: Kind = "tokens"
-    #: The folders of the sentence-transformers modules that follow the model, by their classes' names.
+    #: The class name and the folder of each sentence-transformers module, in order.
     steps: tuple[tuple[str, Path], ...] = ()
 
     @classmethod
-    def of(cls, model: Any, source: CheckpointSource | None = None) -> "Task":
-        steps, model = _steps(source) if source else (), language_model(model)
-        name, config = type(model).__name__, getattr(model, "config", None)
+    def of(cls, model: PreTrainedModel, source: CheckpointSource | None = None) -> "Task":
+        """The task of a model, told from its class and from the sentence-transformers modules in its checkpoint."""
+        steps = _steps(source) if source else ()
+        model = language_model(model)
+        name = type(model).__name__
+        config = getattr(model, "config", None)
         if any(step == "Pooling" for step, _ in steps):
             return cls("embeddings", steps)
         if name.endswith("Classification"):
-            is_score = config.num_labels == 1 or getattr(config, "problem_type", None) == "regression"  # type: ignore[union-attr]
+            is_score = model.config.num_labels == 1 or getattr(config, "problem_type", None) == "regression"
             return cls("scores" if is_score else "labels")
         if name.endswith("ForQuestionAnswering") and not model.can_generate():
             return cls("labels")
         if config is not None and model.can_generate():
             return cls("decoder" if config.is_encoder_decoder else "tokens")
-        bare = MODEL_MAPPING_NAMES.get(getattr(config, "model_type", ""), ())
-        is_bare = name in ([bare] if isinstance(bare, str) else bare) or name.endswith(
-            ("EncoderModel", "WithProjection")
-        )
-        return cls("embeddings" if is_bare else "tokens")
+        # A model without a head has the class that AutoModel gives, or is an encoder on its own.
+        headless = MODEL_MAPPING_NAMES.get(getattr(config, "model_type", ""), ())
+        if isinstance(headless, str):
+            headless = (headless,)
+        if name in headless or name.endswith(("EncoderModel", "WithProjection")):
+            return cls("embeddings")
+        return cls("tokens")
 
     @property
     def scores_rows(self) -> bool:
-        """Whether a row gives one result, so that many short rows say more than a few long ones."""
+        """Whether the task gives one result for a whole row, so that many short rows say more than a few long ones."""
         return self.kind in ("labels", "scores", "embeddings")
 
-    def output(self, output: Any, mask: Tensor | None, causal: bool) -> Tensor:
+    def output(self, output: ModelOutput, mask: Tensor | None, causal: bool) -> Tensor:
         """The part of a model's output that is compared: logits, scores or vectors."""
         if self.kind == "embeddings":
             return self._embed(output, mask, causal)
@@ -61,7 +70,8 @@ class Task:
             raise UnsupportedError("the model gives neither logits nor embeddings, so it has no predictions to compare")
         return logits
 
-    def _embed(self, output: Any, mask: Tensor | None, causal: bool) -> Tensor:
+    def _embed(self, output: ModelOutput, mask: Tensor | None, causal: bool) -> Tensor:
+        """The embedding of each row: the model's own projection, or its hidden states after the pooling modules."""
         projected = [getattr(output, name, None) for name in ("text_embeds", "image_embeds")]
         if not self.steps and (vectors := [part for part in projected if part is not None]):
             return torch.cat(vectors)
@@ -72,7 +82,10 @@ class Task:
         rows = [row if kept is None else row[kept[index]] for index, row in enumerate(states)]
         # Without a pooling of its own, a model gets the one that sentence-transformers would give it.
         pooling = next((folder for step, folder in self.steps if step == "Pooling"), None)
-        modes = pooling_modes(read_json(pooling / "config.json")) if pooling else ["lasttoken" if causal else "mean"]
+        if pooling is not None:
+            modes = pooling_modes(read_json(pooling / "config.json"))
+        else:
+            modes = ["lasttoken" if causal else "mean"]
         pooled = torch.stack([torch.cat([_pool(row, mode) for mode in modes]) for row in rows])
         for step, folder in self.steps:
             if step == "Dense":
@@ -83,6 +96,10 @@ class Task:
 
 
 def _steps(source: CheckpointSource) -> tuple[tuple[str, Path], ...]:
+    """The class name and the folder of each sentence-transformers module of a checkpoint.
+
+    A module without files gets a folder that does not exist. An unreadable modules.json gives no modules.
+    """
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         if (path := source.file("modules.json")) is not None:
             homes = {name.rpartition("/")[0] for name in all_files(source.folder)}
@@ -92,7 +109,7 @@ def _steps(source: CheckpointSource) -> tuple[tuple[str, Path], ...]:
 
 
 def _pool(states: Tensor, mode: str) -> Tensor:
-    """`states` are one row's `[tokens, width]`."""
+    """One row's embedding, pooled from its `[tokens, width]` hidden states by a mode of sentence-transformers."""
     places = torch.arange(1, len(states) + 1, device=states.device)[:, None]
     pooled = {
         "cls": states[0],
@@ -108,6 +125,7 @@ def _pool(states: Tensor, mode: str) -> Tensor:
 
 
 def _dense(vectors: Tensor, folder: Path) -> Tensor:
+    """The output of the sentence-transformers Dense module in `folder` for these vectors."""
     name = str(read_json(folder / "config.json").get("activation_function", "Tanh")).rpartition(".")[2]
     weights = [folder / file for file in ("model.safetensors", "pytorch_model.bin") if (folder / file).is_file()]
     if name not in ("Identity", *nn.modules.activation.__all__) or not weights:

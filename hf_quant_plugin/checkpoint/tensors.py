@@ -1,4 +1,4 @@
-"""The weight files of a checkpoint: names, shapes and dtypes at once, values on request."""
+"""Opening a checkpoint's weight files: names, shapes and dtypes are read at once, and values on request."""
 
 import os
 import pickle
@@ -41,42 +41,53 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that has not been read. It also passes for a safetensors slice, which transformers loads from."""
+    """A tensor of a checkpoint whose shape and dtype are known, and whose values are read on request.
+
+    It has the methods of a safetensors slice too, so that transformers can load from it.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    #: The values, mapped from the file where possible: they take no memory until used, and then only once.
+    #: Returns the values, mapped from the file where possible. They take no memory until used, and then only once.
     read: Callable[[], Tensor]
-    #: The values in memory that is freed with the tensor. Mapped pages would stay resident after their use.
+    #: Returns the values in memory that is freed with the tensor. Mapped pages would stay resident after their use.
     read_once: Callable[[], Tensor]
-    #: `tensor[indices]`, for a tensor of which some rows can be read without the others.
+    #: Returns `tensor[indices]`. It is set only if some rows can be read without the others.
     read_rows: Callable[[Sequence[int]], Tensor] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stored":
+        """A Stored for a tensor that is in memory already."""
         return cls.computed(tuple(tensor.shape), tensor.dtype, lambda: tensor)
 
     @classmethod
     def computed(cls, shape: tuple[int, ...], dtype: torch.dtype, compute: Callable[[], Tensor]) -> "Stored":
+        """A Stored whose values `compute` makes anew on each read."""
         return cls(shape, dtype, compute, compute)
 
     @property
     def nbytes(self) -> int:
+        """The size of the tensor's values in bytes."""
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def unmapped(self) -> "Stored":
+        """The same tensor, with a `read` that copies the values into memory and does not map the file."""
         return replace(self, read=self.read_once)
 
     def rows(self, indices: Sequence[int]) -> Tensor:
+        """The rows at these indices. Where the file allows it, no other row is read."""
         return self.read_once()[list(indices)] if self.read_rows is None else self.read_rows(indices)
 
     def placeholder(self) -> Tensor:
+        """A meta tensor of the same shape and dtype."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def get_dtype(self) -> str:
+        """The dtype's name in safetensors, such as `BF16`."""
         return _DTYPE_NAMES[self.dtype]
 
     def get_shape(self) -> list[int]:
+        """The shape as a list, as a safetensors slice gives it."""
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -84,7 +95,7 @@ class Stored:
 
 
 def stored_from_header(name: str, dtype: str, shape: Iterable[int]) -> Stored:
-    """A tensor of which only the shape and the dtype are known."""
+    """A Stored for an entry of a safetensors header. Reading its values raises an error."""
     if dtype not in _DTYPES:
         raise CheckpointError(f"The tensor {name} has dtype {dtype}, which no supported format uses.")
 
@@ -95,16 +106,20 @@ def stored_from_header(name: str, dtype: str, shape: Iterable[int]) -> Stored:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat uint8 view of the tensor, or of a contiguous copy. It compares NaNs and FP8 values too."""
+    """A flat uint8 view of a tensor, or of a contiguous copy. Such views let NaNs and FP8 values be compared."""
     return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have the same shape, dtype and bytes."""
     return a is b or ((a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(as_bytes(a), as_bytes(b).to(a.device)))
 
 
 def largest_weight_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
-    """The model's dtype, if its config names none. Scales and a few small tensors may have another."""
+    """The dtype of the largest float weight, which is taken for the model's if its config names none.
+
+    Scales and a few small tensors may have another dtype.
+    """
     floats = [stored for key, stored in tensors.items() if stored.dtype in FLOATS and key.endswith("weight")]
     return max(floats, key=lambda stored: stored.nbytes).dtype if floats else torch.get_default_dtype()
 
@@ -140,7 +155,8 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
     def read(name: str) -> Tensor:
         return mapped().get_tensor(name)
 
-    tensors, offset = {}, status.st_size - sum(header.nbytes for header in headers.values())
+    tensors = {}
+    offset = status.st_size - sum(header.nbytes for header in headers.values())
     for name, header in headers.items():
         copy_out = partial(_copy_out, path, status, offset, header)
         tensors[name] = Stored(header.shape, header.dtype, partial(read, name), copy_out, copy_out)
@@ -151,7 +167,10 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 def _copy_out(
     path: Path, opened: os.stat_result, offset: int, header: Stored, rows: Sequence[int] | None = None
 ) -> Tensor:
-    """A tensor or some of its rows. The library's slices either read the whole tensor or map the whole file."""
+    """Read a tensor, or some of its rows, from a safetensors file into new memory.
+
+    The library's slices are not used, since they either read the whole tensor or map the whole file.
+    """
     if rows and not 0 <= min(rows) <= max(rows) < header.shape[0]:
         raise IndexError(f"A row outside 0 to {header.shape[0] - 1} was asked for.")
     tensor = torch.empty(header.shape if rows is None else (len(rows), *header.shape[1:]), dtype=header.dtype)
@@ -167,6 +186,7 @@ def _copy_out(
 
 
 def _load_pickle(path: Path, device: str) -> Mapping[str, Tensor]:
+    """The state dict in a torch pickle, loaded without running any code from it."""
     try:
         state = torch.load(path, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
@@ -184,6 +204,7 @@ def _load_pickle(path: Path, device: str) -> Mapping[str, Tensor]:
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
+    """The tensors of a torch pickle, unread. The first read loads the whole file."""
     values: dict[str, Tensor] = {}
     # transformers reads from several threads, and each would load the whole file.
     lock = threading.Lock()
@@ -192,7 +213,7 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
         with lock:
             if name not in values:
                 values.update(_load_pickle(path, "cpu"))
-            # Handed over rather than kept, so that a repacked tensor frees its source.
+            # A matrix is handed over rather than kept, so that a repacked tensor frees its source.
             tensor = values.pop(name) if values[name].dim() > 1 else values[name]
         return tensor.detach().contiguous()
 

@@ -21,12 +21,16 @@ from hf_quant_plugin.checkpoint.location import CheckpointLocation
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.utils.files import read_json
 
-_PIPELINE, _SETTINGS, _PROCESSOR_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.json"
+_PIPELINE = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 #: Mistral's Tekken vocabulary starts with a thousand control tokens, which the 256 bytes follow.
 _TEKKEN_IDS = {"<unk>": 0, "<s>": 1, "</s>": 2, "[INST]": 3, "Ā": 1000, "a": 1097}
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-#: How text is split into words for that vocabulary.
+#: The pattern that splits text into words for the Tekken vocabulary.
 _TEKKEN_SPLIT = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 #: Llama 3's split, which some of Mistral's tokenizer.json files have by mistake.
 _WRONG_SPLIT = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
@@ -37,7 +41,8 @@ def load_tokenizer(folder: Path, model_name: str, trust_remote_code: bool) -> Pr
 
     The result is never a `MistralCommonBackend`, which has no chat template and cannot encode control tokens from text.
     """
-    has_pipeline, has_settings = (folder / _PIPELINE).is_file(), (folder / _SETTINGS).is_file()
+    has_pipeline = (folder / _PIPELINE).is_file()
+    has_settings = (folder / _SETTINGS).is_file()
     has_tekken = (folder / TEKKEN).is_file()
     if has_tekken and not has_pipeline and not has_settings:
         return _converted_tekken(folder / TEKKEN)
@@ -90,14 +95,14 @@ def processor_options(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def text_tokenizer(given: Any) -> Any:
-    """The tokenizer that encodes text and chats, for a tokenizer, a processor or None that the user gave.
+def text_tokenizer(given: PreTrainedTokenizerBase | ProcessorMixin | None) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that encodes text and chats, given the user's tokenizer or processor. None gives None.
 
     A `MistralCommonBackend` of a Tekken vocabulary is converted to an ordinary tokenizer that gives the same ids.
     """
     if isinstance(given, ProcessorMixin):
         given = getattr(given, "tokenizer", given)
-    if any(kind.__name__ == "MistralCommonBackend" for kind in type(given).__mro__):
+    if given is not None and any(kind.__name__ == "MistralCommonBackend" for kind in type(given).__mro__):
         path = Path(given.init_kwargs.get("tokenizer_path") or given._tokenizer_path)
         if path.suffix == ".json":
             return _converted_tekken(path)
@@ -125,17 +130,19 @@ def is_corrected_by_name(model_name: str) -> bool:
 
 
 def _names_own_code(settings: Mapping[str, Any]) -> bool:
+    """Whether a tokenizer_config.json names a tokenizer class in the repository's own code."""
     auto_map = settings.get("auto_map")
     return bool(auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map)
 
 
 def _with_tekken_split(content: bytes) -> dict[str, Any] | None:
-    """The corrected contents of a tokenizer.json with Mistral's vocabulary and the wrong split; otherwise None."""
+    """The corrected contents of a tokenizer.json that has Mistral's vocabulary and the wrong split, or else None."""
     if b'"[INST]"' not in content or b"{1,3}" not in content:  # This spares most files the parsing.
         return None
     try:
         pipeline = json.loads(content)
-        pattern, vocabulary = pipeline["pre_tokenizer"]["pretokenizers"][0]["pattern"], pipeline["model"]["vocab"]
+        pattern = pipeline["pre_tokenizer"]["pretokenizers"][0]["pattern"]
+        vocabulary = pipeline["model"]["vocab"]
         if pattern["Regex"] != _WRONG_SPLIT or any(vocabulary[token] != id_ for token, id_ in _TEKKEN_IDS.items()):
             return None
     except (ValueError, LookupError, TypeError):
@@ -150,5 +157,5 @@ def _converted_tekken(path: Path) -> PreTrainedTokenizerBase:
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     tokenizer = convert_tekken_tokenizer(str(path))
-    tokenizer.add_bos_token = True  # as mistral-common does
+    tokenizer.add_bos_token = True  # mistral-common adds that token too.
     return tokenizer

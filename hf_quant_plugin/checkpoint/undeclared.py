@@ -18,7 +18,7 @@ QUANTIZED_TENSOR = re.compile(
 
 
 def tensor_names(file: str, sharded_metadata: dict[str, Any] | None) -> list[str]:
-    """Those that a load can learn at no cost: from the index, or from the header of a single safetensors file."""
+    """The tensor names that a load can learn cheaply: from the index, or from a single safetensors file's header."""
     if sharded_metadata is not None:
         return list(sharded_metadata.get("weight_map", ()))
     with suppress(SafetensorError, OSError), safe_open(file, framework="pt", backend="pread") as opened:
@@ -27,18 +27,18 @@ def tensor_names(file: str, sharded_metadata: dict[str, Any] | None) -> list[str
 
 
 def may_have_side_config(file: str, names: list[str]) -> bool:
-    """Whether looking for one is worth a request to the Hub."""
+    """Whether a checkpoint shows signs of one of `SIDE_CONFIGS`, so that a request to the Hub is worth making."""
     return any(map(QUANTIZED_TENSOR.search, names)) or any(Path(file).with_name(n).exists() for n in SIDE_CONFIGS)
 
 
 def quantized_weights(tensors: Iterable[str]) -> dict[str, str]:
-    """For each of the `tensors` that belongs to a quantized weight, the name that the weight has if it is dense."""
+    """A mapping from the name of each tensor that belongs to a quantized weight to that weight's dense name."""
     matches = filter(None, map(QUANTIZED_TENSOR.search, tensors))
     return {match.string: match.string[: match.start()] + (match["fused"] or ".weight") for match in matches}
 
 
 def undeclared_quantization(tensor: str, has_unknown_method: bool = False) -> str:
-    """Why a checkpoint that holds this tensor cannot be read, and the remedy."""
+    """The text of the error for a checkpoint that holds this quantized tensor, but has no config to read it by."""
     evidence = f"its tensor {tensor} shows that the checkpoint is already quantized"
     if has_unknown_method:
         return (

@@ -1,4 +1,4 @@
-"""The `quantization_config` of compressed-tensors: every form that has been written in, one minimal form out."""
+"""The `quantization_config` of compressed-tensors. Every published form is read, and one minimal form is written."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher
 
 METHOD = "compressed-tensors"
-#: Put before a format's name when layers are stored as they multiply, `[N, K]`, while readers expect them in another
-#: form (Conv1D, projections that are permuted on loading). Other readers would silently misread such layers, whereas
-#: an unknown format makes them raise.
+#: The prefix of a format's name when layers are stored as they multiply, `[N, K]`, while readers expect another form
+#: (Conv1D, or projections that are permuted on loading). Other readers would silently misread such layers, whereas an
+#: unknown format makes them raise.
 MODULE_LAYOUT = "module-layout-"
 
 #: The strategies of a key-value cache whose scales are stored.
@@ -29,7 +29,7 @@ STOCK_REFUSAL_KEY = "transformers_needs_import_hf_quant_plugin"
 #: With `dequantize=True`, stock transformers decodes all layers but experts by the first group that seems to be theirs,
 #: and so misreads mixed widths silently. This target matches nothing, but comes first, with a grid on which it raises.
 LINEARS_GUARD = "re:^decode_layers_by_their_own_groups$"
-#: What version 0.2.0 wrote for experts of mixed widths.
+#: The guard that checkpoints of version 0.2.0 have for experts of mixed widths.
 _EXPERTS_GUARD = "re:^decode_experts_by_their_own_groups$"
 _GUARD_WEIGHTS = QuantArgs(num_bits=8, symmetric=False, strategy="group", group_size=7)
 
@@ -51,37 +51,43 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class StockFeatureError(UnsupportedError):
-    """A feature that this package lacks and that the stock loader may have."""
+    """The error for a checkpoint's feature that this package lacks, and that stock transformers may have."""
 
 
 @dataclass(frozen=True)
 class Group:
+    """One entry of `config_groups`: a scheme, and the names, patterns or classes of the layers that have it."""
+
     targets: tuple[str, ...]
     scheme: Scheme
 
 
 @dataclass(frozen=True)
 class CompressedConfig:
+    """A parsed config of compressed-tensors, which says what scheme each layer and the key-value cache have."""
+
     groups: tuple[Group, ...]
     ignore: tuple[str, ...] = ()
     kv_cache_scheme: QuantArgs | None = None
+    #: Whether the format's name has the prefix MODULE_LAYOUT.
     module_layout: bool = False
-    #: False if the status says that weights may still be floats beside their scales.
+    #: Whether the weights are packed. Under another status they may still be floats beside their scales.
     compressed: bool = True
-    #: Written in 2024, when placeholder tensors were stored and all-zero ones left out.
+    #: Whether the checkpoint dates from 2024, when placeholder tensors were stored and all-zero ones left out.
     legacy: bool = False
-    #: False where layers are known to stay dense without a mention: auto-round omits the head, and a config that is
+    #: Whether `ignore` names every targeted layer that stays dense. auto-round omits the head, and a config that is
     #: nested in `text_config` does not speak of the other towers.
     ignore_is_complete: bool = True
     #: The targets of groups that quantize nothing. They compete with the others, and the layers they win are dense.
     unquantized: tuple[str, ...] = ()
-    #: The targets of the groups that only guard, such as LINEARS_GUARD.
+    #: The targets of the groups that exist only to make stock transformers raise, such as LINEARS_GUARD.
     guards: tuple[str, ...] = ()
     #: What stock transformers cannot read in this checkpoint, if the config is to make it raise.
     stock_refusal: str | None = None
 
     @cached_property
     def _matchers(self) -> tuple[Matcher, Matcher, dict[str, Scheme | None]]:
+        """The matchers of all targets and of `ignore`, and each target's scheme."""
         schemes: dict[str, Scheme | None] = {target: group.scheme for group in self.groups for target in group.targets}
         schemes |= dict.fromkeys(self.unquantized)
         return Matcher(schemes), Matcher(self.ignore), schemes
@@ -94,9 +100,12 @@ class CompressedConfig:
         """The scheme of a module that goes by these names, or None if it stays dense."""
         targets, ignore, schemes = self._matchers
         target = targets.best(names, classes)
-        return None if target is None or ignore.best(names, classes) is not None else schemes[target]
+        if target is None or ignore.best(names, classes) is not None:
+            return None
+        return schemes[target]
 
     def to_dict(self) -> dict[str, Any]:
+        """The config as it is written into config.json, with the fewest keys that readers need."""
         prefix = MODULE_LAYOUT if self.module_layout else ""
         groups: dict[str, Any] = {}
         # Files are written with sorted keys, and the guards must come first there too.
@@ -127,7 +136,10 @@ class CompressedConfig:
 
     @classmethod
     def from_dict(cls, raw: Any, legacy: bool = False, nested: bool = False) -> "CompressedConfig":
-        """Raises UnsupportedError for a feature that we lack, and CheckpointError for nonsense."""
+        """Parse a `quantization_config`. `legacy` and `nested` say where in config.json it stood.
+
+        A feature that this package lacks raises UnsupportedError, and an invalid config raises CheckpointError.
+        """
         raw = _mapping(raw, "quantization_config")
         _check_sparsity(raw)
         _check_transforms(raw)
@@ -161,16 +173,17 @@ class CompressedConfig:
             legacy=legacy or ("version" not in raw and isinstance(raw.get("global_compression_ratio"), float)),
             ignore_is_complete=not nested and raw.get("provider") != "auto-round",
         )
-        # Compiles the patterns, so that a bad one is refused before any download.
+        # This call compiles the patterns, so that a bad one is refused before any download.
         config.scheme_for((), ())
         return config
 
 
 def _write_args(args: QuantArgs) -> dict[str, Any]:
+    """A grid as it is written into config.json, with the keys that vLLM and compressed-tensors need."""
     # vLLM reads `symmetric`, `strategy` and `dynamic` without applying defaults to all of them.
     written = {key: value for key, value in args.model_dump(mode="json").items() if value is not None and value != {}}
     if args.strategy != "group":
-        # It says only how the codes were found, and older readers refuse it without groups.
+        # Without groups, `actorder` says only how the codes were found, and older readers refuse it.
         written.pop("actorder", None)
     if args.dynamic is True:
         # Readers warn about an observer that has nothing to observe.
@@ -182,12 +195,14 @@ def _write_args(args: QuantArgs) -> dict[str, Any]:
 
 
 def _mapping(value: Any, field: str) -> Mapping[str, Any]:
+    """The value of a config's field, which must be a mapping."""
     if not isinstance(value, Mapping):
         raise CheckpointError(f"{field} must be a mapping, not {type(value).__name__}; correct config.json.")
     return value
 
 
 def _names(value: Any, field: str) -> tuple[str, ...]:
+    """The value of a config's field as a tuple of names. A single name counts as a list of one."""
     value = [value] if isinstance(value, str) else value
     if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
         raise CheckpointError(f"{field} must be a list of names or patterns; correct config.json.")
@@ -195,6 +210,7 @@ def _names(value: Any, field: str) -> tuple[str, ...]:
 
 
 def validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model:
+    """An instance of a pydantic class, built from a config's `field`. Invalid data raises CheckpointError."""
     try:
         return model.model_validate(dict(data))
     except ValidationError as error:
@@ -204,8 +220,11 @@ def validate(model: type[_Model], data: Mapping[str, Any], field: str) -> _Model
 
 
 def _read_args(raw: Any, field: str) -> QuantArgs:
+    """The grid that a config's field describes. Grids that this package lacks raise StockFeatureError."""
     raw = _mapping(raw, field)
-    kind, bits, strategy = str(raw.get("type")).lower(), raw.get("num_bits", 8), str(raw.get("strategy")).lower()
+    kind = str(raw.get("type")).lower()
+    bits = raw.get("num_bits", 8)
+    strategy = str(raw.get("strategy")).lower()
     if kind == "codebook":
         raise StockFeatureError(f"{field} has type 'codebook', which is not supported.")
     if (kind, bits) == ("float", 6) and not (raw.get("group_size") == 32 and "uint8" in str(raw.get("scale_dtype"))):
@@ -222,19 +241,19 @@ def _read_args(raw: Any, field: str) -> QuantArgs:
 
 
 def is_guard(group: Any) -> bool:
+    """Whether a config group is a guard, which matches no layer and only makes stock transformers raise."""
     return isinstance(group, Mapping) and group.get("targets") in ([_EXPERTS_GUARD], [LINEARS_GUARD])
 
 
 def is_unquantized(group: Mapping[str, Any]) -> bool:
-    """Whether a config group has only targets. compressed-tensors writes its preset UNQUANTIZED so."""
+    """Whether a config group has targets and no grids, as compressed-tensors writes its preset UNQUANTIZED."""
     parts = ("weights", "input_activations", "output_activations")
-    return group.keys() <= {"targets", "format", STOCK_REFUSAL_KEY, *parts} and all(
-        group.get(part) is None for part in parts
-    )
+    has_only_known_keys = group.keys() <= {"targets", "format", STOCK_REFUSAL_KEY, *parts}
+    return has_only_known_keys and all(group.get(part) is None for part in parts)
 
 
 def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...], Scheme | None]:
-    """The targets, and their scheme unless they stay dense."""
+    """The targets of a config group and their scheme, which is None if they stay dense."""
     field = f"config_groups.{name}"
     if isinstance(entry, list):
         if name.upper() == UNQUANTIZED:
@@ -252,7 +271,8 @@ def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...]
         raise StockFeatureError(f"{field}.output_activations is not supported.")
     if entry.get("weights") is None:
         raise StockFeatureError(f"{field} has no weights; quantizing only activations or attention is not supported.")
-    weights, inputs = _read_args(entry["weights"], f"{field}.weights"), None
+    weights = _read_args(entry["weights"], f"{field}.weights")
+    inputs = None
     if entry.get("input_activations") is not None:
         inputs = _read_args(entry["input_activations"], f"{field}.input_activations")
         if not inputs.dynamic and inputs.strategy != "tensor":
@@ -269,6 +289,7 @@ def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...]
 
 
 def _check_sparsity(raw: Mapping[str, Any]) -> None:
+    """Refuse a config whose weights are stored in a sparse format."""
     for field in ("sparsity_config", "moe_sparsity_config"):
         sparsity = _mapping(raw.get(field) or {}, field)
         # Zeros that are stored like any other weight need nothing from us.
@@ -281,6 +302,7 @@ def _check_sparsity(raw: Mapping[str, Any]) -> None:
 
 
 def _check_transforms(raw: Mapping[str, Any]) -> None:
+    """Refuse a config with rotations that must be applied at run time."""
     transforms = _mapping(raw.get("transform_config") or {}, "transform_config")
     if not transforms:
         return

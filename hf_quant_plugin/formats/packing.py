@@ -1,4 +1,4 @@
-"""Bit fields in and out of words.
+"""Packing codes of a few bits into words and bytes, and unpacking them.
 
 Integers: each row is a stream of unsigned `bits`-wide fields in int32 words, lowest bit first. Fields
 straddle words. Older writers, and Neural Compressor, put `32 // bits` whole fields in a word instead;
@@ -19,12 +19,12 @@ _STRIP_ROWS = 256
 
 
 def packed_width(count: int, bits: int, straddle: bool = True) -> int:
-    """Words needed for `count` fields."""
+    """The number of int32 words that `count` fields take. With `straddle`, a field may span two words."""
     return -(-count * bits // 32) if straddle else -(-count // (32 // bits))
 
 
 def pack_fields(fields: Tensor, bits: int) -> Tensor:
-    """Unsigned `[rows, count]` values to int32 `[rows, packed_width(count, bits)]`."""
+    """Pack unsigned `[rows, count]` values of `bits` bits into int32 `[rows, packed_width(count, bits)]`."""
     rows, count = fields.shape
     # 32 fields fill exactly `bits` words.
     runs = pad(fields.to(torch.uint8), (0, -count % 32)).reshape(rows, -1, 32)
@@ -39,7 +39,7 @@ def pack_fields(fields: Tensor, bits: int) -> Tensor:
 
 
 def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = None) -> Tensor:
-    """int32 `[rows, words]` to uint8 `[rows, count]`. `straddle` is inferred from the width unless given."""
+    """Unpack int32 `[rows, words]` into uint8 `[rows, count]`. Unless given, `straddle` is told from the width."""
     mask = (1 << bits) - 1
     if 8 % bits == 0:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
@@ -51,19 +51,20 @@ def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = 
 
 
 def take_fields(words: Tensor, bits: int, count: int, index: Tensor, straddle: bool | None = None) -> Tensor:
-    """Of each row's `count` fields, those at `index`."""
+    """The fields at `index` in each packed row of `count` fields, as uint8. No other field is unpacked."""
     if straddle is None:
         straddle = words.shape[1] == packed_width(count, bits)
     start = index * bits if straddle else index // (32 // bits) * 32 + index % (32 // bits) * bits
     # Shifts of int32 fill with the sign, which the masks remove. A field within one word has no bits in the next.
-    shift, low_bits = (start % 32).int(), (32 - start % 32).clamp(max=bits).int()
+    shift = (start % 32).int()
+    low_bits = (32 - start % 32).clamp(max=bits).int()
     low = (words[:, start // 32] >> shift) & ((1 << low_bits) - 1)
     high = words[:, (start + bits - 1) // 32] << low_bits
     return ((low | high) & ((1 << bits) - 1)).to(torch.uint8)
 
 
 def transpose_nibbles(words: Tensor, places: Sequence[int]) -> Tensor:
-    """A matrix of 4-bit fields, int32 `[rows, words]`, as its transpose: int32 `[8 * words, packed_width(rows, 4)]`.
+    """Transpose a matrix of 4-bit fields from int32 `[rows, words]` to int32 `[8 * words, packed_width(rows, 4)]`.
 
     `places` tells where each of eight neighbouring columns lies in its word.
     """
@@ -83,47 +84,52 @@ def transpose_nibbles(words: Tensor, places: Sequence[int]) -> Tensor:
 
 
 def pack_fp4(codes: Tensor) -> Tensor:
-    """`[rows, K]` values of the FP4 grid, K even, to uint8 `[rows, K / 2]`."""
+    """Pack `[rows, K]` values of the FP4 grid, with K even, into uint8 `[rows, K / 2]`."""
     nibbles = _to_fields(codes, 4)
     return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def unpack_fp4(packed: Tensor) -> Tensor:
-    """uint8 `[rows, K / 2]` to float32 `[rows, K]`."""
+    """Unpack uint8 `[rows, K / 2]` into the float32 `[rows, K]` values of the FP4 grid."""
     return _from_fields(torch.stack([packed & 15, packed >> 4], -1).flatten(1), 4)
 
 
 def fp6_width(count: int) -> int:
-    """Bytes needed for `count` values."""
+    """The number of bytes that `count` FP6 values take."""
     return -(-count * 6 // 8)
 
 
 def pack_fp6(codes: Tensor) -> Tensor:
-    """`[rows, K]` values of the FP6 grid to uint8 `[rows, fp6_width(K)]`."""
+    """Pack `[rows, K]` values of the FP6 grid into uint8 `[rows, fp6_width(K)]`."""
     words = pack_fields(_to_fields(codes, 6), 6)
     return words.flatten().view(torch.uint8).view(len(codes), -1)[:, : fp6_width(codes.shape[1])].contiguous()
 
 
 def unpack_fp6(packed: Tensor, count: int) -> Tensor:
-    """uint8 `[rows, fp6_width(count)]` to float32 `[rows, count]`."""
+    """Unpack uint8 `[rows, fp6_width(count)]` into the float32 `[rows, count]` values of the FP6 grid."""
     words = pad(packed, (0, -packed.shape[1] % 4)).flatten().view(torch.int32).view(len(packed), -1)
     return _from_fields(unpack_fields(words, 6, count, straddle=True), 6)
 
 
 def _magnitudes(bits: int, device: torch.device) -> Tensor:
-    """A float grid with two exponent bits, from 0 up. A CUDA graph could not copy a list of them to the device."""
-    index, steps = torch.arange(2 ** (bits - 1), device=device), 2 ** (bits - 3)
+    """The values from 0 upward of the FP4 or FP6 grid, both of which have two exponent bits.
+
+    They are computed on the device, since a CUDA graph could not copy a list of them there.
+    """
+    index = torch.arange(2 ** (bits - 1), device=device)
+    steps = 2 ** (bits - 3)
     power = (index // steps - 1).clamp(min=0)
     return ((index - power * steps) << power).float() / steps
 
 
 def _to_fields(codes: Tensor, bits: int) -> Tensor:
-    """Each code's index among the magnitudes, with its sign in the next bit."""
+    """The bit fields of FP4 or FP6 values: the index among the magnitudes, with the sign in the next bit."""
     magnitudes = _magnitudes(bits, codes.device)
     index = torch.bucketize(codes.abs().contiguous(), magnitudes.to(codes.dtype), out_int32=True).to(torch.uint8)
     return index | (codes < 0).to(torch.uint8) * len(magnitudes)
 
 
 def _from_fields(fields: Tensor, bits: int) -> Tensor:
+    """The float32 values of FP4 or FP6 bit fields."""
     magnitudes = _magnitudes(bits, fields.device)
     return torch.cat([magnitudes, -magnitudes])[fields.int()]

@@ -14,10 +14,13 @@ def _float(bits: int, strategy: str, **more: Any) -> QuantArgs:
 
 
 def _presets() -> dict[str, Scheme]:
-    nvfp4, mxfp4 = _float(4, "tensor_group", group_size=16), _float(4, "group", group_size=32)
-    mxfp6, mxfp8 = (_float(bits, "group", group_size=32, scale_dtype=EXPONENTS) for bits in (6, 8))
+    nvfp4 = _float(4, "tensor_group", group_size=16)
+    mxfp4 = _float(4, "group", group_size=32)
+    mxfp6 = _float(6, "group", group_size=32, scale_dtype=EXPONENTS)
+    mxfp8 = _float(8, "group", group_size=32, scale_dtype=EXPONENTS)
     fp8_groups = _float(8, "group", group_size=128, dynamic=True)
-    int8_tokens, fp8_tokens = _int(8, "token", dynamic=True), _float(8, "token", dynamic=True)
+    int8_tokens = _int(8, "token", dynamic=True)
+    fp8_tokens = _float(8, "token", dynamic=True)
     grouped = {bits: _int(bits, "group", group_size=128) for bits in range(2, 9)}
     pairs: dict[str, tuple[QuantArgs, QuantArgs | None]] = {
         **{f"W{bits}A16": (grouped[bits], None) for bits in range(2, 9)},
@@ -43,7 +46,7 @@ def _presets() -> dict[str, Scheme]:
     return {name: Scheme(weights=weights, input_activations=inputs) for name, (weights, inputs) in pairs.items()}
 
 
-#: Keys are upper case; users may write them in any case.
+#: The scheme of each preset. The names are in upper case here, and users may write them in any case.
 PRESETS = _presets()
 #: The name of a group whose targets stay dense.
 UNQUANTIZED = "UNQUANTIZED"

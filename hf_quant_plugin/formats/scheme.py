@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 PACKED_INT = "pack-quantized"
-#: PACKED_INT plus a factor per input channel. Other readers do not know the name and raise, as they should.
+#: The format PACKED_INT with a factor per input channel. Other readers do not know the name and raise, as they should.
 SCALED_PACKED_INT = "input-scaled-pack-quantized"
 NVFP4 = "nvfp4-pack-quantized"
 MXFP4 = "mxfp4-pack-quantized"
@@ -18,11 +18,15 @@ NAIVE_BYTES = "naive-quantized"
 #: The `scale_dtype` of the MX formats, whose scales are powers of two and are stored as exponents.
 EXPONENTS = "torch.uint8"
 
+#: Today's value for each earlier spelling of `actorder`.
 _ACTORDER = {"static": "weight", "dynamic": "group", True: "group", False: None}
 
 
 class QuantArgs(BaseModel):
-    """The grid of one tensor, and which of its values share a scale."""
+    """How one tensor is quantized: its grid, and which of its values share a scale.
+
+    The fields are those of `QuantizationArgs` in compressed-tensors.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -41,6 +45,7 @@ class QuantArgs(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_old_spellings(cls, raw: Any) -> Any:
+        """Bring the fields of a config from any release of compressed-tensors into today's spelling."""
         if not isinstance(raw, dict):
             return raw
         if blank := [key for key in ("num_bits", "type", "symmetric") if raw.get(key, "") is None]:
@@ -92,45 +97,62 @@ class QuantArgs(BaseModel):
 
     @property
     def is_fp4(self) -> bool:
+        """Whether the codes are 4-bit floats (E2M1), as in NVFP4 and MXFP4."""
         return self.type == "float" and self.num_bits == 4
 
     @property
     def is_nvfp4(self) -> bool:
+        """Whether the grid is NVFP4: 4-bit floats with an FP8 scale for each 16, and one global scale."""
         return self.is_fp4 and self.strategy == "tensor_group" and self.group_size == 16
 
     @property
     def is_mxfp4(self) -> bool:
+        """Whether the grid is MXFP4: 4-bit floats with a power of two as the scale of each 32."""
         return self.is_fp4 and self.strategy == "group" and self.group_size == 32
 
     @property
     def is_mxfp6(self) -> bool:
+        """Whether the grid is MXFP6: 6-bit floats (E2M3) with a power of two as the scale of each 32."""
         return self.type == "float" and self.num_bits == 6
 
     @property
     def is_mxfp8(self) -> bool:
+        """Whether the grid is MXFP8: 8-bit floats (E4M3) with a power of two as the scale of each 32."""
         return self.is_mx and self.num_bits == 8
 
     @property
     def is_mx(self) -> bool:
+        """Whether the grid is a microscaling (MX) format, whose scales are powers of two stored as exponents."""
         return self.scale_dtype == EXPONENTS
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
-        """Height and width of the region of a `[rows, columns]` matrix that shares a scale."""
+        """The height and width of a tile: the region of a `[rows, columns]` matrix that shares one scale."""
         if self.block_structure:
             return self.block_structure
         return (rows if self.strategy == "tensor" else 1), (self.group_size or columns)
 
     def __str__(self) -> str:
-        if self.is_nvfp4 or self.is_mx:
-            return "nvfp4" if self.is_nvfp4 else f"mxfp{self.num_bits}"
+        if self.is_nvfp4:
+            return "nvfp4"
+        if self.is_mx:
+            return f"mxfp{self.num_bits}"
         words = [f"{'int' if self.type == 'int' else 'fp'}{self.num_bits}", self.strategy]
-        if self.group_size or self.block_structure:
-            words.append("x".join(map(str, self.block_structure or [self.group_size])))
-        return " ".join(words + ["asymmetric"] * (not self.symmetric) + ["dynamic"] * bool(self.dynamic))
+        if self.block_structure:
+            words.append("x".join(map(str, self.block_structure)))
+        elif self.group_size:
+            words.append(str(self.group_size))
+        if not self.symmetric:
+            words.append("asymmetric")
+        if self.dynamic:
+            words.append("dynamic")
+        return " ".join(words)
 
 
 class Scheme(BaseModel):
-    """The grids of a layer's weight and input, and the storage format, which has a default."""
+    """How one layer is quantized: the grids of its weight and of its input, and its storage format.
+
+    An empty `format` is replaced by the customary one for the grids.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -146,9 +168,8 @@ class Scheme(BaseModel):
         if inputs is not None:
             if inputs.is_nvfp4 != (inputs.dynamic == "local"):
                 raise ValueError("NVFP4 input_activations need dynamic: local")
-            if inputs.strategy != "tensor" and not (
-                inputs.dynamic and (inputs.strategy == "token" or inputs.group_size)
-            ):
+            is_per_token_or_group = inputs.strategy == "token" or inputs.group_size is not None
+            if inputs.strategy != "tensor" and not (inputs.dynamic and is_per_token_or_group):
                 raise ValueError("input_activations are static per tensor, or dynamic per tensor, token or group")
         formats = self._formats()
         if not self.format:
@@ -158,7 +179,7 @@ class Scheme(BaseModel):
         return self
 
     def _formats(self) -> tuple[str, ...]:
-        """The formats that can hold these weights, the customary one first."""
+        """The storage formats that can hold this scheme's weights, the customary one first."""
         weight_only = self.input_activations is None
         if self.weights.is_fp4:
             return (NVFP4,) if self.weights.is_nvfp4 else (MXFP4,)

@@ -21,28 +21,35 @@ from hf_quant_plugin.formats.packing import (
 )
 from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
 
-#: float32 `[K]`, multiplied into the input before anything else. Only in SCALED_PACKED_INT.
+#: The name of the float32 `[K]` factors that multiply the input before anything else. Only SCALED_PACKED_INT has them.
 CHANNEL_SCALE = "input_channel_scale"
 
+#: A tensor's shape and dtype.
 TensorSpec = tuple[tuple[int, ...], torch.dtype]
 
 
 @dataclass
 class QuantizedWeight:
-    """An unpacked weight. All tensors but `g_idx` are float32."""
+    """A quantized weight before packing: its codes, scales and zero points. All but `g_idx` are float32."""
 
     args: QuantArgs
-    codes: Tensor  # [N, K]
-    scale: Tensor  # one per tile: [ceil(N / height), ceil(K / width)]
-    zero_point: Tensor | None = None  # as `scale`
-    global_scale: Tensor | None = None  # [1]; `scale` is already divided by it
-    g_idx: Tensor | None = None  # [K], the group of each column
+    #: The codes, `[N, K]`.
+    codes: Tensor
+    #: One scale for each tile, `[ceil(N / height), ceil(K / width)]`.
+    scale: Tensor
+    #: The zero points of an asymmetric grid, in the shape of `scale`.
+    zero_point: Tensor | None = None
+    #: NVFP4's global scale, `[1]`. `scale` is already divided by it.
+    global_scale: Tensor | None = None
+    #: The group of each column, `[K]`, if the groups are not runs of neighbouring columns.
+    g_idx: Tensor | None = None
 
     def spread(self, per_tile: Tensor) -> Tensor:
         """Expand one value per tile so that it broadcasts against `codes`."""
         return spread(per_tile, self.args, self.codes.shape[0], self.codes.shape[1], self.g_idx)
 
     def dequantize(self) -> Tensor:
+        """The float32 `[N, K]` weight that the codes stand for."""
         zero_point = None if self.zero_point is None else self.spread(self.zero_point)
         return from_codes(self.codes, self.spread(self.scale), zero_point)
 
@@ -58,11 +65,13 @@ def spread(per_tile: Tensor, args: QuantArgs, rows: int, columns: int, g_idx: Te
 
 
 def tile_counts(args: QuantArgs, rows: int, columns: int) -> tuple[int, int]:
+    """How many tiles, each with a scale of its own, a `[rows, columns]` matrix has down and across."""
     height, width = args.tile(rows, columns)
     return -(-rows // height), -(-columns // width)
 
 
 def is_packed_int(scheme: Scheme) -> bool:
+    """Whether a scheme stores integer codes as bit fields in int32 words."""
     return scheme.format in (PACKED_INT, SCALED_PACKED_INT)
 
 
@@ -71,11 +80,17 @@ def _packs_zero_points(scheme: Scheme) -> bool:
 
 
 def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> dict[str, TensorSpec]:
-    """Shape and dtype of every tensor that `encode` and calibration write, bias aside. `dtype` is the model's."""
-    args, inputs = scheme.weights, scheme.input_activations
+    """The name, shape and dtype of each tensor of a stored layer but its bias. `dtype` is the model's."""
+    args = scheme.weights
+    inputs = scheme.input_activations
     tiles = tile_counts(args, rows, columns)
     scale_shape = (1,) if args.strategy == "tensor" else tiles
-    scale_dtype = FP8 if args.is_nvfp4 else torch.uint8 if args.is_mx else dtype
+    if args.is_nvfp4:
+        scale_dtype = FP8
+    elif args.is_mx:
+        scale_dtype = torch.uint8
+    else:
+        scale_dtype = dtype
     specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, scale_dtype)}
     if args.is_fp4:
         specs["weight_packed"] = ((rows, columns // 2), torch.uint8)
@@ -105,12 +120,17 @@ def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
 
 
 def stored_bytes(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> int:
+    """The size in bytes of a `[rows, columns]` layer of this scheme, with its scales and without its bias."""
     return sum(math.prod(shape) * kind.itemsize for shape, kind in tensor_specs(scheme, rows, columns, dtype).values())
 
 
 def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The `weight*` tensors of `tensor_specs`. Packed integers carry an offset of `2 ** (bits - 1)`."""
-    args, (rows, columns) = scheme.weights, weight.codes.shape
+    """Pack a quantized weight into the `weight*` tensors of `tensor_specs`.
+
+    Packed integers carry an offset of `2 ** (bits - 1)`.
+    """
+    args = scheme.weights
+    rows, columns = weight.codes.shape
     offset = 2 ** (args.num_bits - 1)
     values = {"weight_scale": weight.scale}
     if args.is_fp4:
@@ -127,12 +147,11 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
         values["weight_global_scale"] = weight.global_scale.clone()
     elif args.is_mx:
         values["weight_scale"] = weight.scale.log2().round() + 127
-    if weight.zero_point is not None:
+    if weight.zero_point is not None and _packs_zero_points(scheme):
         # Zero points are packed down the rows.
-        packed = _packs_zero_points(scheme)
-        values["weight_zero_point"] = (
-            pack_fields(weight.zero_point.T + offset, args.num_bits).T if packed else weight.zero_point
-        )
+        values["weight_zero_point"] = pack_fields(weight.zero_point.T + offset, args.num_bits).T
+    elif weight.zero_point is not None:
+        values["weight_zero_point"] = weight.zero_point
     if weight.g_idx is not None:
         values["weight_g_idx"] = weight.g_idx.clone()
     specs = tensor_specs(scheme, rows, columns, dtype)
@@ -140,7 +159,10 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
 
 
 def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> QuantizedWeight:
-    """The inverse of `encode`. It also reads the older packing, and unpacked int8 zero points."""
+    """Unpack a layer's stored tensors into a QuantizedWeight, as the inverse of `encode`.
+
+    The older packing, and zero points that are stored as int8, are read too.
+    """
     args = scheme.weights
     offset = 2 ** (args.num_bits - 1)
     if args.is_fp4:
@@ -167,14 +189,16 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
 
 
 def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids: Tensor) -> Tensor:
-    """The float32 rows `ids` of the weight. No other row is read."""
-    args, codes = scheme.weights, "weight_packed" if "weight_packed" in tensors else "weight"
+    """The rows `ids` of a stored weight, dequantized to float32. No other row is read."""
+    args = scheme.weights
+    codes = "weight_packed" if "weight_packed" in tensors else "weight"
     rows = len(tensors[codes])
     if not len(ids):
         return torch.empty(0, columns, dtype=torch.float32, device=ids.device)
-    # Unlike indexing, this refuses negative ids.
+    # Unlike indexing, `index_select` refuses negative ids.
     taken = {**tensors, codes: tensors[codes].index_select(0, ids)}
-    (height, width), tiles = args.tile(rows, columns), tile_counts(args, rows, columns)
+    height, width = args.tile(rows, columns)
+    tiles = tile_counts(args, rows, columns)
     for name in tensors.keys() & {"weight_scale", "weight_zero_point"}:
         if tensors[name].dtype == torch.int32:
             taken[name] = take_fields(tensors[name].T, args.num_bits, rows, ids).T.float() - 2 ** (args.num_bits - 1)

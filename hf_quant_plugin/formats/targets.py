@@ -13,17 +13,19 @@ from hf_quant_plugin.errors import HfQuantError
 PATTERN_SECONDS = 1.0
 MAX_PATTERN_LENGTH = 10_000
 MAX_PATTERNS = 100_000
-#: What all patterns together may take on average, beyond a start-up allowance.
+#: The average time that all patterns together may take on a name, beyond a start-up allowance.
 _SECONDS_PER_NAME = 0.002
-#: Of all patterns that are not filed under a number, with their repeats written out. Compiling costs by this.
+#: The limit on the total length, with repeats written out, of the patterns that are not filed under a number. The cost
+#: of compiling grows with that length.
 MAX_UNROLLED_LENGTH = 250_000
-#: Words, dots and wildcards: nothing that could make a part of the pattern optional.
+#: A simple pattern has only words, dots and wildcards, and nothing that could make a part of it optional.
 _SIMPLE = regex.compile(r"re:(?:[\w^$]|\\\.|\.\*?)*+")
+#: A pattern is filed under at most this many of its numbers, such as those of its block and its expert.
 _KEY_SIZE = 2
 
 
 class Matcher:
-    """A list of entries: full module names, `re:` patterns anchored at the start, or class names.
+    """A matcher of modules against a list of full names, `re:` patterns anchored at the start, and class names.
 
     A module is given by its names (it may go by several: in memory, on disk) and its class names.
     """
@@ -43,7 +45,7 @@ class Matcher:
             self._by_numbers.setdefault(_spelt_numbers(entry), []).append(entry)
         if max(map(len, self._by_numbers.values()), default=0) > MAX_PATTERNS // 20:
             raise HfQuantError(f"{len(patterns):,} patterns are too many; list plain names, or merge the patterns.")
-        # Those under a number are simple, and so valid. They are compiled when a name needs them.
+        # The patterns under a number are simple, and so valid. They are compiled when a name needs them.
         general = self._by_numbers.get(frozenset(), [])
         lengths = itertools.accumulate(map(_unrolled_length, general))
         for entry, length in zip(general, lengths, strict=True):
@@ -56,20 +58,25 @@ class Matcher:
         self._seconds_left = 2 * PATTERN_SECONDS
 
     def best(self, names: Sequence[str], classes: Sequence[str] = ()) -> str | None:
-        """The entry that wins: an exact name, else the alphabetically first pattern, else a class name."""
+        """The entry that wins for a module, or None.
+
+        An exact name wins, then the alphabetically first pattern, and then a class name.
+        """
         return next(iter(self.matches(names, classes)), None)
 
     def matches(self, names: Sequence[str], classes: Sequence[str] = ()) -> Iterable[str]:
-        """Every entry that matches, in order of precedence."""
+        """All entries that match a module with these names and classes, in order of precedence."""
         yield from (name for name in names if name in self._plain)
         if self._by_numbers:
             yield from self._matching_patterns(names)
         yield from (name for name in classes if name in self._plain)
 
     def _matching_patterns(self, names: Sequence[str]) -> list[str]:
+        """The patterns that match any of a module's names, in alphabetical order and within the time limits."""
         numbers = {part for name in names for part in name.split(".") if part.isdecimal()}
         keys = (frozenset(key) for size in range(_KEY_SIZE + 1) for key in itertools.combinations(numbers, size))
-        found, deadline = [], time.thread_time() + self._seconds_left + _SECONDS_PER_NAME
+        found = []
+        deadline = time.thread_time() + self._seconds_left + _SECONDS_PER_NAME
         for entry in sorted(entry for key in keys for entry in self._by_numbers.get(key, ())):
             if entry not in self._compiled:
                 self._compiled[entry] = _compile(entry)
@@ -85,14 +92,14 @@ class Matcher:
 
 
 def _spelt_numbers(entry: str) -> frozenset[str]:
-    """Numbers that must be whole parts of any name that matches, such as 3 in `layers\\.3\\.mlp`."""
+    """The numbers that a simple pattern demands as whole parts of a name, such as 3 in `layers.3.mlp`."""
     if not _SIMPLE.fullmatch(entry):
         return frozenset()
     return frozenset(regex.findall(r"(?<=\\\.)\d+(?=\\\.)", entry)[:_KEY_SIZE])
 
 
 def class_names(module: object) -> tuple[str, ...]:
-    """The class of a module and its bases, all of which count as matches."""
+    """The names of a module's class and of its bases, any of which a target may use."""
     return tuple(cls.__name__ for cls in type(module).__mro__[:-1])
 
 

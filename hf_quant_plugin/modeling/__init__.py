@@ -1,1 +1,1 @@
-"""Facts about a model's structure: blocks, ties, foldable layers, and projections that servers fuse."""
+"""Facts about a model's structure: its blocks, embeddings, ties, stored names, and the layers that servers fuse."""

@@ -1,9 +1,10 @@
-"""The repeated blocks of a model, and the layers that presets leave dense."""
+"""Finding a model's repeated blocks, its Linears, its routers, and its image and audio towers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from hf_quant_plugin.modeling.expert_names import is_list_of_experts
 from hf_quant_plugin.nn.experts import SplitExperts
@@ -13,7 +14,7 @@ _TEXT_WORDS = ("text", "llm", "language", "decoder", "thinker")
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost members of module lists that hold Linears, by name."""
+    """A model's repeated blocks by name: the outermost members of module lists that hold Linears."""
     return dict(_blocks_under(model, ""))
 
 
@@ -28,6 +29,7 @@ def _blocks_under(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modu
 
 
 def packable_linears(model: nn.Module) -> dict[str, nn.Module]:
+    """The dense Linears and Conv1Ds that a packed layer can replace, under every name that they have."""
     # torch's attention reads the weight of its output projection without calling it.
     unreachable = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     modules = model.named_modules(remove_duplicate=False)
@@ -35,28 +37,32 @@ def packable_linears(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def ancestors(name: str) -> Iterator[str]:
-    """`a.b.c` gives `a.b.c`, `a.b` and `a`."""
+    """A module's name and those of the modules that hold it: `a.b.c` gives `a.b.c`, `a.b` and `a`."""
     while name:
         yield name
         name = name.rpartition(".")[0]
 
 
-def matrix(layer: Any) -> Tensor:
-    """The weight of a Linear, a Conv1D, a router or a table, as `[N, K]`."""
-    return layer.weight.T if is_conv1d(layer) else layer.weight
+def matrix(layer: nn.Module) -> Tensor:
+    """The weight of a Linear, a Conv1D, a router or an embedding, as `[outputs, inputs]`."""
+    weight = cast(Tensor, layer.weight)
+    return weight.T if is_conv1d(layer) else weight
 
 
 def find_routers(block: nn.Module) -> set[nn.Module]:
-    """The Linears that choose or weigh experts. A small error there changes which weights are used at all."""
+    """The Linears of a block that choose or weigh experts. A small error there changes which weights are used."""
     named = list(block.named_modules())
     lists = [m for name, m in named if isinstance(m, nn.ModuleList | nn.ModuleDict) and is_list_of_experts(name)]
     counts = {len(m) for m in lists} | {len(m) for _, m in named if isinstance(m, SplitExperts)}
-    return {
-        module
-        for name, module in named
-        if counts and is_packable(module) and len(matrix(module)) in {1, *counts}
-        if "router" in name or ("gate" in name and not name.endswith("gate_proj"))
-    }
+    if not counts:
+        return set()
+    routers = set()
+    for name, module in named:
+        is_named_like_router = "router" in name or ("gate" in name and not name.endswith("gate_proj"))
+        # A router has an output for each expert. The gate of a shared expert has one.
+        if is_named_like_router and is_packable(module) and len(matrix(module)) in {1, *counts}:
+            routers.add(module)
+    return routers
 
 
 def find_towers(model: nn.Module) -> set[str]:
@@ -66,8 +72,10 @@ def find_towers(model: nn.Module) -> set[str]:
     return {name for name, module in model.named_modules() if type(module.__dict__.get("config")) in others}
 
 
-def _other_modalities(config: Any) -> set[type]:
-    """The classes of the parts of a config that stand beside its language model."""
+def _other_modalities(config: PreTrainedConfig | None) -> set[type]:
+    """The classes of a config's sub-configs that stand beside its language model, such as a vision config."""
     parts = {key: type(getattr(config, key, None)) for key in getattr(config, "sub_configs", {})}
     text = {cls for key, cls in parts.items() if any(word in key for word in _TEXT_WORDS)}
-    return {cls for key, cls in parts.items() if text and cls not in text and "encoder" not in key} - {type(None)}
+    if not text:
+        return set()
+    return {cls for key, cls in parts.items() if cls not in text and "encoder" not in key} - {type(None)}

@@ -1,4 +1,4 @@
-"""A model's config objects, which other models may hold too."""
+"""Giving a model configs of its own, since other models may hold the same config objects."""
 
 import copy
 from typing import Any

@@ -1,17 +1,20 @@
-"""Projections that servers concatenate into one matrix, which then has one scheme and one global scale."""
+"""The projections that servers concatenate into one matrix, which must then have one scheme and one global scale."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 
 class _Fusion(NamedTuple):
-    #: Sibling layers, in the order of their rows in the fused matrix.
+    """A rule by which servers concatenate sibling layers."""
+
+    #: The names of the sibling layers, in the order of their rows in the fused matrix.
     parts: tuple[str, ...]
-    #: Siblings without which the names mean something else.
+    #: The siblings that must be present, since the names mean something else without them.
     needs: tuple[str, ...] = ()
-    #: How the model type starts, where names do not tell.
+    #: The start of the model type, for a fusion that the layers' names alone do not identify.
     model_type: str = ""
 
 
@@ -33,14 +36,17 @@ _FUSIONS = (
 )
 
 
-def model_type_of(model: Any) -> str:
-    """The type of the language model, or nothing for a module that is not from transformers."""
+def model_type_of(model: nn.Module) -> str:
+    """The `model_type` of a model's language model, or an empty string for a module not from transformers."""
     config = getattr(model, "config", None)
     return config.get_text_config().model_type if isinstance(config, PreTrainedConfig) else ""
 
 
 def fused_sets(names: Iterable[str], model_type: str = "") -> list[list[str]]:
-    """The sets of two or more layers that get fused, each in row order. `names` has all Linears, dense ones too."""
+    """The sets of two or more layers that servers concatenate, each in the order of its rows.
+
+    `names` must hold all Linears, the dense ones too.
+    """
     siblings: dict[str, dict[str, str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
@@ -48,9 +54,9 @@ def fused_sets(names: Iterable[str], model_type: str = "") -> list[list[str]]:
         siblings.setdefault(parent.removesuffix(".forget_gate"), {})[leaf] = name
     fusions = [fusion for fusion in _FUSIONS if model_type.startswith(fusion.model_type)]
     sets = []
-    for left in siblings.values():
+    for unfused in siblings.values():
         for fusion in fusions:
-            parts = [part for part in fusion.parts if part in left]
-            if len(parts) > 1 and all(leaf in left for leaf in fusion.needs):
-                sets.append([left.pop(part) for part in parts])
+            parts = [part for part in fusion.parts if part in unfused]
+            if len(parts) > 1 and all(leaf in unfused for leaf in fusion.needs):
+                sets.append([unfused.pop(part) for part in parts])
     return sets

@@ -1,12 +1,13 @@
-"""Whether a model can write text."""
+"""The check that a model can write its own calibration text."""
 
-from typing import Any
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.modeling.embeddings import language_model
 
 
-def check_can_generate(model: Any) -> None:
+def check_can_generate(model: PreTrainedModel) -> None:
+    """Raise DataError, with the remedy, unless the model can generate text from token ids."""
     model = language_model(model)
     if not (hasattr(model, "can_generate") and model.can_generate() and model.main_input_name == "input_ids"):
         kind = "text" if getattr(model, "main_input_name", "input_ids") == "input_ids" else "images or audio"

@@ -11,9 +11,10 @@ def _weight_dims(module: nn.Module) -> int:
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Whether a module is a norm, which is any module whose `weight` is a vector."""
     return _weight_dims(module) == 1
 
 
 def is_reader(module: nn.Module) -> bool:
-    """Whether it multiplies its input by a weight matrix: a Linear, a router or experts."""
+    """Whether a module multiplies its input by a weight matrix, as a Linear, a router and experts do."""
     return isinstance(module, SplitExperts) or (_weight_dims(module) == 2 and not isinstance(module, nn.Embedding))

@@ -1,9 +1,9 @@
 """The names that modules and tensors have in a checkpoint, where transformers renames or fuses them on loading."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming
 
@@ -19,27 +19,30 @@ _SERVER_NAMES = {
 }
 
 
-def _rename(key: str, renamings: Sequence[Any]) -> str:
+def _rename(key: str, renamings: Sequence[WeightRenaming]) -> str:
     for renaming in renamings:
         key = renaming.rename_source_key(key)[0]
     return key
 
 
-def _is_per_expert(converter: Any) -> bool:
-    """Whether a converter only stacks one Linear per expert into a fused Parameter."""
+def _is_per_expert(converter: WeightConverter) -> bool:
+    """Whether a weight converter of transformers only stacks one Linear per expert into a fused Parameter."""
     sources, targets = converter._original_source_patterns, converter._original_target_patterns
     projections = FUSED_PROJECTIONS.get(targets[0].rstrip("$").rpartition(".")[2], ())
     return len(targets) == 1 and len(sources) == len(projections) and all("*" in source for source in sources)
 
 
 def with_server_names(names: Iterable[str]) -> list[str]:
-    """These, and the names of the layers that a server fuses them into. Configs written for vLLM may use those."""
+    """The given layers' names, followed by those of the layers that vLLM fuses them into.
+
+    Configs that were written for vLLM may target the fused names.
+    """
     parts = [name.rpartition(".") for name in names]
     fused = [f"{parent}.{_SERVER_NAMES[leaf]}" for parent, _, leaf in parts if leaf in _SERVER_NAMES]
     return [*map("".join, parts), *fused]
 
 
-def saved_conversions(model: Any) -> list[Any]:
+def saved_conversions(model: PreTrainedModel) -> list[WeightRenaming | WeightConverter]:
     """The conversions that `save_pretrained` undoes: those used at loading, or else the architecture's."""
     used = getattr(model, "_weight_conversions", None)
     if used is not None:
@@ -48,7 +51,10 @@ def saved_conversions(model: Any) -> list[Any]:
 
 
 class DiskNames:
-    """From memory to disk. It works before and after experts are split or layers packed, and on the meta device."""
+    """The translation of a model's names in memory to the names in its checkpoint.
+
+    It works before and after experts are split or layers are packed, and on the meta device.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         conversions = saved_conversions(model) if hasattr(model, "config") else []
@@ -60,13 +66,13 @@ class DiskNames:
         known = get_model_conversion_mapping(model, add_legacy=False) if hasattr(model, "config") else []
         self._experts = [c.reverse_transform() for c in known if isinstance(c, WeightConverter) and _is_per_expert(c)]
         self._on_loading = [c for c in known if isinstance(c, WeightConverter) and not _is_per_expert(c)]
-        #: Whether saving takes fused experts apart, also dense ones.
+        #: Whether `save_pretrained` stores fused experts one by one, even if they are dense.
         self.saves_experts_apart = any(map(_is_per_expert, converters))
         self._templates: dict[tuple[str, str], str | None] = {}
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
 
     def of(self, name: str) -> str:
-        """The stored name of a module or tensor. A fused experts Parameter has none, and is only renamed."""
+        """The stored name of a module or tensor. A Parameter of fused experts is only renamed, and not taken apart."""
         if not (self._renamings or self._experts):
             return name
         # Conversions are written for tensors, and mostly for `weight`.
@@ -87,7 +93,7 @@ class DiskNames:
 
     def stacks_experts(self, experts: str) -> bool:
         """Whether loading can stack experts that are stored one by one into the fused module of this name."""
-        return self._template(experts, "down_proj") is not None
+        return self._expert_template(experts, "down_proj") is not None
 
     def _is_module(self, name: str) -> bool:
         return name in self._modules or parse_split_tensor(f"{name}.weight") is not None
@@ -96,14 +102,20 @@ class DiskNames:
         if self._experts and (parts := parse_split_tensor(key)):
             experts, index, projection, kind = parts
             if (experts, projection) not in self._templates:
-                self._templates[experts, projection] = self._template(experts, projection)
+                self._templates[experts, projection] = self._expert_template(experts, projection)
             if template := self._templates[experts, projection]:
                 key = f"{template.replace('*', index)}.{kind}"
         return _rename(key, self._renamings)
 
-    def _template(self, experts: str, projection: str) -> str | None:
+    def _expert_template(self, experts: str, projection: str) -> str | None:
+        """The stored name of an expert's projection, with `*` for the expert's number.
+
+        The result is None if the architecture does not store its experts one by one.
+        """
         for fused, projections in FUSED_PROJECTIONS.items():
-            for converter in self._experts if projection in projections else ():
+            if projection not in projections:
+                continue
+            for converter in self._experts:
                 key, matched = converter.rename_source_key(f"{experts}.{fused}")
                 if matched is not None:
                     patterns = converter.target_patterns
@@ -113,30 +125,49 @@ class DiskNames:
 
 
 class MemoryNames:
-    """From disk to memory, with the conversions of a load in progress. `tensors` are the names that the model has."""
+    """The translation of a checkpoint's names to those in a model, by the conversions of a load in progress.
 
-    def __init__(self, conversions: Sequence[Any], tensors: Collection[str], base_model_prefix: str) -> None:
+    `tensors` holds the names of all the tensors that the model has.
+    """
+
+    def __init__(
+        self, conversions: Sequence[WeightRenaming | WeightConverter], tensors: Collection[str], base_model_prefix: str
+    ) -> None:
         self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
-        self._tensors, self._prefix = tensors, f"{base_model_prefix}."
+        self._tensors = tensors
+        self._prefix = f"{base_model_prefix}."
 
     def renamed(self, key: str) -> str:
+        """A stored tensor's name after transformers' renamings, which never change values."""
         return _rename(key, self._renamings)
 
-    def _held(self, key: str) -> str | None:
-        """A head's checkpoint loads into a base model, and the other way round."""
+    def _name_in_model(self, key: str) -> str | None:
+        """The name under which the model holds a tensor, with or without the base model's prefix, or None.
+
+        The prefix may differ because a checkpoint with a head loads into a base model, and the other way round.
+        """
         return next((k for k in (key.removeprefix(self._prefix), self._prefix + key, key) if k in self._tensors), None)
 
     def of(self, key: str, convert: bool = True) -> tuple[str | None, bool]:
-        """The tensor that a stored one goes into, if any, and whether its values are rearranged on the way."""
+        """The name of the model's tensor that a stored one goes into, or None, and whether it is rearranged on the way.
+
+        With `convert` false, only renamings apply.
+        """
         renamed = self.renamed(key)
-        for converter in self._converters if convert else ():
-            if converter._scoped_match(renamed) and (held := self._held(converter.rename_source_key(renamed)[0])):
-                return held, True
-        return self._held(renamed) or self._held(key), False
+        if convert:
+            for converter in self._converters:
+                if converter._scoped_match(renamed) and (
+                    held := self._name_in_model(converter.rename_source_key(renamed)[0])
+                ):
+                    return held, True
+        return self._name_in_model(renamed) or self._name_in_model(key), False
 
     def of_expert(self, module: str) -> tuple[str, str] | None:
-        """For a stored Linear of one expert: the model's experts module, and the Linear's name once that is split."""
+        """The names of the model's experts module and of the split Linear that a stored expert's Linear goes into.
+
+        The result is None for a layer that belongs to no expert.
+        """
         key = self.renamed(f"{module}.weight")
         index = next((part for part in reversed(key.split(".")) if part.isdecimal()), None)
         if index is None:
@@ -144,14 +175,14 @@ class MemoryNames:
         for converter in self._converters:
             if converter._scoped_match(key) and _is_per_expert(converter):
                 target, pattern = converter.rename_source_key(key)
-                if held := self._held(target.rstrip("$")):
+                if held := self._name_in_model(target.rstrip("$")):
                     experts, _, fused = held.rpartition(".")
                     return (
                         experts,
                         f"{experts}.{index}.{FUSED_PROJECTIONS[fused][converter.source_patterns.index(pattern)]}",
                     )
         parts = parse_split_tensor(key)
-        if parts and (held := self._held(f"{parts.experts}.down_proj")):
+        if parts and (held := self._name_in_model(f"{parts.experts}.down_proj")):
             experts = held.removesuffix(".down_proj")
             return experts, f"{experts}.{index}.{parts.projection}"
         return None

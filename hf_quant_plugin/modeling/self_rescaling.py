@@ -1,4 +1,4 @@
-"""Models that rescale their own weights in place for inference, as RWKV does. Packed and lazy weights cannot follow."""
+"""Stopping models such as RWKV from rescaling their weights in place, which packed and lazy weights cannot follow."""
 
 import warnings
 from collections.abc import Iterator
@@ -21,25 +21,30 @@ def rescaling_stopped(model: nn.Module) -> Iterator[None]:
         yield
     except BaseException:
         for part, period in periods.items():
-            part.config.rescale_every = period  # Its next call in evaluation mode rescales the weights.
+            part.config.rescale_every = period  # The next call in evaluation mode rescales the weights again.
         raise
 
 
 def _rescaling_parts(model: nn.Module) -> list[PreTrainedModel]:
+    """The parts of a model that rescale their weights for inference."""
     modules: Iterator[PreTrainedModel] = model.modules()
     return [module for module in modules if hasattr(module, "layers_are_rescaled") and module.config.rescale_every > 0]
 
 
 def stop_rescaling(model: nn.Module) -> None:
-    """Turn a model's rescaling off. It only keeps float16 activations in range: the norms take the factor out again."""
+    """Turn off a model's rescaling of its own weights, and restore the weights.
+
+    The output does not change: rescaling only keeps float16 activations in range, and the norms take the factor out.
+    """
     parts = _rescaling_parts(model)
     if not parts:
         return
     detach_configs(model)
     for part in parts:
         if part.layers_are_rescaled:
-            # In training mode it restores the weights.
-            training, part.training = part.training, True
+            # In training mode, `_rescale_layers` restores the weights.
+            training = part.training
+            part.training = True
             part._rescale_layers()
             part.training = training
         part.config.rescale_every = 0

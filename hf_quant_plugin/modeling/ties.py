@@ -1,8 +1,7 @@
-"""Tied weights, once some of them are packed. transformers can tie Parameters only."""
+"""Keeping track of tied weights once some of them are packed, since transformers can tie only Parameters."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +12,13 @@ from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.nn.packed import PackedModule
 
 
-def declared_ties(model: Any) -> dict[str, str]:
-    """Target to source, as the dense model had them."""
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """The ties that the dense model had, as a mapping from each tied tensor's name to its source's."""
     return model.__dict__.setdefault("_declared_ties", dict(getattr(model, "all_tied_weights_keys", {})))
 
 
 def parameter(model: nn.Module, name: str) -> Tensor | None:
-    """A tensor that its module really holds, which the weight of a packed layer is not."""
+    """The Parameter or buffer of this name, or None. The `weight` of a packed layer is neither, and gives None."""
     path, _, leaf = name.rpartition(".")
     try:
         module = model.get_submodule(path)
@@ -29,16 +28,19 @@ def parameter(model: nn.Module, name: str) -> Tensor | None:
 
 
 def differ(a: Tensor | None, b: Tensor | None) -> bool:
-    """Whether the two stored halves of a tie hold other values. As in transformers, that undoes the tie."""
-    return a is not None and b is not None and not (a.is_meta or b.is_meta) and not torch.equal(a, b.to(a))
+    """Whether the two stored tensors of a tie hold different values. As in transformers, that undoes the tie."""
+    if a is None or b is None or a.is_meta or b.is_meta:
+        return False
+    return not torch.equal(a, b.to(a))
 
 
 def tied_layers(model: nn.Module) -> dict[str, str]:
-    """The declared ties as pairs of modules that have a `weight`, with split experts spelled out."""
+    """The dense model's ties as a mapping from each tied layer's name to its source's, with split experts listed."""
     modules = dict(model.named_modules(remove_duplicate=False))
     pairs = {}
     for target_name, source_name in declared_ties(model).items():
-        (target, _, leaf), source = target_name.rpartition("."), source_name.rpartition(".")[0]
+        target, _, leaf = target_name.rpartition(".")
+        source = source_name.rpartition(".")[0]
         experts = modules.get(target)
         if isinstance(experts, SplitExperts):
             children = [f"{index}.{part}" for index in range(len(experts)) for part in experts.layout.get(leaf, ())]
@@ -49,17 +51,23 @@ def tied_layers(model: nn.Module) -> dict[str, str]:
 
 
 def shared_packed_layers(model: nn.Module) -> dict[str, str]:
-    """The tied layers that are packed, and hold the very tensors of their source."""
+    """The entries of `tied_layers` whose layers are packed, and hold the very tensors of their source."""
+    return {
+        target: source
+        for target, source in tied_layers(model).items()
+        if target != source and _share_packed_tensors(model.get_submodule(target), model.get_submodule(source))
+    }
 
-    def identity(name: str) -> Any:
-        layer = model.get_submodule(name)
-        return isinstance(layer, PackedModule) and (layer.scheme, [id(t) for t in layer.stored_tensors().values()])
 
-    return {t: s for t, s in tied_layers(model).items() if t != s and identity(t) and identity(t) == identity(s)}
+def _share_packed_tensors(first: nn.Module, second: nn.Module) -> bool:
+    """Whether two layers are both packed, with one scheme and the very same tensor objects."""
+    if not (isinstance(first, PackedModule) and isinstance(second, PackedModule)) or first.scheme != second.scheme:
+        return False
+    return list(map(id, first.stored_tensors().values())) == list(map(id, second.stored_tensors().values()))
 
 
 def count_packed_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
-    """What the packed layers would add to `num_parameters` if they were dense. Shared and tied weights count once."""
+    """The number of weights in a model's packed layers, for `num_parameters`. Shared and tied ones count once."""
     tied = tied_layers(model)
     layers = [module for name, module in model.named_modules() if isinstance(module, PackedModule) and name not in tied]
     if exclude_embeddings:
@@ -68,9 +76,9 @@ def count_packed_weights(model: nn.Module, exclude_embeddings: bool = False) -> 
     return sum(sizes.values())
 
 
-def set_ties(model: Any, ties: Mapping[str, str]) -> None:
-    """Make these the ties that loading, saving and `tie_weights` go by."""
-    declared_ties(model)
+def set_ties(model: nn.Module, ties: Mapping[str, str]) -> None:
+    """Replace the ties that a model's loading, saving and `tie_weights` go by."""
+    declared_ties(model)  # The first call records the dense model's ties, which are about to be replaced.
     if ties == getattr(model, "all_tied_weights_keys", {}):
         return
     for name, module in model.named_modules():
@@ -81,16 +89,17 @@ def set_ties(model: Any, ties: Mapping[str, str]) -> None:
             module._tied_weights_keys = dict(module.all_tied_weights_keys)
 
 
-def settle_ties(model: Any) -> None:
-    """Keep the declared ties that still hold. If no matrix is shared any more, the config says so.
+def settle_ties(model: PreTrainedModel) -> None:
+    """Drop the ties that no longer hold, and turn `tie_word_embeddings` off if no matrix is shared any more.
 
-    The flag is left alone otherwise: it would undo every tie, and in the T5 family it also scales the logits.
+    That flag is left alone otherwise, since turning it off undoes every tie, and in the T5 family also changes how the
+    logits are scaled.
     """
     declared = declared_ties(model)
     held = {t: tensor for t, s in declared.items() if (tensor := parameter(model, t)) is parameter(model, s)}
     ties = {target: declared[target] for target, tensor in held.items() if tensor is not None}
-    matrices = any(tensor is not None and tensor.dim() > 1 for tensor in held.values())
-    if ties != declared and not matrices and not shared_packed_layers(model):
+    shares_a_matrix = any(tensor is not None and tensor.dim() > 1 for tensor in held.values())
+    if ties != declared and not shares_a_matrix and not shared_packed_layers(model):
         ties = {}
         detach_configs(model)
         configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]

@@ -1,1 +1,1 @@
-"""One reader for each checkpoint format. `table` chooses among them."""
+"""One reader for each checkpoint format. `registry.py` chooses among them."""

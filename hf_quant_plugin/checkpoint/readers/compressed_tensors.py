@@ -1,4 +1,4 @@
-"""The tensors of a compressed-tensors checkpoint, from any release of its writers."""
+"""The reader of compressed-tensors checkpoints, from any release of their writers."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -24,7 +24,10 @@ _LEAVES = frozenset(
 
 
 class CompressedTensors:
-    """`is_own` tells the model's own tensors, should any be named like a scale."""
+    """The reader of compressed-tensors, which is also the layout that this package holds in memory.
+
+    `is_own` tells the names of the model's own tensors, in case any is named like a scale.
+    """
 
     def __init__(
         self, config: CompressedConfig, tensors: Mapping[str, Stored], is_own: Callable[[str], bool] = lambda _: False
@@ -37,7 +40,7 @@ class CompressedTensors:
             module, _, leaf = key.rpartition(".")
             parent, _, child = module.rpartition(".")
             if config.kv_cache_scheme and child in ("k_proj", "v_proj") and leaf.startswith("output_"):
-                # Where the first releases kept the scales of the cache.
+                # The first releases kept the cache's scales as the output scales of these projections.
                 self.kv.setdefault(parent, {})[leaf.replace("output", child[0])] = stored
             elif leaf in KV_LEAVES and not is_own(key):
                 self.kv.setdefault(module, {})[leaf] = stored
@@ -49,20 +52,22 @@ class CompressedTensors:
             if f"{module}.weight" in self.dense:
                 found["weight"] = self.dense.pop(f"{module}.weight")
         zeros = [found["weight_zero_point"] for found in self.quantized.values() if "weight_zero_point" in found]
+        #: Whether zero points may be missing, since the writers of 2024 left out those that were all zero.
         self._omits_zeros = config.legacy and not any(zero_point.dtype == torch.int32 for zero_point in zeros)
-        #: What `layer` has seen of the two packings of 3, 5, 6 and 7 bits.
+        #: The packings of 3, 5, 6 and 7 bits that `layer` has met: "new" (fields straddle words), "old" (they do not),
+        #: and "either" for a tensor whose width fits both.
         self._packings: set[str] = set()
 
     def shape(self, module: str) -> tuple[int, int]:
+        """A layer's `[N, K]`, from its `weight_shape` or else from the shape of its codes."""
         found = self.quantized[module]
         if "weight_shape" in found and found["weight_shape"].shape == (2,):
             rows, columns = found["weight_shape"].read().long().tolist()
         else:
             codes = found.get("weight_packed") or found.get("weight")
             if codes is None or len(codes.shape) != 2 or codes.dtype == torch.int32:
-                raise checks.fault(
-                    f"{module}.{'weight_shape' if codes else 'weight_packed'}", "is missing or misshapen"
-                )
+                lacking = "weight_packed" if codes is None else "weight_shape"
+                raise checks.fault(f"{module}.{lacking}", "is missing or misshapen")
             rows, columns = codes.shape
             if "weight_packed" in found:
                 # A group of FP4 has at most 16 bytes, and one of FP6 has 24.
@@ -73,13 +78,15 @@ class CompressedTensors:
         return rows, columns
 
     def missing(self, scheme: Scheme) -> Sequence[str]:
+        """The leaves that an error should list when a layer of this scheme has no quantized tensors."""
         return sorted(tensor_specs(scheme, 32, 32, torch.float32).keys() - {"weight"})
 
     def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> StoredLayer:
+        """A `[rows, columns]` layer that is ready to be read, once its tensors are checked against its scheme."""
         found = dict(found)
         needed = tensor_specs(scheme, rows, columns, torch.float32)
         if self.config.legacy or not self.config.compressed:
-            self._tidy(found, needed)
+            self._drop_placeholders(found, needed)
             if self._omits_zeros and "weight_scale" in found and "weight_zero_point" in needed:
                 found.setdefault(
                     "weight_zero_point", Stored.of(torch.zeros(needed["weight_scale"][0], dtype=torch.int8))
@@ -90,16 +97,15 @@ class CompressedTensors:
             found = _compress(module, scheme, found, rows, columns)
         checks.check_layer_headers(module, scheme, found, rows, columns)
         for leaf, count, words in _packed_fields(scheme, found, rows, columns):
-            widths = [packed_width(count, scheme.weights.num_bits, straddle) for straddle in (True, False)]
-            self._packings.add("either" if widths[0] == widths[1] else "new" if words == widths[0] else "old")
+            self._packings.add(_packing_of(count, words, scheme.weights.num_bits))
             if {"new", "old"} <= self._packings:
                 raise checks.fault(f"{module}.{leaf}", "is packed in another way than the other layers")
         placeholders = {leaf: stored.placeholder() for leaf, stored in found.items()}
         return StoredLayer(scheme, placeholders, partial(self._read, module, scheme, found, rows, columns))
 
     @staticmethod
-    def _tidy(found: dict[str, Stored], needed: Collection[str]) -> None:
-        """Drop the placeholders that were stored for what the scheme does not use."""
+    def _drop_placeholders(found: dict[str, Stored], needed: Collection[str]) -> None:
+        """Drop the blank zero points and group indices that some writers store although the scheme has none."""
         for leaf in found.keys() - needed:
             blank = {"weight_zero_point": 0, "input_zero_point": 0, "weight_g_idx": -1}.get(leaf)
             if blank is not None and (found[leaf].read().float() == blank).all():
@@ -108,6 +114,7 @@ class CompressedTensors:
     def _read(
         self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int
     ) -> tuple[Scheme, dict[str, Tensor]]:
+        """Read and check a layer's values, and give its tensors the present shapes and dtypes."""
         tensors = {leaf: stored.read() for leaf, stored in found.items()}
         checks.check_layer_values(module, scheme, tensors, rows, columns)
         for leaf, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.float32).items():
@@ -126,7 +133,7 @@ class CompressedTensors:
 
 
 def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored], heads: int) -> dict[str, Tensor]:
-    """The checked tensors of one attention module, which has `heads` key-value heads."""
+    """Read and check the cache's scales and zero points of one attention module with `heads` key-value heads."""
     per_head = args.strategy == "attn_head"
     shape = (heads, 1, 1) if per_head else (1,)
     forms = {"scale": checks.ANY_FLOAT} if args.symmetric else {"scale": checks.ANY_FLOAT, "zero_point": torch.int8}
@@ -134,24 +141,33 @@ def read_kv_scales(module: str, args: QuantArgs, found: Mapping[str, Stored], he
     blank = [leaf for leaf in found.keys() - wanted if "zero" in leaf and not found[leaf].read().float().any()]
     kept = {leaf: stored for leaf, stored in found.items() if leaf not in blank}
     allowed = {leaf: checks.with_scalars([(shape, dtype)]) for leaf, dtype in wanted.items()}
-    checks.check_headers(module, kept, allowed, f"a kv_cache_scheme of {args}" + f" for {heads} heads" * per_head)
+    why = f"a kv_cache_scheme of {args}"
+    if per_head:
+        why += f" for {heads} heads"
+    checks.check_headers(module, kept, allowed, why)
     tensors = {leaf: stored.read_once().reshape(shape) for leaf, stored in kept.items()}
     for which in "kv":
         checks.check_activation_values(module, args, tensors, which)
     return tensors
 
 
+def _packing_of(count: int, words: int, bits: int) -> str:
+    """The packing that puts `count` fields into this many words: "new", "old", or "either" if both do."""
+    new_width = packed_width(count, bits, straddle=True)
+    if new_width == packed_width(count, bits, straddle=False):
+        return "either"
+    return "new" if words == new_width else "old"
+
+
 def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> list[tuple[str, int, int]]:
-    """Name, number of fields and number of words of each tensor that can be packed in two ways."""
+    """The leaf, the number of fields and the number of words of each tensor that can be packed in two ways."""
     if not is_packed_int(scheme) or 32 % scheme.weights.num_bits == 0:
         return []
     fields = [("weight_packed", columns, found["weight_packed"].shape[1])]
     zero_point = found.get("weight_zero_point")
-    return (
-        [*fields, ("weight_zero_point", rows, zero_point.shape[0])]
-        if zero_point and zero_point.dtype == torch.int32
-        else fields
-    )
+    if zero_point is not None and zero_point.dtype == torch.int32:
+        fields.append(("weight_zero_point", rows, zero_point.shape[0]))
+    return fields
 
 
 def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, columns: int) -> dict[str, Stored]:
@@ -168,13 +184,14 @@ def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, 
     checks.check_headers(module, found, forms, f"a [{rows}, {columns}] layer of {scheme}")
     tensors = {leaf: stored.read_once() for leaf, stored in found.items()}
     checks.check_layer_values(module, scheme, tensors, rows, columns)
-    scale, zero_point = tensors["weight_scale"].float(), tensors.get("weight_zero_point")
+    scale = torch.atleast_2d(tensors["weight_scale"].float())
     checks.check_finite(f"{module}.weight_scale", scale, positive=True)
-    scale, zero_point = torch.atleast_2d(scale), None if zero_point is None else torch.atleast_2d(zero_point.float())
+    zero_point = tensors.get("weight_zero_point")
+    if zero_point is not None:
+        zero_point = torch.atleast_2d(zero_point.float())
     weight = QuantizedWeight(args, tensors["weight"].float(), scale, zero_point, g_idx=tensors.get("weight_g_idx"))
-    weight.codes = to_codes(
-        weight.codes, weight.spread(scale), None if zero_point is None else weight.spread(zero_point), args
-    )
+    spread_zero_point = None if zero_point is None else weight.spread(zero_point)
+    weight.codes = to_codes(weight.codes, weight.spread(scale), spread_zero_point, args)
     inputs = {leaf: stored for leaf, stored in found.items() if not leaf.startswith("weight")}
     encoded = encode(scheme, weight, found["weight_scale"].dtype)
     return {**inputs, **{leaf: Stored.of(tensor) for leaf, tensor in encoded.items()}}

@@ -17,7 +17,9 @@ from hf_quant_plugin.formats.packing import pack_fields, packed_width
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 
 
-class _Grid(BaseModel):
+class _GridSettings(BaseModel):
+    """The keys of a GPTQ or AWQ config that define a grid, in both makers' spellings."""
+
     bits: int = Field(4, ge=2, le=8, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: int = Field(128, ge=-1, validation_alias=AliasChoices("group_size", "q_group_size"))
     sym: bool = True
@@ -25,18 +27,24 @@ class _Grid(BaseModel):
 
 
 def with_overrides(raw: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """The config's own settings, and then those that each entry of `raw[key]` gives its quantized layers."""
+    """A list of settings: the config's own, and then each quantizing override in `raw[key]` applied to them."""
     overrides = raw.get(key) or {}
     if not isinstance(overrides, Mapping) or not all(isinstance(entry, Mapping) for entry in overrides.values()):
         raise CheckpointError(f"quantization_config.{key} must map patterns to settings; correct config.json.")
-    kept = [
-        entry for name, entry in overrides.items() if not name.startswith("-:") and entry.get("bits") not in (16, 32)
-    ]
-    return [{k: v for part in (raw, entry) for k, v in part.items() if v is not None} for entry in (raw, *kept)]
+    settings = [_without_none(raw)]
+    for pattern, entry in overrides.items():
+        stays_dense = pattern.startswith("-:") or entry.get("bits") in (16, 32)
+        if not stays_dense:
+            settings.append(_without_none(raw) | _without_none(entry))
+    return settings
+
+
+def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def refuse_settings(method: str, settings: Mapping[str, Any], **readable: tuple[Any, ...]) -> None:
-    """Each key of `readable` must be unset, or have one of its values."""
+    """Refuse settings that cannot be read: each key of `readable` must be unset, or have one of its values."""
     for key, values in readable.items():
         value = settings.get(key)
         if value and (value.lower() if isinstance(value, str) else value) not in values:
@@ -45,19 +53,21 @@ def refuse_settings(method: str, settings: Mapping[str, Any], **readable: tuple[
 
 
 def read_schemes(settings: Iterable[Mapping[str, Any]]) -> tuple[Scheme, ...]:
+    """The distinct schemes that a list of GPTQ or AWQ settings describes, in order."""
     schemes = []
-    for grid in (validate(_Grid, entry, "quantization_config") for entry in settings):
+    for grid in (validate(_GridSettings, entry, "quantization_config") for entry in settings):
         order = "group" if grid.desc_act and grid.group_size > 0 else None
         args = {"num_bits": grid.bits, "group_size": grid.group_size, "symmetric": grid.sym, "actorder": order}
         schemes.append(Scheme(weights=validate(QuantArgs, args, "quantization_config")))
     return tuple(dict.fromkeys(schemes))
 
 
-class Grouped(Translating):
-    """`schemes` are the config's own and its overrides, and `bits` the widths that are packed as `forms` says.
+class IntegerGroupReader(Translating):
+    """The base of the readers of GPTQ and AWQ, which find each layer's scheme from its tensors' shapes.
 
-    A layer takes the first scheme that its shapes fit. The overrides' patterns are not matched: they are written for
-    names that a model had in another release of transformers.
+    `schemes` are those of the config and of its overrides, and `bits` the widths whose packing is known. A layer takes
+    the first scheme that its shapes fit. The overrides' patterns are not matched, since they are written for the names
+    that a model had in another release of transformers.
     """
 
     marks = ("qweight", "qzeros", "g_idx")
@@ -70,29 +80,37 @@ class Grouped(Translating):
         tensors: Mapping[str, Stored],
         is_own: Callable[[str], bool],
     ) -> None:
-        self._method, self._schemes, self._bits = method, schemes, bits
+        self._method = method
+        self._schemes = schemes
+        self._bits = bits
         super().__init__(method, tensors, is_own)
 
     @abstractmethod
-    def shape_with(self, bits: int, qweight: tuple[int, ...]) -> tuple[int, int]:
-        """`[N, K]` from the shape of the codes."""
+    def shape_from_qweight(self, bits: int, qweight: tuple[int, ...]) -> tuple[int, int]:
+        """A layer's `[N, K]`, from the shape of its `qweight` and the width of its codes."""
 
     def _exact_shape(self, module: str, bits: int) -> tuple[int, int]:
-        """`[N, K]`. Only `g_idx` tells the number of inputs if the last word is not full, as for many vocabularies."""
-        rows, columns = self.shape_with(bits, self.header(module, "qweight"))
+        """A layer's `[N, K]`, with K taken from `g_idx` where there is one.
+
+        Only `g_idx` tells the number of inputs if the last word is not full, as for many vocabularies.
+        """
+        rows, columns = self.shape_from_qweight(bits, self.stored_shape(module, "qweight"))
         g_idx = self.quantized[module].get("g_idx")
         if g_idx and len(g_idx.shape) == 1 and packed_width(g_idx.shape[0], bits) == packed_width(columns, bits):
             columns = g_idx.shape[0]
         return rows, columns
 
     def scheme_of(self, module: str, found: Found) -> Scheme:
-        def misfits(scheme: Scheme) -> int:
+        """The first of the config's schemes that a layer's shapes fit, or else the one that they fit best."""
+
+        def count_misfits(scheme: Scheme) -> int:
             forms = self.forms(scheme, found, *self._exact_shape(module, scheme.weights.num_bits))
             return sum(leaf not in found or found[leaf].shape != shapes[0][0] for leaf, shapes in forms.items())
 
-        best = min(self._schemes, key=misfits)
-        bits, columns = best.weights.num_bits, self._exact_shape(module, best.weights.num_bits)[1]
-        fitting = [scheme.weights for scheme in self._schemes if not misfits(scheme)]
+        best = min(self._schemes, key=count_misfits)
+        bits = best.weights.num_bits
+        columns = self._exact_shape(module, bits)[1]
+        fitting = [scheme.weights for scheme in self._schemes if not count_misfits(scheme)]
         sizes = {min(args.group_size or columns, columns) for args in fitting}
         if len(sizes) > 1 and "g_idx" not in found:
             raise StockFeatureError(f"The shape of {module}.scales fits the group sizes {sorted(sizes)} alike.")
@@ -101,20 +119,24 @@ class Grouped(Translating):
         return best
 
     def shape(self, module: str) -> tuple[int, int]:
+        """A layer's `[N, K]`, once all its tensors have been checked against that shape."""
         scheme = self.config.scheme_for([module], ())
         assert scheme is not None
         rows, columns = self._exact_shape(module, scheme.weights.num_bits)
         self.layer(module, scheme, self.quantized[module], rows, columns)
         return rows, columns
 
-    def assembled(
+    def assemble(
         self, module: str, scheme: Scheme, words: Tensor, zeros: Tensor, scales: Tensor, columns: int
     ) -> tuple[Scheme, dict[str, Tensor]]:
-        """From the packed rows `[N, K * b / 32]`, and the unsigned zero points and the scales, both `[G, N]`.
+        """A layer's scheme and tensors in this package's layout, from its codes, zero points and scales.
 
-        Negative scales stay, as auto-round's symmetric grids have them: without, those would need zero points.
+        `words` are the packed rows, `[N, K * b / 32]`. The unsigned `zeros` and the `scales` are both `[G, N]`.
+        Negative scales stay negative, since auto-round's symmetric grids have them and would otherwise need zero
+        points.
         """
-        bits, middle = scheme.weights.num_bits, 2 ** (scheme.weights.num_bits - 1)
+        bits = scheme.weights.num_bits
+        middle = 2 ** (bits - 1)
         tensors = {"weight_packed": words, "weight_scale": scales.T.contiguous()}
         tensors["weight_shape"] = torch.tensor([len(words), columns])
         low, high = (int(value) for value in zeros.aminmax())
@@ -124,7 +146,7 @@ class Grouped(Translating):
                 f"gives every group the zero point {low}, but a symmetric grid has {middle}, so the config names the "
                 "wrong checkpoint_format or packing_format",
             )
-        # Some configs say `sym` of grids that are not.
+        # Some configs call a grid symmetric although its zero points vary.
         if scheme.weights.symmetric and low != high:
             scheme = scheme.model_copy(update={"weights": scheme.weights.replace(symmetric=False)})
         if not scheme.weights.symmetric:

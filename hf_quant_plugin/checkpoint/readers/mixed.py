@@ -1,4 +1,4 @@
-"""FP8 checkpoints in which some layers, usually the routed experts, were quantized again to another format.
+"""The reader of FP8 checkpoints in which some layers, usually the routed experts, were quantized to another format.
 
 NVIDIA's DeepSeek-V4 keeps the FP8 config and adds ModelOpt's keys to it. MiniMax-M3 has `moe_quant_format` beside
 `mxfp8`, and its experts are NVFP4 as compressed-tensors stores it.
@@ -26,6 +26,7 @@ _NVFP4_MARKS = ("weight_scale_2", "weight_packed", "weight_global_scale")
 
 
 def recognises(declared: Declaration) -> bool:
+    """Whether a quantization config is that of FP8, and names another algorithm for some layers."""
     has_fp8_part = fp8.recognises(declared) or (modelopt.recognises(declared) and "weight_block_size" in declared.raw)
     return has_fp8_part and _other_algorithm(declared) is not None
 
@@ -42,7 +43,9 @@ def _other_algorithm(declared: Declaration) -> str | None:
 
 
 def parse(declared: Declaration) -> Opener:
-    algorithm, stored_as = _other_algorithm(declared), declared.raw.get("moe_quant_format")
+    """The function that opens a checkpoint with FP8 layers and others, using one reader for each kind."""
+    algorithm = _other_algorithm(declared)
+    stored_as = declared.raw.get("moe_quant_format")
     open_others: Opener
     if stored_as is None:
         open_others = modelopt.parse(declared._replace(raw={**declared.raw, "quant_algo": algorithm}))
@@ -55,6 +58,7 @@ def parse(declared: Declaration) -> Opener:
 
 
 def _open_compressed_nvfp4(tensors: Mapping[str, Stored], is_own: Callable[[str], bool]) -> FormatReader:
+    """The reader of NVFP4 layers that are stored as compressed-tensors does, but without its config."""
     modules = tuple(key.removesuffix(".weight_packed") for key in tensors if key.endswith(".weight_packed"))
     rounds_inputs = any(key.endswith(".input_global_scale") for key in tensors)
     config = CompressedConfig((Group(modules, PRESETS["NVFP4" if rounds_inputs else "NVFP4A16"]),))
@@ -69,9 +73,13 @@ def _open(
     tensors: Mapping[str, Stored],
     is_own: Callable[[str], bool],
 ) -> FormatReader:
-    """`listed` are the layers, or the modules that hold them, which the config gives to the other format."""
+    """Divide the tensors between the FP8 reader and the other format's, and return the two as one reader.
+
+    `listed` names the layers, or the modules that hold them, which the config gives to the other format.
+    """
     homes = {key: module_and_leaf(key) for key in tensors}
-    others, fp8_modules = set(), set()
+    others = set()
+    fp8_modules = set()
     for key, (module, leaf) in homes.items():
         is_nvfp4 = leaf in _NVFP4_MARKS or (leaf == "weight" and tensors[key].dtype == torch.uint8)
         if is_nvfp4 or any(name in listed for name in ancestors(module)):
@@ -95,10 +103,11 @@ def _open(
 
 
 class Combined:
-    """Two readers as one. Each has read its own part of a checkpoint's tensors."""
+    """A reader made of two readers, each of which has its own part of a checkpoint's tensors."""
 
     def __init__(self, first: FormatReader, second: FormatReader) -> None:
-        self._first, self._second = first, second
+        self._first = first
+        self._second = second
         self.dense = first.dense | second.dense
         self.quantized = first.quantized | second.quantized
         self.kv = first.kv | second.kv
@@ -109,10 +118,13 @@ class Combined:
         return self._first if module in self._first.quantized else self._second
 
     def shape(self, module: str) -> tuple[int, int]:
+        """A layer's `[N, K]`, from the reader that has the layer."""
         return self._reader_of(module).shape(module)
 
     def layer(self, module: str, scheme: Scheme, found: Mapping[str, Stored], rows: int, columns: int) -> StoredLayer:
+        """A checked, unread layer, from the reader that has its tensors."""
         return self._reader_of(module).layer(module, scheme, found, rows, columns)
 
     def missing(self, scheme: Scheme) -> Sequence[str]:
+        """The leaves that the first reader lists when a layer has no tensors."""
         return self._first.missing(scheme)

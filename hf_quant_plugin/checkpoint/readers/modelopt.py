@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's floats and integers. The codes are in `weight`, and every scale multiplies.
+"""The reader of NVIDIA ModelOpt's floats and integers. The codes are in `weight`, and every scale multiplies.
 
 NVFP4's `weight_scale_2` and `input_scale` are thus the reciprocals of the global scales of compressed-tensors.
 Integers are signed: int8 `[N, K]`, or at 4 bits uint8 `[N / 2, K]` with the even output in the low nibble.
@@ -27,7 +27,9 @@ from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantA
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor_specs
 from hf_quant_plugin.modeling.blocks import ancestors
 
-_STATIC_FP8, _INT8 = PRESETS["FP8"].input_activations, PRESETS["W8A8"].weights
+_STATIC_FP8 = PRESETS["FP8"].input_activations
+_INT8 = PRESETS["W8A8"].weights
+#: The scheme for each of ModelOpt's values of `quant_algo`.
 _SCHEMES = {
     "FP8": PRESETS["FP8"],
     "FP8_PER_CHANNEL_PER_TOKEN": PRESETS["FP8_DYNAMIC"],
@@ -44,7 +46,7 @@ _SCHEMES = {
     "W4A16_AWQ": PRESETS["W4A16"],
     "W4A8_AWQ": Scheme(weights=PRESETS["W4A16"].weights, input_activations=_STATIC_FP8, format=PACKED_INT),
 }
-#: Experts that are stacked in one tensor are read for these. ModelOpt packs the others along another axis.
+#: The algorithms whose stacks of experts can be read. ModelOpt packs the others along another axis.
 _STACKABLE = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4")
 #: ModelOpt's name for each of our tensors, where it differs.
 _RENAMED = {
@@ -68,29 +70,35 @@ class _Algorithm(NamedTuple):
 
     @property
     def has_input_scale(self) -> bool:
+        """Whether a layer of this algorithm stores a calibrated scale for its input."""
         inputs = self.scheme.input_activations
         return inputs is not None and inputs.dynamic is not True
 
     @property
     def codes_dtype(self) -> torch.dtype:
+        """The dtype in which ModelOpt stores the codes of this algorithm."""
         weights = self.scheme.weights
         if weights.num_bits == 4:
             return torch.uint8
         return torch.int8 if weights.type == "int" else FP8
 
     def without_input_scale(self) -> "_Algorithm":
+        """This algorithm for weights only, if it needs a stored input scale, and otherwise unchanged."""
         return self._replace(scheme=Scheme(weights=self.scheme.weights)) if self.has_input_scale else self
 
 
 def recognises(declared: Declaration) -> bool:
-    """Its config_groups only look like those of compressed-tensors, and older releases name no method."""
+    """Whether a quantization config is ModelOpt's.
+
+    Older releases name no method, and their `config_groups` only look like those of compressed-tensors.
+    """
     if declared.method is None:
         return "quant_algo" in _settings(declared.raw)
     return declared.method.startswith("modelopt")
 
 
 def _settings(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    """hf_quant_config.json nests them."""
+    """The settings within a config. hf_quant_config.json nests them under `quantization`."""
     return raw["quantization"] if isinstance(raw.get("quantization"), Mapping) else raw
 
 
@@ -100,15 +108,16 @@ def _config_groups(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _group_size(settings: Mapping[str, Any]) -> Any:
-    """Older releases give it only within config_groups. None if it is not given."""
+    """The unchecked group size in the settings, or None. Older releases give it only within `config_groups`."""
     grids = [settings, *(group.get("weights") for group in _config_groups(settings))]
     return next((grid["group_size"] for grid in grids if isinstance(grid, Mapping) and grid.get("group_size")), None)
 
 
 def _algorithm(entry: Any) -> _Algorithm:
-    """`entry` is the config, or one value of its `quantized_layers`."""
+    """The algorithm that a config names, or that one value of its `quantized_layers` does."""
     settings = entry if isinstance(entry, Mapping) else {"quant_algo": entry}
-    name, size = str(settings.get("quant_algo")).upper(), _group_size(settings)
+    name = str(settings.get("quant_algo")).upper()
+    size = _group_size(settings)
     if name not in _SCHEMES:
         raise UnsupportedError(f"ModelOpt's quant_algo {name!r:.80} is not supported; {', '.join(_SCHEMES)} are.")
     if settings.get("has_zero_point"):
@@ -133,6 +142,7 @@ def _declares_weights_only(settings: Mapping[str, Any]) -> bool:
 
 
 def parse(declared: Declaration) -> Opener:
+    """The function that opens a ModelOpt checkpoint. Unknown algorithms and caches other than FP8 are refused."""
     settings = _settings(declared.raw)
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if isinstance(cache, Mapping) and (cache.get("type"), cache.get("num_bits")) == ("float", 8):
@@ -150,7 +160,10 @@ def parse(declared: Declaration) -> Opener:
 
 
 class ModelOpt(Translating):
-    """`algorithms` are by the name of a layer or of a module that holds it. The whole model has the empty name."""
+    """The reader of ModelOpt's checkpoints.
+
+    `algorithms` are keyed by the name of a layer or of a module that holds it. The whole model has the empty name.
+    """
 
     marks = ("weight_scale", "weight_scale_2", "pre_quant_scale", "k_bias", "v_bias")
 
@@ -162,20 +175,23 @@ class ModelOpt(Translating):
         tensors: Mapping[str, Stored],
         is_own: Callable[[str], bool],
     ) -> None:
-        self._declared, self._has_cache, self._model_type = algorithms, has_cache, model_type
-        #: The algorithm of each quantized layer, once its tensors have had their say.
+        self._declared = algorithms
+        self._has_cache = has_cache
+        self._model_type = model_type
+        #: The algorithm of each quantized layer, corrected by the tensors that the layer has.
         self._algorithms: dict[str, _Algorithm] = {}
         super().__init__("ModelOpt", tensors, is_own)
 
-    def sort(self, is_own: Callable[[str], bool]) -> None:
-        # What calibration has seen, from which the stored scales were worked out.
+    def sort_tensors(self, is_own: Callable[[str], bool]) -> None:
+        """Sort the tensors, split stacks of experts, settle each layer's algorithm, and drop scales of no use."""
+        # An `_amax` is a range that calibration saw. The stored scales were worked out from it, so it is not needed.
         self.dense = {key: stored for key, stored in self.dense.items() if not key.endswith("_quantizer._amax")}
         self.kv = take_kv_scales(self.dense, is_own)
         self.kv_cache_scheme = FP8_CACHE if self.kv else None
         if self._has_cache and not self.kv:
             message = "The config asks for an FP8 key-value cache, but no k_scale is stored, so it is not rounded."
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        super().sort(is_own)
+        super().sort_tensors(is_own)
         for stack in self.stacks:
             name = self._declared_for(stack).name
             if self._model_type not in _INTERLEAVED or name not in _STACKABLE:
@@ -192,6 +208,7 @@ class ModelOpt(Translating):
                 found.pop("weight_scale_2", None)
 
     def _declared_for(self, module: str) -> _Algorithm:
+        """The algorithm that the config gives a layer: by its name, or else by the dtype of its codes."""
         for name in (*ancestors(module), ""):
             if name in self._declared:
                 return self._declared[name]
@@ -200,11 +217,11 @@ class ModelOpt(Translating):
         dtype = found["weight"].dtype if "weight" in found else None
         fitting = {algorithm for algorithm in self._declared.values() if algorithm.codes_dtype == dtype}
         if len(fitting) != 1:
-            raise checks.fault(self.name(module, min(found)), "is unexpected: quantized_layers lacks that layer")
+            raise checks.fault(self.stored_name(module, min(found)), "is unexpected: quantized_layers lacks that layer")
         return fitting.pop()
 
     def _find_weights_only(self) -> None:
-        """If no layer of an algorithm has an input scale, only its weights were quantized.
+        """Treat an algorithm as quantizing only weights if none of its layers has an input scale.
 
         ModelOpt has named such checkpoints `NVFP4` and `FP8` too. Where only some layers lack one, they are damaged.
         """
@@ -218,7 +235,7 @@ class ModelOpt(Translating):
                 self._algorithms[module] = algorithm.without_input_scale()
 
     def _find_channel_scales(self) -> None:
-        """Layers of integers keep their `pre_quant_scale`, in a format that has no rounded activations."""
+        """Give the integer layers with a `pre_quant_scale` the format that keeps it, which cannot round activations."""
         unrounded = []
         for module, algorithm in self._algorithms.items():
             if "pre_quant_scale" in self.quantized[module] and algorithm.scheme.weights.type == "int":
@@ -231,23 +248,32 @@ class ModelOpt(Translating):
             warnings.warn(f"{message}, so their activations are not rounded.", FallbackWarning, stacklevel=2)
 
     def scheme_of(self, module: str, found: Found) -> Scheme:
+        """The scheme of the algorithm that was settled for a layer."""
         return self._algorithms[module].scheme
 
     def shape(self, module: str) -> tuple[int, int]:
-        (rows, width), weights = self.header(module, "weight"), self._algorithms[module].scheme.weights
+        """A layer's `[N, K]`. A byte holds two inputs of FP4, but two outputs of 4-bit integers."""
+        rows, width = self.stored_shape(module, "weight")
+        weights = self._algorithms[module].scheme.weights
         if weights.num_bits == 8:
             return rows, width
         return (rows, 2 * width) if weights.is_fp4 else (2 * rows, width)
 
     def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
-        repeats, scale = self._algorithms[module].groups_per_scale, found.get("weight_scale")
+        """A checked, unread layer. NVFP4 scales of wider groups are repeated to cover groups of 16."""
+        repeats = self._algorithms[module].groups_per_scale
+        scale = found.get("weight_scale")
         if repeats > 1 and scale is not None and len(scale.shape) == 2:
             found = {**found, "weight_scale": _repeated(scale, repeats)}
         return super().layer(module, scheme, found, rows, columns)
 
     def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
-        forms = {_RENAMED.get(leaf, leaf): ours for leaf, ours in checks.layer_forms(scheme, rows, columns).items()}
-        weights, (tiles, dtype) = scheme.weights, forms["weight_scale"][0]
+        """The shapes and dtypes that ModelOpt's releases give a layer's tensors, under ModelOpt's names."""
+        forms = {
+            _RENAMED.get(leaf, leaf): allowed for leaf, allowed in checks.layer_forms(scheme, rows, columns).items()
+        }
+        weights = scheme.weights
+        tiles, dtype = forms["weight_scale"][0]
         if weights.type == "int":
             forms.pop("weight_shape", None)
             is_nibbles = weights.num_bits == 4
@@ -265,26 +291,30 @@ class ModelOpt(Translating):
     def translate(
         self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
     ) -> tuple[Scheme, dict[str, Tensor]]:
+        """Read a layer into this package's layout: global scales are inverted, and integers are packed again."""
         tensors = {}
         for leaf, (shape, _) in tensor_specs(scheme, rows, columns, torch.float32).items():
-            theirs = _RENAMED.get(leaf, leaf)
+            stored_leaf = _RENAMED.get(leaf, leaf)
             if leaf == "weight_shape":
                 tensors[leaf] = torch.tensor([rows, columns])
             elif leaf == "weight_packed" and is_packed_int(scheme):
-                tensors[leaf] = _packed_integers(found[theirs].read_once(), scheme.weights.num_bits)
+                tensors[leaf] = _packed_integers(found[stored_leaf].read_once(), scheme.weights.num_bits)
             elif leaf == "weight_packed":
-                tensors[leaf] = found[theirs].read()
+                tensors[leaf] = found[stored_leaf].read()
             elif leaf.endswith("global_scale"):
-                tensors[leaf] = 1 / self.checked(module, theirs, found[theirs], positive=True).float().reshape(shape)
+                tensors[leaf] = 1 / self.read_checked(
+                    module, stored_leaf, found[stored_leaf], positive=True
+                ).float().reshape(shape)
             elif leaf == CHANNEL_SCALE:
-                tensors[leaf] = self.checked(module, theirs, found[theirs]).float()
+                tensors[leaf] = self.read_checked(module, stored_leaf, found[stored_leaf]).float()
             else:
-                tensors[leaf] = self.checked(module, theirs, found[theirs], leaf == "input_scale").reshape(shape)
+                values = self.read_checked(module, stored_leaf, found[stored_leaf], positive=leaf == "input_scale")
+                tensors[leaf] = values.reshape(shape)
         return scheme, tensors
 
 
 def _repeated(scales: Stored, repeats: int) -> Stored:
-    """Scales for wide groups, as those of the narrower groups that make them up."""
+    """The scales of wide groups, each repeated for the narrower groups that make it up. They stay unread."""
     shape = (scales.shape[0], scales.shape[1] * repeats)
     return Stored.computed(shape, scales.dtype, lambda: scales.read_once().repeat_interleave(repeats, 1))
 

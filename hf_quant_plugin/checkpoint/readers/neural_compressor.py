@@ -92,7 +92,7 @@ class NeuralCompressor(Translating):
         self._wrapped: set[str] = set()
         super().__init__("Neural Compressor", tensors, is_own=lambda _: False)
 
-    def sort(self, is_own: Callable[[str], bool]) -> None:
+    def sort_tensors(self, is_own: Callable[[str], bool]) -> None:
         """Sort the tensors under their layers' names without `.linear`, and read each layer's grid."""
         tensors = self.dense
         self.dense = {}
@@ -150,7 +150,7 @@ class NeuralCompressor(Translating):
 
         self.dense[f"{module}.weight"] = Stored.computed(weight.shape, weight.dtype, fold)
 
-    def name(self, module: str, leaf: str) -> str:
+    def stored_name(self, module: str, leaf: str) -> str:
         """The stored name of a layer's tensor, which lies under `.linear` if the layer has an input scale."""
         if module in self._wrapped and leaf != "input_scale":
             return f"{module}.linear.{leaf}"
@@ -164,10 +164,10 @@ class NeuralCompressor(Translating):
     def shape(self, module: str) -> tuple[int, int]:
         """A layer's `[N, K]`. Without an input scale to tell K, the last word of codes is taken to be full."""
         if module not in self._grids:
-            raise checks.fault(self.name(module, "qweight"), f"is not listed in {CONFIG_FILE}")
-        words, rows = self.header(module, "qweight")
+            raise checks.fault(self.stored_name(module, "qweight"), f"is not listed in {CONFIG_FILE}")
+        words, rows = self.stored_shape(module, "qweight")
         if "input_scale" in self.quantized[module]:
-            return rows, self.header(module, "input_scale", 1)[0]
+            return rows, self.stored_shape(module, "input_scale", 1)[0]
         return rows, words * (32 // self._grids[module].num_bits)
 
     def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
@@ -191,14 +191,14 @@ class NeuralCompressor(Translating):
         """Read a layer into this package's layout: transposed, with positive scales and true zero points."""
         bits = scheme.weights.num_bits
         top = 2**bits - 1
-        scales = self.checked(module, "scales", found["scales"]).T.contiguous()
+        scales = self.read_checked(module, "scales", found["scales"]).T.contiguous()
         words = found["qweight"].read_once().T.contiguous()
         zeros = (unpack_fields(found["qzeros"].read_once(), bits, rows, straddle=False).T + 1) & top
         tensors = {"weight_shape": torch.tensor([rows, columns]), "weight_scale": scales.abs()}
         group_of = torch.arange(columns) // (scheme.weights.group_size or columns)
         if "g_idx" in found:
             group_of = found["g_idx"].read_once().long()
-            checks.check_range(self.name(module, "g_idx"), group_of, 0, scales.shape[1] - 1, "the groups")
+            checks.check_range(self.stored_name(module, "g_idx"), group_of, 0, scales.shape[1] - 1, "the groups")
         if scheme.weights.actorder == "group":
             tensors["weight_g_idx"] = group_of.int()
         negative = scales < 0
@@ -214,5 +214,5 @@ class NeuralCompressor(Translating):
         if not scheme.weights.symmetric:
             tensors["weight_zero_point"] = pack_fields(zeros.T, bits).T.contiguous()
         if scheme.has_channel_scale:
-            tensors[CHANNEL_SCALE] = self.checked(module, "input_scale", found["input_scale"]).float()
+            tensors[CHANNEL_SCALE] = self.read_checked(module, "input_scale", found["input_scale"]).float()
         return scheme, tensors

@@ -1,4 +1,4 @@
-"""The common part of the readers whose layers are translated to the layout of `storage`, with their codes unchanged.
+"""The base class of the readers that translate another format to `formats/storage.py`, with the codes unchanged.
 
 The tensors say which layers are quantized. The configs' lists of skipped layers are not read, since each loader matches
 them in its own way.
@@ -22,8 +22,9 @@ from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import TensorSpec, tensor_specs
 from hf_quant_plugin.modeling.expert_names import FUSED_PROJECTIONS, fused_tensor_name, parse_fused_tensor
 
-#: A layer's tensors, and the shapes and dtypes that each may have, by the last part of their names.
+#: A layer's stored tensors, by their leaves. A leaf is the last part of a tensor's name, such as `weight_scale`.
 Found = Mapping[str, Stored]
+#: The shapes and dtypes that each of a layer's tensors may have, by leaf.
 Forms = dict[str, list[TensorSpec]]
 
 #: A scale of these dtypes is `2 ** (byte - 127)`.
@@ -31,9 +32,13 @@ EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class Translating(ABC):
-    """`method` names the format in errors. `is_own` tells the model's own tensors, should any be named like a scale."""
+    """A reader that translates the layers of another maker's format into this package's layout.
 
-    #: Besides a weight that is not floats, these show that a layer is quantized.
+    A subclass gives `marks` and the four abstract methods. `method` names the format in errors. `is_own` tells the
+    names of the model's own tensors, in case any is named like a scale.
+    """
+
+    #: The leaves that show a layer to be quantized. A `weight` that does not hold floats shows it too.
     marks: ClassVar[tuple[str, ...]]
 
     def __init__(self, method: str, tensors: Mapping[str, Stored], is_own: Callable[[str], bool]) -> None:
@@ -45,7 +50,7 @@ class Translating(ABC):
         self.stacks: dict[str, str] = {}
         #: The names in the files of the tensors that belong to a layer, but are not stored under it.
         self.aliases: dict[tuple[str, str], str] = {}
-        self.sort(is_own)
+        self.sort_tensors(is_own)
         if not self.configured_layers():
             raise StockFeatureError(
                 f"The quantization_config says {method}, but no tensor is stored that way. If the weights are dense, "
@@ -62,20 +67,21 @@ class Translating(ABC):
 
     @abstractmethod
     def scheme_of(self, module: str, found: Found) -> Scheme:
-        """From the config and the headers, which may be damaged."""
+        """A layer's scheme, from the config and its tensors' shapes and dtypes, which may be damaged."""
 
     @abstractmethod
     def forms(self, scheme: Scheme, found: Found, rows: int, columns: int) -> Forms:
-        """The tensors that a layer must have, the codes first."""
+        """The tensors that a layer must have, the codes first, with the shapes and dtypes allowed for each."""
 
     @abstractmethod
     def translate(
         self, module: str, scheme: Scheme, found: Found, rows: int, columns: int
     ) -> tuple[Scheme, dict[str, Tensor]]:
-        """The `read` of a Layer."""
+        """Read and check a layer's values, and return its scheme and its tensors in this package's layout."""
 
     @abstractmethod
-    def shape(self, module: str) -> tuple[int, int]: ...
+    def shape(self, module: str) -> tuple[int, int]:
+        """A layer's numbers of outputs and inputs, `[N, K]`, worked out from its tensors alone."""
 
     def configured_layers(self) -> Collection[str]:
         """The names of the layers that get a scheme: by default, those that have quantized tensors."""
@@ -85,11 +91,15 @@ class Translating(ABC):
         """The words by which an error says what the config makes of a layer."""
         return f"a [{rows}, {columns}] layer of {scheme} (bits {scheme.weights.num_bits}, by the config)"
 
-    def sort(self, is_own: Callable[[str], bool]) -> None:
-        """Move all that lies under a quantized layer out of `dense`, so that a tensor of unknown use is refused."""
+    def sort_tensors(self, is_own: Callable[[str], bool]) -> None:
+        """Move every tensor under a quantized layer from `dense` to `quantized`.
+
+        Tensors of unknown use are moved too, so that `layer` refuses them.
+        """
         homes = {key: module_and_leaf(key) for key in self.dense}
         for key, (module, leaf) in homes.items():
-            if (leaf == "weight" and self.dense[key].dtype not in FLOATS) or (leaf in self.marks and not is_own(key)):
+            holds_codes = leaf == "weight" and self.dense[key].dtype not in FLOATS
+            if holds_codes or (leaf in self.marks and not is_own(key)):
                 self.quantized[module] = {}
                 if parse_fused_tensor(key):
                     self.stacks[module] = module
@@ -101,7 +111,7 @@ class Translating(ABC):
                 self.quantized[parent][f"{child}.{leaf}"] = self.dense.pop(key)
 
     def split_stacks(self, transposed: bool, interleaved: bool) -> None:
-        """Make a layer of each expert's projections.
+        """Replace each stack of experts by one layer for every expert and projection.
 
         The tensors are `[E, N, ...]`, or `[E, K, N]` if `transposed`. Gate and up share the outputs: by turns if
         `interleaved`, and otherwise by halves. A single value may stand for an expert, or for all.
@@ -127,44 +137,47 @@ class Translating(ABC):
                     layer = found | {leaf: cut(stored) for leaf, stored in stacked.items()}
                     if "bias" in layer:
                         self.dense[f"{module}.bias"] = layer.pop("bias")
-                    self.quantized[module], self.stacks[module] = layer, stack
+                    self.quantized[module] = layer
+                    self.stacks[module] = stack
 
-    def name(self, module: str, leaf: str) -> str:
+    def stored_name(self, module: str, leaf: str) -> str:
         """The name in the files of a layer's tensor."""
         if module in self.stacks:
             return fused_tensor_name(self.stacks[module], leaf)
         return self.aliases.get((module, leaf), f"{module}.{leaf}")
 
-    def header(self, module: str, leaf: str, dimensions: int = 2) -> tuple[int, ...]:
-        """The shape of a tensor from which the layer's own is worked out."""
+    def stored_shape(self, module: str, leaf: str, dimensions: int = 2) -> tuple[int, ...]:
+        """The shape of one of a layer's tensors, which must exist and have this number of dimensions."""
         stored = self.quantized[module].get(leaf)
         if stored is None or len(stored.shape) != dimensions or 0 in stored.shape:
-            raise checks.fault(self.name(module, leaf), "is missing or misshapen")
+            raise checks.fault(self.stored_name(module, leaf), "is missing or misshapen")
         return stored.shape
 
     def missing(self, scheme: Scheme) -> Sequence[str]:
+        """The leaves that an error should list when a layer has no tensors."""
         return self.marks
 
     def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
+        """A `[rows, columns]` layer that is ready to be read, once its tensors are checked against `forms`."""
         why = self.describe_layer(scheme, rows, columns)
         checks.check_headers(
             "",
-            {self.name(module, leaf): stored for leaf, stored in found.items()},
-            {self.name(module, leaf): forms for leaf, forms in self.forms(scheme, found, rows, columns).items()},
+            {self.stored_name(module, leaf): stored for leaf, stored in found.items()},
+            {self.stored_name(module, leaf): forms for leaf, forms in self.forms(scheme, found, rows, columns).items()},
             f"each expert, as {why}," if module in self.stacks else why,
         )
         specs = tensor_specs(scheme, rows, columns, torch.float16)
         placeholders = {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in specs.items()}
         return StoredLayer(scheme, placeholders, partial(self.translate, module, scheme, found, rows, columns))
 
-    def checked(self, module: str, leaf: str, stored: Stored, positive: bool = False) -> Tensor:
-        """The values of a tensor of floats or of uint8 exponents, which must be finite."""
+    def read_checked(self, module: str, leaf: str, stored: Stored, positive: bool = False) -> Tensor:
+        """Read a layer's tensor of floats or of uint8 exponents, and check that its values are finite."""
         tensor = stored.read() if leaf == "weight" else stored.read_once()
         if tensor.dtype in EXPONENT_DTYPES:
             tensor = tensor.view(torch.uint8)
-            checks.check_range(self.name(module, leaf), tensor, 0, 254, "finite exponents")
+            checks.check_range(self.stored_name(module, leaf), tensor, 0, 254, "finite exponents")
         else:
-            checks.check_finite(self.name(module, leaf), tensor, positive)
+            checks.check_finite(self.stored_name(module, leaf), tensor, positive)
         return tensor
 
 
@@ -177,6 +190,7 @@ def module_and_leaf(key: str) -> tuple[str, str]:
 
 
 def _expert_part(index: int, part: int, parts: int, transposed: bool, interleaved: bool, stack: Stored) -> Stored:
+    """One expert's share of a stacked tensor, unread: projection number `part` of `parts`, outputs first."""
     if prod(stack.shape[1:]) == 1:
         return Stored.computed(stack.shape[1:], stack.dtype, lambda: stack.rows([index])[0])
 

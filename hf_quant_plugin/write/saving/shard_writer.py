@@ -1,4 +1,4 @@
-"""Safetensors shards and their index, written one tensor at a time: `save_file` needs a whole shard in memory."""
+"""Writing safetensors shards and their index one tensor at a time, since `save_file` needs a whole shard in memory."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.files import write_json
 
 #: The most that a shard takes besides its tensors and their entries: a length, metadata and padding.
-_SHARD_BYTES = 128
+_SHARD_OVERHEAD_BYTES = 128
 
 
 def write_shards(
@@ -28,12 +28,16 @@ def write_shards(
 ) -> None:
     """Write a model's weights in place of any earlier ones, which stay until all the new ones are complete.
 
-    `layout` has a tensor of each shape and dtype, and `tensors` come in any order.
+    `layout` gives each tensor's shape and dtype, and may be on the meta device. `tensors` may come in any order.
     """
-    stem, index = with_variant(SINGLE, variant).removesuffix(".safetensors"), with_variant(INDEX, variant)
+    stem = with_variant(SINGLE, variant).removesuffix(".safetensors")
+    index = with_variant(INDEX, variant)
     shards = _split(layout, max_bytes)
-    names = [f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    files = dict(zip(names if shards[1:] else [f"{stem}.safetensors"], shards, strict=True))
+    if len(shards) == 1:
+        names = [f"{stem}.safetensors"]
+    else:
+        names = [f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    files = dict(zip(names, shards, strict=True))
     # The earlier files may be mapped by the very model that is being saved.
     drafts = {name: folder / f".{name}.draft" for name in files}
     try:
@@ -52,6 +56,7 @@ def write_shards(
 
 
 def _split(layout: Mapping[str, Tensor], max_bytes: int) -> list[dict[str, Tensor]]:
+    """The tensors in order, divided into shards of at most `max_bytes`. A larger tensor gets a shard of its own."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in layout.items():
@@ -64,7 +69,10 @@ def _split(layout: Mapping[str, Tensor], max_bytes: int) -> list[dict[str, Tenso
 
 
 def _earlier_files(folder: Path, stem: str, index: str) -> set[str]:
-    """transformers prefers a single file to an index, and servers read every safetensors file that they find."""
+    """The names of the weight files and the index that an earlier save may have left in a folder.
+
+    They must go, since transformers prefers a single file to an index, and servers read every safetensors file.
+    """
     pattern = re.compile(re.escape(stem) + r"(-\d+-of-\d+)?\.safetensors")
     names = {index, *(path.name for path in folder.iterdir() if pattern.fullmatch(path.name))}
     with suppress(CheckpointError):
@@ -73,6 +81,7 @@ def _earlier_files(folder: Path, stem: str, index: str) -> set[str]:
 
 
 def _write_files(layouts: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write each file's header, and then each tensor at its place as it arrives."""
     places = {
         name: (path, offset) for path, layout in layouts.items() for name, offset in _write_header(path, layout).items()
     }
@@ -90,9 +99,12 @@ def _write_files(layouts: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable
 
 
 def largest_file_bytes(layout: Mapping[str, Tensor], max_bytes: int) -> int:
-    """A close bound on the size of all shards. One header of all tensors has offsets as long as any shard's."""
+    """A close upper bound on the total size of the shards that `write_shards` would write.
+
+    It counts one header of all tensors, whose offsets are at least as long as those in any shard.
+    """
     data = sum(tensor.nbytes for tensor in layout.values())
-    return len(_header(layout)[0]) + data + _SHARD_BYTES * len(_split(layout, max_bytes))
+    return len(_header(layout)[0]) + data + _SHARD_OVERHEAD_BYTES * len(_split(layout, max_bytes))
 
 
 def _write_header(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
@@ -102,10 +114,10 @@ def _write_header(path: Path, layout: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def _header(layout: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """The start of a file, and each tensor's place in it."""
+    """The header of a safetensors file with these tensors, and the offset of each tensor in the file."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    # Wide elements first, so that every tensor is aligned.
+    # Tensors with wide elements come first, so that every tensor is aligned.
     for name in sorted(layout, key=lambda name: -layout[name].element_size()):
         stored = Stored.of(layout[name])
         header[name] = {"dtype": stored.get_dtype(), "shape": stored.shape, "data_offsets": (end, end + stored.nbytes)}
