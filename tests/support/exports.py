@@ -17,7 +17,7 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 import hf_quant_plugin
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.nn.embedding import packed_like
-from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import write_gguf
+from hf_quant_plugin.write.runtimes.llamacpp.runtime import Gguf
 
 Q4_0 = packing.int_scheme(4, 32)
 _SIZE = models.WIDE | {"vocab_size": 1024, "initializer_range": 0.08, "max_position_embeddings": 512}
@@ -116,7 +116,7 @@ def pack(model, scheme=Q4_0, table=None):
 def export(folder, path=None):
     """What `write_gguf` gives, without its warnings."""
     with warnings.catch_warnings(action="ignore", category=hf_quant_plugin.FallbackWarning):
-        return write_gguf(CheckpointSource.of(folder), path or folder.with_suffix(".gguf"))
+        return Gguf().write(CheckpointSource.of(folder), path or folder.with_suffix(".gguf"))
 
 
 def read(path):

@@ -1,4 +1,4 @@
-"""Where a plan does not do what its recipe seems to ask: entries without effect, and weights that stay dense."""
+"""Notes on where a plan does not do what its recipe seems to ask: entries without effect, and weights left dense."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,11 +14,15 @@ from hf_quant_plugin.utils.wording import some
 
 #: Weights that cannot be packed are reported from this share of the model's bytes on.
 _NOTABLE_SHARE = 0.01
+#: A dense embedding and head get a note if they are more than this share of the result.
 _LARGE_TABLES = 0.25
 
 
 def diagnose(plan: Plan, index: ModuleIndex, model: nn.Module, ignored: Sequence[tuple[str, list[str]]]) -> None:
-    """Add to the plan's notes and fallbacks. `ignored` has each modifier's name and entries, as the user wrote them."""
+    """Add notes and fallbacks to a plan about `ignore` entries that miss, and about weights that cannot be packed.
+
+    `ignored` has each modifier's name and its `ignore` entries, as the user wrote them.
+    """
     for modifier, entries in ignored:
         matched = index.select(entries)
         used = {entry for found in matched.values() for entry in found}
@@ -43,15 +47,22 @@ def diagnose(plan: Plan, index: ModuleIndex, model: nn.Module, ignored: Sequence
 
 
 def _ignored_parents(plan: Plan, modifier: str, matched: dict[str, list[str]]) -> Iterator[str]:
-    """An entry matches a module and not its children, as in llm-compressor."""
+    """The modules that `ignore` matches although the modifier quantizes layers inside them.
+
+    As in llm-compressor, an entry matches a module and not its children.
+    """
     layers = (name for name, layer in plan.layers.items() if layer.modifier.name == modifier)
     parents = {outer for name in layers for outer in ancestors(name.rpartition(".")[0])}
     return (name for name in matched if name in parents)
 
 
 def _unpackable(plan: Plan, index: ModuleIndex, model: nn.Module) -> str | None:
-    """Matrices in the blocks that belong to no plain Linear, such as experts that a model stacks in its own way."""
-    blocks, ignored = find_blocks(model), index.select(plan.ignore)
+    """A message about the matrices in quantized blocks that belong to no plain Linear, if they are a notable share.
+
+    Experts that a model stacks in its own way are an example.
+    """
+    blocks = find_blocks(model)
+    ignored = index.select(plan.ignore)
     quantized = {outer for name in plan.layers for outer in ancestors(name)}
     sizes: dict[str, int] = {}
     for name, parameter in model.named_parameters():
@@ -70,7 +81,7 @@ def _unpackable(plan: Plan, index: ModuleIndex, model: nn.Module) -> str | None:
 
 
 def dense_tables_note(plan: Plan, model: nn.Module) -> list[str]:
-    """A note, if tables and a head that stay dense are much of the result."""
+    """A list with a note that suggests packing the embedding and the head, if they are much of the result."""
     parameters = model.named_parameters(remove_duplicate=False)
     kept = {parameter: name for name, parameter in parameters if name.removesuffix(".weight") not in plan.layers}
     large = {f"{name}.weight" for name in (*token_tables(model), find_head(model))}

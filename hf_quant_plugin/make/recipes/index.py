@@ -1,4 +1,4 @@
-"""A model's modules under every name that a recipe may use for them."""
+"""An index of a model's modules under every name that a recipe may use for them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,22 +14,29 @@ from hf_quant_plugin.nn.linear import is_conv1d
 
 @dataclass(frozen=True)
 class IndexedModule:
+    """A module, with the names and the class names by which a recipe's entry can match it."""
+
     module: nn.Module
-    names: tuple[str, ...]  # in memory, then on disk
+    #: The module's name in memory, followed by its name on disk if that differs.
+    names: tuple[str, ...]
     classes: tuple[str, ...]
 
 
 class ModuleIndex(dict[str, IndexedModule]):
+    """A model's modules by their names in memory, against which a recipe's names and patterns are matched."""
+
     def __init__(self, model: nn.Module) -> None:
         disk = DiskNames(model)
         for name, module in model.named_modules(remove_duplicate=False):
             if name:
                 names = (name, disk.of(name)) if module._parameters else (name,)
-                classes = class_names(module) + ("Linear",) * is_conv1d(module)
+                classes = class_names(module)
+                if is_conv1d(module):
+                    classes += ("Linear",)
                 self[name] = IndexedModule(module, tuple(dict.fromkeys(names)), classes)
 
     def select(self, entries: Iterable[str]) -> dict[str, list[str]]:
-        """For each module that is matched, the entries that match it, the one that takes precedence first."""
+        """The modules that any of `entries` match, each with the entries that match it, in order of precedence."""
         try:
             matcher = Matcher(entries)
             found = ((name, list(matcher.matches(e.names, e.classes))) for name, e in self.items() if matcher.entries)
@@ -38,7 +45,7 @@ class ModuleIndex(dict[str, IndexedModule]):
             raise RecipeError(str(error)) from None
 
     def unmatched(self, entry: str, where: str) -> RecipeError:
-        """The error for a target or mapping that matches nothing."""
+        """The error for a target or a mapping entry that matches no module, with a hint on what was meant."""
         weighted = [name for name, found in self.items() if "weight" in found.module._parameters]
         leaves = dict.fromkeys(name.rpartition(".")[2] for name in weighted)
         if entry.startswith("re:"):

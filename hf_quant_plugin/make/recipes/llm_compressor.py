@@ -1,4 +1,4 @@
-"""llm-compressor recipes, old and new, and compressed-tensors configs used as recipes."""
+"""Reading llm-compressor's recipes, old and new, and compressed-tensors configs that are used as recipes."""
 
 import re
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ MAX_MODIFIERS = 1_000
 MAX_GROUPS = 20_000
 _MAX_CONFIG_KEYS = 1_000
 
-#: Words in the names of llm-compressor's modifiers that get a message of their own, unless `MODIFIERS` has them.
+#: The features that are not supported, each with the words that mark it in the names of llm-compressor's modifiers.
 _REFUSED = {
     "sparsity": ("SparseGPT", "Wanda", "Pruning", "Sparsity"),
     "run-time rotation": ("QuIP",),
     "distillation": ("Distillation",),
 }
-#: Keys that steer only llm-compressor's scheduling and memory use, and cannot change a result.
+#: These keys steer only llm-compressor's scheduling and memory use, and cannot change a result.
 _WITHOUT_EFFECT = (
     *("sequential_update", "sequential_targets", "offload_hessians", "offload_device", "batched_quantization"),
     *("index", "group", "start", "end", "update", "requires_calibration_data", "awq_chunk_memory"),
@@ -43,18 +43,19 @@ _CONFIG_KEYS = ("config_groups", "ignore", "kv_cache_scheme")
 
 
 def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
+    """The modifiers of a parsed llm-compressor recipe, in order."""
     entries = list(_entries(data, "The recipe"))
     check_count(len(entries), MAX_MODIFIERS, "modifiers")
     check_count(sum(_count_groups(raw) for _, raw in entries), MAX_GROUPS, "config groups")
-    for name, _ in entries:  # before anything else, since no other correction would help
+    for name, _ in entries:  # This comes first, since no other correction would help.
         for feature, words in _REFUSED.items():
             if name not in MODIFIERS and any(word in name for word in words):
                 raise RecipeError(f"{name} asks for {feature}, which is not supported; remove the modifier.")
     modifiers: list[Modifier] = []
-    promised: dict[str, Any] = {}
+    awq_grid: dict[str, Any] = {}
     for name, raw in entries:
         fields = {key: value for key, value in expect_mapping(raw, name).items() if key not in _WITHOUT_EFFECT}
-        if name == "IMatrixGatherer":  # here the observers that need input statistics ask for them
+        if name == "IMatrixGatherer":  # Here, the observers that need input statistics ask for them.
             continue
         if name == "LogarithmicEqualizationModifier":
             name, fields = "SmoothQuantModifier", {**fields, "algorithm": "log_equalization"}
@@ -62,7 +63,7 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
             raise RecipeError(f"{name!r} is not a modifier. {suggest(name, MODIFIERS)}")
         cls = MODIFIERS[name]
         if name == "AWQModifier":
-            promised = {new: fields.pop(old) for old, new in _OLD_AWQ_KEYS.items() if old in fields}
+            awq_grid = {new: fields.pop(old) for old, new in _OLD_AWQ_KEYS.items() if old in fields}
             modifiers += _read_awq(fields)
         elif issubclass(cls, Quantizer):
             if name == "GPTQModifier" and not (fields.get("config_groups") or fields.get("scheme")):
@@ -72,11 +73,11 @@ def read_recipe(data: dict[str, Any] | list[Any]) -> list[Modifier]:
             # An empty value asks for the default, but an empty `max_grad_norm` for no clipping.
             given = {key: value for key, value in fields.items() if value is not None or key == "max_grad_norm"}
             modifiers.append(validate(cls, given, name))
-    return modifiers + _keep_promise(promised, modifiers)
+    return modifiers + _apply_legacy_awq_scheme(awq_grid, modifiers)
 
 
 def read_config(config: dict[str, Any]) -> list[Modifier]:
-    """A `quantization_config`, which means rounding to nearest."""
+    """The modifiers for a compressed-tensors `quantization_config` that is used as a recipe: rounding to nearest."""
     if config.get("quant_method", "compressed-tensors") not in ("compressed-tensors", "sparseml"):
         raise RecipeError(f"quant_method {config['quant_method']!r:.60} is no recipe; use a compressed-tensors config.")
     for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
@@ -84,7 +85,7 @@ def read_config(config: dict[str, Any]) -> list[Modifier]:
             raise RecipeError(f"{key} asks for sparsity or rotation, which is not supported; remove it.")
     check_count(_count_groups(config), MAX_GROUPS, "config groups")
     check_count(len(config), _MAX_CONFIG_KEYS, "keys in its quantization_config")
-    for key in config:  # producers add keys of their own, so only near misses are refused
+    for key in config:  # Producers add keys of their own, so only near misses are refused.
         if key not in _CONFIG_KEYS and (hint := suggest(key, _CONFIG_KEYS)).startswith("Did"):
             raise RecipeError(f"quantization_config has the unknown key {key!r}. {hint}")
     fields = {key: config[key] for key in _CONFIG_KEYS if key in config}
@@ -97,7 +98,7 @@ def _count_groups(fields: Any) -> int:
 
 
 def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]:
-    """Modifiers in order. They may stand in groups within stages, in groups, in lists, or at the top."""
+    """Yield each modifier's name and raw settings in order, from stages, groups, lists or the top of the recipe."""
     if isinstance(node, list):
         for item in node:
             yield from _entries(item, where, level)
@@ -115,7 +116,7 @@ def _entries(node: Any, where: str, level: int = 0) -> Iterator[tuple[str, Any]]
 
 
 def _read_awq(fields: dict[str, Any]) -> list[Modifier]:
-    """The older form carries a scheme, and means AWQ followed by rounding to nearest."""
+    """The modifiers for an AWQModifier. Its older form carries a scheme, and means AWQ and then rounding to nearest."""
     own = {k: v for k, v in fields.items() if k not in (*_SCHEME_KEYS, *Quantizer.model_fields) and v is not None}
     rest = {key: value for key, value in fields.items() if key not in own and value is not None}
     awq = validate(Awq, {**own, "ignore": rest.get("ignore")}, Awq.name, _SCHEME_KEYS)
@@ -124,21 +125,27 @@ def _read_awq(fields: dict[str, Any]) -> list[Modifier]:
     return [awq, _read_quantizer(Rtn, rest, Awq.name)]
 
 
-def _keep_promise(promised: dict[str, Any], modifiers: list[Modifier]) -> list[Modifier]:
-    """The oldest AWQ states the grid of its search. That must be the quantizer's, or else it makes one."""
-    if not promised:
+def _apply_legacy_awq_scheme(awq_grid: dict[str, Any], modifiers: list[Modifier]) -> list[Modifier]:
+    """The quantizer to add for the oldest form of AWQModifier, which states the grid of its search as `awq_grid`.
+
+    If the recipe has quantizers already, none is added, and one of them must use that grid.
+    """
+    if not awq_grid:
         return []
     groups = [group for m in modifiers if isinstance(m, Quantizer) for group in m.config_groups.values()]
     if not groups:
-        group = {"targets": "Linear", "weights": {"num_bits": 4, "group_size": 128, **promised}}
+        group = {"targets": "Linear", "weights": {"num_bits": 4, "group_size": 128, **awq_grid}}
         return [_read_quantizer(Rtn, {"config_groups": {"group_0": group}, "ignore": "lm_head"}, Awq.name)]
-    if not any(all(getattr(group.weights, key) == value for key, value in promised.items()) for group in groups):
-        raise RecipeError(f"AWQModifier is set for {promised}, which no quantizer uses; remove these keys from it.")
+    if not any(all(getattr(group.weights, key) == value for key, value in awq_grid.items()) for group in groups):
+        raise RecipeError(f"AWQModifier is set for {awq_grid}, which no quantizer uses; remove these keys from it.")
     return []
 
 
 def _inherit_scheme(fields: dict[str, Any], modifiers: list[Modifier]) -> dict[str, Any]:
-    """Early recipes put the scheme on a QuantizationModifier, and a GPTQModifier after it."""
+    """The settings of a GPTQModifier without a scheme, merged with those of the QuantizationModifier before it.
+
+    Early recipes are written in that way. The QuantizationModifier is removed from `modifiers`.
+    """
     fields = {key: value for key, value in fields.items() if key not in ("quantize", "targets")}
     if modifiers and modifiers[-1].name == "QuantizationModifier":
         earlier = modifiers.pop()
@@ -149,9 +156,11 @@ def _inherit_scheme(fields: dict[str, Any], modifiers: list[Modifier]) -> dict[s
 
 
 def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) -> Quantizer:
+    """Build a quantizer from its raw settings, which may give schemes as `scheme` or as `config_groups`."""
     actorder = fields.pop("actorder", "default") if cls.takes_actorder else None
     fields = {key: value for key, value in fields.items() if value is not None}
-    targets, scheme = fields.pop("targets", ["Linear"]), fields.pop("scheme", None)
+    targets = fields.pop("targets", ["Linear"])
+    scheme = fields.pop("scheme", None)
     raw_groups = expect_mapping(fields.pop("config_groups", None), f"{where}.config_groups")
     if scheme and raw_groups:
         raise RecipeError(f"{where} has both scheme and config_groups; keep one.")
@@ -162,7 +171,8 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
         if "weights" in raw_groups:
             raw_groups = {"group_0": raw_groups}
     observers = _observers(fields, where)
-    groups, unquantized = {}, []
+    groups = {}
+    unquantized = []
     for label, raw in raw_groups.items():
         group = expect_mapping(raw, label) if isinstance(raw, dict) else _named_scheme(label, raw, where)
         if is_guard(group):
@@ -188,6 +198,7 @@ def _read_quantizer(cls: type[Quantizer], fields: dict[str, Any], where: str) ->
 
 
 def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any]:
+    """The raw config group for a scheme's name, such as W4A16, and its targets."""
     if name.upper() == UNQUANTIZED:
         return {"targets": targets}
     if name.upper() in UNSUPPORTED_PRESETS:
@@ -200,7 +211,10 @@ def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any]:
 
 
 def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    """Take the observers that are set on the modifier itself. A bare name is for the weights."""
+    """Remove the observers that are set on a modifier itself from `fields`, and return them by what they observe.
+
+    A bare name is the observer of the weights.
+    """
     raw = fields.pop("observer", None)
     given = {"weights": raw} if isinstance(raw, str) else expect_mapping(raw, f"{where}.observer")
     if (unknown := min(set(given) - _OBSERVER_PARTS.keys(), default=None)) is not None:
@@ -210,7 +224,7 @@ def _observers(fields: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _with_actorder(weights: dict[str, Any], actorder: Any, where: str) -> dict[str, Any]:
-    """Move the modifier's `actorder` into the group. Left out in both, it is `static`."""
+    """A group's raw `weights` with the modifier's `actorder` moved into them. If both leave it out, it is `weight`."""
     own = validate(QuantArgs, weights, f"{where}.weights").actorder
     if actorder == "default":
         return {**weights, "actorder": own or "weight"}

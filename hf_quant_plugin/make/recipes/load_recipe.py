@@ -1,4 +1,4 @@
-"""Whatever a user passes as `recipe`, to a Recipe."""
+"""Turning whatever a user passes as `recipe` into a Recipe."""
 
 import os
 from pathlib import Path
@@ -15,17 +15,20 @@ from hf_quant_plugin.make.recipes.messages import check_count, expect_mapping, s
 from hf_quant_plugin.make.recipes.qconfig import read_qconfig
 from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.utils import safe_yaml
+from hf_quant_plugin.utils.defaults import DEFAULT_PRESET
 from hf_quant_plugin.utils.wording import CURLY_QUOTES
 
 RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
-DEFAULT_PRESET = "W4A16"
 MAX_QCONFIG_LAYERS = 100_000
 _FILE_NAMES = ("recipe.yaml", "qconfig.json", "config.json")
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def load_recipe(recipe: RecipeLike | None) -> Recipe:
-    """Read a preset name, or a path, text or dict in one of the three recipe formats."""
+    """The Recipe for a preset's name, or for a path, a text or a dict in one of the three recipe formats.
+
+    The formats are llm-compressor's recipes, compressed-tensors configs and Neural Compressor's qconfig.json.
+    """
     if isinstance(recipe, Recipe):
         return recipe
     if recipe is None:
@@ -43,6 +46,7 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
 
 
 def _plain_data(recipe: RecipeLike) -> Any:
+    """The dicts and lists of a recipe that is given as such, as text, or as the path of a file or a folder."""
     if isinstance(recipe, dict | list):
         return recipe
     if not isinstance(recipe, str | os.PathLike):
@@ -59,7 +63,10 @@ def _plain_data(recipe: RecipeLike) -> Any:
 
 
 def _refuse_curly_quotes(data: Any) -> None:
-    """YAML keeps a word processor's quotes as part of the text, so a name in them would match no layer."""
+    """Raise if a string in the recipe starts with a curly quote.
+
+    YAML keeps a word processor's quotes as part of the text, so a name in them would match no layer.
+    """
     if isinstance(data, str) and data.startswith(CURLY_QUOTES):
         raise RecipeError(f"The recipe has {data:.80} in curly quotes. Replace them by straight ones.")
     if isinstance(data, dict | list):
@@ -68,6 +75,7 @@ def _refuse_curly_quotes(data: Any) -> None:
 
 
 def _read_modifiers(data: Any) -> list[Modifier]:
+    """The modifiers of a parsed recipe, whose format is recognised by its keys."""
     if isinstance(data, dict) and any(str(key).lstrip().startswith("(") for key in data):
         check_count(len(data), MAX_QCONFIG_LAYERS, "layers")
         check_count(len(set(map(repr, data.values()))), MAX_GROUPS, "sets of options")
@@ -78,7 +86,7 @@ def _read_modifiers(data: Any) -> list[Modifier]:
     if isinstance(data, list):
         return read_recipe(data)
     data = expect_mapping(data, "The recipe")
-    for holder in (data, data.get("text_config")):  # a model's whole config.json
+    for holder in (data, data.get("text_config")):  # The data may be a model's whole config.json.
         for key in _CONFIG_KEYS:
             if isinstance(holder, dict) and key in holder:
                 return read_config(expect_mapping(holder[key], key))
@@ -88,13 +96,15 @@ def _read_modifiers(data: Any) -> list[Modifier]:
 
 
 def _entries(modifier: Modifier) -> list[str]:
-    """Its names and patterns."""
-    entries, smoothing = list(modifier.ignore), modifier.needs.smoothing
+    """All the layer names and patterns in a modifier's settings."""
+    entries = list(modifier.ignore)
+    smoothing = modifier.needs.smoothing
     if isinstance(modifier, Quantizer):
         entries += [target for group in modifier.config_groups.values() for target in group.targets]
         entries += modifier.unquantized
-    for mapping in (smoothing and smoothing.mappings) or []:
-        entries += [mapping.smooth_layer, *mapping.balance_layers]
+    if smoothing and smoothing.mappings:
+        for mapping in smoothing.mappings:
+            entries += [mapping.smooth_layer, *mapping.balance_layers]
     for entry in entries:
         if entry.startswith(('r"', "r'")):
             raise RecipeError(f"{modifier.name}: {entry} is Python's syntax; in a recipe write '{entry[2:-1]}'.")
@@ -102,7 +112,7 @@ def _entries(modifier: Modifier) -> list[str]:
 
 
 def _check_patterns(modifiers: list[Modifier]) -> None:
-    """The limits on patterns are for the whole recipe."""
+    """Raise if the recipe's patterns are invalid, or together exceed the limits on patterns."""
     try:
         Matcher(entry for modifier in modifiers for entry in _entries(modifier))
     except HfQuantError as error:

@@ -14,7 +14,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """A sentence with the closest known word, or else with all of them."""
+    """A sentence that suggests the known word closest to `word`, or lists them all if none is close."""
     by_case = {option.lower(): option for option in known}
     if close := difflib.get_close_matches(str(word)[:100].lower(), by_case, n=1, cutoff=0.7):
         return f"Did you mean {by_case[close[0]]!r}?"
@@ -22,6 +22,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def check_count(count: int, limit: int, what: str) -> None:
+    """Raise if a recipe has more than `limit` of something. `what` names that thing in the plural."""
     if count > limit:
         raise RecipeError(
             f"The recipe has more than {limit:,} {what}; use a few config groups, with patterns as targets."
@@ -29,14 +30,17 @@ def check_count(count: int, limit: int, what: str) -> None:
 
 
 def expect_mapping(value: Any, where: str) -> dict[str, Any]:
-    """A copy of `value`, which must be a mapping or empty."""
+    """A part of a recipe as a new dict with string keys. None gives an empty dict, and anything else is an error."""
     if value is not None and not isinstance(value, dict):
         raise RecipeError(f"{where} must be a mapping of keys to values, not {value!r:.60}. Check the indentation.")
     return {str(key): item for key, item in (value or {}).items()}
 
 
 def validate(cls: type[Model], data: Any, where: str, more_keys: Iterable[str] = ()) -> Model:
-    """Build `cls`, or raise RecipeError. `more_keys` are spellings that the caller has already handled."""
+    """Build a pydantic model from a part of a recipe, or raise a RecipeError that says `where` the mistake is.
+
+    `more_keys` are keys that the caller has already handled, which may be suggested for a misspelt one.
+    """
     try:
         return cls.model_validate(data)
     except ValidationError as invalid:

@@ -1,4 +1,7 @@
-"""A recipe resolved against a model: which layer gets what. It needs shapes only, so it runs before any work."""
+"""The Plan: a recipe resolved against a model, which says what each layer gets.
+
+A plan needs only shapes, so it is made before any work starts.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,67 +25,77 @@ from hf_quant_plugin.utils.wording import some
 
 @dataclass(eq=False)
 class Layer:
-    """One weight to be quantized."""
+    """One weight matrix that is to be quantized, with its scheme and its quantizer."""
 
-    #: Every module that holds this weight.
+    #: The names of all the modules that hold this weight.
     names: list[str]
-    shape: tuple[int, int]  # N, K
+    #: The numbers of outputs and of inputs, `(N, K)`.
+    shape: tuple[int, int]
     dtype: torch.dtype
     scheme: Scheme
     modifier: Quantizer
     #: The layers that a server fuses with this one, itself included.
     fused: list["Layer"] = field(default_factory=list, repr=False)
-    #: Those of `names` that look rows up.
+    #: Those of `names` that are embedding tables.
     tables: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
+        """The name of the first module that holds the weight."""
         return self.names[0]
 
     @property
     def linears(self) -> list[str]:
-        """Those of `names` that multiply."""
+        """The names of the modules that use the weight as a Linear, and not as an embedding table."""
         return [name for name in self.names if name not in self.tables]
 
     @property
     def rows_at_once(self) -> int:
-        """How many rows an algorithm gets. Only tables and heads have more; each slice factors H again."""
+        """The most rows of the weight that an algorithm is given in one call.
+
+        Only tables and heads have more rows. The limit is high because each slice factors the Hessian again.
+        """
         return max(8 * self.shape[1], 8192)
 
     @property
     def nbytes(self) -> int:
+        """The size of the layer's stored tensors once it is quantized."""
         return stored_bytes(self.scheme, *self.shape, self.dtype)
 
     @property
     def has_static_inputs(self) -> bool:
+        """Whether the layer's inputs are quantized with a scale that has to be calibrated."""
         inputs = self.scheme.input_activations
         return inputs is not None and inputs.dynamic is not True
 
     @property
     def needs_inputs(self) -> bool:
-        """Whether quantizing it needs calibration data."""
+        """Whether quantizing the layer needs calibration data."""
         weighted = self.scheme.weights.observer in IMATRIX_OBSERVERS
         return bool(self.linears) and (bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs)
 
 
 @dataclass
 class Selection:
-    """The folds that a modifier may use."""
+    """The places at which one smoothing modifier may fold scales into the weights."""
 
     modifier: Modifier
     smoothing: Smoothing
     ignored: set[str]
-    #: Each mapped smooth layer, and its balance layers in the same block. None: all that the data flow shows.
+    #: Each smooth layer that the recipe maps, with its balance layers in the same block. If this is None, every fold
+    #: that the data flow shows may be used.
     mapped: dict[str, set[str]] | None
 
 
 def select_folds(modifier: Modifier, smoothing: Smoothing, model: nn.Module, index: ModuleIndex) -> Selection:
-    mappings, ignored = smoothing.mappings, set(index.select(modifier.ignore))
+    """The Selection of a smoothing modifier: its `mappings` and its `ignore` list, resolved to the model's modules."""
+    mappings = smoothing.mappings
+    ignored = set(index.select(modifier.ignore))
     if mappings is None:
         return Selection(modifier, smoothing, ignored, None)
     entries = [entry for mapping in mappings for entry in (mapping.smooth_layer, *mapping.balance_layers)]
     blocks = find_blocks(model)
-    # Entry, then the enclosing block or expert.
+    # These are the modules that each entry matches, by their enclosing block or expert.
     hits: dict[str, dict[str, set[str]]] = {entry: {} for entry in entries}
     for name, matches in index.select(entries).items():
         for entry in matches:
@@ -107,38 +120,46 @@ def select_folds(modifier: Modifier, smoothing: Smoothing, model: nn.Module, ind
 
 @dataclass(frozen=True, eq=False)
 class FusedSet:
-    """Layers that get one grid, and the grids that a size target may give them."""
+    """A set of layers that must share one grid, and the grids that a size target may give them."""
 
     names: tuple[str, ...]
     grids: tuple[QuantArgs, ...]
 
 
-#: What each grid is predicted to add to the KL.
+#: For each fused set, the KL divergence that each of its grids is predicted to add.
 Losses = Mapping[FusedSet, Mapping[QuantArgs, float]]
 
 
 class Allocator(Protocol):
+    """The search for a size target, as calibration sees it: the sets to measure, and the choice that follows."""
+
     sets: list[FusedSet]
 
-    def choose(self, measured: Losses) -> "Plan": ...
+    def choose(self, measured: Losses) -> "Plan":
+        """The plan that meets the size target with the least loss, given the measured losses."""
 
 
 @dataclass
 class Plan:
-    #: With group sizes and skipped layers written out, so that it reproduces the run.
+    """A recipe resolved against one model: the scheme and the algorithm of each layer, and the steps before them."""
+
+    #: The recipe, with its group sizes and skipped layers written out so that it reproduces the run.
     recipe: Recipe
-    #: By the name of each module that gets packed. Modules that share a weight share a Layer.
+    #: The Layer of each module that gets packed, by the module's name. Modules that share a weight share a Layer.
     layers: dict[str, Layer]
+    #: The targets and the scheme of each config group.
     groups: list[tuple[list[str], Scheme]]
     kv_cache_scheme: QuantArgs | None
-    #: In the order in which they run, which is before any quantization.
+    #: The folds of each smoothing modifier, in the order in which they run, which is before any quantization.
     selections: list[Selection]
+    #: The names of the Linears that stay dense.
     dense: list[str]
     notes: list[str]
     fallbacks: list[str]
-    #: These run first of all.
+    #: The rotations, which run before everything else.
     rotations: list[Rotated] = field(default_factory=list)
-    #: Set while the schemes are a guess for a size target. It gives the real plan, once sensitivities are measured.
+    #: This is set while the schemes are only a guess for a size target. It gives the real plan once the layers'
+    #: sensitivities are measured.
     allocation: Allocator | None = None
 
     def __post_init__(self) -> None:
@@ -146,22 +167,23 @@ class Plan:
 
     @property
     def weights(self) -> list[Layer]:
+        """The Layers to quantize, each once, even where several modules share it."""
         return list(dict.fromkeys(self.layers.values()))
 
     @property
     def ignore(self) -> list[str]:
-        """What the recipe's quantizers were told to skip."""
+        """The `ignore` entries of all the recipe's quantizers."""
         return [entry for m in self.recipe.quantizers for entry in m.ignore]
 
     @property
     def untied(self) -> set[str]:
-        """The layers that no longer share their weight with an embedding."""
+        """The names of the layers that will not share their weight with an embedding after the run."""
         packed = (name for layer in self.weights if not layer.tables for name in layer.names)
         return {*packed, *(rotated.head for rotated in self.rotations if rotated.head)}
 
     @property
     def tuners(self) -> list[tuple[Modifier, list[Layer]]]:
-        """Each modifier with block scope, and the layers that it may tune: its own, or those of earlier quantizers."""
+        """The modifiers that tune whole blocks, each with the layers it may tune: its own, or earlier quantizers'."""
         found = []
         for index, modifier in enumerate(self.recipe.modifiers):
             if modifier.needs.scope == "block":
@@ -178,11 +200,13 @@ class Plan:
 
     @property
     def needs_data(self) -> bool:
+        """Whether any step of the plan needs calibration data."""
         if self.selections or self.kv_cache_scheme or self.tuners or self.allocation:
             return True
         return any(layer.needs_inputs for layer in self.weights)
 
     def describe(self) -> str:
+        """The plan as text for a dry run, with a line for each step, note and fallback."""
         lines = [f"Rotate with {rotated.modifier.name}." for rotated in self.rotations]
         if self.allocation:
             lines.append("Measure each layer's sensitivity, and choose its grid. Those below are a guess of that size.")

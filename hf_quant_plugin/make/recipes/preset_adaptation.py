@@ -1,4 +1,4 @@
-"""How a preset adapts to a model: what it leaves dense, and what it changes so that vLLM loads the result."""
+"""How a preset adapts to a model: what it leaves dense, and what it changes so that a runtime loads the result."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,52 +6,41 @@ from torch import nn
 
 from hf_quant_plugin.make.algorithms.settings import RecipeGroup
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks, find_routers, find_towers
-from hf_quant_plugin.write.runtimes.vllm.layers import (
-    ServedLayer,
-    is_always_dense,
-    layer_refusals,
-    misses_w4afp8_kernel,
-    served_sets,
-)
-from hf_quant_plugin.write.runtimes.vllm.schemes import is_w4afp8, scheme_refusal, with_served_format
-
-_EXPERTS_TARGET = r"re:.*experts\.\d+\.\w+$"
+from hf_quant_plugin.modeling.expert_names import ALL_EXPERTS_TARGET
+from hf_quant_plugin.write.runtimes.base import PresetRules
+from hf_quant_plugin.write.runtimes.served_layers import ServedLayer, fused_modules
 
 
-def spared(model: nn.Module, linears: Mapping[str, nn.Module]) -> list[str]:
-    """The Linears that every preset leaves dense: heads, towers, routers, and those that vLLM loads only dense."""
+def always_dense(model: nn.Module, linears: Mapping[str, nn.Module], rules: PresetRules) -> list[str]:
+    """The Linears that every preset leaves dense: heads, towers, routers, and those that the runtime needs dense."""
     blocks, towers = find_blocks(model), find_towers(model)
     routers = {router for block in blocks.values() for router in find_routers(block)}
 
-    def is_spared(name: str) -> bool:
+    def stays_dense(name: str) -> bool:
         path = set(ancestors(name))
-        outside = bool(blocks) and blocks.keys().isdisjoint(path)
-        return outside or not towers.isdisjoint(path) or linears[name] in routers or is_always_dense(name)
+        is_outside_blocks = bool(blocks) and blocks.keys().isdisjoint(path)
+        is_in_tower = not towers.isdisjoint(path)
+        return is_outside_blocks or is_in_tower or linears[name] in routers or rules.is_always_dense(name)
 
-    return list(filter(is_spared, linears))
+    return list(filter(stays_dense, linears))
 
 
-def weight_only_experts(group: RecipeGroup, layers: Sequence[ServedLayer], model_type: str) -> RecipeGroup | None:
-    """A group for the routed experts among `layers`, if vLLM takes their integer weights only with dense inputs."""
+def weight_only_experts(
+    group: RecipeGroup, layers: Sequence[ServedLayer], model_type: str, rules: PresetRules
+) -> RecipeGroup | None:
+    """A config group that quantizes only the weights of the routed experts, if the runtime needs their inputs dense."""
     experts = [layer for layer in layers if layer.routed and layer.scheme is not None]
     if not experts or group.weights.type != "int" or group.input_activations is None:
         return None
-    scheme = with_served_format(group.scheme, routed=True)
-    if scheme_refusal(scheme, routed=True) or (is_w4afp8(scheme) and any(layer_refusals(experts, model_type))):
-        return RecipeGroup(targets=[_EXPERTS_TARGET], weights=group.weights, fit_group_size=group.fit_group_size)
-    return None
+    if rules.takes_experts(group.scheme, experts, model_type):
+        return None
+    return RecipeGroup(targets=[ALL_EXPERTS_TARGET], weights=group.weights, fit_group_size=group.fit_group_size)
 
 
-def unserved(layers: Sequence[ServedLayer], model_type: str) -> dict[str, list[str]]:
-    """By reason, the quantized layers that must stay dense for vLLM. A fused set stays dense as a whole."""
+def refused_layers(layers: Sequence[ServedLayer], model_type: str, rules: PresetRules) -> dict[str, list[str]]:
+    """The quantized layers that the runtime could not run, by the reason. A fused module is refused as a whole."""
     found: dict[str, list[str]] = {}
-    for members in served_sets(layers, model_type):
-        names = [layer.name for layer in members if layer.scheme is not None]
-        reasons = [reason for reason, _ in layer_refusals(members, model_type)]
-        if 0 < len(names) < len(members):
-            reasons.append("vLLM fuses them with a dense layer")
-        if misses_w4afp8_kernel(members):
-            reasons.append("vLLM's W4AFP8 kernel does not take their number of outputs")
-        if reasons:
-            found.setdefault(reasons[0], []).extend(names)
+    for module in fused_modules(layers, model_type):
+        if reason := rules.reason_to_stay_dense(module, model_type):
+            found.setdefault(reason, []).extend(layer.name for layer in module if layer.scheme is not None)
     return found

@@ -1,4 +1,4 @@
-"""The table of modifiers, and a recipe: a list of them."""
+"""The Recipe class, and the table of the modifiers that a recipe can list."""
 
 from dataclasses import dataclass
 
@@ -27,8 +27,10 @@ MODIFIERS: dict[str, type[Modifier]] = {
 
 @dataclass
 class Recipe:
+    """The modifiers to apply to a model, in order."""
+
     modifiers: list[Modifier]
-    #: The name, if this is a preset. Presets leave heads, routers and image or audio towers dense.
+    #: The preset's name, if the recipe is one. Presets leave heads, routers and image or audio towers dense.
     preset: str | None = None
 
     def __post_init__(self) -> None:
@@ -43,10 +45,11 @@ class Recipe:
 
     @property
     def quantizers(self) -> list[Quantizer]:
+        """The recipe's modifiers that round weights, as opposed to those that smooth, rotate or tune them."""
         return [modifier for modifier in self.modifiers if isinstance(modifier, Quantizer)]
 
     def to_yaml(self) -> str:
-        """Plain YAML, one stage per modifier, with every setting written out."""
+        """The recipe as plain YAML, with one stage for each modifier and every setting written out."""
         stages = {}
         for index, modifier in enumerate(self.modifiers, 1):
             stages[f"step{index}_stage"] = {"default_modifiers": {modifier.name: modifier.to_dict()}}

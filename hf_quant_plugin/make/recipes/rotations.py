@@ -1,9 +1,13 @@
-"""The layers that an offline rotation changes, by the names of Llama and its relatives. The pass checks the result."""
+"""Finding the layers that an offline rotation changes, by the names that Llama and its relatives use.
+
+The rotation pass later checks that the model's outputs did not change.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.make.algorithms.modifier import Modifier, Rotation
@@ -11,28 +15,34 @@ from hf_quant_plugin.modeling.blocks import find_blocks, find_towers
 from hf_quant_plugin.modeling.layer_kinds import is_norm, is_reader
 
 _WRITERS = ("o_proj", "down_proj")
-#: Each norm of a block, and the part whose other layers read it.
+#: Each norm of a block, with the part of the block whose layers read the norm's output.
 _READERS = {"input_layernorm": "self_attn", "post_attention_layernorm": "mlp"}
 
 
 @dataclass
 class Rotated:
+    """The layers that one modifier rotates."""
+
     modifier: Modifier
-    #: The width of the blocks in which the residual stream turns, and of a head.
+    #: The size of the diagonal blocks of the rotation of the residual stream.
     residual_size: int = 0
+    #: The width of an attention head, within which the values are rotated.
     head_size: int = 0
     embedding: str | None = None
-    #: It ends up with other values than the embedding, so a tie is undone.
+    #: The head ends up with other values than the embedding, so a tie is undone.
     head: str | None = None
-    #: By each norm of the residual stream, the layers that read it.
+    #: The layers that read each norm of the residual stream, by the norm's name.
     readers: dict[str, list[str]] = field(default_factory=dict)
+    #: The layers that add their output to the residual stream.
     writers: list[str] = field(default_factory=list)
-    #: Each block's value and output projection.
+    #: The names of each block's value projection and output projection.
     values: list[tuple[str, str]] = field(default_factory=list)
 
 
-def select_rotated(modifier: Modifier, rotation: Rotation, model: Any) -> Rotated:
-    modules, towers = dict(model.named_modules()), tuple(f"{name}." for name in find_towers(model))
+def select_rotated(modifier: Modifier, rotation: Rotation, model: PreTrainedModel) -> Rotated:
+    """The layers of a model that a rotation changes. A model that is not laid out like Llama is refused."""
+    modules = dict(model.named_modules())
+    towers = tuple(f"{name}." for name in find_towers(model))
     blocks = [name for name in find_blocks(model) if not name.startswith(towers)]
 
     def require(name: str) -> str:
@@ -73,5 +83,5 @@ def select_rotated(modifier: Modifier, rotation: Rotation, model: Any) -> Rotate
 
 
 def _layers(part: nn.Module, prefix: str) -> dict[str, Any]:
-    """Linears and routers, also those of each expert."""
+    """The Linears and routers in a part of a block, including those of its experts, by their full names."""
     return {name: m for name, m in part.named_modules(prefix=prefix) if is_reader(m) and "weight" in m._parameters}

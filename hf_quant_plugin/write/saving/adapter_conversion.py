@@ -13,6 +13,7 @@ from hf_quant_plugin.checkpoint.report import CONVERSION_FILE
 from hf_quant_plugin.checkpoint.source import PathArgument
 from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.errors import CheckpointError
+from hf_quant_plugin.loading.adapters.fingerprints import fingerprint_of, note_fingerprint
 from hf_quant_plugin.loading.adapters.fold_factors import is_in_block, layers_of
 from hf_quant_plugin.loading.adapters.trained_on import TrainedOn
 from hf_quant_plugin.loading.auto import load_adapters_base
@@ -24,8 +25,10 @@ from hf_quant_plugin.write.saving.staging import Staging
 
 @dataclass(frozen=True)
 class ConvertedAdapter:
+    """The result of `convert_adapter`: the folder that was written, and whether the adapter had to be rescaled."""
+
     output: Path
-    #: False if the adapter fitted its base as it was.
+    #: Whether the tensors changed. They do not if the adapter fitted its base as it was.
     rescaled: bool
 
 
@@ -62,4 +65,6 @@ def convert_adapter(source: AdapterSource, output: PathArgument, overwrite: bool
         record = {"version": 1, "from": "adapter", "to": "adapter", "copied_files": copies}
         write_json(draft / CONVERSION_FILE, record | {"made_from": repositories_behind(source)})
         staging.publish()
+    # A caller may load the file's tensors itself, without the fold record beside them.
+    note_fingerprint(fingerprint_of(rescaled), folds)
     return ConvertedAdapter(staging.output, rescaled is not tensors)

@@ -1,4 +1,4 @@
-"""The one writer of checkpoints."""
+"""Writing the files of a checkpoint folder. Every path that saves a model ends here."""
 
 import itertools
 import tempfile
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.checkpoint.auxiliary import has_tokenizer
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
@@ -17,11 +18,13 @@ from hf_quant_plugin.checkpoint.report import CONVERSION_FILE, RECIPE_FILE, REPO
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.unused import ignore_entries
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.files import read_json, replace_file, write_json
+from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving.shard_writer import write_shards
 from hf_quant_plugin.write.saving.users_files import users_files, write_auxiliary
 
-MAX_SHARD_BYTES = 5 * 10**9
+MAX_SHARD_BYTES = shard_size_in_bytes(MAX_SHARD_SIZE)
 
 
 def write_checkpoint(
@@ -33,9 +36,9 @@ def write_checkpoint(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     variant: str | None = None,
 ) -> dict[str, str]:
-    """Write the weights, the auxiliary files, the records and config.json. Gives the `copied_files`.
+    """Write a checkpoint's weights, auxiliary files, records and config.json, and return the copied files' digests.
 
-    `layout` has a tensor of each stored name, shape and dtype, and `tensors` are their values in any order.
+    `layout` has a placeholder with each stored name, shape and dtype, and `tensors` yields their values in any order.
     """
     # Everything of the source is read first, as `folder` may be the source.
     files = combine(_saved_files(provenance.tokenizer), provenance.source.auxiliary() if provenance.source else {})
@@ -51,8 +54,10 @@ def write_checkpoint(
     write_shards(folder, layout, tensors, max_shard_bytes, variant)
     copies = write_auxiliary(folder, files)
     # An earlier model's records would credit this one to the wrong base.
-    for name in (CONVERSION_FILE, *(RECIPE_FILE, REPORT_FILE) * (folder / REPORT_FILE).exists()):
-        (folder / name).unlink(missing_ok=True)
+    (folder / CONVERSION_FILE).unlink(missing_ok=True)
+    if (folder / REPORT_FILE).exists():
+        (folder / RECIPE_FILE).unlink(missing_ok=True)
+        (folder / REPORT_FILE).unlink()
     if provenance.recipe is not None:
         replace_file(folder / RECIPE_FILE, provenance.recipe)
     provenance.folds.save(folder)
@@ -66,8 +71,9 @@ def write_checkpoint(
     return copies
 
 
-def _saved_files(tokenizer: Any) -> dict[str, bytes]:
-    if not hasattr(tokenizer, "save_pretrained"):
+def _saved_files(tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None) -> dict[str, bytes]:
+    """The contents of the files that a tokenizer's `save_pretrained` writes, by their names."""
+    if tokenizer is None or not hasattr(tokenizer, "save_pretrained"):
         return {}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

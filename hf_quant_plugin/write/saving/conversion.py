@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance, repositories_behind, source_folders
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
@@ -21,10 +23,12 @@ from hf_quant_plugin.write.saving.staging import Staging
 
 @dataclass(frozen=True)
 class Conversion:
+    """The result of `convert`: the folder that was written, and its format."""
+
     output: Path
-    #: "dense", or the `format` of the config that was written.
+    #: The `format` of the quantization config that was written, or "dense".
     format: str
-    #: Whether readers without the plugin can load it.
+    #: Whether readers without the plugin can load the result.
     portable: bool
 
 
@@ -33,13 +37,14 @@ def convert(
     output: PathArgument,
     dense: bool | None = None,
     overwrite: bool = False,
-    finish: Callable[[Path, Any, Provenance], None] | None = None,
+    finish: Callable[[Path, PreTrainedModel, Provenance], None] | None = None,
     **kwargs: Any,
 ) -> Conversion:
-    """Write `source` anew. The folder appears whole or not at all.
+    """Rewrite a quantized checkpoint as a dense one or as compressed-tensors. The folder appears whole or not at all.
 
-    Left to itself, Neural Compressor stays packed and the others become dense. `overwrite` replaces a folder
-    that this package wrote, and `finish` gets the complete checkpoint first. Other arguments go to `from_pretrained`.
+    If `dense` is None, Neural Compressor's checkpoints stay packed and all others become dense. `overwrite` replaces a
+    folder that this package wrote. `finish` is called on the complete draft before it becomes the output. Other
+    arguments go to `from_pretrained`.
     """
     with Staging(output, source_folders(source), overwrite) as staging:
         kind = inspect_checkpoint(source).dialect
@@ -48,7 +53,8 @@ def convert(
         model = load_source(source, "reference", **kwargs)
         if dense or (dense is None and kind != "neural-compressor"):
             model.dequantize()
-        config, state = current_config(model), LazyState.of(model)
+        config = current_config(model)
+        state = LazyState.of(model)
         result = Conversion(staging.output, config.to_dict()["format"] if config else "dense", is_portable(config))
         provenance = replace(provenance_of(state, token=source.token), source=source)
         copies = save(state, provenance, staging.draft())

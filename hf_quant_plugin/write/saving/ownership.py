@@ -14,10 +14,10 @@ from hf_quant_plugin.utils.files import file_digest, read_json
 from hf_quant_plugin.write.saving.users_files import recorded_copies, users_files
 
 PLOT = "layer_error.png"
-#: It lies in a finished folder until the run's GGUF file or push is done too, and identifies that run.
+#: This file lies in a finished folder until the run's export or push is done too, and identifies that run.
 PENDING_FILE = ".hf_quant_pending.json"
 
-#: The last line of a card. While it matches the text above it, nobody has edited the card.
+#: This is the last line of a card. While its hash matches the text above it, nobody has edited the card.
 _SEAL = "\n<!-- Written by hf-quant-plugin, which leaves this card alone once you edit it. {} -->\n"
 _WRITTEN = (
     *(SINGLE, INDEX, "model-*-of-*.safetensors", "config.json", "generation_config.json"),
@@ -27,25 +27,26 @@ _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def sealed(card: str) -> str:
-    """The text of a card, with the line by which `is_sealed` knows it."""
+    """The text of a card with a last line added that holds its hash, by which `is_sealed` detects edits."""
     return card + _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:12])
 
 
 def is_sealed(card: str) -> bool:
-    """Whether the text is a card of ours that nobody has edited."""
+    """Whether a text is a card that this package wrote and nobody has edited."""
     return card == sealed(card.rpartition("\n<!--")[0])
 
 
 def has_edited_card(folder: Path) -> bool:
-    """Whether the folder has a card that is not as we wrote it."""
+    """Whether a folder has a README.md that this package did not write, or that was edited since."""
     return (folder / CARD).is_file() and not is_sealed((folder / CARD).read_text("utf-8", "replace"))
 
 
 def users_additions(folder: Path) -> list[str]:
-    """The files and links in a folder of ours that the user put there or edited, hidden and nested ones included."""
+    """The files and links that the user added to a saved checkpoint's folder or edited, even hidden or nested ones."""
     copies = recorded_copies(folder)
     written = _WRITTEN if (folder / "config.json").exists() else (*_WRITTEN, *_ADAPTER)
-    tokenizer, code = users_files(folder), _unrecorded_code(folder, copies or {})
+    tokenizer = users_files(folder)
+    code = _unrecorded_code(folder, copies or {})
 
     def is_ours(name: str) -> bool:
         if name == CARD:
@@ -65,7 +66,7 @@ def users_additions(folder: Path) -> list[str]:
 
 
 def _unrecorded_code(folder: Path, copies: dict[str, str]) -> list[str]:
-    """The modules of a model with its own code, which transformers saves along with it."""
+    """The Python files of a model with its own code, which transformers saves although no record lists them."""
     with suppress(CheckpointError):
         if read_json(folder / "config.json").get("auto_map"):
             return [name for name in auxiliary_files(folder) if name.endswith(".py") and name not in copies]
@@ -73,5 +74,5 @@ def _unrecorded_code(folder: Path, copies: dict[str, str]) -> list[str]:
 
 
 def _is_left_over(name: str) -> bool:
-    """Whether it is the temporary file of a write that was killed."""
+    """Whether a name is that of the temporary file of a write that was killed."""
     return name.startswith(".") and name.endswith(".draft") and matches(name[1 : -len(".draft")], (*_WRITTEN, CARD))

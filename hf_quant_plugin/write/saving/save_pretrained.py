@@ -8,24 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.provenance import Provenance, record_repositories, repositories_behind
 from hf_quant_plugin.checkpoint.report import CONVERSION_FILE, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.history import provenance_of
+from hf_quant_plugin.loading.model_state import ModelState
 from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.files import write_json
-from hf_quant_plugin.utils.sizes import size_in_bytes
+from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
 from hf_quant_plugin.write.saving.card.model_card import write_card
-
-MAX_SHARD_SIZE = "5GB"
 
 
 @dataclass(frozen=True)
 class Saved:
-    """What `save_model` has written, from which a push goes on."""
+    """What `save_model` has written, with the state from which a push can go on."""
 
     folder: Path
     state: LazyState
@@ -35,7 +36,7 @@ class Saved:
 
 
 def save_model(
-    model: Any,
+    model: PreTrainedModel,
     save_directory: PathArgument,
     is_main_process: bool = True,
     state_dict: Mapping[str, Tensor] | None = None,
@@ -50,7 +51,8 @@ def save_model(
 
     The arguments are those of `save_pretrained`. `push_to_hub` only makes sure that the folder has a report.
     """
-    folder, max_shard_bytes = Path(save_directory), size_in_bytes(max_shard_size, "The shard size", least=1)
+    folder = Path(save_directory)
+    max_shard_bytes = shard_size_in_bytes(max_shard_size)
     if folder.is_file():
         raise HfQuantError(f"{folder} is a file; save_pretrained needs a folder.")
     if distributed_checkpoint:
@@ -69,7 +71,7 @@ def save_model(
     return Saved(folder, state, provenance, max_shard_bytes, variant)
 
 
-def _report_unhonoured(model: Any, arguments: dict[str, Any]) -> None:
+def _report_unhonoured(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
     """Warn of those arguments of llm-compressor's `save_pretrained` that have no effect here."""
     config = saving.current_config(model) if arguments.keys() & {"save_compressed", "quantization_format"} else None
     stored = config.to_dict()["format"] if config else "dense"
@@ -96,7 +98,7 @@ def provenance_to_save(state: LazyState, needs_report: bool, **access: Any) -> P
 def merged_adapters(model: nn.Module) -> list[str]:
     """The Hub repositories behind the adapters that were loaded into this model, and may have been merged."""
     found = []
-    for name in vars(model).get("_hf_quant_adapter_names", ()):
+    for name in ModelState(model).adapter_names:
         with suppress(HfQuantError):  # The folder is gone.
             found += repositories_behind(CheckpointSource.of(name))
     return found

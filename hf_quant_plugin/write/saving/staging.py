@@ -1,4 +1,4 @@
-"""Makes an output folder appear whole or not at all, and keeps runs away from what is not theirs."""
+"""Staging an output folder, so that it appears whole or not at all and no run overwrites files that are not its own."""
 
 import contextlib
 import os
@@ -9,19 +9,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
-
 from hf_quant_plugin.checkpoint.auxiliary import all_files, has_tokenizer, matches
-from hf_quant_plugin.checkpoint.copying import recorded_copies, users_files
 from hf_quant_plugin.checkpoint.report import RECORDS
 from hf_quant_plugin.errors import OutputError
-from hf_quant_plugin.utils.files import nearest_folder, publish, replace_file, work_folder
+from hf_quant_plugin.utils.files import publish, replace_file, work_folder
 from hf_quant_plugin.utils.wording import some
+from hf_quant_plugin.utils.work_folders import WorkFolder, check_can_create
 from hf_quant_plugin.write.saving.ownership import users_additions
+from hf_quant_plugin.write.saving.users_files import recorded_copies, users_files
 
-#: All that a work folder holds, in the order of removal. While `replacing` is there, a rerun may replace the output.
-_PARTS = ("draft", "activations", "replaced", "journal", "replacing", "lock")
-#: Left beside a new model, these would be loaded with it or in its place.
+#: These are all that a work folder holds besides its lock, in the order of their removal. While `replacing` is there,
+#: a rerun may replace the output.
+_PARTS = ("draft", "activations", "replaced", "journal", "replacing")
+#: Files with these names, if left beside a new model, would be loaded with it or in its place.
 _LOADED_AS_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_config.json", "adapter_model.*")
 
 #: The files and folders that a run reads. Names that are no path, such as Hub ids, are passed over.
@@ -29,9 +29,11 @@ Inputs = str | PathLike[str] | Iterable[str | PathLike[str]] | None
 
 
 def check_output(output: str | PathLike[str], inputs: Inputs = None, overwrite: bool = False) -> Path:
-    """The absolute path of `output`, if a new checkpoint may go there."""
+    """The absolute path of `output`, if a new checkpoint may go there. Otherwise an OutputError says why not."""
     path = Path(output).expanduser().resolve()
-    for name in [inputs] if isinstance(inputs, str | PathLike) else inputs or ():
+    if isinstance(inputs, str | PathLike):
+        inputs = [inputs]
+    for name in inputs or ():
         if _lies_in(name, path) or _lies_in(name, work_folder(path)):
             raise OutputError(
                 f"{output} holds the source model or another input of this run ({name}), which is never overwritten. "
@@ -58,13 +60,8 @@ def check_output(output: str | PathLike[str], inputs: Inputs = None, overwrite: 
                 f"{output} holds weights that hf-quant did not write ({some(weights)}), which loaders would take for "
                 "part of the new model. Move them, or choose another output folder."
             )
-    if os.path.lexists(work) and not _is_work_folder(work):
-        raise OutputError(
-            f"{work} is needed for unfinished work, but holds other files. Move it, or rename the output."
-        )
-    parent = nearest_folder(path.parent)
-    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
-        raise OutputError(f"{output} cannot be created, as {parent} is not a folder that you can write to.")
+    _work_folder(path).refuse_other_files(allow_link=True)
+    check_can_create(path, output)
     return path
 
 
@@ -72,14 +69,14 @@ def _lies_in(name: str | PathLike[str], folder: Path) -> bool:
     """Whether a file or a folder is inside `folder`, or is a folder with a link to a file there."""
     if not os.path.exists(name := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (False for text that is no path)
         return False
-    links = (
-        [path for path in Path(name).iterdir() if path.is_symlink() and path.is_file()] if Path(name).is_dir() else []
-    )
-    return any(path.resolve().is_relative_to(folder) for path in (Path(name), *links))
+    paths = [Path(name)]
+    if Path(name).is_dir():
+        paths += [path for path in Path(name).iterdir() if path.is_symlink() and path.is_file()]
+    return any(path.resolve().is_relative_to(folder) for path in paths)
 
 
 def discard(output: Path) -> None:
-    """Remove a folder of ours in one step. One to which the user has added files stays."""
+    """Remove a checkpoint folder that this package wrote, in one step. A folder with files of the user's stays."""
     if added := users_additions(output):
         warnings.warn(f"{output} is no longer needed. It stays, since it holds {some(added)}.", stacklevel=2)
         return
@@ -88,66 +85,63 @@ def discard(output: Path) -> None:
 
 
 def remove_left_over_draft(output: Path) -> None:
-    """Finish a `discard` that was killed. Resume state stays, and so does the folder of a run that is still going."""
+    """Remove what a killed `discard` has left. Resume state stays, and so does the folder of a run that is going."""
     if work_folder(output).is_dir() and not output.exists():
         with contextlib.suppress(OutputError), Staging(output):
             pass
 
 
-def _is_work_folder(path: Path) -> bool:
-    try:
-        return all(item.name in _PARTS or item.name.startswith(".") for item in path.iterdir())
-    except OSError as error:
-        # Another run may just have finished.
-        return isinstance(error, FileNotFoundError) and not path.is_symlink()
+def _work_folder(output: Path) -> WorkFolder:
+    return WorkFolder(output, is_part=lambda item: item.name in _PARTS or item.name.startswith("."))
 
 
 class Staging:
-    """Holds the lock on `OUTPUT.unfinished`. After an error only resume state with finished work stays there."""
+    """A context in which a checkpoint is drafted in the locked folder `OUTPUT.unfinished`, and then published.
+
+    After an error, that folder stays only if it holds finished blocks from which a run can resume.
+    """
 
     def __init__(self, output: str | PathLike[str], inputs: Inputs = None, overwrite: bool = False) -> None:
         self.output = check_output(output, inputs, overwrite)
-        self.folder = work_folder(self.output)
-        self._inputs, self._overwrite = inputs, overwrite
-        self._lock = FileLock(self.folder / "lock", timeout=0)
+        self._work = _work_folder(self.output)
+        self.folder = self._work.path
+        self._inputs = inputs
+        self._overwrite = overwrite
         self._published = False
 
     def __enter__(self) -> Self:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except (Timeout, FileNotFoundError):
-            raise OutputError(f"Another run is writing {self.output}. Wait for it, or choose another folder.") from None
+        self._work.lock()
         try:
             # A run that held the lock until now may have finished.
             check_output(self.output, self._inputs, self._overwrite)
-            self._remove("draft", "activations")
+            self._work.remove("draft", "activations")
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
+        keep = True
         try:
-            self._remove("draft", "activations")
+            self._work.remove("draft", "activations")
             replaced = self.folder / "replaced"
             if replaced.exists() and not self.output.exists():
                 replaced.rename(self.output)
-            if self._published or not any((self.folder / "journal").glob("*.entries")):
-                self._remove(*_PARTS)
+            keep = not self._published and any((self.folder / "journal").glob("*.entries"))
+            if not keep:
+                self._work.remove(*_PARTS)
         finally:
-            self._lock.release()
-        with contextlib.suppress(OSError):
-            self.folder.rmdir()
+            self._work.unlock(keep)
 
     def draft(self) -> Path:
-        """The folder that `publish` turns into the output. Write its config.json after its weights."""
+        """The folder that `publish` turns into the output. Its config.json must be written after its weights."""
         draft = self.folder / "draft"
         if not draft.exists():
             draft.mkdir()
             # Without a record, the user's tokenizer cannot be told from the one that came with the earlier model.
-            for name in users_files(self.output) if recorded_copies(self.output) is not None else ():
-                replace_file(draft / name, (self.output / name).read_bytes())
+            if recorded_copies(self.output) is not None:
+                for name in users_files(self.output):
+                    replace_file(draft / name, (self.output / name).read_bytes())
             if has_tokenizer(all_files(draft)):
                 warnings.warn(f"The tokenizer in {self.output} is your own, so it stays.", stacklevel=2)
         return draft
@@ -162,18 +156,20 @@ class Staging:
         self._published = True
 
     def publish(self) -> None:
+        """Rename the draft to the output, replacing an earlier checkpoint but keeping the user's own files in it."""
         # The user may have put something there during a long run.
         check_output(self.output, self._inputs, self._overwrite)
         self._carry_over_users_files()
         (self.folder / "replacing").touch()
         if self.output.exists():
-            self._remove("replaced")
+            self._work.remove("replaced")
             self.output.rename(self.folder / "replaced")
         publish(self.draft(), self.output)
         self._published = True
 
     def _carry_over_users_files(self) -> None:
-        draft, carried = self.draft(), []
+        draft = self.draft()
+        carried = []
         for name in users_additions(self.output):
             old, new = self.output / name, draft / name
             new.parent.mkdir(parents=True, exist_ok=True)
@@ -185,14 +181,3 @@ class Staging:
             carried.append(name)
         if carried:
             warnings.warn(f"Your own files stay in {self.output} as they are: {some(carried)}.", stacklevel=3)
-
-    def _remove(self, *names: str) -> None:
-        for path in (self.folder / name for name in names):
-            with contextlib.suppress(OSError):
-                # Without this file, what is left of a model cannot be taken for one.
-                (path / "config.json").unlink()
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                with contextlib.suppress(OSError):
-                    path.unlink()

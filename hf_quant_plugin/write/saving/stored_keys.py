@@ -1,10 +1,10 @@
 """The names and forms that a model's tensors have in a checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -22,7 +22,7 @@ from hf_quant_plugin.write.saving.model_config import declared_dtype
 _PART_BYTES = 64 << 20
 
 
-def _omitted_keys(model: Any) -> set[str]:
+def _omitted_keys(model: PreTrainedModel) -> set[str]:
     """The keys of `state_dict()` that a checkpoint leaves out, since loading ties or rebuilds them."""
     omitted = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     for name in shared_packed_layers(model):
@@ -34,21 +34,23 @@ def _omitted_keys(model: Any) -> set[str]:
 
 
 class StoredKeys:
-    """From a `state_dict()` to stored tensors, one block at a time.
+    """The conversion of a model's `state_dict()` into the tensors of a checkpoint, one block at a time.
 
     A tensor that loading cast to the model's dtype, such as a router's float32 bias, is written as `source` has it,
-    unless it has changed. Without `values` nothing is read, and it is taken to be unchanged.
+    unless it has changed. If `values` is False nothing is read, and such a tensor is taken to be unchanged.
     """
 
     def __init__(self, state: LazyState, source: CheckpointSource | None, values: bool = True) -> None:
-        model, omitted = state.model, _omitted_keys(state.model)
-        self._state, self._names = state, DiskNames(model)
+        model = state.model
+        omitted = _omitted_keys(model)
+        self._state = state
+        self._names = DiskNames(model)
         self._keys = [key for key in state.tensors if key not in omitted]
         self._modules = modules = dict(model.named_modules(remove_duplicate=False))
         self._packed = {name for name, module in modules.items() if isinstance(module, PackedModule)}
         self._routed = {name for name in modules if isinstance(modules.get(name.rpartition(".")[0]), Expert)}
         # Projections that dense checkpoints fuse cannot be joined again once some of them are packed.
-        self._apart = any(self._names.is_converted(name) for name in self._packed - self._routed)
+        self._stores_unfused = any(self._names.is_converted(name) for name in self._packed - self._routed)
         self._originals = {
             key: stored
             for key, stored in self._cast_on_loading(source).items()
@@ -56,21 +58,24 @@ class StoredKeys:
         }
 
     def _cast_on_loading(self, source: CheckpointSource | None) -> dict[str, Stored]:
+        """The source's tensors that have another float dtype in the model, by their keys in the model."""
         try:
             stored = source.tensors() if source is not None and source.is_downloaded else {}
         except HfQuantError:
             return {}
         if not (source and stored):
             return {}
-        # If the whole model was cast, that was meant.
+        # If the whole model was cast, the user meant that, so no tensor goes back.
         dtype = largest_weight_dtype(stored)
         if self._state.model.dtype != dtype or declared_dtype(source.raw_config) not in (None, dtype):
             return {}
         found = {}
         for key in self._keys:
-            held, original = self._state.tensors[key], stored.get(self._names.of(key))
-            is_cast = original and original.dtype != held.dtype and {original.dtype, held.dtype} <= set(FLOATS)
-            if original and is_cast and original.shape == held.shape and not self._is_packed_tensor(key):
+            held = self._state.tensors[key]
+            if (original := stored.get(self._names.of(key))) is None:
+                continue
+            is_cast = original.dtype != held.dtype and {original.dtype, held.dtype} <= set(FLOATS)
+            if is_cast and original.shape == held.shape and not self._is_packed_tensor(key):
                 found[key] = original
         return found
 
@@ -79,12 +84,13 @@ class StoredKeys:
         return path in self._packed and leaf != "bias"
 
     def placeholders(self) -> dict[str, Tensor]:
-        """A tensor on the meta device for each stored name."""
+        """A tensor on the meta device for each tensor of the checkpoint, by its stored name."""
         tensors = {key: torch.empty_like(self._state.tensors[key], device="meta") for key in self._keys}
         return self._as_stored(tensors | {key: stored.placeholder() for key, stored in self._originals.items()})
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for keys in self._parts():
+        """Yield each tensor of the checkpoint with its stored name. Only one batch is in memory at a time."""
+        for keys in self._batches():
             read = {
                 key: self._originals[key].read() if key in self._originals else self._state.read(key) for key in keys
             }
@@ -94,24 +100,30 @@ class StoredKeys:
                 yield stored.popitem()
 
     def _as_stored(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        names, stored, ordinary = self._names, {}, {}
+        """A part of the `state_dict()` under the names and in the shapes that the checkpoint has."""
+        names = self._names
+        stored, ordinary = {}, {}
         for key, tensor in state.items():
             path, _, leaf = key.rpartition(".")
-            sibling = self._apart and isinstance(self._modules.get(path), nn.Linear) and names.is_converted(path)
+            sibling = (
+                self._stores_unfused and isinstance(self._modules.get(path), nn.Linear) and names.is_converted(path)
+            )
             if path in self._routed or self._is_packed_tensor(key) or (sibling and not names.would_convert(key)):
                 stored[f"{names.of(path)}.{leaf}"] = tensor
             else:
                 ordinary[key] = tensor
         return stored | revert_weight_conversion(self._state.model, ordinary)
 
-    def _parts(self) -> Iterator[list[str]]:
-        """Groups of keys, none of which parts tensors that are stored as one."""
+    def _batches(self) -> Iterator[list[str]]:
+        """Yield the keys in batches. Tensors that are merged on disk share a batch."""
         blocks = find_blocks(self._state.model)
         units: dict[str, list[str]] = {}
         for key in self._keys:
             module = key.rpartition(".")[0]
             block = next((outer for outer in ancestors(module) if outer in blocks), None)
-            units.setdefault(block or ("" if self._names.is_converted(module) else module), []).append(key)
+            # Outside the blocks, all the modules that transformers converts on saving share one unit.
+            unit = "" if self._names.is_converted(module) else module
+            units.setdefault(block or unit, []).append(key)
         part: list[str] = []
         size = 0
         for keys in units.values():
@@ -119,5 +131,6 @@ class StoredKeys:
             if part and size + more > _PART_BYTES:
                 yield part
                 part, size = [], 0
-            part, size = part + keys, size + more
+            part += keys
+            size += more
         yield part

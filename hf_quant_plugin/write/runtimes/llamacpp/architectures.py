@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 
-#: The modules of a block, by their names in memory. `*` stands for an expert's index.
+#: GGUF's name for each module of a block, by its name in memory. `*` stands for an expert's index.
 _BLOCK = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -50,37 +51,40 @@ _SHORTEST_CONTEXT = 1024
 _GEMMA_PERIOD = 6
 
 
-def _refuse(setting: str, value: Any, assumed: str) -> UnsupportedError:
+def _unsupported_setting(setting: str, value: Any, assumed: str) -> UnsupportedError:
+    """The error for a config value that llama.cpp ignores. `assumed` says what llama.cpp does instead."""
     return UnsupportedError(
         f"The config has {setting} = {value!r:.200}, but llama.cpp {assumed}, and so would run another model. "
         "Write a folder instead of a GGUF file."
     )
 
 
-def head_dim(config: Any) -> int:
+def head_dim(config: PreTrainedConfig) -> int:
+    """The width of one attention head."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _no_window(config: Any, header: Header) -> None:
-    """For a model whose `layer_types` say which blocks have its sliding window."""
+def _describe_layer_windows(config: PreTrainedConfig, header: Header) -> None:
+    """Limit the context to the sliding window, unless the config's `layer_types` give that window to no block."""
     if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
         _window_as_context(config, header)
 
 
-def _window_as_context(config: Any, header: Header) -> None:
+def _window_as_context(config: PreTrainedConfig, header: Header) -> None:
     """Limit the context to one sliding window, within which attending to everything is the same as the window."""
     window = getattr(config, "sliding_window", None)
     if window is None or window >= config.max_position_embeddings:
         return
     if window < _SHORTEST_CONTEXT:
-        raise _refuse("sliding_window", window, f"has no sliding window in {header.architecture}")
+        raise _unsupported_setting("sliding_window", window, f"has no sliding window in {header.architecture}")
     header.add(header.architecture, {"context_length": window})
     header.notes.append(
         f"llama.cpp ignores this model's sliding_window, so the file's context length is one window: {window:,} tokens."
     )
 
 
-def _granite(config: Any, header: Header) -> None:
+def _describe_granite(config: PreTrainedConfig, header: Header) -> None:
+    """Add Granite's four scalar multipliers to the header."""
     scales = {
         "attention.scale": config.attention_multiplier,
         "embedding_scale": config.embedding_multiplier,
@@ -90,7 +94,8 @@ def _granite(config: Any, header: Header) -> None:
     header.add(header.architecture, {key: float(value) for key, value in scales.items()})
 
 
-def _gemma3(config: Any, header: Header) -> None:
+def _describe_gemma3(config: PreTrainedConfig, header: Header) -> None:
+    """Add Gemma 3's sliding window, its pattern of local and global blocks, and the local RoPE base to the header."""
     is_global = [kind == "full_attention" for kind in config.layer_types]
     periods = (_GEMMA_PERIOD, *range(1, len(is_global) + 2))
     period = next((n for n in periods if is_global == [(i + 1) % n == 0 for i in range(len(is_global))]), None)
@@ -101,7 +106,9 @@ def _gemma3(config: Any, header: Header) -> None:
         )
     local = config.rope_parameters["sliding_attention"]
     if local["rope_type"] != "default":
-        raise _refuse("rope_parameters.sliding_attention", local, "scales only the global blocks' positions")
+        raise _unsupported_setting(
+            "rope_parameters.sliding_attention", local, "scales only the global blocks' positions"
+        )
     values = {
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": period or [not full for full in is_global],
@@ -110,15 +117,18 @@ def _gemma3(config: Any, header: Header) -> None:
     header.add(header.architecture, values)
 
 
-def _gemma3_text(config: Any, header: Header) -> None:
-    """In transformers, only the class without a vision tower caps its logits."""
-    _gemma3(config, header)
+def _describe_gemma3_text(config: PreTrainedConfig, header: Header) -> None:
+    """Add Gemma 3's settings and its cap on logits, which transformers applies only in the class without vision."""
+    _describe_gemma3(config, header)
     if config.final_logit_softcapping is not None:
         header.add(header.architecture, {"final_logit_softcapping": float(config.final_logit_softcapping)})
 
 
-def _gemma3_norm(config: Any, name: str, weight: Tensor) -> Tensor:
-    """Gemma stores gains less 1. llama.cpp has its own scale of the queries, which their norm makes up for."""
+def _gemma3_norm(config: PreTrainedConfig, name: str, weight: Tensor) -> Tensor:
+    """The weight to write for one of Gemma 3's norms, which store their gains less 1.
+
+    llama.cpp has its own scale for the queries, so the queries' norm also makes up for the difference.
+    """
     if not name.endswith("attn_q_norm.weight"):
         return weight + 1
     is_27b = config.num_hidden_layers == 62
@@ -128,7 +138,9 @@ def _gemma3_norm(config: Any, name: str, weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Architecture:
-    #: llama.cpp's name for it.
+    """One row of ARCHITECTURES: what llama.cpp's graph for a model class assumes, and how the model maps onto it."""
+
+    #: llama.cpp's name for the architecture.
     name: str
     #: Whether llama.cpp rotates neighbouring columns of a head, where transformers pairs its two halves.
     permutes: bool = False
@@ -138,17 +150,17 @@ class Architecture:
     #: Whether `head_dim` may be other than the hidden size over the heads.
     free_head_dim: bool = True
     partial_rotary: bool = False
-    #: Whether it can attend to later tokens as transformers does. llama.cpp's sliding window only looks back.
+    #: Whether llama.cpp can attend to later tokens as transformers does. llama.cpp's sliding window only looks back.
     can_be_bidirectional: bool = True
-    #: Adds the settings that only this architecture has.
-    describe: Callable[[Any, Header], None] = _no_window
+    #: The function that adds the settings which only this architecture has to the header.
+    describe: Callable[[PreTrainedConfig, Header], None] = _describe_layer_windows
     modules: Mapping[str, str] = field(default_factory=_BLOCK.copy)
-    #: From the config, a norm's GGUF name and its float32 weight to the weight to write.
-    norm: Callable[[Any, str, Tensor], Tensor] | None = None
+    #: The function that gives a norm's weight to write, from the config, its GGUF name and its float32 weight.
+    norm: Callable[[PreTrainedConfig, str, Tensor], Tensor] | None = None
 
 
 _LLAMA = Architecture("llama", permutes=True, rope_types=("default", "linear", "yarn", "llama3", "longrope"))
-#: This class, like Qwen3-MoE and Phi-3, has its window in every block, whatever `layer_types` says.
+#: Mistral, like Qwen3-MoE and Phi-3, has its sliding window in every block, whatever `layer_types` says.
 _MISTRAL = replace(_LLAMA, describe=_window_as_context)
 _QWEN3 = {"hidden_act": "silu", "attention_bias": False}
 _GEMMA3 = Architecture(
@@ -161,7 +173,7 @@ _GEMMA3 = Architecture(
     },
     rope_types=("default", "linear"),
     can_be_bidirectional=False,
-    describe=_gemma3,
+    describe=_describe_gemma3,
     modules=_BLOCK | _GEMMA_NORMS,
     norm=_gemma3_norm,
 )
@@ -178,7 +190,7 @@ ARCHITECTURES = {
         assumes=_QWEN3 | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
         describe=_window_as_context,
     ),
-    "Gemma3ForCausalLM": replace(_GEMMA3, describe=_gemma3_text),
+    "Gemma3ForCausalLM": replace(_GEMMA3, describe=_describe_gemma3_text),
     "Gemma3ForConditionalGeneration": _GEMMA3,
     "Phi3ForCausalLM": Architecture(
         "phi3",
@@ -187,13 +199,16 @@ ARCHITECTURES = {
         partial_rotary=True,
         describe=_window_as_context,
     ),
-    "GraniteForCausalLM": replace(_LLAMA, name="granite", describe=_granite),
-    "GraniteMoeForCausalLM": replace(_LLAMA, name="granitemoe", describe=_granite),
+    "GraniteForCausalLM": replace(_LLAMA, name="granite", describe=_describe_granite),
+    "GraniteMoeForCausalLM": replace(_LLAMA, name="granitemoe", describe=_describe_granite),
 }
 
 
-def architecture_of(model: Any) -> Architecture:
-    """The row of a model's class. An embedder may be saved without its head, and takes the row of the whole model."""
+def architecture_of(model: PreTrainedModel) -> Architecture:
+    """The row of ARCHITECTURES for a model's class. A class without a row is refused.
+
+    An embedder may be saved without its head, and then takes the row of the whole model.
+    """
     name = type(model).__name__
     row = ARCHITECTURES.get(re.sub("(Text)?Model$", "ForCausalLM", name))
     if row is None:
@@ -203,15 +218,19 @@ def architecture_of(model: Any) -> Architecture:
     return row
 
 
-def describe(model: Any) -> Header:
-    """The settings of a model, which may be on the meta device. What llama.cpp would run differently is refused."""
-    row, config = architecture_of(model), model.config.get_text_config()
+def describe(model: PreTrainedModel) -> Header:
+    """A new header with the settings of a model, which may be on the meta device.
+
+    A setting that llama.cpp would run differently is refused.
+    """
+    row = architecture_of(model)
+    config = model.config.get_text_config()
     for setting, assumed in row.assumes.items():
         value = getattr(config, setting)
         if (value or None) != (assumed or None):
-            raise _refuse(setting, value, f"takes it to be {assumed!r}")
+            raise _unsupported_setting(setting, value, f"takes it to be {assumed!r}")
     if not row.free_head_dim and head_dim(config) * config.num_attention_heads != config.hidden_size:
-        raise _refuse("head_dim", head_dim(config), "takes it to be the hidden size over the heads")
+        raise _unsupported_setting("head_dim", head_dim(config), "takes it to be the hidden size over the heads")
     header = Header(row.name)
     sizes = {
         "vocab_size": config.vocab_size,
@@ -233,7 +252,7 @@ def describe(model: Any) -> Header:
     _describe_rope(row, config, header)
     if any(getattr(part, "is_causal", None) is False for part in (model.config, config)):
         if not row.can_be_bidirectional:
-            raise _refuse("is_causal", False, f"has a sliding window in {row.name} that only looks back")
+            raise _unsupported_setting("is_causal", False, f"has a sliding window in {row.name} that only looks back")
         header.add(row.name, {"attention.causal": False})
     row.describe(config, header)
     if config is not model.config:
@@ -241,14 +260,17 @@ def describe(model: Any) -> Header:
     return header
 
 
-def _describe_rope(row: Architecture, config: Any, header: Header) -> None:
+def _describe_rope(row: Architecture, config: PreTrainedConfig, header: Header) -> None:
+    """Add the settings of the rotary position embedding (RoPE) to the header."""
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    kind, share = rope["rope_type"], rope.get("partial_rotary_factor", 1)
+    kind = rope["rope_type"]
+    share = rope.get("partial_rotary_factor", 1)
     if kind not in row.rope_types:
-        raise _refuse("rope_type", kind, f"knows only {', '.join(row.rope_types)} in {row.name}")
+        raise _unsupported_setting("rope_type", kind, f"knows only {', '.join(row.rope_types)} in {row.name}")
     if share != 1 and not row.partial_rotary:
-        raise _refuse("partial_rotary_factor", share, "rotates whole heads")
-    width, original = int(head_dim(config) * share), rope.get("original_max_position_embeddings")
+        raise _unsupported_setting("partial_rotary_factor", share, "rotates whole heads")
+    width = int(head_dim(config) * share)
+    original = rope.get("original_max_position_embeddings")
     values: dict[str, Any] = {"freq_base": float(rope["rope_theta"]), "dimension_count": width}
     if kind in ("linear", "yarn"):
         factor = rope["factor"] or config.max_position_embeddings / original
@@ -256,7 +278,7 @@ def _describe_rope(row: Architecture, config: Any, header: Header) -> None:
     if kind == "yarn":
         for setting, assumed in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
             if rope.get(setting) not in (None, assumed):
-                raise _refuse(setting, rope[setting], f"takes it to be {assumed}")
+                raise _unsupported_setting(setting, rope[setting], f"takes it to be {assumed}")
         # llama.cpp multiplies the file's factor by YaRN's usual one.
         usual = 1 + 0.1 * math.log(max(factor, 1))
         values["scaling.attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1] / usual

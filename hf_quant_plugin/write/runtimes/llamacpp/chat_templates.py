@@ -1,14 +1,15 @@
 """A model's chat templates as GGUF metadata."""
 
 import re
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.side_files import SideFiles
 
 
-def find_templates(tokenizer: Any, files: SideFiles) -> dict[str, str]:
-    """The templates of a tokenizer or a processor by their names. The main one is named "default".
+def find_templates(tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None, files: SideFiles) -> dict[str, str]:
+    """The chat templates of a tokenizer or a processor, by their names. The main one is named "default".
 
     Older processors keep theirs in files that the tokenizer does not read. As in llama.cpp's converter,
     chat_template.json gives way to chat_template.jinja, but not to a template in tokenizer_config.json.
@@ -27,7 +28,7 @@ def find_templates(tokenizer: Any, files: SideFiles) -> dict[str, str]:
 
 
 def add_templates(header: Header, templates: dict[str, str]) -> None:
-    """Add the default template, each named one, and the list of their names."""
+    """Add chat templates to the header: the default one, each named one, and the list of their names."""
     named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name != "default"}
     header.add("tokenizer", {"chat_template": templates.get("default"), "chat_templates": sorted(named) or None})
     header.add("tokenizer.chat_template", dict(sorted(named.items())))

@@ -1,4 +1,4 @@
-"""What a GGUF file says about a model besides its weights."""
+"""The header of a GGUF file: what the file says about a model besides its weights."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,23 +10,23 @@ FileTask = Literal["text", "embedding", "reranking"]
 
 
 class Int32(int):
-    """A value that is written as a signed integer."""
+    """A metadata value that is written as a signed 32-bit integer."""
 
 
 @dataclass
 class Header:
-    """The architecture, the task, the tokenizer and the sampling settings each add their part."""
+    """The metadata of a GGUF file, to which the architecture, task, tokenizer and sampling settings each add a part."""
 
-    #: llama.cpp's name, such as "qwen3moe".
+    #: llama.cpp's name for the architecture, such as "qwen3moe".
     architecture: str
-    #: Metadata by its full key. A plain int is written as uint32, and a float as float32.
+    #: The metadata values by their full keys. A plain int is written as uint32, and a float as float32.
     values: dict[str, Any] = field(default_factory=dict)
-    #: Settings that llama.cpp takes as float32 tensors.
+    #: The settings that llama.cpp takes as float32 tensors.
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: Each way in which llama.cpp will differ from transformers, and each fallback.
+    #: The notes for the user: each way in which llama.cpp will differ from transformers, and each fallback.
     notes: list[str] = field(default_factory=list)
     task: FileTask = "text"
-    #: For a reranker, the tokens whose rows of the model's head make up its rank head. None is a row of zeros.
+    #: The tokens whose rows of the model's head make up a reranker's rank head. None stands for a row of zeros.
     rank_tokens: tuple[int | None, ...] = ()
 
     @property
@@ -35,5 +35,5 @@ class Header:
         return self.task == "text" and self.values.get(f"{self.architecture}.attention.causal", True)
 
     def add(self, prefix: str, values: dict[str, Any]) -> None:
-        """Add those of `values` that are not None, under keys that start with `prefix`."""
+        """Add those of `values` that are not None to the metadata, under keys that start with `prefix`."""
         self.values.update({f"{prefix}.{key}": value for key, value in values.items() if value is not None})

@@ -22,7 +22,7 @@ from hf_quant_plugin.write.runtimes.llamacpp.side_files import SideFiles
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _RANK = 4
 _TRANSFORMER_CONFIG = "sentence_bert_config.json"
-#: llama.cpp puts the two texts of a pair in the place of these.
+#: llama.cpp puts the two texts of a pair in the place of these marks.
 _QUERY, _DOCUMENT = "{query}", "{document}"
 _QWEN3_RERANKER = "qwen3-reranker"
 #: The prompt that Qwen3-Reranker was trained on, with its default instruction.
@@ -35,14 +35,16 @@ _QWEN3_RERANKER_PROMPT = (
 
 
 def _refuse(cause: str) -> UnsupportedError:
+    """The error for a step after the model that llama.cpp cannot reproduce."""
     return UnsupportedError(f"llama.cpp would run another model: {cause:.400}. Write a folder instead of a GGUF file.")
 
 
 def add_purpose(
     header: Header, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, files: SideFiles
 ) -> dict[str, str]:
-    """Add the pooling of an embedder or the rank head of a reranker, and return the prompt templates that it needs."""
-    steps, has_head = _steps_after_the_model(files), model.get_output_embeddings() is not None
+    """Add an embedder's pooling or a reranker's rank head to the header, and return the prompt templates for it."""
+    steps = _steps_after_the_model(files)
+    has_head = model.get_output_embeddings() is not None
     match steps:
         case [("Pooling", config)] | [("Pooling", config), ("Normalize", _)]:
             _add_pooling(header, _module_settings(files, config))
@@ -120,25 +122,30 @@ def _note_what_the_caller_must_do(header: Header, files: SideFiles, normalizes: 
 
 
 def _default_prompt(files: SideFiles) -> str | None:
+    """The prompt that sentence-transformers puts before each text by default, if there is one."""
     settings = files.settings("config_sentence_transformers.json")
     prompts = settings.get("prompts")
     return prompts.get(str(settings.get("default_prompt_name"))) if isinstance(prompts, dict) else None
 
 
 def _message_settings(files: SideFiles) -> Any:
-    """How sentence-transformers turns texts into chat messages. None if it passes them to the tokenizer as they are."""
+    """The settings by which sentence-transformers turns texts into chat messages, or None if it does not."""
     modalities = files.settings(_TRANSFORMER_CONFIG).get("modality_config")
     return modalities.get("message") if isinstance(modalities, dict) else None
 
 
 def _add_rank_head(header: Header, model: PreTrainedModel, relevant: int | None, irrelevant: int | None) -> None:
-    """llama.cpp's score is the softmax of the two tokens' logits, which is the sigmoid of their difference."""
+    """Give the header a rank head that consists of the head's rows for the two answer tokens.
+
+    llama.cpp's score is the softmax of the two tokens' logits, which is the sigmoid of their difference.
+    """
     if header.architecture != "qwen3" or not header.generates:
         raise _refuse("it is a reranker, but llama.cpp has a rank head only for a causal Qwen3")
     rows = range(model.config.get_text_config().vocab_size)
     if relevant not in rows or not (irrelevant is None or irrelevant in rows):
         raise _refuse('it is a reranker, but its vocabulary lacks the tokens that stand for "yes" and "no"')
-    header.task, header.rank_tokens = "reranking", (relevant, irrelevant)
+    header.task = "reranking"
+    header.rank_tokens = (relevant, irrelevant)
     header.add(header.architecture, {"pooling_type": _RANK, "classifier.output_labels": ["yes", "no"]})
 
 

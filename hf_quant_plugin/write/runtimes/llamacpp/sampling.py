@@ -9,7 +9,8 @@ from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.write.runtimes.llamacpp.header import Header, Int32
 
 _PREFIX = "general.sampling"
-#: By a setting's name in generation_config.json, its name and type in the file. Of two names for one, the later wins.
+#: Each setting's name in generation_config.json, with its name and type in the GGUF file. Where two settings share a
+#: name in the file, the later one wins.
 _SETTINGS: dict[str, tuple[str, type]] = {
     "temperature": ("temp", float),
     "top_k": ("top_k", Int32),
@@ -38,7 +39,7 @@ _IN_OLLAMA = {
 
 
 def add_sampling(header: Header, config: GenerationConfig, vocab_size: int) -> None:
-    """Add the settings that `config` states. llama.cpp keeps its own defaults for the others."""
+    """Add a generation config's sampling settings to the header. llama.cpp has its own defaults for the others."""
     for setting, (key, kind) in _SETTINGS.items():
         value = getattr(config, setting, None)
         if value is None:
@@ -53,6 +54,7 @@ def add_sampling(header: Header, config: GenerationConfig, vocab_size: int) -> N
 
 
 def _fits(value: object, kind: type) -> bool:
+    """Whether a setting's value can be written to the file as this type."""
     if kind is str:
         return isinstance(value, str)
     if not isinstance(value, int | float) or not abs(value) < 2**31:
@@ -61,6 +63,6 @@ def _fits(value: object, kind: type) -> bool:
 
 
 def ollama_params(header: Header) -> dict[str, Any]:
-    """The file's sampling settings by Ollama's names, for a `params` file on the Hub."""
+    """The header's sampling settings by Ollama's names, for a `params` file on the Hub."""
     values = {name: header.values.get(f"{_PREFIX}.{key}") for key, name in _IN_OLLAMA.items()}
     return {name: value for name, value in values.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The small files beside a model's weights, as far as a GGUF file takes settings from them."""
+"""Reading the small files beside a model's weights, from which a GGUF file takes settings."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ class SideFiles:
         return self._contents[name]
 
     def settings(self, name: str) -> dict[str, Any]:
-        """The JSON object in a file, which is empty if the file is missing."""
+        """The JSON object in one of the files. A missing file gives an empty one."""
         try:
             settings = json.loads(self._contents.get(name, "{}"))
         except (ValueError, RecursionError) as error:
@@ -34,5 +34,6 @@ class SideFiles:
         return settings
 
     def damaged(self, name: str, cause: str) -> CheckpointError:
+        """The error for a file that cannot be read, with the cause."""
         owner = self.source.name if self.source else "the model"
         return CheckpointError(f"{name} of {owner} cannot be read ({cause:.200}). Download or write it again.")

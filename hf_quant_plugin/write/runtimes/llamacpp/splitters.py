@@ -44,22 +44,26 @@ _DEEPSEEK_V3 = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
     r" ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
-#: Tokens that span the cut around each digit, and around each number.
-_ACROSS_DIGITS, _ACROSS_NUMBERS = "[0-9].|.[0-9]", "[0-9][^0-9]|[^0-9][0-9]"
+#: These patterns find the tokens that span the cut around a digit, and the cut around a whole number.
+_ACROSS_DIGITS = "[0-9].|.[0-9]"
+_ACROSS_NUMBERS = "[0-9][^0-9]|[^0-9][0-9]"
 _WIDE_SPACE = "llama.cpp keeps a wide space (U+3000) with the next word, where this tokenizer splits it off."
 
 
 @dataclass(frozen=True)
 class Splitter:
-    #: Its name in `tokenizer.ggml.pre`.
+    """One of llama.cpp's built-in pre-tokenizers, which split a text into the pieces that BPE then merges."""
+
+    #: The splitter's name in `tokenizer.ggml.pre`.
     name: str
-    #: The pipeline that it stands for.
+    #: The splits of the transformers pipeline that the splitter stands for.
     splits: tuple[str, ...]
-    #: Whether it takes a piece that is in the vocabulary as one token, whatever the merges would give.
+    #: Whether llama.cpp takes a piece that is in the vocabulary as one token, whatever the merges would give.
     ignore_merges: bool = False
-    #: If llama.cpp leaves out a last split, the tokens that would span it. The result is the same without those.
+    #: Where llama.cpp leaves out the last split, this pattern finds the tokens that would span it. A tokenizer without
+    #: such tokens gives the same result either way.
     unless_merged: str | None = None
-    #: A way in which it departs from that pipeline.
+    #: A note for the user on a way in which llama.cpp departs from the pipeline.
     note: str | None = None
 
 
@@ -89,13 +93,14 @@ SPLITTERS = (
 
 
 def refuse_tokenizer(cause: str) -> UnsupportedError:
+    """The error for a tokenizer that GGUF cannot hold, with the cause."""
     return UnsupportedError(
         f"This tokenizer cannot be written as GGUF: {cause:.600}. Write a folder instead of a GGUF file."
     )
 
 
 def find_splitter(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Collection[str]) -> Splitter:
-    """The splitter with which llama.cpp gives the tokens of these pre-tokenizer steps and this model.
+    """The splitter with which llama.cpp gives the same tokens as these pre-tokenizer steps and this BPE model.
 
     `added` are the added tokens, which are found in a text before it is split.
     """
@@ -114,6 +119,7 @@ def find_splitter(steps: list[dict[str, Any]], bpe: dict[str, Any], added: Colle
 
 
 def _splits(steps: list[dict[str, Any]]) -> tuple[str, ...]:
+    """The splits of a byte-level pre-tokenizer, as SPLITTERS spells them. A step that llama.cpp lacks is refused."""
     to_bytes = [step for step in steps if step["type"] == "ByteLevel"]
     if len(to_bytes) != 1 or to_bytes[0]["add_prefix_space"]:
         raise refuse_tokenizer("it has neither byte fallback nor one step of ByteLevel without a prefix space")
@@ -137,7 +143,7 @@ def _splits(steps: list[dict[str, Any]]) -> tuple[str, ...]:
 
 
 def _spelled_alike(pattern: str) -> str:
-    """The pattern as SPLITTERS spells it. Files have line breaks both as escapes and as they are."""
+    """A split's regular expression as SPLITTERS spells it. Tokenizers write line breaks both plainly and as escapes."""
     if _DEEPSEEK_LETTERS.fullmatch(pattern):
         return "CasedLetters"
     return pattern.replace("\r", r"\r").replace("\n", r"\n")

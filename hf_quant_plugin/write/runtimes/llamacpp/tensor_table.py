@@ -4,49 +4,52 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.write.runtimes.file_format import PlannedLayer
 from hf_quant_plugin.write.runtimes.llamacpp import ggml_types
 from hf_quant_plugin.write.runtimes.llamacpp.architectures import architecture_of
 from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_EMBEDDING = "token_embd.weight"
+_HEAD = "output.weight"
 RANK_HEAD = "cls.output.weight"
 _ALIGNMENT = 32
-#: Room for the file's first bytes, the keys that the writer adds and the model's name.
+#: These bytes leave room for the file's first bytes, the keys that the writer adds and the model's name.
 _PREAMBLE_BYTES = 512
 
 
 @dataclass(frozen=True)
 class GgufTensor:
-    """One tensor of the file."""
+    """The name, the GGML type and the shape of one tensor of a GGUF file."""
 
     name: str
     kind: str
     shape: tuple[int, ...]
-    #: The module that it comes from, or one for each expert. There is none for a tensor of the Header.
+    #: The paths of the modules that the tensor comes from: one, one for each expert, or none for a Header's tensor.
     paths: tuple[str, ...] = ()
 
     @property
     def leaf(self) -> str:
-        """`weight`, `bias`, or `scale` for the inverse of NVFP4's global scale."""
+        """The last part of the tensor's name: `weight`, `bias`, or `scale` for the inverse of NVFP4's global scale."""
         return self.name.rpartition(".")[2]
 
     @property
     def nbytes(self) -> int:
+        """The size of the tensor's data in the file."""
         columns, size = ggml_types.BLOCK_SIZES[self.kind]
         return math.prod(self.shape) // columns * size
 
 
 def lay_out(
-    header: Header, model: Any, packed: Mapping[str, Any], type_of: Callable[[str, int], str]
+    header: Header, model: PreTrainedModel, packed: Mapping[str, object], type_of: Callable[[str, int], str]
 ) -> list[GgufTensor]:
-    """For a model whose experts are split. Any vision tower is left out.
+    """The tensors of the GGUF file for a model whose experts are split. Any vision tower is left out.
 
-    `packed` has an object for each quantized module, the same one where they are tied. `type_of` gives the block type
+    `packed` has an object for each quantized module, the same one where modules are tied. `type_of` gives the GGML type
     of such a module from its path and its number of columns.
     """
     names = _gguf_names(model)
@@ -73,16 +76,18 @@ def lay_out(
 
 
 def _rank_head(entries: list[GgufTensor], head_name: str, rows: int) -> GgufTensor:
-    """A reranker's rank head, which is some rows of the model's head as they are stored."""
+    """The tensor of a reranker's rank head, which consists of some rows of the model's head as they are stored."""
     (head,) = [entry for entry in entries if entry.name == head_name]
     if head.kind == "NVFP4":
         raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to a rank head. {ggml_types.REMEDY}")
     return GgufTensor(RANK_HEAD, head.kind, (rows, head.shape[1]), head.paths)
 
 
-def _gguf_names(model: Any) -> dict[str, list[str]]:
-    """For each tensor's GGUF name, the paths of the modules that go into it."""
-    row, decoder, head = architecture_of(model), model.get_decoder(), model.get_output_embeddings()
+def _gguf_names(model: PreTrainedModel) -> dict[str, list[str]]:
+    """The paths of the modules that go into each GGUF tensor, by the tensor's name."""
+    row = architecture_of(model)
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings()
     outside = {decoder.embed_tokens: "token_embd", decoder.norm: "output_norm", head: "output"}
     paths = {module: path for path, module in model.named_modules()}
     names: dict[str, list[str]] = {}
@@ -92,8 +97,9 @@ def _gguf_names(model: Any) -> dict[str, list[str]]:
     for module in modules:
         leaves = [leaf for leaf in ("weight", "bias") if isinstance(getattr(module, leaf, None), Tensor)]
         found = re.search(r"\blayers\.(\d+)\.(.+)", paths[module])
-        inner = found and row.modules.get(re.sub(r"\.\d+\.", ".*.", found[2]))
-        name = f"blk.{found[1]}.{inner}" if found and inner else outside.get(module)
+        name = outside.get(module)
+        if found and (inner := row.modules.get(re.sub(r"\.\d+\.", ".*.", found[2]))):
+            name = f"blk.{found[1]}.{inner}"
         if name is None and (leaves or module._parameters):
             raise UnsupportedError(f"llama.cpp's {row.name} has no place for {paths[module]}. Write a folder instead.")
         for leaf in leaves:
@@ -102,7 +108,7 @@ def _gguf_names(model: Any) -> dict[str, list[str]]:
 
 
 def _common_type(name: str, kinds: set[str]) -> str:
-    """The type of a tensor whose parts need these. Only experts have several parts."""
+    """The one GGML type of a tensor whose parts need the types `kinds`. Only experts have several parts."""
     if name == _EMBEDDING and "NVFP4" in kinds:
         raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to an embedding. {ggml_types.REMEDY}")
     if kinds <= ggml_types.INTEGER_TYPES.keys():
@@ -116,21 +122,25 @@ def _common_type(name: str, kinds: set[str]) -> str:
 
 
 def largest_file_bytes(header: Header, entries: list[GgufTensor]) -> int:
-    """The size of the file, or up to a few hundred bytes more."""
+    """An upper bound on the size of a GGUF file, which is at most a few hundred bytes too high."""
     # A key is followed by its value's type. A tensor's name is followed by its rank, shape, type and offset.
     total = _PREAMBLE_BYTES + sum(_value_bytes(key) + 4 + _value_bytes(value) for key, value in header.values.items())
     total += sum(_value_bytes(entry.name) + 16 + 8 * len(entry.shape) for entry in entries)
     return total + sum(entry.nbytes + -entry.nbytes % _ALIGNMENT for entry in entries)
 
 
-def _value_bytes(value: Any) -> int:
+def _value_bytes(value: object) -> int:
+    """The size of a metadata value or of a key in the file."""
     if isinstance(value, list):
         return 12 + sum(map(_value_bytes, value))
     return 8 + len(value.encode()) if isinstance(value, str) else 4
 
 
-def planned_file_bytes(header: Header, model: Any, layers: Mapping[str, Any]) -> int:
-    """For a dense model and the `layers` of a Plan. A plan that could not be written is refused."""
+def planned_file_bytes(header: Header, model: PreTrainedModel, layers: Mapping[str, PlannedLayer]) -> int:
+    """An upper bound on the size of the GGUF file for a dense model and the `layers` of its Plan.
+
+    A plan that GGUF cannot hold is refused.
+    """
     entries = lay_out(
         header, model, layers, lambda path, columns: ggml_types.block_type(path, layers[path].scheme, columns)
     )

@@ -16,11 +16,12 @@ from hf_quant_plugin.utils.wording import some
 from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.splitters import find_splitter, refuse_tokenizer
 
+#: These are GGUF's numbers for the types of tokens.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 #: Models pad their embedding by a few thousand rows at most. Naming many more would fill the memory.
 _MOST_PADDING = 2**20
-#: llama.cpp stops at these whatever the file says.
+#: llama.cpp stops at these tokens, whatever the file says.
 _KNOWN_STOPS = (
     "<|eot_id|>",
     "<|eom_id|>",
@@ -30,14 +31,15 @@ _KNOWN_STOPS = (
     "<|endoftext|>",
     "<|end_of_text|>",
 )
-#: In a model of such a name, llama.cpp drops the whitespace after every added token but these.
-_PHI3_NAME, _PHI3_KEEPS_SPACE = re.compile("(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "<|endoftext|>"}
+#: If a model's name matches this, llama.cpp drops the whitespace after every added token but those of the next set.
+_PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+_PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def add_vocabulary(
     header: Header, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, name: str
 ) -> None:
-    """Add the tokenizer, which may be None, and the model's `name`, which llama.cpp's tokenizer looks at."""
+    """Add a tokenizer to the header, along with the model's `name`, on which llama.cpp's tokenizer depends."""
     header.add("general", {"name": name})
     if tokenizer is None:
         header.add("tokenizer.ggml", {"model": "none"})
@@ -45,7 +47,8 @@ def add_vocabulary(
         return
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise refuse_tokenizer(f"{type(tokenizer).__name__} is not built on the tokenizers library")
-    pipeline, rows = json.loads(tokenizer.backend_tokenizer.to_str()), model.config.get_text_config().vocab_size
+    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+    rows = model.config.get_text_config().vocab_size
     bpe = pipeline["model"]
     if bpe["type"] != "BPE" or any(map(bpe.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))):
         raise refuse_tokenizer(f"its model is {bpe['type']}, and not plain BPE")
@@ -67,8 +70,9 @@ def add_vocabulary(
 
 
 def _tokens(pipeline: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
-    """The text and the type of each row of the embedding. An added token without a row is left out."""
-    tokens, types = [f"[PAD{index}]" for index in range(rows)], [_UNUSED] * rows
+    """The token's text and type for each row of the embedding. An added token without a row is left out."""
+    tokens = [f"[PAD{index}]" for index in range(rows)]
+    types = [_UNUSED] * rows
     added = {token["id"]: token for token in pipeline["added_tokens"]}
     for text, index in pipeline["model"]["vocab"].items():
         if index < rows:
@@ -79,18 +83,22 @@ def _tokens(pipeline: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
             )
     for index, token in added.items():
         if index < rows:
-            tokens[index], types[index] = token["content"], _CONTROL if token["special"] else _USER_DEFINED
+            tokens[index] = token["content"]
+            types[index] = _CONTROL if token["special"] else _USER_DEFINED
     return tokens, types
 
 
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A normalizer or a pre-tokenizer, with sequences flattened."""
-    if step is None or step["type"] != "Sequence":
-        return [step] if step else []
+    """The steps of a normalizer or of a pre-tokenizer, with nested sequences flattened."""
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
     return [inner for part in step.get("normalizers") or step.get("pretokenizers", []) for inner in _steps(part)]
 
 
 def _add_byte_level(header: Header, pipeline: dict[str, Any]) -> None:
+    """Add a byte-level BPE tokenizer to the header: its merges, and the name of its pre-tokenizer in llama.cpp."""
     for step in _steps(pipeline["normalizer"]):
         if step["type"] != "NFC":
             raise refuse_tokenizer(f"it has the normalizer {step['type']}")
@@ -105,12 +113,15 @@ def _add_byte_level(header: Header, pipeline: dict[str, Any]) -> None:
         header.notes.append(splitter.note)
     # llama.cpp needs a merge, and GGUF has no empty arrays. This one never applies.
     merges = [" ".join(pair) for pair in pipeline["model"]["merges"]] or ["no merges"]
-    # Otherwise its `detokenize` drops the space before punctuation.
+    # Unless `clean_spaces` is off, llama.cpp's `detokenize` drops the space before punctuation.
     header.add("tokenizer.ggml", {"model": "gpt2", "pre": splitter.name, "merges": merges, "clean_spaces": False})
 
 
 def _add_sentencepiece(header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int]) -> None:
-    """llama.cpp joins the two neighbours that spell the token of the best score, so scores follow the merges' order."""
+    """Add a BPE tokenizer with byte fallback to the header, as llama.cpp's SentencePiece tokenizer.
+
+    llama.cpp joins the two neighbours that spell the token with the best score, so the scores follow the merges' order.
+    """
     prefix = _has_space_prefix(header, pipeline)
     merges = [tuple(pair) for pair in pipeline["model"]["merges"]]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -164,7 +175,7 @@ def _place_added_words(
 
 
 def _has_space_prefix(header: Header, pipeline: dict[str, Any]) -> bool:
-    """Whether a space is put before a text. llama.cpp then puts one before each piece between special tokens."""
+    """Whether the tokenizer puts a space before a text. llama.cpp then does so after each special token too."""
     prefix = marks_spaces = False
     for step in [*_steps(pipeline["normalizer"]), *_steps(pipeline["pre_tokenizer"])]:
         match step:
@@ -192,10 +203,14 @@ def _has_space_prefix(header: Header, pipeline: dict[str, Any]) -> bool:
 def _add_special_ids(
     header: Header, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, tokens: list[str]
 ) -> None:
-    """Which tokens surround a text is found by trying, since tokenizer_config.json often does not say."""
+    """Add the ids of the special tokens to the header, and whether they are put before and after a text.
+
+    The latter is found by tokenizing a text, since tokenizer_config.json often does not say.
+    """
     framed = tokenizer("a", return_special_tokens_mask=True)
     mask = framed["special_tokens_mask"]
-    before, after = framed["input_ids"][: mask.index(0)], framed["input_ids"][len(mask) - mask[::-1].index(0) :]
+    before = framed["input_ids"][: mask.index(0)]
+    after = framed["input_ids"][len(mask) - mask[::-1].index(0) :]
     if after and header.generates:
         # The model would take each prompt for a finished text, and llama-completion aborts on such a file.
         ending = "".join(tokenizer.convert_ids_to_tokens(after))
@@ -221,7 +236,10 @@ def _add_special_ids(
 
 
 def _match_stripping(header: Header, added: list[dict[str, Any]], name: str) -> None:
-    """GGUF cannot say that a token swallows the whitespace beside it, other than by naming the model Phi-3."""
+    """Name the model so that llama.cpp strips the whitespace after added tokens only if transformers does.
+
+    GGUF cannot say that a token swallows the whitespace beside it, other than by naming the model Phi-3.
+    """
     texts = {token["content"] for token in added}
     stripping = {token["content"] for token in added if token["rstrip"]}
     is_phi3 = texts.issuperset({"</s>", *_PHI3_KEEPS_SPACE}) and stripping == texts - _PHI3_KEEPS_SPACE

@@ -1,27 +1,32 @@
-"""The schemes and formats that vLLM takes, for Linears and for routed experts.
+"""The schemes and storage formats that vLLM takes, for Linears and for routed experts.
 
-See `model_executor/layers/quantization/compressed_tensors` there: `_get_scheme_from_parts` and `get_moe_method`.
+The rules follow `_get_scheme_from_parts` and `get_moe_method` in vLLM's
+`model_executor/layers/quantization/compressed_tensors`.
 """
 
 from hf_quant_plugin.formats.scheme import INT_BYTES, PACKED_INT, QuantArgs, Scheme
 
 W4AFP8_GROUP_SIZE = 128
+#: The group sizes of the Marlin kernels, which are vLLM's usual ones for integer weights.
+MARLIN_GROUP_SIZES = (32, 64, 128)
 
 
 def is_w4afp8(scheme: Scheme) -> bool:
+    """Whether a scheme has int4 weights and FP8 inputs."""
     weights, inputs = scheme.weights, scheme.input_activations
-    return inputs is not None and (_grid(weights), _grid(inputs)) == ("int4", "float8")
+    return inputs is not None and (_number_type(weights), _number_type(inputs)) == ("int4", "float8")
 
 
 def is_w4a8(scheme: Scheme) -> bool:
+    """Whether a scheme has int4 weights and int8 inputs."""
     weights, inputs = scheme.weights, scheme.input_activations
-    return inputs is not None and (_grid(weights), _grid(inputs)) == ("int4", "int8")
+    return inputs is not None and (_number_type(weights), _number_type(inputs)) == ("int4", "int8")
 
 
 def with_served_format(scheme: Scheme, routed: bool) -> Scheme:
-    """The scheme in the format to write if the recipe names none. `routed`: it covers routed experts.
+    """The scheme in the storage format to write if the recipe names none. `routed` says that it covers routed experts.
 
-    Integers with quantized inputs are packed, unless they are W8A8 or vLLM takes them only as bytes.
+    Integer weights with quantized inputs are packed, unless they are W8A8 or vLLM takes them only as bytes.
     """
     weights, inputs = scheme.weights, scheme.input_activations
     if inputs is None or weights.type != "int" or weights.strategy not in ("group", "channel"):
@@ -32,22 +37,26 @@ def with_served_format(scheme: Scheme, routed: bool) -> Scheme:
 
 
 def scheme_refusal(scheme: Scheme, routed: bool) -> str | None:
-    """Why vLLM would refuse or misread the scheme on any Linear, or on any routed expert."""
+    """The reason why vLLM would refuse or misread a scheme on any Linear, or with `routed` on any expert.
+
+    The result is None if vLLM takes the scheme.
+    """
     if scheme.has_channel_scale:
         return "it scales its inputs at run time; use TEQ with folding"
     if scheme.weights.actorder == "group":
         return "g_idx is no longer read; use actorder 'weight'"
     if _takes(scheme, routed):
         return None
-    for other in (PACKED_INT, INT_BYTES) if scheme.weights.type == "int" else ():
-        if _takes(_in_format(scheme, other), routed):
-            return f"there is no kernel for it in the format {scheme.format}; set the group's format to {other}"
+    if scheme.weights.type == "int":
+        for other in (PACKED_INT, INT_BYTES):
+            if _takes(_in_format(scheme, other), routed):
+                return f"there is no kernel for it in the format {scheme.format}; set the group's format to {other}"
     if is_w4afp8(scheme):
         return f"there is no kernel for it; W4AFP8 needs symmetric groups of {W4AFP8_GROUP_SIZE} and inputs per token"
     return f"there is no kernel for {'experts with it' if routed else 'it'}; use the scheme of a preset"
 
 
-def _grid(args: QuantArgs) -> str:
+def _number_type(args: QuantArgs) -> str:
     return f"{args.type}{args.num_bits}"
 
 
@@ -56,13 +65,14 @@ def _in_format(scheme: Scheme, name: str) -> Scheme:
 
 
 def _takes(scheme: Scheme, routed: bool) -> bool:
+    """Whether vLLM has a method for the scheme, on a routed expert or on a Linear."""
     weights, inputs = scheme.weights, scheme.input_activations
     if weights.is_nvfp4:
         return inputs is None or inputs.is_nvfp4
     if routed and weights.is_mxfp6:
         return inputs is None or (inputs.is_mxfp8 and inputs.dynamic is True)
     if weights.is_mx:
-        # There is no parameter for a stored input scale.
+        # vLLM has no parameter for a stored input scale.
         return inputs is None or inputs.dynamic is True
     return _takes_fp8(weights, inputs, routed) if weights.type == "float" else _takes_int(scheme, routed)
 
@@ -72,7 +82,7 @@ def _takes_fp8(weights: QuantArgs, inputs: QuantArgs | None, routed: bool) -> bo
         return False
     if inputs is None:
         return not routed
-    if _grid(inputs) != "float8":
+    if _number_type(inputs) != "float8":
         return False
     if weights.strategy == "block":
         return inputs.dynamic is True
@@ -80,7 +90,8 @@ def _takes_fp8(weights: QuantArgs, inputs: QuantArgs | None, routed: bool) -> bo
 
 
 def _takes_int(scheme: Scheme, routed: bool) -> bool:
-    weights, inputs, packed = scheme.weights, scheme.input_activations, scheme.format == PACKED_INT
+    weights, inputs = scheme.weights, scheme.input_activations
+    packed = scheme.format == PACKED_INT
     by_row = weights.strategy in ("group", "channel")
     if inputs is None:
         return packed and by_row
@@ -90,7 +101,7 @@ def _takes_int(scheme: Scheme, routed: bool) -> bool:
     if inputs.type == "float":
         return False
     if packed:
-        # The methods for experts ignore the format, and read bytes.
+        # vLLM's methods for experts ignore the format, and read bytes.
         return not routed and by_row and inputs.num_bits in (4, 8) and inputs.symmetric and inputs.strategy != "tensor"
     if not weights.symmetric or inputs.num_bits != 8:
         return False

@@ -1,12 +1,14 @@
-"""The model card: README.md and its plot."""
+"""Writing the model card: README.md and its plot."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 from hf_quant_plugin.checkpoint.auxiliary import CARD
@@ -18,53 +20,66 @@ from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
+from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.wording import hub_id, size_text, some
-from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import Exported
-from hf_quant_plugin.write.runtimes.vllm.verdict import check_serving, loads_without_plugin
+from hf_quant_plugin.write.runtimes.file_format import ExportedFile
+from hf_quant_plugin.write.runtimes.own_loader import loads_without_plugin
+from hf_quant_plugin.write.runtimes.table import servers
 from hf_quant_plugin.write.saving.card import markdown, plot, snippets
 from hf_quant_plugin.write.saving.card.markdown import one_line
 from hf_quant_plugin.write.saving.ownership import PLOT, has_edited_card, sealed
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-#: Tags of a base model that speak of files that this one does not have.
+#: These tags of a base model speak of files that the quantized one does not have.
 _OTHER_FORMATS = re.compile(
     r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch|safetensors", re.IGNORECASE
 )
-#: Tags of an adapter, and of the base's own lineage. The Hub would take them for this model's.
+#: These tags mark an adapter or the base's own lineage. The Hub would take them for the quantized model's.
 _OTHER_LINEAGE = re.compile(r"base_model:.*|peft|q?lora|dora|adapter", re.IGNORECASE)
 
 
 def write_card(
-    folder: Path, name: str, model: Any, provenance: Provenance, tags: Sequence[str] = (), gguf: Exported | None = None
+    folder: Path,
+    name: str,
+    model: PreTrainedModel,
+    provenance: Provenance,
+    tags: Sequence[str] = (),
+    file: ExportedFile | None = None,
 ) -> None:
-    """Write or replace our card, if there is a report; a card that is the user's stays.
+    """Write the model card of a saved checkpoint that has a report. A card that the user wrote or edited stays.
 
-    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. With `gguf`, the card
-    is that of this file, which was written from the folder.
+    `name` is what users will pass to `from_pretrained`, and `model` may be on the meta device. If `file` is given, the
+    card describes that file, which was exported from the folder.
     """
     if has_edited_card(folder):
         return
     # The card that is about to be replaced may be the one to inherit from.
     inherited = _inherited_metadata(provenance) if provenance.report else {}
-    for earlier in (CARD, PLOT) if (folder / CARD).exists() else ():
-        (folder / earlier).unlink(missing_ok=True)
+    if (folder / CARD).exists():
+        (folder / CARD).unlink()
+        (folder / PLOT).unlink(missing_ok=True)
     if provenance.report is None:
         return
     report = provenance.report.without_local_names()
     checkpoint = CheckpointSource.of(folder)
-    config, info = stored_config(checkpoint), inspect_checkpoint(checkpoint)
+    config = stored_config(checkpoint)
+    info = inspect_checkpoint(checkpoint)
     widths = plot.width_series(info.layers)
     if series := plot.error_series({layer.name: layer.error for layer in report.layers}):
         replace_file(folder / PLOT, plot.draw(series, widths))
-    gguf_name = gguf.path.name if gguf else None
-    command, command_notes = snippets.reproduce(report, model, gguf_name) if report.modifiers else (None, None)
-    data = _metadata(report, inherited, [*tags, *([METHOD, "quantized"] if config else [])], config is not None)
+    file_name = file.path.name if file else None
+    command, command_notes = snippets.reproduce(report, model, file_name) if report.modifiers else (None, None)
+    if config is not None:
+        tags = [*tags, METHOD, "quantized"]
+    data = _metadata(report, inherited, tags, packed=config is not None)
     library, tag = snippets.library_of(model, checkpoint)
-    data.library_name, data.pipeline_tag = library, data.pipeline_tag or tag
-    if gguf:
-        data.library_name, data.tags = "gguf", ["gguf", *(tag for tag in data.tags or () if tag != METHOD)]
+    data.library_name = library
+    data.pipeline_tag = data.pipeline_tag or tag
+    if file:
+        data.library_name = file.format.name
+        data.tags = [file.format.name, *(tag for tag in data.tags or () if tag != METHOD)]
     kinds = {"output": "output on the calibration data", "weight": "weight"}
     text = markdown.render(
         "card.md.jinja",
@@ -78,13 +93,13 @@ def write_card(
         groups=info.groups,
         schemes=_schemes(info),
         size_before=size_text(report.bytes_before) if report.bytes_before else "",
-        size_after=size_text(gguf.file_bytes if gguf else info.file_bytes),
-        gguf=gguf,
-        gguf_files=report.gguf_files if gguf else [],
+        size_after=size_text(file.file_bytes if file else info.file_bytes),
+        file=file,
+        files=report.gguf_files if file else [],
         repo_id=hub_id(name),
         size_text=size_text,
         fold_command=FOLD_COMMAND,
-        run_gguf=gguf and snippets.run_gguf(name, gguf.path.name, gguf.task),
+        file_commands=file.commands(name, one_line(file.path.name)) if file else {},
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
         stock_refusal=config.stock_refusal if config else None,
@@ -92,8 +107,7 @@ def write_card(
         widths=bool(widths),
         has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         python=snippets.usage(name, model, checkpoint),
-        serving=check_serving(model, config),
-        serve=snippets.serve(name, model),
+        servers=_server_sections(name, model, config),
         calibration=_calibration(report),
         dense=by_kind(info.skipped),
         kv_cache=info.kv_cache,
@@ -106,7 +120,21 @@ def write_card(
     replace_file(folder / CARD, sealed(card.content))
 
 
+def _server_sections(name: str, model: PreTrainedModel, config: CompressedConfig | None) -> list[dict[str, Any]]:
+    """The values of the card's section on each server: its title, its verdict and its command."""
+    return [
+        {
+            "title": server.title,
+            "how_checked": server.how_checked,
+            "verdict": server.verdict(model, config),
+            "command": shlex.join(server.command(one_line(name), has_own_code(model))),
+        }
+        for server in servers()
+    ]
+
+
 def _schemes(info: CheckpointInfo) -> str:
+    """The words with which the card's first sentence names the checkpoint's schemes."""
     schemes = dict.fromkeys(group.scheme for group in info.groups)
     if len(schemes) <= 3:
         return " and ".join(schemes)
@@ -114,26 +142,31 @@ def _schemes(info: CheckpointInfo) -> str:
 
 
 def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
-    """None if the checkpoint is dense. Any format but compressed-tensors is refused."""
-    settings = checkpoint.declared and checkpoint.declared.settings()
-    if isinstance(settings, CompressedConfig) or not checkpoint.is_quantized:
-        return settings if isinstance(settings, CompressedConfig) else None
+    """A checkpoint's compressed-tensors config, or None if the checkpoint is dense. Any other format is refused."""
+    settings = checkpoint.declared.settings() if checkpoint.declared else None
+    if isinstance(settings, CompressedConfig):
+        return settings
+    if not checkpoint.is_quantized:
+        return None
     foreign = checkpoint.declared is not None and settings is None
     remedy = "upload it with `hf upload`" if foreign else "run `hf-quant convert --packed` on it first"
     raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
 
 
 def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
-    """The licence of the checkpoint that a model was read from applies even if its weights have changed."""
+    """The metadata of the card that the new card inherits from: the first among its sources that has a licence.
+
+    The licence of the checkpoint that a model was read from applies even if its weights have changed.
+    """
     merged_into = provenance.base.base if isinstance(provenance.base, AdapterSource) else None
-    sources = (source.card_data for source in (merged_into, provenance.source, provenance.base) if source is not None)
-    return next((data for data in sources if data.get("license")), None) or (
-        provenance.source.card_data if provenance.source else {}
-    )
+    for source in (merged_into, provenance.source, provenance.base):
+        if source is not None and (data := source.card_data).get("license"):
+            return data
+    return provenance.source.card_data if provenance.source else {}
 
 
 def by_kind(names: list[str]) -> str:
-    """Layer names with their indices folded away."""
+    """A short list of layers as text, in which names that differ only by their indices are given once, with a count."""
     kinds: dict[str, list[str]] = defaultdict(list)
     for name in names:
         kinds[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
@@ -142,12 +175,13 @@ def by_kind(names: list[str]) -> str:
 
 
 def _words(value: Any) -> list[str]:
-    """The strings in a field of someone else's card."""
+    """The strings in a field of someone else's card, each cut to one short line."""
     items = value if isinstance(value, list) else [value]
     return [one_line(item)[:500] for item in items[:200] if isinstance(item, str) and one_line(item)]
 
 
-def _metadata(report: Report, inherited: dict[str, Any], tags: list[str], packed: bool) -> ModelCardData:
+def _metadata(report: Report, inherited: dict[str, Any], tags: Sequence[str], packed: bool) -> ModelCardData:
+    """The YAML metadata of the card."""
     found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
     fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
     inherited_tags = _words(inherited.get("tags"))
@@ -157,7 +191,7 @@ def _metadata(report: Report, inherited: dict[str, Any], tags: list[str], packed
     return ModelCardData(
         base_model=base_model,
         base_model_relation=relation,
-        tags=[*kept, *_words([*tags, report.preset and report.preset.lower(), "hf-quant-plugin"])],
+        tags=[*kept, *_words([*tags, (report.preset or "").lower(), "hf-quant-plugin"])],
         datasets=_words(dataset) or None,
         **fields,
     )
@@ -175,9 +209,10 @@ def _lineage(report: Report, packed: bool) -> tuple[str | None, str | None]:
 
 
 def _calibration(report: Report) -> str:
+    """The words with which the card describes the calibration data."""
     data = report.data
     if data is None:
         return "none"
     kinds = {"hub": data.name, "file": "a local file", "self-written": "text that the base model wrote"}
-    tokens = f"{data.tokens:,} tokens in " * bool(data.tokens)
+    tokens = f"{data.tokens:,} tokens in " if data.tokens else ""
     return f"{tokens}{data.rows} rows of {kinds.get(data.source, 'the data given')}"

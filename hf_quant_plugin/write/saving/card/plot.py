@@ -1,4 +1,4 @@
-"""The card's plot: each layer's error against its depth, one line per kind of layer, and its width if those differ."""
+"""The card's plot: each layer's error against its block, with a line per kind of layer, and the layers' bits."""
 
 import io
 import math
@@ -6,9 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_quant_plugin.checkpoint.inspection import LayerInfo
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_LINES = 12
 _BLOCK = re.compile(r"(.*?)(?:^|\.)(\d+)\.(.+)")
@@ -17,7 +20,7 @@ _MARKERS = "osD^v<>PX*hp"
 
 
 def error_series(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
-    """For each kind of layer, its error by block. Experts are averaged; layers outside blocks come after the last."""
+    """The errors of each kind of layer, by block. Experts are averaged, and layers outside blocks follow the last."""
     errors = {name: error for name, error in errors.items() if math.isfinite(error) and error > 0}
     inside = {name: match for name in errors if (match := _BLOCK.fullmatch(name))}
     several_stacks = len({match[1] for match in inside.values()}) > 1
@@ -33,20 +36,20 @@ def error_series(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
 
 
 def width_series(layers: Sequence[LayerInfo]) -> dict[str, dict[int, float]]:
-    """As `error_series`, for the bits of the packed layers. It is empty if all have the same."""
+    """The bits of each kind of packed layer, by block. The result is empty if all layers have the same bits."""
     widths = {layer.name: layer.scheme.weights.num_bits for layer in layers if layer.scheme}
     return error_series(dict(sorted(widths.items()))) if len(set(widths.values())) > 1 else {}
 
 
 def width_rows(widths: Mapping[str, Mapping[int, float]]) -> list[str]:
-    """The same picture as text: a digit for each block."""
+    """Lines of text that show a `width_series`: a line for each kind of layer, with a digit for each block."""
     blocks = range(max(max(own) for own in widths.values()) + 1)
     rows = {kind: "".join(f"{own[b]:.0f}" if b in own else " " for b in blocks) for kind, own in widths.items()}
     rows = {"Bits by block": "".join(f"{block:<10}" for block in blocks[::10]), **rows}
     return [f"{kind:<{max(map(len, rows))}}  {digits}".rstrip() for kind, digits in rows.items()]
 
 
-def _draw_widths(axes: Any, widths: Mapping[str, Mapping[int, float]]) -> None:
+def _draw_widths(axes: "Axes", widths: Mapping[str, Mapping[int, float]]) -> None:
     blocks = range(max(max(own) for own in widths.values()) + 1)
     axes.imshow(
         [[own.get(b, math.nan) for b in blocks] for own in widths.values()], "YlGnBu", aspect="auto", vmin=2, vmax=8
@@ -66,7 +69,7 @@ def _label(kind: str) -> str:
 
 
 def draw(series: Mapping[str, Mapping[int, float]], widths: Mapping[str, Mapping[int, float]] | None = None) -> bytes:
-    """A PNG. Past MAX_LINES kinds, those with the least error are drawn in grey."""
+    """The PNG of an `error_series`, with a `width_series` below it. Only the MAX_LINES worst kinds get a colour."""
     # pyplot would choose a backend for the whole process.
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
@@ -89,7 +92,7 @@ def draw(series: Mapping[str, Mapping[int, float]], widths: Mapping[str, Mapping
             axes.plot(list(points), list(points.values()), color="0.75", marker=".", linewidth=0.8, zorder=1)
     axes.set(xlabel="Block", ylabel="Relative error")
     errors = [error for points in series.values() for error in points.values()]
-    if max(errors) > 8 * median(errors):  # outliers would flatten the rest
+    if max(errors) > 8 * median(errors):  # On a linear scale, outliers would flatten the rest.
         axes.set_yscale("log")
     else:
         axes.set_ylim(0, 1.08 * max(errors))

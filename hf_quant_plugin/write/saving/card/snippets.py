@@ -1,9 +1,7 @@
 """The code on a card: how to run the model, and how to make it again."""
 
 import json
-import re
 import shlex
-from typing import Any
 
 import transformers
 from transformers import PreTrainedModel
@@ -17,10 +15,10 @@ from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.modeling.generation import check_can_generate
 from hf_quant_plugin.utils.files import read_json
-from hf_quant_plugin.write.runtimes.llamacpp.header import FileTask
 from hf_quant_plugin.write.saving.card.markdown import one_line
 
-#: The first that knows a class names its Auto class and its pipeline tag.
+#: Each row has one of transformers' mappings of model classes, its Auto class and its pipeline tag. The first row
+#: whose mapping knows a model's class applies.
 _TASKS = (
     ("SPEECH_SEQ_2_SEQ", "AutoModelForSpeechSeq2Seq", "automatic-speech-recognition"),
     ("IMAGE_TEXT_TO_TEXT", "AutoModelForImageTextToText", "image-text-to-text"),
@@ -44,7 +42,7 @@ _SENTENCE_MODELS = {
     ),
     "text-ranking": ("CrossEncoder", f'print(model.rank("Why is the sky blue?", {_TEXTS}))'),
 }
-#: What to give the pipeline of each tag.
+#: The example input for the pipeline of each tag, as code.
 _PIPELINES = {
     **dict.fromkeys(("text-classification", "token-classification", "feature-extraction"), _SENTENCE),
     **dict.fromkeys(("automatic-speech-recognition", "audio-classification"), '"speech.wav"'),
@@ -54,8 +52,6 @@ _PIPELINES = {
         '{"type": "text", "text": "Describe this image."}\n]}], max_new_tokens=64'
     ),
 }
-#: What Ollama accepts as an owner, a model and a tag.
-_OLLAMA_NAME = re.compile(r"\w[\w-]{0,79}/\w[\w.-]{0,79}:\w[\w.-]{0,79}", re.ASCII)
 _WRITE_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM")
 _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -66,8 +62,8 @@ output = model.generate(**inputs.to(model.device), max_new_tokens=64)
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
 
 
-def task_of(model: Any) -> tuple[str, str | None]:
-    """The class to load a model with, and its pipeline tag."""
+def task_of(model: PreTrainedModel) -> tuple[str, str | None]:
+    """The name of the class to load a model with, and the model's pipeline tag."""
     name = type(model).__name__
     auto_map = getattr(model.config, "auto_map", None) or {}
     for mapping, auto_class, tag in _TASKS:
@@ -77,9 +73,10 @@ def task_of(model: Any) -> tuple[str, str | None]:
     return name if hasattr(transformers, name) else "AutoModel", None
 
 
-def library_of(model: Any, checkpoint: CheckpointSource) -> tuple[str, str | None]:
+def library_of(model: PreTrainedModel, checkpoint: CheckpointSource) -> tuple[str, str | None]:
     """The library that runs the model, and its pipeline tag."""
-    task, tag = Task.of(model, checkpoint), task_of(model)[1]
+    task = Task.of(model, checkpoint)
+    _, tag = task_of(model)
     if task.steps:
         return "sentence-transformers", "sentence-similarity"
     is_single = task.kind == "scores" and model.config.num_labels == 1 and tag == "text-classification"
@@ -90,51 +87,37 @@ def library_of(model: Any, checkpoint: CheckpointSource) -> tuple[str, str | Non
     return "transformers", tag
 
 
-def usage(name: str, model: Any, checkpoint: CheckpointSource) -> str:
-    auto_class, folder, files = task_of(model)[0], checkpoint.folder, all_files(checkpoint.folder)
-    arguments = json.dumps(name) + ", trust_remote_code=True" * has_own_code(model)
-    tag, has_processor = str(library_of(model, checkpoint)[1]), any(matches(file, PROCESSOR) for file in files)
+def usage(name: str, model: PreTrainedModel, checkpoint: CheckpointSource) -> str:
+    """The Python code on the card that loads the model of this `name` and runs it on an example."""
+    files = all_files(checkpoint.folder)
+    arguments = json.dumps(name)
+    if has_own_code(model):
+        arguments += ", trust_remote_code=True"
+    tag = str(library_of(model, checkpoint)[1])
+    has_processor = any(matches(file, PROCESSOR) for file in files)
     if tag in _SENTENCE_MODELS and has_tokenizer(files):
         cls, call = _SENTENCE_MODELS[tag]
         return f"import hf_quant_plugin\nfrom sentence_transformers import {cls}\n\nmodel = {cls}({arguments})\n{call}"
     if tag in _PIPELINES and (has_tokenizer(files) if _PIPELINES[tag] == _SENTENCE else has_processor):
         start = "import hf_quant_plugin\nfrom transformers import pipeline\n\n"
         return f'{start}pipe = pipeline("{tag}", {arguments})\nprint(pipe({_PIPELINES[tag]}))'
-    writes = has_tokenizer(files) and auto_class in _WRITE_TEXT
-    lines = ["import hf_quant_plugin", f"from transformers import {auto_class}{', AutoTokenizer' * writes}", ""]
+    auto_class, _ = task_of(model)
+    writes_text = has_tokenizer(files) and auto_class in _WRITE_TEXT
+    imported = f"{auto_class}, AutoTokenizer" if writes_text else auto_class
+    lines = ["import hf_quant_plugin", f"from transformers import {imported}", ""]
     lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
-    if writes:
+    if writes_text:
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
-        settings = read_json(folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
+        settings = read_json(checkpoint.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
         lines += [_CHAT if "chat_template.jinja" in files or settings.get("chat_template") else _PLAIN, _GENERATE]
     return "\n".join(lines)
 
 
-def serve(name: str, model: Any) -> str:
-    return shlex.join(["vllm", "serve", one_line(name), *["--trust-remote-code"] * has_own_code(model)])
+def reproduce(report: Report, model: PreTrainedModel, file_name: str | None = None) -> tuple[str, str]:
+    """The shell commands that make the model again, and the notes to print below them.
 
-
-def run_gguf(repo_id: str, file: str, task: FileTask) -> tuple[str, str | None]:
-    """The commands for llama.cpp and, if the model writes text, for Ollama."""
-    location = ["--hf-repo", repo_id, "--hf-file", one_line(file)]
-    if task != "text":
-        return shlex.join(["llama-server", *location, "--embeddings" if task == "embedding" else "--reranking"]), None
-    llama_cpp = ["llama-cli", *location]
-    if _OLLAMA_NAME.fullmatch(f"{repo_id}:{file}"):
-        return shlex.join(llama_cpp), shlex.join(["ollama", "run", f"hf.co/{repo_id}:{file}"])
-    ollama = [
-        shlex.join(["hf", "download", repo_id, one_line(file), "--local-dir", "."]),
-        shlex.join(["mv", f"./{one_line(file)}", "ollama-model.gguf"]),
-        "echo 'FROM ./ollama-model.gguf' > Modelfile",
-        "ollama create quantized && ollama run quantized",
-    ]
-    return shlex.join(llama_cpp), "\n".join(ollama)
-
-
-def reproduce(report: Report, model: Any, gguf_name: str | None = None) -> tuple[str, str]:
-    """The commands, and what to know about them.
-
-    A GGUF file is repacked in a second step: `quantize` would adapt the recipe to an output that ends in .gguf.
+    A runtime's file, named `file_name`, is repacked by a second command, because `quantize` would adapt the recipe to
+    an output with that suffix.
     """
     words = ["hf-quant", "quantize", report.base_model or "BASE_MODEL", "--output", "quantized"]
     words += ["--recipe", report.preset or RECIPE_FILE]
@@ -160,17 +143,20 @@ def reproduce(report: Report, model: Any, gguf_name: str | None = None) -> tuple
         words += ["--dtype", report.dtype]
     if report.data is not None:
         data_words, data_notes = _data_options(report.data, model)
-        words, notes = words + data_words, notes + data_notes
-    words += ["--seed", str(report.seed), *["--trust-remote-code"] * has_own_code(model)]
+        words += data_words
+        notes += data_notes
+    words += ["--seed", str(report.seed)]
+    if has_own_code(model):
+        words.append("--trust-remote-code")
     notes.append(f"Made with {', '.join(f'{package} {version}' for package, version in report.versions.items())}.")
     commands = [words]
-    if gguf_name is not None:
-        commands.append(["hf-quant", "convert", "quantized", f"--output={gguf_name}"])
+    if file_name is not None:
+        commands.append(["hf-quant", "convert", "quantized", f"--output={file_name}"])
     return "\n".join(shlex.join(map(one_line, command)) for command in commands), " ".join(notes)
 
 
 def _data_options(data: DataReport, model: PreTrainedModel) -> tuple[list[str], list[str]]:
-    """The options for the calibration data, and what to know about them.
+    """The command's options for the calibration data, and the notes on them.
 
     A reader does not have the author's own data. Where the model can write its own, the command runs without it.
     """

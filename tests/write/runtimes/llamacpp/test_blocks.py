@@ -45,7 +45,8 @@ def test_any_codes_zero_points_and_signed_scales_come_back_exactly(grid, tile, d
     scale = (torch.rand(tiles, generator=noise) + 0.01) * torch.randn(tiles, generator=noise).sign() / 100
     weight = storage.QuantizedWeight(scheme.weights, codes, scale, None if symmetric else zeros)
     _, found, expected, change = repacked(scheme, storage.encode(scheme, weight, dtype), shape[1])
-    assert torch.equal(found, expected) and change == 0
+    assert torch.equal(found, expected)
+    assert change == 0
 
 
 @pytest.mark.parametrize(

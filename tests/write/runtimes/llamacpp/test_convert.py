@@ -82,7 +82,8 @@ def test_the_command_writes_one_file_with_the_tokenizer(cli, folder, tmp_path):
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["model.gguf"]
     values, tokenizer = read(tmp_path / "new/model.gguf")[0], tf.AutoTokenizer.from_pretrained(folder)
     tokens = values["tokenizer.ggml.tokens"]
-    assert len(tokens) == 1024 and tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    assert len(tokens) == 1024
+    assert tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     assert (values["tokenizer.chat_template"], values["tokenizer.ggml.add_bos_token"]) == (exports.CHAT, True)
 
 
@@ -94,10 +95,12 @@ def test_an_existing_file_is_replaced_only_on_request_and_only_by_a_whole_one(cl
     for factor in (1e9, 1e-15):
         rewrite(folder, lambda tensors: tensors.update({key: tensors[key] * factor}))  # noqa: B023
         assert "down_proj are outside the range" in cli("convert", folder, "-o", output, "--overwrite").error
-        assert output.read_text() == "earlier" and set(tmp_path.glob("model*")) == {folder, output}
+        assert output.read_text() == "earlier"
+        assert set(tmp_path.glob("model*")) == {folder, output}
     rewrite(folder, lambda tensors: tensors.update({key: tensors[key] * 1e6}))
     assert "Saved to" in cli("convert", folder, "-o", output, "--overwrite").out
-    assert output.read_bytes().startswith(b"GGUF") and "gguf-dump" in cli("inspect", output).error
+    assert output.read_bytes().startswith(b"GGUF")
+    assert "gguf-dump" in cli("inspect", output).error
 
 
 def test_without_the_gguf_package_the_extra_is_named(cli, folder, tmp_path, monkeypatch):
@@ -122,7 +125,8 @@ def test_each_departure_from_the_checkpoint_is_reported(cli, tmp_path, scheme, d
     folder = saved(tmp_path / "model", pack(tiny("llama", dtype), scheme), exports.tokenizer("gpt-2"))
     result = cli("convert", folder, "-o", tmp_path / "model.gguf", "--json")
     (note,) = result.json["notes"]
-    assert words in note and f"warning: {note}" in result.err
+    assert words in note
+    assert f"warning: {note}" in result.err
 
 
 def test_a_quantized_router_is_written_as_floats_and_reported(tmp_path):
@@ -162,7 +166,9 @@ def test_experts_of_several_widths_share_the_widest_type(tmp_path):
 )
 def test_layers_that_do_not_fit_are_refused_and_nothing_is_written(cli, tmp_path, make, words):
     error = cli("convert", saved(tmp_path / "model", make()), "-o", tmp_path / "new/model.gguf").error
-    assert words in error and "--runtime llama.cpp" in error and not (tmp_path / "new").exists()
+    assert words in error
+    assert "--runtime llama.cpp" in error
+    assert not (tmp_path / "new").exists()
 
 
 def test_another_architecture_is_refused_by_name_before_its_weights_are_fetched(cli, hub, tmp_path):
@@ -212,7 +218,8 @@ def test_a_setting_that_llama_cpp_would_ignore_is_refused_by_name(family, change
 
 def test_a_long_sliding_window_becomes_the_context_length():
     header = describe(meta_model("mistral"))
-    assert header.values["llama.context_length"] == 1024 and "sliding_window" in header.notes[0]
+    assert header.values["llama.context_length"] == 1024
+    assert "sliding_window" in header.notes[0]
 
 
 def test_a_mistral_with_layer_types_is_written_as_llama(cli, tmp_path):

@@ -167,7 +167,8 @@ def test_shapes_that_fail_on_one_gpu(kind, sizes, scheme, words):
 def test_layers_that_vllm_builds_dense_are_named(name, scheme, layer):
     changes = {"text_config": models.WIDE | {"num_experts": 2}} if name == "qwen3_5_moe" else {}
     (problem,) = verdict(meta(name, **changes), nearest(scheme, "lm_head")).problems
-    assert layer in problem and "only dense" in problem
+    assert layer in problem
+    assert "only dense" in problem
 
 
 def test_a_packed_head_needs_a_module_of_its_own_and_a_target_that_matches_it():
@@ -206,7 +207,8 @@ def test_fused_experts_get_the_verdict_of_split_ones(name, ignore):
 )
 def test_what_needs_a_certain_device_or_kernel_gets_a_caution(kind, sizes, scheme, words):
     serving = check(scheme, model=skeleton(kind, **sizes))
-    assert not serving.problems and words in serving.cautions[-1]
+    assert not serving.problems
+    assert words in serving.cautions[-1]
 
 
 def test_every_blocks_own_head_counts_must_divide():

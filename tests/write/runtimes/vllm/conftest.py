@@ -1,1 +1,0 @@
-from support.hub import base, cli, data, hub, packed  # noqa: F401
