@@ -37,7 +37,7 @@ class AutoRound(Quantizer):
 
     @property
     def needs(self) -> Needs:
-        """Block scope unless `iters` is 0, and the channel statistics that weigh the search for the first scales."""
+        """What AutoRound needs from calibration: block scope, and channel statistics to search for its first scales."""
         return Needs(
             scope="block" if self.iters else "layer",
             statistics=() if self.disable_opt_rtn else {"channels"},

@@ -32,7 +32,7 @@ class Awq(Modifier):
 
     @property
     def needs(self) -> Needs:
-        """A smoothing pass with the channel magnitudes and the Hessian of the layers that the recipe quantizes."""
+        """What AWQ needs from calibration: channel magnitudes and the Hessian, at the folds of quantized layers."""
         return Needs(smoothing=Smoothing({"channels", "hessian"}, self.mappings, layers="quantized"))
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:

@@ -30,7 +30,7 @@ class Gptq(Quantizer):
 
     @property
     def needs(self) -> Needs:
-        """The Hessian of each layer's inputs."""
+        """What GPTQ needs from calibration: the Hessian of each layer's inputs."""
         return Needs(statistics={"hessian"})
 
     def quantize(self, layers: Layers) -> list[QuantizedWeight]:

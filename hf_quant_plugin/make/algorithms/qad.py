@@ -34,7 +34,7 @@ class Qad(Modifier):
 
     @property
     def needs(self) -> Needs:
-        """Block scope with the dense block as the teacher, and at least one row to train on and one to hold out."""
+        """What QAD needs from calibration: block scope, the dense block as teacher, and a second row to hold out."""
         return Needs(scope="block", teacher="block", least_rows=2)
 
     def tune(self, block: Block) -> list[QuantizedWeight]:

@@ -42,7 +42,7 @@ class Realign(Quantizer):
 
     @property
     def needs(self) -> Needs:
-        """The Hessian of the quantized inputs, and the smoothing, drift and token weights of the steps that are on."""
+        """What Realign needs from calibration: the Hessian of the quantized inputs, and more for each step in use."""
         return Needs(
             smoothing=BALANCING if self.equalize else None,
             statistics={"hessian"},

@@ -25,7 +25,7 @@ class SmoothQuant(Modifier):
 
     @property
     def needs(self) -> Needs:
-        """A smoothing pass with each input channel's minimum and maximum, by default at the folds after norms."""
+        """What SmoothQuant needs from calibration: each input channel's range, by default at the folds after norms."""
         rows = self.num_calibration_steps
         return Needs(smoothing=Smoothing({"channels"}, self.mappings, "listed", prefer_norms=True, max_rows=rows))
 

@@ -45,7 +45,7 @@ class SpinQuant(Modifier):
 
     @property
     def needs(self) -> Needs:
-        """The rotation of the residual stream for R1, and of the attention values for R2. No data is needed."""
+        """What SpinQuant needs from calibration: the rotations R1 and R2 folded into the weights, and no data."""
         return Needs(rotation=Rotation("R1" in self.rotations, "R2" in self.rotations, self.transform_block_size))
 
     def notes(self) -> list[str]:

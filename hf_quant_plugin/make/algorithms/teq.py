@@ -41,7 +41,7 @@ class Teq(Rtn):
 
     @property
     def needs(self) -> Needs:
-        """Model scope, and a smoothing pass on a sample of the inputs to find the first scales."""
+        """What TEQ needs from calibration: model scope, and a sample of the inputs to find its first scales."""
         return Needs(scope="model", smoothing=replace(BALANCING, mappings=self.mappings, folded=self.folding))
 
     def smooth_scale(self, layers: BalanceLayers) -> Tensor:

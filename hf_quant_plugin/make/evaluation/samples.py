@@ -110,7 +110,10 @@ class EvaluationData:
     def _from_dataset(
         self, model: nn.Module, tokenizer: _Tokenizer, used: DataReport | None, seed: int
     ) -> tuple[list[Batch], str]:
-        """The rows of `dataset` and their phrase, without the rows that calibration used if it read the same data."""
+        """The rows to measure on from `dataset`, and a phrase that describes them.
+
+        If calibration read the same data, the rows that it used are left out.
+        """
         self.check(model, tokenizer)
         assert self._given is not None
         source, name = describe(self.dataset)

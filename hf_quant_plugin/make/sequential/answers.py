@@ -54,7 +54,7 @@ def generate_answers(
 
 def _greedy_answer(model: PreTrainedModel, row: Batch, length: int, device: torch.device) -> Tensor:
     """The `[1, length]` ids that the decoder reads for one row: its prompt, then its answer or the row's transcript."""
-    dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    dtype = model.dtype
     given = {key: tensor for key, tensor in row.items() if key not in (TRANSCRIPT, ANSWER)}
     inputs = {key: tensor.to(device, dtype if tensor.is_floating_point() else None) for key, tensor in given.items()}
     # A transcript needs only the tokens that the model starts with, such as Whisper's for the language and the task.

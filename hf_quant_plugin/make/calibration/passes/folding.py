@@ -186,7 +186,10 @@ class ScaleFolder:
         return self._try_edits(fold, self._edits(fold, smooth_scale, cast=False)[0], keep=False)
 
     def _try_edits(self, fold: Fold, edits: dict[Slot, Edit], keep: bool) -> bool:
-        """Make a fold's edits, and return whether the output stays the same. They are kept only if so, and `keep`."""
+        """Make a fold's edits to the weights, and return whether the model's output stays the same.
+
+        The edits are undone unless it does and `keep` is set.
+        """
         # A weight that another block shares changes that block too.
         holders = [module for slot in edits for module, _ in slot.owners]
         depth = len(self._enclosing_scopes(fold.smooth_layer))
