@@ -12,15 +12,16 @@ import typer
 from typer.core import TyperCommand
 
 from hf_quant_plugin._version import __version__
-from hf_quant_plugin.cli import arguments as options
 from hf_quant_plugin.cli import checkpoints, generation, publishing
+from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import one_line, say
 
 
 class _Command(TyperCommand):
-    """A command that refuses an option which is given twice. The parser would keep the last value in silence."""
+    """A command that refuses an option which is given twice. The parser would silently keep the last value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse the command's arguments, after making sure that no single-valued option is repeated."""
         *_, given = self.make_parser(ctx).parse_args(args=list(args))
         for option, count in Counter(given).items():
             if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
@@ -39,6 +40,7 @@ _command("eval")(checkpoints.evaluate)
 _command("convert")(checkpoints.convert)
 _command("push")(publishing.push)
 
+#: The exit status after Ctrl-C.
 INTERRUPTED = 130
 
 
@@ -50,7 +52,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback(epilog="To start: hf-quant quantize HuggingFaceTB/SmolLM2-135M-Instruct --output smol-W4A16")
 def _root(
-    version: Annotated[bool, options.general("Print the version.", "--version", callback=_show_version)] = False,
+    version: Annotated[bool, flag("Print the version.", "--version", callback=_show_version)] = False,
 ) -> None:
     """Quantize transformers models, run them packed, and publish them."""
 
@@ -70,13 +72,14 @@ def main(arguments: Sequence[str] | None = None, prog: str = "hf-quant") -> int:
         except Exception as error:
             if os.environ.get("HF_QUANT_DEBUG"):
                 raise
-            return _report(error, prog)
+            return _show_error(error, prog)
     if status == INTERRUPTED:
         say("Interrupted.")
     return status
 
 
-def _report(error: Exception, prog: str) -> int:
+def _show_error(error: Exception, prog: str) -> int:
+    """Print an error as one line, and return the exit status for it."""
     # Depending on its version typer raises click's errors or its own, which have no public base class in common.
     if hasattr(error, "format_message"):
         command = getattr(getattr(error, "ctx", None), "command_path", prog)

@@ -1,4 +1,4 @@
-"""For `torchrun -m hf_quant_plugin.cli` and `accelerate launch -m hf_quant_plugin.cli`."""
+"""The command as a module, for `torchrun -m hf_quant_plugin.cli` and `accelerate launch -m hf_quant_plugin.cli`."""
 
 import sys
 

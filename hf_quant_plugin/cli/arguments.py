@@ -1,67 +1,87 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share, and the flags that come from the declared options."""
 
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+import typer
+
+from hf_quant_plugin.make.options.declaration import Function, Option, options_in, signature_with
+from hf_quant_plugin.make.options.pushing import PipelineOptions
+
+#: The types of options that the command line parses as they are. Any other option is passed on as text.
+_PARSED_TYPES = (bool, int, float, bool | None, int | None, float | None)
 
 
-def _option(panel: str | None, help: str, *names: str, **more: Any) -> Any:
-    # Left alone, a flag is shown as if it took a value of type bool.
-    more.setdefault("metavar", " ")
-    return Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
+def flag(help: str, *names: str, panel: str | None = None, metavar: str = " ", **more: Any) -> Any:
+    """The typer declaration of a flag, which `--help` lists in the panel of this title, or else among the general ones.
 
-
-def calibration(help: str, *names: str, **more: Any) -> Any:
-    return _option("Calibration", help, *names, **more)
-
-
-def choosing(help: str, *names: str, **more: Any) -> Any:
-    return _option("Without a recipe file", help, *names, **more)
-
-
-def checking(help: str, *names: str, **more: Any) -> Any:
-    return _option("Checks", help, *names, **more)
-
-
-def pushing(help: str, *names: str, **more: Any) -> Any:
-    return _option("Push", help, *names, **more)
-
-
-def general(help: str, *names: str, **more: Any) -> Any:
-    return _option(None, help, *names, **more)
+    The default `metavar` is blank, because typer would show a switch as if it took a value of type bool.
+    """
+    return typer.Option(*names, help=help, rich_help_panel=panel, metavar=metavar, show_default=False, **more)
 
 
 def argument(help: str, **more: Any) -> Any:
-    return Argument(help=help, show_default=False, **more)
+    """The typer declaration of a positional argument."""
+    return typer.Argument(help=help, show_default=False, **more)
 
+
+def _flag_of(option: Option, panel: str | None = None) -> Any:
+    """The typer declaration of a declared option's flag."""
+    return flag(option.off_help or option.help, *(option.flags or [option.flag]), panel=panel, metavar=option.metavar)
+
+
+def _parameter_of(option: Option, panel: str | None) -> inspect.Parameter:
+    """The parameter from which typer makes the flag of a declared option."""
+    parsed_type = option.flag_type
+    if parsed_type is None:
+        parsed_type = option.annotation if option.annotation in _PARSED_TYPES else str | None
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=False if option.off_help else option.default,
+        annotation=Annotated[parsed_type, _flag_of(option, panel)],
+    )
+
+
+def takes_options(panels: Mapping[type, str | None]) -> Callable[[Function], Function]:
+    """A decorator that gives a command the flags of these groups of options, each under its panel's title.
+
+    The command gets the options' values in its `**options`. An option that is in two groups goes with the first.
+    """
+    options: dict[str, tuple[Option, str | None]] = {}
+    for group, panel in panels.items():
+        for name, option in options_in(group).items():
+            if option.has_flag:
+                options.setdefault(name, (option, panel))
+
+    def decorate(command: Function) -> Any:
+        def with_options(**values: Any) -> Any:
+            for name, (option, _) in options.items():
+                if option.off_help:
+                    values[name] = not values[name]
+            return command(**values)
+
+        parameters = [_parameter_of(option, panel) for option, panel in options.values()]
+        with_options.__signature__ = signature_with(command, parameters)  # type: ignore[attr-defined]
+        with_options.__doc__ = command.__doc__
+        return with_options
+
+    return decorate
+
+
+_DECLARED = options_in(PipelineOptions)
 
 Checkpoint = Annotated[str, argument("A folder or a Hub id.")]
-Output = Annotated[Path, general("The folder to write.", "--output", "-o", metavar="DIR")]
-Overwrite = Annotated[bool, general("Replace an earlier result in the output. Your own files stay.", "--overwrite")]
-Json = Annotated[bool, general("Print the result as JSON.", "--json")]
-Quiet = Annotated[bool, general("Show no progress.", "--quiet", "-q")]
-Device = Annotated[str | None, general("Where to compute, such as cpu or cuda:0.", metavar="DEVICE")]
+Overwrite = Annotated[bool, flag("Replace an earlier result in the output. Your own files stay.", "--overwrite")]
+Json = Annotated[bool, flag("Print the result as JSON.", "--json")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
-    general("float32, bfloat16 or float16. Default: auto.", "--dtype", metavar="DTYPE"),
+    flag("float32, bfloat16 or float16. Default: auto.", "--dtype", metavar="DTYPE"),
 ]
-TrustCode = Annotated[bool, general("Run the Python code that comes with the model.", "--trust-remote-code")]
-SourceRevision = Annotated[str | None, general("The branch, tag or commit to read.", metavar="REVISION")]
-BaseModel = Annotated[str | None, general("The dense model that the checkpoint was made from.", metavar="MODEL")]
-
-TextColumn = Annotated[str | None, general("The column of the data to read. Default: it is found.", metavar="NAME")]
-EvalDataset = Annotated[str | None, checking("A file or Hub id of text to measure quality on.", metavar="DATA")]
-MaxKl = Annotated[
-    float | None, checking("Fail above this KL from the base model. Default: 1. No limit: inf.", metavar="KL")
-]
-
-Private = Annotated[
-    bool | None,
-    pushing(
-        "Who may see the repository. Default: private if the model comes from a private one.", "--private/--public"
-    ),
-]
-Branch = Annotated[str | None, pushing("The branch to commit to. It is created if need be.", metavar="BRANCH")]
-CreatePr = Annotated[bool, pushing("Open a pull request.", "--create-pr")]
-CommitMessage = Annotated[str | None, pushing("The commit's subject.", metavar="TEXT")]
+SourceRevision = Annotated[str | None, flag(_DECLARED["model_revision"].help, metavar="REVISION")]
+BaseModel = Annotated[str | None, flag("The dense model that the checkpoint was made from.", metavar="MODEL")]
+Quiet = Annotated[bool, _flag_of(_DECLARED["progress"])]
+Device = Annotated[str | None, _flag_of(_DECLARED["device"])]
+TrustCode = Annotated[bool, _flag_of(_DECLARED["trust_remote_code"])]
+TextColumn = Annotated[str | None, _flag_of(_DECLARED["text_column"])]

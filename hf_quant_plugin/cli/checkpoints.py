@@ -1,20 +1,21 @@
-"""`hf-quant inspect`, `eval` and `convert`."""
+"""The commands `hf-quant inspect`, `eval` and `convert`."""
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from hf_quant_plugin.cli import arguments
-from hf_quant_plugin.cli.arguments import general
+from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.utils.wording import size_text
 
 if TYPE_CHECKING:
     from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
+    from hf_quant_plugin.checkpoint.source import CheckpointSource
 
-_WEIGHTS = (".safetensors", ".bin", ".pt")
-_RECIPES = (".yaml", ".yml", ".json")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+_RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def inspect(
@@ -55,12 +56,15 @@ def evaluate(
     checkpoint: arguments.Checkpoint,
     base_model: arguments.BaseModel = None,
     dataset: Annotated[
-        str | None, general("A file or Hub id. Default: built-in passages.", "--dataset", "-d", metavar="DATA")
+        str | None,
+        flag("A file or Hub id to measure on. Default: built-in passages.", "--dataset", "-d", metavar="DATA"),
     ] = None,
     text_column: arguments.TextColumn = None,
-    num_samples: Annotated[int | None, general("Rows. Default: 16, or 128 with one result each.", metavar="N")] = None,
-    max_length: Annotated[int | None, general("Tokens per row. Default: 512.", metavar="N")] = None,
-    max_kl: Annotated[float | None, general("Fail above this KL. Default: 1.", metavar="KL")] = None,
+    num_samples: Annotated[
+        int | None, flag("The number of rows. Default: 16, or 128 with one result each.", metavar="N")
+    ] = None,
+    max_length: Annotated[int | None, flag("Rows are cut to this many tokens. Default: 512.", metavar="N")] = None,
+    max_kl: Annotated[float | None, flag("Fail above this KL. Default: 1.", metavar="KL")] = None,
     device: arguments.Device = None,
     revision: arguments.SourceRevision = None,
     trust_remote_code: arguments.TrustCode = False,
@@ -96,15 +100,16 @@ def evaluate(
 
 def convert(
     checkpoint: arguments.Checkpoint,
-    output: Annotated[Path, general("The folder, or the .gguf file, to write.", "--output", "-o", metavar="PATH")],
+    output: Annotated[Path, flag("The folder, or the .gguf file, to write.", "--output", "-o", metavar="PATH")],
     dense: Annotated[
-        bool | None, general("Default: Neural Compressor stays packed, others become dense.", "--dense/--packed")
+        bool | None,
+        flag("What to write. Default: packed for Neural Compressor, and otherwise dense.", "--dense/--packed"),
     ] = None,
     dtype: arguments.Dtype = "auto",
     overwrite: arguments.Overwrite = False,
     base_model: Annotated[
         str | None,
-        general(
+        flag(
             "For an adapter, the checkpoint to run it on. Else the dense model that it was made from.", metavar="MODEL"
         ),
     ] = None,
@@ -119,35 +124,47 @@ def convert(
     from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.loading.auto import find_adapters_base
-    from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import is_gguf, write_gguf
-    from hf_quant_plugin.write.saving import conversion
-    from hf_quant_plugin.write.saving.card.model_card import write_card
+    from hf_quant_plugin.write.runtimes.table import file_format_of
 
     hide_progress_bars()
-    if base_model is not None and is_gguf(Path(base_model)):
+    if (base_format := file_format_of(base_model)) is not None:
         raise HfQuantError(
-            f"{base_model} is a GGUF file, which holds no record of folded scales. Give --base-model the folder that "
-            "the file was converted from."
+            f"{base_model} is a {base_format.title} file, which holds no record of folded scales. Give --base-model "
+            "the folder that the file was converted from."
         )
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    file_format = file_format_of(output)
     if isinstance(adapter := find_adapters_base(source), AdapterSource):
-        if is_gguf(output):
+        if file_format is not None:
             raise HfQuantError(
-                f"{checkpoint} is an adapter. Write it to a folder, and give that to llama.cpp's "
-                "convert_lora_to_gguf.py. Or merge it into its base: hf-quant quantize ADAPTER --output FILE.gguf."
+                f"{checkpoint} is an adapter. {file_format.adapter_advice} Or merge it into its base: "
+                f"hf-quant quantize ADAPTER --output FILE{file_format.suffix}."
             )
         if dense is not None or dtype != "auto":
             raise HfQuantError(
                 f"{checkpoint} is an adapter, which is only rescaled; leave out --dense, --packed and --dtype."
             )
-        return _convert_adapter(adapter, output, overwrite, as_json)
-    if is_gguf(output):
+        _convert_adapter(adapter, output, overwrite, as_json)
+    elif file_format is not None:
         if dense or dtype != "auto":
-            raise HfQuantError("A GGUF file holds the weights as they are; leave out --dense and --dtype.")
-        file = write_gguf(source, output, overwrite, progress=not as_json)
+            raise HfQuantError(
+                f"A {file_format.title} file holds the weights as they are; leave out --dense and --dtype."
+            )
+        file = file_format.write(source, output, overwrite, progress=not as_json)
         if as_json:
-            return show_json({"output": str(file.path), "format": "gguf", "portable": True, **file.details()})
-        return show(file)
+            show_json({"output": str(file.path), "format": file_format.name, "portable": True, **file.details()})
+        else:
+            show(file)
+    else:
+        _convert_to_folder(source, output, dense, dtype, overwrite, as_json)
+
+
+def _convert_to_folder(
+    source: "CheckpointSource", output: Path, dense: bool | None, dtype: str, overwrite: bool, as_json: bool
+) -> None:
+    from hf_quant_plugin.write.saving import conversion
+    from hf_quant_plugin.write.saving.card.model_card import write_card
+
     name = output.resolve().name
     done = conversion.convert(
         source, output, dense, overwrite, lambda folder, model, made: write_card(folder, name, model, made), dtype=dtype
@@ -157,7 +174,6 @@ def convert(
     else:
         readers = "" if done.portable else " Only this plugin reads it; --dense writes a model that all can read."
         show(f"Saved to {output} ({done.format}).{readers}")
-    return None
 
 
 def _convert_adapter(source: "AdapterSource", output: Path, overwrite: bool, as_json: bool) -> None:
@@ -173,13 +189,14 @@ def _convert_adapter(source: "AdapterSource", output: Path, overwrite: bool, as_
 
 
 def _is_recipe(source: str) -> bool:
+    """Whether the argument of `inspect` is a preset, a recipe file or the text of a recipe, and not a checkpoint."""
     from hf_quant_plugin.formats.presets import PRESETS
 
-    if os.path.isdir(source):  # noqa: PTH112 (False for text that cannot be a path)
+    if os.path.isdir(source):  # noqa: PTH112 (unlike Path, this takes text that cannot be a path)
         return False
     if os.path.isfile(source):  # noqa: PTH113
-        return not source.endswith((*_WEIGHTS, ".index.json"))
-    return source.upper() in PRESETS or source.lower().endswith(_RECIPES) or ":" in source[2:]
+        return not source.endswith((*_WEIGHT_SUFFIXES, ".index.json"))
+    return source.upper() in PRESETS or source.lower().endswith(_RECIPE_SUFFIXES) or ":" in source[2:]
 
 
 def _inspect_recipe(source: str, as_json: bool) -> None:

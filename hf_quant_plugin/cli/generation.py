@@ -1,4 +1,4 @@
-"""`hf-quant generate`, `chat` and `serve`."""
+"""The commands `hf-quant generate`, `chat` and `serve`."""
 
 import errno
 import io
@@ -12,34 +12,34 @@ from typing import Annotated, Any
 
 import typer
 
-from hf_quant_plugin.cli import arguments as options
-from hf_quant_plugin.cli.arguments import general
+from hf_quant_plugin.cli import arguments
+from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import hide_progress_bars, one_line, say, show_json
 from hf_quant_plugin.errors import DataError, HfQuantError
 
-Backend = Annotated[str, general("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
-NoFuse = Annotated[bool, general("Run decoder blocks module by module.", "--no-fuse")]
-Seed = Annotated[int, general("The seed for sampling.", min=0, metavar="N")]
+Backend = Annotated[str, flag("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
+NoFuse = Annotated[bool, flag("Run decoder blocks module by module.", "--no-fuse")]
+Seed = Annotated[int, flag("The seed for sampling.", min=0, metavar="N")]
 
 
 def generate(
-    checkpoint: options.Checkpoint,
-    prompt: Annotated[str, options.argument("The text to answer or continue; - reads standard input.")],
-    max_new_tokens: Annotated[int, general("The longest answer. Default: 128.", min=1, metavar="N")] = 128,
-    temperature: Annotated[float, general("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
+    checkpoint: arguments.Checkpoint,
+    prompt: Annotated[str, arguments.argument("The text to answer or continue; - reads standard input.")],
+    max_new_tokens: Annotated[int, flag("The longest answer. Default: 128.", min=1, metavar="N")] = 128,
+    temperature: Annotated[float, flag("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
     seed: Seed = 0,
-    raw: Annotated[bool, general("Do not apply the chat template.", "--raw")] = False,
+    raw: Annotated[bool, flag("Do not apply the chat template.", "--raw")] = False,
     backend: Backend = "auto",
-    dtype: options.Dtype = "auto",
-    device: options.Device = None,
-    base_model: options.BaseModel = None,
-    revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
-    as_json: options.Json = False,
+    dtype: arguments.Dtype = "auto",
+    device: arguments.Device = None,
+    base_model: arguments.BaseModel = None,
+    revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
+    as_json: arguments.Json = False,
     no_fuse: NoFuse = False,
 ) -> None:
     """Stream the answer to a prompt, then show the speed and the kernel."""
-    _forgive_bad_bytes()
+    _replace_bad_input_bytes()
     prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
     if not prompt.strip():
         raise HfQuantError("The prompt is empty; give some text.")
@@ -58,7 +58,7 @@ def generate(
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    kernels, in_words = generators.kernel_report(model)
+    kernels = generators.kernel_report(model)
     torch.manual_seed(seed)
     streamer = generators.TimedStreamer(tokenizer, None if as_json else generators.echo)
     sampling = generators.sampling(temperature)
@@ -73,24 +73,26 @@ def generate(
         "tokens_per_second": sum(counts[2:]) / (times[-1] - times[1]) if len(times) > 2 else None,
     }
     if as_json:
-        show_json(result | kernels)
+        show_json(result | kernels.details)
     else:
         speed = f", then {result['tokens_per_second']:.1f} tokens/s" if result["tokens_per_second"] else ""
-        say(f"First token after {result['seconds_to_first_token']:.2f} s{speed}. {in_words}")
+        say(f"First token after {result['seconds_to_first_token']:.2f} s{speed}. {kernels.text}")
 
 
 def chat(
-    checkpoint: options.Checkpoint,
-    system: Annotated[str | None, general("The system prompt.", metavar="TEXT")] = None,
-    max_new_tokens: Annotated[int, general("The longest answer. Default: 1024.", min=1, metavar="N")] = 1024,
-    temperature: Annotated[float | None, general("0 is greedy. Default: the model's.", min=0, metavar="T")] = None,
+    checkpoint: arguments.Checkpoint,
+    system: Annotated[str | None, flag("The system prompt.", metavar="TEXT")] = None,
+    max_new_tokens: Annotated[int, flag("The longest answer. Default: 1024.", min=1, metavar="N")] = 1024,
+    temperature: Annotated[
+        float | None, flag("The temperature; 0 is greedy. Default: the model's.", min=0, metavar="T")
+    ] = None,
     seed: Seed = 0,
     backend: Backend = "auto",
-    dtype: options.Dtype = "auto",
-    device: options.Device = None,
-    base_model: options.BaseModel = None,
-    revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
+    dtype: arguments.Dtype = "auto",
+    device: arguments.Device = None,
+    base_model: arguments.BaseModel = None,
+    revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
     no_fuse: NoFuse = False,
 ) -> None:
     """Talk to a model in the terminal."""
@@ -106,15 +108,18 @@ def chat(
     if not tokenizer.chat_template:
         raise HfQuantError(f"{checkpoint} has no chat template. `hf-quant generate` continues plain text.")
     model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device)
-    say(f"{generators.kernel_report(model)[1]}\nCtrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
+    say(generators.kernel_report(model).text)
+    say("Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
     torch.manual_seed(seed)
     conversation = Conversation(model, tokenizer, system, max_new_tokens, **generators.sampling(temperature))
-    _forgive_bad_bytes()
+    _replace_bad_input_bytes()
+    prompt = ""
     if sys.stdin.isatty():
+        prompt = "> "
         with suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` editing and history)
+            import readline  # noqa: F401 (this import gives `input` editing and history)
     with suppress(EOFError):
-        while (message := input("> " * sys.stdin.isatty()).strip()) != "/exit":
+        while (message := input(prompt).strip()) != "/exit":
             if message == "/clear":
                 conversation.turns.clear()
             elif message:
@@ -126,18 +131,18 @@ def chat(
 
 def serve(
     context: typer.Context,
-    checkpoint: options.Checkpoint,
-    host: Annotated[str, general("The address to listen on. Default: localhost.", metavar="HOST")] = "localhost",
-    port: Annotated[int, general("Default: 8000.", min=1, max=65535, metavar="N")] = 8000,
+    checkpoint: arguments.Checkpoint,
+    host: Annotated[str, flag("The address to listen on. Default: localhost.", metavar="HOST")] = "localhost",
+    port: Annotated[int, flag("The port to listen on. Default: 8000.", min=1, max=65535, metavar="N")] = 8000,
     media_folder: Annotated[
-        Path | None, general("Let requests name the files in this folder.", metavar="DIR", exists=True, file_okay=False)
+        Path | None, flag("Let requests name the files in this folder.", metavar="DIR", exists=True, file_okay=False)
     ] = None,
-    media_urls: Annotated[bool, general("Let requests name http and https addresses.", "--media-urls")] = False,
+    media_urls: Annotated[bool, flag("Let requests name http and https addresses.", "--media-urls")] = False,
     backend: Backend = "auto",
-    dtype: options.Dtype = "auto",
-    device: options.Device = None,
-    revision: options.SourceRevision = None,
-    trust_remote_code: options.TrustCode = False,
+    dtype: arguments.Dtype = "auto",
+    device: arguments.Device = None,
+    revision: arguments.SourceRevision = None,
+    trust_remote_code: arguments.TrustCode = False,
     no_fuse: NoFuse = False,
 ) -> None:
     """Start transformers' OpenAI-compatible server. Other options go to `transformers serve`."""
@@ -159,24 +164,27 @@ def serve(
         raise HfQuantError(f"The server needs a config.json and a tokenizer, and {checkpoint} lacks one. {remedy}.")
     generators.check_generator(source, backend, device)
     name = f"{source.name}@{revision}" if revision and source.hub_id else source.name
-    arguments = [name, "--host", host, "--port", str(port), "--dtype", dtype, "--device", device or "auto"]
+    words = [name, "--host", host, "--port", str(port), "--dtype", dtype, "--device", device or "auto"]
     say(f"Requests name the model as {name}.")
-    # Without what it has read, which may not pickle.
+    # The server pickles the source, so it gets a fresh one. What the first has read may not pickle.
     unread = CheckpointSource.of(checkpoint, revision=source.commit, trust_remote_code=trust_remote_code)
     load = partial(generators.load_generator, unread, backend, no_fuse)
     if trust_remote_code:
-        arguments.append("--trust-remote-code")
-    server.run(load, MediaPolicy(media_folder, media_urls), [*arguments, *context.args])
+        words.append("--trust-remote-code")
+    server.run(load, MediaPolicy(media_folder, media_urls), [*words, *context.args])
 
 
-def _forgive_bad_bytes() -> None:
-    """Read bytes that are not text as U+FFFD. A terminal sends such bytes when half a character is erased."""
+def _replace_bad_input_bytes() -> None:
+    """Make standard input read bytes that are not text as U+FFFD.
+
+    A terminal sends such bytes when half a character is erased.
+    """
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
 
 
 def _check_port(host: str, port: int) -> None:
-    """The server would find out only after it has loaded the model."""
+    """Raise if the port is taken or reserved. The server would find that out only after it has loaded the model."""
     try:
         socket.create_server((host, port)).close()
     except OSError as error:

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import TextStreamer
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -19,8 +20,8 @@ from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.utils.wording import size_text
 
 
-def check_generator(source: CheckpointSource, backend: str, device: str | None) -> Any:
-    """Refuse what would fail after the weights have loaded. Returns the tokenizer."""
+def check_generator(source: CheckpointSource, backend: str, device: str | None) -> PreTrainedTokenizerBase:
+    """Return a checkpoint's tokenizer, after refusing what would otherwise fail only once the weights have loaded."""
     check_backend(backend)
     if device != "auto":
         Options(device=device)
@@ -28,14 +29,16 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
     cls = model_class(source.config)
     if isinstance(source, AdapterSource):
         cls = adapters_class(source, cls)
-    if hasattr(cls, "can_generate") and not cls.can_generate():  # an Auto class cannot tell yet
+    # An Auto class cannot tell yet, so `load_generator` asks the model again.
+    if hasattr(cls, "can_generate") and not cls.can_generate():
         raise UnsupportedError(f"A {cls.__name__} does not generate text.")
     if (tokenizer := source.tokenizer()) is None:
         raise HfQuantError(f"{source.name} has no tokenizer; name the model that has it with --base-model.")
     return tokenizer
 
 
-def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwargs: Any) -> Any:
+def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwargs: Any) -> PreTrainedModel:
+    """Load a checkpoint or an adapter as a model that writes text. `kwargs` go to `from_pretrained`."""
     kernel_options = HfQuantConfig(fuse_blocks=False) if no_fuse else None
     # On a GPU, newer versions of transformers would download kernels of their own, and fail offline.
     model = load_source(
@@ -46,43 +49,59 @@ def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwar
     return model
 
 
-def kernel_report(model: Any) -> tuple[dict[str, Any], str]:
-    """What runs the model, for JSON and in words."""
+class KernelReport(NamedTuple):
+    """What runs a model: its kernels, its fused blocks and the size of its weights."""
+
+    #: The facts as `--json` shows them.
+    details: dict[str, Any]
+    text: str
+
+
+def kernel_report(model: PreTrainedModel) -> KernelReport:
+    """The report on which kernels run a model, how many of its blocks are fused, and why the others are not."""
     statuses = block_statuses(model) if model.device.type == "cpu" else []
     kernels = sorted({module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")})
-    fused, reasons, size = statuses.count(FUSED), sorted(set(statuses) - {FUSED}), model.get_memory_footprint()
+    fused = statuses.count(FUSED)
+    reasons = sorted(set(statuses) - {FUSED})
+    size = model.get_memory_footprint()
     blocks = f", {fused} fused blocks" if fused else ""
     lines = [f"Kernel: {', '.join(kernels) or 'none (dense)'}{blocks}. Weights: {size_text(size)}."]
     lines += [f"{statuses.count(reason)} of {len(statuses)} blocks are not fused: {reason}." for reason in reasons]
-    return {"kernels": kernels, "fused_blocks": fused, "not_fused": reasons, "bytes": size}, "\n".join(lines)
+    details = {"kernels": kernels, "fused_blocks": fused, "not_fused": reasons, "bytes": size}
+    return KernelReport(details, "\n".join(lines))
 
 
 def sampling(temperature: float | None) -> dict[str, Any]:
-    """Arguments for `generate`. None leaves the choice to the model's generation config."""
+    """The arguments for `generate` at a temperature. 0 is greedy, and None keeps the model's own settings."""
     if temperature is None:
         return {}
     return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
 
 def echo(text: str) -> None:
+    """Print a piece of an answer at once, without ending the line."""
     print(printable(text), end="", flush=True)
 
 
 class TimedStreamer(TextStreamer):
-    """`times` and `counts` start with the prompt. Diffusion models deliver many tokens at once."""
+    """A streamer that collects the answer's text, passes each piece to `write`, and notes when the tokens arrive."""
 
-    def __init__(self, tokenizer: Any, write: Callable[[str], None] | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, write: Callable[[str], None] | None) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        #: When each delivery of tokens arrived, and how many tokens it had. The first delivery is the prompt.
         self.times: list[float] = []
         self.counts: list[int] = []
-        self.text, self.write = "", write
+        self.text = ""
+        self.write = write
 
-    def put(self, value: Any) -> None:
+    def put(self, value: Tensor) -> None:
+        """Take the next tokens. Diffusion models deliver many at once."""
         self.times.append(time.perf_counter())
         self.counts.append(value.numel())
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """Take the next piece of decoded text."""
         self.text += text
         if self.write:
-            self.write(text + "\n" * stream_end)
+            self.write(text + "\n" if stream_end else text)

@@ -20,7 +20,7 @@ from hf_quant_plugin.errors import HfQuantError
 _MEDIA_TYPE = re.compile("image|audio|video")
 #: The keys under which a part of a message holds its image, audio or video, or says where that is.
 _MEDIA_KEY = re.compile("image|audio|video|url|path|base64|data")
-#: A data: URL, or bare base64.
+#: Media that a request holds inline, as a data: URL or as bare base64.
 _INLINE = re.compile(r"data:([\w.+-]+/[\w.+-]+)?[;,].*|[A-Za-z0-9+/\r\n]*={0,2}\s*", re.DOTALL)
 #: No path is longer than this.
 _LONGEST_PATH = 4096
@@ -28,7 +28,7 @@ _LONGEST_PATH = 4096
 
 @dataclass(frozen=True)
 class MediaPolicy:
-    """What a request may name, besides the media that it holds inline."""
+    """The files and addresses that a request may name, besides the media that it holds inline."""
 
     #: The folder whose files requests may name.
     folder: Path | None = None
@@ -45,12 +45,18 @@ class MediaPolicy:
             _check_generation_config(body.get("generation_config"))
 
     def check_upload(self, content: bytes) -> None:
-        """transformers spells an uploaded file in base64, and would open a file that has that text as its path."""
+        """Raise if an uploaded file would be taken for the path of a file that the server must not open.
+
+        transformers spells an upload in base64, and opens any file that has that text as its path.
+        """
         if len(content) <= _LONGEST_PATH and _exists(reference := base64.b64encode(content).decode()):
             self._check_reference(reference)
 
     def _check_template_arguments(self, arguments: Any) -> None:
-        """Arguments that the template does not know go on to the processor, which opens paths and addresses."""
+        """Raise if the chat template's arguments replace the template, or name a forbidden file or address.
+
+        Arguments that the template does not know go on to the processor, which opens paths and addresses.
+        """
         if isinstance(arguments, dict) and "chat_template" in arguments:
             raise HfQuantError("A request cannot replace the chat template; leave chat_template out.")
         for text in _strings(arguments):
@@ -58,6 +64,7 @@ class MediaPolicy:
                 self._check_reference(text)
 
     def _check_reference(self, reference: str) -> None:
+        """Raise unless the policy lets a request name this path or address."""
         if reference.startswith(("http://", "https://")):
             if not self.urls:
                 raise HfQuantError(
@@ -81,7 +88,8 @@ class RequestGuard:
     """ASGI middleware that answers 400 to a request which `policy` refuses, before the server's handlers see it."""
 
     def __init__(self, app: ASGIApp, policy: MediaPolicy) -> None:
-        self.app, self.policy = app, policy
+        self.app = app
+        self.policy = policy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -115,14 +123,17 @@ class RequestGuard:
 
 
 def _exists(path: str) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 (False for text that cannot be a path)
+    return os.path.exists(path)  # noqa: PTH110 (unlike Path, this takes text that cannot be a path)
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Every string among the values of a piece of JSON, at any depth."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings(item)
 
 
@@ -141,7 +152,10 @@ def _media_references(value: Any, in_part: bool = False) -> Iterator[str]:
 
 
 def _check_generation_config(text: Any) -> None:
-    """Its keys become arguments of `generate`, of which `custom_generate` would fetch a repository."""
+    """Raise if a request's `generation_config` has a key that is no generation setting.
+
+    The keys become arguments of `generate`, of which `custom_generate` would fetch a repository.
+    """
     settings = json.loads(text) if isinstance(text, str) else None
     if isinstance(settings, dict) and (unknown := settings.keys() - GenerationConfig().to_dict().keys()):
         raise HfQuantError(f"generation_config has {min(unknown)!r:.60}, which is no generation setting; leave it out.")

@@ -78,7 +78,7 @@ def test_a_dry_run_says_what_vllm_would_refuse(base, cli):
         ("quantise BASE", 2, "hf-quant --help"),
         ("quantize BASE -o OUT --seed x", 2, "--seed"),
         ("quantize BASE", 1, "--output DIR"),
-        ("quantize BASE -o OUT --private", 1, "need --push"),
+        ("quantize BASE -o OUT --private", 1, "--private needs --push"),
         ("quantize BASE -o OUT --revision v1", 1, "--model-revision"),
         ("quantize BASE -o BASE", 1, "source model"),
         ("quantize BASE -o OUT -r W4A61", 1, "Did you mean"),

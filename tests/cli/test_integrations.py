@@ -47,8 +47,8 @@ def test_a_wheel_holds_the_integrations_and_the_cards_files(tmp_path):
     assert {name for name in names if name.startswith("optimum")} == {"optimum/commands/register/register_hf_quant.py"}
     assert {
         "hf_quant_lm_eval/model.py",
-        "hf_quant_plugin/hub/card.md.jinja",
-        "hf_quant_plugin/evaluation/passages.txt",
+        "hf_quant_plugin/write/saving/card/card.md.jinja",
+        "hf_quant_plugin/make/evaluation/passages.txt",
     } < names
     assert not any(name.startswith("integrations") for name in names)
 

@@ -23,7 +23,8 @@ def test_inspect_and_convert(cli, tmp_path):
     assert cli("convert", AWQ, "-o", tmp_path / "dense", "--json").json["format"] == "dense"
     assert error(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"), AWQ) < 5e-3
     done = cli("convert", AWQ, "--packed", "-o", tmp_path / "packed")
-    assert "pack-quantized" in done.out and "vLLM" not in done.err
+    assert "pack-quantized" in done.out
+    assert "vLLM" not in done.err
     assert error(weight_only(tmp_path / "packed"), AWQ) < 2e-3
     assert "g_idx is no longer read" in cli("convert", GPTQ, "--packed", "-o", tmp_path / "shuffled").err
     assert "convert --packed" in cli("push", AWQ, "team/copy").error

@@ -67,16 +67,18 @@ def test_a_good_model_passes_a_ruined_one_fails_and_the_card_runs(cli, tmp_path,
     save, task, figure, usage = TASKS[case]
     source = save(tmp_path / "dense")
     good = nearest(cli, source, tmp_path / "good", "W8A16", "--eval", "--json")
-    assert good.status == 0 and json.loads(good.out)["quality"]["task"] == task
+    assert good.status == 0
+    assert json.loads(good.out)["quality"]["task"] == task
     card = ModelCard.load(tmp_path / "good/README.md")
-    assert (
-        f"| {figure}" in card.text and usage in card.text and ("| KL" in card.text) == (task in ("labels", "decoder"))
-    )
+    assert f"| {figure}" in card.text
+    assert usage in card.text
+    assert ("| KL" in card.text) == (task in ("labels", "decoder"))
     scope = run_snippet(tmp_path / "good", monkeypatch)
     assert packed_layers(scope["model"] if "model" in scope else scope["pipe"].model)
 
     ruined = nearest(cli, source, tmp_path / "ruined", "W2A16", "--eval")
-    assert ruined.status == 1 and "failed its checks" in ruined.err
+    assert ruined.status == 1
+    assert "failed its checks" in ruined.err
     assert "not pushed" in cli("push", tmp_path / "ruined", "team/ruined").err
     assert cli("push", tmp_path / "ruined", "team/ruined", "--max-kl", "inf").status == 0
 
@@ -97,7 +99,8 @@ def test_an_embedder_is_measured_as_sentence_transformers_runs_it(cli, tmp_path,
     pair = [SentenceTransformer(str(folder)) for folder in (tmp_path / "out", source)]
     own, base = (model.encode(texts, convert_to_tensor=True) for model in pair)
     quality = hq.evaluate(tmp_path / "out", dataset=texts, progress=False)
-    assert packed_layers(pair[0]) and quality.cosine < 0.999
+    assert packed_layers(pair[0])
+    assert quality.cosine < 0.999
     assert quality.cosine == pytest.approx(torch.cosine_similarity(own, base).mean().item(), abs=1e-4)
     near = [pair[0].similarity(v, v).topk(6).indices[:, 1:].tolist() for v in (own, base)]
     shared = sum(len(set(a) & set(b)) for a, b in zip(*near, strict=True))
@@ -118,7 +121,8 @@ def test_a_sentence_transformer_is_quantized_in_place_and_saved(tmp_path):
     hq.quantize(model.transformers_model, dataset=sentences(), progress=False)
     model.save(str(tmp_path / "out"))
     again = SentenceTransformer(str(tmp_path / "out"))
-    assert packed_layers(again) and (again.encode(sentences(3)) == model.encode(sentences(3))).all()
+    assert packed_layers(again)
+    assert (again.encode(sentences(3)) == model.encode(sentences(3))).all()
 
 
 def test_a_reranker_is_measured_on_pairs_as_cross_encoder_scores_them(cli, tmp_path):
@@ -140,7 +144,8 @@ def test_rank_correlation_with_ties(seed):
 def test_a_model_that_gives_every_row_the_same_result_fails():
     base = torch.randn(64, 8, generator=torch.Generator().manual_seed(0)) + 100
     constant = base.mean(0).expand_as(base)
-    assert abs(agreement.correlation(constant, base)) < 0.01 and agreement.neighbour_agreement(constant, base) < 0.3
+    assert abs(agreement.correlation(constant, base)) < 0.01
+    assert agreement.neighbour_agreement(constant, base) < 0.3
     assert agreement.correlation(base, torch.ones_like(base)) is None
 
 
@@ -170,7 +175,8 @@ def test_speech_is_calibrated_and_measured_on_a_real_sequence(cli, tmp_path):
     batches = [{**features[i], "decoder_input_ids": spoken(i, 128)} for i in (3, 4)]
     own, base = (torch.cat([models.logits(m, b)[0] for b in batches]).log_softmax(-1) for m in (packed, dense))
     quality = Quality(**report["quality"])
-    assert quality.tokens == len(own) > 20 and "did not see" in quality.text
+    assert quality.tokens == len(own) > 20
+    assert "did not see" in quality.text
     assert quality.kl == pytest.approx((base.exp() * (base - own)).sum(-1).mean().item(), rel=0.02)
 
 
@@ -199,7 +205,9 @@ def test_an_image_classifier(cli, tmp_path, monkeypatch):
     source, images = media.save_image_classifier(tmp_path / "dense"), media.write_images(tmp_path / "images", 12)
     result = cli("quantize", source, "-o", tmp_path / "out", "-r", "W8A8", "-d", images, "--eval", "--json")
     quality = json.loads(result.out)["quality"]
-    assert result.status == 0 and quality["correlation"] > 0.99 and quality["text"].endswith("calibration has seen")
+    assert result.status == 0
+    assert quality["correlation"] > 0.99
+    assert quality["text"].endswith("calibration has seen")
     media.image().save(tmp_path / "photo.jpg")
     assert packed_layers(run_snippet(tmp_path / "out", monkeypatch)["pipe"].model)
 
@@ -209,7 +217,5 @@ def test_a_model_too_large_to_answer_is_calibrated_and_says_so(cli, data, tmp_pa
     report = cli(
         "quantize", save_t5(tmp_path / "dense"), "-o", tmp_path / "out", "-r", "W8A16", "-d", data, "--eval", "--json"
     ).json
-    assert (
-        "does not fit in memory" in report["fallbacks"][0]
-        and "without the model's answers" in report["quality"]["text"]
-    )
+    assert "does not fit in memory" in report["fallbacks"][0]
+    assert "without the model's answers" in report["quality"]["text"]

@@ -78,6 +78,18 @@ def data(tmp_path):
     return path
 
 
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """Leaves the card's plot undrawn, unless a test asks for `real_plot`. Drawing takes longer than a whole push."""
+    if "real_plot" not in request.fixturenames:
+        monkeypatch.setattr("hf_quant_plugin.write.saving.card.plot.draw", lambda *_: b"a plot")
+
+
+@pytest.fixture
+def real_plot():
+    """Lets a test draw the card's plot in spite of `no_plot`."""
+
+
 @pytest.fixture
 def packed(base, tmp_path):
     """The base, rounded to nearest in memory and saved."""

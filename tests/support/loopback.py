@@ -31,6 +31,7 @@ class Commit:
     sha: str
     files: dict
     message: str
+    description: str = ""
 
 
 @dataclass
@@ -39,10 +40,10 @@ class Repo:
     commits: dict = field(default_factory=dict)
     refs: dict = field(default_factory=dict)
 
-    def commit(self, ref, files, message):
+    def commit(self, ref, files, message, description=""):
         digests = sorted((name, hashlib.sha1(data).hexdigest()) for name, data in files.items())
         sha = hashlib.sha1(repr((len(self.commits), digests)).encode()).hexdigest()
-        self.commits[sha], self.refs[ref] = Commit(sha, files, message), sha
+        self.commits[sha], self.refs[ref] = Commit(sha, files, message, description), sha
         return self.commits[sha]
 
     def at(self, revision="main"):
@@ -225,7 +226,8 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = self.server.blobs.get(value["oid"], b"xet:" + value["oid"].encode())
         number = 1 + sum(ref.startswith("refs/pr/") for ref in found.refs)
         ref = f"refs/pr/{number}" if "create_pr" in self.query else revision
-        sha, url = found.commit(ref, files, header["value"]["summary"]).sha, f"{self.server.url}/{repo}"
+        sha = found.commit(ref, files, header["value"]["summary"], header["value"].get("description", "")).sha
+        url = f"{self.server.url}/{repo}"
         return {"commitOid": sha, "commitUrl": f"{url}/commit/{sha}", "pullRequestUrl": f"{url}/discussions/{number}"}
 
     def info(self, repo, revision="main"):

@@ -48,7 +48,8 @@ def tensors_in(folder):
 
 def assert_same_checkpoint(folder, expected):
     found, wanted = tensors_in(folder), tensors_in(expected)
-    assert wanted and found.keys() == wanted.keys()
+    assert wanted
+    assert found.keys() == wanted.keys()
     for name, tensor in wanted.items():
         assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
         assert torch.equal(found[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)), name

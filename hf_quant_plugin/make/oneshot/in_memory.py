@@ -21,7 +21,6 @@ from hf_quant_plugin.make.calibration.inputs import prepare_data
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.installing import install
 from hf_quant_plugin.make.oneshot.planning import Planner
-from hf_quant_plugin.make.oneshot.sentence_models import is_sentence_model, transformer_of
 from hf_quant_plugin.make.options import Options, QuantizeOptions
 from hf_quant_plugin.make.options.declaration import refuse_unknown, shows_options
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
@@ -46,17 +45,21 @@ def quantize(
         backend: The kernels that the quantized model runs on: "auto", "int8" or "reference".
     """
     refuse_unknown(options, inspect.signature(quantize).parameters)
-    if is_sentence_model(model):
-        model = transformer_of(model)
+    if _is_sentence_model(model):
+        model = _transformer_of(model)
     return quantize_model(model, recipe, Options(**options), backend=backend)
 
 
 def quantize_model(
     model: nn.Module, recipe: RecipeLike | None, options: Options, origin: Provenance | None = None, **kernels: Any
 ) -> Report:
-    """`origin` is the dense model's provenance, if it is known already. `kernels` are options of HfQuantConfig."""
+    """Quantize a model in place with checked options, and return the report. This is the work behind `quantize`.
+
+    `origin` is the dense model's provenance, if it is known already. `kernels` are the arguments of HfQuantConfig that
+    choose how the packed model runs.
+    """
     check_backend(kernels.get("backend", "auto"))
-    with prepared(model, recipe) as parsed, ExitStack() as undo:
+    with _prepared(model, recipe) as parsed, ExitStack() as undo:
         origin = origin or provenance_of(LazyState.of(model), dense=True)
         if origin.source is not None:
             origin.source.auxiliary()  # A damaged file would otherwise show only when the model is saved.
@@ -79,39 +82,52 @@ def quantize_model(
         report.notes.append(describe(origin.unused))
     credit(report, origin.base)
     model.__dict__["quantization_report"] = report
-    recipe_text, folds = outcome.plan.recipe.to_yaml(), origin.folds + outcome.folds
-    made = Provenance(origin.source, origin.base, report, recipe_text, tokenizer, folds=folds)
-    remember(model, made, tokenizer_was_given=options.tokenizer is not None)
+    recipe_text = outcome.plan.recipe.to_yaml()
+    provenance = Provenance(
+        origin.source, origin.base, report, recipe_text, tokenizer, folds=origin.folds + outcome.folds
+    )
+    remember(model, provenance, tokenizer_was_given=options.tokenizer is not None)
     if options.progress:
         print(report, file=sys.stderr)
     return report
 
 
-def _cast(model: Any, dtype: torch.dtype, undo: ExitStack) -> None:
-    """As `from_pretrained(dtype=...)` does, which leaves buffers and some Parameters in float32."""
-    wide = model._get_dtype_plan(dtype)
+def _cast(model: PreTrainedModel, dtype: torch.dtype, undo: ExitStack) -> None:
+    """Cast a model to a dtype as `from_pretrained(dtype=...)` does, which leaves buffers and some Parameters in
+    float32.
+
+    The steps that reverse the cast are added to `undo`.
+    """
+    kept_in_float32 = model._get_dtype_plan(dtype)
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and not any(f".{part}." in f".{name}." for part in wide):
+        if parameter.is_floating_point() and not any(f".{part}." in f".{name}." for part in kept_in_float32):
             undo.callback(setattr, parameter, "data", parameter.data)
             parameter.data = parameter.data.to(dtype)
-    for config in {id(m.config): m.config for m in model.modules() if isinstance(m, PreTrainedModel)}.values():
+    configs = {id(module.config): module.config for module in model.modules() if isinstance(module, PreTrainedModel)}
+    for config in configs.values():
         undo.callback(setattr, config, "dtype", config.dtype)
         config.dtype = dtype
 
 
 @contextmanager
 def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> Iterator[Plan]:
-    """Raises what shapes can show."""
-    with prepared(model, recipe) as parsed:
+    """A context that gives the recipe's plan for the model, whose experts are split meanwhile.
+
+    Entering it raises the errors that need neither weights nor data.
+    """
+    with _prepared(model, recipe) as parsed:
         yield Planner(model, options).plan(parsed)
 
 
 @contextmanager
-def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
-    """Experts are split within, and those that were not packed are fused again."""
+def _prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
+    """A context that refuses a model which cannot be quantized, splits its experts, and gives the parsed recipe.
+
+    At the end, the experts that were not packed are fused again.
+    """
     if not isinstance(model, nn.Module):
         raise HfQuantError(f"quantize takes a loaded model, not a {type(model).__name__}; call from_pretrained first.")
-    if is_sentence_model(model):
+    if _is_sentence_model(model):
         raise UnsupportedError(
             f"A {type(model).__name__} cannot be published from memory. Pass its folder or Hub id instead; or call "
             "quantize(model) and model.save(folder), and then `hf-quant push`."
@@ -132,3 +148,27 @@ def prepared(model: nn.Module, recipe: RecipeLike | None) -> Iterator[Recipe]:
             yield parsed
         finally:
             fuse_experts(model)
+
+
+def _is_sentence_model(model: object) -> bool:
+    """Whether the object is a SentenceTransformer, a CrossEncoder, a SparseEncoder or one of their modules."""
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
+
+
+def _transformer_of(model: nn.Module) -> PreTrainedModel:
+    """The transformers model within a model of sentence-transformers.
+
+    Only that part is quantized. sentence-transformers loads its other modules itself, and cannot read them packed.
+    """
+    found: dict[str, PreTrainedModel] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel) and not any(name.startswith(f"{outer}.") for outer in found):
+            found[name] = module
+    if not found:
+        raise UnsupportedError(f"This {type(model).__name__} holds no transformers model, so nothing can be quantized.")
+    if len(found) > 1:
+        raise UnsupportedError(
+            f"This {type(model).__name__} holds {len(found)} transformers models. Quantize each on its own data, as in "
+            f"quantize(model.get_submodule({next(iter(found))!r}), ...), and then save the whole."
+        )
+    return next(iter(found.values()))

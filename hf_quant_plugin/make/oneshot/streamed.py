@@ -1,4 +1,4 @@
-"""From a checkpoint to a quantized folder, with one block in memory at a time. A killed run resumes."""
+"""Quantizing a checkpoint into a folder, with one block in memory at a time. A killed run resumes."""
 
 import errno
 import hashlib
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from hf_quant_plugin._version import __version__
 from hf_quant_plugin.checkpoint import unused
 from hf_quant_plugin.checkpoint.provenance import Provenance, source_folders
@@ -19,7 +21,7 @@ from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.errors import DataError, FallbackWarning, OutputError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
-from hf_quant_plugin.loading.streaming import Opened, open_dense
+from hf_quant_plugin.loading.streaming import StreamedModel, open_dense
 from hf_quant_plugin.make.calibration import runner
 from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState
 from hf_quant_plugin.make.calibration.inputs import Data, prepare_data
@@ -30,36 +32,40 @@ from hf_quant_plugin.make.oneshot.estimate import Estimate, estimate
 from hf_quant_plugin.make.oneshot.installing import quantized_state
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.oneshot.reload_check import check_reload
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
+from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.files import replace_file, work_folder
-from hf_quant_plugin.utils.options import Options, size_in_bytes
 from hf_quant_plugin.utils.ranks import Ranks
+from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
-from hf_quant_plugin.write.saving.checkpoint_writer import MAX_SHARD_BYTES
 from hf_quant_plugin.write.saving.ownership import PENDING_FILE
 from hf_quant_plugin.write.saving.staging import Staging, check_output
 
 _PICKLED = "The weights are a pickle, which cannot be read block by block, so they were loaded whole."
 
+#: A function that gets the folder of a complete checkpoint, and its provenance, before the folder becomes the output.
+Finish = Callable[[Path, Provenance], None]
+
 
 @dataclass
 class Job:
-    """A run that has passed every check that needs no weights."""
+    """A planned run that has passed every check that needs no weights."""
 
     source: CheckpointSource
-    #: None for a dry run.
+    #: The folder to write, or None for a dry run.
     output: Path | None
     recipe: Recipe
     options: Options
     #: The dense model on the meta device, with its experts split.
-    meta_model: Any
-    #: The same, as the plan leaves it.
-    packed_model: Any
+    meta_model: PreTrainedModel
+    #: The quantized model on the meta device.
+    packed_model: PreTrainedModel
     plan: Plan
     data: Data
-    #: What will be written. None if the recipe only smooths.
+    #: The `quantization_config` that will be written, or None if the recipe only smooths.
     config: CompressedConfig | None
     estimate: Estimate
     overwrite: bool
@@ -79,7 +85,7 @@ def is_pending(output: PathArgument | None) -> bool:
 
 
 def local_inputs(*arguments: object) -> list[str]:
-    """Those arguments of a run that may name a file or a folder."""
+    """The arguments of a run that may name a file or a folder, as text."""
     return [os.fspath(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 
@@ -89,27 +95,33 @@ def prepare(
     recipe: RecipeLike | None,
     options: Options,
     overwrite: bool = False,
-    max_shard_size: int | str = MAX_SHARD_BYTES,
+    max_shard_size: int | str = MAX_SHARD_SIZE,
     other_inputs: Iterable[str] = (),
 ) -> Job:
-    """Read the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing written."""
-    parsed, max_shard_bytes = load_recipe(recipe), size_in_bytes(max_shard_size, "The shard size", least=1)
+    """Plan a run from the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing is
+    written.
+    """
+    parsed = load_recipe(recipe)
+    max_shard_bytes = shard_size_in_bytes(max_shard_size)
     inputs = [*source_folders(source), *local_inputs(recipe, options.dataset, options.tokenizer), *other_inputs]
     folder = None if output is None else check_output(output, inputs, overwrite or is_pending(output))
-    source.auxiliary(), source.folds()  # A damaged file would otherwise show only after calibration.
+    # These files are read now, because a damaged one would otherwise show only after calibration.
+    source.auxiliary()
+    source.folds()
 
-    opened = open_dense(source, values=False, dtype=options.dtype)
-    planner = Planner(opened.model, options, source, opened.unused, max_shard_bytes)
+    dense = open_dense(source, values=False, dtype=options.dtype)
+    planner = Planner(dense.model, options, source, dense.unused, max_shard_bytes)
     plan = planner.plan(parsed)
-    data = prepare_data(opened.model, plan, options, find_tokenizer(options.tokenizer, source), source)
-    costs = estimate(source, opened.model, plan, data, options, sum(t.nbytes for t in planner.tensors(plan).values()))
+    data = prepare_data(dense.model, plan, options, find_tokenizer(options.tokenizer, source), source)
+    output_bytes = sum(tensor.nbytes for tensor in planner.tensors(plan).values())
+    costs = estimate(source, dense.model, plan, data, options, output_bytes)
     packed, config = planner.packed(plan)
     return Job(
         source,
         folder,
         parsed,
         options,
-        opened.model,
+        dense.model,
         packed,
         plan,
         data,
@@ -121,19 +133,18 @@ def prepare(
     )
 
 
-def run(
-    job: Job, finish: Callable[[Path, Provenance], None] | None = None, check: bool = True, pending: bool = False
-) -> Report | None:
-    """Quantize and write. Ranks other than the first help to calibrate, and then return None.
+def run(job: Job, finish: Finish | None = None, check: bool = True, pending: bool = False) -> Report | None:
+    """Quantize and write a job, and return its report. Ranks other than the first help to calibrate, and return None.
 
-    `finish` gets the complete checkpoint first. It is then read back, and with `check` also run.
+    `finish` gets the complete checkpoint first. The checkpoint is then read back, and with `check` it is also run.
 
     With `pending`, the folder holds PENDING_FILE, which the caller removes once its own steps are done. Until then the
-    same run takes that folder, and only calls `finish` again.
+    same run takes that folder as it is, and only calls `finish` again.
     """
     if (output := job.output) is None:
         raise OutputError("The job has no output folder. Name one.")
-    started, work = time.perf_counter(), work_folder(output)
+    started = time.perf_counter()
+    work = work_folder(output)
     staging = Staging(output, job.inputs, job.overwrite or is_pending(output))
     with _explaining_full_disk(work), ExitStack() as locked:
         with Ranks.from_environment(job.options.device) as ranks:
@@ -143,59 +154,81 @@ def run(
                 job.check_room()
 
             ranks.on_first(begin)
-            if job.options.progress and not ranks.rank:
+            if job.options.progress and ranks.rank == 0:
                 job.data.announce()
-            opened, plan, identity = _open(job, ranks)
+            dense, plan, identity = _open(job, ranks)
             receipt = _receipt(job, identity)
             is_written = ranks.on_first(lambda: _is_written(job, output, receipt))
-            outcome = None if is_written else _calibrate(job, opened, plan, identity, work, ranks)
-            # The first rank is about to remove the resume state.
+            outcome = None if is_written else _calibrate(job, dense, plan, identity, work, ranks)
+            # All ranks must be done with the resume state, because the first rank is about to remove it.
             ranks.gather(None)
-        if ranks.rank:
+        if ranks.rank != 0:
             return None
         if outcome is None:
             staging.keep_output()
-            report = Report.load(output)
-            if finish is not None:
-                finish(output, Provenance(job.source, job.source, report))
-            if not pending:
-                (output / PENDING_FILE).unlink()
-            return report
-        state, report, draft = quantized_state(opened, outcome), outcome.report, staging.draft()
-        job.data.record(report)
-        report.seconds = round(time.perf_counter() - started, 1)
-        tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
-        recipe, folds = outcome.plan.recipe.to_yaml(), job.source.folds() + outcome.folds
-        provenance = Provenance(job.source, job.source, report, recipe, tokenizer, opened.unused, folds)
-        saving.save(state, provenance, draft, job.max_shard_bytes)
-        if finish is not None:
-            finish(draft, provenance)
-        reloaded = saving.verify(state, provenance, job.source.other(draft))
+            return _finish_again(job, output, finish, pending)
+        outcome.report.seconds = round(time.perf_counter() - started, 1)
+        reloaded = _write(job, dense, outcome, staging.draft(), finish)
         if check:
-            check_reload(opened, outcome, job.data.rows, reloaded)
+            check_reload(dense, outcome, job.data.rows, reloaded)
         if pending:
-            replace_file(draft / PENDING_FILE, receipt)
+            replace_file(staging.draft() / PENDING_FILE, receipt)
         staging.publish()
+    return outcome.report
+
+
+def _finish_again(job: Job, output: Path, finish: Finish | None, pending: bool) -> Report:
+    """Take the folder that a stopped run of this job has written, and return its report."""
+    report = Report.load(output)
+    if finish is not None:
+        finish(output, Provenance(job.source, job.source, report))
+    if not pending:
+        (output / PENDING_FILE).unlink()
     return report
 
 
-def _open(job: Job, ranks: Ranks) -> tuple[Opened, Plan, dict[str, Any]]:
-    """The dense model, the final plan, and all that a resumed run must repeat."""
+def _write(job: Job, dense: StreamedModel, outcome: Outcome, draft: Path, finish: Finish | None) -> StreamedModel:
+    """Save the results of a run to the draft, compare what is read back with them, and return the reloaded model."""
+    state = quantized_state(dense, outcome)
+    job.data.record(outcome.report)
+    # The source's own tokenizer is copied with its files, so only one that the user gave is saved.
+    tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
+    recipe_text = outcome.plan.recipe.to_yaml()
+    folds = job.source.folds() + outcome.folds
+    provenance = Provenance(job.source, job.source, outcome.report, recipe_text, tokenizer, dense.unused, folds)
+    saving.save(state, provenance, draft, job.max_shard_bytes)
+    if finish is not None:
+        finish(draft, provenance)
+    return saving.verify(state, provenance, job.source.other(draft))
+
+
+def receipt_of(job: Job) -> str:
+    """The text of the PENDING_FILE that this job writes. Under torchrun, every rank must make this call."""
+    with Ranks.from_environment(job.options.device) as ranks:
+        _, _, identity = _open(job, ranks)
+    return _receipt(job, identity)
+
+
+def _open(job: Job, ranks: Ranks) -> tuple[StreamedModel, Plan, dict[str, Any]]:
+    """The dense model with its weights, the final plan, and the identity of the run.
+
+    The identity holds everything that a resumed run must repeat. It is an error if it differs between the ranks.
+    """
     source, options = job.source, job.options
     weights = ranks.on_first(source.digest)
-    opened = open_dense(source, dtype=options.dtype)
+    dense = open_dense(source, dtype=options.dtype)
     # Stored values can undo a tie, so the plan from the headers is not final.
-    plan = Planner(opened.model, options, source, opened.unused, job.max_shard_bytes).plan(job.recipe)
+    plan = Planner(dense.model, options, source, dense.unused, job.max_shard_bytes).plan(job.recipe)
     rows = f"{options.rows} self-written rows of {options.length}" if job.data.rows is None else digest(job.data.rows)
     identity = {"model": weights, "recipe": plan.recipe.to_yaml(), "calibration data": rows, "seed": options.seed}
     identity |= {"size": [options.size, options.bits, options.runtime], "dtype": str(options.dtype)}
     if any(other != identity for other in ranks.gather(identity)):
         raise DataError("The ranks have different data, recipes or seeds. Give all the same; they share the rows out.")
-    return opened, plan, {**identity, "version of hf-quant": __version__}
+    return dense, plan, {**identity, "version of hf-quant": __version__}
 
 
 def _receipt(job: Job, identity: dict[str, Any]) -> str:
-    """The text of PENDING_FILE. Besides the weights, it identifies the shards and the copied files."""
+    """The text of PENDING_FILE: a hash of the run's identity, the shard size, the copied files and the tokenizer."""
     copied = {name: hashlib.sha256(content).hexdigest() for name, content in job.source.auxiliary().items()}
     tokenizer = str(getattr(job.options.tokenizer, "name_or_path", job.options.tokenizer))
     everything = json.dumps([identity, job.max_shard_bytes, copied, tokenizer], sort_keys=True)
@@ -203,7 +236,7 @@ def _receipt(job: Job, identity: dict[str, Any]) -> str:
 
 
 def _is_written(job: Job, output: Path, receipt: str) -> bool:
-    """Whether this very run has written the output already. Another run's is replaced only with `overwrite`."""
+    """Whether this very run has written the output already. Another run's output is refused without `overwrite`."""
     if not is_pending(output):
         return False
     if (output / PENDING_FILE).read_bytes() == receipt.encode():
@@ -213,30 +246,33 @@ def _is_written(job: Job, output: Path, receipt: str) -> bool:
     return False
 
 
-def _calibrate(job: Job, opened: Opened, plan: Plan, identity: dict[str, Any], work: Path, ranks: Ranks) -> Outcome:
+def _calibrate(
+    job: Job, dense: StreamedModel, plan: Plan, identity: dict[str, Any], work: Path, ranks: Ranks
+) -> Outcome:
+    """Run the plan on the dense model, or go on from the resume state in the work folder, and return the results."""
     source, options = job.source, job.options
     resume_state = DiskResumeState(work / "journal", identity, ranks)
     resumed = resume_state.commits
 
-    if source.is_pickled and not ranks.rank:
+    if source.is_pickled and ranks.rank == 0:
         warnings.warn(_PICKLED, FallbackWarning, stacklevel=3)
-    outcome = runner.run(
-        opened.model, plan, job.data, options, opened.weights, resume_state, ranks, work / "activations"
-    )
+    outcome = runner.run(dense.model, plan, job.data, options, dense.weights, resume_state, ranks, work / "activations")
 
     report = outcome.report
-    report.fallbacks += [_PICKLED] * source.is_pickled
+    if source.is_pickled:
+        report.fallbacks.append(_PICKLED)
     if resumed:
         report.notes.append(f"Resumed an interrupted run after {resumed} saved steps; the time is for the rest.")
     if ranks.size > 1:
         report.notes.append(f"Calibrated on {ranks.size} ranks.")
-    if opened.unused:
-        report.notes.append(unused.describe(opened.unused))
+    if dense.unused:
+        report.notes.append(unused.describe(dense.unused))
     return outcome
 
 
 @contextmanager
 def _explaining_full_disk(work: Path) -> Iterator[None]:
+    """A context that turns the error of a full disk into one that says where the finished blocks are kept."""
     try:
         yield
     except OSError as error:

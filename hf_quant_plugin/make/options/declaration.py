@@ -68,9 +68,9 @@ class Option:
 
     def words(self, value: Any) -> list[str]:
         """The words of a command line that give the option this value. The default needs none."""
-        if not self.has_flag or value is None or value == self.default:
+        if not self.has_flag or value in (None, "", self.default):
             return []
-        if isinstance(value, bool):
+        if self.metavar.isspace():
             switches = self.flag.split("/")
             return [switches[0] if value else switches[-1]]
         return [self.flag, str(value)]

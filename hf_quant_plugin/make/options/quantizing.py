@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypedDict, Unpa
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.options import validators
 from hf_quant_plugin.make.options.declaration import Option, checked_values
+from hf_quant_plugin.write.runtimes.table import RUNTIMES, get_runtime, runtime_help
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -126,7 +127,7 @@ class RecipeOptions(TypedDict, total=False):
     ]
     runtime: Annotated[
         str | None,
-        Option("Keep to what vllm or llama.cpp reads.", check=validators.one_of(("vllm", "llama.cpp")), metavar="NAME"),
+        Option(runtime_help(), check=validators.one_of(RUNTIMES), metavar="NAME"),
     ]
     method: Annotated[
         str | None,
@@ -230,7 +231,7 @@ class Options(SimpleNamespace):
         """Whether the options change a preset so that its name no longer says what is run."""
         if self.has_target or self.embedding_bits or self.method or self.ignore or self.fold is not None:
             return True
-        return self.runtime == "llama.cpp"
+        return get_runtime(self.runtime).changes_presets
 
     @property
     def rows(self) -> int:

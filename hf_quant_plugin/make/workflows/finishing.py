@@ -1,54 +1,66 @@
-"""From a saved checkpoint to one that may be published: complete, measured and described."""
+"""Making a saved checkpoint fit to publish: complete, measured and described by a card."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
-from hf_quant_plugin.checkpoint.copying import write_auxiliary
 from hf_quant_plugin.checkpoint.provenance import Provenance, credit
 from hf_quant_plugin.checkpoint.quality import DEFAULT_MAX_KL, Quality, check_limit
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import FLOATS
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
-from hf_quant_plugin.loading.streaming import Opened, open_streamed
+from hf_quant_plugin.loading.streaming import StreamedModel, open_streamed
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.measure import measure
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
-from hf_quant_plugin.utils.options import Options
+from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.write.saving.card import model_card
 from hf_quant_plugin.write.saving.ownership import has_edited_card
+from hf_quant_plugin.write.saving.users_files import write_auxiliary
 
 
 @dataclass
 class Checks:
-    """What to measure on, and the limit. With none given, each task has its own."""
+    """The data that a checkpoint is measured on, and the limit that it must keep to."""
 
-    text: EvaluationData = field(default_factory=EvaluationData)
+    data: EvaluationData = field(default_factory=EvaluationData)
+    #: The limit on the KL from the base model. If it is None, each task has limits of its own.
     max_kl: float | None = None
-    #: Its device and progress setting apply.
+    #: The run's options, whose tokenizer, device, memory budget and progress setting apply to the measuring too.
     options: Options = field(default_factory=Options)
 
     def __post_init__(self) -> None:
         check_limit(self.max_kl)
 
     def fault(self, quality: Quality, pushing: bool) -> str | None:
+        """The reason why a model of this quality fails the checks, or None if it passes.
+
+        A push goes ahead with a warning if the model could not be compared with its base, unless a limit is given.
+        """
         if not pushing or self.max_kl is not None:
             return quality.fault(self.max_kl)
         if quality.finite and not quality.is_compared:
-            few = "the rows are too few or too alike, or " * (quality.task == "scores")
-            unknown = f"{few}its base model is unknown; name it with --base-model (base_model=...)"
-            cause = unknown if quality.tokens else quality.text
-            warnings.warn(f"The model goes unchecked against its base: {cause}.", FallbackWarning, stacklevel=2)
+            message = f"The model goes unchecked against its base: {_why_not_compared(quality)}."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
             return None
         return quality.fault(None) or quality.fault(DEFAULT_MAX_KL)
+
+
+def _why_not_compared(quality: Quality) -> str:
+    if not quality.tokens:
+        return quality.text
+    cause = "its base model is unknown; name it with --base-model (base_model=...)"
+    if quality.task == "scores":
+        return f"the rows are too few or too alike, or {cause}"
+    return cause
 
 
 def finish(
     checkpoint: CheckpointSource, name: str, provenance: Provenance, checks: Checks | None, tags: Sequence[str] = ()
 ) -> None:
-    """Complete the folder in place, measure it if there are `checks`, and write its report and its card.
+    """Complete a checkpoint's folder in place, measure it if there are `checks`, and write its report and card.
 
     The card calls the model `name`.
     """
@@ -67,14 +79,17 @@ def finish(
 
 
 def _measure(
-    checkpoint: CheckpointSource, opened: Opened, base: CheckpointSource | None, report: Report, checks: Checks
+    checkpoint: CheckpointSource, opened: StreamedModel, base: CheckpointSource | None, report: Report, checks: Checks
 ) -> Quality:
-    tokenizer, checks.text.source = find_tokenizer(checks.options.tokenizer, checkpoint), checkpoint
+    """The quality of a checkpoint against its base. If it cannot be measured, the result gives the reason."""
+    tokenizer = find_tokenizer(checks.options.tokenizer, checkpoint)
+    checks.data.source = checkpoint
     try:
-        quality = measure(opened, base, checks.text, tokenizer, report, checks.options)
+        quality = measure(opened, base, checks.data, tokenizer, report, checks.options)
     except UnsupportedError as error:
         quality = Quality(text=str(error).rstrip("."))
-    # Text reaches neither every expert nor a vision tower. Infinities can be meant, as the bounds of a clip.
+    # The rows reach neither every expert nor a vision tower, so all tensors are searched for NaN. Infinities are
+    # allowed, since they can be meant as the bounds of a clip.
     floats = (tensor for tensor in checkpoint.tensors().values() if tensor.dtype in FLOATS)
     quality.finite &= not any(tensor.read().isnan().any() for tensor in floats)
     quality.digest = checkpoint.digest()

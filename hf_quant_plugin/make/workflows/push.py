@@ -1,10 +1,11 @@
-"""The one push: refuse a model that exceeds the KL limit or holds an access token, and otherwise upload it."""
+"""Pushing a folder. A model that fails its checks or holds an access token is refused, and any other is uploaded."""
 
 import hashlib
 import re
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,143 +16,180 @@ from hf_quant_plugin.checkpoint.provenance import Provenance, cache_folder, find
 from hf_quant_plugin.checkpoint.quality import Quality
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.loading.streaming import open_dense, open_streamed
+from hf_quant_plugin.errors import HfQuantError, OutputError
+from hf_quant_plugin.loading.streaming import open_streamed
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
-from hf_quant_plugin.make.workflows.hub import contents, gguf_files
+from hf_quant_plugin.make.workflows.hub import contents, runtime_files
 from hf_quant_plugin.make.workflows.hub.failures import QualityError, explained, naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
 from hf_quant_plugin.utils.files import file_digest, write_json
 from hf_quant_plugin.utils.wording import some
-from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import Exported, open_for_gguf, write_gguf
+from hf_quant_plugin.write.runtimes.file_format import ExportedFile
 from hf_quant_plugin.write.saving.card.model_card import stored_config, write_card
-from hf_quant_plugin.write.saving.checkpoint_writer import write_checkpoint
-from hf_quant_plugin.write.saving.staging import Staging
-
-_OLLAMA_PARAMS = "params"
+from hf_quant_plugin.write.saving.staging import Staging, discard
 
 
 @dataclass(frozen=True)
 class Published:
-    #: With its owner, also where that was left out.
+    """The result of a push: the repository, the commit, and the report that was pushed."""
+
+    #: The repository's id with its owner, even if the user left the owner out.
     repo_id: str
     commit: CommitInfo
     report: Report
 
     @property
     def url(self) -> str:
-        """The pull request, or else the commit."""
+        """The address of the pull request, or else of the commit."""
         return self.commit.pr_url or self.commit.commit_url
 
 
 def cached_output(destination: Destination, key: str) -> Path:
-    """A folder in the cache. `key` tells models apart, so that one never replaces another whose push has failed."""
+    """The folder in the cache that holds a model until it has been pushed to the destination.
+
+    `key` tells models apart, so that one never replaces another whose push has failed.
+    """
     name = re.sub(r"[^\w.-]|^\.", "_", str(destination.repo_id).replace("/", "--"))
-    return cache_folder("pushes") / f"{name[:200]}.{key}"
+    return cache_folder("pushes") / f"{name[:200]}.{key}{_format_mark(destination)}"
 
 
-@contextmanager
-def _draft_of(folder: Path) -> Iterator[Path]:
-    """An empty folder in the cache, for what a push of `folder` adds. After a kill, the next push removes it."""
-    key = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
-    with Staging(cache_folder("drafts") / key) as staging:
-        yield staging.scratch()
+def _format_mark(destination: Destination) -> str:
+    """The ending, such as "-gguf", of a cached folder's name if the model is to be pushed as a runtime's file."""
+    return "" if destination.file_format is None else f"-{destination.file_format.name}"
 
 
-def push(folder: Path, checks: Checks, destination: Destination, file: Exported | None = None) -> Published:
-    """Push a folder that `finish` has measured. `file` is its GGUF file, if that is written already."""
+def push(folder: Path, checks: Checks, destination: Destination, file: ExportedFile | None = None) -> Published:
+    """Push a folder that `finish` has measured. `file` is the runtime's file, if it has been written already."""
     checkpoint = CheckpointSource.of(folder)
-    options = ["--trust-remote-code"] if "auto_map" in checkpoint.raw_config else []
-    with naming_retry(lambda: retry_command(folder, destination, checks, options)), _draft_of(folder) as draft:
+    flags = ["--trust-remote-code"] if "auto_map" in checkpoint.raw_config else []
+    with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
         contents.mirror(folder, contents.model_files(checkpoint), draft)
-        return _push_draft(draft, checks, destination, folder, options, file)
-
-
-def retry_command(folder: Path, destination: Destination, checks: Checks, options: list[str]) -> str:
-    limit = [] if checks.max_kl is None else ["--max-kl", str(checks.max_kl)]
-    return destination.command(folder, *options, *limit)
-
-
-def _push_draft(
-    draft: Path, checks: Checks, destination: Destination, home: Path, options: list[str], file: Exported | None = None
-) -> Published:
-    """`home` is the folder that the draft mirrors, and `options` are those that `hf-quant push` needs for it."""
-    checkpoint, report = CheckpointSource.of(draft), Report.load(draft)
-    quality = Quality.of(report)
-    assert quality is not None
-    if fault := checks.fault(quality, pushing=True):
-        anyway = f" To push it anyway: {destination.command(home, *options, '--max-kl', 'inf')}"
-        raise QualityError(f"The model was not pushed: {fault}. It is in {home}.{anyway if quality.finite else ''}")
-    names = contents.model_files(checkpoint)
-    contents.refuse_tokens(draft, names, destination.secret)
-    if destination.gguf:
-        _add_gguf(checkpoint, report, file, destination, checks.options.progress)
-        names = list(filter(contents.is_beside_gguf, all_files(draft)))
-    return Published(destination.repo_id, destination.upload(draft, names), report)
-
-
-def _add_gguf(
-    draft: CheckpointSource, report: Report, file: Exported | None, destination: Destination, progress: bool
-) -> None:
-    """Put the file into the draft, with a card and a report that also list the repository's other GGUF files."""
-    folder, stem, is_named = draft.folder, gguf_files.stem_for(destination.repo_id), file is not None
-    if file is None:
-        file = write_gguf(draft, folder / f"{stem}.gguf", overwrite=True, progress=progress)
-    else:
-        contents.link(file.path, folder / file.path.name)
-    sha256 = file_digest(file.path)
-    with explained(f"The push to {destination.repo_id} failed"), destination.remote() as remote:
-        if not is_named:
-            name = gguf_files.free_name(stem, file, sha256, remote, destination.overwrite)
-            file = replace(file, path=file.path.rename(folder / name))
-        report.gguf_files = [entry.model_dump() for entry in gguf_files.listed_files(file, sha256, report, remote)]
-        # Ollama reads its sampling settings from this file. One that someone else wrote stays.
-        if file.ollama_params and (destination.overwrite or not remote.has_others(_OLLAMA_PARAMS)):
-            write_json(folder / _OLLAMA_PARAMS, file.ollama_params)
-            report.copied_files = {**(report.copied_files or {}), _OLLAMA_PARAMS: file_digest(folder / _OLLAMA_PARAMS)}
-    report.save(folder)
-    write_card(folder, destination.repo_id, open_streamed(draft).model, Provenance(draft, None, report), gguf=file)
+        return _push_draft(draft, checks, destination, folder, flags, file)
 
 
 def push_folder(
     checkpoint: CheckpointSource, destination: Destination, base: CheckpointSource | None, checks: Checks
 ) -> Published:
-    """Push any saved checkpoint. What it lacks is added to a draft, so the folder is only read."""
+    """Push any saved checkpoint, as `hf-quant push` does. `base` is the dense model, if the user names it.
+
+    What the folder lacks is added to a draft, so a user's folder is only read. A folder that a failed push left in the
+    cache is removed once it has been pushed.
+    """
     folder, names, report = checkpoint.folder, contents.model_files(checkpoint), checkpoint.report()
     if stored_config(checkpoint) is None and report is None:
         raise HfQuantError(f"{folder} is not quantized. Quantize it first, or upload it with `hf upload`.")
-    if destination.gguf:
-        open_for_gguf(checkpoint)
+    if destination.file_format is not None:
+        destination.file_format.check_source(checkpoint)
     report = report or Report()
-    quality = Quality.of(report)
-    again = base or checks.text.dataset is not None or quality is None or quality.digest != checkpoint.digest()
+    must_measure = base is not None or checks.data.dataset is not None or not _is_measured(checkpoint, report)
     base = base or find_base(checkpoint)
     provenance = Provenance(checkpoint, base, report)
-    if left := sorted(set(all_files(folder)) - set(names)):
-        warnings.warn(f"Not part of the model, so not pushed: {some(left)}.", stacklevel=2)
-    options = ["--base-model", base.name] if base and again else []
-    options += ["--eval-dataset", checks.text.dataset] if isinstance(checks.text.dataset, str) else []
-    options += ["--trust-remote-code"] * bool(checkpoint.trust_remote_code)
+    if left_out := sorted(set(all_files(folder)) - set(names)):
+        warnings.warn(f"Not part of the model, so not pushed: {some(left_out)}.", stacklevel=2)
+    flags = []
+    if base is not None and must_measure:
+        flags += ["--base-model", base.name]
+    if isinstance(checks.data.dataset, str):
+        flags += ["--eval-dataset", checks.data.dataset]
+    if checkpoint.trust_remote_code:
+        flags.append("--trust-remote-code")
 
-    with naming_retry(lambda: retry_command(folder, destination, checks, options)), _draft_of(folder) as draft:
+    with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
         destination.open(Origins.of(provenance))
         record_repositories(report, provenance.repositories)
         contents.mirror(folder, names, draft)
-        if again and base is not None and report.modifiers and report.copied_files is None:
-            _add_unused_tensors(checkpoint, base, report, draft)
-        finish(checkpoint.other(draft), destination.repo_id, provenance, checks if again else None)
-        return _push_draft(draft, checks, destination, folder, options)
+        finish(checkpoint.other(draft), destination.repo_id, provenance, checks if must_measure else None)
+        published = _push_draft(draft, checks, destination, folder, flags)
+    _remove_from_cache(folder.resolve(), destination)
+    return published
 
 
-def _add_unused_tensors(checkpoint: CheckpointSource, base: CheckpointSource, report: Report, draft: Path) -> None:
-    """The `save_pretrained` of 0.1.0 left them out."""
-    config, tensors = CheckpointSource.of(draft).raw_config, checkpoint.tensors()
-    if config.get("architectures") != base.raw_config.get("architectures") or base.is_quantized:
-        return
-    if open_dense(base, values=False).unused.keys() - tensors.keys():
-        provenance = Provenance(
-            None, base, report, checkpoint.recipe(), None, open_dense(base).unused, checkpoint.folds()
-        )
-        layout = {name: stored.placeholder() for name, stored in tensors.items()}
-        write_checkpoint(draft, layout, ((name, stored.read()) for name, stored in tensors.items()), config, provenance)
+def _is_measured(checkpoint: CheckpointSource, report: Report) -> bool:
+    """Whether the report has figures that were measured on the checkpoint's present weights and config."""
+    quality = Quality.of(report)
+    return quality is not None and quality.digest == checkpoint.digest()
+
+
+def _remove_from_cache(folder: Path, destination: Destination) -> None:
+    """Remove a folder that has just been pushed, if it is one that a failed push left in the cache.
+
+    A runtime's file is not the whole checkpoint, so its push removes only a folder that was written for that format.
+    """
+    if folder.parent == cache_folder("pushes").resolve() and folder.name.endswith(_format_mark(destination)):
+        # The push has succeeded, even if the folder cannot go because it is the current one or is in use.
+        with suppress(OutputError):
+            discard(folder)
+        if not folder.exists():
+            print(f"Removed {folder}, which a failed push had left in the cache.", file=sys.stderr)
+
+
+def retry_command(folder: Path, destination: Destination, checks: Checks, flags: list[str]) -> str:
+    """The `hf-quant push` command that repeats a push of the folder. `flags` say how the folder is measured."""
+    limit = [] if checks.max_kl is None else ["--max-kl", str(checks.max_kl)]
+    return destination.command(folder, *flags, *limit)
+
+
+@contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder in the cache for the files of a push of `folder`. After a kill, the next push removes that
+    draft.
+    """
+    key = hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    with Staging(cache_folder("drafts") / key) as staging:
+        yield staging.scratch()
+
+
+def _push_draft(
+    draft: Path,
+    checks: Checks,
+    destination: Destination,
+    folder: Path,
+    flags: list[str],
+    file: ExportedFile | None = None,
+) -> Published:
+    """Check the draft of a push and upload it. It mirrors `folder`, for which `hf-quant push` would need `flags`."""
+    checkpoint, report = CheckpointSource.of(draft), Report.load(draft)
+    quality = Quality.of(report)
+    assert quality is not None
+    if fault := checks.fault(quality, pushing=True):
+        message = f"The model was not pushed: {fault}. It is in {folder}."
+        if quality.finite:
+            message += f" To push it anyway: {destination.command(folder, *flags, '--max-kl', 'inf')}"
+        raise QualityError(message)
+    names = contents.model_files(checkpoint)
+    contents.refuse_tokens(draft, names, destination.secret)
+    if destination.file_format is not None:
+        _add_runtime_file(checkpoint, report, file, destination, checks.options.progress)
+        names = list(filter(contents.is_beside_runtime_file, all_files(draft)))
+    return Published(destination.repo_id, destination.upload(draft, names), report)
+
+
+def _add_runtime_file(
+    draft: CheckpointSource, report: Report, file: ExportedFile | None, destination: Destination, progress: bool
+) -> None:
+    """Put the runtime's file into the draft, with a card and a report that also list the repository's other files.
+
+    A `file` that is given keeps the user's name for it. Otherwise the file is written here, and gets a free name.
+    """
+    folder, file_format = draft.folder, destination.file_format
+    assert file_format is not None
+    stem = runtime_files.stem_for(destination.repo_id, file_format)
+    needs_name = file is None
+    if file is None:
+        file = file_format.write(draft, folder / f"{stem}{file_format.suffix}", overwrite=True, progress=progress)
+    else:
+        contents.link(file.path, folder / file.path.name)
+    sha256 = file_digest(file.path)
+    with explained(f"The push to {destination.repo_id} failed"), destination.remote() as remote:
+        if needs_name:
+            name = runtime_files.free_name(stem, file, sha256, remote, destination.options.overwrite)
+            file = replace(file, path=file.path.rename(folder / name))
+        report.gguf_files = [entry.model_dump() for entry in runtime_files.listed_files(file, sha256, report, remote)]
+        for name, content in file.side_files.items():
+            # A side file that someone else wrote, such as Ollama's sampling settings, stays.
+            if destination.options.overwrite or not remote.has_others(name):
+                write_json(folder / name, content)
+                report.copied_files = {**(report.copied_files or {}), name: file_digest(folder / name)}
+    report.save(folder)
+    write_card(folder, destination.repo_id, open_streamed(draft).model, Provenance(draft, None, report), file=file)

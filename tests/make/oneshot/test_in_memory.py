@@ -197,7 +197,8 @@ def test_the_saved_recipe_reproduces_the_run_while_loading(tmp_path, capsys):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
     report = quantize(model, "w4a16", dataset=models.tokens())
     shown = capsys.readouterr().err
-    assert " left" in shown and str(report) in shown
+    assert " left" in shown
+    assert str(report) in shown
     model.save_pretrained(tmp_path / "packed")
     assert Report.load(tmp_path / "packed") == report.model_copy(update={"copied_files": {}})
     assert str(tmp_path) not in json.dumps(report.model_dump())

@@ -101,8 +101,10 @@ def test_finished_blocks_are_not_solved_again(source, tmp_path, monkeypatch):
 
     monkeypatch.setattr(quantization, "solve", counting)
     report = run(source, tmp_path / "out", gptq)
-    assert len(solved) == 7 and all(name.startswith("model.layers.2.") for name in solved)
-    assert len(report.layers) == 21 and any("Resumed" in note for note in report.notes)
+    assert len(solved) == 7
+    assert all(name.startswith("model.layers.2.") for name in solved)
+    assert len(report.layers) == 21
+    assert any("Resumed" in note for note in report.notes)
 
 
 RECIPES = {
@@ -171,8 +173,11 @@ def test_full_disk(source, uninterrupted, tmp_path, limit, budget):
         run(source, tmp_path / "out", **options)
 
     error = Child(work).result()
-    assert isinstance(error, HfQuantError) and "disk is full" in str(error) and "same command" in str(error)
-    assert not list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
+    assert isinstance(error, HfQuantError)
+    assert "disk is full" in str(error)
+    assert "same command" in str(error)
+    assert not list(tmp_path.rglob("config.json"))
+    assert not list(tmp_path.rglob("*.safetensors"))
     assert ("Finished blocks are kept" in str(error)) == any(tmp_path.rglob("*.entries"))
     assert_finishes(source, tmp_path / "out", uninterrupted)
 

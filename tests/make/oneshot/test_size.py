@@ -45,7 +45,8 @@ def test_the_files_fill_the_size_and_never_exceed_it(kind, tmp_path):
 def test_the_saved_recipe_reproduces_the_choice(source, tmp_path):
     report = run(source, tmp_path / "chosen", bits=9, max_shard_size=8000)
     assert file_bytes(tmp_path / "chosen") <= 9 * hq.load(source).num_parameters() / 8
-    assert report.preset is None and "Without the plugin it cannot, and vLLM cannot" in " ".join(report.notes)
+    assert report.preset is None
+    assert "Without the plugin it cannot, and vLLM cannot" in " ".join(report.notes)
     run(source, tmp_path / "again", tmp_path / "chosen" / "recipe.yaml")
     assert_same_checkpoint(tmp_path / "again", tmp_path / "chosen")
 
@@ -133,7 +134,8 @@ def test_a_killed_run_resumes_to_the_same_files(source, tmp_path):
     # Each attempt makes a few more commits than the one before.
     while (result := Child(partial(attempt, step)).result()) == KILLED:
         step += 2
-    assert step > 4 and "Resumed" in " ".join(result.notes)
+    assert step > 4
+    assert "Resumed" in " ".join(result.notes)
     assert_same_checkpoint(tmp_path / "out", tmp_path / "whole")
 
 
@@ -141,7 +143,8 @@ def test_ranks_agree_on_one_choice(source, tmp_path):
     data = models.token_rows(24, 64)
     alone = run(source, tmp_path / "alone", size="26kB", dataset=data)
     first, second = on_ranks(2, lambda _: run(source, tmp_path / "ranks", size="26kB", dataset=data))
-    assert second is None and file_bytes(tmp_path / "ranks") <= 26_000
+    assert second is None
+    assert file_bytes(tmp_path / "ranks") <= 26_000
     assert [layer.scheme for layer in first.layers] == [layer.scheme for layer in alone.layers]
 
 
@@ -174,7 +177,8 @@ def test_stock_transformers_raises_on_mixed_widths_or_reads_them_right(dequantiz
             expected.append(models.logits(model))
     found = stock.stock_logits(sorted(tmp_path.iterdir()), models.IDS, dequantize=dequantize)
     read = [models.distance(*pair) for pair in zip(found, expected, strict=True) if torch.is_tensor(pair[0])]
-    assert all(error < 1e-3 for error in read) and len(read) >= (0 if dequantize else 4)
+    assert all(error < 1e-3 for error in read)
+    assert len(read) >= (0 if dequantize else 4)
     # The config that makes it raise still serves as a recipe.
     assert hq.quantize(models.tiny("llama"), tmp_path / "0" / "config.json", progress=False).layers
 
@@ -183,7 +187,8 @@ def test_from_pretrained_takes_a_size_and_a_dtype(source, tmp_path):
     config = hq.HfQuantConfig(size="36kB", dtype="float16", ignore="layers.0", dataset=models.token_rows())
     model = hq.load(source).from_pretrained(source, quantization_config=config)
     model.save_pretrained(tmp_path)
-    assert file_bytes(tmp_path) <= 36_000 and not any(".layers.0." in name for name in widths(model))
+    assert file_bytes(tmp_path) <= 36_000
+    assert not any(".layers.0." in name for name in widths(model))
     assert {tensor.dtype for tensor in tensors_in(tmp_path).values() if tensor.is_floating_point()} == {torch.float16}
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float16"
 

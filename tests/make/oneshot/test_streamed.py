@@ -86,10 +86,12 @@ def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
     run(source, tmp_path / "many", NEAREST, max_shard_size="10KB")
     assert_same_checkpoint(tmp_path / "many", tmp_path / "one")
     tensors, index = tensors_in(tmp_path / "many"), json.loads((tmp_path / "many" / shards.INDEX).read_text())
-    assert "lm_head.weight" not in tensors and index["weight_map"].keys() == tensors.keys()
+    assert "lm_head.weight" not in tensors
+    assert index["weight_map"].keys() == tensors.keys()
     assert index["metadata"]["total_size"] == sum(t.nbytes for t in tensors.values()) == job.estimate.output_bytes
     sizes = [sum(t.nbytes for t in open_files([p]).values()) for p in (tmp_path / "many").glob("*.safetensors")]
-    assert len(sizes) > 3 and max(sizes) <= 10_000
+    assert len(sizes) > 3
+    assert max(sizes) <= 10_000
     assert job.config.to_dict() == json.loads((tmp_path / "many" / "config.json").read_text())["quantization_config"]
     model = load(tmp_path / "many")
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -34,10 +34,12 @@ def test_a_tied_table_is_stored_and_held_once(kind, tmp_path):
     assert models.distance(models.logits(model), expected) < 0.05
     model.save_pretrained(tmp_path)
     rows = [name for name, tensor in tensors_in(tmp_path).items() if tensor.shape == (models.VOCAB_SIZE, 16)]
-    assert len(rows) == 1 + (kind == "gemma4") and all(name.endswith("weight_packed") for name in rows)
+    assert len(rows) == 1 + (kind == "gemma4")
+    assert all(name.endswith("weight_packed") for name in rows)
     loaded = type(model).from_pretrained(tmp_path)
     for packed in (model, loaded, loaded.to(torch.float32)):
-        assert isinstance(packed.get_input_embeddings(), PackedEmbedding) and shares_tensors(packed)
+        assert isinstance(packed.get_input_embeddings(), PackedEmbedding)
+        assert shares_tensors(packed)
         assert packed.num_parameters() == count
     assert torch.equal(models.logits(loaded), models.logits(model))
     loaded.dequantize()
@@ -86,7 +88,8 @@ def test_a_head_that_is_ignored_keeps_the_dense_values(tmp_path):
     model, _ = quantized(recipe=recipe(targets=["Linear", "Embedding"]))
     model.save_pretrained(tmp_path)
     loaded = hq.load(tmp_path)
-    assert isinstance(loaded.get_input_embeddings(), PackedEmbedding) and torch.equal(loaded.lm_head.weight, original)
+    assert isinstance(loaded.get_input_embeddings(), PackedEmbedding)
+    assert torch.equal(loaded.lm_head.weight, original)
     assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
 
 

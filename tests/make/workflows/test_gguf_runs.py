@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import sys
 
@@ -18,11 +17,12 @@ from support.runs import KILLED, Child, edit_json
 
 from hf_quant_plugin import quantize_and_push
 from hf_quant_plugin.cli import main
-from hf_quant_plugin.make.workflows import jobs
 from hf_quant_plugin.make.workflows.hub import upload
+from hf_quant_plugin.write.runtimes.table import file_format_named
 from hf_quant_plugin.write.saving.card import snippets
 from hf_quant_plugin.write.saving.staging import Staging
 
+GGUF = file_format_named("gguf")
 QUICK = ("--method", "rtn", "--quiet")
 BESIDE = {".gitattributes", "README.md", "LICENSE", "layer_error.png", "recipe.yaml", "hf_quant_report.json"}
 
@@ -31,6 +31,13 @@ BESIDE = {".gitattributes", "README.md", "LICENSE", "layer_error.png", "recipe.y
 def out(tmp_path):
     (tmp_path / "out").mkdir()
     return tmp_path / "out"
+
+
+@pytest.fixture
+def no_calibration_later(monkeypatch):
+    """Returns a function after whose call the test fails if a model is quantized."""
+    runner = "hf_quant_plugin.make.calibration.runner.run"
+    return lambda: monkeypatch.setattr(runner, lambda *_: pytest.fail("quantized again"))
 
 
 def names_in(folder):
@@ -58,7 +65,8 @@ def test_one_step_writes_only_the_file_and_it_is_that_of_two_steps(cli, base, da
     assert result["gguf"]["file_bytes"] == (out / "model.gguf").stat().st_size
     types = exports.read(out / "model.gguf")[1]
     assert {kind for name, kind in types.items() if re.search(r"attn_[qkvo]|ffn_[gud]", name)} == {"Q4_0"}
-    assert types["token_embd.weight"] == "Q8_0" and "output.weight" not in types
+    assert types["token_embd.weight"] == "Q8_0"
+    assert "output.weight" not in types
     assert cli("quantize", base, "-o", tmp_path / "model", *options).status == 0
     assert exports.export(tmp_path / "model").path.read_bytes() == (out / "model.gguf").read_bytes()
 
@@ -86,7 +94,8 @@ def test_a_size_is_that_of_the_whole_file(cli, data, out, tmp_path, family):
 def test_what_could_not_be_written_is_refused_before_any_work(cli, hub, base, out, options, change, words):
     edit_json(base / "config.json", **change)
     assert words in cli("quantize", base, "-o", out / "model.gguf", "--push", "team/small", *options).error
-    assert not names_in(out) and not hub.repos
+    assert not names_in(out)
+    assert not hub.repos
 
 
 def test_another_architecture_and_an_existing_file_are_refused_in_a_dry_run(cli, base, out, tmp_path):
@@ -97,11 +106,13 @@ def test_another_architecture_and_an_existing_file_are_refused_in_a_dry_run(cli,
 
 
 def test_a_failure_to_write_the_file_keeps_the_quantized_model(cli, base, out, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(jobs, "write_gguf", fail)
+    write = type(GGUF).write
+    monkeypatch.setattr(type(GGUF), "write", fail)
     result = cli("quantize", base, "-o", out / "model.gguf", *QUICK)
+    monkeypatch.setattr(type(GGUF), "write", write)
     assert "No space" in result.error
     assert cli(*shlex.split(re.search("hf-quant (convert .*)", result.err)[1])).status == 0
     assert (out / "model.gguf").is_file()
@@ -111,7 +122,8 @@ def test_a_push_publishes_the_file_with_a_measured_card(cli, hub, base, out, tmp
     hub.add("team/base", base)
     result = cli("quantize", "team/base", "-o", out / "tiny.gguf", "--push", "team/tiny-GGUF", "--json", *QUICK).json
     files = hub.files("team/tiny-GGUF")
-    assert files.keys() == BESIDE | {"tiny.gguf"} and names_in(out) == ["tiny.gguf"]
+    assert files.keys() == BESIDE | {"tiny.gguf"}
+    assert names_in(out) == ["tiny.gguf"]
     assert files["tiny.gguf"] == (out / "tiny.gguf").read_bytes()
     assert not any(str(tmp_path).encode() in content for content in files.values())
     card = ModelCard(files["README.md"].decode())
@@ -120,12 +132,14 @@ def test_a_push_publishes_the_file_with_a_measured_card(cli, hub, base, out, tmp
         "tiny-licence",
         "gguf",
     )
-    assert "gguf" in card.data.tags and "compressed-tensors" not in card.data.tags
+    assert "gguf" in card.data.tags
+    assert "compressed-tensors" not in card.data.tags
     assert json.loads(files["hf_quant_report.json"])["quality"]["kl"] == result["quality"]["kl"] > 0
     assert f"| {result['quality']['kl']:.3g} |" in card.text
     assert "llama-cli --hf-repo team/tiny-GGUF --hf-file tiny.gguf" in card.text
     assert "ollama run hf.co/team/tiny-GGUF:tiny.gguf" in card.text
-    assert "vLLM" not in card.text and "from_pretrained" not in card.text
+    assert "vLLM" not in card.text
+    assert "from_pretrained" not in card.text
 
     assert reproduced(cli, files, tmp_path / "again", "tiny.gguf") == files["tiny.gguf"]
 
@@ -158,12 +172,14 @@ def test_a_failed_push_names_a_command_that_completes_it(cli, hub, base, out, mo
 def test_a_file_never_replaces_a_model_for_transformers(cli, hub, base, packed, out):
     hub.add("team/small", packed)
     assert "team/small-GGUF" in cli("quantize", base, "-o", out / "a.gguf", "--push", "team/small", *QUICK).error
-    assert len(hub.repos["team/small"].commits) == 1 and not names_in(out)
+    assert len(hub.repos["team/small"].commits) == 1
+    assert not names_in(out)
 
 
 def test_a_model_over_the_kl_limit_is_not_pushed(cli, hub, base, out):
     error = cli("quantize", base, "-o", out / "a.gguf", "--push", "team/small", "--max-kl", 0, *QUICK).error
-    assert "--gguf" in error and hub.files("team/small").keys() == {".gitattributes"}
+    assert "--gguf" in error
+    assert hub.files("team/small").keys() == {".gitattributes"}
 
 
 def test_a_second_file_of_the_same_type_gets_its_own_name_and_row(cli, hub, base):
@@ -232,7 +248,9 @@ FILE_STEPS = {
 
 
 @pytest.mark.parametrize("step", FILE_STEPS)
-def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(cli, hub, base, out, tmp_path, monkeypatch, step):
+def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(
+    cli, hub, base, out, tmp_path, monkeypatch, no_calibration_later, step
+):
     command = [str(word) for word in ("quantize", base, "-o", out / "tiny.gguf", "--push", "team/tiny-GGUF", *QUICK)]
     event, path = FILE_STEPS[step]
 
@@ -243,7 +261,7 @@ def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(cli, hub, ba
         return main(command)
 
     assert Child(killed_run).result() == KILLED
-    monkeypatch.setattr("hf_quant_plugin.make.calibration.runner.run", lambda *_: pytest.fail("quantized again"))
+    no_calibration_later()
     result = cli(*command)
     assert result.status == 0, result.err
     assert names_in(out) == ["tiny.gguf"]
@@ -251,17 +269,67 @@ def test_a_killed_run_goes_on_without_quantizing_and_leaves_nothing(cli, hub, ba
     assert not list((tmp_path / "hf-home/assets/hf-quant-plugin/drafts").iterdir())
 
 
-def test_what_a_kill_during_the_last_removal_leaves_is_removed(cli, base, out):
-    (out / "tiny.gguf").write_bytes(b"finished")
-    shutil.copytree(base, out / "tiny.gguf.checkpoint.unfinished/draft")
-    assert "exists" in cli("quantize", base, "-o", out / "tiny.gguf", *QUICK).error
+#: The operations of the last step, which removes the folder that the file or the push was made from.
+REMOVAL_STEPS = {
+    "before the weights go": ("os.remove", "model.safetensors"),
+    "before the work folder goes": ("os.rmdir", ".unfinished"),
+    "before the record goes": ("os.remove", ".finished"),
+}
+
+
+def kill_during_the_last_removal(command, step="before the weights go"):
+    """Run a command in a process that is killed at this step, once the run has begun to remove its folder."""
+
+    def killed_run():
+        close_session()
+
+        def hook(event, arguments):
+            if event == "os.rename" and str(arguments[1]).endswith(".unfinished/draft"):
+                kill_at(*REMOVAL_STEPS[step])
+
+        sys.addaudithook(hook)
+        return main([str(word) for word in command])
+
+    assert Child(killed_run).result() == KILLED
+
+
+@pytest.mark.parametrize("step", REMOVAL_STEPS)
+def test_a_run_that_is_killed_during_its_last_removal_ends_well_when_repeated(
+    cli, base, out, no_calibration_later, step
+):
+    command = ("quantize", base, "-o", out / "tiny.gguf", "--json", *QUICK)
+    kill_during_the_last_removal(command, step)
+    no_calibration_later()
+    assert cli(*command).json["gguf"]["file_bytes"] == (out / "tiny.gguf").stat().st_size
     assert names_in(out) == ["tiny.gguf"]
+    assert "exists" in cli(*command).error
+
+
+def test_a_push_that_is_killed_during_its_last_removal_is_not_made_again(
+    cli, hub, base, tmp_path, no_calibration_later
+):
+    command = ("quantize", base, "--push", "small", "--json", *QUICK)
+    kill_during_the_last_removal(command)
+    no_calibration_later()
+    assert cli(*command).json["url"].endswith(hub.repos["team/small"].at().sha)
+    assert len(hub.repos["team/small"].commits) == 2
+    assert names_in(tmp_path / "hf-home/assets/hf-quant-plugin/pushes") == []
+
+
+def test_a_run_that_is_killed_during_its_last_removal_is_taken_for_no_other(cli, hub, base, out):
+    command = ("quantize", base, "-o", out / "tiny.gguf", *QUICK)
+    kill_during_the_last_removal(command)
+    assert "exists" in cli(*command, "--recipe", "W8A16").error
+    assert "exists" in cli(*command, "--push", "team/tiny-GGUF").error
+    (out / "tiny.gguf").write_bytes(b"mine")
+    assert "exists" in cli(*command).error
+    assert (out / "tiny.gguf").read_bytes() == b"mine"
 
 
 def test_a_stopped_run_is_neither_taken_for_another_nor_replaces_a_new_file(cli, base, out, monkeypatch):
     command = ("quantize", base, "-o", out / "tiny.gguf", *QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr(jobs, "write_gguf", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(type(GGUF), "write", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         assert cli(*command).status == 130
     assert "--overwrite" in cli(*command, "--recipe", "W8A16").error
     (out / "tiny.gguf").write_bytes(b"mine")

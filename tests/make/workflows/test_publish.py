@@ -85,7 +85,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(hub, base, data, tmp_path):
+def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(hub, base, data, tmp_path, real_plot):
     hub.add("team/base", base)
     options = {"dataset": data, "num_samples": 8, "max_length": 64, "max_shard_size": "60KB", "progress": False}
     published = quantize_and_push("team/base", "small", output=tmp_path / "out", **options)
@@ -108,7 +108,7 @@ def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin
         "team/small", quantization_config=HfQuantConfig(backend="reference")
     )
     assert isinstance(model.model.layers[0].mlp.up_proj, PackedLinear)
-    (stock,) = stock_logits(["team/small"], IDS)
+    (stock,) = stock_logits([snapshot_download("team/small")], IDS)
     torch.testing.assert_close(stock, model(IDS).logits, atol=1e-4, rtol=0)
 
 

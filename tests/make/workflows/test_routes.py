@@ -9,11 +9,12 @@ import transformers as tf
 from huggingface_hub import ModelCard
 from safetensors.torch import load, load_file
 from support import models
-from support.hub import NEAREST, byte_tokenizer, read_folder, save_base
+from support.hub import FIXTURES, NEAREST, byte_tokenizer, read_folder, save_base
 from support.loopback import WRITER
-from support.runs import edit_json, rewrite
+from support.runs import rewrite
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, evaluate, quantize, quantize_and_push
+from hf_quant_plugin.loading.model_state import ModelState
 
 from_pretrained = tf.AutoModelForCausalLM.from_pretrained
 NORM, MTP = "model.norm.weight", "mtp.fc.weight"
@@ -78,7 +79,9 @@ def test_all_routes_write_the_same_files(hub, tmp_path, data, cli, recipe):
     written = json.loads(expected["config.json"])
     assert written == config | {key: written[key] for key in written.keys() & {"quantization_config"}}
     tensors = load(expected["model.safetensors"])
-    assert torch.equal(tensors[NORM], wide) and MTP in tensors and "preprocessor_config.json" in expected
+    assert torch.equal(tensors[NORM], wide)
+    assert MTP in tensors
+    assert "preprocessor_config.json" in expected
 
 
 @pytest.fixture
@@ -114,7 +117,7 @@ def test_files_and_base_come_from_where_the_model_was_loaded(branches, tmp_path,
 
 def test_a_model_loaded_before_the_import_is_recognised_by_its_weights(branches, tmp_path):
     model = from_pretrained("team/base", revision="v2")
-    del model._hf_quant_origin
+    ModelState(model).origin = None
     quantized(model).save_pretrained(tmp_path / "out")
     assert (tmp_path / "out/chat_template.jinja").read_text() == "v2"
     assert report_in(tmp_path / "out")["base_revision"] == branches.refs["v2"]
@@ -123,7 +126,8 @@ def test_a_model_loaded_before_the_import_is_recognised_by_its_weights(branches,
 def test_a_dense_model_pickles_without_the_plugin_or_the_token(hub, base):
     hub.add("team/base", base)
     pickled = pickle.dumps(from_pretrained("team/base", token=WRITER))
-    assert b"hf_quant_plugin" not in pickled and WRITER.encode() not in pickled
+    assert b"hf_quant_plugin" not in pickled
+    assert WRITER.encode() not in pickled
 
 
 def _nudge(model):
@@ -158,7 +162,8 @@ def test_changed_weights_are_neither_credited_nor_measured(hub, base, tmp_path, 
     for files in map(hub.files, ("team/method", "team/folder")):
         card, report = ModelCard(files["README.md"].decode()), json.loads(files["hf_quant_report.json"])
         assert (card.data.base_model, report["base_model"], report["quality"]["kl"]) == (None, None, None)
-        assert card.data.license_name == "tiny-licence" and "tokenizer.json" in files
+        assert card.data.license_name == "tiny-licence"
+        assert "tokenizer.json" in files
 
 
 @pytest.mark.parametrize("use", ["cast before", "cast after", "a text model alone", "dequantized"])
@@ -192,7 +197,8 @@ def test_saving_into_the_source_folder(base):
         model = from_pretrained(base)
         assert torch.equal(model(ids).logits, expected)
     assert [path.name for path in base.glob("*model*")] == ["model.safetensors"]
-    assert MTP in load_file(base / "model.safetensors") and (base / "README.md").read_text().endswith("# Tiny\n")
+    assert MTP in load_file(base / "model.safetensors")
+    assert (base / "README.md").read_text().endswith("# Tiny\n")
 
 
 def test_changes_to_the_config_are_saved_and_the_rest_keeps_its_spelling(base, tmp_path):
@@ -229,7 +235,8 @@ def test_a_folder_loses_the_earlier_models_files_but_not_the_users(base, tmp_pat
     template.write_text("edited")
     for save in saves:
         save(base)
-        assert template.read_text() == "edited" and (out / "tokenizer.json").exists()
+        assert template.read_text() == "edited"
+        assert (out / "tokenizer.json").exists()
 
     # A checkpoint of another tool has no report, and must not inherit one.
     for name in ("hf_quant_report.json", "recipe.yaml"):
@@ -264,25 +271,26 @@ def test_a_tokenizer_that_the_user_saved_in_the_folder_is_pushed(hub, packed, cl
     hub.add("team/small", {"tokenizer_config.json": b"{}", "vocab.txt": b"earlier"})
     tokenizer_with("mine").save_pretrained(packed)
     assert cli("push", packed, "team/small").status == 0
-    assert hub.files("team/small")["chat_template.jinja"] == b"mine" and "vocab.txt" not in hub.files("team/small")
+    assert hub.files("team/small")["chat_template.jinja"] == b"mine"
+    assert "vocab.txt" not in hub.files("team/small")
 
 
-def test_a_push_adds_the_unused_tensors_that_release_0_1_0_left_out(hub, base, packed, cli):
-    rewrite(base, lambda tensors: tensors | {MTP: torch.ones(3, 4)})
-    edit_json(packed / "hf_quant_report.json", copied_files=None)
-    assert cli("push", packed, "team/small", "--base-model", base).status == 0
-    files = hub.files("team/small")
-    assert MTP in load(files["model.safetensors"]) and b'"mtp.fc"' in files["config.json"]
-    assert MTP not in load_file(packed / "model.safetensors")
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_folder_of_an_earlier_release_is_pushed_with_its_weights_as_they_are(hub, cli, release):
+    folder, dense = (FIXTURES / "releases" / release / name for name in ("preset_w4a16", "dense"))
+    result = cli("push", folder, "team/small", "--base-model", dense)
+    assert result.status == 0, result.err
+    assert hub.files("team/small")["model.safetensors"] == (folder / "model.safetensors").read_bytes()
 
 
 def test_save_pretrained_takes_the_arguments_of_create_repo(hub, packed, tmp_path):
     model, push = from_pretrained(packed), {"push_to_hub": True, "repo_id": "team/small"}
-    with pytest.raises(HfQuantError, match="no argument 'privat'"):
+    with pytest.raises(HfQuantError, match=r"no option 'privat'\. Did you mean 'private'"):
         model.save_pretrained(tmp_path / "out", **push, privat=True)
     assert not hub.repos
     model.save_pretrained(tmp_path / "out", **push, visibility="private", region="eu", resource_group_id="abc")
-    assert hub.repos["team/small"].private and "config.json" in hub.files("team/small")
+    assert hub.repos["team/small"].private
+    assert "config.json" in hub.files("team/small")
     hub.add("team/open")
     with pytest.raises(HfQuantError, match="is public"):
         model.push_to_hub("team/open", visibility="private")

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import time
+from pathlib import Path
 
 import peft
 import pytest
@@ -25,12 +26,6 @@ NORM = "model.norm.weight"
 def quantized(model):
     quantize(model, NEAREST, group_size=32, progress=False)
     return model
-
-
-@pytest.fixture(autouse=True)
-def no_plot(monkeypatch):
-    """Drawing takes longer than the rest of a push."""
-    monkeypatch.setattr("hf_quant_plugin.write.saving.card.plot.draw", lambda *_: b"a plot")
 
 
 @pytest.fixture
@@ -266,15 +261,49 @@ def test_overwrite_keeps_the_users_files(base, packed, cli, tmp_path, command):
         {"token": False},
         {"privat": True},
         {"max_kl": -1},
+        {"max_shard_size": "big"},
+        {"visibility": "secret"},
     ],
     ids=str,
 )
 def test_a_refused_push_to_hub_leaves_the_model_and_the_command(hub, packed, cli, mistake):
     with pytest.raises(HfQuantError) as caught:
         from_pretrained(packed).push_to_hub(**{"repo_id": "team/small", **mistake})
-    command, folder, _ = retry_command(caught.value)
+    command, folder, *_ = retry_command(caught.value)
     assert cli(command, folder, "team/small").status == 0
     assert hub.files("team/small")["model.safetensors"] == (packed / "model.safetensors").read_bytes()
+
+
+def test_a_bad_shard_size_in_save_pretrained_leaves_the_model_and_the_command(hub, packed, cli, tmp_path):
+    with pytest.raises(HfQuantError, match="'big' is not a size") as caught:
+        from_pretrained(packed).save_pretrained(tmp_path / "small", push_to_hub=True, max_shard_size="big")
+    assert not hub.repos
+    assert cli(*retry_command(caught.value)).status == 0
+    assert hub.files("team/small")["model.safetensors"] == (packed / "model.safetensors").read_bytes()
+    assert (tmp_path / "small/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("route", ["method", "streamed", "gguf"])
+def test_the_command_that_finishes_a_push_removes_the_folder_from_the_cache(hub, base, packed, cli, route):
+    hub.fail("/commit/", 403, times=2)
+    with pytest.raises(HfQuantError) as caught:
+        if route == "method":
+            from_pretrained(packed).push_to_hub("team/small")
+        else:
+            runtime = "llama.cpp" if route == "gguf" else None
+            quantize_and_push(base, "team/small", method="rtn", runtime=runtime, progress=False)
+    command = retry_command(caught.value)
+    assert "403" in cli(*command).error
+    assert cli(*command, "--json").json["output"] is None
+    assert list(Path(command[1]).parent.iterdir()) == []
+
+
+def test_a_checkpoint_in_the_cache_stays_if_only_a_gguf_file_of_it_is_pushed(hub, packed, cli):
+    with pytest.raises(HfQuantError) as caught:
+        from_pretrained(packed).push_to_hub("other/small")
+    folder = Path(retry_command(caught.value)[1])
+    assert cli("push", folder, "team/small-GGUF", "--gguf").status == 0
+    assert (folder / "model.safetensors").is_file()
 
 
 @pytest.mark.filterwarnings("ignore:The Hub cannot be reached")

@@ -1,4 +1,4 @@
-"""The errors of a push: their cause in the server's own words, and the command that finishes the push."""
+"""The errors of a push. They give the cause in the server's own words, and the command that finishes the push."""
 
 import re
 import warnings
@@ -11,6 +11,7 @@ from hf_quant_plugin.errors import HfQuantError
 
 #: The client wraps some transport errors in RuntimeError, and reports refused metadata as ValueError.
 CLIENT_ERRORS = (HTTPError, OSError, RuntimeError, ValueError)
+#: What a user can do about each HTTP status.
 _ADVICE = {
     401: "If the token is the cause, run `hf auth login` or correct HF_TOKEN",
     403: "If the token may not write there, use one with write access, or open a pull request",
@@ -30,7 +31,7 @@ class QualityError(PushError):
 
 
 def http_error(error: BaseException) -> HTTPError | None:
-    """The HTTP error behind an error, if there is one."""
+    """The HTTP error that caused an error, or None if there is none."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, HTTPError):
         cause = cause.__cause__
@@ -38,13 +39,14 @@ def http_error(error: BaseException) -> HTTPError | None:
 
 
 def status_of(error: BaseException) -> int | None:
+    """The HTTP status with which the Hub answered, or None if the error is not such an answer."""
     root = http_error(error)
     return root.response.status_code if isinstance(root, HfHubHTTPError) else None
 
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Turns the errors of the Hub client into a PushError that starts with `what`."""
+    """A context that turns the errors of the Hub client into a PushError whose message starts with `what`."""
     try:
         yield
     except HfQuantError:
@@ -54,6 +56,7 @@ def explained(what: str) -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
+    """The cause of a client's error in words, with advice where the HTTP status suggests some."""
     root = http_error(error)
     words = " ".join(str(getattr(root, "server_message", None) or root or error).split()).rstrip(".")[:1000]
     if not isinstance(root, HfHubHTTPError):
@@ -64,12 +67,16 @@ def _cause(error: BaseException) -> str:
     wait = stated[1] if stated else root.response.headers.get("Retry-After", "")
     if wait.isdecimal():
         advice = f"The Hub asks to wait {wait} seconds"
-    return ". ".join(filter(None, [f"the Hub answered {status} ({words})", advice]))
+    answer = f"the Hub answered {status} ({words})"
+    return answer if advice is None else f"{answer}. {advice}"
 
 
 @contextmanager
 def naming_retry(command: Callable[[], str]) -> Iterator[None]:
-    """Whatever stops a push within, its message ends with the command that finishes the push. The innermost counts."""
+    """A context that ends the message of any error with the command that finishes the push.
+
+    If such contexts are nested, the innermost command is the one that is named.
+    """
     try:
         yield
     except QualityError:

@@ -29,28 +29,31 @@ _FORM_DESCRIPTION = (
 
 
 class Remote:
-    """The newest commit of a branch. The few files that are read go into `copy`."""
+    """The newest commit of a repository's branch. The few files that are read are downloaded to the folder `copy`."""
 
     def __init__(self, api: HfApi, repo_id: str, revision: str | None, copy: Path) -> None:
         info = api.model_info(repo_id, revision=revision)
-        self.commit, self.is_private = info.sha, bool(info.private)
+        self.commit = info.sha
+        self.is_private = bool(info.private)
         self.names = {file.rfilename for file in info.siblings or ()}
         self._api, self._repo_id, self._copy = api, repo_id, copy
 
     def _file(self, name: str) -> Path:
+        """The path of a local copy of one of the repository's files."""
         if not (self._copy / name).is_file():
             options = {"revision": self.commit, "local_dir": self._copy, "tqdm_class": NoProgress}
             self._api.hf_hub_download(self._repo_id, name, **options)  # type: ignore[call-overload]
         return self._copy / name
 
     def sha256(self, name: str) -> str:
-        """The Hub gives it for a large file. A small one is downloaded."""
+        """The SHA-256 of a file. The Hub gives it for a large file, and a small one is downloaded."""
         url = hf_hub_url(self._repo_id, name, revision=self.commit)
         tag = self._api.get_hf_file_metadata(url=url).etag or ""
         return tag if re.fullmatch("[0-9a-f]{64}", tag) else file_digest(self._file(name))
 
     @cached_property
     def report(self) -> Report | None:
+        """The report that an earlier push left in the repository, or None if there is no readable one."""
         if REPORT_FILE in self.names:
             with suppress(CheckpointError):
                 return Report.load(self._file(REPORT_FILE).parent)
@@ -58,24 +61,28 @@ class Remote:
 
     @cached_property
     def own_weights(self) -> list[str]:
-        """The weight files and their index, if they and the config are still those that the report was pushed with."""
+        """The weight files that this package pushed, with their index. The list is empty if they or the config have
+        changed since.
+        """
         if self.report is None or not self.report.quality:
             return []
-        index = [] if SINGLE in self.names or INDEX not in self.names else [INDEX]
+        is_sharded = INDEX in self.names and SINGLE not in self.names
         try:
-            shards = listed_shards(self._file(INDEX)) if index else [SINGLE]
+            shards = listed_shards(self._file(INDEX)) if is_sharded else [SINGLE]
         except CheckpointError:
             return []
         if not self.names.issuperset(measured := ["config.json", *shards]):
             return []
-        # This is `CheckpointSource.digest`, from the Hub's hashes.
+        # This computes `CheckpointSource.digest` from the Hub's hashes.
         digest = hashlib.sha256(b"".join(bytes.fromhex(self.sha256(name)) for name in measured)).hexdigest()
-        return [*shards, *index] if digest == self.report.quality.get("digest") else []
+        if digest != self.report.quality.get("digest"):
+            return []
+        return [*shards, INDEX] if is_sharded else shards
 
     def other_weights(self, pushed: Collection[str]) -> list[str]:
-        """The weights that are not ours, and that a push of these files would replace, delete or leave unusable.
+        """The weight files of others that a push of these files would replace, delete or leave unusable.
 
-        Exports that someone has put beside a model of ours, such as ONNX files, are none of that.
+        Exports that someone has put beside a model of this package, such as ONNX files, are not among them.
         """
         weights = sorted(filter(is_weights_in_any_format, self.names - set(self.own_weights)))
         if not self.own_weights:
@@ -83,12 +90,14 @@ class Remote:
         return [name for name in weights if (name in pushed or affects_loading(name)) and self.has_others(name)]
 
     def has_others(self, name: str) -> bool:
-        """Whether there is a file of this name that the report does not record as ours."""
-        copies = (self.report.copied_files if self.report else None) or {}
+        """Whether the repository has a file of this name that someone else wrote or changed."""
+        copies = {}
+        if self.report is not None and self.report.copied_files:
+            copies = self.report.copied_files
         return name in self.names and copies.get(name) != self.sha256(name)
 
     def has_edited_card(self) -> bool:
-        """Whether someone wrote or changed the card. An empty one, or transformers' unfilled form, is nobody's."""
+        """Whether someone wrote or changed the card. An empty card, or transformers' unfilled form, does not count."""
         if CARD not in self.names:
             return False
         card = self._file(CARD).read_text("utf-8", "replace")
@@ -99,10 +108,16 @@ class Remote:
         return _words_and_keys(card) != _words_and_keys(form)
 
     def users_files(self, own: list[str]) -> list[str]:
-        """The tokenizer and the processor that the user pushed there, unless the push brings the user's `own`."""
+        """The tokenizer and processor files that the user pushed to the repository, and that should stay there.
+
+        `own` lists the user's files in the folder that is being pushed. Those take the place of the repository's.
+        """
         groups = [group for group in USERS_GROUPS if not any(matches(name, group) for name in own)]
         names = [name for name in self.names if any(matches(name, group) for group in groups)]
-        for name in [*names, *self.names & {REPORT_FILE}] if names else ():
+        if not names:
+            return []
+        # The report says which of these files this package has copied.
+        for name in [*names, *self.names & {REPORT_FILE}]:
             self._file(name)
         return users_files(self._copy)
 
@@ -117,5 +132,6 @@ def _words_and_keys(card: str) -> tuple[list[str], set[str]]:
 
 @contextmanager
 def read_remote(api: HfApi, repo_id: str, revision: str | None) -> Iterator[Remote]:
+    """A context that gives the newest commit of a branch, and removes the downloaded files at its end."""
     with TemporaryDirectory(prefix="hf-quant-") as copy:
         yield Remote(api, repo_id, revision, Path(copy))

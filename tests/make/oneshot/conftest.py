@@ -1,0 +1,1 @@
+from support.hub import no_plot  # noqa: F401
