@@ -36,7 +36,7 @@ __all__ = [
     "quantize_and_push",
 ]
 
-#: These need torch, so they are imported on first use.
+#: The modules of the public names that need torch. Each is imported when its name is first used.
 _HOMES = {
     "HfQuantConfig": "loading.config",
     "evaluate": "make.evaluation.measure",

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness with the model type `hf-quant`. Installed as `hf_quant_lm_eval`.
+"""The model type `hf-quant` for lm-evaluation-harness. This package is installed as `hf_quant_lm_eval`.
 
 The harness's own `hf` type passes a stock quantization config, which sends a checkpoint to the stock loader.
 """
@@ -16,7 +16,7 @@ def register() -> None:
 
 
 def main() -> None:
-    """The harness's command line."""
+    """Run the harness's command line, with the model type `hf-quant` added."""
     try:
         from lm_eval.__main__ import cli_evaluate
     except ModuleNotFoundError as error:

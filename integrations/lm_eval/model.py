@@ -7,7 +7,10 @@ from lm_eval.models.huggingface import HFLM
 
 
 class PackedLM(HFLM):
-    """Takes the arguments of `hf`, and `kernel` and `quantize_activations` for HfQuantConfig."""
+    """The harness's model type `hf-quant`, which keeps the weights packed.
+
+    It takes the arguments of the type `hf`, and also `kernel` and `quantize_activations` for HfQuantConfig.
+    """
 
     def __init__(self, *args: Any, kernel: str | None = None, quantize_activations: bool | None = None, **kwargs: Any):
         given = kernel is not None or quantize_activations is not None

@@ -1,18 +1,20 @@
-"""What a run will cost in memory, disk and time, from shapes and a moment's measurement of the device."""
+"""Estimating the memory, disk and time of a run, from the layers' shapes and a moment's timing of the device."""
 
 import math
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import nn
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, OutputError
@@ -32,33 +34,50 @@ from hf_quant_plugin.utils.memory import default_budget, free_memory
 from hf_quant_plugin.utils.ranks import own_device
 from hf_quant_plugin.utils.wording import size_text
 
-#: For configs, the tokenizer, the card and the file system's own overhead.
+#: The bytes on disk for the configs, the tokenizer, the card and the file system's own overhead.
 _SMALL_FILES = 32 << 20
-#: For the temporaries of one batch, freed pages that the allocator still holds, and code that is not yet loaded.
+#: The bytes of memory for one batch's temporaries, freed pages that the allocator holds, and code not yet loaded.
 _OVERHEAD = 80 << 20
-#: For each weight of a table or a head that is solved in slices: itself, its codes and their temporaries.
+#: The bytes for each weight of an embedding or a head that is solved in slices: the weight, its codes and temporaries.
 _TALL_BYTES = 18
 #: A row of images or audio counts as this many tokens.
 _MEDIA_TOKENS = 512
 
+#: The name, in messages, of the step in which the model writes its own calibration text.
+_GENERATING = "self-written text"
+_PASS_DATA = "Pass calibration data with --dataset (dataset=...), and one block at a time is enough."
+_USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time."
+
+
+class _Work(NamedTuple):
+    """An amount of computing, in the three kinds that `Cost` counts."""
+
+    #: The operations in matrix products.
+    flops: float
+    #: The elements in other passes over tensors.
+    elements: float
+    #: The calls on small tensors.
+    calls: float
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """For one process. Sizes of files are exact; memory and time are rough."""
+    """What a run will cost in one process. The sizes of files are exact, but memory and time are rough."""
 
     memory_bytes: int
     output_bytes: int
-    #: The resume state and spilled activations, which lie beside the output until the run ends.
+    #: The size of the resume state and the spilled activations, which lie beside the output until the run ends.
     scratch_bytes: int
-    #: What is not yet in the Hub cache.
+    #: The size of the weights that are not in the Hub cache yet.
     download_bytes: int
     seconds: int
     device: str
-    #: The step that holds the whole model in memory, if any, and what it takes.
+    #: The name of the step that holds the whole model in memory, if there is one, and the memory that it takes.
     whole_model_step: str | None
     whole_model_bytes: int
 
     def to_dict(self) -> dict[str, Any]:
+        """The estimate as `--dry-run --json` shows it."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -71,94 +90,135 @@ class Estimate:
         )
 
     def check(self, output: Path | None, cache: Path) -> None:
-        """`cache` is where downloads go."""
-        if self.whole_model_step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
+        """Raise if the run cannot fit in memory or on disk. `cache` is the folder to which downloads go."""
+        self._check_memory()
+        self._check_disks(output, cache)
+
+    def _check_memory(self) -> None:
+        step = self.whole_model_step
+        if step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
+            remedy = _PASS_DATA if step == _GENERATING else _USE_BLOCKS
             raise HfQuantError(
-                f"{self.whole_model_step[0].upper()}{self.whole_model_step[1:]} needs the whole model in memory, about "
-                f"{size_text(self.whole_model_bytes)}, and {size_text(free)} is free. "
-                + (_PASS_DATA if self.whole_model_step == _GENERATING else _USE_BLOCKS)
+                f"{step[0].upper()}{step[1:]} needs the whole model in memory, about "
+                f"{size_text(self.whole_model_bytes)}, and {size_text(free)} is free. {remedy}"
             )
+
+    def _check_disks(self, output: Path | None, cache: Path) -> None:
         needs = [(cache, self.download_bytes)]
         if output is not None:
-            done = sum(path.stat().st_size for path in work_folder(output).glob("journal/*.entries"))
-            needs.append((output, self.output_bytes + max(self.scratch_bytes - done, 0) + _SMALL_FILES))
-        disks: dict[int, int] = {}
+            resume_bytes = sum(path.stat().st_size for path in work_folder(output).glob("journal/*.entries"))
+            needs.append((output, self.output_bytes + max(self.scratch_bytes - resume_bytes, 0) + _SMALL_FILES))
+        needed_by_disk: Counter[int] = Counter()
         for place, size in needs:
             folder = nearest_folder(place)
-            disks[folder.stat().st_dev] = needed = disks.get(folder.stat().st_dev, 0) + size
-            if needed > (free := shutil.disk_usage(folder).free):
+            disk = folder.stat().st_dev
+            needed_by_disk[disk] += size
+            if needed_by_disk[disk] > (free := shutil.disk_usage(folder).free):
                 raise OutputError(
-                    f"The run needs {size_text(needed)} on the disk of {folder}, which has {size_text(free)} free. "
-                    "Make room, or use another disk."
+                    f"The run needs {size_text(needed_by_disk[disk])} on the disk of {folder}, which has "
+                    f"{size_text(free)} free. Make room, or use another disk."
                 )
 
 
-_GENERATING = "self-written text"
-_PASS_DATA = "Pass calibration data with --dataset (dataset=...), and one block at a time is enough."
-_USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time."
-
-
 def estimate(
-    source: CheckpointSource, model: Any, plan: Plan, data: Data, options: Options, output_bytes: int
+    source: CheckpointSource, model: PreTrainedModel, plan: Plan, data: Data, options: Options, output_bytes: int
 ) -> Estimate:
-    """`model` is the dense meta model."""
-    device, length = own_device(options.device), longest_row(model, options.length)
-    tokens = options.rows * length if data.rows is None else sum(count_tokens(r) or _MEDIA_TOKENS for r in data.rows)
-    shapes = _Shapes(model, plan, tokens, options.rows if data.rows is None else len(data.rows))
+    """The estimate for running a plan on a checkpoint. `model` is the checkpoint's dense model on the meta device."""
+    device = own_device(options.device)
+    # The bytes that each step needs which holds the whole model in memory, by the step's name.
+    whole_model_steps = {}
+    if data.rows is None:
+        length = longest_row(model, options.length)
+        costs = _CostModel(model, plan, options.rows * length, options.rows)
+        whole_model_steps[_GENERATING] = costs.generating_bytes(min(options.rows, ROWS_AT_ONCE) * length)
+    else:
+        costs = _CostModel(model, plan, sum(count_tokens(row) or _MEDIA_TOKENS for row in data.rows), len(data.rows))
+    for modifier in plan.recipe.modifiers:
+        if modifier.needs.scope == "model":
+            whole_model_steps[modifier.title] = costs.training_bytes()
+    largest_step = max(whole_model_steps, key=whole_model_steps.__getitem__, default=None)
+
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
-    activations = shapes.activation_bytes()
-    whole = (
-        {_GENERATING: shapes.generating_bytes(min(options.rows, ROWS_AT_ONCE) * length)} if data.rows is None else {}
-    )
-    whole |= {m.title: shapes.training_bytes() for m in plan.recipe.modifiers if m.needs.scope == "model"}
-    step = max(whole, key=whole.__getitem__, default=None)
-    working = max([shapes.block_bytes() + min(activations, budget) + _OVERHEAD, *whole.values()])
-    host = psutil.Process().memory_info().rss + shapes.dense_bytes * (source.is_downloaded and source.is_pickled)
-    flops, passes, calls = shapes.work(generates=data.rows is None)
-    rates, fetched = _rates(device), sum(path.stat().st_size for path in source.folder.glob("*.safetensors"))
+    activations = costs.activation_bytes()
+    memory = max([costs.block_bytes() + min(activations, budget) + _OVERHEAD, *whole_model_steps.values()])
+    if device.type == "cpu":
+        memory += psutil.Process().memory_info().rss
+        if source.is_downloaded and source.is_pickled:
+            memory += costs.dense_bytes
+    work = costs.work(generates=data.rows is None)
+    seconds = sum(amount / rate for amount, rate in zip(work, _work_per_second(device), strict=True))
     return Estimate(
-        memory_bytes=working + host * (device.type == "cpu"),
+        memory_bytes=memory,
         output_bytes=output_bytes,
         scratch_bytes=sum(layer.nbytes for layer in plan.weights) + max(activations - budget, 0),
-        download_bytes=0
-        if source.is_downloaded
-        else max((_quantized_bytes(source) or shapes.dense_bytes) - fetched, 0),
-        seconds=max(round(flops / rates[0] + passes / rates[1] + calls / rates[2]), 1),
+        download_bytes=_bytes_to_download(source, costs.dense_bytes),
+        seconds=max(round(seconds), 1),
         device=str(device),
-        whole_model_step=step,
-        whole_model_bytes=whole[step] if step else 0,
+        whole_model_step=largest_step,
+        whole_model_bytes=whole_model_steps[largest_step] if largest_step else 0,
     )
 
 
-def _quantized_bytes(source: CheckpointSource) -> int:
-    return sum(stored.nbytes for stored in (source.headers() or {}).values()) if source.is_quantized else 0
+def _bytes_to_download(source: CheckpointSource, dense_bytes: int) -> int:
+    """The size of those weights of a checkpoint that are not in the Hub cache yet."""
+    if source.is_downloaded:
+        return 0
+    total = dense_bytes
+    if source.is_quantized and (headers := source.headers()):
+        total = sum(stored.nbytes for stored in headers.values())
+    fetched = sum(path.stat().st_size for path in source.folder.glob("*.safetensors"))
+    return max(total - fetched, 0)
 
 
-class _Shapes:
-    """The factors here count the float32 copies and passes that the algorithms make."""
+def _count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
-    def __init__(self, model: nn.Module, plan: Plan, tokens: int, rows: int) -> None:
-        self.plan, self.tokens, self.config = plan, tokens, text_config(model)
-        self.dense_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        self.count = sum(parameter.numel() for parameter in model.parameters())
+
+class _CostModel:
+    """The memory and the work that a plan takes on `rows` calibration rows, which have `tokens` tokens in all.
+
+    The constant factors count the float32 copies and the passes that the algorithms make.
+    """
+
+    def __init__(self, model: PreTrainedModel, plan: Plan, tokens: int, rows: int) -> None:
+        self.plan = plan
+        self.tokens = tokens
+        self.config = config = text_config(model)
         self.blocks = find_blocks(model)
-        sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks.values()]
-        self.largest_block = max(sizes, default=self.count)
-        self.largest_tensor = max(parameter.numel() for parameter in model.parameters())
-        self.hidden = getattr(self.config, "hidden_size", None) or min((w.shape[1] for w in plan.weights), default=0)
-        chosen = getattr(self.config, "num_experts_per_tok", None) or getattr(self.config, "top_k_experts", None) or 2
-        #: The share of the tokens that each expert sees.
-        self.shares = {n: min(chosen / len(m), 1) for n, m in model.named_modules() if isinstance(m, SplitExperts)}
-        idle = sum(p.numel() * (1 - s) for n, s in self.shares.items() for p in model.get_submodule(n).parameters())
-        self.active = (sum(sizes) or self.count) - idle
-        self.streams = 2 if plan.needs_dense_model else 1
-        self.tuning = list(self._tuning_costs(rows, tokens / max(rows, 1)))
+        self.dense_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.hidden_size = getattr(config, "hidden_size", None) or min((w.shape[1] for w in plan.weights), default=0)
 
-    def _share(self, layer: Layer) -> float:
-        return next((self.shares[outer] for outer in ancestors(layer.name) if outer in self.shares), 1.0)
+        #: The numbers of weights in the model, in its largest block and in its largest tensor.
+        self.all_weights = _count_parameters(model)
+        block_sizes = list(map(_count_parameters, self.blocks.values()))
+        self.largest_block = max(block_sizes, default=self.all_weights)
+        self.largest_tensor = max(parameter.numel() for parameter in model.parameters())
+
+        experts_per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 2
+        #: The share of the tokens that each expert sees, by the name of the module that holds the experts.
+        self.expert_shares = {}
+        idle_weights = 0.0
+        for name, module in model.named_modules():
+            if isinstance(module, SplitExperts):
+                self.expert_shares[name] = min(experts_per_token / len(module), 1)
+                idle_weights += _count_parameters(module) * (1 - self.expert_shares[name])
+        #: The number of weights in the blocks that one token passes through.
+        self.active_weights = (sum(block_sizes) or self.all_weights) - idle_weights
+
+        #: The number of models whose activations are kept: the quantized one, and for some algorithms the dense one.
+        self.streams = 2 if plan.needs_dense_model else 1
+        self.tuning_costs = list(self._tuning_costs(rows, tokens / max(rows, 1)))
+
+    def _token_share(self, layer: Layer) -> float:
+        """The share of the tokens that a layer sees, which is below 1 for an expert."""
+        shares = self.expert_shares
+        return next((shares[outer] for outer in ancestors(layer.name) if outer in shares), 1.0)
 
     def _tuning_costs(self, rows: int, length: float) -> Iterator[Cost]:
-        """For each tuner and block. The pass adds three forward passes, the dense weights and one row's graph."""
+        """The cost of tuning each block, for each modifier that tunes blocks.
+
+        To the modifier's own cost, the tuning pass adds three forward passes, the dense weights and one row's graph.
+        """
         for modifier, layers in self.plan.tuners:
             by_block: dict[str, list[Layer]] = {}
             for layer in layers:
@@ -166,81 +226,121 @@ class _Shapes:
                     by_block.setdefault(block, []).append(layer)
             for members in by_block.values():
                 weights = sum(math.prod(layer.shape) for layer in members)
-                active = sum(math.prod(layer.shape) * self._share(layer) for layer in members)
-                graph = round(8 * length * sum(sum(layer.shape) * self._share(layer) for layer in members))
+                active = sum(math.prod(layer.shape) * self._token_share(layer) for layer in members)
+                graph = round(8 * length * sum(sum(layer.shape) * self._token_share(layer) for layer in members))
                 own = modifier.tuning_cost(weights, active, rows, length)
                 yield own._replace(memory=own.memory + 8 * weights + graph, flops=own.flops + 6 * active * self.tokens)
 
     def activation_bytes(self) -> int:
-        """Of all batches, where they wait before the widest layer."""
-        widest = max((layer.shape[1] * self._share(layer) for layer in self.plan.weights), default=self.hidden)
-        return round(4 * self.streams * self.tokens * (widest + 4 * self.hidden))
+        """The size of the activations of all batches, at the moment when they wait before the widest layer."""
+        widths = (layer.shape[1] * self._token_share(layer) for layer in self.plan.weights)
+        widest = max(widths, default=self.hidden_size)
+        return round(4 * self.streams * self.tokens * (widest + 4 * self.hidden_size))
 
-    def _cost(self, layer: Layer) -> Cost:
-        (rows, columns), tokens = layer.shape, self.tokens * self._share(layer)
+    def _solving_cost(self, layer: Layer) -> Cost:
+        """The cost of quantizing one weight."""
+        rows, columns = layer.shape
+        weights = rows * columns
         if not layer.linears:
-            return Cost(_TALL_BYTES * rows * columns, elements=100 * rows * columns)
+            return Cost(_TALL_BYTES * weights, elements=100 * weights)
+        tokens = self.tokens * self._token_share(layer)
         cost = layer.modifier.cost(rows, columns, [member.shape[0] for member in layer.fused], tokens)
-        if rows <= (part := layer.rows_at_once) or layer.fused[1:]:
+        if rows <= layer.rows_at_once or len(layer.fused) > 1:
             return cost
-        drifts = 8 * (layer.modifier.needs.drift and not layer.tables)
-        own = layer.modifier.cost(part, columns, [part], tokens).memory
-        return cost._replace(memory=max((6 + drifts) * rows * columns + own, (_TALL_BYTES + drifts) * rows * columns))
+        # The layer is solved in slices of rows, so the algorithm's own memory is that of one slice.
+        slice_bytes = layer.modifier.cost(layer.rows_at_once, columns, [layer.rows_at_once], tokens).memory
+        drift_bytes = 8 * weights if layer.modifier.needs.drift and not layer.tables else 0
+        return cost._replace(memory=drift_bytes + max(6 * weights + slice_bytes, _TALL_BYTES * weights))
 
     def _sensitivity_cost(self) -> Cost:
-        """Two forward passes, a backward one with another, and the Hessians. One row's logits are held twice."""
+        """The cost of measuring the layers' sensitivity for a size target.
+
+        That takes two forward passes, a backward pass with another forward one, and the Hessians. One row's logits are
+        held twice.
+        """
         if self.plan.allocation is None:
             return Cost()
-        tokens, rows = sensitivity_tokens(self.tokens), max(layer.shape[0] for layer in self.plan.weights)
-        memory = 4 * (self.largest_block + self.largest_tensor) + 4 * 512 * (2 * rows + 40 * self.hidden)
+        tallest = max(layer.shape[0] for layer in self.plan.weights)
         return Cost(
-            memory, 10.0 * (self.active + self.largest_tensor) * tokens, calls=1e4 * len(self.plan.allocation.sets)
+            memory=4 * (self.largest_block + self.largest_tensor) + 4 * 512 * (2 * tallest + 40 * self.hidden_size),
+            flops=10.0 * (self.active_weights + self.largest_tensor) * sensitivity_tokens(self.tokens),
+            calls=1e4 * len(self.plan.allocation.sets),
         )
 
     def block_bytes(self) -> int:
-        # A model's first call takes whole blocks, and the head, of which a rotation makes further copies.
-        head = 14 if self.plan.rotations else 6 if self.plan.needs_data else 0
-        running = 4 * self.largest_block + head * self.largest_tensor
-        costs = [*map(self._cost, self.plan.weights), *self.tuning, self._sensitivity_cost()]
+        """The peak memory, activations aside, of the steps that work on one block at a time."""
+        # A model's first call takes whole blocks and the head, of which a rotation makes further copies.
+        if self.plan.rotations:
+            bytes_per_head_weight = 14
+        elif self.plan.needs_data:
+            bytes_per_head_weight = 6
+        else:
+            bytes_per_head_weight = 0
+        running = 4 * self.largest_block + bytes_per_head_weight * self.largest_tensor
+        costs = [*map(self._solving_cost, self.plan.weights), *self.tuning_costs, self._sensitivity_cost()]
         return max([running, 4 * self.largest_tensor, *(cost.memory for cost in costs)])
 
     def generating_bytes(self, tokens: int) -> int:
+        """The memory for writing calibration text: the dense model, and its key-value cache for this many tokens."""
         heads = getattr(self.config, "num_attention_heads", 1)
-        width = self.hidden * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
-        return self.dense_bytes + 2 * len(self.blocks) * width * tokens * self.dense_bytes // self.count
+        cache_width = self.hidden_size * (getattr(self.config, "num_key_value_heads", None) or heads) // heads
+        cache_elements = 2 * len(self.blocks) * cache_width * tokens
+        return self.dense_bytes + cache_elements * self.dense_bytes // self.all_weights
 
     def training_bytes(self) -> int:
-        """The weights, their rounded copies, and what a step of 512 tokens keeps for the backward pass."""
-        kept = sum(sum(layer.shape) * self._share(layer) for layer in self.plan.weights)
-        return round(4 * (self.count + sum(n * k for n, k in (w.shape for w in self.plan.weights)) + 512 * kept))
+        """The memory for training through the whole model.
 
-    def work(self, generates: bool) -> tuple[float, float, float]:
-        """Operations in matrix products, elements in other passes over tensors, and calls on small tensors."""
-        flops = 2.0 * self.active * self.tokens * (self.streams * self.plan.needs_data + 2 * generates)
-        costs = [Cost(flops=flops, elements=4.0 * self.count), *map(self._cost, self.plan.weights), *self.tuning]
-        costs.append(self._sensitivity_cost())
+        It holds the weights, their rounded copies, and what a step of 512 tokens keeps for the backward pass.
+        """
+        rounded = sum(math.prod(layer.shape) for layer in self.plan.weights)
+        kept_per_token = sum(sum(layer.shape) * self._token_share(layer) for layer in self.plan.weights)
+        return round(4 * (self.all_weights + rounded + 512 * kept_per_token))
+
+    def work(self, generates: bool) -> _Work:
+        """The work of the whole run. `generates` says whether the model writes its own calibration text."""
+        forward_passes = self.streams if self.plan.needs_data else 0
+        if generates:
+            forward_passes += 2
+        costs = [Cost(flops=2.0 * self.active_weights * self.tokens * forward_passes, elements=4.0 * self.all_weights)]
+        costs += [*map(self._solving_cost, self.plan.weights), *self.tuning_costs, self._sensitivity_cost()]
         for layer in self.plan.weights:
-            searches = observer_search(layer.scheme.weights) is not None
-            costs.append(Cost(elements=(150 if searches else 20) * layer.shape[0] * layer.shape[1]))
+            passes = 20 if observer_search(layer.scheme.weights) is None else 150
+            costs.append(Cost(elements=passes * math.prod(layer.shape)))
         for selection in self.plan.selections:
             tokens = min(self.tokens, selection.smoothing.max_tokens or self.tokens)
-            costs.append(Cost(flops=2.0 * self.active * tokens))
-            costs.append(selection.modifier.smoothing_cost(self.active, self.count, self.hidden, tokens))
-        return sum(c.flops for c in costs), sum(c.elements for c in costs), sum(c.calls for c in costs)
+            costs.append(Cost(flops=2.0 * self.active_weights * tokens))
+            costs.append(
+                selection.modifier.smoothing_cost(self.active_weights, self.all_weights, self.hidden_size, tokens)
+            )
+        return _Work(
+            flops=sum(cost.flops for cost in costs),
+            elements=sum(cost.elements for cost in costs),
+            calls=sum(cost.calls for cost in costs),
+        )
 
 
 @cache
-def _rates(device: torch.device) -> tuple[float, float, float]:
-    """How much of each kind of `_Shapes.work` the device does in a second."""
+def _work_per_second(device: torch.device) -> _Work:
+    """How much of each kind of work the device does in a second, from a moment's timing."""
     side = 512 if device.type == "cpu" else 4096
-    square, wide, small = (torch.ones(shape, device=device) for shape in ((side, side), (16 * side, side), (1024,)))
+    square = torch.ones(side, side, device=device)
+    wide = torch.ones(16 * side, side, device=device)
+    small = torch.ones(1024, device=device)
+    return _Work(
+        flops=2 * side**3 / _best_seconds(lambda: square @ square),
+        elements=wide.numel() / _best_seconds(wide.abs),
+        calls=1 / _best_seconds(small.abs, repeats=100),
+    )
 
-    def best(operation: Callable[[], torch.Tensor], repeats: int = 1) -> float:
-        times = []
-        for _ in range(4):
-            started = time.perf_counter()
-            [operation() for _ in range(repeats)][-1].flatten()[0].item()
-            times.append((time.perf_counter() - started) / repeats)
-        return min(times)
 
-    return 2 * side**3 / best(lambda: square @ square), wide.numel() / best(wide.abs), 1 / best(small.abs, 100)
+def _best_seconds(operation: Callable[[], torch.Tensor], repeats: int = 1) -> float:
+    """The time that one call of an operation takes, in the best of four trials."""
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            result = operation()
+        # Reading a value waits for the device to finish.
+        result.flatten()[0].item()
+        times.append((time.perf_counter() - started) / repeats)
+    return min(times)

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.loading.adopt import adopt
 from hf_quant_plugin.loading.state import LazyState, state_reader
-from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.loading.streaming import StreamedModel
 from hf_quant_plugin.make.calibration.passes.outcome import Outcome
 from hf_quant_plugin.make.recipes.plan import Layer, Plan
 from hf_quant_plugin.modeling.ties import settle_ties
@@ -20,8 +21,11 @@ from hf_quant_plugin.nn.experts import fuse_experts
 from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache, remove_kv_quantization
 
 
-def install(model: Any, outcome: Outcome, **options: Any) -> None:
-    """Smooth and pack the model, wholly or not at all. `options` are those of HfQuantConfig."""
+def install(model: PreTrainedModel, outcome: Outcome, **options: Any) -> None:
+    """Put the smoothed and the packed weights of a run into the model. An error leaves the model unchanged.
+
+    `options` are the arguments of HfQuantConfig that choose how the packed model runs.
+    """
     plan = outcome.plan
     with ExitStack() as undo, torch.no_grad():
         _untie(model, plan, undo)
@@ -35,8 +39,10 @@ def install(model: Any, outcome: Outcome, **options: Any) -> None:
         undo.pop_all()
 
 
-def packed_meta_model(dense: Any, plan: Plan, cache_tensors: Mapping[str, Mapping[str, Tensor]]) -> Any:
-    """A copy of a model on the meta device, with the modules and the config that it has once it is quantized."""
+def packed_meta_model(
+    dense: PreTrainedModel, plan: Plan, cache_tensors: Mapping[str, Mapping[str, Tensor]]
+) -> PreTrainedModel:
+    """A copy of a dense model on the meta device, with the modules and the config that it will have once quantized."""
 
     def placeholders(layer: Layer) -> dict[str, Tensor]:
         specs = tensor_specs(layer.scheme, *layer.shape, layer.dtype)
@@ -50,33 +56,38 @@ def packed_meta_model(dense: Any, plan: Plan, cache_tensors: Mapping[str, Mappin
     return model
 
 
-def quantized_state(opened: Opened, outcome: Outcome) -> LazyState:
-    """The state of the model that `install` would make, read from the dense files and the results of the run."""
-    weights, model = opened.weights, packed_meta_model(opened.model, outcome.plan, outcome.cache_tensors())
+def quantized_state(opened: StreamedModel, outcome: Outcome) -> LazyState:
+    """The state of the model that `install` would make, read on demand from the dense files and the run's results."""
+    weights = opened.weights
+    model = packed_meta_model(opened.model, outcome.plan, outcome.cache_tensors())
     assert weights is not None
     tensors = model.state_dict()
     read = state_reader(
         opened.model, lambda name: outcome.edited(name, weights.read(name)), outcome.plan.layers, outcome.tensors
     )
-    # Only buffers have values here.
+    # In the meta model, only the buffers have values.
     return LazyState(model, tensors, lambda key: read(key) if tensors[key].is_meta else tensors[key])
 
 
-def _untie(model: Any, plan: Plan, undo: ExitStack) -> None:
-    """Give a weight of their own to the dense layers that need one."""
+def _untie(model: PreTrainedModel, plan: Plan, undo: ExitStack) -> None:
+    """Give a weight of its own to each dense layer whose tie the plan breaks."""
     for layer in map(model.get_submodule, plan.untied - plan.layers.keys()):
         undo.callback(setattr, layer, "weight", layer.weight)
         layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
 
 
 def _pack(
-    model: Any,
+    model: PreTrainedModel,
     plan: Plan,
     tensors_of: Callable[[Layer], Mapping[str, Tensor]],
     cache_tensors: Mapping[str, Mapping[str, Tensor]],
     undo: ExitStack,
     options: dict[str, Any],
 ) -> None:
+    """Replace the plan's layers by packed ones, quantize the key-value cache, and mark the model as quantized.
+
+    `tensors_of` gives a layer's stored tensors. The steps that reverse all this are added to `undo`.
+    """
     kernels = {key: value for key, value in options.items() if key != "fuse_blocks"}
     for layer in plan.weights:
         dense_layers = [model.get_submodule(name) for name in layer.names]

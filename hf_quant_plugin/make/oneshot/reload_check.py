@@ -1,12 +1,11 @@
 """Running a written checkpoint on a few tokens, beside the model as it was calibrated.
 
-The comparison of tensors cannot show a model that reads its weights in a way that packed layers do not serve.
+Comparing the tensors alone cannot show that a model reads its weights in a way that packed layers do not serve.
 """
 
 import warnings
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning
 from hf_quant_plugin.formats.storage import decode_rows
 from hf_quant_plugin.kernels import select_kernel
-from hf_quant_plugin.loading.streaming import Opened
+from hf_quant_plugin.loading.streaming import StreamedModel
 from hf_quant_plugin.make.calibration.engine.trace import main_output
 from hf_quant_plugin.make.calibration.passes.outcome import Outcome
 from hf_quant_plugin.make.data.batches import Batch, probes, random_ids, to_batches
@@ -25,22 +24,28 @@ from hf_quant_plugin.modeling.embeddings import head_of
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.nn.packed import PackedModule
+from hf_quant_plugin.nn.quantized_cache import set_kv_rounding
 from hf_quant_plugin.utils.modules import override_forward
 
+#: The number of parts in which a dense head is read.
 _HEAD_SLICES = 16
-#: Both sides run the same kernels in float32, so they usually agree to the last bits.
+#: The largest relative difference between the two outputs. Both models run the same kernels in float32, so they
+#: usually agree to the last bits.
 _TOLERANCE = 1e-2
 
 
 class _CalibratedWeights:
     """A weight reader for the dense meta model, which gives its weights as they were smoothed and quantized."""
 
-    def __init__(self, dense: Opened, outcome: Outcome) -> None:
+    def __init__(self, dense: StreamedModel, outcome: Outcome) -> None:
         assert dense.weights is not None
-        self._model, self._stored, self._outcome = dense.model, dense.weights, outcome
+        self._model = dense.model
+        self._stored = dense.weights
+        self._outcome = outcome
         self._last_edited = lru_cache(1)(self.read)
 
     def read(self, name: str) -> Tensor:
+        """A Parameter's value after the run: dequantized if its layer was packed, and otherwise smoothed."""
         path = name.removesuffix(".weight")
         if (layer := self._outcome.plan.layers.get(path)) is None:
             return self._outcome.edited(name, self._stored.read(name))
@@ -48,14 +53,18 @@ class _CalibratedWeights:
         return weight.T if is_conv1d(self._model.get_submodule(path)) else weight
 
     def rows(self, name: str, indices: Tensor) -> Tensor:
+        """These rows of a Parameter's value after the run."""
         path = name.removesuffix(".weight")
         if layer := self._outcome.plan.layers.get(path):
             return decode_rows(layer.scheme, self._outcome.tensors(path), layer.shape[1], indices)
         return self._last_edited(name)[indices] if self._outcome.is_edited(name) else self._stored.rows(name, indices)
 
 
-def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, reloaded: Opened) -> None:
-    """`rows` are the calibration data, if any was read. Activations are not quantized, which would amplify noise."""
+def check_reload(dense: StreamedModel, outcome: Outcome, rows: list[Batch] | None, reloaded: StreamedModel) -> None:
+    """Raise CheckpointError if the written checkpoint gives other outputs than the model as it was calibrated.
+
+    `rows` are the calibration data, if any was read. Activations are not quantized, since that would amplify noise.
+    """
     try:
         batches = probes(to_batches(rows or random_ids(dense.model), dense.model))
         expected = _run_calibrated(dense, outcome, batches)
@@ -76,12 +85,13 @@ def check_reload(dense: Opened, outcome: Outcome, rows: list[Batch] | None, relo
         )
 
 
-def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> list[Tensor]:
+def _run_calibrated(dense: StreamedModel, outcome: Outcome, batches: list[Batch]) -> list[Tensor]:
+    """The outputs of the dense model with the run's results in place of its weights, on the packed layers' kernels."""
     layers = {dense.model.get_submodule(name): layer for layer in outcome.plan.weights for name in layer.linears}
     untied = {dense.model.get_submodule(name) for name in outcome.plan.untied}
     weights = LazyWeights(dense.model, source=_CalibratedWeights(dense, outcome), untied=untied)
 
-    def forward(module: Any, x: Tensor) -> Tensor:
+    def forward(module: nn.Module, x: Tensor) -> Tensor:
         layer = layers[module]
         kernel = select_kernel(layer.scheme, outcome.tensors(layer.name), layer.shape[1], "auto", False)
         return kernel(x, None if module.bias is None else weights.get(module, "bias"))
@@ -92,26 +102,31 @@ def _run_calibrated(dense: Opened, outcome: Outcome, batches: list[Batch]) -> li
         return _outputs(weights, batches)
 
 
-def _run_reloaded(reloaded: Opened, batches: list[Batch]) -> list[Tensor]:
+def _run_reloaded(reloaded: StreamedModel, batches: list[Batch]) -> list[Tensor]:
+    """The outputs of the written checkpoint, without rounding of activations, keys or values."""
     for module in reloaded.model.modules():
         if isinstance(module, PackedModule):
             module.quantize_activations = False
-        elif "round_kv_cache" in module.__dict__:
-            module.round_kv_cache = False
+        else:
+            set_kv_rounding(module, False)
     return _outputs(LazyWeights(reloaded.model, source=reloaded.weights), batches)
 
 
 def _outputs(weights: LazyWeights, batches: list[Batch]) -> list[Tensor]:
+    """A model's main output for each batch, computed with one block in memory at a time."""
     blocks = find_blocks(weights.model).values()
     head = head_of(weights.model)
     with isolated(weights.device, seed=0), weights, evicting(weights, blocks), ExitStack() as stack:
         if type(head) is nn.Linear and "forward" not in head.__dict__:
-            override_forward(head, partial(_product_in_slices, weights, head), stack)
+            override_forward(head, partial(_run_head_in_slices, weights, head), stack)
         return [main_output(weights, batch) for batch in batches]
 
 
-def _product_in_slices(weights: LazyWeights, head: nn.Linear, x: Tensor) -> Tensor:
-    """A dense head in float32 can be larger than anything else that the run holds."""
+def _run_head_in_slices(weights: LazyWeights, head: nn.Linear, x: Tensor) -> Tensor:
+    """The logits of a dense head, whose weight is read a slice at a time.
+
+    In float32, the whole head can be larger than anything else that the run holds.
+    """
     slices = torch.arange(head.out_features).chunk(_HEAD_SLICES)
     logits = torch.cat([x @ weights.rows(weights.slot(head), rows).T for rows in slices], -1)
     return logits if head.bias is None else logits + head.bias
