@@ -12,11 +12,7 @@ from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
-from hf_quant_plugin.checkpoint.auxiliary import (
-    CARD,
-    LEGAL,
-    LOADED,
-)
+from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED
 from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, all_modules

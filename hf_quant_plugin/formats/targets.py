@@ -18,8 +18,8 @@ _SECONDS_PER_NAME = 0.002
 #: The limit on the total length, with repeats written out, of the patterns that are not filed under a number. The cost
 #: of compiling grows with that length.
 MAX_UNROLLED_LENGTH = 250_000
-#: A simple pattern has only words, dots and wildcards, and nothing that could make a part of it optional.
-_SIMPLE = regex.compile(r"re:(?:[\w^$]|\\\.|\.\*?)*+")
+#: A simple pattern has only words, dots, `\d+` and wildcards, and nothing that could make a part of it optional.
+_SIMPLE = regex.compile(r"re:(?:[\w^$]|\\\.|\\d\+|\.\*?)*+")
 #: A pattern is filed under at most this many of its numbers, such as those of its block and its expert.
 _KEY_SIZE = 2
 

@@ -14,7 +14,7 @@ from hf_quant_plugin.modeling.configs import detach_configs
 
 @contextmanager
 def rescaling_stopped(model: nn.Module) -> Iterator[None]:
-    """A context that begins with `stop_rescaling`, and turns rescaling on again if it ends in an error."""
+    """A context that stops a model from rescaling its weights, and undoes that only if its body raises."""
     periods = {part: part.config.rescale_every for part in _rescaling_parts(model)}
     stop_rescaling(model)
     try:
