@@ -54,6 +54,7 @@ def test_paths_and_tokens_are_scrubbed(tmp_path):
     assert json.loads(read_scrubbed(tmp_path, "config.json")) == kept | {"text": {}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["../secret", ".env"])
 def test_links_are_followed_only_to_the_models_own_files(hub, base, cli, tmp_path, target):
     out, recipe = tmp_path / "out", "QuantizationModifier: {scheme: W8A16, ignore: [lm_head]}"
@@ -61,7 +62,8 @@ def test_links_are_followed_only_to_the_models_own_files(hub, base, cli, tmp_pat
     (base / "NOTICE").symlink_to(target)
     (base / "COPYING").symlink_to("LICENSE")
     assert "links that lead out" in cli("quantize", base, "-o", out, "-r", recipe).err
-    assert not (out / "NOTICE").exists() and (out / "COPYING").read_text() == "Do as you please."
+    assert not (out / "NOTICE").exists()
+    assert (out / "COPYING").read_text() == "Do as you please."
 
     (out / "NOTICE").symlink_to(base / target)
     (out / "logo.png").symlink_to(base / target)

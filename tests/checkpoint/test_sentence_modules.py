@@ -40,6 +40,7 @@ def with_module(folder, path, files, kind="sentence_transformers.models.Dense"):
 
 
 @pytest.mark.parametrize("on_the_hub", [False, True])
+@pytest.mark.slow
 def test_a_router_with_pickled_weights_travels_as_safetensors(hub, cli, tmp_path, on_the_hub):
     model, source = routed(tmp_path / "plain"), tmp_path / "model"
     model.save(str(source), safe_serialization=False, create_model_card=False)
@@ -50,6 +51,7 @@ def test_a_router_with_pickled_weights_travels_as_safetensors(hub, cli, tmp_path
     assert distance(vectors(SentenceTransformer(str(tmp_path / "out"))), vectors(model)) < 0.05
 
 
+@pytest.mark.slow
 def test_a_sparse_encoder_keeps_its_activation(cli, tmp_path):
     transformer = modules.Transformer(
         str(save_bert(tmp_path / "plain", "BertForMaskedLM")), transformer_task="fill-mask"
@@ -62,6 +64,7 @@ def test_a_sparse_encoder_keeps_its_activation(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_model_in_memory_is_quantized_reloaded_and_pushed(hub, cli, tmp_path):
     model = routed(tmp_path / "plain")
     expected = vectors(model)
@@ -75,6 +78,7 @@ def test_a_model_in_memory_is_quantized_reloaded_and_pushed(hub, cli, tmp_path):
     assert torch.equal(vectors(SentenceTransformer("team/small")), vectors(reloaded))
 
 
+@pytest.mark.slow
 def test_transformers_within_a_router_are_quantized_one_by_one(cli, tmp_path):
     plain = str(save_bert(tmp_path / "plain"))
     towers = Router.for_query_document([modules.Transformer(plain)], [modules.Transformer(plain)])

@@ -17,7 +17,7 @@ from hf_quant_plugin.formats.compressed_tensors import STOCK_REFUSAL_KEY
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 
-pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")]
 
 INT4, INT8, FP8 = int_scheme(), int_scheme(8), Scheme(weights=PRESETS["FP8_DYNAMIC"].weights)
 CACHE = {"QuantizationModifier": {"kv_cache_scheme": {"num_bits": 4}}}
@@ -106,19 +106,19 @@ def theirs(root, ours):
 
 
 @pytest.mark.parametrize("name", READ)
-def test_it_gives_our_logits(name, ours, theirs):
+def test_stock_transformers_gives_our_logits(name, ours, theirs):
     assert torch.is_tensor(theirs[name]), theirs[name]
-    # It expands MX formats in bfloat16.
+    # Stock transformers expands MX formats in bfloat16.
     assert models.distance(theirs[name], ours[name]) < 5e-3
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_its_error_names_the_plugin(name, theirs):
+def test_the_error_of_stock_transformers_names_the_plugin(name, theirs):
     assert "import_hf_quant_plugin" in str(theirs[name])
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_it_would_not_have_given_our_logits(name, ours, theirs):
+def test_without_the_refusal_stock_transformers_would_not_give_our_logits(name, ours, theirs):
     found = theirs[f"{name}, unguarded"]
     assert not torch.is_tensor(found) or not models.distance(found, ours[name]) < 5e-3
 

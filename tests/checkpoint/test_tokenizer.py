@@ -49,6 +49,7 @@ def chat_ids(tokenizer):
 
 
 @pytest.mark.parametrize("route", ["tekken.json", "tokenizer.json", "given"])
+@pytest.mark.slow
 def test_text_and_chats_get_the_ids_of_mistral_common(mistral, route):
     theirs = tf.MistralCommonBackend.from_pretrained(mistral)
     if route == "tokenizer.json":
@@ -60,6 +61,7 @@ def test_text_and_chats_get_the_ids_of_mistral_common(mistral, route):
 
 
 @pytest.mark.parametrize("dataset", [[TEXT, {"messages": CHAT}], None], ids=["data", "its own text"])
+@pytest.mark.slow
 def test_a_given_tokenizer_of_mistral_common_calibrates_and_no_file_is_lost(mistral, tmp_path, dataset):
     add_converted_files(mistral)
     model, tokenizer = (
@@ -80,6 +82,7 @@ def give_llama3_split(folder):
     pipeline.save(str(folder / "tokenizer.json"))
 
 
+@pytest.mark.slow
 def test_the_wrong_split_of_mistrals_vocabulary_is_corrected_in_the_copy_too(mistral, cli, tmp_path):
     right = tf.MistralCommonBackend.from_pretrained(mistral)(TEXT)["input_ids"]
     add_converted_files(mistral)
@@ -106,6 +109,7 @@ def test_a_processor_encodes_image_tokens_beside_mistral_common(mistral):
     assert CheckpointSource.of(mistral).processor().tokenizer("[IMG]")["input_ids"] == [1, 10]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_transformers_corrects_by_id_is_corrected_in_the_copy_too(hub, cli, tmp_path):
     folder, name = save_base(tmp_path / "base", models.tiny("byte_llama")), "deepseek-ai/deepseek-coder-tiny"
     tokenizer = byte_tokenizer()

@@ -68,6 +68,7 @@ def test_inputs_are_rounded_as_compressed_tensors_rounds_them(preset):
     assert torch.equal(fake_quantize_activations(x, PRESETS[preset].input_activations, {}), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 def test_every_method_writes_mxfp8_that_reloads_here_and_in_stock_transformers(tmp_path):
     recipes = ["MXFP8", "MXFP8A16"]

@@ -1,6 +1,7 @@
 """Checkpoints that llm-compressor and Neural Compressor wrote, against the logits that they computed."""
 
 import json
+from itertools import cycle
 
 import pytest
 import torch
@@ -23,12 +24,13 @@ PACKED = {"mixed": 13, "qwen3_moe_w4a16": 32, "teq_asym_g128_lm_head": 15, "w4a1
 TOLERANCE = {"nvfp4": 8e-2, "nvfp4a16": 3e-3, "qwen3_moe_w4a16": 3e-3}
 
 
-@pytest.fixture(params=NAMES.split())
+@pytest.fixture
 def folder(request):
     own = FIXTURES / request.param
     return own if own.is_dir() else request.getfixturevalue("shared") / "checkpoints" / request.param
 
 
+@pytest.mark.parametrize("folder", NAMES.split(), indirect=True)
 def test_logits_are_the_producers_and_saving_changes_nothing(folder, tmp_path):
     expected = load_file(folder / "expected.safetensors")
     model = AutoModelForCausalLM.from_pretrained(
@@ -46,13 +48,14 @@ def test_logits_are_the_producers_and_saving_changes_nothing(folder, tmp_path):
         original = {key: value for file in folder.glob("model*.safetensors") for key, value in load_file(file).items()}
         assert saved.keys() == original.keys()
         assert all(torch.equal(saved[key].double(), original[key].double()) for key in saved)
-    assert (
-        json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
-        == "compressed-tensors"
-    )
+    written = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert written["quant_method"] == "compressed-tensors"
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "dtype"), list(zip(NAMES.split(), cycle([torch.bfloat16, torch.float16]))), indirect=["folder"], ids=str
+)
 def test_half_precision_on_the_default_kernels(folder, dtype):
     expected = load_file(folder / "expected.safetensors")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)

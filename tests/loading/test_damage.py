@@ -14,6 +14,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 from hf_quant_plugin import CheckpointError, HfQuantConfig, HfQuantError, UnsupportedError
 from hf_quant_plugin.formats.presets import PRESETS
 
+pytestmark = pytest.mark.slow
+
 Q = "model.layers.1.self_attn.q_proj"
 TEQ, TEQ_HF = "teq_asym_g128_lm_head", "teq_sym_folded_hf"
 
@@ -180,6 +182,7 @@ def test_pickles_run_no_code(tmp_path):
         ({"dtype": "fp32"}, CheckpointError, "unexpected"),
         ({"dtype": "nf4"}, UnsupportedError, "nf4"),
         ({"group_dim": 0}, UnsupportedError, "group_dim"),
+        ({"bits": "many"}, CheckpointError, "bits is invalid"),
     ],
 )
 def test_qconfig_that_contradicts_the_tensors(changes, kind, message, tmp_path):
@@ -189,6 +192,16 @@ def test_qconfig_that_contradicts_the_tensors(changes, kind, message, tmp_path):
     path.write_text(json.dumps(entries))
     with pytest.raises(kind, match=message):
         AutoModelForCausalLM.from_pretrained(path.parent)
+
+
+@pytest.mark.parametrize(
+    "qconfig", [{"q_proj": {"teq": {}}}, {"('a', 'Linear')": {"teq": {}, "rtn": {}}}, {"('a', 'Linear')": {"teq": 4}}]
+)
+def test_malformed_qconfig(qconfig, tmp_path):
+    folder = edited(FIXTURES / TEQ, tmp_path / "model")
+    (folder / "qconfig.json").write_text(json.dumps(qconfig))
+    with pytest.raises(CheckpointError, match="qconfig"):
+        AutoModelForCausalLM.from_pretrained(folder)
 
 
 def test_missing_qconfig(tmp_path):

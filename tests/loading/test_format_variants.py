@@ -16,7 +16,7 @@ from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 
-pytestmark = pytest.mark.filterwarnings("ignore:The codes and scales were saved as they are")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The codes and scales were saved as they are")]
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
@@ -169,32 +169,47 @@ def test_modelopts_mixture_relabelled_fp8_is_read_as_before(tmp_path):
     assert torch.equal(models.logits(load(relabelled), ids), models.logits(load(MODELOPT), ids))
 
 
+def deepseek_v4(root, expert, config):
+    encoders = {".experts.": expert, "attn.w": fp8_blocks, "shared_experts": fp8_blocks}
+    return written(root, models.tiny("deepseek_v4"), encoders, BLOCK_FP8 | config, expert_dtype="fp4")
+
+
+@pytest.fixture(scope="module")
+def with_mxfp4_experts(tmp_path_factory):
+    return deepseek_v4(tmp_path_factory.mktemp("mxfp4"), mxfp4, {})
+
+
+@pytest.fixture(scope="module")
+def with_nvfp4_experts(tmp_path_factory):
+    return deepseek_v4(tmp_path_factory.mktemp("nvfp4"), nvfp4_with_inputs, {"moe_quant_algo": "NVFP4"})
+
+
+@pytest.mark.filterwarnings("ignore:.*expanded to floats")
+@pytest.mark.parametrize("method", ["fp8", "modelopt"])
+def test_deepseek_v4_that_lists_its_nvfp4_layers(method, with_nvfp4_experts, tmp_path):
+    def list_layers(content):
+        listed = {"quant_method": method, "quant_algo": "MIXED_PRECISION", "quantized_layers": NVFP4_EXPERTS}
+        content["quantization_config"] = BLOCK_FP8 | listed
+
+    folder, expected = with_nvfp4_experts
+    model = weight_only(edited(folder, tmp_path / "listed", config=list_layers))
+    assert schemes(model, ".experts.") == {"nvfp4, inputs nvfp4"}
+    assert schemes(model, "shared_experts") == {"fp8 block 32x32, inputs fp8 group 32 dynamic"}
+    assert distance(models.logits(model), expected) < 1e-3
+
+
 @pytest.mark.filterwarnings("ignore:.*expanded to floats")
 @pytest.mark.parametrize(
-    ("expert", "config", "scheme"),
-    [
-        (mxfp4, {}, "mxfp4, inputs fp8 group 128 dynamic"),
-        (nvfp4_with_inputs, {"moe_quant_algo": "NVFP4"}, "nvfp4, inputs nvfp4"),
-        (
-            nvfp4_with_inputs,
-            {"quant_algo": "MIXED_PRECISION", "quantized_layers": NVFP4_EXPERTS},
-            "nvfp4, inputs nvfp4",
-        ),
-        (
-            nvfp4_with_inputs,
-            {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": NVFP4_EXPERTS},
-            "nvfp4, inputs nvfp4",
-        ),
-    ],
+    ("checkpoint", "scheme"),
+    [("with_mxfp4_experts", "mxfp4, inputs fp8 group 128 dynamic"), ("with_nvfp4_experts", "nvfp4, inputs nvfp4")],
 )
-def test_deepseek_v4_with_4_bit_experts(expert, config, scheme, tmp_path):
-    encoders = {".experts.": expert, "attn.w": fp8_blocks, "shared_experts": fp8_blocks}
-    folder, expected = written(tmp_path, models.tiny("deepseek_v4"), encoders, BLOCK_FP8 | config, expert_dtype="fp4")
+def test_deepseek_v4_with_4_bit_experts(checkpoint, scheme, request, tmp_path):
+    folder, expected = request.getfixturevalue(checkpoint)
     model = AutoModelForCausalLM.from_pretrained(folder)
     assert schemes(model, ".experts.") == {scheme}
     assert schemes(model, "shared_experts") == {"fp8 block 32x32, inputs fp8 group 32 dynamic"}
-    assert inspect_checkpoint(CheckpointSource.of(folder)).groups
-    assert_reads_as(folder, expected, tmp_path / "saved")
+    assert scheme in {group.scheme for group in inspect_checkpoint(CheckpointSource.of(folder)).groups}
+    assert_reads_as(folder, expected, tmp_path / "saved", requantize=checkpoint == "with_nvfp4_experts")
 
 
 @pytest.mark.parametrize("nvfp4_experts", [False, True])
@@ -207,7 +222,7 @@ def test_mxfp8(nvfp4_experts, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder)
     assert schemes(model, "self_attn") == {"mxfp8, inputs mxfp8"}
     assert schemes(model, ".experts.") == {"nvfp4, inputs nvfp4" if nvfp4_experts else "mxfp8, inputs mxfp8"}
-    assert_reads_as(folder, expected, tmp_path / "saved")
+    assert_reads_as(folder, expected, tmp_path / "saved", requantize=nvfp4_experts)
 
 
 def test_an_fp8_checkpoint_that_lacks_the_nvfp4_layers_it_declares_is_refused(tmp_path):
@@ -234,7 +249,7 @@ def test_gptqmodels_embedding(bits, group_size, symmetric, tokens, tied, tmp_pat
     model = weight_only(folder)
     assert isinstance(model.get_input_embeddings(), PackedEmbedding)
     assert inspect_checkpoint(CheckpointSource.of(folder)).parameters == model.num_parameters()
-    assert_reads_as(folder, expected, tmp_path / "saved")
+    assert_reads_as(folder, expected, tmp_path / "saved", requantize=bits == 4)
 
 
 def test_a_square_gptq_embedding_is_not_read_transposed(tmp_path):

@@ -31,7 +31,7 @@ from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.loading.streaming import open_dense
 
-pytestmark = pytest.mark.filterwarnings("ignore:The codes and scales were saved as they are")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The codes and scales were saved as they are")]
 
 #: The format and the number of packed layers.
 SAMPLES = {
@@ -123,7 +123,7 @@ def test_stacked_fp8_experts_are_split_or_else_expanded(kind, block, tmp_path):
         dense.get_parameter(key).data = state[key].float() * scales
     with pytest.warns(FallbackWarning, match="expanded") if kind == "gpt_oss" else nullcontext():
         assert any(".experts." in name for name in packed_layers(load(folder))) == (kind == "llama4")
-        assert_reads_as(folder, models.logits(dense), tmp_path / "saved")
+        assert_reads_as(folder, models.logits(dense), tmp_path / "saved", requantize=block is not None)
 
 
 def test_a_dequantized_model_is_credited_to_its_quantized_source(fp8):
@@ -160,8 +160,9 @@ def test_fp8_per_tensor_under_both_spellings(cache, tmp_path):
 
     folder = write_fp8(tmp_path / "dynamic", "llama", block=None)
     static = edited(folder, tmp_path / "static", as_for_vllm, settings(activation_scheme="static"))
-    assert distance(models.logits(weight_only(folder)), stock_logits(folder)) < 1e-3
-    assert_reads_as(static, stock_logits(folder), tmp_path / "saved")
+    expected = stock_logits(folder)
+    assert distance(models.logits(weight_only(folder)), expected) < 1e-3
+    assert_reads_as(static, expected, tmp_path / "saved", requantize=cache == ["kv_scale"])
     attention = load(static).model.layers[1].self_attn
     assert (attention.q_proj.input_scale, attention.k_scale, attention.v_scale) == (0.02, 0.5, 0.5)
 

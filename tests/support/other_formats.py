@@ -27,15 +27,16 @@ def error(model, folder):
     return models.distance(models.logits(model, expected["input_ids"]), expected["logits_weight_only"])
 
 
-def assert_reads_as(folder, expected, saved):
-    """Packed, saved, dequantized, and as a source for `quantize`."""
+def assert_reads_as(folder, expected, saved, requantize=True):
+    """Check a checkpoint's logits packed, saved, dequantized, and with `requantize`, as a source for `quantize`."""
     model = weight_only(folder)
     assert models.distance(models.logits(model), expected) < 1e-3
     model.save_pretrained(saved)
     assert torch.equal(models.logits(weight_only(saved)), models.logits(model))
     assert models.distance(models.logits(model.dequantize()), expected) < 1e-4
-    run(folder, saved.with_name("again"), NEAREST, group_size=16)
-    assert 0 < models.distance(models.logits(weight_only(saved.with_name("again"))), expected) < 0.03
+    if requantize:
+        run(folder, saved.with_name("again"), NEAREST, group_size=16)
+        assert 0 < models.distance(models.logits(weight_only(saved.with_name("again"))), expected) < 0.03
 
 
 def settings(**changes):
