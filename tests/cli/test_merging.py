@@ -304,7 +304,8 @@ def test_the_result_is_the_adapted_model(cli, tmp_path, case):
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["tie_word_embeddings"] == (case in ("plain", "tokens"))
     kl = json.loads(result.out)["quality"]["kl"]
-    assert kl < 0.01 and hq.evaluate(tmp_path / "out", progress=False).kl == pytest.approx(kl)
+    assert kl < 0.01
+    assert hq.evaluate(tmp_path / "out", progress=False).kl == pytest.approx(kl)
 
 
 @pytest.mark.parametrize("into_dense", [False, True])
@@ -349,7 +350,8 @@ def test_what_cannot_be_merged_is_refused_before_any_work(cli, base, tmp_path, c
     adapter_of(base, tmp_path / "adapter")
     runs.edit_json(tmp_path / "adapter/adapter_config.json", **changes)
     result = cli("quantize", tmp_path / "adapter", "--dry-run")
-    assert result.status == 1 and message in result.err
+    assert result.status == 1
+    assert message in result.err
 
 
 def test_the_folds_are_downloaded_with_the_weights(cli, base, data, tmp_path, monkeypatch):

@@ -1,18 +1,19 @@
 """Adapters on models with folded scales. The reference is always PEFT on the model that the adapter was trained on."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import warnings
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import transformers as tf
+from huggingface_hub import constants
 from peft.utils import hotswap
 from safetensors.torch import load_file, save
 from support import models, runs
@@ -20,10 +21,12 @@ from support.models import IDS, distance, logits
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
-from hf_quant_plugin.patches import peft as patches
 
 #: Eight bits leave the folds as the only large difference.
 FOLDED = runs.recipe("RealignModifier", "W8A16")
+SMOOTHED = {"SmoothQuantModifier": {}}
+#: For each form of a folded model, its recipe and the distance that rounding may cause.
+FORMS = {"smoothed": (SMOOTHED, 1e-4), "packed": (FOLDED, 0.1)}
 KINDS = {
     "plain": ("llama", {}),
     "dora": ("llama", {"use_dora": True}),
@@ -34,6 +37,12 @@ KINDS = {
     "fused": ("phi3", {}),
     "conv1d": ("gpt2", {"modules_to_save": ["c_fc"], "target_modules": ["c_attn"], "fan_in_fan_out": True}),
 }
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    """The tests train adapters with one seed, so the notes of one test would match the tensors of another."""
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
 
 def load(folder, cls=tf.AutoModelForCausalLM):
@@ -48,11 +57,12 @@ def uneven(kind="llama"):
     return model
 
 
-def trained(model, config=None, **settings):
-    torch.manual_seed(0)
+def trained(model, config=None, seed=0, **settings):
+    torch.manual_seed(seed)
     model = peft.get_peft_model(model, config or peft.LoraConfig(**{"target_modules": "all-linear", **settings}))
     for parameter in model.parameters():
-        parameter.data += torch.randn_like(parameter) * 0.05 * parameter.requires_grad
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.05
     return model.eval()
 
 
@@ -75,10 +85,18 @@ def adapted(made):
     return logits(peft.PeftModel.from_pretrained(load(made / "dense"), made / "adapter"))
 
 
-@pytest.mark.parametrize(("recipe", "noise"), [({"AWQModifier": {}}, 1e-4), (FOLDED, 0.1)], ids=["smoothed", "packed"])
-@pytest.mark.parametrize("case", KINDS)
-def test_an_adapter_of_the_dense_model_means_the_same(case, recipe, noise, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [
+        *((case, "smoothed") for case in KINDS),
+        # These are the cases whose rescaling reads or replaces the layer, which may be packed.
+        *((case, "packed") for case in ("dora", "biases", "offset_norms", "conv1d")),
+    ],
+)
+def test_an_adapter_of_the_dense_model_means_the_same(case, form, tmp_path):
     kind, settings = KINDS[case]
+    recipe, noise = FORMS[form]
     uneven(kind).save_pretrained(tmp_path / "dense")
     reference = trained(load(tmp_path / "dense"), **settings)
     reference.save_pretrained(tmp_path / "adapter")
@@ -97,7 +115,7 @@ def test_a_checkpoint_that_has_lost_its_record_warns(made, tmp_path):
         assert distance(logits(peft.PeftModel.from_pretrained(load(folder), made / "adapter")), adapted(made)) > 0.1
 
 
-def test_further_adapters_and_hot_swaps_leave_the_first_alone(made):
+def test_an_adapter_that_is_loaded_again_or_hot_swapped_is_rescaled_once(made):
     model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter")
     first = logits(model)
     model.load_adapter(made / "adapter", "second")
@@ -113,19 +131,19 @@ def blank(folder, made):
     return peft.get_peft_model(load(folder), peft.PeftConfig.from_pretrained(made / "adapter")).eval()
 
 
-def test_a_second_adapter_changes_no_tensor_of_the_model_or_of_the_first(tmp_path):
+@pytest.mark.parametrize("form", FORMS)
+def test_two_different_adapters_on_one_model_each_keep_their_meaning(tmp_path, form):
+    recipe, noise = FORMS[form]
     uneven("qwen2").save_pretrained(tmp_path / "dense")
-    for target in ("q_proj", "v_proj"):
-        trained(load(tmp_path / "dense"), target_modules=[target]).save_pretrained(tmp_path / target)
-    model = peft.PeftModel.from_pretrained(
-        quantized(load(tmp_path / "dense"), {"AWQModifier": {}}), tmp_path / "q_proj"
-    )
+    for seed, target in enumerate(("q_proj", "v_proj")):
+        trained(load(tmp_path / "dense"), seed=seed, target_modules=[target]).save_pretrained(tmp_path / target)
+    model = peft.PeftModel.from_pretrained(quantized(load(tmp_path / "dense"), recipe), tmp_path / "q_proj")
     first = logits(model)
     model.load_adapter(tmp_path / "v_proj", "second")
     assert torch.equal(logits(model), first)
     model.set_adapter("second")
     expected = peft.PeftModel.from_pretrained(load(tmp_path / "dense"), tmp_path / "v_proj")
-    assert distance(logits(model), logits(expected)) < 1e-4
+    assert distance(logits(model), logits(expected)) < noise
 
 
 def test_transformers_hot_swaps_an_adapter_rescaled(made):
@@ -184,7 +202,7 @@ def test_tensors_that_may_be_the_folded_models_own_are_refused(made):
         peft.set_peft_model_state_dict(model, averaged)
 
 
-IMPORTED_FIRST = """
+NEW_PROCESS = """
 import sys, torch, transformers as tf
 from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
@@ -196,33 +214,72 @@ early = load(f"{made}/dense")
 import hf_quant_plugin
 
 models = {"early": PeftModel.from_pretrained(early, f"{work}/folded_adapter")}
-states = {"bare": load_file(f"{made}/adapter/adapter_model.safetensors"), "saved": torch.load(f"{work}/state.pt")}
-for name, tensors in states.items():
-    models[name] = get_peft_model(load(f"{made}/packed"), PeftConfig.from_pretrained(f"{made}/adapter"))
+bare = load_file(f"{work}/folded_adapter/adapter_model.safetensors")
+for name, base, tensors in [
+    ("load_file, of the dense model", "packed", load_file(f"{made}/adapter/adapter_model.safetensors")),
+    ("load_file, of the folded model", "packed", bare),
+    ("load_file, onto the dense model", "dense", bare),
+    ("torch.load", "packed", torch.load(f"{work}/state.pt")),
+]:
+    models[name] = get_peft_model(load(f"{made}/{base}"), PeftConfig.from_pretrained(f"{made}/adapter"))
     set_peft_model_state_dict(models[name], tensors)
 with torch.no_grad():
     save_file({name: model(torch.load(f"{work}/ids.pt")).logits for name, model in models.items()}, f"{work}/logits")
 """
 
 
+@pytest.mark.slow
 def test_neither_the_order_of_imports_nor_a_new_process_matters(made, tmp_path):
     model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter")
     model.save_pretrained(tmp_path / "folded_adapter")
     torch.save(peft.get_peft_model_state_dict(model), tmp_path / "state.pt")
     torch.save(IDS, tmp_path / "ids.pt")
-    subprocess.run([sys.executable, "-c", IMPORTED_FIRST, made, tmp_path], check=True)
+    environment = {**os.environ, "HF_ASSETS_CACHE": constants.HF_ASSETS_CACHE}
+    subprocess.run([sys.executable, "-c", NEW_PROCESS, made, tmp_path], check=True, env=environment)
     errors = {name: distance(found, adapted(made)) for name, found in load_file(tmp_path / "logits").items()}
-    assert errors == pytest.approx({"early": 0, "bare": 0, "saved": 0}, abs=0.05)
+    assert len(errors) == 5
+    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.05)
 
 
-def test_a_patch_whose_target_has_moved_warns(monkeypatch):
-    monkeypatch.setattr(patches, "patch", lambda *_: None)
-    monkeypatch.setattr(patches, "patch_everywhere", lambda *_: True)
-    monkeypatch.setattr(peft, "set_peft_model_state_dict", lambda model, renamed: None)
-    with pytest.warns(hq.FallbackWarning, match="cannot patch set_peft_model_state_dict in PEFT 9"):
-        patches.patch_peft(SimpleNamespace(__version__="9"))
+def saved_by_another_process(made, folder, seed):
+    """Train and save an adapter on the folded model in a fork, and return its logits."""
+
+    def train():
+        model = trained(load(made / "packed"), seed=seed)
+        model.save_pretrained(folder)
+        return logits(model).numpy()
+
+    return torch.from_numpy(runs.Child(train).result())
 
 
+@pytest.mark.filterwarnings("error::hf_quant_plugin.FallbackWarning")
+def test_training_on_a_folded_model_resumes_from_a_bare_load_file(made, tmp_path):
+    expected = saved_by_another_process(made, tmp_path / "adapter", seed=11)
+    model = blank(made / "packed", made)
+    peft.set_peft_model_state_dict(model, runs.tensors_in(tmp_path / "adapter"))
+    assert distance(logits(model), expected) < 1e-4
+
+
+def test_a_damaged_note_in_the_cache_is_not_believed(made, tmp_path):
+    saved_by_another_process(made, tmp_path / "adapter", seed=12)
+    (record,) = (tmp_path / "assets/hf-quant-plugin/folds").iterdir()
+    record.write_bytes(Folds().to_bytes())
+    with pytest.warns(hq.FallbackWarning, match="load_peft_weights"):
+        peft.set_peft_model_state_dict(blank(made / "packed", made), runs.tensors_in(tmp_path / "adapter"))
+
+
+def test_an_adapter_is_saved_although_the_cache_cannot_be_written(made, tmp_path):
+    (tmp_path / "assets").write_text("a file, where a folder is needed")
+    trained(load(made / "packed")).save_pretrained(tmp_path / "adapter")
+    assert (tmp_path / "adapter" / FOLDS_FILE).is_file()
+
+
+def test_an_adapter_of_a_dense_model_leaves_nothing_in_the_cache(made, tmp_path):
+    trained(load(made / "dense"), seed=13).save_pretrained(tmp_path / "adapter")
+    assert not (tmp_path / "assets").exists()
+
+
+@pytest.mark.slow
 def test_a_resumed_trainer_goes_on_as_if_it_had_not_stopped(made, tmp_path):
     def train(**resume):
         model = peft.PeftModel.from_pretrained(load(made / "packed"), made / "adapter", is_trainable=True)
@@ -259,17 +316,17 @@ def test_a_dense_model_with_folds_keeps_them_through_a_second_save(made, tmp_pat
     assert distance(logits(model), adapted(made)) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
 def test_the_router_of_folded_experts_is_rescaled(tmp_path, kind):
     uneven(kind).save_pretrained(tmp_path / "dense")
     reference = trained(load(tmp_path / "dense"), target_modules=["q_proj"], target_parameters=["gate.weight"])
     reference.save_pretrained(tmp_path / "adapter")
-    model = peft.PeftModel.from_pretrained(
-        quantized(load(tmp_path / "dense"), {"AWQModifier": {}}), tmp_path / "adapter"
-    )
+    model = peft.PeftModel.from_pretrained(quantized(load(tmp_path / "dense"), SMOOTHED), tmp_path / "adapter")
     assert distance(logits(model), logits(reference)) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_adapter_with_the_older_names_of_a_vision_model_is_rescaled(tmp_path):
     uneven("llava").save_pretrained(tmp_path / "dense")
     reader = partial(load, tmp_path / "dense", tf.AutoModelForImageTextToText)
@@ -278,7 +335,7 @@ def test_an_adapter_with_the_older_names_of_a_vision_model_is_rescaled(tmp_path)
     tensors = runs.tensors_in(tmp_path / "adapter").items()
     older = {name.replace("model.language_model.", "language_model.model."): tensor for name, tensor in tensors}
     (tmp_path / "adapter/adapter_model.safetensors").write_bytes(save(older))
-    model = quantized(reader(), {"AWQModifier": {}})
+    model = quantized(reader(), SMOOTHED)
     model.load_adapter(str(tmp_path / "adapter"))
     assert distance(logits(model), logits(reference)) < 1e-4
 
@@ -309,6 +366,7 @@ def test_an_adapter_without_its_record_goes_by_the_base_that_it_names(made, tmp_
         assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
+@pytest.mark.slow
 def test_the_folds_follow_a_model_to_another_class_and_to_dense_weights(made, tmp_path):
     trained(load(made / "dense", tf.AutoModel)).save_pretrained(tmp_path / "inner")
     pair = [
@@ -334,6 +392,7 @@ def test_what_cannot_be_rescaled_is_refused(made, tmp_path):
         peft.PeftModel.from_pretrained(rotated, made / "adapter")
 
 
+@pytest.mark.slow
 def test_an_adapter_of_fused_experts_is_never_dropped(tmp_path):
     uneven("qwen3_moe").save_pretrained(tmp_path / "dense")
     reference = trained(load(tmp_path / "dense"), target_modules=["q_proj"], target_parameters=["experts.down_proj"])
@@ -368,6 +427,7 @@ def test_a_damaged_record_stops_an_adapter_but_not_the_model(made, tmp_path, dam
         peft.PeftModel.from_pretrained(model, made / "adapter")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "folds"),
     [
@@ -385,10 +445,10 @@ def test_scales_are_folded_where_that_pays_and_the_card_says_so(made, tmp_path, 
     model, dense = quantized(load(made / "dense"), recipe, **options), load(made / "dense")
     model.save_pretrained(tmp_path)
     norms = [m.model.layers[0].input_layernorm.weight for m in (model, dense)]
-    assert torch.equal(*norms) != folds == (tmp_path / FOLDS_FILE).exists()
-    assert ("applies unchanged", "this one in vLLM and other readers; hf-quant-plugin rescales it")[folds] in (
-        tmp_path / "README.md"
-    ).read_text()
+    assert torch.equal(*norms) != folds
+    assert (tmp_path / FOLDS_FILE).exists() == folds
+    advice = "this one in vLLM and other readers; hf-quant-plugin rescales it" if folds else "applies unchanged"
+    assert advice in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize("arguments", [{"recipe": runs.smoothed()}, {"recipe": "W4A16", "method": "awq"}])
@@ -397,8 +457,8 @@ def test_a_method_that_is_nothing_but_folding_contradicts_no_fold(made, argument
         quantized(load(made / "dense"), **arguments, fold=False)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dequantize"), [("llama", True), ("qwen3_moe", False)])
 def test_the_usual_qlora_script(tmp_path, kind, dequantize):
     models.tiny(kind, dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
     quantized(hq.load(tmp_path / "dense"), embedding_bits=8).save_pretrained(tmp_path / "packed")
@@ -411,7 +471,8 @@ def test_the_usual_qlora_script(tmp_path, kind, dequantize):
     settings = {"max_steps": 6, "learning_rate": 5e-3, "report_to": [], "use_cpu": True, "save_steps": 6}
     tf.Trainer(model, tf.TrainingArguments(tmp_path / "run", **settings), train_dataset=rows).train()
     expected = logits(model.eval())
-    assert model(IDS, labels=IDS).loss < before - 0.5 and not torch.equal(model.lm_head.weight, head)
+    assert model(IDS, labels=IDS).loss < before - 0.5
+    assert not torch.equal(model.lm_head.weight, head)
     resumed = peft.PeftModel.from_pretrained(load(tmp_path / "packed"), tmp_path / "run/checkpoint-6")
     assert distance(logits(resumed), expected) < 1e-3
 

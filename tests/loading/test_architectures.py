@@ -42,7 +42,8 @@ def test_round_trip(name, ignore, tmp_path):
     again.tie_weights()
     again.save_pretrained(tmp_path / "second")
     first, second = (load_file(tmp_path / part / "model.safetensors") for part in ("first", "second"))
-    assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+    assert first.keys() == second.keys()
+    assert all(torch.equal(first[key], second[key]) for key in first)
     assert distance(models.logits(again.dequantize()), models.logits(model)) < 1e-5
 
 

@@ -93,7 +93,8 @@ def test_convert_neural_compressor(bare_and_base, tmp_path):
 def test_convert_to_dense_and_what_it_refuses(tmp_path):
     source = edited(FIXTURES / "w4a16_actorder_group", tmp_path / "source")
     model = load(convert(source, tmp_path / "dense", dtype=torch.float32).output)
-    assert not packed_layers(model) and error(model, source) < 1e-5
+    assert not packed_layers(model)
+    assert error(model, source) < 1e-5
     for arguments, message in [
         ((source, source), "source"),
         ((source, tmp_path / "dense"), "overwrite"),

@@ -49,7 +49,8 @@ def test_forms_of_config(form, int4_folder, tmp_path):
     assert torch.equal(models.logits(model), models.logits(load(int4_folder)))
     model.save_pretrained(tmp_path / "saved")
     saved = json.loads((tmp_path / "saved/config.json").read_text())
-    assert "compression_config" not in saved and len(saved["quantization_config"]["config_groups"]) == 1
+    assert "compression_config" not in saved
+    assert len(saved["quantization_config"]["config_groups"]) == 1
 
 
 def test_config_nested_in_text_config_leaves_the_other_towers_dense(tmp_path):
@@ -60,7 +61,8 @@ def test_config_nested_in_text_config_leaves_the_other_towers_dense(tmp_path):
         config["text_config"]["quantization_config"] = {**config.pop("quantization_config"), "ignore": ["lm_head"]}
 
     again = load(edited(tmp_path / "top", tmp_path / "nested", config=nest), backend="reference")
-    assert len(packed_layers(again)) == 14 and torch.equal(models.logits(again), models.logits(model))
+    assert len(packed_layers(again)) == 14
+    assert torch.equal(models.logits(again), models.logits(model))
 
 
 def test_floats_beside_their_scales_are_packed(tmp_path):
@@ -123,7 +125,8 @@ def test_stock_config_and_the_switch_reach_the_stock_loader(int4_folder, monkeyp
     stock = AutoModelForCausalLM.from_pretrained(
         int4_folder, quantization_config=CompressedTensorsConfig(dequantize=True)
     )
-    assert not packed_layers(stock) and distance(models.logits(stock), expected) < 1e-6
+    assert not packed_layers(stock)
+    assert distance(models.logits(stock), expected) < 1e-6
     monkeypatch.setenv("HF_QUANT_DISABLE", "1")
     assert not packed_layers(AutoModelForCausalLM.from_pretrained(int4_folder))
     assert packed_layers(AutoModelForCausalLM.from_pretrained(int4_folder, quantization_config=HfQuantConfig()))
@@ -149,7 +152,8 @@ def test_recipe_quantizes_while_loading(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=options)
     assert [(m.backend, m.quantize_activations) for m in packed_layers(model).values()] == [("reference", False)] * 14
     assert 0 < distance(models.logits(model), models.logits(models.tiny("llama", models.NARROW))) < 0.02
-    assert options.checkpoint is None and model.config.quantization_config.dataset is None
+    assert options.checkpoint is None
+    assert model.config.quantization_config.dataset is None
     model.save_pretrained(tmp_path / "packed")
     again = load(tmp_path / "packed", quantization_config=HfQuantConfig("reference", quantize_activations=False))
     assert torch.equal(models.logits(again), models.logits(model))

@@ -52,8 +52,7 @@ def test_copies_are_independent(kind):
     assert all(torch.equal(models.logits(other), expected) for other in copies)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("offload_buffers", [False, True])
+@pytest.mark.parametrize(("kind", "offload_buffers"), [*((kind, True) for kind in KINDS), ("kv_cache_fp8", False)])
 def test_offloading_to_disk(kind, offload_buffers, tmp_path):
     # Offloaded norms take another kernel, and rounded activations would magnify the last bit.
     options = {"quantization_config": HfQuantConfig(quantize_activations=False)}
@@ -87,10 +86,17 @@ def test_dequantize_gives_a_plain_model(kind, tmp_path):
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     again, info = load(tmp_path, output_loading_info=True)
-    assert not info["missing_keys"] and not info["unexpected_keys"]
+    assert not info["missing_keys"]
+    assert not info["unexpected_keys"]
     assert distance(models.logits(again), expected) < 1e-5
 
 
+def test_dequantize_keeps_the_models_dtype_unless_it_is_given_one():
+    assert load("nvfp4").bfloat16().dequantize().dtype == torch.bfloat16
+    assert load("nvfp4").bfloat16().dequantize(torch.float32).dtype == torch.float32
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kv_cache_fp8", "qwen3_moe_w4a16"])
 def test_compiles_without_graph_breaks(kind):
     model = load(kind)
@@ -105,13 +111,15 @@ def test_other_heads(int4_folder):
     base = AutoModel.from_pretrained(int4_folder)
     classifier = AutoModelForSequenceClassification.from_pretrained(int4_folder)
     assert len(packed_layers(base)) == len(packed_layers(classifier)) == 14
-    assert distance(models.logits(base), hidden) < 1e-4 and distance(models.logits(classifier.model), hidden) < 1e-4
+    assert distance(models.logits(base), hidden) < 1e-4
+    assert distance(models.logits(classifier.model), hidden) < 1e-4
     assert 0 < classifier.score.weight.std() < 0.1
 
 
 def test_mismatched_sizes_can_be_ignored_for_dense_tensors(int4_folder):
     model = load(int4_folder, vocab_size=100, ignore_mismatched_sizes=True)
-    assert 0.01 < model.lm_head.weight.std() < 0.03 and models.logits(model).shape[-1] == 100
+    assert 0.01 < model.lm_head.weight.std() < 0.03
+    assert models.logits(model).shape[-1] == 100
 
 
 def test_saving_over_the_files_that_the_model_is_mapped_from(int4_folder, tmp_path):

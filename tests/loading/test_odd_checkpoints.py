@@ -53,7 +53,8 @@ def test_a_linear_that_is_stored_without_the_weight_suffix(tmp_path):
     model = load(edited(tmp_path / "plain", tmp_path / "dense", rename), key_mapping=renaming)
     quantized(model).save_pretrained(tmp_path / "out")
     reloaded = load(tmp_path / "out", key_mapping=renaming)
-    assert len(packed_layers(reloaded)) == 14 and torch.equal(models.logits(reloaded), models.logits(model))
+    assert len(packed_layers(reloaded)) == 14
+    assert torch.equal(models.logits(reloaded), models.logits(model))
 
 
 @pytest.mark.parametrize("strategy", ["channel", "tensor"])
@@ -74,10 +75,8 @@ def test_experts_whose_codes_are_stacked(tmp_path, strategy):
     folder = edited(tmp_path / "dense", tmp_path / "fp8", to_fp8, lambda c: c.update(quantization_config=settings))
     expected = models.logits(load(edited(tmp_path / "dense", tmp_path / "exact", lambda all: all.update(exact))))
     with pytest.warns(FallbackWarning, match="expanded"):
-        assert (
-            models.distance(expected, models.logits(model)) > 0
-            and models.distance(models.logits(load(folder)), expected) < 1e-5
-        )
+        assert models.distance(expected, models.logits(model)) > 0
+        assert models.distance(models.logits(load(folder)), expected) < 1e-5
     assert main(["inspect", str(folder)]) == 0
 
 

@@ -134,3 +134,60 @@ def test_transformers_loads_an_adapter_of_packed_mixtral(tmp_path):
     model.save_pretrained(tmp_path)
     plain.load_adapter(str(tmp_path))
     assert distance(logits(plain), logits(model)) < 1e-4
+
+
+TOKENS = [*range(3, 200)]
+HALF_QUANTIZED = {
+    "head": runs.recipe(ignore=[]),
+    "2-bit head": runs.recipe(scheme="W2A16", ignore=[]),
+    "table": runs.recipe(targets=["Linear", "Embedding"]),
+}
+
+
+def half_quantized(folder, recipe="head", tied=True):
+    """A model of which only the head or only the embedding is packed, as it is in memory. It is saved in `folder`."""
+    model = models.tiny("llama", tie_word_embeddings=tied)
+    hq.quantize(model, HALF_QUANTIZED[recipe], progress=False)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("recipe", HALF_QUANTIZED)
+def test_tokens_that_would_miss_an_untied_head_are_refused(tmp_path, recipe):
+    in_memory = half_quantized(tmp_path, recipe)
+    for model, config in [
+        (in_memory, peft.TrainableTokensConfig(token_indices=TOKENS)),
+        (load(tmp_path), peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=TOKENS)),
+    ]:
+        with pytest.raises(hq.UnsupportedError, match=r"lm_head was tied.*--embedding-bits"):
+            peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("by_peft", [True, False])
+def test_tokens_of_the_tied_dense_model_are_refused_on_the_untied_one(tmp_path, by_peft):
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=TOKENS)
+    peft.get_peft_model(models.tiny("llama", **TIED), config).save_pretrained(tmp_path / "adapter")
+    half_quantized(tmp_path / "packed")
+    with pytest.raises(hq.UnsupportedError, match="quantize ADAPTER"):
+        adapted(load(tmp_path / "packed"), tmp_path / "adapter", by_peft)
+
+
+@pytest.mark.parametrize(
+    ("tied", "indices"),
+    [(False, TOKENS), (True, {"embed_tokens": TOKENS, "lm_head": TOKENS})],
+    ids=["never tied", "both named"],
+)
+def test_tokens_train_where_they_miss_no_tied_head(tmp_path, tied, indices):
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=indices)
+    model = peft.get_peft_model(half_quantized(tmp_path, tied=tied), config)
+    model(models.IDS, labels=models.IDS).loss.backward()
+    deltas = [parameter for name, parameter in model.named_parameters() if "trainable_tokens_delta" in name]
+    assert [bool(delta.grad.any()) for delta in deltas] == ([True, True] if tied else [True])
+
+
+def test_tokens_that_were_trained_on_the_untied_checkpoint_itself_still_load(tmp_path):
+    half_quantized(tmp_path / "packed")
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=TOKENS, inference_mode=True)
+    model = peft.get_peft_model(load(tmp_path / "packed"), config)
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(hq.load(tmp_path / "adapter", dtype=torch.float32)), logits(model))

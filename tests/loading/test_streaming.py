@@ -24,7 +24,8 @@ def assert_opens_as_loaded(folder):
     assert found.keys() == expected.keys()
     assert dict(opened.model.named_parameters()).keys() == dict(loaded.named_parameters()).keys()
     for name, parameter in found.items():
-        assert parameter.is_meta and parameter.dtype == expected[name].dtype
+        assert parameter.is_meta
+        assert parameter.dtype == expected[name].dtype
         torch.testing.assert_close(opened.weights.read(name), expected[name].data, rtol=0, atol=0, msg=name)
     buffers = [dict(model.named_buffers(remove_duplicate=False)) for model in (opened.model, loaded)]
     torch.testing.assert_close(*buffers, rtol=0, atol=0)

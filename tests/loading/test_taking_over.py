@@ -33,7 +33,8 @@ def as_if_on_a_gpu(monkeypatch, quantizer):
 def assert_left_unless_asked(folder):
     with pytest.raises(StockLoader):
         from_pretrained(folder)
-    assert packed_layers(load(folder)) and packed_layers(weight_only(folder))
+    assert packed_layers(load(folder))
+    assert packed_layers(weight_only(folder))
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "auto-round"])
