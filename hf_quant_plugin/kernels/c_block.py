@@ -1,30 +1,27 @@
-"""A decoder block for the C code: the fields of `hfq_block` in csrc/hfq.h, in order, and the calls that run it."""
+"""Describing a decoder block to the C code, as the struct `hfq_block` of csrc/structs.h, and running it there."""
 
-import struct
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.kernels import native
+from hf_quant_plugin.kernels import c_structs, native
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer
+from hf_quant_plugin.kernels.c_structs import CONSTANTS, BlockCall, Buffer
 
-SILU, GELU_TANH = range(2)
-ROUTE_ALL, ROUTE_CHOSEN, ROUTE_SPARSE = range(3)
-_PROJECT, _FINISH, _ALL = range(3)
-
-#: Keys or values `[batch, heads, length, width]`: their address, bytes and type, and their first two strides.
-States = tuple[int, ...]
-_ABSENT = (0, 0, 0)
-_NORM_FIELDS, _PROJECTION_FIELDS = 9, 43
+#: The C code's names for the activation functions of a gated MLP.
+Activation = Literal["SILU", "GELU_TANH"]
+#: The C code's names for the weights of the chosen experts: a softmax over all experts or over the chosen ones, or
+#: PhiMoE's sparse mixer.
+Routing = Literal["ROUTE_ALL", "ROUTE_CHOSEN", "ROUTE_SPARSE"]
 
 
-def _buffer(tensor: Tensor | None) -> tuple[int, int, int]:
+def _buffer(tensor: Tensor | None) -> Buffer | None:
+    """A norm's weight or a bias as the C code takes it. Raises ValueError for a tensor that C cannot read."""
     if tensor is None:
-        return _ABSENT
+        return None
     if type(tensor) not in native.PLAIN_TYPES or tensor.dtype not in FLOAT_TYPES or not tensor.is_cpu:
         raise ValueError("its norms and biases must be float32, bfloat16 or float16 on the CPU")
     if not tensor.is_contiguous():
@@ -32,139 +29,214 @@ def _buffer(tensor: Tensor | None) -> tuple[int, int, int]:
     return tensor.data_ptr(), tensor.nbytes, FLOAT_TYPES[tensor.dtype]
 
 
-def _doubles(*numbers: float) -> tuple[int, ...]:
-    if not all(isinstance(number, int | float) for number in numbers):
+def _plain_number(number: object) -> float:
+    """Return a Python number as it is. A tensor raises ValueError, since it could change after it was read."""
+    if not isinstance(number, int | float):
         raise ValueError("its factors must be plain numbers")
-    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+    return number
 
 
 @dataclass(frozen=True)
 class Norm:
-    """`x / sqrt(mean(x * x) + epsilon) * (weight + offset) + bias`. A LayerNorm centers `x` first."""
+    """A norm that computes `x / sqrt(mean(x * x) + epsilon) * (weight + offset) + bias`."""
 
     weight: Tensor
     epsilon: float
     offset: float = 0.0
     bias: Tensor | None = None
+    #: Whether the mean is subtracted from `x` first, as in a LayerNorm.
     centers: bool = False
 
 
 @dataclass(frozen=True)
 class Projection:
+    """A Linear of a decoder block, packed or dense, with its bias."""
+
     layout: CLayer
     bias: Tensor | None = None
 
 
-#: Gate, up and down. Without up, that is the second half of the gate's rows.
+#: The gate, up and down projections of an MLP. If up is None, it is the second half of the gate's rows.
 Mlp = tuple[Projection | None, Projection | None, Projection | None]
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts, with its router."""
+
     experts: Sequence[Mlp]
     router: Projection
     top_k: int
-    routing: int
-    #: The threshold of the sparse mixer.
+    routing: Routing
+    #: The threshold of PhiMoE's sparse mixer.
     jitter: float = 0.0
-    #: Its sigmoid scales the MLP that all tokens share.
+    #: The projection whose sigmoid scales the MLP that all tokens share.
     shared_gate: Projection | None = None
 
 
 @dataclass(frozen=True)
 class BlockLayout:
-    """Each half of a block, attention and then MLP, adds `after(branch(before(x))) * residual_factor` to `x`."""
+    """The sizes and the parts of a decoder block.
+
+    Each half of the block, attention and then MLP, adds `after(branch(before(x))) * residual_factor` to `x`.
+    """
 
     hidden: int
     heads: int
-    cache_heads: int
-    width: int
+    kv_heads: int
+    head_dim: int
     scale: float
     residual_factor: float
-    activation: int
+    activation: Activation
     before: tuple[Norm, Norm]
     after: tuple[Norm | None, Norm | None]
+    #: The norms of each head's query and key.
     head_norms: tuple[Norm | None, Norm | None]
-    #: Or the first alone, with the rows of all three.
+    #: The query, key and value projections. A joined projection is the first, and the others are None.
     qkv: tuple[Projection | None, Projection | None, Projection | None]
     output: Projection
-    #: Beside a mixture, the MLP that all tokens share.
+    #: The block's MLP. In a mixture of experts, this is the MLP that all tokens share.
     mlp: Mlp
     mixture: Mixture | None
 
-    def fields(self) -> list[int]:
-        """The whole struct, with the tensors' present addresses. Raises ValueError for a tensor it cannot describe."""
-        mixture = self.mixture
-        fields = [self.hidden, self.heads, self.cache_heads, self.width, self.activation]
-        fields += (len(mixture.experts), mixture.top_k, mixture.routing) if mixture else _ABSENT
-        fields += _doubles(self.scale, self.residual_factor, mixture.jitter if mixture else 0)
-        for norm in (*self.before, *self.after, *self.head_norms):
-            if norm is None:
-                fields += [0] * _NORM_FIELDS
-            else:
-                fields += *_buffer(norm.weight), *_buffer(norm.bias), *_doubles(norm.epsilon, norm.offset), norm.centers
-        gates = (mixture.router, mixture.shared_gate) if mixture else (None, None)
-        for projection in chain(self.qkv, [self.output], gates, self.mlp, *(mixture.experts if mixture else ())):
-            if projection is None:
-                fields += [0] * _PROJECTION_FIELDS
-            else:
-                # The zeros are the fields of `hfq_layer` that the C code derives.
-                fields += *projection.layout.fields(), 0, 0, 0, 0, *_buffer(projection.bias)
-        return fields
+
+def _norm_struct(norm: Norm | None) -> Any:
+    if norm is None:
+        return None
+    return c_structs.Gain(
+        weight=_buffer(norm.weight),
+        bias=_buffer(norm.bias),
+        epsilon=_plain_number(norm.epsilon),
+        offset=_plain_number(norm.offset),
+        centers=norm.centers,
+    )
+
+
+def _projection_struct(projection: Projection | None) -> Any:
+    if projection is None:
+        return None
+    return c_structs.Projection(layer=projection.layout.to_struct(), bias=_buffer(projection.bias))
+
+
+def _mlp_struct(mlp: Mlp) -> Any:
+    gate, up, down = map(_projection_struct, mlp)
+    return c_structs.Mlp(gate=gate, up=up, down=down)
+
+
+def _block_structs(layout: BlockLayout) -> tuple[Any, tuple[Any, ...]]:
+    """The `hfq_block` of a layout and the `hfq_mlp` of each expert, with the tensors' present addresses."""
+    block = c_structs.Block(
+        hidden=layout.hidden,
+        heads=layout.heads,
+        kv_heads=layout.kv_heads,
+        head_dim=layout.head_dim,
+        activation=CONSTANTS[layout.activation],
+        scale=_plain_number(layout.scale),
+        residual_factor=_plain_number(layout.residual_factor),
+        before=tuple(map(_norm_struct, layout.before)),
+        after=tuple(map(_norm_struct, layout.after)),
+        head_norms=tuple(map(_norm_struct, layout.head_norms)),
+        qkv=tuple(map(_projection_struct, layout.qkv)),
+        output=_projection_struct(layout.output),
+        mlp=_mlp_struct(layout.mlp),
+    )
+    mixture = layout.mixture
+    if mixture is None:
+        return block, ()
+    block = block._replace(
+        expert_count=len(mixture.experts),
+        top_k=mixture.top_k,
+        routing=CONSTANTS[mixture.routing],
+        jitter=_plain_number(mixture.jitter),
+        router=_projection_struct(mixture.router),
+        shared_gate=_projection_struct(mixture.shared_gate),
+    )
+    return block, tuple(map(_mlp_struct, mixture.experts))
 
 
 class BlockKernel:
-    """Runs a block on `[batch, tokens, hidden]`. A layout that the C code cannot read raises ValueError.
+    """The C kernel of one decoder block, which takes `[batch, tokens, hidden]`.
 
-    The layout's tensors must stay where they are. Those of a call are contiguous CPU floats of one dtype.
+    A layout that the C code cannot read raises ValueError. The layout's tensors must stay where they are in memory.
+    The tensors of a call must be contiguous floats of one dtype on the CPU.
     """
 
     def __init__(self, layout: BlockLayout) -> None:
         self.layout = layout
-        self._plan = native.extension.plan_block(native.choose_isa(), array("q", layout.fields()).tobytes())
+        self._plan = native.extension.plan_block(native.choose_isa(), *_block_structs(layout))
 
     def _run(
         self,
-        steps: int,
+        steps: str,
         x: Tensor,
+        out: Tensor,
         angles: Sequence[Tensor] = (),
         queries: Tensor | None = None,
-        cache: tuple[int, States, States] = (0, (0,) * 5, (0,) * 5),
+        length: int = 0,
+        keys: Any = None,
+        values: Any = None,
         mask: Tensor | None = None,
         confirm: Callable[[int], bool] | None = None,
-    ) -> Tensor | None:
-        (batch, tokens, _), size, kind = x.shape, x.nbytes, FLOAT_TYPES[x.dtype]
-        out = x if steps == _PROJECT else torch.empty_like(x)
-        length, keys, values = cache
-        numbers = steps, batch, tokens, length, angles[0].shape[-1] if angles else 0, torch.get_num_threads()
-        buffers = [x.data_ptr(), size, kind, out.data_ptr(), size, kind]
-        for tensor in (*(angles or (None, None)), queries, mask):
-            buffers += _ABSENT if tensor is None else (tensor.data_ptr(), tensor.nbytes, kind)
-        return out if native.extension.run_block(self._plan, confirm, *numbers, *buffers, *keys, *values) else None
+    ) -> bool:
+        """Fill in an `hfq_block_call` and run it. Returns False if `confirm` has refused an expert."""
+        batch, tokens, _ = x.shape
+        kind = FLOAT_TYPES[x.dtype]
+        size = x.nbytes
+        rotated = cosines = sines = None
+        if angles:
+            cos, sin = angles
+            rotated = cos.shape[-1]
+            cosines = cos.data_ptr(), cos.nbytes, kind
+            sines = sin.data_ptr(), sin.nbytes, kind
+        call = BlockCall(
+            steps=CONSTANTS[steps],
+            batch=batch,
+            tokens=tokens,
+            length=length,
+            rotated=rotated,
+            threads=torch.get_num_threads(),
+            x=(x.data_ptr(), size, kind),
+            out=(out.data_ptr(), size, kind),
+            cosines=cosines,
+            sines=sines,
+            queries=None if queries is None else (queries.data_ptr(), queries.nbytes, kind),
+            mask=None if mask is None else (mask.data_ptr(), mask.nbytes, kind),
+            keys=keys,
+            values=values,
+        )
+        return native.extension.run_block(self._plan, confirm, call)
 
     def decode(
         self,
         x: Tensor,
         angles: Sequence[Tensor],
-        cache: tuple[int, States, States],
+        length: int,
+        keys: Any,
+        values: Any,
         mask: Tensor | None,
         confirm: Callable[[int], bool] | None,
     ) -> Tensor | None:
-        """The whole block for one token in each row, or None if `confirm` refuses an expert that is chosen.
+        """The block's output for one new token in each row, or None if `confirm` refuses a chosen expert.
 
-        `cache` is a length, and keys and values of that length whose last token this writes. `mask` is boolean.
+        `angles` are the cosines and sines of the rotary embedding. `keys` and `values` are the `c_structs.States` of a
+        cache of `length` tokens, the last of which this call writes. `mask` is boolean.
         """
-        return self._run(_ALL, x, angles, None, cache, mask, confirm)
+        out = torch.empty_like(x)
+        return out if self._run("STEP_ALL", x, out, angles, None, length, keys, values, mask, confirm) else None
 
     def project(self, x: Tensor, angles: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The rotated queries and keys and the values, as `[batch, heads, tokens, width]`."""
-        (batch, tokens, _), layout = x.shape, self.layout
-        queries = x.new_empty(batch, tokens, layout.heads, layout.width)
-        keys, values = (x.new_empty(batch, layout.cache_heads, tokens, layout.width) for _ in range(2))
-        key_fields, value_fields = ((*_buffer(states), *states.stride()[:2]) for states in (keys, values))
-        self._run(_PROJECT, x, angles, queries, (tokens, key_fields, value_fields))
+        """The rotated queries, the rotated keys and the values of `x`, each `[batch, heads, tokens, head_dim]`."""
+        batch, tokens, _ = x.shape
+        layout = self.layout
+        queries = x.new_empty(batch, tokens, layout.heads, layout.head_dim)
+        keys = x.new_empty(batch, layout.kv_heads, tokens, layout.head_dim)
+        values = torch.empty_like(keys)
+        states = [c_structs.States(buffer=_buffer(tensor), strides=tensor.stride()[:2]) for tensor in (keys, values)]
+        self._run("STEP_PROJECT", x, x, angles, queries, tokens, *states)
         return queries.transpose(1, 2), keys, values
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor | None:
-        """The block's output, given the attention's as `[batch, tokens, heads, width]`."""
-        return self._run(_FINISH, x, queries=attended.to(x.dtype).contiguous())
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The block's output, given its input and the attention's result as `[batch, tokens, heads, head_dim]`."""
+        out = torch.empty_like(x)
+        self._run("STEP_FINISH", x, out, queries=attended.to(x.dtype).contiguous())
+        return out

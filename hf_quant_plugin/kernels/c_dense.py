@@ -82,10 +82,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     """
     if query.dim() != 4 or key.dim() != 4 or not may_bypass_torch(query, key, value):
         return None
-    (batch, heads, tokens, width), (_, cache_heads, length, _) = query.shape, key.shape
-    if not key.shape == value.shape == (batch, cache_heads, length, width) or not key.numel():
+    (batch, heads, tokens, head_dim), (_, kv_heads, length, _) = query.shape, key.shape
+    if not key.shape == value.shape == (batch, kv_heads, length, head_dim) or not key.numel():
         return None
-    if (tokens != 1 and (tokens != length or mask is not None)) or width % 16 or width > 1024 or heads % cache_heads:
+    if (tokens != 1 and (tokens != length or mask is not None)) or head_dim % 16 or head_dim > 1024 or heads % kv_heads:
         return None
     mask_fields = 0, 0, 0
     if mask is not None:
@@ -108,8 +108,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
         keys,
         values,
         mask_fields,
-        (batch, heads, cache_heads, length, width, tokens > 1),
-        width**-0.5 if scale is None else scale,
+        (batch, heads, kv_heads, length, head_dim, tokens > 1),
+        head_dim**-0.5 if scale is None else scale,
         out.data_ptr(),
         torch.get_num_threads(),
     )

@@ -1,7 +1,8 @@
-"""Describing a layer's tensors to the C code: the fields of `hfq_layer` in csrc/hfq.h, in order."""
+"""Describing a Linear to the C code, as the struct `hfq_layer` of csrc/structs.h."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,47 +10,50 @@ from torch import Tensor
 from hf_quant_plugin.formats.grids import FP8
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
+from hf_quant_plugin.kernels import c_structs
+from hf_quant_plugin.kernels.c_structs import CONSTANTS
 
-F32, BF16, F16, E4M3, E8M0, INT8, FP4, PACKED = range(8)
-INPUT_NONE, INPUT_INT, INPUT_FP8, INPUT_NVFP4, INPUT_MXFP4, INPUT_MXFP8, INPUT_ROUNDABLE = range(7)
+_FLOATS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_INTEGERS = {torch.int8: "INT8", torch.int32: "PACKED"}
 
-FLOAT_TYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
-_INTEGER_TYPES = {torch.int8: INT8, torch.int32: PACKED}
-_WEIGHT_TYPES = {**FLOAT_TYPES, **_INTEGER_TYPES, FP8: E4M3, torch.uint8: FP4}
+#: The dtypes of the inputs that the fast kernels take, on any device.
+FLOAT_DTYPES = tuple(_FLOATS)
+#: The C code's constant for each of those dtypes. This is empty without the extension.
+FLOAT_TYPES = {dtype: CONSTANTS[name] for dtype, name in _FLOATS.items() if name in CONSTANTS}
 
-#: The buffers of `hfq_layer`, and the dtypes that the C code reads in each.
-_BUFFERS: dict[str, Mapping[torch.dtype, int]] = {
-    "weight": _WEIGHT_TYPES,
-    "weight_scale": {**FLOAT_TYPES, FP8: E4M3, torch.uint8: E8M0},
-    "weight_zero_point": _INTEGER_TYPES,
-    "weight_g_idx": {torch.int32: PACKED},
-    "weight_global_scale": FLOAT_TYPES,
-    CHANNEL_SCALE: FLOAT_TYPES,
-    "input_scale": FLOAT_TYPES,
-    "input_zero_point": {torch.int8: INT8},
-    "input_global_scale": FLOAT_TYPES,
+#: For each stored tensor, its field of `hfq_layer`, and the C type that each of its possible dtypes stands for.
+_BUFFERS: dict[str, tuple[str, Mapping[torch.dtype, str]]] = {
+    "weight": ("weight", {**_FLOATS, **_INTEGERS, FP8: "FP8", torch.uint8: "FP4"}),
+    "weight_scale": ("scale", {**_FLOATS, FP8: "FP8", torch.uint8: "E8M0"}),
+    "weight_zero_point": ("zero_point", _INTEGERS),
+    "weight_g_idx": ("g_idx", {torch.int32: "PACKED"}),
+    "weight_global_scale": ("global_scale", _FLOATS),
+    CHANNEL_SCALE: ("channel_scale", _FLOATS),
+    "input_scale": ("input_scale", _FLOATS),
+    "input_zero_point": ("input_zero_point", {torch.int8: "INT8"}),
+    "input_global_scale": ("input_global_scale", _FLOATS),
 }
 
 
 @dataclass(frozen=True)
 class CLayer:
-    """The nine numbers that begin `hfq_layer`, and the tensors behind its buffers."""
+    """A Linear as the C code reads it: its shape, its formats, and its tensors by their stored names."""
 
-    numbers: tuple[int, ...]
+    rows: int
+    columns: int
+    #: The other integer fields of `hfq_layer`, by their names in C.
+    formats: Mapping[str, int]
     tensors: Mapping[str, Tensor]
 
-    def fields(self) -> list[int]:
-        """The whole struct, with the tensors' present addresses. Raises ValueError for a tensor it cannot describe."""
-        fields = list(self.numbers)
-        for name, types in _BUFFERS.items():
-            tensor = self.tensors.get(name)
-            if tensor is None:
-                fields += (0, 0, 0)
-            elif tensor.dtype in types and tensor.is_cpu and tensor.is_contiguous():
-                fields += (tensor.data_ptr(), tensor.nbytes, types[tensor.dtype])
-            else:
+    def to_struct(self) -> Any:
+        """The `hfq_layer` with the tensors' present addresses. Raises ValueError for a tensor that C cannot read."""
+        buffers = {}
+        for name, tensor in self.tensors.items():
+            field, types = _BUFFERS[name]
+            if not (tensor.dtype in types and tensor.is_cpu and tensor.is_contiguous()):
                 raise ValueError(f"{name} must be contiguous, on the CPU, and one of {', '.join(map(str, types))}")
-        return fields
+            buffers[field] = tensor.data_ptr(), tensor.nbytes, CONSTANTS[types[tensor.dtype]]
+        return c_structs.Layer(rows=self.rows, columns=self.columns, **self.formats, **buffers)
 
 
 def quantizes_in_c(inputs: QuantArgs) -> bool:
@@ -58,39 +62,57 @@ def quantizes_in_c(inputs: QuantArgs) -> bool:
     return not (per_tensor or inputs.is_mxfp6) and (inputs.group_size or 0) % 16 == 0
 
 
-def _input_format(inputs: QuantArgs | None, roundable: bool = False) -> tuple[int, ...]:
-    if inputs is None:
-        return INPUT_ROUNDABLE if roundable else INPUT_NONE, 8, True, 0
+def _input_format(inputs: QuantArgs) -> str:
+    """The name of the C constant for a format of activations."""
+    if inputs.type == "int":
+        return "INPUT_INT"
     if inputs.is_fp4:
-        floats = INPUT_NVFP4 if inputs.is_nvfp4 else INPUT_MXFP4
-    else:
-        floats = INPUT_MXFP8 if inputs.is_mx else INPUT_FP8
-    return INPUT_INT if inputs.type == "int" else floats, inputs.num_bits, inputs.symmetric, inputs.group_size or 0
+        return "INPUT_NVFP4" if inputs.is_nvfp4 else "INPUT_MXFP4"
+    return "INPUT_MXFP8" if inputs.is_mx else "INPUT_FP8"
+
+
+def _input_fields(inputs: QuantArgs | None, roundable: bool = False) -> dict[str, int]:
+    """The fields of `hfq_layer` that say how the activations are quantized."""
+    if inputs is None:
+        unquantized = CONSTANTS["INPUT_ROUNDABLE" if roundable else "INPUT_NONE"]
+        return {"input_format": unquantized, "input_bits": 8, "input_symmetric": True}
+    return {
+        "input_format": CONSTANTS[_input_format(inputs)],
+        "input_bits": inputs.num_bits,
+        "input_symmetric": inputs.symmetric,
+        "input_group": inputs.group_size or 0,
+    }
 
 
 def packed_layout(
     scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, inputs: QuantArgs | None, roundable: bool = False
 ) -> CLayer:
-    """A quantized layer whose activations are quantized to `inputs`, or else are `roundable` to int8 in a GEMM."""
+    """Describe a quantized Linear whose activations the C code quantizes to `inputs`.
+
+    If `inputs` is None, `roundable` lets a GEMM round the activations to int8.
+    """
     if scheme.weights.is_mxfp6:
         raise ValueError("floats must have 4 or 8 bits")
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}
     if "weight_packed" in tensors:
         used["weight"] = tensors["weight_packed"]
-    wanted = [CHANNEL_SCALE] * scheme.has_channel_scale
+    if scheme.has_channel_scale:
+        used[CHANNEL_SCALE] = tensors[CHANNEL_SCALE]
     if inputs is not None and inputs.is_nvfp4:
-        wanted += ["input_global_scale"]
+        used["input_global_scale"] = tensors["input_global_scale"]
     elif inputs is not None and not inputs.dynamic:
-        wanted += ["input_scale"] if inputs.symmetric else ["input_scale", "input_zero_point"]
-    used.update({name: tensors[name] for name in wanted})
+        used["input_scale"] = tensors["input_scale"]
+        if not inputs.symmetric:
+            used["input_zero_point"] = tensors["input_zero_point"]
     # The C code reads no float64. Like the reference, it applies such scales in float32.
     used = {name: tensor.float() if tensor.dtype == torch.float64 else tensor for name, tensor in used.items()}
     rows = len(used["weight"])
     height, group = scheme.weights.tile(rows, columns)
-    return CLayer((rows, columns, scheme.weights.num_bits, height, group, *_input_format(inputs, roundable)), used)
+    formats = {"bits": scheme.weights.num_bits, "height": height, "group": group, **_input_fields(inputs, roundable)}
+    return CLayer(rows, columns, formats, used)
 
 
 def dense_layout(weight: Tensor) -> CLayer:
-    """An unquantized `[N, K]` weight."""
+    """Describe an unquantized Linear by its `[N, K]` weight."""
     rows, columns = weight.shape
-    return CLayer((rows, columns, 8, 1, columns, *_input_format(None)), {"weight": weight})
+    return CLayer(rows, columns, {"bits": 8, "height": 1, "group": columns, **_input_fields(None)}, {"weight": weight})

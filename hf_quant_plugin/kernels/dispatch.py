@@ -20,7 +20,12 @@ BACKENDS = ("auto", "int8", "reference")
 class Kernel(Protocol):
     """`[..., K]` to `[..., N]` in the input's dtype. It refers to the layer's tensors and records no gradient."""
 
-    name: str
+    #: Whether `select_experts_kernel` can join the kernels of this kind into one for all experts.
+    joins_experts: bool
+
+    @property
+    def name(self) -> str:
+        """The name that `print(model)` shows for the kernel."""
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
 
@@ -56,7 +61,7 @@ def select_kernel(
 
 def select_experts_kernel(kernels: Sequence[Kernel], biases: Sequence[Tensor | None]) -> ExpertsKernel | None:
     """One kernel for the same projection of all experts, if their own kernels can be joined. Only Triton's can."""
-    if any(kernel.name != "triton" for kernel in kernels):
+    if not all(kernel.joins_experts for kernel in kernels):
         return None
     from hf_quant_plugin.kernels.gpu.experts import TritonExperts
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from array import array
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -13,19 +12,17 @@ from torch import Tensor
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.formats.grids import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.kernels import c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer, packed_layout, quantizes_in_c
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
 #: Forces an instruction set, by a name from `instruction_sets()`.
 ISA_VARIABLE = "HF_QUANT_ISA"
 
-try:
+#: The reason why there are no C kernels, or None if there are.
+MISSING = c_structs.MISSING
+if not MISSING:
     import hf_quant_plugin.kernels._native as extension
-except ImportError as error:
-    #: Why there are no native kernels, or None.
-    MISSING: str | None = str(error)
-else:
-    MISSING = None
 
 #: A subclass, such as a fake or a distributed tensor, may have no memory of its own.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -64,18 +61,22 @@ class NativeProduct:
     The weights have pushed the interpreter out of the caches, so each step of a call costs about a microsecond.
     """
 
+    joins_experts = False
+
     def __init__(self, layout: CLayer, isa: str, in_torch: Callable[[Tensor, Tensor | None], Tensor]) -> None:
-        self.layout, self.name, self._in_torch = layout, isa, in_torch
-        self._rows, self._columns = layout.numbers[:2]
+        self.layout = layout
+        self.name = self._isa = isa
+        self._in_torch = in_torch
+        self._rows, self._columns = layout.rows, layout.columns
         self._tensors = tuple(layout.tensors.values())
         self._bind()
 
     def _bind(self) -> None:
-        self._plan = extension.plan(self.name, array("q", self.layout.fields()).tobytes())
+        self._plan = extension.plan(self._isa, self.layout.to_struct())
         self._addresses = [*map(_address, self._tensors)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NativeProduct, (self.layout, self.name, self._in_torch)
+        return NativeProduct, (self.layout, self._isa, self._in_torch)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if type(x) not in PLAIN_TYPES or _is_tracing() or _dispatch_modes():
@@ -106,6 +107,8 @@ def is_traced() -> bool:
 
 class _QuantizeInTorch:
     """For the few grids of activations that the C code lacks."""
+
+    joins_experts = False
 
     def __init__(self, product: NativeProduct, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
         self.name, self._product, self._inputs, self._tensors = product.name, product, inputs, tensors

@@ -38,6 +38,7 @@ class ReferenceKernel:
     """Expands the weight on every call and multiplies in float32. Runs on any device."""
 
     name = "reference"
+    joins_experts = False
 
     def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], quantize_activations: bool = True) -> None:
         self.scheme, self.tensors = scheme, tensors

@@ -5,7 +5,6 @@ activations, and has random norms. Otherwise rounding would hide a small differe
 """
 
 import copy
-import inspect
 from collections import OrderedDict
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from transformers import DynamicCache
 from hf_quant_plugin.kernels import c_dense
 from hf_quant_plugin.nn.block_parts import NotFusable
 from hf_quant_plugin.nn.block_run import FusedBlock
+from hf_quant_plugin.nn.cache_argument import cache_keyword
 from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.subclasses import original_class
 
@@ -88,15 +88,15 @@ def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, 
     x = (uniform(batch, tokens, layout.hidden) - 0.4) / 16
     config = twin.self_attn.config
     share = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
-    angles = tuple(2 * uniform(2, batch, tokens, int(layout.width * share)) - 1)
-    past = 2 * uniform(2, batch, layout.cache_heads, cached, layout.width) - 1
+    angles = tuple(2 * uniform(2, batch, tokens, int(layout.head_dim * share)) - 1)
+    past = 2 * uniform(2, batch, layout.kv_heads, cached, layout.head_dim) - 1
     mask = None
     if cached:
         mask = torch.ones(batch, 1, 1, cached + 1, dtype=torch.bool, device="cpu")
         mask[0, ..., :2] = False
     # A block that reads the positions, and not only their angles, fails on this object.
     arguments = {"attention_mask": mask, "position_embeddings": angles, "position_ids": object()}
-    name = "cache" if "cache" in inspect.signature(twin.forward).parameters else "past_key_values"
+    name = cache_keyword(twin.forward)
 
     theirs, ours = _Past(index, *past), DynamicCache()
     ours.update(*past, index)

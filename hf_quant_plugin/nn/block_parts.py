@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from hf_quant_plugin.kernels import c_block as kernels
 from hf_quant_plugin.kernels import native
-from hf_quant_plugin.kernels.c_block import BlockLayout, Mixture, Mlp, Norm, Projection
+from hf_quant_plugin.kernels.c_block import Activation, BlockLayout, Mixture, Mlp, Norm, Projection, Routing
 from hf_quant_plugin.kernels.c_layer import dense_layout
 from hf_quant_plugin.nn.experts import Expert, SplitExperts
 from hf_quant_plugin.nn.linear import PackedLinear
@@ -144,16 +143,17 @@ class _Mlps:
                     experts.append(self._projections(layers))
         return experts
 
-    def activation(self) -> int:
+    def activation(self) -> Activation:
         x = torch.linspace(-8, 8, 33, dtype=torch.float32, device="cpu") ** 3 / 4
         for function in self._functions:
             if not isinstance(function, nn.Module):
                 raise NotFusable("its activation function is not a module")
             with _Parts(function):
                 pass
-        for code, y in {kernels.SILU: F.silu(x), kernels.GELU_TANH: F.gelu(x, approximate="tanh")}.items():
+        known: dict[Activation, Tensor] = {"SILU": F.silu(x), "GELU_TANH": F.gelu(x, approximate="tanh")}
+        for name, y in known.items():
             if all(torch.allclose(function.forward(x.clone()), y, atol=1e-6) for function in self._functions):
-                return code
+                return name
         raise NotFusable("its activation function is neither SiLU nor GELU by tanh")
 
 
@@ -164,12 +164,14 @@ def _mixture(module: Any, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
         with _Parts(router) as weights:
             scores = _dense(weights)
         jitter = getattr(router, "router_jitter_noise", None)
-        routing = kernels.ROUTE_CHOSEN if getattr(router, "norm_topk_prob", True) else kernels.ROUTE_ALL
+        routing: Routing = "ROUTE_CHOSEN" if getattr(router, "norm_topk_prob", True) else "ROUTE_ALL"
+        if jitter is not None:
+            routing = "ROUTE_SPARSE"
         return Mixture(
             mlps.read_experts(parts.take("experts")),
             scores,
             setting(router, "top_k"),
-            routing if jitter is None else kernels.ROUTE_SPARSE,
+            routing,
             jitter or 0.0,
             _optional_projection(parts.optional("shared_expert_gate")),
         ), parts.optional("shared_expert")
@@ -202,12 +204,13 @@ def read_block(block: Any) -> BlockLayout:
             mlp = parts.optional("shared_mlp") if mlp is None else mlp
         shared = mlps.read(mlp)
 
-    (hidden, inner), width = output.layout.numbers[:2], setting(attention, "head_dim")
+    head_dim = setting(attention, "head_dim")
+    heads = output.layout.columns // head_dim
     return BlockLayout(
-        hidden=hidden,
-        heads=inner // width,
-        cache_heads=inner // width // setting(attention, "num_key_value_groups"),
-        width=width,
+        hidden=output.layout.rows,
+        heads=heads,
+        kv_heads=heads // setting(attention, "num_key_value_groups"),
+        head_dim=head_dim,
         scale=setting(attention, "scaling"),
         residual_factor=getattr(block, "residual_multiplier", 1.0),
         activation=mlps.activation(),

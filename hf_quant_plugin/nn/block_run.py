@@ -11,12 +11,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from hf_quant_plugin.kernels import c_dense
 from hf_quant_plugin.kernels.c_block import BlockKernel
 from hf_quant_plugin.kernels.native import PLAIN_TYPES
-from hf_quant_plugin.nn import cache_buffer as caches
+from hf_quant_plugin.nn import cache_buffer
 from hf_quant_plugin.nn.block_parts import NotFusable, is_known_code, read_block, setting
+from hf_quant_plugin.nn.cache_argument import MODEL_CACHE_ARGUMENTS, given_cache
+from hf_quant_plugin.nn.cache_buffer import CacheBuffer
 
 #: Arguments that a fused block reads, or that do not change what the original computes.
 _KNOWN = {"hidden_states", "attention_mask", "position_embeddings", "position_ids", "cache_position", "use_cache"}
-_KNOWN |= {"cache", "past_key_values", "output_hidden_states", "return_dict"}
+_KNOWN |= {*MODEL_CACHE_ARGUMENTS, "output_hidden_states", "return_dict"}
 
 
 def _are_known(arguments: dict[str, Any]) -> bool:
@@ -59,20 +61,20 @@ class FusedBlock:
 
         `confirm` says whether an expert, or with None every expert, is still what the kernel was planned for.
         """
-        angles, mask, cache = map(arguments.get, ("position_embeddings", "attention_mask", "cache"))
-        if cache is None:
-            cache = arguments.get("past_key_values")
+        angles = arguments.get("position_embeddings")
+        mask = arguments.get("attention_mask")
+        cache = given_cache(arguments)
         if not (type(angles) is tuple and len(angles) == 2 and _are_known(arguments) and self._fits(x, *angles)):
             return None
         if mask is not None and not (type(mask) in PLAIN_TYPES and mask.is_cpu and mask.dim() == 4):
             return None
         x, angles = x.contiguous(), (angles[0].contiguous(), angles[1].contiguous())
         if cache is not None:
-            layer = caches.stock_layer(cache, self._index)
+            layer = cache_buffer.stock_layer(cache, self._index)
             if layer is None or arguments.get("use_cache") is False:
                 return None
             (batch, tokens, _), layout = x.shape, self.layout
-            length = caches.growing_length(layer, batch, layout.cache_heads, layout.width, x.dtype)
+            length = cache_buffer.growing_length(layer, batch, layout.kv_heads, layout.head_dim, x.dtype)
             fits = mask is None or (mask.dtype == torch.bool and mask.shape == (batch, 1, 1, length + 1))
             if tokens == 1 and length and fits:
                 return self._decode(x, angles, layer, length + 1, mask, confirm)
@@ -88,17 +90,18 @@ class FusedBlock:
         if self._has_dense_layers and not c_dense.beats_torch(batch * tokens, x.dtype):
             return False
         is_rotation = rows in (1, batch) and positions == tokens and rotated % 2 == 0
-        return hidden == self.layout.hidden and is_rotation and 0 < rotated <= self.layout.width
+        return hidden == self.layout.hidden and is_rotation and 0 < rotated <= self.layout.head_dim
 
     def _decode(
         self, x: Tensor, angles: Any, layer: Any, length: int, mask: Tensor | None, confirm: Any
     ) -> Tensor | None:
         """One C call, which writes the new key and value behind those that the cache shows."""
-        keys, values = caches.Room.behind(layer.keys, 1), caches.Room.behind(layer.values, 1)
-        states = length, keys.fields(), values.fields()
-        output = self._kernel.decode(x, angles, states, None if mask is None else mask.contiguous(), confirm)
+        keys, values = CacheBuffer.reserve(layer.keys, 1), CacheBuffer.reserve(layer.values, 1)
+        if mask is not None:
+            mask = mask.contiguous()
+        output = self._kernel.decode(x, angles, length, keys.to_struct(), values.to_struct(), mask, confirm)
         if output is not None:
-            caches.commit(layer, keys, values, 1)
+            cache_buffer.commit(layer, keys, values, 1)
         return output
 
     def _in_steps(self, x: Tensor, angles: Any, cache: Any, mask: Tensor | None) -> Tensor | None:

@@ -1,8 +1,8 @@
 """Letting a key-value cache grow in place. The stock one copies all of its states for each new token."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,55 +10,81 @@ from torch.compiler import is_compiling
 from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_quant_plugin.kernels import c_dense
+from hf_quant_plugin.kernels import c_dense, c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
 from hf_quant_plugin.nn.block_parts import is_known_code
+from hf_quant_plugin.nn.cache_argument import given_cache
 
-#: Set on the newest view of a cache's states: its address and shape, and its place in the longer tensor behind it.
-_ROOM = "_hf_quant_room"
 _STOCK_CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 _HOOK_TABLES = [f"_forward_{kind}hooks{table}" for kind in ("", "pre_") for table in ("", "_with_kwargs")]
 _HOOK_TABLES += ["_forward_hooks_always_called"]
 
 
-class Room(NamedTuple):
-    """`states` of `[batch, heads, length, width]`, as the tokens from `start` on of a tensor that has `capacity`."""
+#: Where a view lies in a longer tensor: the view's address and shape, its first token there, and that tensor's tokens.
+#: This is a plain tuple because `torch.save` writes it along with the view, and `torch.load` refuses unknown classes.
+_Place = tuple[int, tuple[int, ...], int, int]
+#: The attribute that holds the `_Place` of a cache's newest view. Only `_take_place` reads it.
+_PLACE = "_hf_quant_room"
 
+
+def _take_place(states: Tensor) -> _Place | None:
+    """Remove and return the place that `CacheBuffer.grown` has recorded on a view, if there is one."""
+    return states.__dict__.pop(_PLACE, None)
+
+
+@dataclass(slots=True)
+class CacheBuffer:
+    """The keys or values of a cache layer, as a view of a longer tensor that has spare capacity after them."""
+
+    #: The cached tokens, as `[batch, heads, length, head_dim]`.
     states: Tensor
     address: int
     shape: tuple[int, ...]
+    #: The index of the first cached token in the longer tensor.
     start: int
+    #: The number of tokens in the longer tensor.
     capacity: int
 
     @staticmethod
-    def behind(states: Tensor, count: int) -> "Room":
-        """Room for `count` more tokens, mostly without a copy. Nothing that any view shows is ever overwritten."""
-        # A cropped or reordered cache is another tensor, and a second copy of this one finds the room taken.
-        address, shape, start, capacity = states.__dict__.pop(_ROOM, (0, (), 0, 0))
-        if address == states.data_ptr() and shape == states.shape and start + shape[2] + count <= capacity:
-            return Room(states, address, shape, start, capacity)
-        batch, heads, length, width = shape = states.shape
+    def reserve(states: Tensor, count: int) -> "CacheBuffer":
+        """A buffer that holds `states` and has capacity for `count` more tokens after them.
+
+        Most calls reuse the memory behind `states`. Nothing that an earlier view shows is ever overwritten.
+        """
+        # The record is erased, so that a second cache which shares this tensor copies it. A cropped or reordered cache
+        # is another tensor, and has no record.
+        place = _take_place(states)
+        if place is not None:
+            address, shape, start, capacity = place
+            if address == states.data_ptr() and shape == states.shape and start + shape[2] + count <= capacity:
+                return CacheBuffer(states, address, shape, start, capacity)
+        batch, heads, length, head_dim = shape = states.shape
         capacity = length + count + 64 + (length + count) // 8
-        # Not an inference tensor, which could not be written outside inference mode.
+        # An inference tensor could not be written outside inference mode.
         with torch.inference_mode(False):
-            whole = torch.empty((batch, heads, capacity, width), dtype=states.dtype, device="cpu")
+            whole = torch.empty((batch, heads, capacity, head_dim), dtype=states.dtype, device="cpu")
         # `torch.save` writes all the memory behind a view, so none of it may hold what the process had there before.
         whole[:, :, length + count :].zero_()
-        return Room(whole.narrow(2, 0, length).copy_(states), whole.data_ptr(), shape, 0, capacity)
+        return CacheBuffer(whole.narrow(2, 0, length).copy_(states), whole.data_ptr(), shape, 0, capacity)
 
-    def fields(self) -> tuple[int, ...]:
-        """As `kernels.block.States`."""
-        states, address, (batch, heads, _, width), start, capacity = self
-        size = (batch * heads * capacity - start) * width * states.itemsize
-        return address, size, FLOAT_TYPES[states.dtype], heads * capacity * width, capacity * width
+    def to_struct(self) -> Any:
+        """The `hfq_states` by which the C code reads the cached tokens and writes the next."""
+        batch, heads, _, head_dim = self.shape
+        head_stride = self.capacity * head_dim
+        dtype = self.states.dtype
+        size = (batch * heads * head_stride - self.start * head_dim) * dtype.itemsize
+        buffer = self.address, size, FLOAT_TYPES[dtype]
+        return c_structs.States(buffer=buffer, strides=(heads * head_stride, head_stride))
 
     def grown(self, count: int, dropped: int = 0) -> Tensor:
-        """The states with `count` more tokens at the end, and `dropped` fewer at the start."""
-        states, _, (batch, heads, length, width), start, capacity = self
-        shape, start = (batch, heads, length + count - dropped, width), start + dropped
-        view = states.as_strided(shape, (heads * capacity * width, capacity * width, width, 1), start * width)
-        view.__dict__[_ROOM] = view.data_ptr(), shape, start, capacity
+        """A view of the states with `count` more tokens at the end, and `dropped` fewer at the start."""
+        batch, heads, length, head_dim = self.shape
+        shape = batch, heads, length + count - dropped, head_dim
+        start = self.start + dropped
+        head_stride = self.capacity * head_dim
+        view = self.states.as_strided(shape, (heads * head_stride, head_stride, head_dim, 1), start * head_dim)
+        view.__dict__[_PLACE] = view.data_ptr(), shape, start, self.capacity
         return view
 
 
@@ -79,7 +105,7 @@ def _has_foreign_update(owner: Any) -> bool:
     return not is_known_code(type(owner).update)
 
 
-def growing_length(layer: Any, batch: int, heads: int, width: int, dtype: torch.dtype) -> int:
+def growing_length(layer: Any, batch: int, heads: int, head_dim: int, dtype: torch.dtype) -> int:
     """How many tokens of this shape a layer holds, or 0 unless it can grow in place."""
     kind = type(layer)
     if kind is not DynamicLayer and (kind is not DynamicSlidingWindowLayer or getattr(layer, "record_past", False)):
@@ -88,11 +114,11 @@ def growing_length(layer: Any, batch: int, heads: int, width: int, dtype: torch.
     if not (type(keys) is type(values) is Tensor and keys.dtype == values.dtype == dtype):
         return 0
     shape = keys.shape
-    fits = len(shape) == 4 and shape == values.shape == (batch, heads, shape[2], width)
+    fits = len(shape) == 4 and shape == values.shape == (batch, heads, shape[2], head_dim)
     return shape[2] if fits and keys.is_cpu and values.is_cpu else 0
 
 
-def commit(layer: Any, keys: Room, values: Room, count: int) -> None:
+def commit(layer: Any, keys: CacheBuffer, values: CacheBuffer, count: int) -> None:
     """Let a layer show `count` more tokens. A sliding one keeps one fewer than its window."""
     dropped = 0
     if type(layer) is DynamicSlidingWindowLayer:
@@ -111,15 +137,15 @@ def _update(layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any)
     elif not length:
         return DynamicLayer.update(layer, keys, values, *args, **kwargs)
     count = keys.shape[2]
-    commit(layer, Room.behind(layer.keys, count), Room.behind(layer.values, count), count)
+    commit(layer, CacheBuffer.reserve(layer.keys, count), CacheBuffer.reserve(layer.values, count), count)
     layer.keys.narrow(2, length, count).copy_(keys)
     layer.values.narrow(2, length, count).copy_(values)
     return layer.keys, layer.values
 
 
-def _plain_layers(arguments: dict[str, Any]) -> Iterator[Any]:
-    for name in ("cache", "past_key_values"):
-        yield from (layer for layer in getattr(arguments.get(name), "layers", ()) if type(layer) is DynamicLayer)
+def _plain_layers(arguments: dict[str, Any]) -> list[DynamicLayer]:
+    """The plain dynamic layers of the cache among the arguments of a model's call."""
+    return [layer for layer in getattr(given_cache(arguments), "layers", ()) if type(layer) is DynamicLayer]
 
 
 def _lend_update(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.kernels import c_dense
+from hf_quant_plugin.kernels.c_layer import FLOAT_DTYPES
 from hf_quant_plugin.nn.subclasses import Fast, fast_function, is_patched, original_class, set_fast_function
 
 
@@ -36,10 +37,7 @@ def matching_norm(module: nn.Module) -> Fast | None:
     weight = module._parameters.get("weight")
     if weight is None or weight.dim() != 1 or len(module.state_dict()) > 1 or not isinstance(epsilon_of(module), float):
         return None
-    if (
-        len(inspect.signature(original_class(module).forward).parameters) != 2
-        or weight.dtype not in c_dense.FLOAT_TYPES
-    ):
+    if len(inspect.signature(original_class(module).forward).parameters) != 2 or weight.dtype not in FLOAT_DTYPES:
         return None
     values = torch.rand(
         5, len(weight), generator=torch.Generator("cpu").manual_seed(0), device="cpu", dtype=torch.float32

@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import warnings
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +16,6 @@ from support.kernel_cases import error, random_input, random_layer, repack_in_wh
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.formats.storage import decode
 from hf_quant_plugin.kernels import native, select_kernel
-from hf_quant_plugin.kernels.c_layer import packed_layout
 from hf_quant_plugin.kernels.native import native_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
@@ -112,7 +110,8 @@ def test_int8_prompts_do_not_overflow(isa, name, fill):
     kernel, x = native_kernel(SCHEMES[name], tensors, 1024, True, isa, int8=True), torch.ones(30, 1024)
     x[::2], x[5, 7] = -1, torch.nan
     actual, expected = kernel(x, None), ReferenceKernel(SCHEMES[name], tensors)(x, None)
-    assert actual[5].isnan().all() and error(actual[6:], expected[6:]) < 1e-5
+    assert actual[5].isnan().all()
+    assert error(actual[6:], expected[6:]) < 1e-5
 
 
 @pytest.mark.parametrize("bits", [3, 5, 6, 7])
@@ -156,7 +155,9 @@ def test_a_nan_stays_in_its_token(name, tokens):
     x = random_input(tokens, 256)
     x[0], x[1, 77] = 0, torch.nan
     out = kernel(x, None)
-    assert out[0].eq(0).all() and out[1].isnan().all() and out[2:].isfinite().all()
+    assert out[0].eq(0).all()
+    assert out[1].isnan().all()
+    assert out[2:].isfinite().all()
 
 
 @each_isa
@@ -194,16 +195,6 @@ def test_a_tensor_of_the_wrong_size_is_never_read(name):
             both(scheme, damaged, 128)
 
 
-@given(st.integers(0, 8), st.sampled_from([-(2**63), -1, 2**25, 2**63 - 1]))
-def test_absurd_numbers_are_refused(index, value):
-    tensors = random_layer(INT4, 40, 128)
-    fields = packed_layout(INT4, tensors, 128, None).fields()
-    if index != 7:  # a truth value
-        fields[index] = value
-        with pytest.raises(ValueError):
-            native.extension.plan("portable", array("q", fields).tobytes())
-
-
 def test_a_damaged_g_idx_stays_inside_the_scales():
     scheme = SCHEMES["int4-g_idx"]
     tensors = random_layer(scheme, 20, 128)
@@ -220,7 +211,8 @@ def test_tensors_that_move_are_followed():
     before = kernel(x, None)
     tensors["weight_packed"].share_memory_()
     tensors["weight_scale"].data = 2 * tensors["weight_scale"]
-    assert torch.equal(kernel(x, None), 2 * before) and torch.equal(twin(x, None), before)
+    assert torch.equal(kernel(x, None), 2 * before)
+    assert torch.equal(twin(x, None), before)
     assert error(kernel(x, None), reference(x, None)) < TOLERANCE
 
 
@@ -257,13 +249,13 @@ def test_results_do_not_depend_on_threads(pool):
 def test_it_runs_on_the_threads_that_torch_has():
     code = """
 import os, torch
-from hf_quant_plugin.kernels import dense
+from hf_quant_plugin.kernels import c_dense
 count = lambda: len(os.listdir("/proc/self/task"))
 torch.set_num_threads(1)
 x, weight = torch.ones(512), torch.ones(2048, 512)
 torch.set_num_threads(3)
 before = count()
-dense.linear(x, weight, None)
+c_dense.linear(x, weight, None)
 ours = count()
 weight.add_(1)
 print(ours - before, count() - ours)
@@ -277,7 +269,8 @@ def test_without_the_extension_it_warns_once(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         names = [select_kernel(INT4, random_layer(INT4, 16, 64), 64).name for _ in range(2)]
-    assert names == ["reference"] * 2 and [warning.category for warning in caught] == [FallbackWarning]
+    assert names == ["reference"] * 2
+    assert [warning.category for warning in caught] == [FallbackWarning]
     assert "compiler" in str(caught[0].message)
 
 

@@ -25,7 +25,7 @@ from support.kernel_cases import (
 )
 
 from hf_quant_plugin.formats.grids import rounding_constants
-from hf_quant_plugin.kernels import c_layer, native
+from hf_quant_plugin.kernels import c_layer, c_structs, native
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 from hf_quant_plugin.make.algorithms.column_loop import in_torch
 from hf_quant_plugin.nn.block import block_statuses
@@ -46,6 +46,20 @@ def fields(tensor):
     return (0, 0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes, c_layer.FLOAT_TYPES.get(tensor.dtype, 0))
 
 
+def struct_bytes(kind, value):
+    """The bytes that the C code makes of a struct or a number from c_structs.py."""
+    if kind not in c_structs.LAYOUTS:
+        return struct.pack("d" if kind == "double" else "q", value or 0)
+    size, layout = c_structs.LAYOUTS[kind]
+    data = bytearray(size)
+    if value is not None:
+        for (element, offset, count), given in zip(layout.values(), value, strict=True):
+            items = given if count > 1 and given is not None else [given]
+            encoded = b"".join(struct_bytes(element, item) for item in items)
+            data[offset : offset + len(encoded)] = encoded
+    return bytes(data)
+
+
 def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0), tolerance=5e-4):
     """A `header` of driver.c, and what follows it."""
     addresses, sizes, types = zip(*buffers, *[(0, 0, 0)] * (11 - len(buffers)), strict=True)
@@ -58,11 +72,12 @@ def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0), tolerance=5e-4
 
 
 def linear_case(described, reference, tokens, dtype, tolerance=5e-4):
-    rows, columns, *_ = numbers = described.fields()
+    rows, columns = described.rows, described.columns
+    numbers = array("q", struct_bytes("hfq_layer", described.to_struct()))
     x, bias = random_input(tokens, columns, dtype), torch.linspace(-1, 1, rows, dtype=dtype) if tokens > 1 else None
     if tokens > 3 and dtype == torch.float32:
         x[1, -1], x[2] = torch.nan, 0
-    buffers = [*zip(numbers[9::3], numbers[10::3], numbers[11::3], strict=True), fields(x), fields(bias)]
+    buffers = [*(numbers[at : at + 3] for at in range(9, 36, 3)), fields(x), fields(bias)]
     return encode(LINEAR, numbers[:9], buffers, reference(x.float(), bias), dtype, tolerance=tolerance)
 
 
@@ -94,14 +109,14 @@ def other_cases():
         x, weight = random_input(3, columns, dtype), random_input(1, columns, dtype, seed=1)[0]
         expected = torch.nn.functional.rms_norm(x.float(), [columns], weight.float() + 1, 0.01)
         yield f"norm {columns} {dtype}", encode(NORM, [], [fields(x), fields(weight)], expected, dtype, (0.01, 1))
-    for dtype, (length, width) in itertools.product(DTYPES, [(1, 16), (37, 80), (16, 144)]):
-        query, key, value, mask, expected = attention_case(2, 4, 2, length, width, dtype, masked=length > 16)
-        numbers = [2, 4, 2, length, width, *key.stride()[:2], *value.stride()[:2]]
+    for dtype, (length, head_dim) in itertools.product(DTYPES, [(1, 16), (37, 80), (16, 144)]):
+        query, key, value, mask, expected = attention_case(2, 4, 2, length, head_dim, dtype, masked=length > 16)
+        numbers = [2, 4, 2, length, head_dim, *key.stride()[:2], *value.stride()[:2]]
         buffers = [fields(tensor) for tensor in (query, key, value, mask)]
-        yield f"attention {length} {dtype}", encode(ATTENTION, numbers, buffers, expected, dtype, (width**-0.5, 0))
-        *inputs, expected = prompt_case(2, 4, 2, 2 * length + 1, width, dtype)
-        numbers = [2, 4, 2, 2 * length + 1, width, *inputs[1].stride()[:2] * 2]
-        case = encode(ATTENTION, numbers, [*map(fields, inputs)], expected, dtype, (width**-0.5, 1))
+        yield f"attention {length} {dtype}", encode(ATTENTION, numbers, buffers, expected, dtype, (head_dim**-0.5, 0))
+        *inputs, expected = prompt_case(2, 4, 2, 2 * length + 1, head_dim, dtype)
+        numbers = [2, 4, 2, 2 * length + 1, head_dim, *inputs[1].stride()[:2] * 2]
+        case = encode(ATTENTION, numbers, [*map(fields, inputs)], expected, dtype, (head_dim**-0.5, 1))
         yield f"prompt attention {length} {dtype}", case
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
         *inputs, args = random_columns(grid, *shape)
@@ -114,24 +129,27 @@ def record_block_calls(model, ids):
     """Each C call of a generation, as a case. What is expected is this CPU's result, which test_block.py checks."""
     plan_block, run_block, descriptions, recorded = native.extension.plan_block, native.extension.run_block, {}, []
 
-    def plan(isa, description):
-        descriptions[made := plan_block(isa, description)] = description
+    def plan(isa, block, experts):
+        made = plan_block(isa, block, experts)
+        descriptions[made] = struct_bytes("hfq_block", block) + b"".join(struct_bytes("hfq_mlp", e) for e in experts)
         return made
 
-    def run(made, confirm, *call):
+    def run(made, confirm, call):
+        words = array("q", struct_bytes("hfq_block_call", call))
         # Only addresses are numbers of this size, and each is followed by its tensor's size.
-        places = {a: n for a, n in itertools.pairwise([*array("q", descriptions[made]), *call]) if 2**22 < a < 2**48}
+        places = {a: n for a, n in itertools.pairwise([*array("q", descriptions[made]), *words]) if 2**22 < a < 2**48}
         table, contents = (
             array("q", itertools.chain(*places.items())),
             b"".join(map(ctypes.string_at, places, places.values())),
         )
         parts = [
             torch.frombuffer(bytearray(part), dtype=torch.uint8)
-            for part in (descriptions[made], array("q", call), table, contents)
+            for part in (descriptions[made], words, table, contents)
         ]
-        done, result = run_block(made, confirm, *call), call[9 if call[0] else 18]
+        done = run_block(made, confirm, call)
+        result, _, _ = call.queries if call.steps == c_structs.CONSTANTS["STEP_PROJECT"] else call.out
         output = torch.frombuffer(bytearray(ctypes.string_at(result, places[result])), dtype=model.dtype)
-        expected, tolerance = output.float().view(call[1] * call[2], -1), 2e-3 + 4 * torch.finfo(model.dtype).eps
+        expected, tolerance = output.float().view(call.batch * call.tokens, -1), 2e-3 + 4 * torch.finfo(model.dtype).eps
         recorded.append(encode(BLOCK, [result], [*map(fields, parts)], expected, model.dtype, tolerance=tolerance))
         return done
 

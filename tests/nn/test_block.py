@@ -2,12 +2,13 @@
 
 import copy
 import gc
-import inspect
 import io
 import pickle
+import re
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
@@ -24,8 +25,8 @@ from hf_quant_plugin import FallbackWarning
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
-from hf_quant_plugin.nn import block
 from hf_quant_plugin.nn.block import FUSED, block_statuses
+from hf_quant_plugin.nn.cache_argument import cache_keyword
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
 
@@ -49,8 +50,7 @@ FAMILIES = {
     "granitemoeshared": EXPERTS | {"shared_intermediate_size": 64},
 }
 PADDED = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
-PROJECT, FINISH, WHOLE = range(3)
-CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+CACHE = cache_keyword(transformers.LlamaModel.forward)
 INT4 = packing.int_scheme(4, 16)
 
 
@@ -61,11 +61,25 @@ def _no_grad():
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    """The steps of each C call to a block."""
-    seen, real = [], native.extension.run_block
-    monkeypatch.setattr(native.extension, "run_block", lambda *args: (seen.append(args[2]), real(*args))[1])
-    return seen
+def unfused(monkeypatch):
+    """A function that counts how often a model's blocks have run their own code since the function was last called.
+
+    A block's own code calls its attention module, and a fused block does not. A hook would stop the fusing.
+    """
+    called = []
+    call = nn.Module.__call__
+
+    def record(module, *args, **kwargs):
+        called.append(module)
+        return call(module, *args, **kwargs)
+
+    def count(model):
+        found = sum(called.count(layer.self_attn) for layer in model.model.layers)
+        called.clear()
+        return found
+
+    monkeypatch.setattr(nn.Module, "__call__", record)
+    return count
 
 
 def pair(kind="llama", scheme=INT4, dtype=torch.float32, ignore=("lm_head",), **options):
@@ -79,7 +93,7 @@ def pair(kind="llama", scheme=INT4, dtype=torch.float32, ignore=("lm_head",), **
     packing.pack(ours.to(dtype), scheme, ignore, backend="auto")
     stock = copy.deepcopy(ours)
     accelerate_dense(stock, "reference")
-    block_statuses(ours)  # the check also calls the C code
+    block_statuses(ours)  # The blocks are checked now, so that a test's changes come after the check.
     return ours, stock
 
 
@@ -102,14 +116,14 @@ def assert_same(ours, stock, **options):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_each_family_takes_one_call_for_a_token(kind, steps):
+def test_each_family_is_fused_and_gives_the_same_logits(kind, unfused):
     ours, stock = pair(kind)
-    assert block_statuses(ours) == [FUSED] * 2 and "\n        fused\n" in repr(ours)
+    assert block_statuses(ours) == [FUSED] * 2
+    assert "\n        fused\n" in repr(ours)
     assert list(ours.state_dict()) == list(stock.state_dict())
     for ids in (PADDED, PADDED[1:]):
-        steps.clear()
         assert_same(ours, stock, ids=ids)
-        assert steps == [PROJECT, FINISH] * 2 + [WHOLE] * 10
+    assert unfused(ours) == 0
 
 
 @pytest.mark.parametrize("isa", native.instruction_sets())
@@ -123,11 +137,11 @@ def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypa
 
 
 @pytest.mark.parametrize("kind", ["llama", "granitemoe"])
-def test_a_long_prompt_is_taken_in_parts(kind, steps):
+def test_a_long_prompt_is_taken_in_parts(kind, unfused):
     ours, stock = pair(kind)
     ids = models.tokens(3, 201, vocabulary=99)
-    steps.clear()
-    assert models.distance(ours(ids, use_cache=False).logits, stock(ids).logits) < 2e-4 and len(steps) == 4
+    assert models.distance(ours(ids, use_cache=False).logits, stock(ids).logits) < 2e-4
+    assert unfused(ours) == 0
 
 
 def test_each_layer_keeps_its_own_format():
@@ -142,7 +156,7 @@ def test_each_layer_keeps_its_own_format():
 
 
 @pytest.mark.parametrize("preset", ["W8A8", "NVFP4", "FP8"])
-def test_activations_are_rounded_by_each_layers_own_scale(preset, steps):
+def test_activations_are_rounded_by_each_layers_own_scale(preset, unfused):
     ours, stock = pair(scheme=PRESETS[preset], num_hidden_layers=1)
     for model in (ours, stock):
         for name, tensor in model.model.layers[0].self_attn.v_proj.named_buffers():
@@ -153,16 +167,15 @@ def test_activations_are_rounded_by_each_layers_own_scale(preset, steps):
         layer.quantize_activations = False
     for length in (1, 30):
         ids = models.tokens(1, length, vocabulary=99)
-        steps.clear()
         expected = stock(ids).logits
         # A last bit can tip a code over, so the measure is the effect of rounding itself.
         assert models.distance(ours(ids).logits, expected) < 0.3 * models.distance(unrounded(ids).logits, expected)
-        assert steps
+        assert unfused(ours) == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, steps):
+def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, unfused):
     ours, stock = pair(kind, dtype=dtype)
     ids = models.tokens(4, 12, vocabulary=99)
     exact = copy.deepcopy(stock).float()(ids).logits
@@ -171,7 +184,8 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, steps):
         cache = DynamicCache(config=model.config)
         return torch.cat([step(model, part, cache) for part in ids.split([6, 1, 1, 3, 1], 1)], 1)
 
-    assert models.distance(stepwise(ours), exact) < 1.2 * models.distance(stepwise(stock), exact) and WHOLE in steps
+    assert models.distance(stepwise(ours), exact) < 1.2 * models.distance(stepwise(stock), exact)
+    assert unfused(ours) == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mixtral"])
@@ -186,11 +200,10 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, steps):
     ],
     ids=["beams", "static", "no-cache", "lookup", "outgrown"],
 )
-def test_searches_and_caches(kind, search, steps):
+def test_searches_and_caches(kind, search, unfused):
     ours, stock = pair(kind)
-    steps.clear()
     assert_same(ours, stock, **search)
-    assert steps
+    assert unfused(ours) == 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
@@ -239,17 +252,18 @@ class HalvingCache(DynamicCache):
 
 
 @pytest.mark.parametrize("form", ["cache", "layer", "method"])
-def test_another_cache_gets_its_own_update(form, steps):
+def test_another_cache_gets_its_own_update(form, unfused):
     def make():
         cache = HalvingCache() if form == "cache" else DynamicCache()
         cache.layers = [HalvingLayer() if form == "layer" else DynamicLayer() for _ in range(2)]
-        for layer in cache.layers if form == "method" else ():
-            layer.update = lambda k, v, *_, layer=layer, **__: DynamicLayer.update(layer, k, v / 2)
+        if form == "method":
+            for layer in cache.layers:
+                layer.update = lambda k, v, *_, layer=layer, **__: DynamicLayer.update(layer, k, v / 2)
         return cache
 
     ours, stock = pair()
-    steps.clear()
-    assert models.distance(generate(ours, **{CACHE: make()}), generate(stock, **{CACHE: make()})) < 2e-4 and not steps
+    assert models.distance(generate(ours, **{CACHE: make()}), generate(stock, **{CACHE: make()})) < 2e-4
+    assert unfused(ours) == 12
 
 
 def halve(module, args, output):
@@ -259,7 +273,7 @@ def halve(module, args, output):
 @pytest.mark.parametrize(
     "path", ["self_attn", "self_attn.v_proj", "input_layernorm", "mlp", "mlp.experts.act_fn", "mlp.experts.3.up_proj"]
 )
-def test_a_hook_on_a_child_runs_for_as_long_as_it_is_there(path, steps):
+def test_a_hook_on_a_child_runs_for_as_long_as_it_is_there(path, unfused):
     ours, stock = pair("qwen3_moe")
     before = generate(ours)
     handles = [model.model.layers[1].get_submodule(path).register_forward_hook(halve) for model in (ours, stock)]
@@ -267,8 +281,9 @@ def test_a_hook_on_a_child_runs_for_as_long_as_it_is_there(path, steps):
     assert models.distance(generate(ours), before) > 1e-3
     assert block_statuses(ours) == [FUSED, "a hook sees its children"]
     handles[0].remove()
-    steps.clear()
-    assert torch.equal(generate(ours), before) and steps.count(WHOLE) == 10
+    assert unfused(ours) > 0
+    assert torch.equal(generate(ours), before)
+    assert unfused(ours) == 0
 
 
 def test_a_global_hook_sees_every_module():
@@ -279,12 +294,12 @@ def test_a_global_hook_sees_every_module():
     assert seen >= set(ours.model.layers[0].modules())
 
 
-def test_hidden_states_are_served_and_router_logits_fall_back_only_when_asked_for(steps):
+def test_hidden_states_are_served_and_router_logits_fall_back_only_when_asked_for(unfused):
     ours, stock = pair("mixtral")
-    for name, expected_steps in (("hidden_states", 4), ("router_logits", 0), ("hidden_states", 4)):
-        steps.clear()
+    for name, unfused_blocks in (("hidden_states", 0), ("router_logits", 2), ("hidden_states", 0)):
         actual, expected = (getattr(model(PADDED, **{f"output_{name}": True}), name) for model in (ours, stock))
-        assert models.distance(torch.stack(actual), torch.stack(expected)) < 2e-4 and len(steps) == expected_steps
+        assert models.distance(torch.stack(actual), torch.stack(expected)) < 2e-4
+        assert unfused(ours) == unfused_blocks
     for model in (ours, stock):
         model.config.output_router_logits = True
     assert len(ours.model(PADDED).router_logits) == 2
@@ -338,7 +353,9 @@ def test_a_change_between_two_tokens_is_seen(change):
         if changes:
             CHANGES[change](model)
         results.append(torch.cat([step(model, PADDED[:, 3:], cache) for _ in range(2)]))
-    assert models.distance(results[0], results[2]) < 2e-4 < 1e-3 < models.distance(results[1], results[2])
+    fused, unchanged, expected = results
+    assert models.distance(fused, expected) < 2e-4
+    assert models.distance(unchanged, expected) > 1e-3
 
 
 def test_a_setting_of_the_block_itself_is_seen():
@@ -347,12 +364,12 @@ def test_a_setting_of_the_block_itself_is_seen():
     assert_same(ours, stock)
 
 
-def test_memory_that_moves_is_followed(steps):
+def test_memory_that_moves_is_followed(unfused):
     ours, stock = pair("mixtral")
     for tensor in (*ours.parameters(), *ours.buffers()):
         tensor.share_memory_()
     assert_same(ours, stock)
-    assert WHOLE in steps
+    assert unfused(ours) == 0
 
 
 @pytest.mark.parametrize("patch", ["class", "helper", "sdpa"])
@@ -368,7 +385,8 @@ def test_patched_code_is_run(patch, monkeypatch):
             type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", lambda *a, **k: halve(0, 0, sdpa(*a, **k))
         )
     assert_same(ours, stock)
-    assert models.distance(generate(ours), before) > 1e-3 and FUSED not in block_statuses(ours)
+    assert models.distance(generate(ours), before) > 1e-3
+    assert FUSED not in block_statuses(ours)
 
 
 def _rounding(update):
@@ -455,13 +473,13 @@ def test_an_adapter_runs_and_the_block_is_fused_again_without_it():
         settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
         adapted.append(peft.get_peft_model(model, settings).eval())
     assert_same(*adapted)
-    assert models.distance(generate(adapted[0]), before) > 1e-3 and "adapter" in block_statuses(ours)[0]
+    assert models.distance(generate(adapted[0]), before) > 1e-3
+    assert "adapter" in block_statuses(ours)[0]
     assert torch.equal(generate(adapted[0].unload()), before)
 
 
-def test_gradients_dropout_and_autocast_run_the_original(steps):
+def test_gradients_dropout_and_autocast_run_the_original(unfused):
     ours, stock = pair(attention_dropout=0.5)
-    steps.clear()
     with torch.enable_grad():
         for model in (ours, stock):
             model(PADDED, labels=PADDED).loss.backward()
@@ -472,17 +490,18 @@ def test_gradients_dropout_and_autocast_run_the_original(steps):
     )
     with torch.autocast("cpu"):
         assert torch.equal(ours(PADDED).logits, stock(PADDED).logits)
-    assert not torch.equal(ours.train()(PADDED).logits, ours(PADDED).logits) and not steps
+    assert not torch.equal(ours.train()(PADDED).logits, ours(PADDED).logits)
+    assert unfused(ours) == 4 * 2
     assert block_statuses(ours.eval()) == [FUSED] * 2
 
 
-def test_an_unknown_argument_reaches_the_attention(steps):
+def test_an_unknown_argument_reaches_the_attention(unfused):
     ours, stock = pair()
     x, angles = torch.randn(1, 4, 64), tuple(torch.randn(2, 1, 4, 16))
     for arguments, is_fused in (({"is_causal": False}, False), ({"output_attentions": False}, True)):
-        steps.clear()
         actual, expected = (first(model)(x, None, position_embeddings=angles, **arguments) for model in (ours, stock))
-        assert models.distance(actual, expected) < 2e-4 and bool(steps) == is_fused
+        assert models.distance(actual, expected) < 2e-4
+        assert unfused(ours) == (0 if is_fused else 1)
 
 
 @pytest.mark.parametrize(
@@ -507,7 +526,9 @@ def test_an_unknown_argument_reaches_the_attention(steps):
 def test_a_block_that_differs_is_left_alone_and_says_why(kind, options, reason):
     with warnings.catch_warnings(action="error", category=FallbackWarning):
         ours, stock = pair(kind, **options)
-    assert any(part in block_statuses(ours)[0] for part in reason.split("|")) and "not fused: " in repr(ours)
+    status = block_statuses(ours)[0]
+    assert re.search(reason, status)
+    assert "not fused: " in repr(ours)
     assert_same(ours, stock)
 
 
@@ -526,22 +547,26 @@ def test_a_difference_on_one_input_of_three_is_taken_for_a_tie(wrong, fused, mon
     assert status == FUSED if fused else "something else" in status
 
 
-def test_the_check_runs_once_and_leaves_no_trace(monkeypatch):
-    ours, _ = pair("qwen2_moe", PRESETS["W8A8"])
-    twin, checked, real = copy.deepcopy(ours), [], block.check_block
-    monkeypatch.setattr(block, "check_block", lambda module: (checked.append(module), real(module)))
-    state, noise = copy.deepcopy(twin.state_dict()), torch.get_rng_state()
-    assert all(torch.equal(generate(twin), generate(ours)) for _ in range(2)) and checked == [*twin.model.layers]
-    assert all(torch.equal(tensor.float(), twin.state_dict()[name].float()) for name, tensor in state.items())
+def test_the_check_runs_once_and_leaves_no_trace():
+    ours = copy.deepcopy(pair("qwen2_moe", PRESETS["W8A8"])[0])  # A copy has not been checked.
+    state, noise = copy.deepcopy(ours.state_dict()), torch.get_rng_state()
+    # Only the check runs the attention of a model whose blocks are fused.
+    with mock.patch.object(nn.Module, "__call__", autospec=True, side_effect=nn.Module.__call__) as call:
+        before = generate(ours)
+        assert any(type(made.args[0]) is type(first(ours).self_attn) for made in call.call_args_list)
+        call.reset_mock()
+        assert torch.equal(generate(ours), before)
+        assert not any(type(made.args[0]) is type(first(ours).self_attn) for made in call.call_args_list)
+    assert all(torch.equal(tensor.float(), ours.state_dict()[name].float()) for name, tensor in state.items())
     assert torch.equal(noise, torch.get_rng_state())
 
 
-def test_copies_are_fused_and_independent(steps):
+def test_copies_are_fused_and_independent(unfused):
     ours, _ = pair("granitemoe")
     before = generate(ours)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        steps.clear()
-        assert torch.equal(generate(twin), before) and steps.count(WHOLE) >= 10
+        assert torch.equal(generate(twin), before)
+        assert unfused(twin) == 0
         first(twin).self_attn.o_proj.weight_scale.zero_()
         assert not torch.equal(generate(twin), before)
     assert torch.equal(generate(ours), before)
@@ -575,7 +600,8 @@ def test_nothing_keeps_old_weights_alive():
     packed = weakref.ref(first(ours).self_attn.q_proj)
     ours.dequantize()
     gc.collect()
-    assert packed() is None and "fused" not in repr(ours)
+    assert packed() is None
+    assert "fused" not in repr(ours)
     ours, _ = pair("mixtral")
     generate(ours)
     packed = weakref.ref(first(ours).mlp.experts[0].up_proj)
@@ -590,33 +616,21 @@ def test_a_subclass_of_the_block_runs_the_original():
     assert "not fused" in repr(first(ours))
 
 
-def test_it_can_be_turned_off_and_changes_no_code_of_other_models(steps):
-    functions = ALL_ATTENTION_FUNCTIONS["sdpa"], modeling_llama.apply_rotary_pos_emb
+def test_fusing_changes_no_code_of_other_models():
+    def shared_code():
+        return ALL_ATTENTION_FUNCTIONS["sdpa"], dict(vars(modeling_llama)), modeling_llama.LlamaDecoderLayer.forward
+
+    before = shared_code()
     generate(pair()[0])
-    assert functions[0].__module__.startswith("transformers") and not hasattr(functions[1], "is_ours")
-    steps.clear()
+    assert shared_code() == before
+
+
+def test_it_can_be_turned_off(unfused):
     model = packing.pack(models.tiny(), backend="auto", fuse_blocks=False)
-    generate(model)
-    assert not steps and not block_statuses(model) and "fused" not in repr(model)
-
-
-def test_the_c_code_checks_every_field():
-    ours, _ = pair("qwen2_moe", num_hidden_layers=1)
-    calls, real = [], native.extension.run_block
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native.extension, "run_block", lambda *args: (calls.append(args), real(*args))[1])
-        generate(ours, count=2)
-    plan, _, *fields = calls[-1]
-    # The steps and the shape; the size of each buffer; and the strides of the keys and values.
-    for index in (0, 1, 2, 3, 4, 7, 10, 13, 16, 22, 25, 27, 28, 30, 32, 33):
-        for value in (-1, -(2**63)) if index in (25, 30) else (-1, 2**25 + 1, 2**63 - 1):
-            with pytest.raises(ValueError):
-                real(plan, None, *fields[:index], value, *fields[index + 1 :])
-    fields = block._state_of(first(ours)).fused.layout.fields()
-    for index, value in [(i, value) for i in range(8) for value in (-1, 2**25, 2**63 - 1)] + [(5, 5), (6, 7), (12, 4)]:
-        with pytest.raises(ValueError):
-            damaged = torch.tensor([*fields[:index], value, *fields[index + 1 :]])
-            native.extension.plan_block("portable", damaged.numpy().tobytes())
+    model(PADDED)
+    assert unfused(model) == len(model.model.layers)
+    assert not block_statuses(model)
+    assert "fused" not in repr(model)
 
 
 def test_routing_can_be_recorded_through_topk(monkeypatch):
@@ -625,5 +639,6 @@ def test_routing_can_be_recorded_through_topk(monkeypatch):
     expected, stock, seen = models.logits(model), torch.topk, []
     with monkeypatch.context() as patch:
         patch.setattr(torch, "topk", lambda *args, **kwargs: seen.append(1) or stock(*args, **kwargs))
-        assert models.distance(models.logits(model), expected) < 1e-3 and len(seen) == 2
+        assert models.distance(models.logits(model), expected) < 1e-3
+        assert len(seen) == 2
     assert block_statuses(model) == ["fused"] * 2

@@ -1,7 +1,15 @@
-/* One token's input as float32, quantized as the scheme says. The formulas are formats/grids.py's, to the bit. */
+/* Loading one token's input as float32, quantized as the scheme says. The formulas are those of formats/grids.py, to
+ * the bit. */
+#pragma once
+
 #include <float.h>
 
-/* Columns are padded with zeros to whole chunks of the widest kernel. */
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
+
+/* Returns the layer's columns, rounded up to whole chunks of the widest kernel. Inputs are padded to this with
+ * zeros. */
 INLINE i64 padded_columns(const hfq_layer *l) { return round_up(l->columns, 16 * LANES); }
 
 INLINE bool quantizes_inputs(const hfq_layer *l) {
@@ -15,6 +23,7 @@ INLINE bool has_fp4_inputs(const hfq_layer *l) {
     return l->input_format == INPUT_NVFP4 || l->input_format == INPUT_MXFP4;
 }
 
+/* The values that a code can take, as round_to_grid needs them. */
 typedef struct {
     float bottom, top;
     float first_power; /* below this power of two the spacing stays the same */
@@ -35,7 +44,7 @@ INLINE vf round_to_grid(vf v, grid g) {
     return (v + magic) - magic;
 }
 
-/* The scales and zero points for LANES ranges. */
+/* Returns the scales for LANES ranges of values, and writes their zero points. */
 INLINE vf dynamic_scale(const hfq_layer *l, grid g, vf low, vf high, vf *zero_point) {
     vf absmax = raise_absmax(high, low);
     vf scale = l->input_symmetric ? absmax / ((g.top - g.bottom) / 2) : (high - low) / (g.top - g.bottom);
@@ -55,7 +64,8 @@ INLINE vf dynamic_scale(const hfq_layer *l, grid g, vf low, vf high, vf *zero_po
     return scale;
 }
 
-/* The grids of up to LANES consecutive groups of `width` values, one group in each lane. */
+/* Returns the scales of up to LANES consecutive groups of `width` values, one group in each lane, and writes their
+ * zero points. */
 INLINE vf group_scales(const hfq_layer *l, grid g, const float *x, i64 count, i64 width, vf *zero_point) {
     vf lows[LANES], highs[LANES];
     for (int i = 0; i < LANES; i++) {
@@ -77,6 +87,7 @@ INLINE vf group_scales(const hfq_layer *l, grid g, const float *x, i64 count, i6
     return dynamic_scale(l, g, low, high, zero_point);
 }
 
+/* Rounds a token in place. Returns its scale with `as_codes`, and otherwise 1. */
 static float quantize_token(const hfq_layer *l, float *x, bool as_codes) {
     grid g = input_grid(l);
     i64 count = padded_columns(l), width = l->input_group ? l->input_group : count;
@@ -102,7 +113,7 @@ static float quantize_token(const hfq_layer *l, float *x, bool as_codes) {
     return sum_lanes(to_float(invalid)) ? __builtin_nanf("") : as_codes ? scales[0] : 1;
 }
 
-/* Fills x[padded_columns]. With `as_codes` it holds `code - zero_point`, and the scale is returned. */
+/* Loads one token into x[padded_columns]. With `as_codes`, x holds `code - zero_point`, and the scale is returned. */
 static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x) {
     const hfq_layer *l = call->layer;
     convert_floats(&call->x, token * l->columns, l->columns, x);
@@ -113,7 +124,7 @@ static float load_token(const hfq_call *call, i64 token, bool as_codes, float *x
     return quantizes_inputs(l) ? quantize_token(l, x, as_codes) : 1;
 }
 
-/* The scale that maps `absmax` to `top`, and its inverse. The floor keeps the inverse finite. */
+/* Returns the scale that maps `absmax` to `top`, and writes its inverse. The floor keeps the inverse finite. */
 INLINE vf integer_scale(vf absmax, float top, vf *inverse) {
     absmax = at_least(absmax, splat(0x1p-100f));
     *inverse = top / absmax;

@@ -1,6 +1,14 @@
 /* Attention for one new token. It reads the whole cache once, so like a Linear it is limited by memory. */
+#pragma once
 
-/* e ** x for x <= 0, within 2e-7. Below -87 it is 0. */
+#include <float.h>
+
+#include "arena.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
+
+/* Returns e ** x for x <= 0, within 2e-7. Below -87 the result is 0. */
 INLINE vf exp_negative(vf x) {
     vf clamped = at_least(x, splat(-87)), shifted = clamped * 1.44269504f + 0x1.8p23f, twos = shifted - 0x1.8p23f;
     vf r = clamped - twos * 0.693359375f + twos * 2.12194440e-4f;
@@ -8,15 +16,15 @@ INLINE vf exp_negative(vf x) {
     return (vf)((vi)(series * (vf)(((vu)shifted + 127) << 23)) & ~(x < -87));
 }
 
-/* Tokens whose values stay in the first-level cache while the heads that share them take turns. */
+/* The number of tokens whose values stay in the first-level cache while the heads that share them take turns. */
 #define VALUE_TOKENS 32
 
 INLINE i64 score_stride(const hfq_attention *a) { return round_up(a->length, LANES); }
 
-/* The products of `count` queries with every key. Meanwhile the values are fetched, as a second stream. */
+/* Writes the products of `count` queries with every key. Meanwhile it prefetches the values, as a second stream. */
 INLINE void score_keys(const hfq_attention *a, i64 type, const float *queries, i64 count, const uint8_t *keys,
                        const uint8_t *values, float *scores) {
-    const i64 width = a->width, length = a->length, size = type_size(type), row_bytes = width * size;
+    const i64 head_dim = a->head_dim, length = a->length, size = type_size(type), row_bytes = head_dim * size;
     for (i64 first = 0; first < length; first += LANES) {
         const uint8_t *rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = keys + min(first + i, length - 1) * row_bytes;
@@ -25,9 +33,9 @@ INLINE void score_keys(const hfq_attention *a, i64 type, const float *queries, i
         for (i64 q = 0; q < count; q++) {
             vf sums[LANES];
             UNROLL for (int i = 0; i < LANES; i++) sums[i] = splat(0);
-            for (i64 k = 0; k < width; k += LANES)
+            for (i64 k = 0; k < head_dim; k += LANES)
                 UNROLL for (int i = 0; i < LANES; i++)
-                    sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(queries + q * width + k);
+                    sums[i] += load_floats(rows[i] + k * size, type) * (vf)load(queries + q * head_dim + k);
             store(scores + q * score_stride(a) + first, (vi)(sum_each(sums, false) * a->scale));
         }
     }
@@ -62,34 +70,35 @@ INLINE void mix_values(i64 type, int V, const uint8_t *values, i64 row_bytes, co
     UNROLL for (int v = 0; v < V; v++) store(out + v * LANES, (vi)sums[v]);
 }
 
-/* `count` heads from `item` on, which share their keys and values. `heads` holds their queries, then their results. */
+/* Computes `count` heads from `item` on, which share their keys and values. `heads` is scratch that holds their
+ * queries, and then their results. */
 INLINE void attend_as(const hfq_attention *a, i64 type, i64 item, i64 count, float *heads) {
-    const i64 width = a->width, size = type_size(type), stride = score_stride(a), row_bytes = width * size;
-    const i64 batch = item / a->heads, shared = item % a->heads / (a->heads / a->cache_heads);
+    const i64 head_dim = a->head_dim, size = type_size(type), stride = score_stride(a), row_bytes = head_dim * size;
+    const i64 batch = item / a->heads, shared = item % a->heads / (a->heads / a->kv_heads);
     const uint8_t *keys = a->keys.buffer.data + (batch * a->keys.strides[0] + shared * a->keys.strides[1]) * size;
     const uint8_t *values =
         a->values.buffer.data + (batch * a->values.strides[0] + shared * a->values.strides[1]) * size;
-    float *scores = heads + count * width, *factors = scores + count * stride;
-    convert_floats(&a->queries, item * width, count * width, heads);
+    float *scores = heads + count * head_dim, *factors = scores + count * stride;
+    convert_floats(&a->queries, item * head_dim, count * head_dim, heads);
     score_keys(a, type, heads, count, keys, values, scores);
     for (i64 q = 0; q < count; q++)
         factors[q] = soften(a, a->mask.data ? a->mask.data + batch * a->length : NULL, scores + q * stride);
-    memset(heads, 0, count * width * sizeof *heads);
+    memset(heads, 0, count * head_dim * sizeof *heads);
     for (i64 s = 0; s < a->length; s += VALUE_TOKENS, values += VALUE_TOKENS * row_bytes)
         for (i64 q = 0, tokens = min(VALUE_TOKENS, a->length - s); q < count; q++) {
             const float *weights = scores + q * stride + s;
             i64 k = 0;
             UNROLL for (int tier = 3; tier >= 0; tier--)
-                for (const int V = 1 << tier; k + V * LANES <= width; k += V * LANES)
-                    mix_values(type, V, values + k * size, row_bytes, weights, tokens, heads + q * width + k);
+                for (const int V = 1 << tier; k + V * LANES <= head_dim; k += V * LANES)
+                    mix_values(type, V, values + k * size, row_bytes, weights, tokens, heads + q * head_dim + k);
         }
-    for (i64 k = 0; k < count * width; k += LANES)
-        store_floats(a->out + (item * width + k) * size, type, LANES, (vf)load(heads + k) * factors[k / width]);
+    for (i64 k = 0; k < count * head_dim; k += LANES)
+        store_floats(a->out + (item * head_dim + k) * size, type, LANES, (vf)load(heads + k) * factors[k / head_dim]);
 }
 
 static void run_attention(hfq_work *work, void *scratch) {
     const hfq_attention *a = work->job;
-    const i64 group = a->heads / a->cache_heads;
+    const i64 group = a->heads / a->kv_heads;
     for (i64 item, end; hfq_claim(work, &item, &end);)
         for (i64 count; item < end; item += count) {
             count = min(end - item, group - item % group);
@@ -100,9 +109,9 @@ static void run_attention(hfq_work *work, void *scratch) {
 }
 
 static bool attend_token(const hfq_attention *a) {
-    const i64 count = a->batch * a->heads, group = a->heads / a->cache_heads;
+    const i64 count = a->batch * a->heads, group = a->heads / a->kv_heads;
     /* Groups stay whole if there are enough of them for the threads. */
-    const i64 unit = round_up(ceil_div(8192, a->length * a->width), count >= 2 * group * a->threads ? group : 1);
+    const i64 unit = round_up(ceil_div(8192, a->length * a->head_dim), count >= 2 * group * a->threads ? group : 1);
     hfq_work work = {run_attention, a, count, unit, count, .threads = a->threads};
-    return run_with_scratch(&work, group * (a->width + score_stride(a) + 1) * 4);
+    return run_with_scratch(&work, group * (a->head_dim + score_stride(a) + 1) * 4);
 }

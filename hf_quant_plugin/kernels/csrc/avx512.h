@@ -1,4 +1,6 @@
 /* What all AVX-512 variants share. */
+#pragma once
+
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64

@@ -1,6 +1,17 @@
 /* A whole decoder block, as a sequence of the other kernels. Between them, values have the input's type. */
+#pragma once
 
-/* Some of a call's tokens, counted through the whole batch. */
+#include "arena.h"
+#include "gemm_call.h"
+#include "linear.h"
+#include "mlp.h"
+#include "norm.h"
+#include "numbers.h"
+#include "prompt_attention.h"
+#include "rotary.h"
+#include "vector.h"
+
+/* A range of a call's tokens, counted through the whole batch, with its scratch memory. */
 typedef struct {
     const hfq_block_call *call;
     i64 first, tokens;
@@ -9,6 +20,9 @@ typedef struct {
     uint8_t *queries;   /* of the whole call */
 } block_part;
 
+/* The three projections of the attention, as indexes of hfq_block's `qkv` and `head_norms`. */
+enum { QUERIES, KEYS, VALUES };
+
 static bool apply_norm(const block_part *part, const hfq_gain *gain, const uint8_t *x) {
     const hfq_block_call *call = part->call;
     const i64 columns = call->block->hidden;
@@ -16,11 +30,13 @@ static bool apply_norm(const block_part *part, const hfq_gain *gain, const uint8
     return normalize(&(hfq_norm){input, *gain, part->normed, call->threads, part->tokens, columns});
 }
 
-/* Where a token's queries, keys or values begin in `projected`, in elements. */
+/* Returns where a token's queries, keys or values begin in `projected`, in elements. */
 static i64 projected_at(const block_part *part, int which, i64 token) {
     const hfq_block *b = part->call->block;
-    const i64 before = which ? (b->heads + (which - 1) * b->cache_heads) * b->width : 0;
-    if (!is_present(&b->qkv[1])) return token * b->qkv[0].layer.rows + before;
+    i64 before = 0;
+    if (which == KEYS) before = b->heads * b->head_dim;
+    if (which == VALUES) before = (b->heads + b->kv_heads) * b->head_dim;
+    if (!is_present(&b->qkv[KEYS])) return token * b->qkv[QUERIES].layer.rows + before;
     return part->tokens * before + token * b->qkv[which].layer.rows;
 }
 
@@ -29,7 +45,7 @@ static void run_heads(hfq_work *work, void *scratch) {
     const block_part *part = work->job;
     const hfq_block_call *call = part->call;
     const hfq_block *b = call->block;
-    const i64 type = call->x.type, size = type_size(type), width = b->width, stride = width + LANES;
+    const i64 type = call->x.type, size = type_size(type), head_dim = b->head_dim, stride = head_dim + LANES;
     const i64 rotated = call->rotated, positions = call->cosines.size / (rotated * size);
     float *cosines = memset(scratch, 0, 3 * stride * 4), *sines = cosines + stride, *x = sines + stride;
     for (i64 i, end; hfq_claim(work, &i, &end);)
@@ -39,26 +55,28 @@ static void run_heads(hfq_work *work, void *scratch) {
             convert_floats(&call->cosines, token % positions * rotated, rotated, cosines);
             convert_floats(&call->sines, token % positions * rotated, rotated, sines);
             for (int which = 0; which < 3; which++) {
-                const hfq_states *cache = which == 1 ? &call->keys : &call->values;
+                const hfq_states *cache = which == KEYS ? &call->keys : &call->values;
                 const uint8_t *from = part->projected + projected_at(part, which, i) * size;
-                for (i64 head = 0; head < (which ? b->cache_heads : b->heads); head++, from += width * size) {
-                    const i64 cached = row * cache->strides[0] + head * cache->strides[1] + position * width;
-                    uint8_t *to = which ? (uint8_t *)cache->buffer.data + cached * size
-                                        : part->queries + (token * b->heads + head) * width * size;
-                    read_floats(from, type, width, x);
-                    if (which < 2 && b->head_norms[which].weight.data)
-                        normalize_floats(&b->head_norms[which], width, x);
-                    if (which < 2) rotate_head(rotated, cosines, sines, x);
-                    write_floats(to, type, width, x);
+                const i64 heads = which == QUERIES ? b->heads : b->kv_heads;
+                for (i64 head = 0; head < heads; head++, from += head_dim * size) {
+                    const i64 cached = row * cache->strides[0] + head * cache->strides[1] + position * head_dim;
+                    uint8_t *to = which == QUERIES ? part->queries + (token * b->heads + head) * head_dim * size
+                                                   : (uint8_t *)cache->buffer.data + cached * size;
+                    read_floats(from, type, head_dim, x);
+                    if (which != VALUES && b->head_norms[which].weight.data)
+                        normalize_floats(&b->head_norms[which], head_dim, x);
+                    if (which != VALUES) rotate_head(rotated, cosines, sines, x);
+                    write_floats(to, type, head_dim, x);
                 }
             }
         }
 }
 
+/* Runs the first half of the block up to the attention: the norm, the projections and the rotation. */
 static bool project(const block_part *part) {
     const hfq_block_call *call = part->call;
     const hfq_block *b = call->block;
-    const i64 type = call->x.type, size = type_size(type), count = is_present(&b->qkv[1]) ? 3 : 1;
+    const i64 type = call->x.type, size = type_size(type), count = is_present(&b->qkv[KEYS]) ? 3 : 1;
     hfq_call calls[3];
     for (int i = 0; i < count; i++) {
         uint8_t *out = part->projected + projected_at(part, i, 0) * size;
@@ -66,10 +84,10 @@ static bool project(const block_part *part) {
     }
     hfq_work heads = {run_heads, part, part->tokens, 4, part->tokens, .threads = call->threads};
     return apply_norm(part, &b->before[0], call->x.data + part->first * b->hidden * size) && linears(calls, count) &&
-           run_with_scratch(&heads, 3 * (b->width + LANES) * 4);
+           run_with_scratch(&heads, 3 * (b->head_dim + LANES) * 4);
 }
 
-/* out = residual + branch * factor, as flat arrays. */
+/* The residual connection: out = residual + branch * factor, on flat arrays. */
 typedef struct {
     hfq_buffer residual, branch;
     uint8_t *out;
@@ -96,11 +114,12 @@ static bool add_branch(const block_part *part, int half, const uint8_t *residual
     return true;
 }
 
+/* Runs what follows the attention: its output projection, the MLP or the experts, and both residuals. */
 static hfq_status finish_block(const block_part *part) {
     const hfq_block_call *call = part->call;
     const hfq_block *b = call->block;
     const i64 type = call->x.type, size = type_size(type), start = part->first * b->hidden * size;
-    const uint8_t *attended = part->queries + part->first * b->heads * b->width * size;
+    const uint8_t *attended = part->queries + part->first * b->heads * b->head_dim * size;
     const hfq_call output = call_of(&b->output, type, part->tokens, attended, part->normed, call->threads);
     const mlp_call mlp = {&b->mlp, part->normed, part->normed, part->tokens};
     uint8_t *out = (uint8_t *)call->out.data + start;
@@ -115,28 +134,28 @@ static hfq_status finish_block(const block_part *part) {
     return add_branch(part, 1, out, out) ? HFQ_DONE : HFQ_NO_MEMORY;
 }
 
-/* The result replaces the queries. */
+/* Runs the attention for one new token in each row. The result replaces the queries. */
 static bool attend_in_place(const hfq_block_call *call, uint8_t *queries) {
     const hfq_block *b = call->block;
-    const hfq_buffer input = {queries, call->batch * b->heads * b->width * type_size(call->x.type), call->x.type};
-    return attend(&(hfq_attention){input, call->keys, call->values, call->mask, call->batch, b->heads, b->cache_heads,
-                                   call->length, b->width, queries, call->threads, b->scale});
+    const hfq_buffer input = {queries, call->batch * b->heads * b->head_dim * type_size(call->x.type), call->x.type};
+    return attend(&(hfq_attention){input, call->keys, call->values, call->mask, call->batch, b->heads, b->kv_heads,
+                                   call->length, b->head_dim, queries, call->threads, b->scale});
 }
 
+/* Runs the steps that the call asks for, on at most BLOCK_TOKENS tokens at a time. */
 static hfq_status run_block(const hfq_block_call *call) {
     const hfq_block *b = call->block;
     const i64 total = call->batch * call->tokens, size = type_size(call->x.type);
     const i64 most = ceil_div(total, ceil_div(total, BLOCK_TOKENS));
     block_part part = {call};
     arena memory = {0};
-    void *block = NULL;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return HFQ_NO_MEMORY;
+    do {
         part.normed = take(&memory, most * b->hidden * size);
-        part.projected = take(&memory, most * (b->heads + 2 * b->cache_heads) * b->width * size);
-        part.queries = call->steps == STEP_ALL ? take(&memory, total * b->heads * b->width * size)
+        part.projected = take(&memory, most * (b->heads + 2 * b->kv_heads) * b->head_dim * size);
+        part.queries = call->steps == STEP_ALL ? take(&memory, total * b->heads * b->head_dim * size)
                                                : (uint8_t *)call->queries.data;
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return HFQ_NO_MEMORY;
     hfq_status status = HFQ_DONE;
     for (part.first = 0; call->steps != STEP_FINISH && status == HFQ_DONE && part.first < total; part.first += most) {
         part.tokens = min(most, total - part.first);
@@ -147,6 +166,6 @@ static hfq_status run_block(const hfq_block_call *call) {
         part.tokens = min(most, total - part.first);
         status = finish_block(&part);
     }
-    hfq_release(block);
+    hfq_release(memory.block);
     return status;
 }

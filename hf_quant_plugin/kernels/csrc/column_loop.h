@@ -1,4 +1,10 @@
 /* The GPTQ column loop: each column is corrected for the errors so far, then quantized. See column_loop.py. */
+#pragma once
+
+#include "activations.h"
+#include "arena.h"
+#include "numbers.h"
+#include "vector.h"
 
 #define LOOP_VECTORS 4
 #define LOOP_ROWS (LOOP_VECTORS * LANES)

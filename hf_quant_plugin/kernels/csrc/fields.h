@@ -2,12 +2,17 @@
  *
  * 32 fields fill `bits` words, and go to one 16-byte block of a vector. A byte shuffle brings each field into a
  * 16-bit lane, a multiplication moves it to the top, and a shift brings it down. */
+#pragma once
+
+#include "shuffles.h"
+#include "vector.h"
 
 /* Whether the weight is such a stream. The older packing of 3, 5, 6 and 7 bits leaves gaps in it. */
 INLINE bool has_narrow_fields(const hfq_layer *l) {
     return l->weight.type == PACKED && l->bits < 8 && (!l->weight_fields || 32 % l->bits == 0);
 }
 
+/* The constants that unpack fields of one width. */
 typedef struct {
     vi bytes[2][2]; /* for each half of the 32 fields, and its even and odd ones: the two bytes that hold each */
     vu16 factors[2];
@@ -34,8 +39,8 @@ static field_shuffles make_field_shuffles(int bits) {
     return s;
 }
 
-/* 8 * LANES fields as unsigned 16-bit numbers, reading at most 2 * VECTOR_BYTES. Block k of planes[2 * half + odd]
- * holds the even or odd ones of the 16 fields from 32 * k + 16 * half on. */
+/* Unpacks 8 * LANES fields to unsigned 16-bit numbers, and reads at most 2 * VECTOR_BYTES. Block k of planes[2 *
+ * half + odd] holds the even or odd ones of the 16 fields from 32 * k + 16 * half on. */
 INLINE void split_fields(const uint8_t *from, const field_shuffles *s, vi planes[4]) {
     UNROLL for (int half = 0; half < 2; half++) {
         vi blocks = load_blocks(from, half * (s->bits / 2), s->bits);
@@ -46,15 +51,16 @@ INLINE void split_fields(const uint8_t *from, const field_shuffles *s, vi planes
     }
 }
 
-/* The same fields as bytes, in fewer instructions. A lane has 8 of them: the first four in planes[0]. */
+/* Unpacks 8 * LANES fields to bytes, in fewer instructions than split_fields. A lane has 8 fields, and the first
+ * four go to planes[0]. */
 INLINE void pick_fields(const uint8_t *from, const field_shuffles *s, vi planes[2]) {
     const vi low = load_once(from), high = load_once(from + VECTOR_BYTES);
     UNROLL for (int p = 0; p < 2; p++)
         planes[p] = pick_bits(low, high, s->picked_bytes[p], s->picked_starts[p]) & s->mask;
 }
 
-/* 8 * LANES fields of 3 bits as bytes. A lane has 8 of them: the even ones in planes[0].
- * Without pick_bits, the even bytes are left times 4. */
+/* Unpacks 8 * LANES fields of 3 bits to bytes. A lane has 8 fields, and the even ones go to planes[0]. Without
+ * pick_bits, the even bytes are left times 4. */
 INLINE void split_triplets(const uint8_t *from, vi planes[2]) {
     if (HAS_PICK_BITS) {
         const vi bytes = IOTA * 0x03030303 + 0x02020100, even = IOTA % 2 * 0x20202020 + 0x120C0600;
@@ -69,7 +75,7 @@ INLINE void split_triplets(const uint8_t *from, vi planes[2]) {
     planes[0] = (vi)(raised >> 2 & 0x071C), planes[1] = (vi)(raised >> 5 & 0x071C);
 }
 
-/* `count` fields in order, one in each byte. It reads and writes as split_fields does, in whole steps. */
+/* Unpacks `count` fields in order, one to each byte. It reads and writes in whole steps, as split_fields does. */
 INLINE void fields_to_bytes(const uint8_t *from, const field_shuffles *s, i64 count, uint8_t *out) {
     if (s->bits == 4) {
         for (i64 k = 0; k < count; k += VECTOR_BYTES) {

@@ -3,6 +3,11 @@
  *
  * A word is 32 bits of neighbouring columns: one float, two int16 or bfloat16, or four bytes. Sums are scaled
  * and added to float sums after each run, a stretch of columns that lies inside one group. */
+#pragma once
+
+#include "bytes.h"
+#include "fields.h"
+#include "vector.h"
 
 #define PANEL_WORDS 128
 #define PANEL_ROWS 96
@@ -10,18 +15,25 @@
 #define HAS_FAST_BYTES (HAS_DOT8 || FAST_DOT16)
 #define TILE_VECTORS (REGISTERS / 8)
 
+/* The number types that GEMM multiplies in. */
 typedef enum { FLOATS, BFLOATS, SHORTS, BYTES } arithmetic;
 
-/* What the panel's bytes hold more than the weight's code. */
+static const struct {
+    int word_columns; /* the columns in a word */
+    bool float_sums;  /* a run is summed in float32, not in int32 */
+} ARITHMETIC[] = {[FLOATS] = {1, true}, [BFLOATS] = {2, true}, [SHORTS] = {2, false}, [BYTES] = {4, false}};
+
+/* The constant by which the panel's bytes exceed the weight's codes. */
 #define BYTE_OFFSET (HAS_DOT8 ? DOT8_OFFSET : 16)
 
-INLINE int word_columns(arithmetic kind) { return kind == BYTES ? 4 : kind == FLOATS ? 1 : 2; }
+INLINE int word_columns(arithmetic kind) { return ARITHMETIC[kind].word_columns; }
 
 /* Whether a code times its scale is still a bfloat16, so that the panel can hold their product. */
 INLINE bool folds_scales(const hfq_layer *l) {
     return l->scale.type == E8M0 || (l->weight.type == FP4 && l->scale.type == FP8);
 }
 
+/* One call of GEMM, with a block of its input transposed into words. */
 typedef struct {
     const hfq_call *call;
     arithmetic kind;
@@ -36,12 +48,13 @@ typedef struct {
     field_shuffles shuffles;
 } gemm_job;
 
+/* A thread's scratch memory: the unpacked weights, and the tables that go with them. */
 typedef struct {
     int32_t weights[PANEL_ROWS][PANEL_WORDS];
     float tables[]; /* scales and zero points, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
 } panel;
 
-/* `R` rows by `V` vectors of tokens, over the panel that starts at `first_word`. */
+/* Multiplies `R` rows by `V` vectors of tokens, over the panel that starts at `first_word`. */
 INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const int32_t *weights, const float *scales,
                        i64 first_word, i64 vector, vf *sums) {
     const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
@@ -73,15 +86,15 @@ INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const 
         UNROLL for (int v = 0; v < V; v++) {
             vf input_scale = job->run_scales[(vector + v) * runs + run];
             UNROLL for (int r = 0; r < R; r++) {
-                vf part = kind <= BFLOATS ? floats[r][v] : to_float(parts[r][v]);
+                vf part = ARITHMETIC[kind].float_sums ? floats[r][v] : to_float(parts[r][v]);
                 sums[v * PANEL_ROWS + r] += kind == FLOATS ? part : part * input_scale * scale[r * stride];
             }
         }
     }
 }
 
-/* The same for bytes in runs of only `W` words, whose float sums stay in registers. `spans` says that a group has
- * several runs: its scale then waits for the last of them. */
+/* Does the work of gemm_tile for bytes in runs of only `W` words, whose float sums stay in registers. `spans` says
+ * that a group has several runs: its scale is then applied after the last of them. */
 INLINE void short_run_tile(const gemm_job *job, int W, bool spans, int R, int V, const int32_t *weights,
                            const float *scales, i64 first_word, i64 vector, vf *sums) {
     const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
@@ -134,7 +147,7 @@ static __attribute__((noinline)) void multiply_short_runs(const gemm_job *job, c
     else short_run_strip(job, 8, false, weights, scales, first_word, vector, count, sums);
 }
 
-/* STRIP rows by `count` vectors. Narrow tiles are taller, to keep enough sums in flight. */
+/* Multiplies STRIP rows by `count` vectors of tokens. Narrow tiles are taller, to keep enough sums in flight. */
 INLINE void strip_as(const gemm_job *job, arithmetic kind, const int32_t *weights, const float *scales, i64 first_word,
                      i64 vector, i64 count, vf *sums) {
     UNROLL for (int V = 1; V <= TILE_VECTORS; V++) {

@@ -1,6 +1,17 @@
 /* GEMM: choosing the arithmetic, and transposing the input for it. */
+#pragma once
 
-/* Tokens in a block. It bounds the scratch memory, and keeps a thread's sums in its cache. */
+#include "activations.h"
+#include "arena.h"
+#include "bytes.h"
+#include "fields.h"
+#include "gemm.h"
+#include "gemm_work.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
+
+/* The most tokens in a block of the input. This bounds the scratch memory, and keeps a thread's sums in its cache. */
 #define BLOCK_TOKENS 512
 
 /* Unquantized inputs that become bytes share a scale in blocks of this many columns. */
@@ -26,6 +37,7 @@ static bool fits_bfloats(const hfq_call *call) {
     return !l->input_group || (l->input_group == 128 && groups_align(l, 128) && !l->input_scale.data);
 }
 
+/* Returns the fastest number type that is exact enough for the call. */
 static arithmetic choose_arithmetic(const hfq_call *call) {
     const hfq_layer *l = call->layer;
     const bool has_integer_codes = has_byte_codes(l) || has_narrow_fields(l) || l->weight.type == FP4;
@@ -38,7 +50,8 @@ static arithmetic choose_arithmetic(const hfq_call *call) {
     return integer && FAST_DOT16 ? SHORTS : FLOATS;
 }
 
-/* A panel of SHORTS is 256 columns, and so many products with a code of up to 255 just fit in int32. */
+/* Returns the words in a run: as many as share their scales, up to a panel. A panel of SHORTS is 256 columns, and
+ * that many products with a code of up to 255 just fit in int32. */
 static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
     i64 columns = PANEL_WORDS * word_columns(kind);
     if (kind == BYTES && !has_integer_inputs(l)) columns = l->input_group % 32 ? 16 : ROUNDED_COLUMNS;
@@ -47,14 +60,14 @@ static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
     return columns / word_columns(kind);
 }
 
-/* Whether load_token gives codes under one scale. */
+/* Whether GEMM takes each token as codes under one scale, and not as values. */
 INLINE bool loads_codes(const gemm_job *job) {
     const hfq_layer *l = job->call->layer;
     if (job->kind == BFLOATS) return l->input_format == INPUT_FP8 && !l->input_group;
     return job->kind != FLOATS && has_integer_inputs(l);
 }
 
-/* What a run's largest input is scaled to, or 0 if it is taken as it is. */
+/* Returns the value that a run's largest input is scaled to, or 0 if the input is taken as it is. */
 INLINE float run_top(const gemm_job *job) {
     const hfq_layer *l = job->call->layer;
     if (job->kind == FLOATS || loads_codes(job)) return 0;
@@ -93,9 +106,11 @@ INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns
     job->run_starts[vector * job->runs + run] = HAS_DOT8 ? total * -BYTE_OFFSET : (vi)-((vu16)total * BYTE_OFFSET);
 }
 
-/* The extra vector keeps the tokens of a transpose out of each other's cache sets. */
+/* Returns the floats from one token to the next in scratch memory. The extra vector keeps the tokens of a transpose
+ * out of each other's cache sets. */
 INLINE i64 token_stride(const hfq_layer *l) { return padded_columns(l) + 16; }
 
+/* A thread's share of transposing the input into words, one vector of tokens at a time. */
 static void run_packing(hfq_work *work, void *scratch) {
     const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;
@@ -124,7 +139,7 @@ static void run_packing(hfq_work *work, void *scratch) {
     }
 }
 
-/* The calls share their input. */
+/* Runs several calls that share their input by GEMM. The input is transposed once for all of them. */
 static bool gemm_linears(const hfq_call *call, i64 count) {
     const hfq_layer *l = call->layer;
     gemm_job job = {call, choose_arithmetic(call)};
@@ -141,17 +156,16 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
     const i64 scratch_size = round_up(max(packing, multiplying), 64);
 
     arena memory = {0};
-    void *block = NULL;
     uint8_t *scratch;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return false;
+    do {
         job.inputs = take(&memory, vectors * job.input_stride * VECTOR_BYTES);
         job.run_scales = take(&memory, vectors * job.runs * VECTOR_BYTES);
         job.run_starts = take(&memory, vectors * job.runs * VECTOR_BYTES);
         job.run_group = take(&memory, job.runs * 4);
         job.column_group = take(&memory, padded_columns(l) * 4);
         scratch = take(&memory, call->threads * scratch_size);
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return false;
     for (i64 run = 0; run < job.runs; run++)
         job.run_group[run] = min(run * job.run_words * word_columns(job.kind) / l->group, l->groups - 1);
     if (groups_align(l, LANES)) job.column_group = NULL;
@@ -167,6 +181,6 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
             hfq_run(&(hfq_work){run_gemm, &each, rows, 48, PANEL_ROWS, scratch, scratch_size, call->threads});
         }
     }
-    hfq_release(block);
+    hfq_release(memory.block);
     return true;
 }

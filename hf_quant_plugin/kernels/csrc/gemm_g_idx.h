@@ -1,4 +1,13 @@
 /* GEMM for int4 with g_idx. Sorting the columns by group, in a copy that lasts for the call, makes it a plain layer. */
+#pragma once
+
+#include "activations.h"
+#include "arena.h"
+#include "gemm_call.h"
+#include "gemv_g_idx.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
 
 typedef struct {
     const hfq_call *call;
@@ -6,7 +15,8 @@ typedef struct {
     uint8_t *weight, *x;  /* the sorted copies. The weight's rows are padded, and come in whole blocks. */
 } sorting_job;
 
-/* False unless each group has its full number of columns. `groups` and `counts` are scratch. */
+/* Writes the order that sorts the columns by group. Returns false unless each group has its full number of columns.
+ * `groups` and `counts` are scratch. */
 static bool order_columns(const hfq_layer *l, int32_t *groups, int32_t *counts, int32_t *order) {
     column_groups(l, l->columns, groups);
     memset(counts, 0, l->groups * sizeof *counts);
@@ -64,14 +74,13 @@ static bool gemm_g_idx_linear(const hfq_call *call) {
     const i64 row_bytes = padded_columns(l) / 2, weight_bytes = round_up(l->rows, SORTED_ROWS) * row_bytes;
     sorting_job job = {call};
     arena memory = {0};
-    void *block = NULL;
     int32_t *order;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return false;
+    do {
         job.order = order = take(&memory, (2 * padded_columns(l) + l->groups) * 4);
         job.weight = take(&memory, weight_bytes);
         job.x = take(&memory, call->x.size);
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return false;
     hfq_call sorted = *call;
     bool done = true;
     if (order_columns(l, order + padded_columns(l), order + 2 * padded_columns(l), order)) {
@@ -83,6 +92,6 @@ static bool gemm_g_idx_linear(const hfq_call *call) {
         sorted.layer = l, sorted.x.data = job.x;
     }
     done = done && gemm_linears(&sorted, 1);
-    hfq_release(block);
+    hfq_release(memory.block);
     return done;
 }

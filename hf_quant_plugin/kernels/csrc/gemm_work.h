@@ -1,5 +1,15 @@
 /* GEMM: a thread's walk through the matrix. It unpacks a panel, multiplies by it, and writes the sums out. */
+#pragma once
 
+#include "bytes.h"
+#include "fields.h"
+#include "gemm.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
+
+/* Unpacks part of a weight row into words of two bfloat16. */
 INLINE void unpack_bfloats(const hfq_layer *l, i64 row, i64 begin, i64 words, row_grid grid, int32_t *out) {
     float floats[2 * PANEL_WORDS];
     const i64 end = min(begin + 2 * words, l->columns);
@@ -14,6 +24,7 @@ INLINE void unpack_bfloats(const hfq_layer *l, i64 row, i64 begin, i64 words, ro
     }
 }
 
+/* Unpacks part of a weight row into words of four bytes, each a code less its zero point plus BYTE_OFFSET. */
 INLINE void unpack_bytes(const gemm_job *job, const uint8_t *codes, i64 first_word, i64 words, row_grid grid,
                          int32_t *out) {
     const hfq_layer *l = job->call->layer;
@@ -38,7 +49,7 @@ INLINE void unpack_bytes(const gemm_job *job, const uint8_t *codes, i64 first_wo
     }
 }
 
-/* One row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
+/* Unpacks one row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
 INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
     const hfq_layer *l = job->call->layer;
     const i64 words = min(PANEL_WORDS, job->words - first_word), begin = first_word * word_columns(job->kind);
@@ -84,6 +95,7 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
     }
 }
 
+/* Transposes the sums of `count` rows from `first` on, and writes them to the output. */
 static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sums) {
     float factor = layer_factor(job->call->layer);
     for (i64 vector = 0; vector < job->vectors; vector++)
@@ -96,6 +108,7 @@ static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sum
         }
 }
 
+/* A thread's share of the weight's rows, each multiplied by the job's whole block of tokens. */
 static void run_gemm(hfq_work *work, void *scratch) {
     const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;

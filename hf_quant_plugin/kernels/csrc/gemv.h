@@ -4,96 +4,148 @@
  * laid out to match, as 16-bit integers with a scale for each lane. Codes of up to 4 bits stay bytes, and meet the
  * input's high and low byte in turn: that takes fewer instructions than widening them.
  * A core reads BANDS distant rows at once, because one sequential stream does not fill its memory queues. */
+#pragma once
+
+#include "bytes.h"
+#include "fields.h"
+#include "numbers.h"
+#include "vector.h"
+#include "weights.h"
 
 #define BANDS 4
 #define TILE_TOKENS 4
 
+/* The inner loops of GEMV. choose_gemv picks one for a layer. */
 typedef enum {
     GEMV_INT2,
     GEMV_INT3,
-    GEMV_INT3_DOUBLE,
-    GEMV_PICKED,      /* 5 to 7 bits, by pick_bits */
-    GEMV_INT4,        /* several groups in a vector */
-    GEMV_INT4_SINGLE, /* one */
-    GEMV_INT4_DOUBLE, /* one in two vectors */
+    GEMV_INT3_DOUBLE, /* two vectors lie in one group */
+    GEMV_PICKED,      /* 5 to 7 bits, unpacked by pick_bits */
+    GEMV_INT4,        /* a vector may span several groups */
+    GEMV_INT4_SINGLE, /* a vector lies in one group */
+    GEMV_INT4_DOUBLE, /* two vectors lie in one group */
     GEMV_FP4,
     GEMV_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
-    GEMV_FIELDS,    /* 5 to 7 bits, without pick_bits */
+    GEMV_FIELDS,    /* 5 to 7 bits, unpacked without pick_bits */
     GEMV_INT8,
-    GEMV_INT8_DOUBLE,
-    GEMV_EXACT16, /* integer inputs and one scale per row: the whole sum stays in int32 */
-    GEMV_EXACT8,
+    GEMV_INT8_DOUBLE, /* two vectors lie in one group */
+    GEMV_EXACT16,     /* integer inputs and one scale per row: the whole sum stays in int32 */
+    GEMV_EXACT8,      /* like GEMV_EXACT16, but the inputs are bytes */
     GEMV_F32,
     GEMV_BF16,
     GEMV_F16,
     GEMV_FP8,
-    GEMV_EXPANDED, /* anything else, through expand_floats */
+    GEMV_EXPANDED, /* any other layer, whose rows expand_floats converts first */
 } gemv_kind;
 
+/* The traits of a kind. In the inner loops the kind is a constant, so the table is read at compile time. */
+typedef struct {
+    int lane_columns;  /* the neighbouring columns in each lane of a vector of codes */
+    int chunk_vectors; /* the vectors of codes that are scaled together */
+    enum {
+        SIGNED_BYTES,    /* the planes hold the codes themselves */
+        UNSIGNED_FIELDS, /* the planes hold each code plus 2 ** (bits - 1) */
+        RAISED_FP4,      /* the planes hold twice each FP4 value, plus 12 */
+        FLOAT_WEIGHTS,   /* there are no planes: float_tile reads floats of `float_type` */
+    } codes;
+    bool byte_planes;    /* the planes hold bytes, not int16 */
+    bool triplets;       /* the codes have 3 bits */
+    bool shuffled;       /* unpacking needs the job's field_shuffles */
+    bool codes_in_place; /* some codes may be masked where they lie; see place_value */
+    bool one_scale;      /* a whole chunk lies in one group */
+    bool byte_inputs;    /* the input is held in one byte, not two */
+    bool exact;          /* the sum of a whole row stays in int32 */
+    int float_type;
+} gemv_traits;
+
+// clang-format off
+static const gemv_traits GEMV[] = {
+    [GEMV_INT2]        = {16, 1, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true},
+    [GEMV_INT3]        = {8, 1, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true, .triplets = true},
+    [GEMV_INT3_DOUBLE] = {8, 2, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true, .triplets = true,
+                          .one_scale = true},
+    [GEMV_PICKED]      = {8, 1, UNSIGNED_FIELDS, .byte_planes = true, .shuffled = true},
+    [GEMV_INT4]        = {8, 1, UNSIGNED_FIELDS, .byte_planes = true},
+    [GEMV_INT4_SINGLE] = {8, 1, UNSIGNED_FIELDS, .byte_planes = true, .one_scale = true},
+    [GEMV_INT4_DOUBLE] = {8, 2, UNSIGNED_FIELDS, .byte_planes = true, .one_scale = true},
+    [GEMV_FP4]         = {8, 1, RAISED_FP4, .byte_planes = true},
+    [GEMV_FP4_BYTES]   = {8, 1, RAISED_FP4, .byte_planes = true, .byte_inputs = true},
+    [GEMV_FIELDS]      = {4, 2, UNSIGNED_FIELDS, .shuffled = true},
+    [GEMV_INT8]        = {4, 1, SIGNED_BYTES},
+    [GEMV_INT8_DOUBLE] = {4, 2, SIGNED_BYTES, .one_scale = true},
+    [GEMV_EXACT16]     = {4, 1, SIGNED_BYTES, .exact = true},
+    [GEMV_EXACT8]      = {4, 1, SIGNED_BYTES, .exact = true, .byte_inputs = true},
+    [GEMV_F32]         = {4, 1, FLOAT_WEIGHTS, .float_type = F32},
+    [GEMV_BF16]        = {4, 1, FLOAT_WEIGHTS, .float_type = BF16},
+    [GEMV_F16]         = {4, 1, FLOAT_WEIGHTS, .float_type = F16},
+    [GEMV_FP8]         = {4, 1, FLOAT_WEIGHTS, .float_type = FP8},
+    [GEMV_EXPANDED]    = {4, 1, FLOAT_WEIGHTS, .float_type = F32},
+};
+// clang-format on
+
+/* One call of GEMV, with its input laid out for the kind. */
 typedef struct {
     const hfq_call *call;
     gemv_kind kind;
-    i64 first_item, items; /* its part of the work */
+    i64 first_item, items; /* the items of the shared work that belong to this call */
     i64 chunks, width; /* a chunk is the one or two vectors that are scaled together; `width` is padded_columns */
     uint8_t *inputs;   /* [tokens][token_bytes]: for each chunk its planes and then their scale, or plain floats */
     i64 token_bytes;
     float *token_scale;   /* [tokens] */
     float *group_sums;    /* [tokens][scale_stride]: the input summed over each group, for the zero points */
     int32_t *chunk_group; /* [chunks]: the group of a chunk's first column */
-    int32_t *lane_group;  /* [chunks][LANES]: that of each lane, less the chunk's. Or the group of each column. */
+    int32_t *lane_group;  /* [chunks][LANES]: each lane's group less the chunk's; GEMV_EXPANDED: each column's group */
     field_shuffles shuffles;
 } gemv_job;
 
-/* The rows of a tile. Their tables lie `stride` apart; `shifts` are what the zero points take from each weight. */
+/* The weight rows of one tile. Their tables lie `stride` apart. `shifts` are what the zero points subtract from each
+ * weight. */
 typedef struct {
     const uint8_t *codes[BANDS];
     const float *scales, *shifts;
     i64 stride;
 } gemv_rows;
 
-INLINE bool has_byte_planes(gemv_kind kind) { return kind <= GEMV_FP4_BYTES; }
-INLINE bool has_triplets(gemv_kind kind) { return kind == GEMV_INT3 || kind == GEMV_INT3_DOUBLE; }
-INLINE bool has_fp4(gemv_kind kind) { return kind == GEMV_FP4 || kind == GEMV_FP4_BYTES; }
-INLINE bool is_exact(gemv_kind kind) { return kind == GEMV_EXACT16 || kind == GEMV_EXACT8; }
-INLINE int lane_columns(gemv_kind kind) { return kind == GEMV_INT2 ? 16 : has_byte_planes(kind) ? 8 : 4; }
+INLINE bool has_fp4(gemv_kind kind) { return GEMV[kind].codes == RAISED_FP4; }
+INLINE bool has_floats(gemv_kind kind) { return GEMV[kind].codes == FLOAT_WEIGHTS; }
 
-INLINE int chunk_vectors(gemv_kind kind) {
-    const bool is_double = kind == GEMV_INT3_DOUBLE || kind == GEMV_INT4_DOUBLE || kind == GEMV_INT8_DOUBLE;
-    return is_double || kind == GEMV_FIELDS ? 2 : 1;
-}
-
-/* The stored bytes of a chunk. */
+/* Returns the number of stored bytes in a chunk. */
 INLINE i64 chunk_bytes(const hfq_layer *l, gemv_kind kind) {
-    if (kind == GEMV_FIELDS || kind == GEMV_PICKED) return l->bits * LANES;
-    return chunk_vectors(kind) * (has_triplets(kind) ? 3 * LANES : VECTOR_BYTES);
+    if (GEMV[kind].shuffled) return l->bits * LANES;
+    return GEMV[kind].chunk_vectors * (GEMV[kind].triplets ? 3 * LANES : VECTOR_BYTES);
 }
 
-/* Masking a code where it lies saves a shift, but leaves it times 4. The input of such a column is divided by 4. */
+/* Returns the factor by which the planes overstate the code of a lane's `column`. Masking a code where it lies saves
+ * a shift, but leaves it times 4. The input of such a column is divided by 4. */
 INLINE int place_value(gemv_kind kind, int column) {
-    return (kind == GEMV_INT2 && column % 2) || (has_triplets(kind) && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
+    return (kind == GEMV_INT2 && column % 2) || (GEMV[kind].triplets && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
 }
 
-/* Vectors of input that meet one vector of codes. */
+/* Returns the number of input vectors that meet one vector of codes. */
 INLINE int input_planes(gemv_kind kind) {
-    return lane_columns(kind) / (kind == GEMV_EXACT8 || kind == GEMV_FP4_BYTES ? 4 : 2);
+    return GEMV[kind].lane_columns / (GEMV[kind].byte_inputs ? 4 : 2);
 }
 
-INLINE int chunk_inputs(gemv_kind kind) { return chunk_vectors(kind) * input_planes(kind) + !is_exact(kind); }
+/* Returns the number of input vectors in a chunk: its planes, and its scale unless the sums are exact. */
+INLINE int chunk_inputs(gemv_kind kind) { return GEMV[kind].chunk_vectors * input_planes(kind) + !GEMV[kind].exact; }
 
-/* What the planes hold more than the weight's code. */
+/* Returns the constant by which the planes exceed the weight's codes. */
 INLINE int code_offset(const hfq_layer *l, gemv_kind kind) {
-    return has_fp4(kind) ? 12 : kind <= GEMV_FIELDS ? 1 << (l->bits - 1) : kind == GEMV_EXACT8 ? DOT8_OFFSET : 0;
+    if (has_fp4(kind)) return 12;
+    if (GEMV[kind].codes == UNSIGNED_FIELDS) return 1 << (l->bits - 1);
+    return kind == GEMV_EXACT8 ? DOT8_OFFSET : 0;
 }
 
-/* `flip` is XORed into bytes to give them the signedness that the multiplier wants. */
+/* Unpacks one vector of stored codes into planes. `flip` is XORed into bytes to give them the signedness that the
+ * multiplier wants. */
 INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi *planes) {
     static const uint8_t fp4_raised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    if (has_triplets(kind)) return split_triplets(from, planes);
+    if (GEMV[kind].triplets) return split_triplets(from, planes);
     vu16 w = (vu16)load_once(from);
     if (kind == GEMV_INT2) {
         planes[0] = (vi)(w & 0x0303), planes[1] = (vi)(w & 0x0C0C);
         planes[2] = (vi)(w >> 4 & 0x0303), planes[3] = (vi)(w >> 4 & 0x0C0C);
-    } else if (has_byte_planes(kind)) {
+    } else if (GEMV[kind].byte_planes) {
         planes[0] = (vi)(w & 0x0F0F), planes[1] = (vi)(w >> 4 & 0x0F0F);
         if (has_fp4(kind)) planes[0] = lookup(fp4_raised, planes[0]), planes[1] = lookup(fp4_raised, planes[1]);
     } else if (kind == GEMV_EXACT8) {
@@ -104,10 +156,10 @@ INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi *plane
     }
 }
 
-/* The integer sums of one chunk. `planes` has two for each vector of codes, or four at 2 bits. */
+/* Returns the integer sums of one chunk. There are two planes for each vector of codes, or four at 2 bits. */
 INLINE vi chunk_dot(gemv_kind kind, const vi *planes, const vi *x) {
-    const int count = kind == GEMV_INT2 ? 4 : 2 * chunk_vectors(kind);
-    if (!has_byte_planes(kind)) {
+    const int count = kind == GEMV_INT2 ? 4 : 2 * GEMV[kind].chunk_vectors;
+    if (!GEMV[kind].byte_planes) {
         vi dot = dot16(planes[0], x[0]);
         UNROLL for (int p = 1; p < count; p++) dot = add_dot16(dot, planes[p], x[p]);
         return dot;
@@ -121,12 +173,13 @@ INLINE vi chunk_dot(gemv_kind kind, const vi *planes, const vi *x) {
     return widen_small(low, 0) + widen_small(high, 8);
 }
 
-/* Rows [first, first + R) by `T` tokens of integer or FP4 codes. The lanes of each sum are still to be added up. */
+/* Multiplies rows [first, first + R) of integer or FP4 codes by `T` tokens. The lanes of each sum are still to be
+ * added up. */
 INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, int T, const gemv_rows *rows,
                          i64 token, vf sums[BANDS][TILE_TOKENS]) {
     const hfq_layer *l = job->call->layer;
-    const int U = chunk_vectors(kind), offset = code_offset(l, kind);
-    const bool one_scale = (U == 2 && kind != GEMV_FIELDS) || kind == GEMV_INT4_SINGLE;
+    const int U = GEMV[kind].chunk_vectors, offset = code_offset(l, kind);
+    const bool one_scale = GEMV[kind].one_scale;
     const i64 token_bytes = job->token_bytes, chunks = job->chunks, step = chunk_bytes(l, kind);
     const field_shuffles shuffles = job->shuffles;
     const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
@@ -145,36 +198,34 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
             if (kind == GEMV_FIELDS) split_fields(codes, &shuffles, planes);
             else if (kind == GEMV_PICKED) pick_fields(codes, &shuffles, planes);
             else UNROLL for (int u = 0; u < U; u++) split_planes(kind, codes + u * step / U, flip, planes + 2 * u);
-            vf scale = is_exact(kind) ? splat(1)
+            vf scale = GEMV[kind].exact ? splat(1)
                        : one_scale    ? splat(scales[r * rows->stride])
                                       : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
             UNROLL for (int t = 0; t < T; t++) {
                 const vi *x = (const vi *)(inputs + t * token_bytes);
                 if (kind == GEMV_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
-                else if (is_exact(kind))
+                else if (GEMV[kind].exact)
                     exact[r][t] = add_dot16(add_dot16(exact[r][t], planes[0], x[0]), planes[1], x[1]);
                 else sums[r][t] += to_float(chunk_dot(kind, planes, x)) * (scale * (vf)x[chunk_inputs(kind) - 1]);
             }
         }
     }
-    if (!is_exact(kind) && (offset || l->zero_point.data)) {
+    if (!GEMV[kind].exact && (offset || l->zero_point.data)) {
         const i64 stride = scale_stride(l);
         for (i64 g = 0; g < l->groups; g += LANES)
             UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
                 sums[r][t] -= (vf)load(rows->shifts + r * rows->stride + g) *
                               (vf)load(job->group_sums + (token + t) * stride + g);
     }
-    if (is_exact(kind))
+    if (GEMV[kind].exact)
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++) sums[r][t] = (vf)exact[r][t];
 }
 
-INLINE i64 float_type(gemv_kind kind) { return kind == GEMV_EXPANDED ? F32 : F32 + (kind - GEMV_F32); }
-
-/* The same for floats. */
+/* Multiplies rows [first, first + R) of floats by `T` tokens. The lanes of each sum are still to be added up. */
 INLINE void float_tile(const gemv_job *job, gemv_kind kind, int first, int R, int T, const gemv_rows *rows,
                        i64 token, vf sums[BANDS][TILE_TOKENS]) {
     const hfq_layer *l = job->call->layer;
-    const i64 type = float_type(kind), size = type_size(type);
+    const i64 type = GEMV[kind].float_type, size = type_size(type);
     const i64 width = job->width, columns = round_up(l->columns, 2 * LANES);
     const float *inputs = (const float *)job->inputs + token * width;
     vf parts[BANDS][TILE_TOKENS];

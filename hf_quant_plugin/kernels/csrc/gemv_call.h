@@ -1,10 +1,24 @@
 /* GEMV: choosing the kernel, and laying the input out for it. */
+#pragma once
+
+#include "activations.h"
+#include "arena.h"
+#include "bytes.h"
+#include "fields.h"
+#include "gemv.h"
+#include "gemv_work.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
 
 /* Beyond this many columns, a sum of byte products may not fit in int32. */
 #define EXACT_COLUMNS 65536
 
+/* Returns the fastest kind of GEMV that can read the layer. */
 static gemv_kind choose_gemv(const hfq_layer *l) {
-    if (l->weight.type <= F16) return GEMV_F32 + l->weight.type;
+    if (l->weight.type == F32) return GEMV_F32;
+    if (l->weight.type == BF16) return GEMV_BF16;
+    if (l->weight.type == F16) return GEMV_F16;
     if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? GEMV_FP8 : GEMV_EXPANDED;
     if (!groups_align(l, 16)) return GEMV_EXPANDED;
     if (l->weight.type == FP4) return has_fp4_inputs(l) ? GEMV_FP4_BYTES : GEMV_FP4;
@@ -23,9 +37,10 @@ static gemv_kind choose_gemv(const hfq_layer *l) {
     return groups_align(l, 8 * LANES) ? GEMV_INT8_DOUBLE : GEMV_INT8;
 }
 
+/* Fills in the job's chunk_group and lane_group. */
 static void map_chunks(const gemv_job *job) {
     const hfq_layer *l = job->call->layer;
-    const i64 columns = lane_columns(job->kind) * chunk_vectors(job->kind);
+    const i64 columns = GEMV[job->kind].lane_columns * GEMV[job->kind].chunk_vectors;
     const int lanes = groups_align(l, columns * LANES) ? 1 : LANES;
     int32_t group = 0;
     for (i64 s = 0, boundary = l->group; s < job->chunks; s++) {
@@ -38,10 +53,7 @@ static void map_chunks(const gemv_job *job) {
     }
 }
 
-/* Four bytes in a lane: the low ones of the two int16 of `a` and of `b`, alternating. */
-INLINE vi low_bytes(vu16 a, vu16 b) { return (vi)((a & 0xFF) | b << 8); }
-
-/* Writes the planes for one vector of codes, from its `n` columns. Returns the sum in each lane. */
+/* Writes the input planes that meet one vector of codes, from its `n` columns. Returns the sum in each lane. */
 INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi *out) {
     vi total = {0};
     vu16 pairs[8];
@@ -73,12 +85,12 @@ INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi 
 INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
     const gemv_kind kind = job->kind;
     const bool quantizes = !has_integer_inputs(job->call->layer);
-    const int vectors = chunk_vectors(kind);
+    const int vectors = GEMV[kind].chunk_vectors;
     /* Any FP4 value divides 120, so that a lane of them is held exactly. */
     const float top = kind == GEMV_FP4_BYTES ? 120 : 127 * 256;
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
     for (i64 s = 0; s < job->chunks; s++) {
-        vf v[2][16], absmax = {0}, inverse = splat(kind <= GEMV_INT3_DOUBLE ? 4 : 1), scale = 1 / inverse;
+        vf v[2][16], absmax = {0}, inverse = splat(GEMV[kind].codes_in_place ? 4 : 1), scale = 1 / inverse;
         vi total = {0};
         for (int u = 0; u < vectors; u++) {
             UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
@@ -89,15 +101,17 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
             UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         if (quantizes) scale = integer_scale(absmax, top, &inverse);
         for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
-        if (!is_exact(kind)) *out++ = (vi)scale;
+        if (!GEMV[kind].exact) *out++ = (vi)scale;
         store(x + s * LANES, (vi)(to_float(total) * scale));
     }
 }
 
+/* Sums one token's input over each group, which is what the zero points and the codes' offset multiply. */
 static void sum_groups(const gemv_job *job, const float *lane_sums, float *out) {
     const hfq_layer *l = job->call->layer;
     const i64 lanes = job->chunks * LANES, factor = l->zero_point.data ? 1 : code_offset(l, job->kind);
-    const i64 per_group = l->groups > 1 ? l->group / (lane_columns(job->kind) * chunk_vectors(job->kind)) : lanes;
+    const i64 lane_columns = GEMV[job->kind].lane_columns * GEMV[job->kind].chunk_vectors;
+    const i64 per_group = l->groups > 1 ? l->group / lane_columns : lanes;
     memset(out, 0, scale_stride(l) * sizeof *out);
     if (factor == 0) return;
     for (i64 g = 0; g < l->groups; g++) {
@@ -105,42 +119,44 @@ static void sum_groups(const gemv_job *job, const float *lane_sums, float *out) 
         double total = 0;
         for (i64 i = g * per_group; i < min((g + 1) * per_group, lanes); i++) total += lane_sums[i];
         /* An exact sum is cast to an integer later, which a NaN must not be. The token's scale carries that. */
-        out[g] = is_exact(job->kind) && !(total > -0x1p24 && total < 0x1p24) ? 0 : total * factor;
+        out[g] = GEMV[job->kind].exact && !(total > -0x1p24 && total < 0x1p24) ? 0 : total * factor;
     }
 }
 
+/* Lays out every token of the input as the job's kind reads it. `x` is scratch for one token. */
 static void prepare_gemv(const gemv_job *job, float *x) {
     const hfq_call *call = job->call;
     const hfq_layer *l = call->layer;
-    bool integer = job->kind < GEMV_F32;
+    bool integer = !has_floats(job->kind);
     if (integer) map_chunks(job);
     else if (job->kind == GEMV_EXPANDED && !groups_align(l, LANES)) column_groups(l, job->width, job->lane_group);
     for (i64 t = 0; t < call->tokens; t++) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
         job->token_scale[t] = load_token(call, t, integer && has_integer_inputs(l), to);
         if (!integer) continue;
-        if (lane_columns(job->kind) == 16) arrange_token(job, 16, t, x);
-        else if (lane_columns(job->kind) == 8) arrange_token(job, 8, t, x);
+        if (job->kind == GEMV_INT2) arrange_token(job, 16, t, x);
+        else if (GEMV[job->kind].lane_columns == 8) arrange_token(job, 8, t, x);
         else arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));
     }
 }
 
+/* Returns the job for a call, with its buffers taken from the arena but not yet filled. */
 static gemv_job plan_gemv(const hfq_call *call, arena *memory) {
     const hfq_layer *l = call->layer;
     gemv_job job = {call, choose_gemv(l), .width = padded_columns(l)};
-    job.chunks = ceil_div(l->columns, lane_columns(job.kind) * chunk_vectors(job.kind) * LANES);
-    job.token_bytes = job.kind < GEMV_F32 ? job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES : job.width * 4;
+    job.chunks = ceil_div(l->columns, GEMV[job.kind].lane_columns * GEMV[job.kind].chunk_vectors * LANES);
+    job.token_bytes = has_floats(job.kind) ? job.width * 4 : job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES;
     job.inputs = take(memory, call->tokens * job.token_bytes);
     job.token_scale = take(memory, call->tokens * 4);
     job.group_sums = take(memory, call->tokens * scale_stride(l) * 4);
     job.chunk_group = take(memory, job.chunks * 4);
     job.lane_group = take(memory, job.width * 4);
-    if (job.kind == GEMV_FIELDS || job.kind == GEMV_PICKED) job.shuffles = make_field_shuffles(l->bits);
+    if (GEMV[job.kind].shuffled) job.shuffles = make_field_shuffles(l->bits);
     return job;
 }
 
-/* The calls are one piece of work, so that the threads meet only once. */
+/* Runs several calls by GEMV. They are one piece of work, so that the threads meet only once. */
 static bool gemv_linears(const hfq_call *calls, i64 count) {
     hfq_work work = {run_gemv, .most = INT32_MAX, .threads = calls->threads};
     /* A claim is at least 16 KB of weights; smaller layers are done before another thread would have started. */
@@ -151,23 +167,22 @@ static bool gemv_linears(const hfq_call *calls, i64 count) {
         width = max(width, padded_columns(calls[i].layer));
     }
     arena memory = {0};
-    void *block = NULL;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return false;
+    do {
         float *x = take(&memory, width * 4);
         gemv_job *jobs = take(&memory, count * sizeof *jobs), job;
         work.job = jobs, work.scratch = take(&memory, work.threads * work.scratch_size), work.count = 0;
         for (i64 i = 0; i < count; i++, work.count += job.items) {
             if (i == 0 || !share_input(calls + i - 1, calls + i)) {
                 job = plan_gemv(calls + i, &memory);
-                if (pass) prepare_gemv(&job, x);
+                if (memory.block) prepare_gemv(&job, x);
             }
             job.call = calls + i, job.first_item = work.count;
             job.items = ceil_div(calls[i].layer->rows, BANDS * LANES);
-            if (pass) jobs[i] = job;
+            if (memory.block) jobs[i] = job;
         }
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return false;
     hfq_run(&work);
-    hfq_release(block);
+    hfq_release(memory.block);
     return true;
 }

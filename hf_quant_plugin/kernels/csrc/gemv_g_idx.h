@@ -1,12 +1,20 @@
 /* GEMV for int4 with g_idx. Neighbouring columns have unrelated scales, and gathering them is slow.
  * So a block of rows is transposed, which lets lanes hold rows, and its columns are visited group by group. */
+#pragma once
+
+#include "activations.h"
+#include "arena.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
 
 #define SORTED_VECTORS 4
 #define SORTED_ROWS (SORTED_VECTORS * LANES)
 
 typedef struct {
     int32_t word;  /* where the column lies in a transposed block */
-    uint32_t mask; /* its nibble. That stays in place, and the input is divided by the place value. */
+    uint32_t mask; /* the column's nibble, which stays in place; the input is divided by its place value */
 } sorted_column;
 
 typedef struct {
@@ -17,6 +25,7 @@ typedef struct {
     float *group_sums;      /* [tokens][groups][2]: the input's sum, and that over nibbles that are still unsigned */
 } sorted_job;
 
+/* Transposes the words of SORTED_ROWS weight rows from `first` on, so that each lane holds a row. */
 static void transpose_block(const hfq_layer *l, i64 first, vi *out) {
     for (int v = 0; v < SORTED_VECTORS; v++)
         for (i64 word = 0; 8 * word < l->columns; word += LANES) {
@@ -33,6 +42,7 @@ static void transpose_block(const hfq_layer *l, i64 first, vi *out) {
         }
 }
 
+/* Multiplies a transposed block by `T` tokens, group by group, and writes the outputs. */
 INLINE void sorted_tile(const sorted_job *job, int T, i64 token, i64 first, const vi *words, const float *scales,
                         const float *zero_points) {
     const hfq_layer *l = job->call->layer;
@@ -80,7 +90,7 @@ static void run_sorted(hfq_work *work, void *scratch) {
         }
 }
 
-/* A counting sort. `place` is scratch for two numbers per column. */
+/* Sorts the columns and the inputs by group, with a counting sort. `place` is scratch for two numbers per column. */
 static void sort_inputs(const sorted_job *job, int32_t *place, float *x) {
     static const float inverse_place[8] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 0x1p-28f};
     const hfq_layer *l = job->call->layer;
@@ -111,11 +121,9 @@ static bool gemv_g_idx_linear(const hfq_call *call) {
     hfq_work work = {run_sorted, &job, l->rows, SORTED_ROWS, l->rows, .threads = call->threads};
     work.scratch_size = round_up(2 * table_size(l, SORTED_ROWS) * 4 + padded_columns(l) * SORTED_ROWS / 2, 64);
     arena memory = {0};
-    void *block = NULL;
     float *x;
     int32_t *place;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return false;
+    do {
         x = take(&memory, padded_columns(l) * 4);
         place = take(&memory, 2 * l->columns * 4);
         job.group_end = take(&memory, (l->groups + 1) * 4);
@@ -123,9 +131,10 @@ static bool gemv_g_idx_linear(const hfq_call *call) {
         job.inputs = take(&memory, call->tokens * l->columns * 4);
         job.group_sums = take(&memory, call->tokens * l->groups * 2 * 4);
         work.scratch = take(&memory, work.threads * work.scratch_size);
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return false;
     sort_inputs(&job, place, x);
     hfq_run(&work);
-    hfq_release(block);
+    hfq_release(memory.block);
     return true;
 }

@@ -1,6 +1,16 @@
 /* GEMV: a thread's walk through the matrix. It is cut into BANDS bands, and an item of work is a block of
  * LANES rows from each, so that scales are converted and results are written in whole vectors. */
+#pragma once
 
+#include "activations.h"
+#include "bytes.h"
+#include "gemv.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
+#include "weights.h"
+
+/* One item of work, and the thread's scratch memory for it. */
 typedef struct {
     i64 first[BANDS];  /* each band's first row; a band that has run out repeats the first one */
     bool readable;       /* see is_readable */
@@ -15,6 +25,7 @@ static i64 gemv_scratch_size(const hfq_call *call) {
     return round_up(BANDS * floats * 4, 64);
 }
 
+/* Loads the scales and shifts of one band of the block. */
 static void load_band(const gemv_job *job, const gemv_block *block, int band) {
     const hfq_layer *l = job->call->layer;
     const i64 size = table_size(l, LANES);
@@ -26,28 +37,28 @@ static void load_band(const gemv_job *job, const gemv_block *block, int band) {
         store(shifts + i, (vi)(((vf)load(shifts + i) + offset) * (vf)load(scales + i)));
 }
 
-/* The bytes that a tile may read from each row. Shuffles load more than they use. */
+/* Returns the number of bytes that a tile may read from each row. Shuffles load more than they use. */
 INLINE i64 bytes_read(const gemv_job *job) {
     const hfq_layer *l = job->call->layer;
-    if (job->kind < GEMV_F32) return job->chunks * chunk_bytes(l, job->kind) + 2 * VECTOR_BYTES;
-    return round_up(l->columns, 2 * LANES) * type_size(float_type(job->kind));
+    if (!has_floats(job->kind)) return job->chunks * chunk_bytes(l, job->kind) + 2 * VECTOR_BYTES;
+    return round_up(l->columns, 2 * LANES) * type_size(GEMV[job->kind].float_type);
 }
 
 /* Whether tiles can read a block where it is stored. Integer chunks may run into the next row, since the input is
  * zero there; a float there could be a NaN. */
 static bool is_readable(const gemv_job *job, i64 first) {
     const hfq_layer *l = job->call->layer;
-    if (job->kind == GEMV_EXPANDED || (job->kind >= GEMV_F32 && bytes_read(job) != l->row_bytes)) return false;
+    if (job->kind == GEMV_EXPANDED || (has_floats(job->kind) && bytes_read(job) != l->row_bytes)) return false;
     return (first + LANES - 1) * l->row_bytes + bytes_read(job) <= l->weight.size;
 }
 
-/* Row `i` of a band, copied if tiles cannot read it where it is. */
+/* Returns row `i` of a band, which is copied if tiles cannot read it where it is stored. */
 static const uint8_t *copy_row(const gemv_job *job, const gemv_block *block, int band, int i) {
     const hfq_layer *l = job->call->layer;
     const i64 row = min(block->first[band] + i, l->rows - 1), at = band * table_size(l, LANES) + i * l->groups;
     const uint8_t *codes = weight_row(l, row);
     float *spare = block->spare + band * job->width;
-    if (job->kind < GEMV_F32) return padded(codes, bytes_read(job), weight_end(l), spare);
+    if (!has_floats(job->kind)) return padded(codes, bytes_read(job), weight_end(l), spare);
     if (job->kind != GEMV_EXPANDED) return padded(codes, bytes_read(job), codes + l->row_bytes, spare);
     for (i64 line = 0; line < l->row_bytes; line += 64) prefetch_far(codes, l->row_bytes + line);
     store((uint8_t *)spare + bytes_read(job) - VECTOR_BYTES, (vi){0});
@@ -56,18 +67,19 @@ static const uint8_t *copy_row(const gemv_job *job, const gemv_block *block, int
     return (const uint8_t *)spare;
 }
 
+/* Multiplies one row of each band by `T` tokens, in as few steps as the registers allow. */
 INLINE void gemv_tile(const gemv_job *job, gemv_kind kind, int T, const gemv_rows *rows, i64 token, vf *out) {
     const int R = T == 4 && REGISTERS < 32 ? BANDS / 2 : BANDS;
     UNROLL for (int first = 0; first < BANDS; first += R) {
         vf sums[BANDS][TILE_TOKENS];
-        if (kind < GEMV_F32) integer_tile(job, kind, first, R, T, rows, token, sums);
+        if (!has_floats(kind)) integer_tile(job, kind, first, R, T, rows, token, sums);
         else float_tile(job, kind, first, R, T, rows, token, sums);
         UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
             out[((token + t) * BANDS + r) * LANES] = sums[r][t];
     }
 }
 
-/* The whole block by `T` tokens, `repeats` times. */
+/* Multiplies the whole block by `repeats` sets of `T` tokens, from `token` on. */
 INLINE void multiply_tokens(const gemv_job *job, gemv_kind kind, int T, const gemv_block *block,
                             i64 token, i64 repeats) {
     const hfq_layer *l = job->call->layer;
@@ -90,12 +102,13 @@ INLINE void multiply_block(const gemv_job *job, gemv_kind kind, const gemv_block
     if (tokens & 1) multiply_tokens(job, kind, 1, block, tokens - 1, 1);
 }
 
+/* Adds up the lanes of one band's sums, and writes its outputs for every token. */
 static void write_band(const gemv_job *job, const gemv_block *block, int band, float factor) {
     const hfq_layer *l = job->call->layer;
     for (i64 t = 0; t < job->call->tokens; t++) {
         const vf *sums = block->sums + (t * BANDS + band) * LANES;
         vf total;
-        if (is_exact(job->kind)) {
+        if (GEMV[job->kind].exact) {
             /* The offset may wrap the sum around; the true value fits. */
             uint32_t shift = (uint32_t)(int64_t)job->group_sums[t * scale_stride(l)];
             vf scales = (vf)load(block->scales + band * table_size(l, LANES));
@@ -109,6 +122,7 @@ static void write_band(const gemv_job *job, const gemv_block *block, int band, f
 
 typedef void (*block_function)(const gemv_job *, const gemv_block *);
 
+/* Each kind gets a function of its own, in which the kind is a constant. */
 #define BLOCK_FUNCTION(kind) \
     static void multiply_##kind(const gemv_job *job, const gemv_block *block) { \
         multiply_block(job, GEMV_##kind, block); \
@@ -133,7 +147,7 @@ BLOCK_FUNCTION(F16)
 BLOCK_FUNCTION(FP8)
 BLOCK_FUNCTION(EXPANDED)
 
-/* Fetches what lies between a band's start and where the loops fetch ahead. */
+/* Prefetches the first bytes of a band, which lie before the point where the inner loops start to prefetch. */
 static void start_streams(const hfq_layer *l, i64 row) {
     const i64 scale_bytes = l->groups * type_size(l->scale.type);
     for (i64 at = 0; l->scale.data && at < 2 * LANES * scale_bytes; at += 64)
@@ -141,13 +155,28 @@ static void start_streams(const hfq_layer *l, i64 row) {
     for (i64 at = 0; at < STREAM_BYTES; at += 64) prefetch_far(l->weight.data, row * l->row_bytes + at);
 }
 
+/* Computes items [item, end) of one job. */
 static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
     static const block_function functions[] = {
-        multiply_INT2, multiply_INT3, multiply_INT3_DOUBLE, HAS_PICK_BITS ? multiply_PICKED : NULL,
-        multiply_INT4, multiply_INT4_SINGLE, multiply_INT4_DOUBLE, multiply_FP4, multiply_FP4_BYTES,
-        HAS_PICK_BITS ? NULL : multiply_FIELDS, multiply_INT8, multiply_INT8_DOUBLE, multiply_EXACT16,
-        HAS_DOT8 ? multiply_EXACT8 : NULL, multiply_F32, multiply_BF16, multiply_F16,
-        multiply_FP8, multiply_EXPANDED,
+        [GEMV_INT2] = multiply_INT2,
+        [GEMV_INT3] = multiply_INT3,
+        [GEMV_INT3_DOUBLE] = multiply_INT3_DOUBLE,
+        [GEMV_PICKED] = HAS_PICK_BITS ? multiply_PICKED : NULL,
+        [GEMV_INT4] = multiply_INT4,
+        [GEMV_INT4_SINGLE] = multiply_INT4_SINGLE,
+        [GEMV_INT4_DOUBLE] = multiply_INT4_DOUBLE,
+        [GEMV_FP4] = multiply_FP4,
+        [GEMV_FP4_BYTES] = multiply_FP4_BYTES,
+        [GEMV_FIELDS] = HAS_PICK_BITS ? NULL : multiply_FIELDS,
+        [GEMV_INT8] = multiply_INT8,
+        [GEMV_INT8_DOUBLE] = multiply_INT8_DOUBLE,
+        [GEMV_EXACT16] = multiply_EXACT16,
+        [GEMV_EXACT8] = HAS_DOT8 ? multiply_EXACT8 : NULL,
+        [GEMV_F32] = multiply_F32,
+        [GEMV_BF16] = multiply_BF16,
+        [GEMV_F16] = multiply_F16,
+        [GEMV_FP8] = multiply_FP8,
+        [GEMV_EXPANDED] = multiply_EXPANDED,
     };
     const hfq_layer *l = job->call->layer;
     const float factor = layer_factor(l) * (job->kind == GEMV_FP8 ? FP8_FACTOR : 1);
@@ -170,6 +199,7 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
     }
 }
 
+/* A thread's share of several jobs, whose items are numbered in one range. */
 static void run_gemv(hfq_work *work, void *scratch) {
     const gemv_job *job = work->job;
     for (i64 item, end; hfq_claim(work, &item, &end);)

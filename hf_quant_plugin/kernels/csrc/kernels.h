@@ -1,34 +1,23 @@
-/* All kernels, compiled once for each instruction set. Its file defines the functions of vector.h and:
- *   ISA         its name
- *   REGISTERS   how many vector registers it has
- *   FAST_DOT16  whether add_dot16 is faster than two float multiply-adds */
+/* All kernels, compiled once for each instruction set. An isa_*.c file includes this last, after it has defined the
+ * functions that vector.h lists and these macros:
+ *   ISA           the instruction set's name
+ *   VECTOR_BYTES  the size of a vector
+ *   REGISTERS     the number of vector registers
+ *   FAST_DOT16    whether add_dot16 is faster than two float multiply-adds
+ * Every other header includes the headers that it uses, so their order does not matter. */
+#pragma once
 
-// clang-format off
-#include "shuffles.h"
-#include "bytes.h"
-#include "numbers.h"
-#include "activations.h"
-#include "weights.h"
-#include "fields.h"
-#include "gemv.h"
-#include "gemv_work.h"
-#include "gemv_call.h"
-#include "gemv_g_idx.h"
-#include "gemm.h"
-#include "gemm_work.h"
-#include "gemm_call.h"
-#include "gemm_g_idx.h"
-#include "linear.h"
-#include "norm.h"
-#include "rotary.h"
-#include "attention.h"
-#include "prompt_attention.h"
-#include "mlp.h"
+#include "arena.h"
 #include "block.h"
 #include "column_loop.h"
-// clang-format on
+#include "gemv.h"
+#include "linear.h"
+#include "norm.h"
+#include "prompt_attention.h"
+#include "vector.h"
 
-/* The benchmark's bandwidth limit: the access pattern of gemv.h with twice the bands, and no work. */
+/* The job that measures memory bandwidth for the benchmarks. It has the access pattern of gemv.h with twice the
+ * bands, and does no arithmetic. */
 typedef struct {
     const uint8_t *data;
     _Atomic uint32_t sum;

@@ -1,4 +1,11 @@
 /* The second half of a decoder block: gated MLPs, and the routing of a mixture of experts. */
+#pragma once
+
+#include "arena.h"
+#include "attention.h"
+#include "linear.h"
+#include "numbers.h"
+#include "vector.h"
 
 INLINE vf sigmoid(vf x) {
     vf small = exp_negative((vf)((vu)x | 0x80000000));
@@ -13,7 +20,7 @@ INLINE hfq_call call_of(const hfq_projection *p, i64 type, i64 tokens, const uin
     return (hfq_call){&p->layer, {x, tokens * p->layer.columns * type_size(type), type}, p->bias, out, tokens, threads};
 }
 
-/* out[tokens, hidden] = mlp(x[tokens, hidden]). `out` may be `x`. */
+/* One call of an MLP: out[tokens, hidden] = mlp(x[tokens, hidden]). `out` may be `x`. */
 typedef struct {
     const hfq_mlp *mlp;
     const uint8_t *x;
@@ -21,7 +28,8 @@ typedef struct {
     i64 tokens;
 } mlp_call;
 
-/* hidden[tokens, columns] = activate(gates) * ups. The rows of those two lie `stride` apart. */
+/* The gating of an MLP: hidden[tokens, columns] = activate(gates) * ups. The rows of `gates` and of `ups` lie
+ * `stride` apart. */
 typedef struct {
     hfq_buffer gates, ups;
     uint8_t *hidden;
@@ -39,16 +47,14 @@ static void run_gating(hfq_work *work, void *scratch) {
             }
 }
 
-/* Several MLPs, whose projections share the threads. */
+/* Runs several MLPs, whose projections share the threads. */
 static bool run_mlps(const mlp_call *calls, i64 count, i64 activation, i64 type, i64 threads) {
     const i64 size = type_size(type);
     arena memory = {0};
-    void *block = NULL;
     hfq_call *firsts, *downs;
     gating_job *gatings;
     i64 first_count = 0;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return false;
+    do {
         firsts = take(&memory, 2 * count * sizeof *firsts);
         downs = take(&memory, count * sizeof *downs);
         gatings = take(&memory, count * sizeof *gatings);
@@ -57,7 +63,7 @@ static bool run_mlps(const mlp_call *calls, i64 count, i64 activation, i64 type,
             const i64 tokens = calls[i].tokens, columns = mlp->down.layer.columns, bytes = tokens * columns * size;
             const bool joined = !is_present(&mlp->up);
             uint8_t *gates = take(&memory, 2 * bytes), *apart = take(&memory, joined ? bytes : 0);
-            if (!pass) continue;
+            if (!memory.block) continue;
             uint8_t *ups = gates + (joined ? columns * size : bytes), *hidden = joined ? apart : gates;
             firsts[first_count++] = call_of(&mlp->gate, type, tokens, calls[i].x, gates, threads);
             if (!joined) firsts[first_count++] = call_of(&mlp->up, type, tokens, calls[i].x, ups, threads);
@@ -65,16 +71,18 @@ static bool run_mlps(const mlp_call *calls, i64 count, i64 activation, i64 type,
                                       hidden, columns, mlp->gate.layer.rows, activation};
             downs[i] = call_of(&mlp->down, type, tokens, hidden, calls[i].out, threads);
         }
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return false;
     bool done = linears(firsts, first_count);
     for (i64 i = 0; done && i < count; i++)
         run_without_scratch(run_gating, gatings + i, calls[i].tokens, ceil_div(8192, gatings[i].columns), threads);
     done = done && linears(downs, count);
-    hfq_release(block);
+    hfq_release(memory.block);
     return done;
 }
 
-/* One of a token's experts. `row` is where its input and output lie, among those of all pairs in expert order. */
+/* One of the experts that a token has chosen. The pairs of token and expert are sorted by expert, and `row` is where
+ * this pair's input and output lie. */
 typedef struct {
     i64 expert, row;
     float weight;
@@ -100,6 +108,7 @@ static void route(const hfq_block *b, float *scores, choice *chosen) {
     for (i64 c = 0; b->routing != ROUTE_SPARSE && c < b->top_k; c++) chosen[c].weight /= total;
 }
 
+/* One call of a mixture of experts. */
 typedef struct {
     const hfq_block *block;
     i64 type;
@@ -128,6 +137,7 @@ static void run_whole_experts(hfq_work *work, void *scratch) {
         if (!run_mlps(m->calls + i, end - i, m->block->activation, m->type, 1)) m->failed = true;
 }
 
+/* A thread's share of the tokens, each of which gets the weighted sum of its experts and the shared MLP. */
 static void run_mixing(hfq_work *work, void *scratch) {
     const mixture *m = work->job;
     const hfq_block *b = m->block;
@@ -172,17 +182,16 @@ static hfq_status mix_experts(const hfq_block_call *call, i64 tokens, uint8_t *x
     const i64 type = call->x.type, size = type_size(type), threads = call->threads, pairs = tokens * b->top_k;
     mixture m = {b, type, x};
     arena memory = {0};
-    void *block = NULL;
     i64 *counts;
-    for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(block = allocate(&memory))) return HFQ_NO_MEMORY;
+    do {
         m.rows = take(&memory, (pairs + tokens) * b->hidden * size);
         m.logits = take(&memory, tokens * b->expert_count * size);
         m.shared_gate = take(&memory, tokens * size);
         m.choices = take(&memory, pairs * sizeof *m.choices);
         m.calls = take(&memory, b->expert_count * sizeof *m.calls);
         counts = take(&memory, 2 * b->expert_count * sizeof *counts);
-    }
+    } while (next_pass(&memory));
+    if (!memory.block) return HFQ_NO_MEMORY;
     hfq_status status = HFQ_NO_MEMORY;
     const hfq_call gates[] = {call_of(&b->router, type, tokens, x, m.logits, threads),
                               call_of(&b->shared_gate, type, tokens, x, m.shared_gate, threads)};
@@ -204,6 +213,6 @@ static hfq_status mix_experts(const hfq_block_call *call, i64 tokens, uint8_t *x
     run_without_scratch(run_mixing, &m, tokens, 4, threads);
     status = HFQ_DONE;
 finish:
-    hfq_release(block);
+    hfq_release(memory.block);
     return status;
 }

@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include "hfq.h"
+#include "python_structs.h"
 
 static const char PLAN[] = "hf_quant_plugin.plan", BLOCK_PLAN[] = "hf_quant_plugin.block_plan";
 
@@ -27,12 +28,11 @@ static const hfq_isa *find_isa(const char *name) {
 static void free_plan(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))); }
 
 static PyObject *make_plan(PyObject *self, PyObject *args) {
-    const char *name, *fields;
-    Py_ssize_t size;
+    const char *name;
+    PyObject *layer;
     plan made = {0};
-    if (!PyArg_ParseTuple(args, "sy#", &name, &fields, &size) || !(made.isa = find_isa(name))) return NULL;
-    if (size != offsetof(hfq_layer, groups)) return fail("the extension was built from other sources; reinstall it");
-    memcpy(&made.layer, fields, size);
+    if (!PyArg_ParseTuple(args, "sO", &name, &layer) || !(made.isa = find_isa(name))) return NULL;
+    if (!read_value(layer, &hfq_layer_info, &made.layer)) return NULL;
     const char *problem = hfq_check_layer(&made.layer);
     if (problem) return fail(problem);
     plan *kept = malloc(sizeof made);
@@ -43,6 +43,7 @@ static PyObject *make_plan(PyObject *self, PyObject *args) {
     return capsule;
 }
 
+/* Takes the GIL back after a kernel, and returns None or raises MemoryError. */
 static PyObject *finish(PyThreadState *state, bool done) {
     PyEval_RestoreThread(state);
     if (!done) return PyErr_NoMemory();
@@ -75,7 +76,7 @@ static PyObject *linear(PyObject *self, PyObject *const *args, Py_ssize_t count)
     return finish(state, p->isa->linear(&call));
 }
 
-/* An address, a size and a type, for PyArg_ParseTuple. */
+/* These expand to the arguments with which PyArg_ParseTuple fills in an hfq_buffer or an hfq_states. */
 #define BUFFER(b) &(b).data, &(b).size, &(b).type
 #define STATES(s) BUFFER((s).buffer), &(s).strides[0], &(s).strides[1]
 
@@ -98,7 +99,7 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     const hfq_isa *isa;
     hfq_attention a = {0};
     if (!PyArg_ParseTuple(args, "s(LLL)(LLLLL)(LLLLL)(LLL)(LLLLLL)fLL", &name, BUFFER(a.queries), STATES(a.keys),
-                          STATES(a.values), BUFFER(a.mask), &a.batch, &a.heads, &a.cache_heads, &a.length, &a.width,
+                          STATES(a.values), BUFFER(a.mask), &a.batch, &a.heads, &a.kv_heads, &a.length, &a.head_dim,
                           &a.is_prompt, &a.scale, &a.out, &a.threads) ||
         !(isa = find_isa(name)))
         return NULL;
@@ -109,14 +110,22 @@ static PyObject *attend(PyObject *self, PyObject *args) {
 }
 
 static PyObject *plan_block(PyObject *self, PyObject *args) {
-    const char *name, *fields;
-    Py_ssize_t size;
+    const char *name;
+    PyObject *fields, *experts;
     const hfq_isa *isa;
-    if (!PyArg_ParseTuple(args, "sy#", &name, &fields, &size) || !(isa = find_isa(name))) return NULL;
-    hfq_block *block = malloc(size + 1);
+    if (!PyArg_ParseTuple(args, "sOO!", &name, &fields, &PyTuple_Type, &experts) || !(isa = find_isa(name)))
+        return NULL;
+    const i64 expert_count = PyTuple_Size(experts), size = sizeof(hfq_block) + expert_count * sizeof(hfq_mlp);
+    hfq_block *block = calloc(1, size);
     if (!block) return PyErr_NoMemory();
-    const char *problem = hfq_check_block(memcpy(block, fields, size), size);
-    PyObject *capsule = problem ? fail(problem) : PyCapsule_New(block, BLOCK_PLAN, free_plan);
+    bool is_read = read_value(fields, &hfq_block_info, block);
+    for (i64 e = 0; is_read && e < expert_count; e++)
+        is_read = read_value(PyTuple_GetItem(experts, e), &hfq_mlp_info, block->experts + e);
+    PyObject *capsule = NULL;
+    if (is_read) {
+        const char *problem = hfq_check_block(block, size);
+        capsule = problem ? fail(problem) : PyCapsule_New(block, BLOCK_PLAN, free_plan);
+    }
     if (capsule) PyCapsule_SetContext(capsule, (void *)isa);
     else free(block);
     return capsule;
@@ -127,7 +136,8 @@ typedef struct {
     PyThreadState *state;
 } confirmation;
 
-/* Asks the function about each expert that has tokens. An exception counts as a no, and stays set. */
+/* Calls the Python function for each expert that has tokens, and returns whether it confirms them all. An exception
+ * counts as a refusal, and stays set. */
 static bool confirm_experts(void *context, const i64 *counts, i64 experts) {
     confirmation *c = context;
     bool confirmed = true;
@@ -143,13 +153,10 @@ static bool confirm_experts(void *context, const i64 *counts, i64 experts) {
 }
 
 static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum { FIELDS = offsetof(hfq_block_call, block) / 8 };
-    if (count != 2 + FIELDS) return fail("run_block takes a plan, a function or None, and the fields of the call");
+    if (count != 3) return fail("run_block takes a plan, a function or None, and a call");
     confirmation context = {args[1]};
     hfq_block_call call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context};
-    i64 fields[FIELDS];
-    if (!call.block || !read_integers(args + 2, FIELDS, fields)) return NULL;
-    memcpy(&call, fields, sizeof fields);
+    if (!call.block || !read_value(args[2], &hfq_block_call_info, &call)) return NULL;
     if (context.function != Py_None) call.confirm = confirm_experts;
     const char *problem = hfq_check_block_call(&call);
     if (problem) return fail(problem);
@@ -166,7 +173,8 @@ static uint64_t mix(uint64_t hash, const void *address) {
     return hash ^ hash >> 29;
 }
 
-/* The objects have left the cache since the last token, so what counts is to wait for many of them at once. */
+/* Returns a hash of the identities of the objects' types, and of the keys and values of those that are dicts. The
+ * objects have left the CPU's cache since the last token, so all are prefetched before any is read. */
 static PyObject *fingerprint(PyObject *self, PyObject *args) {
     PyObject *objects, *key, *value;
     const char *hints;
@@ -237,16 +245,18 @@ static PyObject *use_openmp(PyObject *self, PyObject *address) {
 }
 
 static PyMethodDef methods[] = {
+    {"constants", constants, METH_NOARGS, "Return the value of each enumeration constant, by name."},
+    {"layouts", layouts, METH_NOARGS, "Return the size and the fields of each struct that Python fills in, by name."},
     {"plan", make_plan, METH_VARARGS, "Check a layer's description and bind it to an instruction set."},
     {"linear", (PyCFunction)(void (*)(void))linear, METH_FASTCALL, "Multiply by a planned layer."},
-    {"normalize", normalize, METH_VARARGS, "RMSNorm."},
-    {"attend", attend, METH_VARARGS, "Attention for one new token."},
+    {"normalize", normalize, METH_VARARGS, "Apply RMSNorm to each token."},
+    {"attend", attend, METH_VARARGS, "Compute attention for one new token, or for a whole prompt."},
     {"plan_block", plan_block, METH_VARARGS, "Check a decoder block's description and bind it to an instruction set."},
     {"run_block", (PyCFunction)(void (*)(void))run_block, METH_FASTCALL, "Run a planned block. False if refused."},
     {"fingerprint", fingerprint, METH_VARARGS, "Hash the identities of objects' types, and of the items of dicts."},
-    {"quantize_columns", quantize_columns, METH_VARARGS, "The inner loop of GPTQ."},
+    {"quantize_columns", quantize_columns, METH_VARARGS, "Run the column loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
-    {"instruction_sets", instruction_sets, METH_NOARGS, "What this CPU runs, fastest first."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "Return the instruction sets of this CPU, fastest first."},
     {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},
     {"use_openmp", use_openmp, METH_O, "Set the address of GOMP_parallel; 0 selects plain threads."},
     {NULL, NULL, 0, NULL},

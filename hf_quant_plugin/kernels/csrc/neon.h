@@ -1,4 +1,6 @@
 /* What the two NEON variants share. */
+#pragma once
+
 #include <arm_neon.h>
 
 #define VECTOR_BYTES 16

@@ -1,4 +1,10 @@
 /* RMSNorm and LayerNorm. torch spends eight operators on one, and for one token their overhead is all of its cost. */
+#pragma once
+
+#include "arena.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
 
 /* Normalizes the floats of one token or head in place. They are padded with zeros to whole vectors. */
 static void normalize_floats(const hfq_gain *gain, i64 columns, float *x) {

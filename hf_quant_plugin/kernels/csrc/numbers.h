@@ -1,8 +1,12 @@
-/* Stored floats in, results out. */
+/* Converting between the stored float types and vectors of float32. */
+#pragma once
+
+#include "vector.h"
 
 #define FP8_FACTOR 256.0f
 
-/* 2 * LANES E4M3 values divided by FP8_FACTOR. Moved into a float16, even the subnormal ones are exact. */
+/* Loads 2 * LANES E4M3 values, divided by FP8_FACTOR. They are moved into float16, where even subnormal ones are
+ * exact. */
 INLINE void load_fp8(const uint8_t *from, vf *out) {
     union {
         vu16 whole;
@@ -12,7 +16,7 @@ INLINE void load_fp8(const uint8_t *from, vf *out) {
     out[1] = from_half(bits.half[1]);
 }
 
-/* LANES floats of any type. It reads at most VECTOR_BYTES. */
+/* Loads LANES floats of any type, and reads at most VECTOR_BYTES. */
 INLINE vf load_floats(const uint8_t *from, i64 type) {
     if (type == BF16) return (vf)((vu)widen_u16(from) << 16);
     if (type == F32) return (vf)load(from);
@@ -30,13 +34,13 @@ INLINE vf load_floats(const uint8_t *from, i64 type) {
     return (vf)(exponent << 23 | ((exponent == 0) & 0x400000));
 }
 
-/* 2 * LANES floats. FP8 comes divided by FP8_FACTOR. */
+/* Loads 2 * LANES floats of any type. FP8 values come divided by FP8_FACTOR. */
 INLINE void load_float_pair(i64 type, const uint8_t *from, vf *out) {
     if (type == FP8) return load_fp8(from, out);
     out[0] = load_floats(from, type), out[1] = load_floats(from + LANES * type_size(type), type);
 }
 
-/* The floats from `index` on, and zeros past the buffer's end. */
+/* Returns the buffer's LANES floats from `index` on, with zeros past its end. */
 INLINE vf floats_at(const hfq_buffer *b, i64 index) {
     vi spare;
     return load_floats(padded(b->data + index * type_size(b->type), VECTOR_BYTES, b->data + b->size, &spare), b->type);
@@ -76,11 +80,12 @@ INLINE void store_floats(uint8_t *to, i64 type, i64 count, vf v) {
     count >= LANES ? memcpy(to, &h, sizeof h) : memcpy(to, &h, count * 2);
 }
 
-/* `count` floats, padded with zeros to whole vectors, and back. */
+/* Converts `count` stored floats to float32, padded with zeros to whole vectors. */
 static void read_floats(const uint8_t *from, i64 type, i64 count, float *out) {
     convert_floats(&(hfq_buffer){from, count * type_size(type), type}, 0, count, out);
 }
 
+/* Writes exactly `count` floats, rounded to `type`. */
 static void write_floats(uint8_t *to, i64 type, i64 count, const float *x) {
     for (i64 k = 0; k < count; k += LANES) store_floats(to + k * type_size(type), type, count - k, (vf)load(x + k));
 }

@@ -1,5 +1,15 @@
-/* Causal attention of a whole prompt, with a running softmax over tiles of keys, as in FlashAttention (arXiv 2205.14135).
- * Each lane holds one query, so the softmax needs no sums across lanes, and keys and values are only broadcast. */
+/* Causal attention of a whole prompt, with a running softmax over tiles of keys, as in FlashAttention (arXiv
+ * 2205.14135). Each lane holds one query, so the softmax needs no sums across lanes, and keys and values are only
+ * broadcast. */
+#pragma once
+
+#include <float.h>
+
+#include "arena.h"
+#include "attention.h"
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
 
 #define QUERY_VECTORS (REGISTERS / 8)
 #define QUERY_TILE (QUERY_VECTORS * LANES)
@@ -36,37 +46,38 @@ static void soften_tile(vf *scores, i64 count, i64 ahead, vf *tops, vf *totals, 
     }
 }
 
-/* One head's queries from token `first` on. */
+/* Computes the attention of one head's QUERY_TILE queries from token `first` on. */
 static void attend_tile(const hfq_attention *a, i64 batch, i64 head, i64 first, vf *scratch) {
-    const i64 width = a->width, type = a->queries.type, size = type_size(type), row_bytes = width * size;
-    const i64 tokens = min(QUERY_TILE, a->length - first), shared = head / (a->heads / a->cache_heads);
+    const i64 head_dim = a->head_dim, type = a->queries.type, size = type_size(type), row_bytes = head_dim * size;
+    const i64 tokens = min(QUERY_TILE, a->length - first), shared = head / (a->heads / a->kv_heads);
     const i64 start = ((batch * a->length + first) * a->heads + head) * row_bytes, token_bytes = a->heads * row_bytes;
     const uint8_t *keys = a->keys.buffer.data + (batch * a->keys.strides[0] + shared * a->keys.strides[1]) * size;
     const uint8_t *values =
         a->values.buffer.data + (batch * a->values.strides[0] + shared * a->values.strides[1]) * size;
-    /* The queries and the results are [width][QUERY_TILE]. */
-    vf *queries = memset(scratch, 0, 2 * width * QUERY_TILE * 4), *results = queries + width * QUERY_VECTORS;
-    vf *scores = results + width * QUERY_VECTORS, tops[QUERY_VECTORS], totals[QUERY_VECTORS], keep[QUERY_VECTORS];
+    /* The queries and the results are [head_dim][QUERY_TILE]. */
+    vf *queries = memset(scratch, 0, 2 * head_dim * QUERY_TILE * 4), *results = queries + head_dim * QUERY_VECTORS;
+    vf *scores = results + head_dim * QUERY_VECTORS, tops[QUERY_VECTORS], totals[QUERY_VECTORS], keep[QUERY_VECTORS];
     float *rows = (float *)(scores + KEY_TILE * QUERY_VECTORS);
     for (i64 t = 0; t < tokens; t++) {
-        read_floats(a->queries.data + start + t * token_bytes, type, width, rows);
-        UNROLL for (i64 k = 0; k < width; k++) ((float *)queries)[k * QUERY_TILE + t] = rows[k] * a->scale;
+        read_floats(a->queries.data + start + t * token_bytes, type, head_dim, rows);
+        UNROLL for (i64 k = 0; k < head_dim; k++) ((float *)queries)[k * QUERY_TILE + t] = rows[k] * a->scale;
     }
     for (int v = 0; v < QUERY_VECTORS; v++) tops[v] = splat(-FLT_MAX), totals[v] = splat(0);
     for (i64 s = 0; s < first + tokens; s += KEY_TILE) {
         const i64 count = min(KEY_TILE, first + tokens - s);
-        read_floats(keys + s * row_bytes, type, count * width, rows);
-        memset(rows + count * width, 0, (round_up(count, 4) - count) * width * 4);
+        read_floats(keys + s * row_bytes, type, count * head_dim, rows);
+        memset(rows + count * head_dim, 0, (round_up(count, 4) - count) * head_dim * 4);
         for (i64 j = 0; j < count; j += 4)
-            weigh_rows(rows + j * width, width, 1, queries, width, NULL, scores + j * QUERY_VECTORS);
+            weigh_rows(rows + j * head_dim, head_dim, 1, queries, head_dim, NULL, scores + j * QUERY_VECTORS);
         soften_tile(scores, count, s - first, tops, totals, keep);
-        read_floats(values + s * row_bytes, type, count * width, rows);
-        for (i64 k = 0; k < width; k += 4) weigh_rows(rows + k, 1, width, scores, count, keep, results + k * QUERY_VECTORS);
+        read_floats(values + s * row_bytes, type, count * head_dim, rows);
+        for (i64 k = 0; k < head_dim; k += 4)
+            weigh_rows(rows + k, 1, head_dim, scores, count, keep, results + k * QUERY_VECTORS);
     }
     for (i64 t = 0; t < tokens; t++) {
         const float factor = 1 / totals[t / LANES][t % LANES];
-        UNROLL for (i64 k = 0; k < width; k++) rows[k] = ((float *)results)[k * QUERY_TILE + t] * factor;
-        write_floats(a->out + start + t * token_bytes, type, width, rows);
+        UNROLL for (i64 k = 0; k < head_dim; k++) rows[k] = ((float *)results)[k * QUERY_TILE + t] * factor;
+        write_floats(a->out + start + t * token_bytes, type, head_dim, rows);
     }
 }
 
@@ -83,7 +94,7 @@ static void run_prompt_attention(hfq_work *work, void *scratch) {
 static bool attend_prompt(const hfq_attention *a) {
     const i64 tiles = ceil_div(a->length, QUERY_TILE);
     hfq_work work = {run_prompt_attention, a, a->batch * a->heads * tiles, 1, tiles, .threads = a->threads};
-    return run_with_scratch(&work, ((2 * a->width + KEY_TILE) * QUERY_TILE + KEY_TILE * a->width + LANES) * 4);
+    return run_with_scratch(&work, ((2 * a->head_dim + KEY_TILE) * QUERY_TILE + KEY_TILE * a->head_dim + LANES) * 4);
 }
 
 static bool attend(const hfq_attention *a) { return a->is_prompt ? attend_prompt(a) : attend_token(a); }

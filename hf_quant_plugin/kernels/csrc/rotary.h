@@ -1,5 +1,9 @@
-/* The rotary embedding: x * cosines + [-second half of x, first half of x] * sines, on a head's first columns.
- * A vector can be read from any float of the three, and written to any of `x`. */
+/* The rotary embedding: x * cosines + [-second half of x, first half of x] * sines, on a head's first columns. The
+ * caller pads all three arrays, so that a vector can be read from any float of each, and written to any of `x`. */
+#pragma once
+
+#include "shuffles.h"
+#include "vector.h"
 
 static void rotate_head(i64 columns, const float *cosines, const float *sines, float *x) {
     const i64 half = columns / 2;

@@ -1,4 +1,7 @@
 /* Moving lanes around. Shuffles inside blocks of four lanes are the cheap ones on x86. */
+#pragma once
+
+#include "vector.h"
 
 #define FOUR(f, i, n) f(i, n), f((i + 1), n), f((i + 2), n), f((i + 3), n)
 #if LANES == 4
@@ -44,10 +47,10 @@ INLINE void transpose(vf v[LANES]) {
     UNROLL for (int i = 0; i < 4; i++) deal(OF_BLOCKS, v + i, LANES / 4, 4);
 }
 
-/* Afterward v[i][j] is what was element j * count + i. `count` is 4, 8 or 16. */
+/* Rearranges `count` vectors so that v[i][j] is what was element j * count + i. `count` is 4, 8 or 16. */
 INLINE void deinterleave(vf *v, int count) { count == LANES ? transpose(v) : deal(OF_LANES, v, count, 1); }
 
-/* Lane i is the sum of the lanes of v[i], taken as floats or as integers. */
+/* Returns a vector whose lane i is the sum of the lanes of v[i], taken as floats or as integers. */
 INLINE vf sum_each(const vf *v, bool integers) {
     vf level[LANES];
     UNROLL for (int i = 0; i < LANES; i++) level[i] = v[i];

@@ -1,4 +1,5 @@
-/* Work runs on torch's own OpenMP team. A second pool would fight with that one, whose idle threads spin. */
+/* Sharing out work among threads. It runs on torch's own OpenMP team, since a second pool would compete with that
+ * one, whose idle threads spin. */
 #include <pthread.h>
 
 #include "hfq.h"
@@ -7,7 +8,8 @@ static _Atomic hfq_gomp_parallel gomp_parallel;
 
 void hfq_use_openmp(hfq_gomp_parallel entry) { gomp_parallel = entry; }
 
-/* Claims shrink toward the end: long ones keep the prefetchers going, and short ones let threads finish together. */
+/* Claims the next range of items for this thread, and returns false if none are left. Claims shrink toward the end:
+ * long ones keep the prefetchers going, and short ones let threads finish together. */
 bool hfq_claim(hfq_work *work, i64 *begin, i64 *end) {
     i64 next = atomic_load_explicit(&work->next, memory_order_relaxed);
     do {

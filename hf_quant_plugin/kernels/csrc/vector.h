@@ -1,5 +1,7 @@
 /* Vector types of VECTOR_BYTES bytes, and what an instruction set must define on them.
  * Plain arithmetic comes from the vector extensions of GCC and Clang. */
+#pragma once
+
 #include "hfq.h"
 
 /* TARGET lets one file use instructions that the rest of the extension must not. kernels.h ends its reach. */
@@ -38,7 +40,7 @@ INLINE vhalf to_half(vf v);
 INLINE float sum_lanes(vf v);
 /* Block k is the 16 bytes from word `first + k * step` on. It reads at most 2 * VECTOR_BYTES. */
 INLINE vi load_blocks(const uint8_t *from, int first, int step);
-/* And one of these two, where the bytes of x are signed:
+/* An instruction set also defines one of these two, where the bytes of x are signed:
  *   DOT8_OFFSET, with add_dot8(sum, w, x)   adds four products to each lane; w holds weights plus DOT8_OFFSET
  *   dot8_pairs(w, x)                        the sum of two products in each int16; w is in [0, 32]
  * It may also define HAS_PICK_BITS, with pick_bits(low, high, bytes, starts). That gathers `bytes` from two vectors,
@@ -59,7 +61,8 @@ INLINE vi load(const void *from) {
     return v;
 }
 
-/* On x86, GCC would otherwise read memory again for each use, or regroup sums and run out of registers. */
+/* Returns `v`, held in a register. On x86, GCC would otherwise read memory again for each use, or regroup sums and
+ * run out of registers. */
 INLINE vi in_register(vi v) {
 #if defined(__x86_64__)
     __asm__("" : "+v"(v));
@@ -74,65 +77,30 @@ INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 
-/* These two keep a NaN in `v`. */
+/* These two clamp `v`, and keep a NaN in it. */
 INLINE vf at_most(vf v, vf top) { return (vf)choose(v > top, (vi)top, (vi)v); }
 INLINE vf at_least(vf v, vf bottom) { return (vf)choose(v < bottom, (vi)bottom, (vi)v); }
 
-/* max(top, |v|), compared as integers so that a NaN wins and reaches the output. */
+/* Returns max(top, |v|). The two are compared as integers, so that a NaN wins and reaches the output. */
 INLINE vf raise_absmax(vf top, vf v) {
     vi a = (vi)top, b = (vi)v & 0x7FFFFFFF, larger;
     for (int i = 0; i < LANES; i++) larger[i] = a[i] > b[i] ? a[i] : b[i];
     return (vf)larger;
 }
 
-/* The nearest integer, in the low 16 bits of each lane. Unlike a cast, this is defined for NaN. */
+/* Returns the nearest integer, in the low 16 bits of each lane. Unlike a cast, this is defined for NaN. */
 INLINE vu round_low16(vf v) { return (vu)(v + 0x1.8p23f); }
 INLINE vi pair16(vf low, vf high) { return (vi)((round_low16(low) & 0xFFFF) | round_low16(high) << 16); }
 
-/* `from` if `size` bytes can be read there, and otherwise a copy in `spare` that ends in zeros. */
+/* Returns `from` if `size` bytes can be read there, and otherwise a copy in `spare` that ends in zeros. */
 INLINE const uint8_t *padded(const uint8_t *from, i64 size, const uint8_t *end, void *spare) {
     if (__builtin_expect(end - from >= size, 1)) return from;
     memset(spare, 0, size);
     return memcpy(spare, from, end - from);
 }
 
-/* Hands out aligned parts of one allocation. A first pass from a null base measures it. */
-typedef struct {
-    uintptr_t base;
-    i64 size;
-} arena;
-
-INLINE void *take(arena *a, i64 size) {
-    void *part = (void *)(a->base + a->size);
-    a->size += round_up(size, 64);
-    return part;
-}
-
-/* Allocates what was measured and starts the second pass. Returns the block to release, or NULL. */
-INLINE void *allocate(arena *a) {
-    void *block = hfq_borrow(a->size + 63);
-    *a = (arena){((uintptr_t)block + 63) & ~(uintptr_t)63, 0};
-    return block;
-}
-
-/* Runs work that needs no memory but `size` bytes for each thread. */
-static bool run_with_scratch(hfq_work *work, i64 size) {
-    work->scratch_size = round_up(size, 64);
-    arena memory = {0, work->threads * work->scratch_size};
-    void *block = allocate(&memory);
-    work->scratch = take(&memory, 0);
-    if (block) hfq_run(work);
-    hfq_release(block);
-    return block;
-}
-
-/* Or none at all. */
-static void run_without_scratch(void (*run)(hfq_work *, void *), const void *job, i64 count, i64 unit, i64 threads) {
-    uint8_t nothing;
-    hfq_run(&(hfq_work){run, job, count, unit, count, &nothing, 0, threads});
-}
-
-/* The address may lie past the tensor: a prefetch never faults. */
+/* These two prefetch into the first-level and the second-level cache. The address may lie past the tensor, since a
+ * prefetch never faults. */
 INLINE void prefetch(const void *base, i64 ahead) { __builtin_prefetch((const void *)((uintptr_t)base + ahead)); }
 INLINE void prefetch_far(const void *base, i64 ahead) {
     __builtin_prefetch((const void *)((uintptr_t)base + ahead), 0, 2);

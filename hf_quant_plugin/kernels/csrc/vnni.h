@@ -1,4 +1,6 @@
 /* What the two AVX-512 variants with VNNI share. */
+#pragma once
+
 #define DOT8_OFFSET 128
 #include "avx512.h"
 

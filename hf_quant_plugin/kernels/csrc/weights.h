@@ -1,4 +1,9 @@
 /* Reading the stored layout: a row's scales and zero points, and its codes as integers or floats. */
+#pragma once
+
+#include "numbers.h"
+#include "shuffles.h"
+#include "vector.h"
 
 /* The FP4 grid times two, which makes it whole numbers. */
 static const int8_t FP4_DOUBLED[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -13,23 +18,25 @@ INLINE bool groups_align(const hfq_layer *l, i64 width) {
     return !l->g_idx.data && (l->groups == 1 || l->group % width == 0);
 }
 
-/* Floats to set aside for one value per group. */
+/* Returns the number of floats to set aside for one value per group. */
 INLINE i64 scale_stride(const hfq_layer *l) { return round_up(l->groups, LANES); }
 
-/* What multiplies every sum: it undoes the global scale, and the doubling of FP4. */
+/* Returns the factor for every sum of the layer, which undoes the global scale and the doubling of FP4. */
 INLINE float layer_factor(const hfq_layer *l) {
     float factor = l->weight.type == FP4 ? 0.5f : 1;
     return l->global_scale.data ? factor / floats_at(&l->global_scale, 0)[0] : factor;
 }
 
+/* Returns the index of a row's first scale. */
 INLINE i64 first_tile(const hfq_layer *l, i64 row) { return (l->height == 1 ? row : row / l->height) * l->groups; }
 
+/* Returns the first bit of field `index`. `per_word` is 0 where fields straddle words. */
 INLINE i64 field_start(i64 index, i64 bits, i64 per_word) {
     if ((bits & (bits - 1)) == 0 || !per_word) return index * bits;
     return index / per_word * 32 + index % per_word * bits;
 }
 
-/* The signed zero points of one row, in whole vectors. Packed ones run down the rows. */
+/* Loads the signed zero points of one row, in whole vectors. Packed zero points run down the rows. */
 INLINE void load_zero_points(const hfq_layer *l, i64 row, float *out) {
     const uint8_t *end = l->zero_point.data + l->zero_point.size;
     const i64 groups = l->groups;
@@ -52,10 +59,11 @@ INLINE void load_zero_points(const hfq_layer *l, i64 row, float *out) {
     }
 }
 
-/* Floats in a table of `count` rows of `groups`. A vector can be read from any of them. */
+/* Returns the number of floats in a table of `count` rows of `groups`. It is padded so that a vector can be read
+ * from any entry. */
 INLINE i64 table_size(const hfq_layer *l, i64 count) { return round_up(count * l->groups, LANES) + LANES; }
 
-/* The scales and zero points of `count` rows. Past the last row, the tables hold zeros or other finite values. */
+/* Loads the scales and zero points of `count` rows. Past the last row, the tables hold zeros or other finite values. */
 static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *zero_points) {
     const i64 rows = min(count, l->rows - first), groups = l->groups, size = table_size(l, count);
     for (i64 i = rows * groups / LANES * LANES; i < size; i += LANES) {
@@ -75,7 +83,7 @@ static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales,
         for (i64 r = 0; r < rows; r++) load_zero_points(l, first + r, zero_points + r * groups);
 }
 
-/* The group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
+/* Writes the group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
 static void column_groups(const hfq_layer *l, i64 count, int32_t *out) {
     for (i64 k = 0; k < count; k++) {
         int32_t group = 0;
@@ -85,7 +93,7 @@ static void column_groups(const hfq_layer *l, i64 count, int32_t *out) {
     }
 }
 
-/* 2 * LANES nibbles, in order, as int16. */
+/* Returns 2 * LANES nibbles, in order, as int16. */
 INLINE vi16 widen_nibbles(const uint8_t *from) {
     vi bytes = widen_u8(from);
     return (vi16)((bytes | bytes << 12) & 0x000F000F);
@@ -105,11 +113,12 @@ INLINE field_map map_fields(int bits) {
     return (field_map){(start >> 3) * 0x101 + 0x100, start & 7};
 }
 
-/* How codes are read. Fields that straddle words are the usual kind; the others are WORDS. */
+/* The ways to read codes. READ_FIELDS is for the usual packing, in which fields straddle words, and READ_WORDS is
+ * for the older one. */
 typedef enum { READ_BYTES, READ_FIELDS, READ_FP4, READ_WORDS } code_reader;
 
-/* The signed codes of LANES columns from `column` on, reading at most VECTOR_BYTES from where they start.
- * Past the row's end they are finite and meaningless. */
+/* Returns the signed codes of LANES columns from `column` on, and reads at most VECTOR_BYTES from where they start.
+ * Past the row's end, the codes are finite and meaningless. */
 INLINE vf codes_at(const hfq_layer *l, code_reader how, const uint8_t *row, i64 column, field_map map) {
     if (how == READ_BYTES) return to_float((widen_u8(row + column) ^ (l->weight.type == INT8 ? 128 : 0)) - 128);
     int bits = how == READ_FP4 ? 4 : l->bits;
@@ -138,6 +147,7 @@ typedef struct {
     const int32_t *column_group;
 } row_grid;
 
+/* Writes the signed codes of columns [begin, end) of a row as floats. */
 INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 begin, i64 end, float *out) {
     const hfq_layer copy = *layer, *l = &copy; /* so that the stores below cannot alias it */
     const int bits = how == READ_BYTES ? 8 : how == READ_FP4 ? 4 : l->bits;
@@ -152,6 +162,7 @@ INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 b
     }
 }
 
+/* Subtracts the zero points from the codes in `out`, and multiplies by the scales. */
 static void scale_codes(const hfq_layer *l, i64 begin, i64 end, row_grid grid, float *out) {
     const bool has_zero_points = l->zero_point.data;
     if (grid.column_group) {
@@ -169,9 +180,9 @@ static void scale_codes(const hfq_layer *l, i64 begin, i64 end, row_grid grid, f
     }
 }
 
-/* Columns [begin, end) of a row in any format as floats, but for layer_factor. It writes whole vectors. */
+/* Writes columns [begin, end) of a row in any format as floats, in whole vectors. layer_factor is not applied. */
 static void expand_floats(const hfq_layer *l, i64 row, i64 begin, i64 end, row_grid grid, float *out) {
-    if (l->weight.type <= FP8)
+    if (TYPE_TRAITS[l->weight.type].is_float_code)
         convert_floats(&(hfq_buffer){weight_row(l, row), l->row_bytes, l->weight.type}, begin, end - begin, out);
     else if (has_byte_codes(l)) expand_codes(l, READ_BYTES, row, begin, end, out);
     else if (l->weight.type == FP4) expand_codes(l, READ_FP4, row, begin, end, out);

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.c_layer import FLOAT_DTYPES
 from hf_quant_plugin.kernels.gpu import first_use, launch
 from hf_quant_plugin.kernels.gpu.linear import is_readable
 from hf_quant_plugin.kernels.gpu.product import GEMV, Method, TritonProduct
@@ -65,7 +65,7 @@ class TritonExperts:
 
     def check(self, dtype: torch.dtype) -> None:
         with torch.cuda.device_of(self.product.layout.tensors["weight"]):
-            for each in (1, 16, 64, 128) if dtype in FLOAT_TYPES else ():
+            for each in (1, 16, 64, 128) if dtype in FLOAT_DTYPES else ():
                 self._method(each * len(self._rows), dtype)
 
     def _method(self, outputs: int, dtype: torch.dtype) -> Method | None:

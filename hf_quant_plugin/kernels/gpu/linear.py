@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.c_layer import FLOAT_DTYPES
 from hf_quant_plugin.kernels.gpu import first_use
 from hf_quant_plugin.kernels.gpu.product import GEMM_TOKENS, GEMV, Method, TritonProduct
 from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
@@ -15,15 +15,23 @@ from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
 def is_readable(x: Tensor) -> bool:
     """Whether a program can be launched on `x`."""
-    return type(x) in PLAIN_TYPES and not is_traced() and x.dtype in FLOAT_TYPES and x.numel() > 0
+    return type(x) in PLAIN_TYPES and not is_traced() and x.dtype in FLOAT_DTYPES and x.numel() > 0
 
 
 class TritonKernel:
     """Takes the best method for each call that has passed its first-use check, or else the reference."""
 
+    joins_experts = True
+
     def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool) -> None:
-        self.name, self.reference = "triton", ReferenceKernel(scheme, tensors, quantize_activations)
+        self.reference = ReferenceKernel(scheme, tensors, quantize_activations)
         self.product = TritonProduct(scheme, tensors, columns, self.reference.inputs)
+        self._fell_back = False
+
+    @property
+    def name(self) -> str:
+        """The name that `print(model)` shows: "triton", or "reference" if no method could take the last call."""
+        return self.reference.name if self._fell_back else "triton"
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         device, rows, columns = self.product.device, self.product.format.N, self.product.format.K
@@ -44,7 +52,7 @@ class TritonKernel:
     def check(self, dtype: torch.dtype, bias: Tensor | None) -> None:
         """Run the first-use checks for every number of tokens."""
         with torch.cuda.device_of(self.product.layout.tensors["weight"]):
-            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1) if dtype in FLOAT_TYPES else ():
+            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1) if dtype in FLOAT_DTYPES else ():
                 self._method(tokens, dtype, bias)
 
     def _method(self, tokens: int, dtype: torch.dtype, bias: Tensor | None) -> Method | None:
@@ -61,5 +69,5 @@ class TritonKernel:
         method = first_use.first_trusted(product, product.methods(tokens, dtype), dtypes, trial)
         if method is None:
             warn_of_reference(f"no GPU kernel for {product.scheme} has passed its check")
-        self.name = "reference" if method is None else "triton"
+        self._fell_back = method is None
         return method

@@ -16,7 +16,7 @@ from hf_quant_plugin.formats.grids import from_codes, rounding_constants, to_cod
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
-from hf_quant_plugin.kernels.c_layer import F32
+from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
 
 #: The most columns that one call takes.
 MAX_BLOCK_COLUMNS = 128
@@ -54,7 +54,7 @@ def in_c(
 ) -> tuple[Tensor, Tensor]:
     """The codes and errors of `quantize_columns`, computed by the C extension on the CPU."""
     tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
-    buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, F32) for t in tensors)
+    buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, FLOAT_TYPES[t.dtype]) for t in tensors)
     native.extension.quantize_columns(
         native.choose_isa(), buffers, tuple(wanted.shape), rounding_constants(args), torch.get_num_threads()
     )

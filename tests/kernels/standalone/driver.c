@@ -50,8 +50,9 @@ static bool run_block(const hfq_isa *isa, const hfq_buffer *b, i64 result, uint8
         for (i64 w = 0; w < fields; w++)
             if (words[w] == place[0]) moved[w] = (i64)(place[0] == result ? out : tensors[i] + 1);
     }
-    hfq_block_call call = {.block = (hfq_block *)moved};
-    memcpy(&call, moved + b[0].size / 8, b[1].size);
+    hfq_block_call call;
+    memcpy(&call, moved + b[0].size / 8, sizeof call);
+    call.block = (hfq_block *)moved;
     call.threads = threads;
     bool done = !hfq_check_block((hfq_block *)moved, b[0].size) && !hfq_check_block_call(&call) &&
                 isa->run_block(&call) == HFQ_DONE;
