@@ -7,19 +7,25 @@ LLAMA_CPP ?= build/llama-cpp
 # Compiling every installed module takes minutes, so only those that get imported are compiled, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-architectures test-gguf test-kernels test-oldest test-vllm lint clean
+.PHONY: demo test test-quick test-architectures test-gguf test-kernels test-oldest test-vllm lint clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+# For the edit loop: no mypy, and none of the tests that are marked slow.
+test-quick: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(PYTEST) -m 'not slow'
 
 # Quantizes, saves, reloads and runs a tiny model of each of about 200 architectures.
 test-architectures: $(VENV)/.tools
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/architectures
+	$(PYTEST) tests/architectures
 
 # The main routes, with every requirement at the lower bound that setup.cfg gives it.
 test-oldest: $(OLDEST_VENV)/.installed

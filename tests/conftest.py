@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from hypothesis import settings
 from support import models, packing
 from support.models import saved
@@ -17,6 +18,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers and the processes they start would otherwise fight over the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep the notes that the plugin writes, in this process and in its children, out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = str(tmp_path_factory.mktemp("assets"))
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        yield
 
 
 @pytest.fixture(scope="session")
