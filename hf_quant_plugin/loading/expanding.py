@@ -28,7 +28,9 @@ def expanded_weights(model: nn.Module, layers: Mapping[str, StoredLayer]) -> dic
     weights = {}
     for name, layer in layers.items():
         dense = model.get_submodule(name)
-        weights[f"{name}.weight"] = _expanded(layer, tuple(dense.get_parameter("weight").shape), torch.float32, is_conv1d(dense))
+        weights[f"{name}.weight"] = _expanded(
+            layer, tuple(dense.get_parameter("weight").shape), torch.float32, is_conv1d(dense)
+        )
     return weights
 
 

@@ -1,11 +1,17 @@
-"""The patches of a quantized model's methods: saving, pushing, casting and counting its parameters."""
+"""The patches of a quantized model's methods: saving, pushing, casting, and what it says of its Parameters."""
 
 import inspect
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from hf_quant_plugin.loading.model_state import ModelState, has_packed_layers, is_packed_model, packed_models_in
+from hf_quant_plugin.loading.model_state import (
+    ModelState,
+    has_packed_layers,
+    is_packed_layer,
+    is_packed_model,
+    packed_models_in,
+)
 from hf_quant_plugin.patches.peft_folds import write_fold_records
 from hf_quant_plugin.patches.wrapping import Original, Patch
 
@@ -74,6 +80,21 @@ def _half_or_float(original: Original, model: "PreTrainedModel", *args: Any) -> 
     return original(model, *args)
 
 
+def _dtype_or_device(original: Original, model: "PreTrainedModel") -> Any:
+    """Return `model.dtype` or `model.device`, also for a model whose weights are all packed.
+
+    transformers reads both from the first Parameter, and such a model, as OLMo-1 can be, has none.
+    """
+    try:
+        return original(model)
+    except StopIteration:
+        for module in model.modules():
+            if is_packed_layer(module):
+                # Reading these attributes of a packed layer's weight does not expand it.
+                return getattr(module.weight, original.__name__)
+        raise
+
+
 def _num_parameters(
     original: Original,
     model: "PreTrainedModel",
@@ -100,4 +121,6 @@ PATCHES = (
     Patch(f"{_MODEL}.num_parameters", _num_parameters, "self only_trainable exclude_embeddings"),
     Patch(f"{_MODEL}.half", _half_or_float),
     Patch(f"{_MODEL}.float", _half_or_float),
+    Patch("transformers.modeling_utils:ModuleUtilsMixin.dtype", _dtype_or_device),
+    Patch("transformers.modeling_utils:ModuleUtilsMixin.device", _dtype_or_device),
 )

@@ -45,16 +45,17 @@ def short_name(target: str) -> str:
 
 
 def patch(target: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function or method, in its module or class, by one that calls `wrapper(original, ...)`."""
+    """Replace a function, a method or a read-only property by one that calls `wrapper(original, ...)`."""
     owner, attribute, found = wrapt.resolve_path(*target.split(":"))
-    original = getattr(found, "__func__", found)
+    original: Any = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
 
     # wrapt's own FunctionWrapper is a proxy, which cannot be pickled, so the replacement is a plain function.
     @wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, attribute, type(found)(patched) if isinstance(found, classmethod | staticmethod) else patched)
+    is_decorated = isinstance(found, classmethod | staticmethod | property)
+    setattr(owner, attribute, type(found)(patched) if is_decorated else patched)
 
 
 def patch_everywhere(target: str, wrapper: Callable[..., Any]) -> bool:
