@@ -1,4 +1,4 @@
-"""Layers from 1 to 2,048 rows, and a model shaped like Llama 3 8B, on a GPU beside dense weights and torch's kernels.
+"""Time packed layers and a model shaped like Llama 3 8B on a GPU, beside dense weights and torch's own kernels.
 
     python benchmarks/gpu.py
     python benchmarks/gpu.py --device cpu --toy    # only to try this script
@@ -34,21 +34,26 @@ TOY_EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 
 
 
 def make_layer(name: str, device: str, rows: int, columns: int) -> nn.Module:
+    """A Linear with random weights: dense, one of torch's quantized products, or packed in the scheme of this name."""
     if name == DENSE:
         return nn.Linear(columns, rows, bias=False, device=device, dtype=torch.bfloat16)
     return PEERS[name](rows, columns, device) if name in PEERS else random_layer(SCHEMES[name], rows, columns, device)
 
 
 def wait(device: str) -> float:
-    """The time at which the device has finished its work."""
+    """Wait until the device has finished its work, and return the time."""
     if device != "cpu":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def microseconds(calls: list[Callable], arguments: list, args: argparse.Namespace, in_graph: bool = True) -> float:
-    """The mean of the calls in the median round. On a GPU, a round is replayed from a CUDA graph, without Python."""
-    calls = calls * (1 if args.toy else -(-20 // len(calls)))
+    """The mean time of one call, in the median of several rounds of all `calls`.
+
+    On a GPU with `in_graph`, a round is replayed from a CUDA graph, so that Python's time does not count.
+    """
+    if not args.toy:
+        calls = calls * -(-20 // len(calls))  # A round has at least 20 calls.
 
     def run() -> None:
         for call in calls:
@@ -65,26 +70,32 @@ def microseconds(calls: list[Callable], arguments: list, args: argparse.Namespac
 def print_table(
     title: str, heads: list, names: list[str], measure: Callable, deadline: float, faster: Callable
 ) -> None:
-    """A row for each name, with each figure's speed over that of the first row."""
+    """Print a table with a row of `measure(name)` for each name, and each figure's speedup over the first row."""
     print_head(title, heads)
-    first, longest = None, 0.0
+    first = None
+    longest = 0.0
     for name in names:
         if (start := time.perf_counter()) + longest > deadline:
             print_row(name, ["left out: no time"])
             continue
         try:
             figures = measure(name)
-        except RuntimeError as error:  # such as a peer that this GPU lacks
+        except RuntimeError as error:  # For example, this GPU lacks a peer's kernel.
             print_row(name, [f"failed: {str(error).splitlines()[0][:200]}"])
             continue
-        first = figures if name == names[0] else first
-        ratios = [f" ({faster(*pair):.2f}x)" for pair in zip(figures, first, strict=True)] if first else None
-        print_row(name, [f"{figure:.1f}{ratios[i] if ratios else ''}" for i, figure in enumerate(figures)])
+        if name == names[0]:
+            first = figures
+        cells = [f"{figure:.1f}" for figure in figures]
+        if first:
+            cells = [f"{figure:.1f} ({faster(figure, base):.2f}x)" for figure, base in zip(figures, first, strict=True)]
+        print_row(name, cells)
         longest = max(longest, time.perf_counter() - start)
 
 
 def time_layer(args: argparse.Namespace, name: str) -> list[float]:
-    layers, figures = rotation(make_layer(name, args.device, *args.shape))[: 2 if args.toy else None], []
+    """The microseconds that one Linear takes for each number of rows, and then for one row without a CUDA graph."""
+    layers = rotation(make_layer(name, args.device, *args.shape))[: 2 if args.toy else None]
+    figures = []
     for count, in_graph in [*((count, True) for count in args.rows), (1, False)]:
         x = torch.randn(count, args.shape[1], dtype=torch.bfloat16, device=args.device)
         arguments = layers[0].arguments(x) if hasattr(layers[0], "arguments") else [x]
@@ -93,11 +104,12 @@ def time_layer(args: argparse.Namespace, name: str) -> list[float]:
 
 
 def time_method(args: argparse.Namespace, counts: list[int], name: str) -> list[float]:
-    """W4A16 by one method, to show where another should take over."""
+    """The microseconds that a W4A16 Linear takes by one method, which show where another should take over."""
     from hf_quant_plugin.kernels.gpu.product import Method, TritonProduct
 
     layers = rotation(make_layer("W4A16", args.device, *args.shape))[: 1 if args.toy else None]
-    products, figures = [TritonProduct(one.scheme, one.stored_tensors(), one.in_features, None) for one in layers], []
+    products = [TritonProduct(one.scheme, one.stored_tensors(), one.in_features, None) for one in layers]
+    figures = []
     for count in counts:
         x = torch.randn(count, args.shape[1], dtype=torch.bfloat16, device=args.device)
         method = products[0].gemm_for(count, x.dtype) if name == "gemm" else Method(name)
@@ -106,17 +118,20 @@ def time_method(args: argparse.Namespace, counts: list[int], name: str) -> list[
 
 
 def time_experts(args: argparse.Namespace, counts: list[int], name: str) -> list[float]:
+    """The microseconds that a mixture of experts takes for each number of tokens."""
     config = Qwen3MoeConfig(**(TOY_EXPERTS if args.toy else EXPERTS))
     config._experts_implementation = "grouped_mm"
     with torch.device(args.device):
-        experts, figures = Qwen3MoeExperts(config).bfloat16(), []
+        experts = Qwen3MoeExperts(config).bfloat16()
+    figures = []
     for parameter in experts.parameters():
         parameter.normal_(std=0.02)
     if name != DENSE:
         experts = replace_linears(SplitExperts(experts), partial(make_layer, name, args.device))
     for count in counts:
-        x, calls = torch.randn(count, config.hidden_size, dtype=torch.bfloat16, device=args.device), []
-        for _ in range(2 if args.toy else 20):  # other experts each time, so that they come from memory
+        x = torch.randn(count, config.hidden_size, dtype=torch.bfloat16, device=args.device)
+        calls = []
+        for _ in range(2 if args.toy else 20):  # Each call chooses other experts, so that they come from memory.
             weights, chosen = torch.rand(count, config.num_experts, device=args.device).topk(config.num_experts_per_tok)
             calls.append(partial(experts, x, chosen, weights.bfloat16()))
         figures.append(microseconds(calls, [], args))
@@ -124,7 +139,10 @@ def time_experts(args: argparse.Namespace, counts: list[int], name: str) -> list
 
 
 def time_model(args: argparse.Namespace, name: str) -> list[float]:
-    """Tokens per second through `generate` with a static cache, which on a GPU replays decode as a CUDA graph."""
+    """The tokens per second of decode and of the prompt, through `generate` with a static cache.
+
+    On a GPU, decode is replayed as a CUDA graph.
+    """
     torch.compiler.reset()
     gc.collect()
     with torch.device(args.device):
@@ -133,7 +151,8 @@ def time_model(args: argparse.Namespace, name: str) -> list[float]:
     if name != DENSE:
         replace_linears(model.model.layers, partial(make_layer, name, args.device))
     length, new = (8, 4) if args.toy else (512, 128)
-    prompt, compiled = torch.randint(3, 60, (1, length), device=args.device), CompileConfig(fullgraph=True)
+    prompt = torch.randint(3, 60, (1, length), device=args.device)
+    compiled = CompileConfig(fullgraph=True)
     if args.device == "cpu":
         compiled = CompileConfig(fullgraph=True, backend="eager", mode=None)
         compiled._compile_all_devices = True
@@ -153,6 +172,7 @@ def time_model(args: argparse.Namespace, name: str) -> list[float]:
 
 
 def main() -> None:
+    """Print the tables that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = ["layers", "methods", "experts", "model"]
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
@@ -162,21 +182,27 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.05, help="for each cell, which takes at least two rounds")
     parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
     parser.add_argument("--toy", action="store_true", help="tiny shapes, whose times mean nothing")
-    args, start = parser.parse_args(), time.perf_counter()
+    args = parser.parse_args()
+    start = time.perf_counter()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU. To try the script without one, pass --device cpu --toy")
     if args.toy:
-        args.shape, args.rows, args.seconds = [32, 128], [1, 32], 0
+        args.shape = [32, 128]
+        args.rows = [1, 32]
+        args.seconds = 0
     print(f"{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, torch {torch.__version__}")
 
     def table(part: str, title: str, heads: list, names: list[str], measure: Callable, share: float) -> None:
-        """A part may run until `share` of the time is gone."""
+        """Print one part's table if it was asked for. The part may run until `share` of the time is gone."""
         if part in args.only:
             deadline = start + 60 * args.minutes * (share if "model" in args.only else 1)
             faster = (lambda rate, first: rate / first) if part == "model" else (lambda time, first: first / time)
-            print_table(title + ", at toy size" * args.toy, heads, names, measure, deadline, faster)
+            if args.toy:
+                title += ", at toy size"
+            print_table(title, heads, names, measure, deadline, faster)
 
-    shape, few = " x ".join(map(str, args.shape)), [count for count in args.rows if count <= 512]
+    shape = " x ".join(map(str, args.shape))
+    few = [count for count in args.rows if count <= 512]
     with torch.no_grad():
         heads = [*args.rows, "1, without a graph"]
         table("layers", f"Microseconds for a Linear of {shape}", heads, LAYERS, partial(time_layer, args), 0.25)

@@ -1,4 +1,4 @@
-"""Instructions per weight in the main loop of each GPU kernel. It compiles them, and needs no GPU.
+"""Count the instructions per weight in the main loop of each GPU kernel. This compiles them, and needs no GPU.
 
     python benchmarks/gpu_instructions.py [--json] [--rows 16] [PRESET ...]
 
@@ -26,18 +26,19 @@ from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.kernels.gpu import launch
 from hf_quant_plugin.kernels.gpu.product import TritonProduct
 
-#: The processors of an A100 and of an H100.
+#: The number of streaming multiprocessors of an A100 and of an H100.
 PROCESSORS = {80: 108, 90: 132}
 NAMES = [*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK"]
 NAMES += ["NVFP4", "MXFP4", "MXFP8"]
-#: An address, an opcode and its operands.
+#: A line of disassembly: an address, an opcode and its operands.
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
 
 @contextmanager
 def compiling_for(architecture: int) -> Iterator[list]:
-    """Within this, a launch only compiles. The list receives each launcher and its binary."""
-    built, target = [], GPUTarget("cuda", architecture, 32)
+    """A context in which a launch only compiles, for this architecture. It yields the launchers and their binaries."""
+    built = []
+    target = GPUTarget("cuda", architecture, 32)
     # Triton keeps its binaries by device, so each architecture poses as one.
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: architecture, get_current_stream=lambda _: 0
@@ -64,14 +65,16 @@ def disassemble(binary) -> tuple[list[tuple[int, str, str]], dict[str, int]]:
 
 
 def main_loop(instructions: list[tuple[int, str, str]]) -> Counter:
-    """The opcodes in the longest span from a backward branch to its target."""
+    """The count of each opcode in a program's main loop: the longest span from a backward branch to its target."""
     branches = [(int(operands.split()[-1], 16), at) for at, opcode, operands in instructions if opcode == "BRA"]
     first, last = max(branches, key=lambda span: span[1] - span[0])
     return Counter(opcode for at, opcode, _ in instructions if first <= at <= last)
 
 
 def count(preset: str, architecture: int, shape: tuple[int, int] = (14336, 4096), tokens: int = 1) -> dict:
-    scheme, (rows, columns) = PRESETS[preset], shape
+    """Compile the program that a preset's layer launches for this many tokens, and return its instruction counts."""
+    scheme = PRESETS[preset]
+    rows, columns = shape
     specs = tensor_specs(scheme, rows, columns, torch.bfloat16)
     tensors = {name: torch.empty(size, dtype=dtype) for name, (size, dtype) in specs.items()}
     with compiling_for(architecture) as built:
@@ -79,13 +82,14 @@ def count(preset: str, architecture: int, shape: tuple[int, int] = (14336, 4096)
         method = product.methods(tokens, torch.bfloat16)[0]
         product.run(method, torch.empty(tokens, columns, dtype=torch.bfloat16), None)
     launcher, binary = next(pair for pair in built if pair[1].name == method.name)
-    (instructions, resources), tile = disassemble(binary), launcher.bound
+    instructions, resources = disassemble(binary)
+    tile = launcher.bound
     loop = main_loop(instructions)
-    # What one thread decodes in one step. If the compiler unrolled the loop, the count would be too high, not too low.
+    # One thread decodes this many weights in a step. If the compiler unrolled the loop, the result would be too high.
     weights = 32 * tile["ROWS"] if method.name == "gemv" else tile["BLOCK_N"] * 128 // (32 * binary.metadata.num_warps)
     outside = sum(opcode != "NOP" for _, opcode, _ in instructions) - loop.total()
     byte_loads = sum(n for opcode, n in loop.items() if re.match(r"LDG\S*\.[US]8", opcode))
-    byte_scales = weights // product.format.run * (product.format.scales != "float")
+    byte_scales = 0 if product.format.scales == "float" else weights // product.format.run
     return {
         "method": method.name,
         "instructions_per_weight": round(loop.total() / weights, 3),
@@ -99,6 +103,7 @@ def count(preset: str, architecture: int, shape: tuple[int, int] = (14336, 4096)
 
 
 def main() -> None:
+    """Print the counts for the presets on the command line."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("presets", nargs="*", default=NAMES, metavar="PRESET")
     parser.add_argument("--json", action="store_true", help="print only the instructions per weight, for sm_90")

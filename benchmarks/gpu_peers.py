@@ -7,7 +7,7 @@ FP8 = torch.float8_e4m3fn
 
 
 class Int4(nn.Module):
-    """torch's int4 matmul, in groups of 128. It has a layout of its own."""
+    """A Linear on torch's int4 product, in groups of 128. That product has a weight layout of its own."""
 
     def __init__(self, rows: int, columns: int, device: str) -> None:
         super().__init__()
@@ -25,13 +25,14 @@ class Int4(nn.Module):
 
 
 class Int8(nn.Module):
-    """`torch._int_mm` alone, on inputs that are already quantized. It takes no fewer than 17 rows."""
+    """A layer that runs only `torch._int_mm`, on inputs that are already quantized. That needs at least 17 rows."""
 
     def __init__(self, rows: int, columns: int, device: str) -> None:
         super().__init__()
         self.codes = nn.Buffer(torch.randint(-128, 128, (rows, columns), dtype=torch.int8, device=device))
 
     def arguments(self, x: Tensor) -> list[Tensor]:
+        """The arguments of `forward` for the input `x`. Making them is not timed."""
         return [nn.functional.pad((30 * x).to(torch.int8), (0, 0, 0, max(32 - len(x), 0)))]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ class Int8(nn.Module):
 
 
 class Fp8(nn.Module):
-    """`torch._scaled_mm` alone, with a scale for each row, on inputs that are already quantized."""
+    """A layer that runs only `torch._scaled_mm`, with a scale for each row, on inputs that are already quantized."""
 
     def __init__(self, rows: int, columns: int, device: str) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class Fp8(nn.Module):
         self.scales = nn.Buffer(torch.ones(1, rows, device=device))
 
     def arguments(self, x: Tensor) -> list[Tensor]:
+        """The arguments of `forward` for the input `x`. Making them is not timed."""
         return [x.to(FP8), torch.ones(len(x), 1, device=x.device)]
 
     def forward(self, x: Tensor, token_scales: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tokens per second and memory through `model.generate`, beside dense transformers and llama.cpp.
+"""Measure tokens per second and memory through `model.generate`, beside dense transformers and llama.cpp.
 
     python benchmarks/speed.py --chart docs/images/speed.png
 
@@ -30,7 +30,7 @@ SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "Mixed": "Q4_K_M", "NVFP4": None}
 #: A scheme's name with this ending is its checkpoint on the int8 backend.
 INT8 = "+int8"
 PEERS = [kind for kind in SCHEMES.values() if kind]
-#: A model this slow, as dense bfloat16 is without instructions for it, is timed once.
+#: A model whose prompt takes longer than this is timed only once. Dense bfloat16 does, on CPUs that do not support it.
 SLOW_PROMPT_SECONDS = 30
 #: What --conditions adds to the results of W4A16 and its peer: the title, the prompt's length and the batch.
 CONDITIONS = {
@@ -41,15 +41,18 @@ CONDITIONS = {
 
 
 def new_process() -> ProcessPoolExecutor:
+    """An executor with one fresh process."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def apart(function: Callable[..., Any], *args: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function in a fresh process, and return its result."""
     with new_process() as process:
         return process.submit(function, *args).result()
 
 
 def prepare(name: str, source: Path, work: Path) -> Path:
+    """The path of the model of this name, which is made from `source` and kept under `work` if it is not there yet."""
     if name in DENSE:
         return source
     name = name.removesuffix(INT8)
@@ -57,34 +60,40 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     if not target.exists():
         print(f"Making {target}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)
-        apart(runs.make_gguf if name in PEERS else runs.make_checkpoint, source, partial, name)
+        in_new_process(runs.make_gguf if name in PEERS else runs.make_checkpoint, source, partial, name)
         partial.rename(target)
     return target
 
 
 def peer_of(name: str) -> str | None:
+    """The llama.cpp format that is nearest to a scheme, or None."""
     return SCHEMES.get(name.removesuffix(INT8))
 
 
 def measure_condition(key: str, process: ProcessPoolExecutor, settings: runs.Settings) -> float:
+    """The decode speed of a process's model under one of the CONDITIONS."""
     _, prompt, batch = CONDITIONS[key]
     with ExitStack() as stack:
         if key == "decode_busy":
             (rival := multiprocessing.get_context("spawn").Process(target=runs.spin, daemon=True)).start()
             stack.callback(rival.join)
             stack.callback(rival.kill)
-        return process.submit(runs.time_once, replace(settings, prompt=prompt or settings.prompt), batch).result()[
-            "decode"
-        ]
+        changed = replace(settings, prompt=prompt or settings.prompt)
+        return process.submit(runs.time_once, changed, batch).result()["decode"]
 
 
 def measure(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -> dict:
-    """The best repeat of each model. They take turns, so that a change in the machine's speed reaches all of them."""
+    """Time some models, and return the best repeat of each.
+
+    The models take turns, so that a change in the machine's speed reaches all of them.
+    """
     print(f"Timing {' and '.join(paths)}", file=sys.stderr)
     with ExitStack() as stack:
-        processes, results = {name: stack.enter_context(new_process()) for name in paths}, {}
+        processes = {name: stack.enter_context(new_process()) for name in paths}
+        results = {}
         for name, path in paths.items():
-            dtype, backend = name if name in DENSE else "bfloat16", "int8" if name.endswith(INT8) else "auto"
+            dtype = name if name in DENSE else "bfloat16"
+            backend = "int8" if name.endswith(INT8) else "auto"
             load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype, backend)
             results[name] = {"label": label(name), **processes[name].submit(*load, settings).result()}
         for _, name in itertools.product(range(settings.repeats), paths):
@@ -100,6 +109,7 @@ def measure(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -
 
 
 def measure_all(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -> dict:
+    """Time all models, each in turns with its int8 variant and its llama.cpp peer."""
     results: dict = {}
     for name in paths:
         if name not in results:
@@ -109,11 +119,15 @@ def measure_all(paths: dict[str, Path], settings: runs.Settings, conditions: boo
 
 
 def label(name: str) -> str:
+    """The name that tables and charts show for a model."""
     name = name.replace("Mixed", "Mixed widths").replace(INT8, ", int8 prompts")
-    return f"Dense {name}" if name in DENSE else f"llama.cpp {name}" if name in PEERS else name
+    if name in DENSE:
+        return f"Dense {name}"
+    return f"llama.cpp {name}" if name in PEERS else name
 
 
 def print_table(report: dict) -> None:
+    """Print a report as Markdown tables."""
     results = report["results"]
 
     def ratio(name: str, measure: str, others: Any) -> str:
@@ -147,6 +161,7 @@ def print_table(report: dict) -> None:
 
 
 def hardware(settings: runs.Settings) -> str:
+    """A description of the GPU, or of the CPU and its threads, for the report."""
     if settings.device != "cpu":
         import torch
 
@@ -158,6 +173,7 @@ def hardware(settings: runs.Settings) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Read and check the command line."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a Hub id or a folder")
@@ -183,6 +199,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Make the models, time them, and write and print the report."""
     args = parse_arguments()
     settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.device)
     names = args.only or [
@@ -204,10 +221,10 @@ def main() -> None:
     # One core for each thread, in torch and llama.cpp alike. Otherwise a busy machine may put two on one.
     os.environ.setdefault("OMP_PROC_BIND", "true")
     report = {"version": 1, "model": Path(args.model).name, "hardware": hardware(settings), "settings": vars(settings)}
-    report["bandwidth"] = apart(runs.bandwidth, settings)
+    report["bandwidth"] = in_new_process(runs.bandwidth, settings)
     report["has_experts"] = "num_experts_per_tok" in json.loads((source / "config.json").read_text())
     report["results"] = measure_all(paths, settings, args.conditions)
-    report["bandwidth"] = max(report["bandwidth"], apart(runs.bandwidth, settings))
+    report["bandwidth"] = max(report["bandwidth"], in_new_process(runs.bandwidth, settings))
     work.mkdir(parents=True, exist_ok=True)
     (work / "results.json").write_text(json.dumps(report, indent=2))
     print_table(report)

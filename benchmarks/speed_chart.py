@@ -1,4 +1,4 @@
-"""The README's chart. To draw it again from saved results:
+"""Draw the README's chart of speeds. To draw it again from saved results:
 
 python benchmarks/speed_chart.py out/speed/SmolLM2-1.7B-Instruct/results.json docs/images/speed.png
 """
@@ -19,9 +19,16 @@ PANELS = [
 
 
 def draw(report: dict, path: Path) -> None:
+    """Draw a report of speed.py as bar charts in a PNG file."""
     results = list(report["results"].values())
     dense, peer, ours = COLOURS.values()
-    colours = [ours if r.get("kernel") else dense if "kernel" in r else peer for r in results]
+
+    def colour_of(result: dict) -> str:
+        if "kernel" not in result:
+            return peer
+        return ours if result["kernel"] else dense
+
+    colours = [colour_of(result) for result in results]
     figure = Figure((10.5, 1.4 + 0.34 * len(results)), dpi=130, layout="constrained")
     for axes, (key, unit, title) in zip(figure.subplots(1, len(PANELS), sharey=True), PANELS, strict=True):
         bars = axes.barh([r["label"] for r in results], [r[key] / unit for r in results], color=colours, height=0.7)

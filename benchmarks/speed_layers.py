@@ -1,4 +1,4 @@
-"""Time per call for one Linear and for one mixture of experts on a CPU, from one row to many. Weights are random.
+"""Time one Linear and one mixture of experts on a CPU, from one row of input to many. Weights are random.
 
 python benchmarks/speed_layers.py
 """
@@ -37,10 +37,15 @@ ROTATION_BYTES = 160e6
 
 
 def random_layer(scheme: Scheme, rows: int, columns: int, device: str = "cpu") -> PackedLinear:
-    """Its weights are within 0.02 of zero."""
-    args, tensors = scheme.weights, {}
+    """A packed Linear whose random weights lie within 0.02 of zero."""
+    args = scheme.weights
+    tensors = {}
     step = 0.02 / code_range(args)[1]
-    scale = 1.0 if args.is_nvfp4 else 127 + round(math.log2(step)) if args.is_mx else step
+    scale = step
+    if args.is_nvfp4:
+        scale = 1.0
+    elif args.is_mx:
+        scale = 127 + round(math.log2(step))
     values = {"weight_scale": scale, "weight_global_scale": 1 / step}
     for name, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.bfloat16).items():
         if name == "weight_g_idx":
@@ -55,7 +60,7 @@ def random_layer(scheme: Scheme, rows: int, columns: int, device: str = "cpu") -
 
 
 def replace_linears(module: nn.Module, make) -> nn.Module:
-    """`make` takes a Linear's rows and columns."""
+    """Replace every Linear in a module by `make(out_features, in_features)`, and return the module."""
     for path, linear in list(module.named_modules()):
         if isinstance(linear, nn.Linear):
             module.set_submodule(path, make(linear.out_features, linear.in_features))
@@ -63,45 +68,56 @@ def replace_linears(module: nn.Module, make) -> nn.Module:
 
 
 def size_of(layer: nn.Module) -> int:
+    """The bytes of a layer's tensors."""
     return sum(tensor.nbytes for tensor in layer.state_dict().values())
 
 
 def rotation(layer: nn.Module) -> list[nn.Module]:
+    """A layer and enough copies of it to fill ROTATION_BYTES, up to 64 in all."""
     return [layer, *(copy.deepcopy(layer) for _ in range(min(int(ROTATION_BYTES // size_of(layer)), 63)))]
 
 
 def milliseconds(layers: list[nn.Module], make_arguments, budget: float) -> float:
-    """The median call."""
-    cycled, samples, deadline = itertools.cycle(layers), [], time.perf_counter() + budget
+    """The median time of a call, with the layers called in turn for `budget` seconds."""
+    cycled = itertools.cycle(layers)
+    samples = []
+    deadline = time.perf_counter() + budget
     while len(samples) < 2 or time.perf_counter() < deadline:
-        arguments, start = make_arguments(), time.perf_counter()
+        arguments = make_arguments()
+        start = time.perf_counter()
         next(cycled)(*arguments)
         samples.append(time.perf_counter() - start)
     return 1e3 * sorted(samples)[(len(samples) - 1) // 2]
 
 
+def cell_text(cell: object) -> str:
+    """A table's cell as text. A float gets about three significant digits."""
+    if not isinstance(cell, float):
+        return str(cell)
+    decimals = sum(cell < limit for limit in (0.2, 10, 100))
+    return f"{cell:.{decimals}f}"
+
+
 def print_row(name: str, cells: list) -> None:
-    texts = [
-        f"{cell:.{3 if cell < 0.2 else 2 if cell < 10 else 1 if cell < 100 else 0}f}"
-        if isinstance(cell, float)
-        else str(cell)
-        for cell in cells
-    ]
-    print(f"| {name} | {' | '.join(texts)} |", flush=True)
+    """Print one row of a Markdown table."""
+    print(f"| {name} | {' | '.join(map(cell_text, cells))} |", flush=True)
 
 
 def print_head(title: str, counts: list) -> None:
+    """Print a table's title and its header, which has a column for each number of rows."""
     print(f"\n{title}\n")
     print_row("Rows", counts)
     print("|---" * (len(counts) + 1) + "|")
 
 
 def time_linears(args: argparse.Namespace) -> None:
+    """Print the times of one Linear, dense and in each scheme."""
     rows, columns = args.shape
     print_head(f"Milliseconds for a Linear of {rows} x {columns}", [*args.rows, "GB/s in the first column"])
 
     def row(name: str, layer: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
-        layers, cells = rotation(layer), []
+        layers = rotation(layer)
+        cells = []
         for count in args.rows:
             x = torch.randn(count, columns, dtype=dtype)
             cells.append(milliseconds(layers, lambda x=x: [x], args.seconds))
@@ -120,7 +136,7 @@ def time_linears(args: argparse.Namespace) -> None:
 
 
 def time_experts(args: argparse.Namespace) -> None:
-    """The width and routing of Qwen3-30B-A3B, with a quarter of its 128 experts."""
+    """Print the times of a mixture with the width and routing of Qwen3-30B-A3B, and a quarter of its 128 experts."""
     config = Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=32, num_experts_per_tok=8)
     config._experts_implementation = "eager"
     counts = [count for count in args.rows if count <= 512]
@@ -144,13 +160,16 @@ def time_experts(args: argparse.Namespace) -> None:
 
 
 def time_overhead(args: argparse.Namespace) -> None:
-    x, options = torch.ones(1, 128, dtype=torch.bfloat16), {"dtype": torch.bfloat16, "bias": False}
+    """Print the time of a Linear so small that Python's overhead is all of it."""
+    x = torch.ones(1, 128, dtype=torch.bfloat16)
+    options = {"dtype": torch.bfloat16, "bias": False}
     layers = {"W4A16": random_layer(SCHEMES["W4A16"], 8, 128), "torch": nn.Linear(128, 8, **options)}
     times = {name: milliseconds([layer], lambda: [x], args.seconds) for name, layer in layers.items()}
     print("\nMicroseconds for a call of 8 x 128:", ", ".join(f"{name} {1e3 * ms:.1f}" for name, ms in times.items()))
 
 
 def main() -> None:
+    """Print the memory bandwidth and all three tables."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--shape", type=int, nargs=2, default=[8192, 2048], metavar=("OUT", "IN"))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Settings:
+    """The conditions of a measurement. `prompt` is the prompt's length in tokens."""
+
     threads: int
     prompt: int
     new_tokens: int
@@ -45,17 +47,20 @@ def time_once(settings: Settings, batch: int = 1) -> dict[str, float]:
 
 
 def spin() -> None:
+    """Keep one core busy until the process is killed."""
     while True:
         pass
 
 
 class _Clock(list):
-    """A streamer for `generate`, which hands it the prompt and then each new token, on the CPU."""
+    """A streamer for `generate` that records the time at which it gets the prompt and each new token on the CPU."""
 
     def put(self, _: object) -> None:
+        """Record the time."""
         self.append(time.perf_counter())
 
     def end(self) -> None:
+        """Do nothing. `generate` calls this when it has finished."""
         pass
 
 
@@ -67,7 +72,7 @@ def _peak_bytes() -> int:
 
 
 def make_checkpoint(source: Path, target: Path, preset: str) -> None:
-    """Round to nearest: speed does not depend on the algorithm."""
+    """Quantize and save a model by rounding to nearest, since speed does not depend on the algorithm."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -85,6 +90,7 @@ def make_checkpoint(source: Path, target: Path, preset: str) -> None:
 
 
 def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings) -> dict:
+    """Load a model as this process's model, and return its size, peak memory, kernels and number of fused blocks."""
     global _generate
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -101,7 +107,8 @@ def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings
     model.generation_config.eos_token_id = None  # every run is as long as the others
 
     def generate(prompts: list[list[int]], count: int) -> list[float]:
-        ids, clock = torch.tensor(prompts, device=settings.device), _Clock()
+        ids = torch.tensor(prompts, device=settings.device)
+        clock = _Clock()
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=count, do_sample=False)
         assert len(clock) == count + 1
         return clock
@@ -119,12 +126,14 @@ def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings
 
 
 def make_gguf(source: Path, target: Path, kind: str) -> None:
+    """Write a model as a GGUF file of this kind, for llama.cpp to time."""
     from speed_peer import write_gguf
 
     write_gguf(source, target, kind)
 
 
 def load_llama_cpp(path: Path, settings: Settings) -> dict:
+    """Load a GGUF file in llama.cpp as this process's model, and return its size."""
     global _generate, _start
     from speed_peer import Peer
 
@@ -141,9 +150,13 @@ def bandwidth(settings: Settings) -> float:
 
     torch.set_num_threads(settings.threads)
     native.share_torch_threads()
-    data, seconds = torch.ones(2**28, device=settings.device), []
+    data = torch.ones(2**28, device=settings.device)
+    seconds = []
     for _ in range(30):
         start = time.perf_counter()
-        native.extension.read(data.numpy(), settings.threads) if data.is_cpu else data.sum().item()
+        if data.is_cpu:
+            native.extension.read(data.numpy(), settings.threads)
+        else:
+            data.sum().item()
         seconds.append(time.perf_counter() - start)
     return data.nbytes / min(seconds)

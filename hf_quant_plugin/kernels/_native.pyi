@@ -1,3 +1,5 @@
+"""The types of the C extension's functions. csrc/module.c defines them."""
+
 from collections.abc import Callable
 from typing import Any
 

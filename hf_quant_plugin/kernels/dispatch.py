@@ -13,12 +13,15 @@ from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
-#: "int8" is "auto", except that a CPU rounds the activations of a prompt to int8 in blocks.
+#: The values of `backend`. "int8" is like "auto", except that a CPU rounds a prompt's activations to int8 in blocks.
 BACKENDS = ("auto", "int8", "reference")
 
 
 class Kernel(Protocol):
-    """`[..., K]` to `[..., N]` in the input's dtype. It refers to the layer's tensors and records no gradient."""
+    """The product of one packed Linear, from `[..., K]` to `[..., N]` in the input's dtype.
+
+    A kernel refers to the layer's tensors without copying them, and records no gradient.
+    """
 
     #: Whether `select_experts_kernel` can join the kernels of this kind into one for all experts.
     joins_experts: bool
@@ -31,15 +34,16 @@ class Kernel(Protocol):
 
 
 class ExpertsKernel(Protocol):
-    """One projection of a mixture of experts: `[T, K]` and the chosen experts `[T, C]` to `[T * C, N]`.
+    """The product of one projection for all experts of a mixture at once.
 
-    An index that names no expert gives zeros. The result is None where the kernel cannot take the call.
+    It takes inputs `[T, K]` and each token's chosen experts `[T, C]`, and returns `[T * C, N]`. An index that names no
+    expert gives zeros. The result is None if the kernel cannot take the call.
     """
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor | None: ...
 
     def check(self, dtype: torch.dtype) -> None:
-        """Run every first-use check for inputs of `dtype`."""
+        """Compare the kernel with the reference now, for every number of tokens of `dtype`."""
 
 
 def select_kernel(
@@ -49,7 +53,10 @@ def select_kernel(
     backend: str = "auto",
     quantize_activations: bool = True,
 ) -> Kernel:
-    """The fastest kernel for these tensors, given under their stored names and dtypes, on their device."""
+    """The fastest kernel for a packed Linear, on the device that holds its tensors.
+
+    `tensors` have their stored names and dtypes. If no fast kernel can read them, this warns and returns the reference.
+    """
     device = tensors["weight_scale"].device.type
     if backend != "reference" and device != "meta":
         try:
@@ -60,7 +67,7 @@ def select_kernel(
 
 
 def select_experts_kernel(kernels: Sequence[Kernel], biases: Sequence[Tensor | None]) -> ExpertsKernel | None:
-    """One kernel for the same projection of all experts, if their own kernels can be joined. Only Triton's can."""
+    """One kernel for the same projection of all experts, or None if the experts' own kernels cannot be joined."""
     if not all(kernel.joins_experts for kernel in kernels):
         return None
     from hf_quant_plugin.kernels.gpu.experts import TritonExperts
@@ -73,12 +80,13 @@ def select_experts_kernel(kernels: Sequence[Kernel], biases: Sequence[Tensor | N
 
 
 class _Unavailable(Exception):
-    pass
+    """Raised with the reason why no fast kernel can run a layer."""
 
 
 def _fast_kernel(
     device: str, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool, int8: bool
 ) -> Kernel:
+    """The C or Triton kernel for a layer on a type of device. Raises `_Unavailable` if there is none."""
     build: Callable[..., Kernel]
     if device == "cpu":
         if native.MISSING:

@@ -16,7 +16,7 @@ from hf_quant_plugin.kernels import c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer, packed_layout, quantizes_in_c
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 
-#: Forces an instruction set, by a name from `instruction_sets()`.
+#: The environment variable that forces an instruction set, by a name from `instruction_sets()`.
 ISA_VARIABLE = "HF_QUANT_ISA"
 
 #: The reason why there are no C kernels, or None if there are.
@@ -24,11 +24,14 @@ MISSING = c_structs.MISSING
 if not MISSING:
     import hf_quant_plugin.kernels._native as extension
 
-#: A subclass, such as a fake or a distributed tensor, may have no memory of its own.
+#: The tensor classes that kernels may read by address. Others, such as fake or distributed tensors, may have no memory.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_address, _threads = Tensor.data_ptr, torch.get_num_threads
-_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+# These run for every layer and token, so each is looked up only once.
+_address = Tensor.data_ptr
+_threads = torch.get_num_threads
+_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 @cache
@@ -41,24 +44,26 @@ def share_torch_threads() -> None:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """What this CPU runs, fastest first. Empty without the extension."""
+    """The names of the instruction sets that this CPU runs, fastest first. There are none without the extension."""
     return () if MISSING else extension.instruction_sets()
 
 
 @cache
 def choose_isa() -> str:
-    """The instruction set of this process."""
+    """The instruction set that this process uses: the one that HF_QUANT_ISA names, or else the fastest."""
     share_torch_threads()
-    supported, forced = instruction_sets(), os.environ.get(ISA_VARIABLE)
+    supported = instruction_sets()
+    forced = os.environ.get(ISA_VARIABLE)
     if forced and forced not in supported:
         raise HfQuantError(f"{ISA_VARIABLE} is {forced!r}, but this CPU runs {', '.join(supported)}. Unset it.")
     return forced or supported[0]
 
 
 class NativeProduct:
-    """`x @ weight.T + bias` by the C code. A layout that it cannot read raises ValueError.
+    """The kernel that computes `x @ weight.T + bias` in C. A layout that C cannot read raises ValueError.
 
-    The weights have pushed the interpreter out of the caches, so each step of a call costs about a microsecond.
+    `in_torch` computes the same with torch's operators, for calls that torch traces. A call does as little as it can in
+    Python: the weights have pushed the interpreter out of the CPU's caches, so each step costs about a microsecond.
     """
 
     joins_experts = False
@@ -72,6 +77,7 @@ class NativeProduct:
         self._bind()
 
     def _bind(self) -> None:
+        """Give the C code the present addresses of the layer's tensors."""
         self._plan = extension.plan(self._isa, self.layout.to_struct())
         self._addresses = [*map(_address, self._tensors)]
 
@@ -106,12 +112,15 @@ def is_traced() -> bool:
 
 
 class _QuantizeInTorch:
-    """For the few grids of activations that the C code lacks."""
+    """A kernel that quantizes the activations in torch and then multiplies in C, for formats that C cannot quantize."""
 
     joins_experts = False
 
     def __init__(self, product: NativeProduct, inputs: QuantArgs, tensors: Mapping[str, Tensor]) -> None:
-        self.name, self._product, self._inputs, self._tensors = product.name, product, inputs, tensors
+        self.name = product.name
+        self._product = product
+        self._inputs = inputs
+        self._tensors = tensors
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._product(fake_quantize_activations(x, self._inputs, self._tensors), bias).to(x.dtype)
@@ -125,7 +134,10 @@ def native_kernel(
     isa: str,
     int8: bool = False,
 ) -> NativeProduct | _QuantizeInTorch:
-    """With `int8`, many rows of a layer that does not quantize its activations are rounded to int8 in blocks."""
+    """The C kernel for a packed Linear, on the instruction set `isa`.
+
+    With `int8`, a layer that does not quantize its activations rounds those of a prompt to int8 in blocks.
+    """
     inputs = scheme.input_activations if quantize_activations else None
     if inputs is None or quantizes_in_c(inputs):
         reference = ReferenceKernel(scheme, tensors, quantize_activations)

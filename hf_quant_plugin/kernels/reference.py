@@ -17,13 +17,13 @@ from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
 
 @cache
 def warn_of_reference(reason: str) -> None:
-    """Once for each reason."""
+    """Warn that packed layers fall back to the reference kernel, once for each reason."""
     warnings.warn(f"Packed layers run on the slow torch reference: {reason}.", FallbackWarning, stacklevel=3)
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 means float32, even if the caller has turned on autocast or TF32."""
+    """A context in which float32 products are computed in float32, even if autocast or TF32 is turned on."""
     backends: Any = torch.backends
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -35,13 +35,14 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 class ReferenceKernel:
-    """Expands the weight on every call and multiplies in float32. Runs on any device."""
+    """The kernel that runs on any device: it expands the weight on every call and multiplies in float32."""
 
     name = "reference"
     joins_experts = False
 
     def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], quantize_activations: bool = True) -> None:
-        self.scheme, self.tensors = scheme, tensors
+        self.scheme = scheme
+        self.tensors = tensors
         self.inputs = scheme.input_activations if quantize_activations else None
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:

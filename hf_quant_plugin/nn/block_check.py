@@ -21,26 +21,31 @@ from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.subclasses import original_class
 
 _TOLERANCE = 1e-3
-#: A block that applies its sliding window itself, and not through the mask, shows it on a short cache.
+#: The sliding window of the stand-in. It is so short that a block which applies it itself, and not through the mask,
+#: differs on a cache of a few tokens.
 _WINDOW = 2
-#: Rows, new tokens, cached tokens, and the size of the norms' weights. Large ones reach any clamp or soft cap.
+#: Each trial's batch size, new tokens, cached tokens, and size of the norms' weights. Large weights make the values
+#: reach any clamp or soft cap.
 _TRIALS = ((2, 1, 5, 1.0), (1, 3, 0, 100.0))
 
 
 class _Past:
-    """A cache with nothing but `update`, so that a block which asks it for more fails."""
+    """A minimal cache for one layer. It has nothing but `update`, so that a block which asks it for more fails."""
 
     def __init__(self, index: int, keys: Tensor, values: Tensor) -> None:
-        self._index, self.states = index, (keys, values)
+        self._index = index
+        self.states = keys, values
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Append new keys and values, and return all of them."""
         if layer_idx != self._index:
             raise IndexError(layer_idx)
         self.states = torch.cat([self.states[0], keys], 2), torch.cat([self.states[1], values], 2)
         return self.states
 
 
-def _shallow_copy(module: Any) -> Any:
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """A copy of a module and of its children that shares their tensors, and has no forward hooks."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
     vars(twin).update(_modules={name: _shallow_copy(m) for name, m in module._modules.items() if m is not None})
@@ -48,6 +53,7 @@ def _shallow_copy(module: Any) -> Any:
 
 
 def _stand_in(block: nn.Module) -> Any:
+    """A copy of a block for the check, with float32 norms, a short sliding window and no rounding of activations."""
     twin = _shallow_copy(block)
     for module in twin.modules():
         state = vars(module)
@@ -66,7 +72,10 @@ def _stand_in(block: nn.Module) -> Any:
 
 
 def _use_own_code(twin: nn.Module) -> None:
-    """Only the products stay in C. That of a dense Linear takes float32 inputs without a copy of its weight."""
+    """Give the stand-in's modules their original classes back, so that it runs the model's own code.
+
+    Only the Linears stay in C. A dense one then takes float32 inputs without a float32 copy of its weight.
+    """
     for module in twin.modules():
         module.__class__ = original_class(module)
         if type(module) is nn.Linear:
@@ -74,17 +83,20 @@ def _use_own_code(twin: nn.Module) -> None:
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
+    """Whether two tensors are equal to within the tolerance, relative to the largest expected value of each row."""
     largest = expected.abs().amax(-1, keepdim=True)
     return actual.shape == expected.shape and bool(((actual - expected).abs() <= _TOLERANCE * largest).all())
 
 
 def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, gain: float, seed: int) -> bool:
-    layout, index = fused.layout, twin.self_attn.layer_idx
+    """Whether the fused block and the stand-in's own `forward` give the same output and cache on one random input."""
+    layout = fused.layout
+    index = twin.self_attn.layer_idx
     generator = torch.Generator("cpu").manual_seed(seed)
     uniform = partial(torch.rand, generator=generator, dtype=torch.float32, device="cpu")
     for norm in filter(None, (*layout.before, *layout.after, *layout.head_norms)):
         norm.weight.copy_((uniform(norm.weight.shape) + 0.5) * gain - norm.offset)
-    # A small input, so that the residual hides neither branch.
+    # The input is small, so that the residual hides neither branch.
     x = (uniform(batch, tokens, layout.hidden) - 0.4) / 16
     config = twin.self_attn.config
     share = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
@@ -98,7 +110,8 @@ def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, 
     arguments = {"attention_mask": mask, "position_embeddings": angles, "position_ids": object()}
     name = cache_keyword(twin.forward)
 
-    theirs, ours = _Past(index, *past), DynamicCache()
+    theirs = _Past(index, *past)
+    ours = DynamicCache()
     ours.update(*past, index)
     try:
         expected = twin.forward(x, **arguments, **{name: theirs})
@@ -112,7 +125,7 @@ def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, 
 
 
 def check_block(block: nn.Module) -> None:
-    """Raises NotFusable unless the C code computes what the block's own `forward` does."""
+    """Compare the fused version of a block with the block's own `forward`, and raise NotFusable if they differ."""
     twin = _stand_in(block)
     fused = FusedBlock(twin, torch.float32)
     _use_own_code(twin)

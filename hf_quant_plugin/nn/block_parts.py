@@ -1,4 +1,7 @@
-"""Reading a decoder block's children as a `BlockLayout`. This goes by names, and block_check.py then by numbers."""
+"""Reading a decoder block's children into a `BlockLayout`.
+
+The children are recognized by their names. block_check.py then confirms by numbers that the layout is right.
+"""
 
 import inspect
 from typing import Any
@@ -15,12 +18,13 @@ from hf_quant_plugin.nn.linear import PackedLinear
 from hf_quant_plugin.nn.norms import epsilon_of, offset_of
 from hf_quant_plugin.nn.subclasses import original_class
 
-#: Any other code may do more than its result shows. transformers has the `kernels` package wrap its attention.
+#: The packages whose code a fused block may replace. Any other code may do more than its result shows. The `kernels`
+#: package is among them because transformers has it wrap the attention.
 _KNOWN_CODE = ("transformers.", "kernels.", "torch.", "hf_quant_plugin.")
 
 
 class NotFusable(ValueError):
-    """Its text says why, as `repr` shows it."""
+    """Raised for a block that cannot be fused. The message is the reason that `print(model)` shows."""
 
 
 def is_known_code(function: Any) -> bool:
@@ -37,7 +41,10 @@ def setting(module: nn.Module, name: str) -> Any:
 
 
 def _refuse_foreign_rotation(attention: nn.Module) -> None:
-    """A patched rotary embedding may agree on the few tokens of the check, and differ on longer inputs."""
+    """Raise NotFusable if the rotary embedding in the model's file has been patched.
+
+    A patched one may agree on the few tokens of the check, and differ on longer inputs.
+    """
     helpers = inspect.unwrap(original_class(attention).forward).__globals__
     for name in ("apply_rotary_pos_emb", "rotate_half"):
         helper = helpers.get(name)
@@ -47,7 +54,11 @@ def _refuse_foreign_rotation(attention: nn.Module) -> None:
 
 
 class _Parts:
-    """A module's children and tensors. Each must be taken before the `with` ends, or the module does more."""
+    """A context that hands out a module's children and tensors, and makes sure that the caller uses all of them.
+
+    It raises NotFusable on exit if any is left, since the module then does more than the fused block would. It also
+    refuses a module that is in training mode or runs unknown code.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._name = type(module).__name__
@@ -59,9 +70,11 @@ class _Parts:
         self._left = {name: member for name, member in members.items() if member is not None}
 
     def optional(self, *names: str) -> Any:
+        """Take the child or tensor that has the first of these names, or return None if the module has none of them."""
         return next((self._left.pop(name) for name in names if name in self._left), None)
 
     def take(self, *names: str) -> Any:
+        """Take the child or tensor that has the first of these names, or raise NotFusable."""
         if (member := self.optional(*names)) is None:
             raise NotFusable(f"its {self._name} has no {names[0]}")
         return member
@@ -74,7 +87,8 @@ class _Parts:
             raise NotFusable(f"its {self._name} also has {', '.join(self._left)}")
 
 
-def _norm(module: Any) -> Norm:
+def _norm(module: nn.Module) -> Norm:
+    """Read a LayerNorm, or an RMSNorm that runs on the C kernel."""
     with _Parts(module) as parts:
         if type(module) is nn.LayerNorm:
             return Norm(parts.take("weight"), module.eps, bias=parts.optional("bias"), centers=True)
@@ -88,13 +102,15 @@ def _optional_norm(module: nn.Module | None) -> Norm | None:
 
 
 def _dense(parts: _Parts) -> Projection:
+    """Read the weight and bias of a dense Linear or of a router."""
     weight = parts.take("weight")
     if type(weight) not in native.PLAIN_TYPES or weight.dim() != 2:
         raise NotFusable("a weight is not a plain matrix")
     return Projection(dense_layout(weight), parts.optional("bias"))
 
 
-def _projection(module: Any) -> Projection:
+def _projection(module: nn.Module) -> Projection:
+    """Read a dense or packed Linear."""
     with _Parts(module) as parts:
         if original_class(module) is nn.Linear:
             return _dense(parts)
@@ -112,17 +128,21 @@ def _optional_projection(module: nn.Module | None) -> Projection | None:
 
 
 class _Mlps:
-    """Reads a block's MLPs, and notes their activation functions."""
+    """A reader for a block's MLPs and experts, which collects their activation functions on the way."""
 
     def __init__(self) -> None:
         self._functions: set[nn.Module] = set()
 
     def _projections(self, parts: _Parts) -> Mlp:
         joined = parts.optional("gate_up_proj", "input_linear")
-        gate, up = (parts.take("gate_proj"), parts.take("up_proj")) if joined is None else (joined, None)
+        if joined is None:
+            gate, up = parts.take("gate_proj"), parts.take("up_proj")
+        else:
+            gate, up = joined, None
         return _projection(gate), _optional_projection(up), _projection(parts.take("down_proj", "output_linear"))
 
     def read(self, module: nn.Module | None) -> Mlp:
+        """The projections of a gated MLP. All three are None if there is no MLP."""
         if module is None:
             return None, None, None
         with _Parts(module) as parts:
@@ -130,6 +150,7 @@ class _Mlps:
             return self._projections(parts)
 
     def read_experts(self, module: nn.Module) -> list[Mlp]:
+        """The projections of each expert of a mixture."""
         if type(module) is not SplitExperts:
             raise NotFusable("its experts are not packed")
         experts = []
@@ -144,6 +165,7 @@ class _Mlps:
         return experts
 
     def activation(self) -> Activation:
+        """The activation function that all the MLPs read so far compute, which is recognized by its values."""
         x = torch.linspace(-8, 8, 33, dtype=torch.float32, device="cpu") ** 3 / 4
         for function in self._functions:
             if not isinstance(function, nn.Module):
@@ -157,8 +179,8 @@ class _Mlps:
         raise NotFusable("its activation function is neither SiLU nor GELU by tanh")
 
 
-def _mixture(module: Any, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
-    """The experts and their router, and the MLP that all tokens share."""
+def _mixture(module: nn.Module, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
+    """Read a mixture of experts. Also returns the MLP that all tokens share, if the module has one."""
     with _Parts(module) as parts:
         router = parts.take("gate", "router")
         with _Parts(router) as weights:
@@ -177,8 +199,8 @@ def _mixture(module: Any, mlps: _Mlps) -> tuple[Mixture, nn.Module | None]:
         ), parts.optional("shared_expert")
 
 
-def read_block(block: Any) -> BlockLayout:
-    """Return the block's layout. Raises NotFusable for a part that the C code lacks, or that the block lacks."""
+def read_block(block: nn.Module) -> BlockLayout:
+    """The layout of a decoder block. Raises NotFusable if it lacks a part, or has one that the C code lacks."""
     mlps = _Mlps()
     with _Parts(block) as parts:
         attention = parts.take("self_attn")
@@ -191,17 +213,22 @@ def read_block(block: Any) -> BlockLayout:
             head_norms = _optional_norm(layers.optional("q_norm")), _optional_norm(layers.optional("k_norm"))
 
         first, second = _norm(parts.take("input_layernorm")), _norm(parts.take("post_attention_layernorm"))
-        before, after = (first, second), (None, None)
+        before = first, second
+        after: tuple[Norm | None, Norm | None] = None, None
         if (third := parts.optional("pre_feedforward_layernorm")) is not None:
-            before, after = (first, _norm(third)), (second, _norm(parts.take("post_feedforward_layernorm")))  # type: ignore[assignment]
+            # As in Gemma, `post_attention_layernorm` then normalizes the attention's result, and not the MLP's input.
+            before = first, _norm(third)
+            after = second, _norm(parts.take("post_feedforward_layernorm"))
         for dropout in filter(None, map(parts.optional, ("resid_attn_dropout", "resid_mlp_dropout"))):
             with _Parts(dropout):
                 pass
 
-        mlp, mixture = parts.take("mlp", "block_sparse_moe"), None
+        mlp = parts.take("mlp", "block_sparse_moe")
+        mixture = None
         if "experts" in mlp._modules:
             mixture, mlp = _mixture(mlp, mlps)
-            mlp = parts.optional("shared_mlp") if mlp is None else mlp
+            if mlp is None:
+                mlp = parts.optional("shared_mlp")
         shared = mlps.read(mlp)
 
     head_dim = setting(attention, "head_dim")

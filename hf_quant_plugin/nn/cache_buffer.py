@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers import cache_utils
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_quant_plugin.kernels import c_dense, c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
@@ -17,8 +17,14 @@ from hf_quant_plugin.nn.cache_argument import given_cache
 
 _STOCK_CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
-_HOOK_TABLES = [f"_forward_{kind}hooks{table}" for kind in ("", "pre_") for table in ("", "_with_kwargs")]
-_HOOK_TABLES += ["_forward_hooks_always_called"]
+#: The attributes in which a module registers its forward hooks.
+_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
 #: Where a view lies in a longer tensor: the view's address and shape, its first token there, and that tensor's tokens.
@@ -88,25 +94,25 @@ class CacheBuffer:
         return view
 
 
-def stock_layer(cache: Any, index: int) -> Any:
-    """A cache's layer, or None unless both are transformers' plain dynamic or static ones."""
+def stock_layer(cache: Cache, index: int) -> CacheLayerMixin | None:
+    """The layer of a cache at `index`, or None unless both are transformers' plain dynamic or static classes."""
     if type(cache) not in _STOCK_CACHES or cache.offloading or _has_foreign_update(cache):
         return None
     layer = cache.layers[index] if index < len(cache.layers) else None
     if layer is None and cache.layer_class_to_replicate is DynamicLayer:
-        layer = DynamicLayer()  # as the one that `update` is about to add
+        layer = DynamicLayer()  # This stands for the layer that `update` is about to add.
     return layer if type(layer) in _STOCK_LAYERS and not _has_foreign_update(layer) else None
 
 
-def _has_foreign_update(owner: Any) -> bool:
+def _has_foreign_update(owner: Cache | CacheLayerMixin) -> bool:
     """Whether the `update` of a cache or of a layer has been replaced, on the object or on its class."""
     if "update" in owner.__dict__ and getattr(owner.update, "func", None) is not _update:
         return True
     return not is_known_code(type(owner).update)
 
 
-def growing_length(layer: Any, batch: int, heads: int, head_dim: int, dtype: torch.dtype) -> int:
-    """How many tokens of this shape a layer holds, or 0 unless it can grow in place."""
+def growing_length(layer: CacheLayerMixin, batch: int, heads: int, head_dim: int, dtype: torch.dtype) -> int:
+    """The number of tokens that a cache layer holds, or 0 unless it has this shape and dtype and can grow in place."""
     kind = type(layer)
     if kind is not DynamicLayer and (kind is not DynamicSlidingWindowLayer or getattr(layer, "record_past", False)):
         return 0
@@ -118,20 +124,25 @@ def growing_length(layer: Any, batch: int, heads: int, head_dim: int, dtype: tor
     return shape[2] if fits and keys.is_cpu and values.is_cpu else 0
 
 
-def commit(layer: Any, keys: CacheBuffer, values: CacheBuffer, count: int) -> None:
-    """Let a layer show `count` more tokens. A sliding one keeps one fewer than its window."""
+def commit(layer: DynamicLayer, keys: CacheBuffer, values: CacheBuffer, count: int) -> None:
+    """Extend a cache layer's keys and values by the next `count` tokens of their buffers.
+
+    A layer with a sliding window then drops its oldest tokens, and keeps one fewer than its window.
+    """
     dropped = 0
     if type(layer) is DynamicSlidingWindowLayer:
         layer.cumulative_length += count
-        dropped = max(0, keys.shape[2] + count - (layer.sliding_window - 1)) if layer.sliding_window > 1 else 0
+        if layer.sliding_window > 1:
+            dropped = max(0, keys.shape[2] + count - (layer.sliding_window - 1))
     layer.keys, layer.values = keys.grown(count, dropped), values.grown(count, dropped)
 
 
-def _update(layer: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _update(layer: DynamicLayer, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The replacement for `DynamicLayer.update` that appends keys and values in place where it can."""
     fits = keys.dim() == 4 and keys.shape == values.shape and c_dense.may_bypass_torch(keys, values)
     length = growing_length(layer, len(keys), keys.shape[1], keys.shape[3], keys.dtype) if fits else 0
     if fits and not layer.is_initialized:
-        # The prompt goes straight into a tensor with room, so that the first new token need not copy it.
+        # The prompt goes straight into a tensor with spare capacity, so that the first new token need not copy it.
         layer.lazy_initialization(keys, values)
         layer.keys, layer.values = keys[:, :, :0], values[:, :, :0]
     elif not length:
@@ -149,13 +160,17 @@ def _plain_layers(arguments: dict[str, Any]) -> list[DynamicLayer]:
 
 
 def _lend_update(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """Give the cache among a model's arguments our `update` for one pass. Some models insist on its exact class."""
+    """A forward pre-hook that gives the layers of the call's cache the in-place `update`, for this one pass.
+
+    A subclass of the cache would not do, since some models insist on its exact class.
+    """
     if not (is_compiling() or torch.is_grad_enabled()) and is_known_code(DynamicLayer.update):
         for layer in _plain_layers(kwargs):
             layer.__dict__.setdefault("update", partial(_update, layer))
 
 
 def _take_back_update(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """A forward hook that undoes `_lend_update`."""
     if not is_compiling():
         for layer in _plain_layers(kwargs):
             if getattr(layer.update, "func", None) is _update:
@@ -163,7 +178,10 @@ def _take_back_update(model: nn.Module, args: Any, kwargs: dict[str, Any], outpu
 
 
 def grow_caches_in_place(model: nn.Module, enabled: bool) -> None:
-    """For the blocks that call the cache's `update`, as those that are not fused do."""
+    """Add or remove the hooks that let a `DynamicCache` grow in place during the model's forward passes.
+
+    The hooks serve blocks that call the cache's `update`, as those that are not fused do.
+    """
     for key, hook in [*model._forward_pre_hooks.items(), *model._forward_hooks.items()]:
         if hook in (_lend_update, _take_back_update):
             for name in _HOOK_TABLES:

@@ -17,13 +17,14 @@ from hf_quant_plugin.nn.subclasses import is_patched, original_class, set_fast_f
 
 
 def _linear(module: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The fast `forward` of a dense Linear."""
     if len(args) != 1 or kwargs or is_patched(module):
         return None
     return c_dense.linear(args[0], module.weight, module.bias)
 
 
 def accelerate_dense(model: nn.Module, backend: str, fuse_blocks: bool = True) -> None:
-    """Use the C kernels for the model's unquantized parts, or with the reference backend stop using them."""
+    """Make the model's unquantized parts use the C kernels. The backend "reference" undoes that."""
     enabled = backend != "reference" and not native.MISSING
     for module in model.modules():
         original = original_class(module)

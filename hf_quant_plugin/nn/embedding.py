@@ -13,32 +13,37 @@ from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.nn.weight import WeightView
 
 
-def is_table(module: Any) -> bool:
-    """Whether this is a dense Embedding that can be packed. One with `max_norm` writes to its rows."""
+def is_table(module: nn.Module | None) -> bool:
+    """Whether a module is a dense Embedding that can be packed. One with `max_norm` writes to its rows, so cannot."""
     return isinstance(module, nn.Embedding) and "weight" in module._parameters and module.max_norm is None
 
 
 def table_scheme(scheme: Scheme) -> Scheme:
-    """A table's inputs are ids, which no writer quantizes."""
+    """The scheme for an embedding table: `scheme` without input activations, since a table's inputs are ids."""
     return scheme if scheme.input_activations is None else Scheme(weights=scheme.weights, format=scheme.format)
 
 
-def packed_like(dense: Any, scheme: Scheme, tensors: Mapping[str, Tensor], **options: Any) -> PackedModule:
-    """The stand-in for a table, a Linear or a Conv1D. `options` are those of PackedLinear."""
+def packed_like(dense: nn.Module, scheme: Scheme, tensors: Mapping[str, Tensor], **options: Any) -> PackedModule:
+    """The packed module that replaces a dense Embedding, Linear or Conv1D. `options` are those of PackedLinear."""
     if not is_table(dense):
         return PackedLinear.replacing(dense, scheme, tensors, **options)
-    packed = _copy_as(_packed_class(dense.__class__), dense)
-    packed.scheme, packed.dense_dtype = scheme, packed._parameters.pop("weight").dtype
+    packed = _copy_as(_packed_class(type(dense)), dense)  # type: ignore[arg-type]
+    packed.scheme = scheme
+    packed.dense_dtype = packed._parameters.pop("weight").dtype
     packed.set_tensors(tensors)
     return packed
 
 
 class _TableView(WeightView):
-    """Some models index a table's weight on every call, for which only those rows are decoded."""
+    """The `weight` of a PackedEmbedding, which decodes only the rows that are indexed.
 
-    _expand: Any  # a method of the table
+    Some models index a table's weight on every call.
+    """
+
+    _expand: Any  # This is a bound method of the table, through which `rows` reaches it.
 
     def rows(self, ids: Tensor) -> Tensor:
+        """The table's decoded rows for these ids."""
         return self._expand.__self__.rows(ids)
 
     @classmethod
@@ -55,9 +60,10 @@ class _TableView(WeightView):
 
 
 class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
-    """Ids to `[..., K]`, decoding only the rows that are asked for. A tied head holds the same tensors.
+    """An Embedding whose table stays packed, and which decodes only the rows that are asked for.
 
-    It stands below the model's own subclass of Embedding, if there is one, whose `forward` still scales the rows.
+    A tied head holds the same tensors. If the model has its own subclass of Embedding, the packed module inherits from
+    that first, so that its `forward` still scales the rows.
     """
 
     #: Loading leaves it to the model's initialiser to fill a subclass's buffers, such as its scale.
@@ -67,9 +73,11 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        """The table's shape as `(num_embeddings, embedding_dim)`."""
         return self.num_embeddings, self.embedding_dim
 
     def rows(self, ids: Tensor) -> Tensor:
+        """The decoded rows for these ids, as `[..., embedding_dim]` in the dense table's dtype."""
         if ids.dtype not in (torch.int64, torch.int32):
             raise RuntimeError(f"An embedding takes ids of torch.int64 or torch.int32, not {ids.dtype}.")
         tensors = list(self.stored_tensors().values())
@@ -79,7 +87,7 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         return self.rows(input)
 
     def with_dense_weight(self, weight: nn.Parameter) -> nn.Module:
-        """The module that this replaced."""
+        """A dense Embedding of the class that this module replaced, with `weight` as its table."""
         dense = _copy_as(self._dense_class, self)
         for name in self._stored_names():
             del dense._buffers[name]
@@ -98,17 +106,22 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
 
 @cache
 def _packed_class(dense: Any) -> Any:
+    """The packed counterpart of an Embedding class."""
     if dense is nn.Embedding:
         return PackedEmbedding
     return type(f"Packed{dense.__name__}", (dense, PackedEmbedding), {"_dense_class": dense})
 
 
 def _blank(dense: Any) -> Any:
+    """An uninitialized packed module for an Embedding class, which pickle then fills."""
     return object.__new__(_packed_class(dense))
 
 
 def _copy_as(cls: Any, module: nn.Module) -> Any:
-    """A module of another class with the same attributes and hooks, less accelerate's, which call the original."""
+    """A copy of a module that has the class `cls`, and the same attributes and hooks.
+
+    accelerate's hooks are left out, because they would call the original module.
+    """
     result = object.__new__(cls)
     for name, value in vars(module).items():
         if name not in ("forward", "_old_forward", "_hf_hook"):

@@ -11,9 +11,10 @@ from torch.compiler import is_compiling
 from hf_quant_plugin.nn import grouped_experts
 from hf_quant_plugin.nn.linear import PackedLinear
 
-#: What accelerate, torch and SplitExperts bind to one module object.
+#: The attributes that accelerate, torch and SplitExperts bind to one module object, and that a copy must not take.
 _BOUND = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_group", "_shell")
-_Cache = dict[Any, tuple[Any, Any]]
+#: What has been made of each Parameter so far, by its id, so that Parameters which were shared stay shared.
+_Shared = dict[Any, tuple[Any, Any]]
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -25,16 +26,17 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 
 def layout_of(fused: nn.Module) -> dict[str, tuple[str, ...]]:
-    """Each fused Parameter's name, and the projections whose rows it holds."""
+    """A map from the name of each 3-D Parameter of a fused experts module to the projections whose rows it holds."""
     if "gate_up_proj" in fused._parameters:
         return {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     return {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
 class Expert(nn.Module):
-    """One expert, `[tokens, hidden]` in and out. Its children are `gate_proj` (if gated), `up_proj` and `down_proj`.
+    """One expert of a mixture, from `[tokens, hidden]` to `[tokens, hidden]`.
 
-    `shell` is the fused module without its weights, which lends its gating and its norm. It is no child of this one.
+    Its children are `gate_proj` (if it is gated), `up_proj` and `down_proj`. `shell` is the fused module without its
+    weights, whose activation, gating and norm the expert uses. The shell is not a child of the expert.
     """
 
     _shell: Any
@@ -56,7 +58,10 @@ class Expert(nn.Module):
         return self.through(layers, x, self.index)
 
     def through(self, layers: Mapping[str, Callable[[Tensor], Tensor]], x: Tensor, index: int | Tensor) -> Tensor:
-        """An expert's work with the given projections. `index` is the expert of all rows, or of each."""
+        """Compute an expert's output with the given functions as its projections.
+
+        `index` is the expert that all rows belong to, or a tensor with the expert of each row.
+        """
         shell = self._shell
         if "gate_proj" not in layers:
             hidden = shell.act_fn(layers["up_proj"](x))
@@ -79,7 +84,7 @@ class Expert(nn.Module):
 
 
 class SplitExperts(nn.Module):
-    """Replaces a fused experts module. It keeps that module's attributes, and holds one Expert per index."""
+    """A replacement for a fused experts module, which keeps its attributes and has one `Expert` child per index."""
 
     num_experts: int
     fused_class: Any
@@ -88,11 +93,11 @@ class SplitExperts(nn.Module):
     is_concatenated: bool
     _group: grouped_experts.ExpertKernels | None = None
 
-    def __init__(self, fused: nn.Module, shared: _Cache | None = None) -> None:
+    def __init__(self, fused: nn.Module, shared: _Shared | None = None) -> None:
         super().__init__()
         self.__dict__.update(_state_of(fused))
         self.fused_class = type(fused)
-        # Llama 4 alone has no flags.
+        # Only Llama 4's experts lack these two flags.
         self.__dict__.setdefault("is_transposed", True)
         self.__dict__.setdefault("is_concatenated", True)
         self.layout = layout_of(fused)
@@ -133,6 +138,7 @@ class SplitExperts(nn.Module):
         self._update_shell(name)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
+        """Add a child, and pass it on to the experts' shell unless it is an expert."""
         super().add_module(name, module)
         self._update_shell(name)
 
@@ -143,12 +149,13 @@ class SplitExperts(nn.Module):
         return self._modules[str(range(self.num_experts)[index])]
 
     def _parts(self, tensor: Tensor, count: int) -> list[Tensor]:
-        """One expert's slice of a fused weight or bias, as `count` views with the outputs first."""
+        """Split one expert's slice of a fused weight or bias into `count` views, one per projection, outputs first."""
         if tensor.dim() == 2 and self.is_transposed:
             tensor = tensor.T
         return list(tensor.chunk(count)) if self.is_concatenated else [tensor[part::count] for part in range(count)]
 
-    def _views(self, fused: nn.Parameter | None, count: int, shared: _Cache) -> list[list[nn.Parameter]]:
+    def _views(self, fused: nn.Parameter | None, count: int, shared: _Shared) -> list[list[nn.Parameter]]:
+        """Parameters that are views of a fused weight or bias, for each expert and each of its `count` projections."""
         if fused is None:
             return []
         if id(fused) not in shared:
@@ -157,8 +164,8 @@ class SplitExperts(nn.Module):
             shared[id(fused)] = (fused, views)
         return shared[id(fused)][1]
 
-    def fuse(self, shared: _Cache) -> nn.Module:
-        """The module that this replaced, with the children's present weights."""
+    def fuse(self, shared: _Shared) -> nn.Module:
+        """A fused experts module of the class that this one replaced, with the experts' present weights."""
         fused = self.fused_class.__new__(self.fused_class)
         fused.__dict__.update(_state_of(self, without=("fused_class", "layout")))
         for index in range(self.num_experts):
@@ -173,7 +180,9 @@ class SplitExperts(nn.Module):
         return fused
 
     def _join(self, parts: list[list[Tensor]]) -> Tensor:
-        first, count = parts[0][0].data, len(parts[0])
+        """The fused tensor that holds the weights or biases `parts[expert][projection]`."""
+        first = parts[0][0].data
+        count = len(parts[0])
         shape = [count * len(first), *first.shape[1:]]
         shape = [len(parts), *(shape[::-1] if self.is_transposed else shape)]
         pairs = [(index, part, tensor) for index, row in enumerate(parts) for part, tensor in enumerate(row)]
@@ -192,7 +201,7 @@ class SplitExperts(nn.Module):
         return self._modules[str(index)](x)  # type: ignore[misc]
 
     def _runs_idle_experts(self) -> bool:
-        """Whether experts without tokens run too. DistributedDataParallel waits for a gradient of every adapter."""
+        """Whether experts without tokens must run too, because DistributedDataParallel waits for every gradient."""
         is_training = self.training and torch.is_grad_enabled()
         return is_training and torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -200,6 +209,7 @@ class SplitExperts(nn.Module):
         return [self._modules[str(index)] for index in range(self.num_experts)]
 
     def _current_group(self) -> grouped_experts.ExpertKernels | None:
+        """The kernels that run all experts at once, made anew after a change, or None if the experts differ."""
         if self._group is None or not self._group.is_current():
             layers = grouped_experts.packed_layers(experts := self._experts(), Expert)
             self._group = grouped_experts.ExpertKernels(self._modules, experts, layers) if layers else None
@@ -207,18 +217,21 @@ class SplitExperts(nn.Module):
 
     @torch.compiler.assume_constant_result
     def _prepare_for_graph(self) -> bool:
-        """This runs while the graph is traced. Memory that outlives a call must not come from a CUDA graph's pool."""
+        """Make the grouped kernels while a graph is being traced, and return True.
+
+        They cannot be made when the graph runs: memory that outlives a call must not come from a CUDA graph's pool.
+        """
         self._current_group()
         return True
 
     def warm_up(self, dtype: torch.dtype | None = None) -> None:
-        """As `PackedLinear.warm_up`, for the kernels that take all experts at once."""
+        """Make the kernels that run all experts at once ahead of the first call, and check them for `dtype`."""
         if (group := self._current_group()) is not None and dtype is not None:
             for kernel in group.kernels.values():
                 kernel.check(dtype)
 
     def _grouped_projections(self, x: Tensor) -> Mapping[str, grouped_experts.Projection] | None:
-        """Each projection as one call for all experts, unless something needs to see the experts' own calls."""
+        """A function for each projection that runs all experts, or None if the experts have to be called one by one."""
         if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in self.parameters())):
             return None
         if is_compiling():
@@ -229,24 +242,30 @@ class SplitExperts(nn.Module):
         return None if group is None else group.projections()
 
     def _run_grouped(self, projections: Mapping[str, grouped_experts.Projection], x: Tensor, chosen: Tensor) -> Tensor:
-        """`[T, hidden]` through the experts `[T, C]`, as `[T * C, hidden]`. An index of no expert gives zeros."""
+        """Run the tokens `[T, hidden]` through their chosen experts `[T, C]`, and return `[T * C, hidden]`.
+
+        An index that names no expert gives zeros.
+        """
         pairs = chosen.reshape(-1, 1)
         layers = {name: partial(f, chosen=pairs if name == "down_proj" else chosen) for name, f in projections.items()}
         outputs = self[0].through(layers, x, pairs[:, 0].clamp(max=self.num_experts - 1))
         return torch.where(pairs < self.num_experts, outputs, 0) if self[0]._normed else outputs
 
     def __getstate__(self) -> dict[str, Any]:
-        # A group holds addresses, which mean nothing in a copy.
+        # The grouped kernels hold addresses, which mean nothing in a copy.
         return {**super().__getstate__(), "_group": None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._group = None  # it would keep the old tensors alive
+        self._group = None  # The kernels would keep the old tensors alive.
         return super()._apply(fn, recurse)
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
     ) -> Tensor:
-        """`[tokens, hidden]` in and out; the other two are `[tokens, top_k]`."""
+        """The weighted sum of each token's chosen experts, as `[tokens, hidden]`.
+
+        `top_k_index` and `top_k_weights` are `[tokens, top_k]`. Llama 4 passes neither.
+        """
         projections = self._grouped_projections(hidden_states)
         if top_k_index is None or top_k_weights is None:
             return self._forward_prescaled(hidden_states, projections)
@@ -255,7 +274,8 @@ class SplitExperts(nn.Module):
             return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
         if is_compiling():
             return self._forward_masked(hidden_states, top_k_index, top_k_weights)
-        chosen, runs_all = top_k_index.reshape(-1), self._runs_idle_experts()
+        chosen = top_k_index.reshape(-1)
+        runs_all = self._runs_idle_experts()
         if len(hidden_states) == 1 and not runs_all and max(ids := chosen.tolist()) < self.num_experts:
             # Decoding needs no sorting, gathering or scattering.
             outputs = torch.cat([self._run(index, hidden_states) for index in ids])
@@ -263,7 +283,8 @@ class SplitExperts(nn.Module):
         # An index past the last expert means "none".
         counts = torch.bincount(chosen, minlength=self.num_experts).tolist()[: self.num_experts]
         order = chosen.argsort(stable=True)[: sum(counts)]
-        tokens, weights = order // top_k_index.shape[-1], top_k_weights.reshape(-1, 1)[order]
+        tokens = order // top_k_index.shape[-1]
+        weights = top_k_weights.reshape(-1, 1)[order]
         total = torch.zeros_like(hidden_states, dtype=torch.promote_types(hidden_states.dtype, torch.float32))
         for index, (rows, weight) in enumerate(zip(tokens.split(counts), weights.split(counts), strict=True)):
             if counts[index] or runs_all:
@@ -271,7 +292,10 @@ class SplitExperts(nn.Module):
         return total.to(hidden_states.dtype)
 
     def _forward_masked(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """The same with fixed shapes, which compile without a graph break. Packed layers skip the zeroed rows."""
+        """The `forward` for a compiled graph, in which every expert gets every token, zeroed unless it was chosen.
+
+        Fixed shapes compile without a graph break. Packed layers skip the zeroed rows.
+        """
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         for index in range(self.num_experts):
             chosen = top_k_index == index
@@ -282,7 +306,10 @@ class SplitExperts(nn.Module):
     def _forward_prescaled(
         self, hidden_states: Tensor, projections: Mapping[str, grouped_experts.Projection] | None
     ) -> Tensor:
-        """Llama 4 passes a copy of the tokens for each expert, times the routing weight, which is mostly zero."""
+        """The `forward` for Llama 4, which passes each expert a copy of all tokens times their routing weights.
+
+        Most of those weights are zero.
+        """
         copies = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
         if projections is not None:
             indices = torch.arange(self.num_experts, device=copies.device)[:, None]
@@ -290,7 +317,8 @@ class SplitExperts(nn.Module):
             return self._run_grouped(projections, copies.flatten(0, 1), chosen.reshape(-1, 1))
         if is_compiling():
             return torch.cat([self._run(index, copies[index]) for index in range(self.num_experts)])
-        output, routed = torch.zeros_like(copies), copies.ne(0).any(-1)
+        output = torch.zeros_like(copies)
+        routed = copies.ne(0).any(-1)
         busy = routed.any(-1).nonzero().flatten().tolist()
         for index in range(self.num_experts) if self._runs_idle_experts() else busy:
             output[index, routed[index]] = self._run(index, copies[index, routed[index]])
@@ -298,6 +326,7 @@ class SplitExperts(nn.Module):
 
 
 def _state_of(module: nn.Module, without: Collection[str] = ()) -> dict[str, Any]:
+    """A copy of a module's attributes for another module object, less those named in `without`."""
     kept = {key: value for key, value in module.__dict__.items() if key not in _BOUND and key not in without}
     return {key: value.copy() if isinstance(value, dict | set) else value for key, value in kept.items()}
 
@@ -312,16 +341,19 @@ def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
 
 
 def split_experts(model: nn.Module, only: Collection[str] | None = None) -> None:
-    """Replace every fused experts module, or those named. Weights become views; shared ones stay shared."""
-    shared: _Cache = {}
+    """Replace every fused experts module of a model, or those named in `only`, by a SplitExperts.
+
+    The experts' weights are views of the fused ones, and weights that were shared stay shared.
+    """
+    shared: _Shared = {}
     for name, module in list(model.named_modules()):
         if is_fused_experts(module) and (only is None or name in only):
             model.set_submodule(name, SplitExperts(module, shared))
 
 
 def fuse_experts(model: nn.Module) -> None:
-    """Undo `split_experts` wherever all the children are plain Linears."""
-    shared: _Cache = {}
+    """Undo `split_experts` for each mixture whose projections are all dense Linears."""
+    shared: _Shared = {}
     for name in [name for name, module in model.named_modules() if isinstance(module, SplitExperts)]:
         experts: Any = model.get_submodule(name)
         children = [child for index in range(len(experts)) for child in experts[index].children()]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,12 @@ from hf_quant_plugin.kernels import BACKENDS, Kernel, select_kernel
 from hf_quant_plugin.nn import ops
 from hf_quant_plugin.nn.packed import PackedModule
 
-#: Subclasses of Linear whose own forward is only another spelling of the product.
+#: The subclasses of Linear whose own forward is only another spelling of the product.
 _PLAIN_SUBCLASSES = ("FalconLinear",)
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's Linear, which holds its weight as `[K, N]`."""
+    """Whether a module is GPT-2's Conv1D, a Linear that holds its weight as `[K, N]`."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
@@ -32,12 +32,13 @@ def is_packable(module: nn.Module) -> bool:
 
 
 def check_backend(backend: str) -> None:
+    """Raise an error unless `backend` is one of BACKENDS."""
     if backend not in BACKENDS:
         raise HfQuantError(f"There is no backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
 
 
 class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
-    """`[..., K]` to `[..., N]` on a packed weight.
+    """A Linear whose weight stays packed, from `[..., K]` to `[..., N]`.
 
     `tensors` become buffers without a copy, and outputs have the input's dtype. The kernel is chosen at first use, and
     again after the tensors move or are replaced.
@@ -54,7 +55,9 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     ) -> None:
         nn.Module.__init__(self)
         check_backend(backend)
-        self.scheme, self.backend, self.quantize_activations = scheme, backend, quantize_activations
+        self.scheme = scheme
+        self.backend = backend
+        self.quantize_activations = quantize_activations
         self.in_features = in_features
         self.out_features = tensors["weight" if "weight" in tensors else "weight_packed"].shape[0]
         if bias is not None and not isinstance(bias, nn.Parameter):
@@ -67,33 +70,36 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     @classmethod
     def replacing(
         cls,
-        dense: Any,
+        dense: nn.Module,
         scheme: Scheme,
         tensors: Mapping[str, Tensor],
         backend: str = "auto",
         quantize_activations: bool = True,
     ) -> Self:
-        """The stand-in for a Linear or Conv1D. It takes over the bias and remembers the dtype and orientation."""
+        """A PackedLinear to replace a dense Linear or Conv1D, whose bias, dtype and orientation it takes over."""
         transposed = is_conv1d(dense)
-        layer = cls(
-            scheme, tensors, dense.weight.shape[0 if transposed else 1], dense.bias, backend, quantize_activations
-        )
-        layer.transposed, layer.dense_dtype = transposed, dense.weight.dtype
+        weight = cast(Tensor, dense.weight)
+        in_features = weight.shape[0 if transposed else 1]
+        layer = cls(scheme, tensors, in_features, cast(Tensor | None, dense.bias), backend, quantize_activations)
+        layer.transposed = transposed
+        layer.dense_dtype = weight.dtype
         return layer.train(dense.training)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        """The weight's shape as `(out_features, in_features)`."""
         return self.out_features, self.in_features
 
     @property
     def kernel_name(self) -> str:
+        """The name of the kernel that runs this layer, or "none" on the meta device."""
         return "none" if self._device.type == "meta" else (self._kernel or self.prepare()).name
 
     def prepare(self) -> Kernel:
-        """Choose the kernel now."""
+        """Choose the layer's kernel now and return it. The layer keeps the kernel unless its tensors are offloaded."""
         tensors = self.stored_tensors()
         kernel = select_kernel(self.scheme, tensors, self.in_features, self.backend, self.quantize_activations)
-        # accelerate swaps the buffers that it offloads behind our back, and a kept kernel would pin them.
+        # accelerate swaps the buffers that it offloads without telling the layer, and a kept kernel would pin them.
         hook = self.__dict__.get("_hf_hook")
         if not (self.offloaded or getattr(hook, "offload_buffers", False)):
             self.__dict__["_kernel"] = kernel
@@ -101,10 +107,10 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return kernel
 
     def warm_up(self, dtype: torch.dtype | None = None) -> None:
-        """Have a kernel ready if the tensors are there. Compiled graphs and autograd would choose one per call.
+        """Choose the layer's kernel ahead of its first call, if its tensors are in place.
 
-        With the inputs' `dtype`, a GPU kernel also compiles and checks itself for every number of rows, which it
-        cannot do while a CUDA graph is captured.
+        Compiled graphs and autograd would otherwise choose one for each call. Given the inputs' `dtype`, a GPU kernel
+        also compiles and checks itself for every number of rows, which it cannot do while a CUDA graph is captured.
         """
         if self._kernel is None and not self.offloaded and self._device.type != "meta":
             self.prepare()
@@ -129,9 +135,13 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return (self._kernel or self.prepare())(input, bias)
 
     def extra_repr(self) -> str:
-        skipped = self.scheme.input_activations is not None and not self.quantize_activations
-        kernel = self.kernel_name + " (int8 prompts)" * (self.backend == "int8" and self._device.type == "cpu")
-        return f"{super().extra_repr()}, scheme={self.scheme}{' (not rounded)' * skipped}, kernel={kernel}"
+        scheme = str(self.scheme)
+        if self.scheme.input_activations is not None and not self.quantize_activations:
+            scheme += " (not rounded)"
+        kernel = self.kernel_name
+        if self.backend == "int8" and self._device.type == "cpu":
+            kernel += " (int8 prompts)"
+        return f"{super().extra_repr()}, scheme={scheme}, kernel={kernel}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "backend":

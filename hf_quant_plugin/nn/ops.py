@@ -23,12 +23,12 @@ _library.define("embedding(Tensor ids, Tensor[] tensors, str description, int co
 
 #: The kernels that live layers own, so that the operator need not choose one on every call.
 _kernels: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-#: Precedes the description under which the kernel of a projection of all experts is remembered.
+#: The prefix of the description under which a kernel for all experts is remembered.
 EXPERTS = "experts"
 
 
 def describe(scheme: Scheme, names: Iterable[str], backend: str, quantize_activations: bool) -> str:
-    """Everything about a layer but its tensors, as a string that a compiled graph can hold."""
+    """A string that holds everything about a layer but its tensors' values, so that a compiled graph can keep it."""
     return _describe(scheme, tuple(names), backend, quantize_activations)
 
 
@@ -39,6 +39,7 @@ def _describe(scheme: Scheme, names: tuple[str, ...], backend: str, quantize_act
 
 @lru_cache(maxsize=256)
 def _parse(description: str) -> tuple[Scheme, list[str], str, bool]:
+    """The scheme, tensor names, backend and `quantize_activations` in a string from `describe`."""
     scheme, names, backend, quantize_activations = json.loads(description)
     return Scheme.model_validate(scheme), names, backend, quantize_activations
 
@@ -48,12 +49,12 @@ def _key(description: str, tensors: Iterable[Tensor]) -> tuple[Any, ...]:
 
 
 def remember(kernel: Kernel | ExpertsKernel, description: str, tensors: Iterable[Tensor]) -> None:
-    """Let the operator use `kernel` for these tensors for as long as the caller keeps it alive."""
+    """Let the operators use `kernel` for a layer of this description and these tensors, while the kernel is alive."""
     _kernels[_key(description, tensors)] = kernel
 
 
 def dense_weight(scheme: Scheme, tensors: dict[str, Tensor], columns: int) -> Tensor:
-    """The float32 `[N, K]` matrix that the layer multiplies by, run-time input scales included."""
+    """The dense float32 `[N, K]` weight of a packed layer, with any scales of the input channels multiplied in."""
     weight = decode(scheme, tensors, columns).dequantize()
     return weight * tensors[CHANNEL_SCALE] if scheme.has_channel_scale else weight
 
@@ -61,6 +62,7 @@ def dense_weight(scheme: Scheme, tensors: dict[str, Tensor], columns: int) -> Te
 def _linear(
     x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor], description: str, rows: int, routed: bool
 ) -> Tensor:
+    """The operator `hf_quant::linear`: the product of a packed Linear. `routed` says that it belongs to an expert."""
     kernel = _kernels.get(_key(description, tensors))
     if kernel is None:
         scheme, names, backend, quantize_activations = _parse(description)
@@ -81,30 +83,39 @@ def _linear(
 def _experts(
     x: Tensor, chosen: Tensor, biases: Sequence[Tensor], tensors: Sequence[Tensor], description: str, rows: int
 ) -> Tensor:
-    """See `ExpertsKernel`. `tensors` are those of each expert in turn, and `biases` may be empty."""
+    """The operator `hf_quant::experts`: one projection of all experts, with the shapes of an `ExpertsKernel`.
+
+    `tensors` holds the stored tensors of each expert in turn. `biases` is empty if the experts have none.
+    """
     kernel = _kernels.get(_key(EXPERTS + description, [*biases, *tensors]))
     if kernel is not None and (output := kernel(x, chosen)) is not None:
         return output
-    each, share, chosen = len(_parse(description)[1]), chosen.shape[-1], chosen.reshape(-1)
-    output, wanted = x.new_zeros(len(chosen), rows), set(chosen.tolist()) if x.is_cpu else None
-    for index in range(len(tensors) // each):
-        layer = biases[index] if biases else None, tensors[index * each : (index + 1) * each], description, rows, False
+    tensors_per_expert = len(_parse(description)[1])
+    top_k = chosen.shape[-1]
+    chosen = chosen.reshape(-1)
+    output = x.new_zeros(len(chosen), rows)
+    wanted = set(chosen.tolist()) if x.is_cpu else None
+    for index in range(len(tensors) // tensors_per_expert):
+        own = tensors[index * tensors_per_expert : (index + 1) * tensors_per_expert]
+        layer = biases[index] if biases else None, own, description, rows, False
         if wanted is None:
             # Asking a GPU which experts are chosen would break a CUDA graph, so each gets every token.
             mine = (chosen == index)[:, None]
-            output = torch.where(mine, _linear(torch.where(mine, x.repeat_interleave(share, 0), 0), *layer), output)
+            output = torch.where(mine, _linear(torch.where(mine, x.repeat_interleave(top_k, 0), 0), *layer), output)
         elif index in wanted:
             places = (chosen == index).nonzero().flatten()
-            output[places] = _linear(x[places // share], *layer)
+            output[places] = _linear(x[places // top_k], *layer)
     return output
 
 
 def _expand(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
+    """The operator `hf_quant::expand`: the dense float32 weight of a packed layer."""
     scheme, names, _, _ = _parse(description)
     return dense_weight(scheme, dict(zip(names, tensors, strict=True)), columns).contiguous()
 
 
 def _embedding(ids: Tensor, tensors: Sequence[Tensor], description: str, columns: int) -> Tensor:
+    """The operator `hf_quant::embedding`: the decoded float32 rows of a packed table."""
     scheme, names, _, _ = _parse(description)
     found = decode_rows(scheme, dict(zip(names, tensors, strict=True)), columns, ids.flatten().to(tensors[0].device))
     return found.reshape(*ids.shape, columns).to(ids.device).contiguous()
@@ -137,7 +148,10 @@ def _embedding_shape(ids: Tensor, tensors: Any, description: str, columns: int) 
 
 
 class PackedProduct(torch.autograd.Function):
-    """Gradients for the input and the bias. Activation quantization has a straight-through gradient."""
+    """The product of a packed Linear for autograd, with gradients for the input and the bias.
+
+    The quantization of activations has a straight-through gradient.
+    """
 
     @staticmethod
     def forward(
@@ -149,10 +163,11 @@ class PackedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients of the input and of the bias. The packed tensors get none."""
         tensors = list(ctx.saved_tensors)
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            # Expanded again rather than saved: training keeps no dense weight either.
+            # The weight is expanded again and not saved, so that training keeps no dense weight either.
             weight = torch.ops.hf_quant.expand(tensors, *ctx.layer).to(grad.device)
             grad_x = (grad.float() @ weight).to(grad.dtype)
         if ctx.needs_input_grad[1]:

@@ -18,7 +18,11 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 
 class PackedModule(nn.Module):
-    """Its tensors go by their stored names (see `storage.tensor_specs`), are buffers, and keep their dtypes."""
+    """The base class of PackedLinear and PackedEmbedding, whose `[N, K]` weight stays in its stored form.
+
+    The stored tensors are buffers under their names in a checkpoint (see `storage.tensor_specs`). They keep their
+    dtypes when the model is cast.
+    """
 
     _is_hf_initialized = True
     _view = WeightView
@@ -36,35 +40,37 @@ class PackedModule(nn.Module):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """N and K."""
+        """The shape `(N, K)` of the dense weight that the module stands for."""
         raise NotImplementedError
 
     def set_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Replace all of the module's stored tensors by these, which have their names in a checkpoint."""
         for name in self._stored_names():
             del self._buffers[name]
         self._buffers.update({_CODES if name == "weight" else name: tensors[name] for name in sorted(tensors)})
         self._forget_kernel()
 
     def _stored_names(self) -> list[str]:
-        """A subclass of Embedding may have buffers of its own."""
+        """The names of the buffers that hold stored tensors. A subclass of Embedding may have other buffers too."""
         return [name for name in self._buffers if name.startswith(("weight_", "input_"))]
 
     def stored_tensors(self) -> dict[str, Tensor]:
-        """The tensors of a checkpoint, bias aside."""
+        """The module's tensors under their names in a checkpoint, without the bias."""
         found = ((name, self._buffers[name]) for name in self._stored_names())
         return {"weight" if name == _CODES else name: tensor for name, tensor in found if tensor is not None}
 
     def dequantize(self) -> Tensor:
-        """The float32 `[N, K]` matrix, run-time input scales included."""
+        """The dense float32 `[N, K]` weight, with any scales of the input channels multiplied in."""
         return ops.dense_weight(self.scheme, self.stored_tensors(), self.matrix_shape[1])
 
     def dense_weight(self) -> Tensor:
-        """The weight in the dtype and orientation of the module that this replaces."""
+        """The dense weight, in the dtype and orientation of the module that this one replaces."""
         weight = torch.ops.hf_quant.expand(list(self.stored_tensors().values()), self._description, *self.matrix_shape)
         return (weight.T if self.transposed else weight).to(self.dense_dtype)
 
     @property
     def weight(self) -> Tensor:
+        """A read-only view of the dense weight, which is expanded only if something computes with it."""
         if is_compiling():
             # The compiler drops the expansion when only the dtype or shape is read.
             return self.dense_weight()
@@ -79,12 +85,14 @@ class PackedModule(nn.Module):
         return next((tensor.device for tensor in self.stored_tensors().values()), torch.device("meta"))
 
     def warm_up(self, dtype: torch.dtype | None = None) -> None:
-        """Have a kernel ready, if the module uses one."""
+        """Choose the module's kernel ahead of its first call. A module that has no kernel does nothing."""
 
     def _forget_kernel(self) -> None:
+        """Drop what was derived from the module's tensors and settings, after one of them has changed."""
         self._description = ops.describe(self.scheme, self.stored_tensors(), self.backend, self.quantize_activations)
 
     def reset_parameters(self) -> None:
+        """Raise an error, since a packed weight cannot be initialized again."""
         refuse_write()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -124,18 +132,23 @@ class PackedModule(nn.Module):
 
 
 def move_keeping_dtype(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a module-wide conversion without its change of dtype. A tensor that two layers hold stays one."""
-    earlier = _moved.get(id(tensor))
-    if earlier is not None and earlier[0]() is tensor and earlier[1]() is fn and (done := earlier[2]()) is not None:
-        return done
+    """Apply the function of a `Module.to` call to a tensor, but keep the tensor's dtype.
+
+    A tensor that two layers share is moved once, so they still share it afterwards.
+    """
+    if (earlier := _moved.get(id(tensor))) is not None:
+        earlier_tensor, earlier_fn, earlier_result = (reference() for reference in earlier)
+        if earlier_tensor is tensor and earlier_fn is fn and earlier_result is not None:
+            return earlier_result
     bits = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
     result = fn(bits)
     if result is bits or result.dtype != bits.dtype:
         return tensor.to(result.device)
-    result, key = result.view(tensor.dtype), id(tensor)
+    result = result.view(tensor.dtype)
+    key = id(tensor)
     _moved[key] = (weakref.ref(tensor, lambda _: _moved.pop(key, None)), weakref.ref(fn), weakref.ref(result))
     return result
 
 
-#: For each tensor that has been moved and is still alive: itself, the conversion and the result.
+#: Weak references to each moved tensor that is still alive, to the function that moved it, and to the result.
 _moved: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], weakref.ref[Tensor]]] = {}

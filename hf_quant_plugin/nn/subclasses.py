@@ -1,4 +1,4 @@
-"""Giving one module a faster `forward`, by a subclass. It keeps its tensors, its hooks and the name of its class."""
+"""Giving one module a faster `forward` through a subclass, which keeps its tensors, its hooks and its class's name."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -6,16 +6,19 @@ from typing import Any
 
 from torch import nn
 
-#: Takes the module and the positional and keyword arguments. None hands the call to the original `forward`.
+#: A faster version of a module's `forward`. It takes the module and the call's positional and keyword arguments, and
+#: returns None to leave the call to the original `forward`.
 Fast = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _Members = tuple[tuple[str, Any], ...]
 
 
 def original_class(module: nn.Module) -> Any:
+    """The class that a module had before `set_fast_function`, or else its present class."""
     return type(module).__dict__.get("_unaccelerated", type(module))
 
 
 def fast_function(module: nn.Module) -> Fast | None:
+    """The function that `set_fast_function` has given a module, or None."""
     return type(module).__dict__.get("_fast")
 
 
@@ -26,7 +29,10 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def set_fast_function(module: nn.Module, fast: Fast | None, **members: Any) -> None:
-    """Try `fast` before the module's own `forward`, or with None stop doing so. `members` are further methods."""
+    """Make a module try `fast` before its own `forward`. If `fast` is None, the module gets its original class back.
+
+    `members` are further methods for the subclass.
+    """
     original = original_class(module)
     wanted = original if fast is None else _subclass(original, original.forward, fast, tuple(members.items()))
     if type(module) is not wanted:
@@ -34,6 +40,7 @@ def set_fast_function(module: nn.Module, fast: Fast | None, **members: Any) -> N
 
 
 def _blank(original: Any, fast: Fast, members: _Members) -> nn.Module:
+    """An uninitialized module of the fast subclass. Pickle calls this, since it cannot find that class by name."""
     return object.__new__(_subclass(original, original.forward, fast, members))
 
 

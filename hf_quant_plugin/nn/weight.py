@@ -1,4 +1,4 @@
-"""What a packed module's `weight` returns."""
+"""The read-only view that a packed module returns as its `weight`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,13 +10,16 @@ from torch.utils._pytree import tree_map_only
 
 from hf_quant_plugin.errors import UnsupportedError
 
+#: The methods that read nothing but a tensor's shape, dtype or device.
 _METADATA = {"size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"}
 _METADATA |= {"__len__", "__hash__", "get_device"}
+#: The attributes for which a view answers as a dense tensor would, though it is built on a sparse one.
 _AS_IF_DENSE = {"layout": torch.strided, "is_sparse": False}
 _WRITES = {f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "div", "pow", "matmul")} | {"__setitem__"}
 
 
 def refuse_write() -> NoReturn:
+    """Raise the error for an attempt to change a packed weight."""
     raise UnsupportedError(
         "The weight of a packed layer cannot be changed. Call model.dequantize() first. "
         "An adapter can also stay beside the packed model, unmerged."
@@ -30,12 +33,13 @@ class WeightView(Tensor):
     compute with it get a copy that lasts for that operation. Writing raises, since it would be lost.
     """
 
-    # Keeps the initialisers of transformers away.
+    # This flag makes the initialisers of transformers skip the tensor.
     _is_hf_initialized = True
     _expand: Callable[[], Tensor]
 
     @classmethod
     def of(cls, expand: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A view with this shape, dtype and device, which calls `expand` whenever an operation needs its values."""
         # Assigning it to `other.data` cannot be intercepted, but torch refuses a tensor of another layout there.
         view = Tensor._make_subclass(cls, torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo))
         view._expand = expand
@@ -75,6 +79,7 @@ class WeightView(Tensor):
 
 
 def _guard_view(copies: list[Tensor], result: Tensor) -> Tensor:
+    """Make the result of an operation read-only if it is a view of one of the temporary dense `copies`."""
     bases = {id(copy if copy._base is None else copy._base) for copy in copies}
     if result._base is None or id(result._base) not in bases:
         return result

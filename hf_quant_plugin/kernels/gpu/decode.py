@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: RUF005, SIM108
-"""Reading the stored formats in Triton. `F` is a `layout.Format`.
+"""Reading the stored formats in Triton. `F` is a `tiling.TritonFormat`.
 
 A thread decodes a chunk of 32 columns. Every value is a 1-D tensor with an element for each chunk, and the columns
 are the items of a tuple, so that all shifts and masks are constants and nothing passes between threads.
@@ -13,7 +13,11 @@ import triton.language as tl
 
 @triton.jit
 def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, OVERRUN: tl.constexpr):
-    """The COUNT elements of each chunk of a row of LENGTH. Past its end, OVERRUN is "zero", "clamp" or "never"."""
+    """Load each chunk's COUNT elements from a row of LENGTH elements, VECTOR at a time.
+
+    OVERRUN says what happens past the row's end: "zero" gives zeros, "clamp" repeats the last elements, and "never"
+    promises that no chunk reaches there.
+    """
     columns = ()
     for first in tl.static_range(0, COUNT, VECTOR):
         at = chunk * COUNT + first
@@ -25,7 +29,7 @@ def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: 
         else:
             parts = (tl.load(pointers),)
         if row.dtype.element_ty.is_fp8():
-            parts = (parts[0].to(tl.float16).to(tl.float32),)  # before they are parted, as the GPU converts pairs
+            parts = (parts[0].to(tl.float16).to(tl.float32),)  # The GPU converts pairs, so this precedes the split.
         for level in tl.static_range(4):
             if (1 << level) < VECTOR:
                 evens, odds = (), ()
@@ -73,7 +77,10 @@ def _float_fields(words, F: tl.constexpr):
 
 @triton.jit
 def chunk_codes(words, F: tl.constexpr):
-    """The bits of the float32 `code * 2**(shift - 149)`, for `F.shifts`. Native FP8 gives the codes themselves."""
+    """A chunk's 32 codes, each as the bits of the float32 `code * 2**(shift - 149)` with its shift in `F.shifts`.
+
+    For native FP8, the result is the codes themselves.
+    """
     if F.is_integer:
         codes = _integer_fields(words, F)
     elif F.codes == "e4m3_native":
@@ -85,7 +92,10 @@ def chunk_codes(words, F: tl.constexpr):
 
 @triton.jit
 def run_groups(g_idx, chunk, F: tl.constexpr, RAGGED: tl.constexpr):
-    """The group of each of a chunk's runs of `F.run` columns. RAGGED chunks may reach past the row."""
+    """The index of the scale group for each of a chunk's runs of `F.run` columns.
+
+    If RAGGED, a chunk may reach past the end of the row.
+    """
     if F.has_g_idx:
         stored = load_columns(g_idx, chunk, 32, F.K, 4 if F.K % 4 == 0 else 1, "clamp" if RAGGED else "never")
     groups = ()
@@ -135,7 +145,10 @@ def load_grid(scales, zeros, n, group, F: tl.constexpr):
 
 @triton.jit
 def of_expert(like, table, expert, SLOT: tl.constexpr):
-    """The pointer in an expert's row of the table. Its slots are `layout.ARGUMENTS`, and then the bias."""
+    """The pointer to one of an expert's tensors, read from the table of addresses, with the type of `like`.
+
+    SLOT counts through `tiling.ARGUMENTS`, and then the bias.
+    """
     pointer = tl.load(table + expert * 7 + SLOT).to(like.dtype)
     if SLOT < 6:
         pointer = tl.multiple_of(pointer, 16)
@@ -144,7 +157,7 @@ def of_expert(like, table, expert, SLOT: tl.constexpr):
 
 @triton.jit
 def expert_weight(weight, scales, zeros, g_idx, divisor, table, expert):
-    """An expert's tensors, which have the types of those given."""
+    """The pointers to an expert's weight, scales, zero points, g_idx and global scale, typed like those given."""
     return (
         of_expert(weight, table, expert, 0),
         of_expert(scales, table, expert, 1),
@@ -156,7 +169,10 @@ def expert_weight(weight, scales, zeros, g_idx, divisor, table, expert):
 
 @triton.jit
 def finish(total, m, n, token_scale, divisor, bias, F: tl.constexpr):
-    """`total * token_scale / divisor + bias`, at indices `m` and `n` that exist and broadcast."""
+    """The finished output `total * token_scale / divisor + bias`.
+
+    `m` and `n` are the indices of the tokens and of the biases. They must be in range, and broadcast against `total`.
+    """
     if token_scale is not None:
         total *= tl.load(token_scale + m)
     if F.has_divisor:

@@ -1,7 +1,7 @@
 """One projection of all the experts of a mixture, in one launch that reads only the chosen ones.
 
 The experts keep their own tensors. The programs find them in a table of addresses on the device, which has a row for
-each expert: its `layout.ARGUMENTS`, and then its bias.
+each expert: its `tiling.ARGUMENTS`, and then its bias.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ from hf_quant_plugin.kernels.gpu.product import GEMV, Method, TritonProduct
 
 
 class TritonExperts:
-    """An `ExpertsKernel`, from each expert's `TritonKernel`. Raises ValueError for those that it cannot join."""
+    """The `ExpertsKernel` on a GPU, made from each expert's `TritonKernel`.
+
+    Experts that cannot be joined raise ValueError.
+    """
 
     def __init__(self, kernels: Sequence[Any], biases: Sequence[Tensor | None]) -> None:
         first: TritonProduct = kernels[0].product
@@ -28,7 +31,8 @@ class TritonExperts:
             raise ValueError(f"there is no grouped kernel for {first.scheme}")
         kinds = {None if bias is None else (bias.dtype, bias.device, bias.shape, bias.stride()) for bias in biases}
         # Biases may be views of one that interleaves two projections.
-        bias_type, stride = (None, 1) if biases[0] is None else (biases[0].dtype, biases[0].stride(0))
+        bias_type = None if biases[0] is None else biases[0].dtype
+        stride = 1 if biases[0] is None else biases[0].stride(0)
         fitting = None if bias_type is None else (bias_type, first.device, (first.format.N,), (stride,))
         if kinds != {fitting} or any(kernel.product.key != first.key for kernel in kernels):
             raise ValueError("their tensors differ in dtype, shape, alignment or device")
@@ -44,10 +48,12 @@ class TritonExperts:
             raise RuntimeError("Packed experts cannot be set up during a CUDA graph capture. Run them once before it.")
         table = torch.tensor(addresses, dtype=torch.int64, device=first.device)
         self.product = TritonProduct(first.scheme, first.tensors, first.format.K, inputs, table, stride)
-        self._references, self._bias_type = [kernel.reference for kernel in kernels], bias_type
+        self._references = [kernel.reference for kernel in kernels]
+        self._bias_type = bias_type
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor | None:
-        device, columns = self.product.device, self.product.format.K
+        device = self.product.device
+        columns = self.product.format.K
         if not (is_readable(x) and chosen.numel()):
             return None
         if (x.device, chosen.device) != (device, device) or chosen.dim() != 2 or x.shape != (len(chosen), columns):
@@ -60,16 +66,22 @@ class TritonExperts:
         return None if method is None else self.run(method, x, chosen)
 
     def run(self, method: Method, x: Tensor, chosen: Tensor) -> Tensor:
-        """The unchecked product."""
+        """Multiply each token by its chosen experts with the given method, whether or not that has passed its check."""
         return self.product.run(method, x, self._rows[0][-1], chosen.long().contiguous().view(-1))
 
     def check(self, dtype: torch.dtype) -> None:
+        """Run the first-use checks now, for inputs of `dtype` and every number of tokens."""
+        if dtype not in FLOAT_DTYPES:
+            return
         with torch.cuda.device_of(self.product.layout.tensors["weight"]):
-            for each in (1, 16, 64, 128) if dtype in FLOAT_DTYPES else ():
-                self._method(each * len(self._rows), dtype)
+            for tokens_per_expert in (1, 16, 64, 128):
+                self._method(tokens_per_expert * len(self._rows), dtype)
 
     def _method(self, outputs: int, dtype: torch.dtype) -> Method | None:
-        """While an expert gets about one token, sorting the tokens would save few reads."""
+        """The best method for this many pairs of token and expert that has passed its check, or None.
+
+        The GEMV comes first while each expert gets about one token, since sorting the tokens would then save few reads.
+        """
         count = len(self._rows)
         tiled = self.product.gemm_for(outputs // count, dtype)
 

@@ -12,7 +12,7 @@ from hf_quant_plugin.kernels.gpu import launch
 from hf_quant_plugin.kernels.gpu.product import Method, TritonProduct
 from hf_quant_plugin.kernels.reference import full_precision
 
-#: Whether a configuration has matched the reference. Layers of one scheme and shape share it.
+#: Whether each compiled program has matched the reference. Layers of one scheme and shape share an entry.
 verdicts: dict[tuple[Any, ...], bool] = {}
 
 
@@ -22,12 +22,15 @@ def first_trusted(
     dtypes: tuple[torch.dtype, torch.dtype | None],
     trial: Callable[[Method], tuple[Tensor, Tensor]],
 ) -> Method | None:
-    """The first method that has passed, or passes now. `trial` gives a method's result and the reference's.
+    """The first of `methods` that matches the reference on this device, or None. Each method is checked only once.
 
-    `dtypes` are the input's and the bias's. During a CUDA graph capture, unchecked methods are passed over.
+    `trial` returns a method's result and the reference's. `dtypes` are those of the input and of the bias. During a
+    CUDA graph capture no check can run, so unchecked methods are passed over.
     """
     for method in methods:
-        if (verdict := verdicts.get(key := (product.key, method, dtypes))) is None:
+        key = product.key, method, dtypes
+        verdict = verdicts.get(key)
+        if verdict is None:
             if launch.is_capturing(product.device):
                 problem: str | None = "was not checked before the CUDA graph capture. Run the same shapes once before"
             else:
@@ -44,6 +47,7 @@ def first_trusted(
 def _problem(
     product: TritonProduct, method: Method, dtype: torch.dtype, trial: Callable[[Method], tuple[Tensor, Tensor]]
 ) -> str | None:
+    """Run a method's trial, and return how it failed or differed from the reference, or None if it passed."""
     try:
         with full_precision(product.device), torch.no_grad():
             actual, expected = trial(method)
@@ -56,7 +60,10 @@ def _problem(
 
 
 def trial_input(tokens: int, product: TritonProduct, dtype: torch.dtype) -> Tensor:
-    """Random tokens of different sizes, so that one's scale cannot pass for another's. The third is all zeros."""
+    """The input of a first-use check: random tokens, of which the third is all zeros.
+
+    The tokens differ in magnitude, so that a kernel which applies one token's scale to another fails.
+    """
     noise = torch.randn(tokens, product.format.K, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     noise[2:3] = 0
     return (noise * (1 + torch.arange(tokens, device="cpu")[:, None] % 3) / 2).to(product.device, dtype)

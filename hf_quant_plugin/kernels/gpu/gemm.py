@@ -25,9 +25,10 @@ def _weights(
     SCALED: tl.constexpr,
     TYPE: tl.constexpr,
 ):
-    """`[len(n), 32]`: a chunk of each of the rows `n`, less the zero points, and times the scales if SCALED.
+    """Decode one chunk of each of the weight rows `n`, as `[len(n), 32]` of TYPE.
 
-    `one` holds the bits of 1.0. As a run-time value it lets one instruction mask a code and put an exponent on it.
+    The zero points are subtracted, and the scales are applied if SCALED. `one` holds the bits of 1.0. As a run-time
+    value, it lets one instruction mask a code and put an exponent on it.
     """
     row = weight + n.to(tl.int64) * F.row_words
     words = decode.load_columns(
@@ -56,7 +57,10 @@ def _weights(
 
 @triton.jit
 def _expert_block(bounds, block, EXPERTS: tl.constexpr, PADDED: tl.constexpr, BLOCK_M: tl.constexpr):
-    """The expert of a block, and the block's range among the tokens sorted by expert. Spare blocks get an empty one."""
+    """The expert that a block of tokens belongs to, and the block's range among the tokens sorted by expert.
+
+    A block beyond those that are needed gets an empty range.
+    """
     experts = tl.arange(0, PADDED)
     starts = tl.load(bounds + experts, experts < EXPERTS, other=0)
     ends = tl.load(bounds + experts + 1, experts < EXPERTS, other=0)
@@ -76,10 +80,13 @@ def gemm(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
 ):
     # fmt: on
-    """A tile of `x @ weight.T`, in `steps` of 128 columns. The weights are the left operand, as Hopper wants.
+    """Compute one tile of `x @ weight.T`, in `steps` of 128 columns.
 
-    With SPLITS, `out[split]` gets unfinished sums for `gather`. An int8 `x` is multiplied in integers.
-    With a table of EXPERTS, `order[bounds[e]:bounds[e + 1]]` are expert e's outputs, and output m reads `m // share`.
+    The weights are the left operand, which suits Hopper's matrix units. If SPLITS is above 1, `out[split]` gets partial
+    sums, which `gather` finishes. An int8 `x` is multiplied in integers.
+
+    With a table of EXPERTS, `order[bounds[e]:bounds[e + 1]]` are expert e's outputs, and output m reads the input `m //
+    share`.
     """
     RAGGED: tl.constexpr = F.K % (128 * SPLITS) != 0
     IN_INTEGERS: tl.constexpr = x.dtype.element_ty == tl.int8
@@ -140,7 +147,10 @@ def gather(
     parts, token_scale, bias, out, M, scales, divisor, F: tl.constexpr, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr
 ):
     # fmt: on
-    """The output, from `[SPLITS, M, N]` sums. Atomic additions would vary from run to run. Integers lack the scales."""
+    """Add up the partial sums `[SPLITS, M, N]` of a product, and write its finished output.
+
+    Atomic additions in the GEMM would vary from run to run. Integer sums also get the weight's scales here.
+    """
     m, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     n, total = tl.minimum(rows, F.N - 1), tl.zeros((BLOCK_N,), tl.float32)
     for split in tl.static_range(SPLITS):
@@ -152,7 +162,7 @@ def gather(
 
 @triton.jit(do_not_specialize=["one"])
 def dequantize(out, weight, scales, zeros, g_idx, divisor, one, F: tl.constexpr, CHUNKS: tl.constexpr):
-    """CHUNKS chunks of the dense `[N, K]` weight, counted through the rows."""
+    """Write CHUNKS chunks of the dense `[N, K]` weight. Chunks are numbered row by row."""
     ROW: tl.constexpr = (F.K + 31) // 32
     index = tl.program_id(0) * CHUNKS + tl.arange(0, CHUNKS)
     n, chunk = index // ROW, index % ROW

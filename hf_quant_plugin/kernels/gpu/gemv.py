@@ -15,7 +15,10 @@ from hf_quant_plugin.kernels.gpu import decode
 
 @triton.jit
 def _inputs(x, chunk, K: tl.constexpr, VECTOR: tl.constexpr, OVERRUN: tl.constexpr):
-    """A chunk of a token in float32. Pairs of bfloat16 are parted by hand, which takes the compiler a step more."""
+    """Load one chunk of a token as 32 float32 values.
+
+    Pairs of bfloat16 are split by shifts and masks, for which the compiler's own conversion needs one more step.
+    """
     inputs = ()
     if x.dtype.element_ty == tl.bfloat16 and VECTOR > 1:
         pairs = decode.load_columns(x.to(tl.pointer_type(tl.int32)), chunk, 16, K // 2, VECTOR // 2, OVERRUN)
@@ -31,7 +34,11 @@ def _inputs(x, chunk, K: tl.constexpr, VECTOR: tl.constexpr, OVERRUN: tl.constex
 
 @triton.jit
 def _against_denormals(inputs, F: tl.constexpr):
-    """The inputs for denormal codes, each run's sum, and a factor for the products. The last two give 2**-23 times."""
+    """Scale a chunk's inputs up, so that their products with denormal codes keep their precision.
+
+    Returns the scaled inputs, the sum of each run, and the factor that scales the products back. The sums, and the
+    products after that factor, are 2**-23 times their true values.
+    """
     size = tl.abs(inputs[0])
     for i in tl.static_range(1, 32):
         size += tl.abs(inputs[i])
@@ -58,9 +65,10 @@ def gemv(
     ROWS: tl.constexpr, THREADS: tl.constexpr, X_VECTOR: tl.constexpr,
 ):
     # fmt: on
-    """ROWS outputs of one of M tokens, in `steps` of a chunk for each thread. Tokens share the weights through L2.
+    """Compute ROWS outputs for one of M tokens, in `steps` in which each thread takes one chunk.
 
-    With a table of EXPERTS, output m is input `m // share` through expert `chosen[m]`, or zeros if there is none such.
+    The tokens share the weights through the L2 cache. With a table of EXPERTS, output m is input `m // share` through
+    expert `chosen[m]`, or zeros if there is no such expert.
     """
     RAGGED: tl.constexpr = F.K % (32 * THREADS) != 0
     DENORMAL: tl.constexpr = F.codes != "e4m3_native"

@@ -1,4 +1,4 @@
-"""A packed Linear on a GPU."""
+"""The kernel of a packed Linear on a GPU."""
 
 from collections.abc import Mapping
 
@@ -14,12 +14,15 @@ from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
 
 def is_readable(x: Tensor) -> bool:
-    """Whether a program can be launched on `x`."""
+    """Whether a Triton program can be launched on the input `x`."""
     return type(x) in PLAIN_TYPES and not is_traced() and x.dtype in FLOAT_DTYPES and x.numel() > 0
 
 
 class TritonKernel:
-    """Takes the best method for each call that has passed its first-use check, or else the reference."""
+    """The `Kernel` of a packed Linear on a GPU.
+
+    Each call takes the best method that has passed its first-use check, or else the reference.
+    """
 
     joins_experts = True
 
@@ -34,7 +37,8 @@ class TritonKernel:
         return self.reference.name if self._fell_back else "triton"
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        device, rows, columns = self.product.device, self.product.format.N, self.product.format.K
+        device = self.product.device
+        rows, columns = self.product.format.N, self.product.format.K
         if not is_readable(x):
             return self.reference(x, bias)
         if x.device != device or x.shape[-1] != columns:
@@ -50,19 +54,25 @@ class TritonKernel:
         return self.product.run(method, x.reshape(-1, columns), bias).view(*x.shape[:-1], rows)
 
     def check(self, dtype: torch.dtype, bias: Tensor | None) -> None:
-        """Run the first-use checks for every number of tokens."""
+        """Run the first-use checks now, for inputs of `dtype` and every number of tokens."""
+        if dtype not in FLOAT_DTYPES:
+            return
         with torch.cuda.device_of(self.product.layout.tensors["weight"]):
-            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1) if dtype in FLOAT_DTYPES else ():
+            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1):
                 self._method(tokens, dtype, bias)
 
     def _method(self, tokens: int, dtype: torch.dtype, bias: Tensor | None) -> Method | None:
+        """The best method for this many tokens that has passed its check, or None if the reference has to run."""
         product = self.product
 
         def trial(method: Method) -> tuple[Tensor, Tensor]:
-            # One whole block of tokens, and part of another.
-            x = first_use.trial_input(
-                3 if method == GEMV else method.block_m + 3 if method.block_m else 32, product, dtype
-            )
+            if method == GEMV:
+                count = 3
+            elif method.block_m:
+                count = method.block_m + 3  # This is one whole block of tokens, and part of another.
+            else:
+                count = 32
+            x = first_use.trial_input(count, product, dtype)
             return product.run(method, x, bias), self.reference(x.float(), bias)
 
         dtypes = dtype, None if bias is None else bias.dtype

@@ -13,11 +13,13 @@ from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 from hf_quant_plugin.kernels.gpu import gemm, gemv, launch, quantize
 from hf_quant_plugin.kernels.gpu.tiling import CHUNK, FLOATS, describe
 
-#: The GEMV's work grows with each token, while the GEMM takes up to 16 for about the instructions of two.
+#: The most tokens for which the GEMV is preferred. Its work grows with each token, while the GEMM takes up to 16
+#: tokens for about the instructions of two.
 GEMV_TOKENS = 2
-#: The GEMV stands in for a GEMM that fails its check, up to here.
+#: The most tokens for which the GEMV stands in for a GEMM that fails its check.
 MAX_GEMV_TOKENS = 8
-#: Beyond this, dequantizing the weight once for torch's product costs less than doing so for each block of tokens.
+#: The most tokens for which the GEMM is preferred. For more, dequantizing the weight once for torch's product costs
+#: less than doing so for each block of tokens.
 GEMM_TOKENS = 256
 _BLOCK_K = 128
 #: The bits of float32's 1.0.
@@ -33,6 +35,7 @@ class Method(NamedTuple):
 
     @property
     def block_n(self) -> int:
+        """The weight rows that one program of the GEMM takes."""
         return max(self.block_m, 64)
 
 
@@ -44,7 +47,7 @@ def _cdiv(count: int, size: int) -> int:
 
 
 def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
-    """The program that quantizes such inputs, and its constants. Torch quantizes the others."""
+    """The Triton program that quantizes such inputs and its constants, or None if there is no such program."""
     if inputs is None or not inputs.symmetric:
         return None
     grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), rounding_constants(inputs), strict=True))
@@ -52,14 +55,19 @@ def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
         return quantize.quantize_token, {**grid, "BLOCK_K": 2048, "DYNAMIC": bool(inputs.dynamic)}
     if inputs.group_size not in (16, 32, 64, 128):
         return None
-    scales = "e4m3" if inputs.is_nvfp4 else "e8m0" if inputs.is_mx else "float"
+    scales = "float"
+    if inputs.is_nvfp4:
+        scales = "e4m3"
+    elif inputs.is_mx:
+        scales = "e8m0"
     return quantize.quantize_groups, {**grid, "BLOCK_K": 1024, "GROUP": inputs.group_size, "SCALES": scales}
 
 
 class TritonProduct:
-    """`x @ weight.T + bias` by a given method, unchecked. A layer that it cannot read raises ValueError.
+    """The launches that compute `x @ weight.T + bias` for one layer, by any `Method` and with no first-use check.
 
-    With a `table` (see `experts.py`), it multiplies by the chosen ones among many layers that are laid out like this.
+    A layer that the programs cannot read raises ValueError. With a `table` of addresses (see `experts.py`), the product
+    is that of the chosen experts, whose layers are all laid out like this one.
     """
 
     def __init__(
@@ -71,8 +79,12 @@ class TritonProduct:
         table: Tensor | None = None,
         bias_stride: int = 1,
     ) -> None:
-        self.scheme, self.tensors, self.inputs, self._table = scheme, tensors, inputs, table
-        self._bias_stride, self.device = bias_stride, tensors["weight_scale"].device
+        self.scheme = scheme
+        self.tensors = tensors
+        self.inputs = inputs
+        self._table = table
+        self._bias_stride = bias_stride
+        self.device = tensors["weight_scale"].device
         self._hardware = launch.hardware(self.device)
         self.layout = describe(scheme, tensors, columns, has_fp8=self._hardware.architecture >= 89)
         self.format = format = self.layout.format
@@ -82,7 +94,7 @@ class TritonProduct:
         # Where both sides have one scale for each row, the codes themselves can be multiplied.
         by_rows = self.quantizer is not None and self.quantizer[0] is quantize.quantize_token
         by_rows = by_rows and format.groups == 1 and format.zeros == "none"
-        input_type = inputs and inputs.type
+        input_type = None if inputs is None else inputs.type
         # An int32 holds the sum of fewer than 2**17 products of bytes.
         self._in_int8 = by_rows and (format.codes, input_type) == ("signed", "int") and columns < 2**17
         self._in_fp8 = by_rows and (format.codes, format.scales, input_type) == ("e4m3_native", "float", "float")
@@ -90,18 +102,23 @@ class TritonProduct:
         self._fits_torch = format.N % 16 == columns % 16 == self.layout.tensors["weight"].data_ptr() % 16 == 0
         # Triton specializes on each tensor's presence, dtype and alignment. A string is hashed only once.
         stored = [(t.dtype, t.data_ptr() % 16 == 0) for t in self.layout.tensors.values()]
+        experts = None if table is None else len(table)
         #: Products with equal keys run the same compiled programs.
-        self.key = repr((scheme, inputs, format, stored, self.device, table is None or len(table), bias_stride))
+        self.key = repr((scheme, inputs, format, stored, self.device, experts, bias_stride))
         self._launchers: dict[tuple[Any, ...], launch.Launcher] = {}
 
     def gemm_for(self, tokens: int, dtype: torch.dtype) -> Method:
-        """Float32 runs without the matrix units, and has no registers for larger tiles. Only Hopper has for 128."""
+        """The GEMM method whose tile suits this many tokens of `dtype`.
+
+        Float32 runs without the matrix units, and has no registers for tiles above 16 tokens. Only Hopper has the
+        registers for 128.
+        """
         if tokens <= 16 or dtype == torch.float32:
             return Method("gemm", 16)
         return Method("gemm", 128 if tokens > 64 and self._hardware.architecture == 90 else 64)
 
     def methods(self, tokens: int, dtype: torch.dtype) -> list[Method]:
-        """The methods for so many tokens, best first."""
+        """The methods that can multiply this many tokens of `dtype`, best first."""
         tiled = self.gemm_for(tokens, dtype)
         if tokens <= GEMV_TOKENS:
             return [GEMV, tiled, DEQUANTIZE]
@@ -116,10 +133,17 @@ class TritonProduct:
         return [DEQUANTIZE, tiled]
 
     def run(self, method: Method, x: Tensor, bias: Tensor | None, chosen: Tensor | None = None) -> Tensor:
-        """`[M, K]` to `[M, N]`. With a table, `chosen` is int64 `[M * share]`, and there is an output for each."""
+        """Multiply an input `[M, K]` by the given method, and return `[M, N]`.
+
+        With a table of experts, `chosen` is int64 `[M * share]`, and each of its entries gets a row of the output.
+        """
         tokens = len(x if chosen is None else chosen)
         in_int8 = self._in_int8 and method.name in ("gemm", "int_mm")
-        codes_type = torch.int8 if in_int8 else FP8 if method == SCALED_MM else x.dtype
+        codes_type = x.dtype
+        if in_int8:
+            codes_type = torch.int8
+        elif method == SCALED_MM:
+            codes_type = FP8
         codes, token_scale = self._quantize(x, chosen, codes_type)
         if method == DEQUANTIZE:
             return self._dequantize(codes, token_scale, bias)
@@ -127,7 +151,8 @@ class TritonProduct:
             return self._scaled_mm(codes, token_scale, bias)
         if bias is not None and chosen is None:
             bias = bias.contiguous()
-        out, types = x.new_empty(tokens, self.format.N), (x.dtype, None if bias is None else bias.dtype)
+        out = x.new_empty(tokens, self.format.N)
+        types = x.dtype, None if bias is None else bias.dtype
         if method == GEMV:
             launcher = self._launcher(gemv.gemv, method, types)
             grid = tokens * _cdiv(self.format.N, launcher.bound["ROWS"]), 1, 1
@@ -138,7 +163,8 @@ class TritonProduct:
         else:
             splits = self._splits(method)
             parts = out if splits == 1 else x.new_empty((splits, *out.shape), dtype=torch.float32)
-            blocks, order, bounds = _cdiv(tokens, method.block_m), None, None
+            blocks = _cdiv(tokens, method.block_m)
+            order = bounds = None
             if chosen is not None:
                 order, bounds = self._sort(chosen)
                 blocks = min(tokens, blocks + len(bounds) - 1)
@@ -154,14 +180,17 @@ class TritonProduct:
         return out
 
     def _sort(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs in order of their experts, and where each expert's begin. Nothing is read back to the host."""
+        """The indices of the outputs sorted by expert, and the position at which each expert's outputs begin.
+
+        Nothing is read back to the host, so a CUDA graph can hold this.
+        """
         assert self._table is not None
         experts, order = chosen.sort()
         indices = torch.arange(len(self._table) + 1, device=self.device)
         return order, torch.searchsorted(experts, indices, out_int32=True)
 
     def _quantize(self, x: Tensor, chosen: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """The input as it is multiplied, and each token's float32 factor that the product still needs."""
+        """The input as it is multiplied, and each token's float32 scale if the product still has to apply one."""
         if self.scheme.has_channel_scale:
             x = (x * self.tensors[CHANNEL_SCALE]).to(x.dtype)
         if self.inputs is not None and self.quantizer is None:
@@ -170,8 +199,10 @@ class TritonProduct:
             x = x.clone(memory_format=torch.contiguous_format)
         if self.quantizer is None:
             return x, None
-        (program, constants), tokens = self.quantizer, len(x if chosen is None else chosen)
-        codes, token_scale = x.new_empty((tokens, self.format.K), dtype=dtype), None
+        program, constants = self.quantizer
+        tokens = len(x if chosen is None else chosen)
+        codes = x.new_empty((tokens, self.format.K), dtype=dtype)
+        token_scale = None
         if constants.get("SCALES", "e4m3") == "e4m3":
             token_scale = x.new_empty(tokens, dtype=torch.float32)
         grid = tokens, _cdiv(self.format.K, constants["BLOCK_K"]) if "GROUP" in constants else 1, 1
@@ -179,9 +210,11 @@ class TritonProduct:
         return codes, token_scale
 
     def _dequantize(self, x: Tensor, token_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Expand the weight into a dense copy, and multiply by that with torch."""
         if token_scale is not None:
             x.mul_(token_scale[:, None])
-        dense, launcher = x.new_empty(self.format.N, self.format.K), self._launcher(gemm.dequantize, None, (x.dtype,))
+        dense = x.new_empty(self.format.N, self.format.K)
+        launcher = self._launcher(gemm.dequantize, None, (x.dtype,))
         launcher((_cdiv(self.format.N * _cdiv(self.format.K, CHUNK), launcher.bound["CHUNKS"]), 1, 1), dense)
         return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
 
@@ -193,7 +226,10 @@ class TritonProduct:
         return torch._scaled_mm(codes, weight, token_scale[:, None], scales, bias, out_dtype=torch.bfloat16)
 
     def _splits(self, method: Method) -> int:
-        """Few tokens give too few tiles to occupy the device, so their columns are split over several programs."""
+        """The number of GEMM programs that share the columns of one tile.
+
+        Few tokens give too few tiles to occupy the device, so their columns are split.
+        """
         if method.name != "gemm" or self._table is not None:
             return 1
         programs = {16: 4, 64: 2, 128: 1}[method.block_m] * self._hardware.processors
@@ -201,7 +237,7 @@ class TritonProduct:
         return 1 << (max(wanted, 1).bit_length() - 1)
 
     def _launcher(self, program: Any, method: Method | None, types: tuple[Any, ...]) -> launch.Launcher:
-        """One for each program, tile and combination of dtypes."""
+        """The launcher of a program for a method and a combination of dtypes. It is made at first use and kept."""
         if (launcher := self._launchers.get(key := (id(program), method, types))) is None:
             experts = 0 if self._table is None else len(self._table)
             bound = {**self.layout.tensors, "table": self._table, "EXPERTS": experts, "F": self.format, "one": _ONE}
@@ -213,12 +249,15 @@ class TritonProduct:
     def _tile(
         self, program: Any, method: Any, dtype: torch.dtype, experts: int
     ) -> tuple[dict[str, Any], dict[str, int]]:
-        """A program's constants and Triton's options. They follow from the shape, so nothing is tuned at run time."""
+        """A program's compile-time constants and Triton's options for it.
+
+        Both follow from the layer's shape, so nothing is tuned at run time.
+        """
         rows, columns = self.format.N, self.format.K
         if program is gemv.gemv:
             # A scale for every few columns takes the registers that more rows would need.
             height = min(8 if self.format.run >= 16 else 2, 1 << (rows.bit_length() - 1))
-            # As many warps as keep the device busy, if the columns give each of them work.
+            # There are as many warps as keep the device busy, if the columns give each of them work.
             wanted = _cdiv(16 * self._hardware.processors * height, rows * (4 if experts else 1))
             warps = 1 << (max(min(wanted, columns // (32 * CHUNK), 4), 1).bit_length() - 1)
             tile = {"ROWS": height, "THREADS": 32 * warps, "X_VECTOR": math.gcd(16 // dtype.itemsize, columns)}

@@ -9,7 +9,7 @@ from hf_quant_plugin.kernels.gpu import decode
 
 @triton.jit
 def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr, magic: tl.constexpr):
-    """The nearest code. See `grids.rounding_constants`."""
+    """Round `x` to the nearest code of the grid that `grids.rounding_constants` describes."""
     x = tl.where(x < bottom, bottom, tl.where(x > top, top, x))
     power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     shift = tl.maximum(power, first_power) * magic
@@ -18,7 +18,7 @@ def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr
 
 @triton.jit
 def _stored_scale(input_scale, table, chosen, m, EXPERTS: tl.constexpr):
-    """The layer's stored scale, or that of the expert which output `m` goes through."""
+    """The layer's static input scale, or with a table of experts, that of the expert which output `m` goes through."""
     if table is not None:
         expert = tl.minimum(tl.maximum(tl.load(chosen + m), 0), EXPERTS - 1)
         input_scale = decode.of_expert(input_scale, table, expert, 5)
@@ -32,7 +32,10 @@ def quantize_token(
     DYNAMIC: tl.constexpr, BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
 ):
     # fmt: on
-    """The symmetric integer or FP8 codes of one token, and their scale. Output m is of input `m // share`."""
+    """Quantize one token to symmetric integer or FP8 codes, and write the codes and their scale.
+
+    Output m is made from input `m // share`.
+    """
     m = tl.program_id(0)
     x += (m // share).to(tl.int64) * K
     absmax, invalid = tl.zeros((BLOCK_K,), tl.float32), tl.zeros((BLOCK_K,), tl.float32)
@@ -62,9 +65,10 @@ def quantize_groups(
     BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
 ):
     # fmt: on
-    """A block of one token, as symmetric codes times their groups' SCALES: "float", "e8m0", or NVFP4's "e4m3".
+    """Round BLOCK_K columns of one token to a symmetric grid with a scale per group, and write codes times scales.
 
-    NVFP4's global scale goes to `token_scale`, so that any 16-bit float holds the products exactly.
+    SCALES is the type of the scales: "float", "e8m0", or NVFP4's "e4m3". NVFP4's global scale goes to `token_scale`, so
+    that any 16-bit float holds the products exactly.
     """
     m, divisor = tl.program_id(0), 1.0
     k = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -96,7 +100,10 @@ def quantize_columns(
     BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     # fmt: on
-    """See `column_loop.quantize_columns`. All B columns of BLOCK_N rows stay in registers."""
+    """Run the GPTQ column loop, as `column_loop.quantize_columns` defines it, on BLOCK_N rows.
+
+    All B columns of those rows stay in registers.
+    """
     b, n = tl.arange(0, BLOCK_B), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     tile = tl.load(wanted + b.to(tl.int64)[:, None] * N + n[None, :], (b < B)[:, None] & (n < N)[None, :], other=0)
     for done in range(B):

@@ -18,7 +18,7 @@ CHUNK = 32
 _FORMATS = {formats.PACKED_INT, formats.SCALED_PACKED_INT, formats.NVFP4, formats.MXFP4, formats.MXFP8}
 _FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-#: The tensors that the programs read, by argument. `Layout.tensors` and the rows of an experts' table have this order.
+#: The tensors that the programs read, by argument. `TritonLayer.tensors` and an experts' table have this order.
 ARGUMENTS = ("weight", "scales", "zeros", "g_idx", "divisor", "input_scale")
 _KNOWN = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_global_scale", "weight_zero_point"}
 _KNOWN |= {"weight_g_idx", "input_scale", "input_zero_point", "input_global_scale", CHANNEL_SCALE}
@@ -26,65 +26,90 @@ _KNOWN |= {"weight_g_idx", "input_scale", "input_zero_point", "input_global_scal
 
 @dataclass(frozen=True)
 class TritonFormat:
-    """What a program knows of a layer when it is compiled."""
+    """The facts about a layer that a Triton program gets as compile-time constants. Its weight is `[N, K]`."""
 
     N: int
     K: int
-    #: "unsigned" or "signed" integers, "e2m1", "e4m3", or "e4m3_native" where the GPU converts that type.
+    #: The type of the codes: "unsigned", "signed", "e2m1", "e4m3", or "e4m3_native" if the GPU converts that type.
     codes: str
     bits: int
-    #: Rows are read as words of 32 bits, or of 8 (native FP8, rows that begin inside a word). A load takes `vector`.
+    #: Rows are read as words of 32 bits, or of 8 for native FP8 and for rows that begin inside a word.
     word_bits: int
     row_words: int
+    #: The number of words that one load takes.
     vector: int
     #: Decoding leaves each code of a chunk as the float32 `code * 2**(shift - 149)`.
     shifts: tuple[int, ...]
-    #: "float", "e4m3" or "e8m0".
+    #: The type of the scales: "float", "e4m3" or "e8m0".
     scales: str
-    #: "none", "bytes" or "packed".
+    #: How the zero points are stored: "none", "bytes" or "packed".
     zeros: str
     #: The rows and columns that share a scale, and the scales in a row.
     height: int
     group_size: int
     groups: int
-    #: So many neighbouring columns of a chunk always share a scale.
+    #: The number of neighbouring columns of a chunk that always share a scale.
     run: int
     has_g_idx: bool
     has_divisor: bool
 
     @property
     def is_integer(self) -> bool:
+        """Whether the codes are integers, and not FP4 or FP8."""
         return self.codes in ("unsigned", "signed")
 
 
 @dataclass(frozen=True)
 class TritonLayer:
-    """A layer's format, and views of its tensors. Where it lacks one, the weight stands in and is never read."""
+    """A layer as the Triton programs read it: its format, and views of its tensors by argument name.
+
+    The weight stands in for any tensor that the layer lacks, and is never read in that role.
+    """
 
     format: TritonFormat
     tensors: dict[str, Tensor]
 
 
 def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int, has_fp8: bool) -> TritonLayer:
-    """Raises ValueError for what the programs cannot read. They check no bounds beyond the shapes checked here."""
-    args, packed = scheme.weights, is_packed_int(scheme)
+    """Describe a packed Linear to the Triton programs. Raises ValueError for a layer that they cannot read.
+
+    The programs check no bounds, and rely on the shapes that are checked here.
+    """
+    args = scheme.weights
+    packed = is_packed_int(scheme)
     if scheme.format not in _FORMATS or not tensors.keys() <= _KNOWN:
         raise ValueError("there is no GPU kernel for its format")
-    weight, scale = tensors["weight_packed" if "weight_packed" in tensors else "weight"], tensors["weight_scale"]
-    rows, bits = len(weight), args.num_bits if packed or args.is_fp4 else 8
+    weight = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    scale = tensors["weight_scale"]
+    rows = len(weight)
+    bits = args.num_bits if packed or args.is_fp4 else 8
     _check_tensors(scheme, tensors, rows, columns)
-    row_bytes, zeros, g_idx = weight.nbytes // rows, tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
+    zeros, g_idx = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
     height, group_size = args.tile(rows, columns)
     if args.type == "int":
         codes = "unsigned" if packed else "signed"
+    elif args.is_fp4:
+        codes = "e2m1"
     else:
-        codes = "e2m1" if args.is_fp4 else "e4m3_native" if has_fp8 and columns % 16 == 0 else "e4m3"
-    in_words = row_bytes % 4 == weight.data_ptr() % 4 == 0
-    word = FP8 if codes == "e4m3_native" else torch.int32 if in_words else torch.uint8
-    row_words, word_bits = row_bytes // word.itemsize, 8 * word.itemsize
+        codes = "e4m3_native" if has_fp8 and columns % 16 == 0 else "e4m3"
+    row_bytes = weight.nbytes // rows
+    if codes == "e4m3_native":
+        word = FP8
+    else:
+        word = torch.int32 if row_bytes % 4 == weight.data_ptr() % 4 == 0 else torch.uint8
+    row_words = row_bytes // word.itemsize
+    word_bits = 8 * word.itemsize
     starts = [index * bits % word_bits for index in range(CHUNK)]
     # An integer is masked where it lies if that is within float32's mantissa, and otherwise 16 bits lower.
     shifts = [start if start + bits <= 23 else start - 16 for start in starts]
+    if args.type != "int":
+        shifts = [23 if args.is_fp4 else 29] * CHUNK
+    zeros_storage = "none"
+    if zeros is not None:
+        zeros_storage = "packed" if zeros.dtype == torch.int32 else "bytes"
+    run = 1
+    if g_idx is None:
+        run = CHUNK if group_size >= columns else math.gcd(CHUNK, group_size)
     format = TritonFormat(
         N=rows,
         K=columns,
@@ -93,13 +118,13 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
         word_bits=word_bits,
         row_words=row_words,
         vector=math.gcd(16 // word.itemsize, row_words, CHUNK * bits // word_bits),
-        shifts=tuple(shifts if args.type == "int" else [23 if args.is_fp4 else 29] * CHUNK),
+        shifts=tuple(shifts),
         scales={FP8: "e4m3", torch.uint8: "e8m0"}.get(scale.dtype, "float"),
-        zeros="none" if zeros is None else "packed" if zeros.dtype == torch.int32 else "bytes",
+        zeros=zeros_storage,
         height=height,
         group_size=group_size,
         groups=-(-columns // group_size),
-        run=1 if g_idx is not None else CHUNK if group_size >= columns else math.gcd(CHUNK, group_size),
+        run=run,
         has_g_idx=g_idx is not None,
         has_divisor="weight_global_scale" in tensors,
     )
@@ -112,7 +137,9 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
 
 
 def _check_tensors(scheme: formats.Scheme, tensors: Mapping[str, Tensor], rows: int, columns: int) -> None:
-    args, device = scheme.weights, tensors["weight_scale"].device
+    """Raise ValueError unless the weight's tensors have the sizes and dtypes of their scheme, and lie on one device."""
+    args = scheme.weights
+    device = tensors["weight_scale"].device
     if not rows or not columns or (args.is_fp4 and columns % 2):
         raise ValueError("its tensors do not match its shape")
     specs = tensor_specs(scheme, rows, columns, torch.float32)
@@ -129,7 +156,8 @@ def _check_tensors(scheme: formats.Scheme, tensors: Mapping[str, Tensor], rows: 
         "weight_zero_point": packed_width(rows, args.num_bits, straddle=False) * tiles[-1],
     }
     for name in specs.keys() & tensors.keys():
-        tensor, (shape, dtype) = tensors[name], specs[name]
+        tensor = tensors[name]
+        shape, dtype = specs[name]
         if not tensor.is_contiguous() or tensor.device != device:
             raise ValueError("its tensors must be contiguous and on one device")
         if tensor.numel() != math.prod(shape):
