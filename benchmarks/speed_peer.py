@@ -1,4 +1,4 @@
-"""llama.cpp as the peer of speed.py. It needs the packages `gguf` and `llama-cpp-python`; see docs/speed.md."""
+"""llama.cpp as the peer that speed.py compares with. It needs `gguf` and `llama-cpp-python`; see docs/speed.md."""
 
 import json
 import re
@@ -9,32 +9,15 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
+from tools.gguf_files import write_model
 
 #: llama.cpp's names for the tensors of Granite's mixture of experts. The first holds both the gates and the ups.
 MIXTURE = {"input_linear": ("ffn_gate_exps", "ffn_up_exps"), "output_linear": ("ffn_down_exps",)}
 MIXTURE |= {"router.layer": ("ffn_gate_inp",)}
 
 
-def describe(writer: gguf.GGUFWriter, config: dict) -> None:
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    if config["model_type"] == "granitemoe":
-        writer.add_expert_count(config["num_local_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-        writer.add_attention_scale(config["attention_multiplier"])
-        writer.add_embedding_scale(config["embedding_multiplier"])
-        writer.add_residual_scale(config["residual_multiplier"])
-        writer.add_logit_scale(config["logits_scaling"])
-
-
 def named_weights(source: Path, layers: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each float32 weight of a checkpoint folder under llama.cpp's name for it."""
     from safetensors import safe_open
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
@@ -51,7 +34,7 @@ def named_weights(source: Path, layers: int) -> Iterator[tuple[str, np.ndarray]]
 
 
 def write_mix(source: Path, target: Path, kind: str) -> None:
-    """A type such as Q4_K_M, for which llama.cpp chooses each tensor's format, the embedding's included."""
+    """Write a model in a mix such as Q4_K_M, for which llama.cpp chooses each tensor's type, even the embedding's."""
     dense = target.with_suffix(".dense")
     write_gguf(source, dense, "F16")
     options = llama_cpp.llama_model_quantize_default_params()
@@ -63,23 +46,14 @@ def write_mix(source: Path, target: Path, kind: str) -> None:
 
 
 def write_gguf(source: Path, target: Path, kind: str) -> None:
-    """A model with 16-bit embeddings and head, as in our presets. It is for timing, and has no tokenizer."""
+    """Write a checkpoint folder as a GGUF file for timing. `kind` is a GGML type or the name of a mix."""
     if kind not in gguf.GGMLQuantizationType.__members__:
         write_mix(source, target, kind)
         return
     config = json.loads((source / "config.json").read_text())
     if config["model_type"] not in ("llama", "granitemoe"):
         raise SystemExit(f"The peer is set up for Llama and GraniteMoe, not {config['model_type']}; pass --only.")
-    writer = gguf.GGUFWriter(target, config["model_type"], use_temp_file=True)
-    describe(writer, config)
-    for name, weight in named_weights(source, config["num_hidden_layers"]):
-        is_exact = weight.ndim == 1 or "ffn_gate_inp" in name
-        grid = gguf.GGMLQuantizationType["F32" if is_exact else kind if "blk" in name else "F16"]
-        writer.add_tensor(name, gguf.quantize(weight, grid), raw_dtype=grid)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_model(target, config["model_type"], config, named_weights(source, config["num_hidden_layers"]), kind)
 
 
 class Peer:
@@ -89,11 +63,13 @@ class Peer:
         llama_cpp.llama_backend_init()
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
-        self.bytes, self.threads = llama_cpp.llama_model_size(self.model), threads
-        self.context, self.flash = None, 1
+        self.bytes = llama_cpp.llama_model_size(self.model)
+        self.threads = threads
+        self.context = None
+        self.flash = 1
 
     def start(self, length: int, batch: int) -> None:
-        """A context for `batch` texts. It is without and with flash attention in turn."""
+        """Make a context for `batch` texts of this length. Flash attention is off and on in turn, call by call."""
         if self.context:
             llama_cpp.llama_free(self.context)
         self.flash = 1 - self.flash
@@ -104,9 +80,11 @@ class Peer:
         self.context = llama_cpp.llama_init_from_model(self.model, options)
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[float]:
-        """The time of the start and of each new token."""
+        """Generate greedily, and return the clock's time at the start and after each new token."""
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
-        batch, rows, done = llama_cpp.llama_batch_init(len(prompts) * len(prompts[0]), 0, 1), prompts, 0
+        batch = llama_cpp.llama_batch_init(len(prompts) * len(prompts[0]), 0, 1)
+        rows = prompts
+        done = 0
         times = [time.perf_counter()]
         for _ in range(new_tokens):
             count = len(rows[0])

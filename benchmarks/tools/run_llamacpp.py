@@ -9,33 +9,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from gguf_files import finish, write_model
 from job import Job
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-
-def finish(writer: gguf.GGUFWriter) -> None:
-    """Write out everything that was added to a GGUF writer, and close it."""
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_model(path: Path, config, weights: dict[str, torch.Tensor]) -> None:
-    """Write a Llama's dense weights as a GGUF file without a tokenizer, which is enough for `llama-quantize`."""
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    for name, weight in weights.items():
-        writer.add_tensor(name, weight.to(torch.float32 if weight.dim() == 1 else torch.float16).numpy())
-    finish(writer)
 
 
 def write_importance(path: Path, model, names: gguf.TensorNameMap, rows: list[torch.Tensor]) -> None:
@@ -75,7 +51,8 @@ def main() -> None:
     weights = {names.get_name(name, [".weight"]): weight for name, weight in model.named_parameters()}
     dense, importance = job.output.with_name("dense.gguf"), job.output.with_name("importance.gguf")
     if not importance.exists():
-        write_model(dense, model.config, {name: weight.data for name, weight in weights.items()})
+        arrays = ((name, weight.data.numpy()) for name, weight in weights.items())
+        write_model(dense, "llama", model.config.to_dict(), arrays, "F16")
         rows = [tokenizer(text, return_tensors="pt").input_ids[:, : job.length] for text in job.texts()]
         write_importance(importance, model, names, rows)
     with job.measured() as cost:
