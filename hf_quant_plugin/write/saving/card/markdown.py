@@ -1,10 +1,11 @@
 """Rendering a Markdown template so that no value can turn into markup."""
 
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import regex
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 #: The characters to escape. An underscore inside a word means nothing, and a list or a rule can only begin a value.
 _SPECIAL = regex.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d+)[.)](?= |$)")
@@ -32,9 +33,14 @@ def fenced(code: str, language: str) -> Verbatim:
 
 def render(template: str, **values: Any) -> str:
     """Render one of this package's Jinja templates, escaping every value that it prints."""
+    return _template(template).render(values)
+
+
+@cache
+def _template(name: str) -> Template:
     environment = Environment(finalize=escape, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters.update(verbatim=Verbatim, fenced=fenced, number=_number)
-    return environment.from_string(files(__package__).joinpath(template).read_text("utf-8")).render(values)
+    return environment.from_string(files(__package__).joinpath(name).read_text("utf-8"))
 
 
 def _number(value: float | None, spec: str) -> str:
