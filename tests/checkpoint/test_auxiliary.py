@@ -55,19 +55,21 @@ def test_paths_and_tokens_are_scrubbed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["../secret", ".env"])
-def test_links_are_followed_only_to_the_models_own_files(hub, base, cli, tmp_path, target):
+def test_links_are_followed_only_to_the_models_own_files(hub, base, cli, tmp_path):
     out, recipe = tmp_path / "out", "QuantizationModifier: {scheme: W8A16, ignore: [lm_head]}"
-    (base / target).write_text("a secret")
-    (base / "NOTICE").symlink_to(target)
+    targets = {"NOTICE": "../secret", "NOTICE.txt": ".env"}
+    for link, target in targets.items():
+        (base / target).write_text("a secret")
+        (base / link).symlink_to(target)
     (base / "COPYING").symlink_to("LICENSE")
     assert "links that lead out" in cli("quantize", base, "-o", out, "-r", recipe).err
-    assert not (out / "NOTICE").exists()
+    assert not list(out.glob("NOTICE*"))
     assert (out / "COPYING").read_text() == "Do as you please."
 
-    (out / "NOTICE").symlink_to(base / target)
-    (out / "logo.png").symlink_to(base / target)
-    (out / "README.md").write_text("![logo](logo.png)")
+    for number, (link, target) in enumerate(targets.items()):
+        (out / link).symlink_to(base / target)
+        (out / f"logo{number}.png").symlink_to(base / target)
+    (out / "README.md").write_text("![logo](logo0.png) ![logo](logo1.png)")
     assert cli("push", out, "team/small").status == 0
     assert b"a secret" not in hub.files("team/small").values()
 

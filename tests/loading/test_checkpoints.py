@@ -19,6 +19,8 @@ qwen3_moe_w4a16 teq_asym_g128_hf teq_asym_g128_lm_head teq_double_quant teq_sym_
 w3a16_legacy_packing w4a16_actorder_group w4a16_actorder_weight w4a16_channel w4a16_g128_asym w4a16_g32_sym
 w4a16_lm_head w4a16_sharded w4a8 w8a16 w8a8_dynamic w8a8_static w8a8_static_asym
 """
+#: One checkpoint of each family, for the edit loop.
+QUICK = ("kv_cache_fp8", "nvfp4", "qwen3_moe_w4a16", "teq_asym_g128_lm_head", "w4a16_actorder_group")
 PACKED = {"mixed": 13, "qwen3_moe_w4a16": 32, "teq_asym_g128_lm_head": 15, "w4a16_lm_head": 15}
 # The producers round expanded weights to 16 bits, and FP4 activations magnify that.
 TOLERANCE = {"nvfp4": 8e-2, "nvfp4a16": 3e-3, "qwen3_moe_w4a16": 3e-3}
@@ -30,7 +32,11 @@ def folder(request):
     return own if own.is_dir() else request.getfixturevalue("shared") / "checkpoints" / request.param
 
 
-@pytest.mark.parametrize("folder", NAMES.split(), indirect=True)
+@pytest.mark.parametrize(
+    "folder",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES.split()],
+    indirect=True,
+)
 def test_logits_are_the_producers_and_saving_changes_nothing(folder, tmp_path):
     expected = load_file(folder / "expected.safetensors")
     model = AutoModelForCausalLM.from_pretrained(

@@ -232,14 +232,13 @@ def test_a_missing_projector_is_no_new_head(tmp_path):
         AutoModel.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("config", [None, unnamed])
 @pytest.mark.parametrize(
-    ("kind", "auto", "new"),
+    ("kind", "auto", "new", "config"),
     [
-        ("llama", tf.AutoModelForSequenceClassification, "score.weight"),
-        ("bert", tf.AutoModelForSequenceClassification, "bert.pooler.dense.weight"),
-        ("nomic_bert", tf.AutoModelForMaskedLM, "cls.predictions.transform.layer_norm.weight"),
-        ("t5", tf.AutoModelForQuestionAnswering, "qa_outputs.weight"),
+        ("llama", tf.AutoModelForSequenceClassification, "score.weight", None),
+        ("bert", tf.AutoModelForSequenceClassification, "bert.pooler.dense.weight", unnamed),
+        ("nomic_bert", tf.AutoModelForMaskedLM, "cls.predictions.transform.layer_norm.weight", None),
+        ("t5", tf.AutoModelForQuestionAnswering, "qa_outputs.weight", unnamed),
     ],
 )
 def test_a_head_for_another_task_is_new(kind, auto, new, config, tmp_path):

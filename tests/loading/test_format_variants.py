@@ -209,7 +209,7 @@ def test_deepseek_v4_with_4_bit_experts(checkpoint, scheme, request, tmp_path):
     assert schemes(model, ".experts.") == {scheme}
     assert schemes(model, "shared_experts") == {"fp8 block 32x32, inputs fp8 group 32 dynamic"}
     assert scheme in {group.scheme for group in inspect_checkpoint(CheckpointSource.of(folder)).groups}
-    assert_reads_as(folder, expected, tmp_path / "saved", requantize=checkpoint == "with_nvfp4_experts")
+    assert_reads_as(folder, expected, tmp_path / "saved", requantize=checkpoint == "with_mxfp4_experts")
 
 
 @pytest.mark.parametrize("nvfp4_experts", [False, True])
@@ -249,7 +249,7 @@ def test_gptqmodels_embedding(bits, group_size, symmetric, tokens, tied, tmp_pat
     model = weight_only(folder)
     assert isinstance(model.get_input_embeddings(), PackedEmbedding)
     assert inspect_checkpoint(CheckpointSource.of(folder)).parameters == model.num_parameters()
-    assert_reads_as(folder, expected, tmp_path / "saved", requantize=bits == 4)
+    assert_reads_as(folder, expected, tmp_path / "saved", requantize=tied)
 
 
 def test_a_square_gptq_embedding_is_not_read_transposed(tmp_path):

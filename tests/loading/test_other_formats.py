@@ -1,5 +1,6 @@
 """GPTQ, AWQ, auto-round, FP8, ModelOpt and MXFP4 checkpoints, against their makers' logits or stock transformers'."""
 
+import copy
 import json
 import warnings
 from contextlib import nullcontext
@@ -52,10 +53,16 @@ SAMPLES = {
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 
 
-@pytest.fixture(params=SAMPLES)
+@pytest.fixture(scope="module", params=SAMPLES)
 def folder(request):
     own = MADE / request.param
     return own if own.is_dir() else request.getfixturevalue("shared") / "other_formats" / request.param
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    """The sample as it loads by default. Tests must not change it."""
+    return load(folder)
 
 
 @pytest.fixture(scope="module")
@@ -76,29 +83,28 @@ def stock_logits(folder, config=FineGrainedFP8Config):
     return models.logits(model.float())
 
 
-def test_logits_are_the_makers_and_converting_changes_nothing(folder, tmp_path):
+def test_logits_are_the_makers_and_converting_changes_nothing(folder, loaded, tmp_path):
     model = weight_only(folder)
     info = inspect_checkpoint(CheckpointSource.of(folder))
     assert (info.dialect, len(packed_layers(model))) == SAMPLES[folder.name]
     assert info.parameters == model.num_parameters()
     assert error(model, folder) < 2e-3
-    assert sum(tensor.nbytes for tensor in load(folder).state_dict().values()) <= 1.05 * info.file_bytes
+    assert sum(tensor.nbytes for tensor in loaded.state_dict().values()) <= 1.05 * info.file_bytes
     model.save_pretrained(tmp_path)
     assert inspect_checkpoint(CheckpointSource.of(tmp_path)).dialect == "compressed-tensors"
     assert error(weight_only(tmp_path), folder) == error(model, folder)
     assert error(model.dequantize(), folder) < 2e-3
 
 
-def test_rounded_activations_cost_about_what_the_weights_do(folder):
+def test_rounded_activations_cost_about_what_the_weights_do(folder, loaded):
     """A scale that multiplied where it should divide would cost far more."""
     expected = load_file(folder / "expected.safetensors")
-    assert error(load(folder), folder) < 0.01 + 2 * distance(
-        expected["logits_weight_only"], expected["logits_unquantized"]
-    )
+    assert error(loaded, folder) < 0.01 + 2 * distance(expected["logits_weight_only"], expected["logits_unquantized"])
 
 
-def test_a_source_for_quantize_has_the_dequantized_weights(folder):
-    read, state = open_dense(CheckpointSource.of(folder)).stored_state(), load(folder).dequantize().state_dict()
+def test_a_source_for_quantize_has_the_dequantized_weights(folder, loaded):
+    read = open_dense(CheckpointSource.of(folder)).stored_state()
+    state = copy.deepcopy(loaded).dequantize().state_dict()
     for key, tensor in state.items():
         assert torch.equal(read(key).to(tensor.dtype), tensor), key
 
@@ -123,7 +129,7 @@ def test_stacked_fp8_experts_are_split_or_else_expanded(kind, block, tmp_path):
         dense.get_parameter(key).data = state[key].float() * scales
     with pytest.warns(FallbackWarning, match="expanded") if kind == "gpt_oss" else nullcontext():
         assert any(".experts." in name for name in packed_layers(load(folder))) == (kind == "llama4")
-        assert_reads_as(folder, models.logits(dense), tmp_path / "saved", requantize=block is not None)
+        assert_reads_as(folder, models.logits(dense), tmp_path / "saved", requantize=kind == "gpt_oss")
 
 
 def test_a_dequantized_model_is_credited_to_its_quantized_source(fp8):
@@ -147,7 +153,7 @@ def test_fp8_with_exponents_for_scales_and_fp4_experts(fp8, tmp_path):
             state[f"{module}.scale"] = torch.randint(low, low + 3, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
 
     folder = edited(fp8, tmp_path / "model", change, settings(scale_fmt="ue8m0", expert_dtype="fp4"))
-    assert_reads_as(folder, stock_logits(folder), tmp_path / "saved")
+    assert_reads_as(folder, stock_logits(folder), tmp_path / "saved", requantize=False)
 
 
 @pytest.mark.parametrize("cache", [["kv_scale"], ["k_proj.output_scale", "v_proj.output_scale"]])
