@@ -114,7 +114,7 @@ def pack(model, scheme=Q4_0, table=None):
 
 
 def export(folder, path=None):
-    """What `write_gguf` gives, without its warnings."""
+    """Write a folder as a GGUF file, without the warnings."""
     with warnings.catch_warnings(action="ignore", category=hf_quant_plugin.FallbackWarning):
         return Gguf().write(CheckpointSource.of(folder), path or folder.with_suffix(".gguf"))
 

@@ -1,4 +1,7 @@
-"""Resolving a recipe against a model to a Plan. Every mistake that names and shapes can show is raised here."""
+"""Resolving a recipe against a model, which gives a Plan.
+
+Every mistake that names and shapes can show is raised here, before any work starts.
+"""
 
 import copy
 from collections.abc import Mapping

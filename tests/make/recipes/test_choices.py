@@ -29,7 +29,8 @@ def test_the_knapsack_matches_a_search_of_all_choices(items, spare, unit):
 
     everything = map(totals, itertools.product(*(range(len(own)) for own in items)))
     size, loss = totals(knapsack(sizes, losses, budget))
-    assert size <= budget and loss == min(loss for size, loss in everything if size <= budget)
+    assert size <= budget
+    assert loss == min(loss for size, loss in everything if size <= budget)
 
 
 @pytest.mark.parametrize(
@@ -73,13 +74,16 @@ def test_a_method_keeps_the_presets_scheme_and_layers(source, method, modifiers)
     }
 
 
+@pytest.mark.slow
 def test_the_saved_recipe_holds_the_choices(source, tmp_path):
     report = run(source, tmp_path / "first", method="awq", ignore=["down_proj"], embedding_bits=6)
-    assert report.preset is None and not any("down_proj" in layer.name for layer in report.layers)
+    assert report.preset is None
+    assert not any("down_proj" in layer.name for layer in report.layers)
     run(source, tmp_path / "again", tmp_path / "first" / "recipe.yaml")
     assert_same_checkpoint(tmp_path / "again", tmp_path / "first")
 
 
+@pytest.mark.slow
 def test_a_dtype_gives_what_a_model_loaded_in_it_gives(source, tmp_path):
     run(source, tmp_path / "streamed", dtype="float16")
     for name, loaded, options in (("loaded", torch.float16, {}), ("cast", "auto", {"dtype": torch.float16})):

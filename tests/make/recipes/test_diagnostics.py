@@ -41,7 +41,8 @@ def test_ignore_entries_without_effect_are_reported():
     assert "match nothing: 'lm_heads', 're:" in found.notes[-1]
     assert "ignore matches model.layers.0, model.layers.1.mlp, but not the layers inside" in found.fallbacks[0]
     plain = plan(ignore=["lm_head", r"re:model.layers.0\..*"])
-    assert not plain.notes and not plain.fallbacks
+    assert not plain.notes
+    assert not plain.fallbacks
 
 
 def test_large_weights_that_cannot_be_packed_are_reported_with_their_share():

@@ -54,6 +54,7 @@ def test_an_explicit_group_that_does_not_fit_is_refused():
         plan_for("NVFP4", group_size=32)
 
 
+@pytest.mark.slow
 def test_presets_spare_heads_routers_and_towers():
     plan = plan_for("W4A16", models.tiny("diffusion_gemma"))
     assert not [name for name in plan.layers if re.search("router|vision|lm_head|self_conditioning", name)]
@@ -101,7 +102,8 @@ def test_the_format_is_the_one_that_vllm_reads_unless_the_recipe_names_one(name,
 def test_a_preset_leaves_a_fused_set_dense_as_a_whole(preset, changes, dense):
     changes = changes | {"hidden_size": 128, "head_dim": 64}
     plan = plan_for(preset, **changes)
-    assert leaves(plan.dense) == {"lm_head", *dense} and leaves(plan.layers).isdisjoint(dense)
+    assert leaves(plan.dense) == {"lm_head", *dense}
+    assert leaves(plan.layers).isdisjoint(dense)
     assert "fuse" in plan.fallbacks[-1]
     assert plan_for(plan.recipe.to_yaml(), **changes).layers.keys() == plan.layers.keys()
 
@@ -111,7 +113,8 @@ def test_a_preset_keeps_experts_packed_where_vllm_cannot_round_their_inputs(pres
     changes = {"name": "mixtral", "hidden_size": 128, "head_dim": 32}
     plan = plan_for(preset, **changes)
     schemes = {name: layer.scheme for name, layer in plan.layers.items()}
-    assert plan.dense == ["lm_head"] and "experts' inputs" in plan.fallbacks[0]
+    assert plan.dense == ["lm_head"]
+    assert "experts' inputs" in plan.fallbacks[0]
     assert all((scheme.input_activations is None) == (".experts." in name) for name, scheme in schemes.items())
     assert {name: layer.scheme for name, layer in plan_for(plan.recipe.to_yaml(), **changes).layers.items()} == schemes
 
@@ -186,6 +189,7 @@ def test_experts_answer_to_their_names_on_disk():
     assert len(plan.layers) == 8
 
 
+@pytest.mark.slow
 def test_many_names_against_many_entries():
     names = [f"model.layers.{layer}.experts.{expert}.up" for layer in range(100) for expert in range(500)]
     patterns = {name: f"re:.*{re.escape(name)}$" for name in names[::25]}
@@ -208,6 +212,7 @@ def test_patterns_match_as_in_python(pattern):
         assert (Matcher([f"re:{pattern}"]).best([name]) is not None) == bool(compiled.match(name))
 
 
+@pytest.mark.slow
 def test_a_pattern_that_backtracks_is_refused():
     with pytest.raises(HfQuantError, match="too long"):
         Matcher([r"re:(a|aa)+$"]).best(["a" * 80 + ".up"])

@@ -205,6 +205,7 @@ def ignoring(entries):
     return {"QuantizationModifier": {"scheme": "W4A16", "ignore": entries}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -254,6 +255,7 @@ def _mutated(node, draw):
     return {**node, key: _mutated(node.get(key), draw)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", _SAMPLES, ids=range(len(_SAMPLES)))
 @given(st.data())
 def test_damaged_recipes_raise_nothing_but_recipe_errors(sample, data):

@@ -1,16 +1,20 @@
 """Published recipes, byte for byte, and ours in the same forms, on tiny models of their architectures."""
 
 import json
+import os
 
 import pytest
 import torch
 from support import models
+from support.hub import no_plot  # noqa: F401
 from support.packing import FIXTURES
 
 from hf_quant_plugin import RecipeError, load, quantize
 from hf_quant_plugin.make.recipes.load_recipe import load_recipe
+from hf_quant_plugin.make.recipes.resolve import resolve
+from hf_quant_plugin.nn.experts import split_experts
 
-pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")]
 
 #: The twin, and the most that its logits may move. For the published recipe: layers and folds.
 #: For ours, which is for fewer blocks: those blocks, layers and folds.
@@ -35,7 +39,21 @@ def test_our_recipe(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_published_recipe(name, shared, tmp_path):
+def test_a_published_recipe_finds_its_layers_and_folds_at_full_depth(name, shared):
+    twin, _, (layers, folds), _ = CASES[name]
+    with torch.device("meta"):
+        model = models.tiny(twin)
+    split_experts(model)
+    plan = resolve(load_recipe(shared / "recipes" / "reference" / name), model)
+    assert len(plan.weights) == layers
+    assert sum(len(selection.mapped or ()) for selection in plan.selections) == folds
+
+
+@pytest.mark.skipif(
+    "HF_QUANT_TEST_FULL_DEPTH" not in os.environ, reason="set HF_QUANT_TEST_FULL_DEPTH; it takes a minute"
+)
+@pytest.mark.parametrize("name", CASES)
+def test_a_published_recipe_runs_at_full_depth(name, shared, tmp_path):
     twin, error, (layers, folds), _ = CASES[name]
     check(shared / "recipes" / "reference" / name, models.tiny(twin), layers, folds, error, tmp_path)
 
@@ -66,10 +84,9 @@ def test_wild_recipes_run_or_are_refused_by_name(shared):
                 load_recipe(path)
             continue
         wide = {"hidden_size": 128, "head_dim": 32, "num_hidden_layers": 1}
-        model = models.tiny(
-            "phi3" if "qkv_proj" in path.read_text() else "mixtral" if "minimax" in path.name else "llama", **wide
-        )
+        family = "mixtral" if "minimax" in path.name else "llama"
+        model = models.tiny("phi3" if "qkv_proj" in path.read_text() else family, **wide)
         dense = models.logits(model, models.inputs("llama"))
-        report = quantize(model, path, dataset=models.tokens(), progress=False)
+        report = quantize(model, path, dataset=models.tokens(2, 48), progress=False)
         assert report.layers, path.name
         assert models.distance(models.logits(model, models.inputs("llama")), dense) < 0.3, path.name

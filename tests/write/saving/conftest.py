@@ -1,1 +1,1 @@
-from support.hub import base, cli, data, hub, packed  # noqa: F401
+from support.hub import base, cli, data, hub, no_plot, packed, real_plot  # noqa: F401

@@ -42,7 +42,9 @@ def test_escaped_text_renders_as_itself(text):
     assert [(child.type, child.content) for child in inline.children] == [("text", markdown.one_line(text))]
 
 
-def test_names_and_notes_cannot_change_the_cards_structure(packed):
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_names_and_notes_cannot_change_the_cards_structure(packed, real_plot):
     def card_with(text):
         report = Report.load(packed)
         report.notes, report.fallbacks, report.preset, report.versions = [text], [text], text, {text: text}
@@ -63,6 +65,7 @@ def test_names_and_notes_cannot_change_the_cards_structure(packed):
     assert markdown.one_line(NASTY) in shlex.split(blocks(nasty.text, "sh")[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["", "---\n- a\n---\n", "---\na: [\n---\n", "---\na: !!python/name:os.system\n---\n"])
 def test_an_unreadable_base_card_gives_no_metadata(base, cli, tmp_path, card):
     (base / "README.md").write_text(card)
@@ -70,6 +73,8 @@ def test_an_unreadable_base_card_gives_no_metadata(base, cli, tmp_path, card):
     assert ModelCard.load(tmp_path / "out/README.md").data.license is None
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("real_plot")
 @pytest.mark.parametrize("recipe", ["W4A16", "GPTQModifier: {scheme: W4A16, targets: [Linear], ignore: [lm_head]}"])
 def test_the_cards_figures_snippets_and_command_are_true(hub, base, data, cli, tmp_path, monkeypatch, capsys, recipe):
     hub.add("team/base", base)
@@ -97,6 +102,7 @@ def test_the_cards_figures_snippets_and_command_are_true(hub, base, data, cli, t
     assert read_folder(tmp_path / "quantized")["model.safetensors"] == hub.files("team/small")["model.safetensors"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "more", "auto", "tag"),
     [
@@ -119,21 +125,26 @@ def test_other_kinds_of_model_get_a_snippet_that_runs(hub, cli, tmp_path, kind, 
     assert ("Only hf-quant-plugin reads" in card.text) == (kind == "gpt2")
 
 
-def test_the_plot_averages_experts_and_survives_odd_errors():
+@pytest.mark.slow
+def test_the_plot_averages_experts_and_survives_odd_errors(real_plot):
     errors = {f"m.{block}.experts.{expert}.up": 0.1 * (expert + 1) for block in (0, 1) for expert in (0, 2)}
     errors |= {"m.0.q": math.nan, "m.1.q": 0.0, "lm_head": 0.5}
     assert plot.error_series(errors) == {"experts.*.up": {0: 0.2, 1: 0.2}, "lm_head": {2: 0.5}}
     assert plot.draw(plot.error_series({f"m.0.kind{index}": 2.0**-index for index in range(30)})).startswith(b"\x89PNG")
 
 
-def test_mixed_widths_are_pictured_on_the_card_and_by_inspect(source, tmp_path, capsys):
+@pytest.mark.slow
+def test_mixed_widths_are_pictured_on_the_card_and_by_inspect(real_plot, source, tmp_path, capsys):
     model = hq.load(source)
     groups = [("re:.*layers.1.mlp.down_proj", 8), ("re:.*[02].mlp.down_proj", 3), (["Embedding", "lm_head"], 5)]
     groups = {f"g{bits}": {"targets": names, "weights": {"num_bits": bits, "group_size": 32}} for names, bits in groups}
     hq.quantize(model, {"config_groups": groups}, progress=False)
     model.save_pretrained(tmp_path)
     card = (tmp_path / "README.md").read_text()
-    assert "the width of each layer" in card and "the stock loader raises" in card and "cannot tie a head" in card
+    assert "the width of each layer" in card
+    assert "the stock loader raises" in card
+    assert "cannot tie a head" in card
     main(["inspect", str(tmp_path)])
     rows = capsys.readouterr().out.splitlines()
-    assert "mlp.down_proj       383" in rows and "model.embed_tokens     5" in rows
+    assert "mlp.down_proj       383" in rows
+    assert "model.embed_tokens     5" in rows

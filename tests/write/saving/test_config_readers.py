@@ -10,6 +10,8 @@ from support.runs import prepare
 
 from hf_quant_plugin.formats.presets import PRESETS
 
+pytestmark = pytest.mark.slow
+
 #: `make test` installs it there.
 OLD_RELEASE = Path(__file__).resolve().parents[3] / "build/compressed-tensors-0.11"
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}

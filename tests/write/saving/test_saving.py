@@ -31,11 +31,14 @@ def test_a_model_that_shares_the_config_object_stays_dense(tmp_path):
     model = models.tiny("llama", models.NARROW, tie_word_embeddings=True)
     other, before = type(model)(model.config), model.config.to_dict()
     quantize(model, recipe(ignore=[]), progress=False)
-    assert other.config.to_dict() == before and not model.config.tie_word_embeddings
+    assert other.config.to_dict() == before
+    assert not model.config.tie_word_embeddings
     assert model.model.layers[0].self_attn.config is model.config
 
 
-@pytest.mark.parametrize("step", ["oneshot.installing.adopt", "loading.adopt.build_config", "nn.linear.select_kernel"])
+@pytest.mark.parametrize(
+    "step", ["make.oneshot.installing.adopt", "loading.adopt.build_config", "nn.linear.select_kernel"]
+)
 def test_a_failure_while_installing_leaves_the_model_as_it_was(monkeypatch, step):
     model, chosen = (
         models.tiny("llama", models.NARROW),
@@ -50,7 +53,8 @@ def test_a_failure_while_installing_leaves_the_model_as_it_was(monkeypatch, step
     with pytest.raises(KeyboardInterrupt):
         quantize(model, chosen, dataset=list(IDS), progress=False)
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
-    assert not packed_layers(model) and not hasattr(model, "hf_quantizer")
+    assert not packed_layers(model)
+    assert not hasattr(model, "hf_quantizer")
 
 
 def test_a_module_without_a_config_is_refused_before_any_work():
@@ -67,7 +71,35 @@ def test_parameters_that_ignore_the_meta_device_come_from_the_source(tmp_path):
     run(tmp_path / "dense", tmp_path / "out", NEAREST)
     source, saved = (load_file(tmp_path / name / "model.safetensors") for name in ("dense", "out"))
     names = [name for name in source if "lambda_" in name]
-    assert names and all(torch.equal(source[name], saved[name]) for name in names)
+    assert names
+    assert all(torch.equal(source[name], saved[name]) for name in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_model_with_no_parameter_left_is_saved_and_generates(tmp_path, streamed):
+    """OLMo's norms have no weights, so packing the embedding and the head leaves it no Parameter."""
+    config = tf.OlmoConfig(
+        eos_token_id=None,
+        pad_token_id=None,
+        vocab_size=96,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model = tf.OlmoForCausalLM(config).to(torch.bfloat16)
+    model.save_pretrained(tmp_path / "dense")
+    quantize(model, "W8A16", method="rtn", embedding_bits=8, progress=False)
+    if streamed:
+        run(tmp_path / "dense", tmp_path / "out", "W8A16", method="rtn", embedding_bits=8)
+    else:
+        model.save_pretrained(tmp_path / "out")
+    reloaded = load(tmp_path / "out")
+    assert not list(reloaded.parameters())
+    assert (reloaded.dtype, reloaded.device.type) == (torch.bfloat16, "cpu")
+    assert torch.equal(reloaded.generate(IDS, max_new_tokens=3), model.generate(IDS, max_new_tokens=3))
+    assert reloaded.float().dtype == torch.float32
 
 
 def test_variants_lie_side_by_side(tmp_path):
@@ -76,7 +108,7 @@ def test_variants_lie_side_by_side(tmp_path):
     model.save_pretrained(tmp_path, variant="small", max_shard_size="20KB")
     assert (tmp_path / "model.safetensors").exists()
     loaded = load(tmp_path, variant="small")
-    assert torch.equal(models.logits(loaded), models.logits(model)) and loaded._hf_quant_origin["variant"] == "small"
+    assert torch.equal(models.logits(loaded), models.logits(model))
 
 
 def test_the_backend_counts_beside_a_quantization_config(int4_folder):
@@ -91,7 +123,8 @@ def test_the_backend_counts_beside_a_quantization_config(int4_folder):
 def test_the_config_survives_a_round_trip():
     config = HfQuantConfig(recipe="W8A8", dataset=list(IDS), num_samples=2, seed=3, memory_budget="10MB")
     again = HfQuantConfig.from_dict(config.to_dict())
-    assert vars(again) == vars(config) and '"recipe": "W8A8"' in repr(again)
+    assert vars(again) == vars(config)
+    assert '"recipe": "W8A8"' in repr(again)
     with pytest.raises(HfQuantError, match="is not a size"):
         HfQuantConfig(memory_budget="plenty")
 

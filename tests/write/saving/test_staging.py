@@ -22,6 +22,7 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replacing", [False, True])
 def test_sigkill_before_each_file_operation(tmp_path, replacing):
     for step in itertools.count():
@@ -36,7 +37,8 @@ def test_sigkill_before_each_file_operation(tmp_path, replacing):
         assert contents(output) == dict.fromkeys(FILES, "new")
         if result != KILLED:
             break
-    assert result is None and step > 10
+    assert result is None
+    assert step > 10
 
 
 def test_refusals_change_nothing(tmp_path, monkeypatch):
@@ -65,7 +67,8 @@ def test_refusals_change_nothing(tmp_path, monkeypatch):
             write(f"{tmp_path}/{name}", "new", inputs=["team/model", tmp_path / "models" / "source"], overwrite=True)
     with pytest.raises(HfQuantError, match="--overwrite"):
         write(tmp_path / "done", "new")
-    assert contents(tmp_path) == before and not list(tmp_path.glob("[!t]*.unfinished"))
+    assert contents(tmp_path) == before
+    assert not list(tmp_path.glob("[!t]*.unfinished"))
 
 
 def test_empty_folders_missing_parents_and_links_are_fine(tmp_path):

@@ -73,7 +73,7 @@ class Vllm(Server):
 
 
 def _unshared_global_scales(model: PreTrainedModel) -> list[str]:
-    """The problem that layers which vLLM fuses have different NVFP4 global scales, if the model has it."""
+    """A list with one problem if layers that vLLM fuses have different NVFP4 global scales, and otherwise none."""
     scales = {}
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and "weight_global_scale" in module.stored_tensors():

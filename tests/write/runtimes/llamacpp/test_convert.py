@@ -19,6 +19,8 @@ from hf_quant_plugin.write.runtimes.llamacpp.architectures import ARCHITECTURES,
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import open_for_gguf
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import largest_file_bytes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tmp_path):

@@ -13,6 +13,8 @@ from hf_quant_plugin import load
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.make.calibration import runner
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--method", "rtn", "--quiet")
 LAST, MEAN, CLS = gguf.PoolingType.LAST, gguf.PoolingType.MEAN, gguf.PoolingType.CLS
 

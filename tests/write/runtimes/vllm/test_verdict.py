@@ -62,6 +62,7 @@ def test_the_common_presets_pass(preset):
     assert (serving.problems, serving.cautions, serving.tensor_parallel) == ([], [], [1, 2, 4, 8, 16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v32", "kimi_linear"])
 def test_every_kind_of_preset_passes_on_awkward_architectures(name):
     size = models.WIDE | {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "num_hidden_layers": 1}
@@ -187,6 +188,7 @@ def test_the_experts_of_gpt_oss_must_be_out_of_every_targets_reach():
     assert not verdict(meta("gpt_oss"), nearest({"W8A8": ["re:.*attn.*proj"]})).problems
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4"])
 @pytest.mark.parametrize("ignore", [[], ["re:.*experts"], [r"re:.*experts\.1\."]])
 def test_fused_experts_get_the_verdict_of_split_ones(name, ignore):
