@@ -9,11 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
-from support.hub import FIXTURES
+from support import models
+from support.hub import FIXTURES, save_base
 
 from hf_quant_plugin import load
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def one_block(tmp_path_factory):
+    """A model that is quick to calibrate. Tests must not change it."""
+    return save_base(tmp_path_factory.mktemp("one_block"), models.tiny("byte_llama", num_hidden_layers=1))
 
 
 @pytest.fixture
@@ -35,18 +43,18 @@ def test_load(example, packed):
     assert re.match(r"PackedLinear.*int4 group 64.*\nThe sky is blue because", example("load", packed))
 
 
-def test_quantize_while_loading(example, base, tmp_path):
-    example("quantize_while_loading", base, tmp_path / "out")
+def test_quantize_while_loading(example, one_block, tmp_path):
+    example("quantize_while_loading", one_block, tmp_path / "out")
     assert "int4" in repr(load(tmp_path / "out"))
 
 
-def test_quantize_and_push(example, hub, base, data):
-    assert f"{hub.url}/team/small/commit/" in example("quantize_and_push", base, "team/small", data)
+def test_quantize_and_push(example, hub, one_block, data):
+    assert f"{hub.url}/team/small/commit/" in example("quantize_and_push", one_block, "team/small", data)
     assert hub.repos["team/small"].private
 
 
-def test_algorithms(example, base, data):
-    scores = {name: float(kl) for name, kl in re.findall(r"(\w+) +KL ([\d.]+)", example("algorithms", base, data))}
+def test_algorithms(example, one_block, data):
+    scores = {name: float(kl) for name, kl in re.findall(r"(\w+) +KL ([\d.]+)", example("algorithms", one_block, data))}
     assert scores.keys() == {"awq", "gptq", "rtn", "smoothquant", "teq", "default"}
     assert 0 < scores["smoothquant"] < min(scores["rtn"], scores["default"]) <= max(scores.values()) < 0.5
 
@@ -67,7 +75,7 @@ def test_lora(example, packed, tmp_path):
         assert PeftModel.from_pretrained(load(packed), tmp_path / "adapter")(ids, labels=ids).loss < 0.85 * losses[0]
 
 
-def test_demo(example, base, tmp_path):
-    out = example("demo", base, tmp_path / "out")
+def test_demo(example, one_block, tmp_path):
+    out = example("demo", one_block, tmp_path / "out")
     kernel = load(tmp_path / "out").model.layers[0].mlp.up_proj.kernel_name
     assert re.search(rf"float32 .* torch .*\n.*W4A16 .* MB .* {kernel} ", out)

@@ -6,16 +6,24 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import media
+from support import media, models
 from support.hub import save_base, sentences
 from support.packing import packed_layers
 from support.sentence_models import save_embedder
 
 from hf_quant_plugin import load
 
+pytestmark = pytest.mark.slow
+
+
+def save_language_model(folder):
+    """One block and a short context, since most guides have the model write its own calibration text."""
+    return save_base(folder, models.tiny("byte_llama", num_hidden_layers=1, max_position_embeddings=48))
+
+
 GUIDES = sorted((Path(__file__).resolve().parents[2] / "docs" / "guides").glob("*.md"))
 STAND_INS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": save_base,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": save_language_model,
     "sentence-transformers/all-MiniLM-L6-v2": save_embedder,
     "openai/whisper-tiny": media.save_speech_model,
     "HuggingFaceTB/SmolVLM-256M-Instruct": media.save_vision_model,
@@ -32,7 +40,8 @@ def test_guide(guide, cli, hub, tmp_path, monkeypatch):
     Path("texts.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in sentences()))
     chats = ({"messages": [{"role": "user", "content": row}]} for row in sentences())
     Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
-    media.write_clips(Path("clips"), 2), media.write_images(Path("photos"), 2)
+    media.write_clips(Path("clips"), 1)
+    media.write_images(Path("photos"), 1)
 
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
@@ -43,6 +52,7 @@ def test_guide(guide, cli, hub, tmp_path, monkeypatch):
             if program == "hf-quant":
                 assert (result := cli(*arguments)).status == 0, result.err
     outputs, pushes = re.findall(r"--output (\S+)", text), re.findall(r"--push (\S+)", text)
-    assert (outputs or pushes) and hub.repos.keys() == set(pushes)
+    assert outputs or pushes
+    assert hub.repos.keys() == set(pushes)
     for output in outputs:
         assert Path(output).read_bytes()[:4] == b"GGUF" if output.endswith(".gguf") else packed_layers(load(output))

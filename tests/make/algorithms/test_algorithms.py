@@ -1,5 +1,7 @@
 """Each algorithm against its paper's formulas, or against compressed-tensors."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from compressed_tensors.quantization import QuantizationArgs
@@ -12,7 +14,6 @@ from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scal
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import decode, encode
-from hf_quant_plugin.make.algorithms import equalize
 from hf_quant_plugin.make.algorithms.awq import Awq
 from hf_quant_plugin.make.algorithms.equalize import balance
 from hf_quant_plugin.make.algorithms.gptq import Gptq
@@ -155,24 +156,27 @@ def test_equalizing_lowers_the_error_of_weights_and_inputs_together(preset):
     assert error(scale) < 0.85 * error(1)
 
 
-def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens(monkeypatch):
+def test_trying_factors_lowers_the_error_of_nvfp4_on_other_tokens():
+    """Factors are tried on single channels only if no columns are tied, so tying two ordinary ones turns that off."""
     noise, scheme = torch.Generator().manual_seed(0), PRESETS["NVFP4"]
     weight, x = (torch.randn(rows, 256, generator=noise) for rows in (96, 2000))
     # Two channels of each group are large on all tokens, and only one can be its largest.
     x[:, ::16] += 30
     x[:, 1::16] += 20
 
-    def error():
-        scale = balance(layers(weight, x[:1000], scheme.weights, scheme.input_activations), compensated=True)
+    def tie_last_two(scale):
+        return torch.cat([scale[:-2], scale[-2:].prod().sqrt().expand(2)])
+
+    def error(tie):
+        given = replace(layers(weight, x[:1000], scheme.weights, scheme.input_activations), tie=tie)
+        scale = balance(given, compensated=True)
         (seen, unseen), scaled = (x / scale).chunk(2), weight * scale
         [result] = REALIGN.quantize(layers(scaled, seen, scheme.weights.replace(actorder="weight")))
         stored = {"input_global_scale": global_scale_for(2 * seen.abs().max())}
         output = fake_quantize_activations(unseen, scheme.input_activations, stored) @ result.dequantize().T
         return (output - x[1000:] @ weight.T).square().sum()
 
-    refined = error()
-    monkeypatch.setattr(equalize, "_TRIED_CHANNELS", 0)
-    assert refined < 0.85 * error()
+    assert error(torch.clone) < 0.85 * error(tie_last_two)
 
 
 @pytest.mark.parametrize("duo", [False, True])

@@ -81,6 +81,7 @@ def test_gradients_equal_autograd_of_a_plain_implementation(grid):
         torch.testing.assert_close(of_zero_point[..., 0], zero_point.grad, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modifier", [AutoRound(iters=60, batch_size=2), Qad(lr=3e-3, num_epochs=12)], ids=type)
 @pytest.mark.parametrize("grid", GRIDS)
 def test_tuning_lowers_the_loss_and_its_result_can_be_stored(grid, modifier):

@@ -45,7 +45,7 @@ def test_a_paused_batch_keeps_its_modes_to_itself(mode, to_end):
         with SequentialPass(weights, pause_points, [torch.ones(1)] * 2, forward, settings=settings) as sequential:
             assert [modes() for _ in sequential] == [outer] * len(pause_points)
         assert modes() == outer != inner
-    assert seen == [outer, outer] + [inner, inner] * to_end
+    assert seen == ([outer, outer, inner, inner] if to_end else [outer, outer])
 
 
 def test_a_run_seeds_only_its_own_device_and_restores_it(monkeypatch):
@@ -53,7 +53,33 @@ def test_a_run_seeds_only_its_own_device_and_restores_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
     with isolated(CPU, 7):
         assert torch.equal(torch.rand(4), torch.rand(4, generator=torch.Generator().manual_seed(7)))
-    assert not seeded and torch.equal(torch.get_rng_state(), before)
+    assert not seeded
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("in_backward", "options"),
+    [
+        (False, {"recipe": "W4A16"}),
+        (True, {"recipe": recipe("AutoRoundModifier", iters=1)}),
+        (True, {"bits": 12}),
+    ],
+    ids=["trace", "tuning", "sensitivity"],
+)
+def test_a_lack_of_memory_is_taken_neither_for_bad_data_nor_for_a_missing_gradient(in_backward, options):
+    def allocate_too_much(_):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    def hook(_, __, output):
+        if not in_backward:
+            allocate_too_much(output)
+        elif output.requires_grad:
+            output.register_hook(allocate_too_much)
+
+    model = models.tiny("llama", models.NARROW, num_hidden_layers=1)
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    with pytest.raises(RuntimeError, match="memory"):
+        quantize(model, dataset=token_rows(1), progress=False, **options)
 
 
 def omni():
@@ -75,15 +101,18 @@ def omni():
     return tf.Qwen3OmniMoeForConditionalGeneration(config).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dataset", [token_rows(), None], ids=["given", "self-generated"])
 def test_a_model_without_a_forward_gives_what_its_language_model_does(dataset):
     whole, part = omni(), omni().thinker
     chosen = recipe("RealignModifier", "W8A16", ignore=["re:.*(lm_head|visual|audio_tower).*"])
     for model in (whole, part):
-        report = quantize(model, chosen, dataset=dataset, num_samples=4, max_length=24, progress=False)
+        report = quantize(model, chosen, dataset=dataset, num_samples=4, max_length=12, progress=False)
         assert report.folds
     assert "forward" not in whole.__dict__
     torch.testing.assert_close(whole.thinker.model.state_dict(), part.model.state_dict(), rtol=0, atol=0)
     batches = [{"input_ids": torch.stack(token_rows(seed=1))}]
     scores = compare(whole, omni(), batches)
-    assert scores == compare(part, omni().thinker, batches) and scores.kl > 0 and scores.perplexity > 1
+    assert scores == compare(part, omni().thinker, batches)
+    assert scores.kl > 0
+    assert scores.perplexity > 1

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from support.runs import KILLED, NEAREST, assert_same_checkpoint, on_ranks, reci
 from hf_quant_plugin import HfQuantError, load
 from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState, ResumeEntry
 from hf_quant_plugin.utils.ranks import RankError, Ranks, is_first_rank
+
+pytestmark = pytest.mark.slow
 
 
 def kl(folder, base):
@@ -34,13 +37,17 @@ def test_collectives():
     assert on_ranks(3, work) == [([[0, 18], [6, 24], [12, 30]], [2, 0], seen, 0)] * 3
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "NVFP4"])
-def test_two_ranks_are_as_accurate_as_one(tmp_path, preset):
-    """Another order of sums gives other codes. In a narrow model, that alone moves the KL by several percent."""
+def test_two_ranks_are_as_accurate_as_one(tmp_path):
+    """Another order of sums gives other codes. In a narrow model, that alone moves the KL by several percent.
+
+    NVFP4 takes every step that W4A16 takes, and balancing and static input scales too.
+    """
     source, rows = saved(tmp_path / "dense", hidden_size=128, intermediate_size=256), token_rows(8, 48)
-    run(source, tmp_path / "one", preset, dataset=rows)
-    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", preset, dataset=rows))
-    assert other is None and report.data.rows == 8 and "Calibrated on 2 ranks." in report.notes
+    run(source, tmp_path / "one", "NVFP4", dataset=rows)
+    report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", "NVFP4", dataset=rows))
+    assert other is None
+    assert report.data.rows == 8
+    assert "Calibrated on 2 ranks." in report.notes
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dense", "one", "two"]
     assert kl(tmp_path / "two", source) == pytest.approx(kl(tmp_path / "one", source), rel=0.1)
 
@@ -54,31 +61,36 @@ def test_rounding_to_nearest_is_the_same_on_two_ranks(source, tmp_path):
 @pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
 @pytest.mark.parametrize("chosen", ["NVFP4", recipe("GPTQModifier", "FP8")], ids=["NVFP4", "FP8"])
 def test_more_ranks_than_rows_with_experts_that_get_no_token(tmp_path, chosen):
-    source, rows = saved(tmp_path / "source", "glm4_moe"), token_rows(1, 2)
+    source, rows = saved(tmp_path / "source", "qwen3_moe", num_hidden_layers=1), token_rows(1, 1)
     run(source, tmp_path / "one", chosen, dataset=rows)
     report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", chosen, dataset=rows))
-    assert other is None and report.layers
+    assert other is None
+    assert report.layers
     one, two = tensors_in(tmp_path / "one"), tensors_in(tmp_path / "two")
-    for name in (name for name in one if "layers.0.self_attn.q_proj.input" in name):
-        assert torch.equal(one[name], two[name])
+    (name,) = (name for name in one if "layers.0.self_attn.q_proj.input" in name)
+    assert torch.equal(one[name], two[name])
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_rank_ends_the_run_which_then_resumes(source, tmp_path, victim):
-    def dying(rank):
+def test_a_dead_rank_ends_the_run_which_then_resumes(source, tmp_path):
+    """One rank dies in the first attempt, and the other in the second, which has resumed the first."""
+
+    def dying(victim, rank):
         commit = DiskResumeState.commit
 
         def commit_and_die(resume_state):
             commit(resume_state)
-            if rank == victim and resume_state.commits == 2:
+            if rank == victim and resume_state.commits >= 2:
                 signal_at(3, signal.SIGKILL)
 
         DiskResumeState.commit = commit_and_die
         return run(source, tmp_path / "out")
 
-    results = on_ranks(2, dying)
-    assert results[victim] == KILLED and isinstance(results[1 - victim], RankError)
-    assert "resume" in str(results[1 - victim]) and not (tmp_path / "out").exists()
+    for victim in (1, 0):
+        results = on_ranks(2, partial(dying, victim))
+        assert results[victim] == KILLED
+        assert isinstance(results[1 - victim], RankError)
+        assert "resume" in str(results[1 - victim])
+        assert not (tmp_path / "out").exists()
     resumed, _ = on_ranks(2, lambda _: run(source, tmp_path / "out"))
     assert any("Resumed" in note for note in resumed.notes)
     on_ranks(2, lambda _: run(source, tmp_path / "whole"))

@@ -1,3 +1,7 @@
+"""The resume state on disk gives what the one in memory gives, and survives a killed run."""
+
+import weakref
+
 import pytest
 import torch
 
@@ -18,11 +22,20 @@ def fill(resume_state, commits=3):
 def test_disk_gives_what_memory_gives(tmp_path):
     memory = fill(ResumeState())
     for resume_state in (fill(DiskResumeState(tmp_path, {})), DiskResumeState(tmp_path, {})):
-        assert list(resume_state) == list(memory) and not resume_state._held
+        assert list(resume_state) == list(memory)
         for key in memory:
             torch.testing.assert_close(resume_state.get(key).tensors, memory.get(key).tensors, rtol=0, atol=0)
             assert resume_state.info(key) == memory.get(key).info
     assert memory.get("a.2").tensors["same"].sum() == 15
+
+
+def test_a_commit_frees_the_tensors_that_it_wrote(tmp_path):
+    resume_state = DiskResumeState(tmp_path, {})
+    resume_state.put("a", ResumeEntry({"t": torch.ones(3)}))
+    held = weakref.ref(resume_state.get("a").tensors["t"])
+    assert held() is not None
+    resume_state.commit()
+    assert held() is None
 
 
 def test_what_is_not_committed_is_gone(tmp_path):

@@ -42,6 +42,7 @@ def test_the_hadamard_matrix_is_sylvesters():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "keys"),
     [
@@ -57,11 +58,13 @@ def test_the_output_stays_and_the_weights_turn(tmp_path, name, settings, keys):
     expected, before = models.logits(model), model.model.layers[0].self_attn.o_proj.weight.clone()
     quantize(model, {"SpinQuantModifier": keys}, progress=False)
     after = model.model.layers[0].self_attn.o_proj.weight
-    assert (after - before).norm() > before.norm() and error(model, expected) < 1e-4
+    assert (after - before).norm() > before.norm()
+    assert error(model, expected) < 1e-4
     model.save_pretrained(tmp_path)
     assert error(type(model).from_pretrained(tmp_path), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_outliers_cost_less_and_both_routes_agree(tmp_path):
     model = trained("llama", tie_word_embeddings=True)
     for name, parameter in model.named_parameters():
@@ -82,9 +85,11 @@ def test_outliers_cost_less_and_both_routes_agree(tmp_path):
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "saved" / file).read_bytes() == (tmp_path / "streamed" / file).read_bytes()
     reloaded = load(tmp_path / "streamed")
-    assert not reloaded.config.tie_word_embeddings and error(reloaded, models.logits(model)) < 1e-5
+    assert not reloaded.config.tie_word_embeddings
+    assert error(reloaded, models.logits(model)) < 1e-5
 
 
+@pytest.mark.slow
 def test_calibrated_methods_see_the_rotated_model():
     model = trained("llama", tie_word_embeddings=True)
     expected = models.logits(model)

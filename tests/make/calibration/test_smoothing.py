@@ -9,7 +9,7 @@ from support import models
 from hf_quant_plugin import FallbackWarning, RecipeError, quantize
 
 SMOOTH = {"SmoothQuantModifier": {"smoothing_strength": 0.8}}
-AWQ = {"AWQModifier": {"n_grid": 4}}
+AWQ = {"AWQModifier": {"n_grid": 3}}
 #: Per model, counted by hand from its source: folds after norms, and all folds.
 FOLDS = {
     **dict.fromkeys(["llama", "qwen3", "gemma3", "phi3", "opt"], (4, 8)),
@@ -33,14 +33,20 @@ def with_outliers(model):
     return model
 
 
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
+QUICK = ("llama", "gpt2")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in models.ARCHITECTURES]
+)
 def test_folds_are_found_and_exact(name):
     original, unseen = with_outliers(models.tiny(name)), models.inputs(name, seed=1)
+    expected = models.logits(original, unseen)
     for recipe, count in zip((SMOOTH, AWQ), FOLDS[name], strict=True):
         model = copy.deepcopy(original)
         report = quantize(model, recipe, dataset=[models.inputs(name)], progress=False)
         assert (report.folds, report.fallbacks) == (count, [])
-        assert models.distance(models.logits(model, unseen), models.logits(original, unseen)) < 1e-5
+        assert models.distance(models.logits(model, unseen), expected) < 1e-5
         before, after = original.state_dict(), model.state_dict()
         assert before.keys() == after.keys()
         assert any(not torch.allclose(before[key], after[key], rtol=0.05) for key in before)
@@ -58,9 +64,9 @@ def test_smoothquant_scale_is_the_formula():
     torch.testing.assert_close(layer.post_attention_layernorm.weight, expected)
 
 
+@pytest.mark.slow
 def test_a_router_that_no_mapping_lists_keeps_its_choices():
-    model, ids = models.tiny("glm4_5_air"), models.tokens(2)
-    model.model.layers = model.model.layers[:3]
+    model, ids = models.tiny("glm4_5_air", depth=3), models.tokens(2)
     router, choices = model.model.layers[2].mlp.gate, []
     weight = router.weight.clone()
     model.model.layers[2].mlp.shared_experts.register_forward_pre_hook(
@@ -74,6 +80,7 @@ def test_a_router_that_no_mapping_lists_keeps_its_choices():
     assert models.distance(choices[-1], choices[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_an_offset_norm_in_bfloat16_gives_its_balance_layers_the_scale_it_really_has():
     model = models.tiny("gemma3").bfloat16()
     layer = model.model.layers[0]
@@ -103,6 +110,7 @@ def test_a_block_that_only_looks_like_the_others_is_left_alone():
     assert models.distance(models.logits(model, batch), before) < 1e-5
 
 
+@pytest.mark.slow
 def test_inexact_mappings_are_reported_or_refused():
     through_gelu, exact = [["re:.*mlp.c_proj"], "re:.*c_fc"], [["re:.*c_fc"], "re:.*ln_2"]
     with pytest.raises(RecipeError, match="no mapping can be folded"):
@@ -119,6 +127,7 @@ def test_ignore_drops_a_mapping_only_if_it_covers_all_of_it():
         assert quantize(models.tiny(), recipe, dataset=models.tokens(), progress=False).folds == folds
 
 
+@pytest.mark.slow
 def test_the_last_norm_folds_into_a_quantized_tied_head_and_not_into_the_embedding():
     model, batch = with_outliers(models.tiny(tie_word_embeddings=True)), models.inputs("llama")
     table, norm, before = model.lm_head.weight.clone(), model.model.norm.weight.clone(), models.logits(model, batch)

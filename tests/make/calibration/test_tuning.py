@@ -6,12 +6,11 @@ import pytest
 import torch
 import transformers as tf
 from support import models
-from support.runs import assert_same_checkpoint, on_ranks, run, tensors_in
+from support.runs import assert_same_checkpoint, on_ranks, run
 
 from hf_quant_plugin import FallbackWarning, RecipeError, load, quantize
 from hf_quant_plugin.make.algorithms.autoround import AutoRound
-from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState
-from hf_quant_plugin.make.calibration.passes.tuning import TuningPass
+from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState, ResumeState
 from hf_quant_plugin.make.recipes.load_recipe import load_recipe
 from hf_quant_plugin.make.sequential import spill
 from hf_quant_plugin.make.sequential.replay import float_tensors, on_exit
@@ -35,18 +34,21 @@ def qad(quantizer="QuantizationModifier", scheme=None, **more):
     return {quantizer: {"ignore": "lm_head", **(scheme or group()), **more}, **QAD}
 
 
+def one_block(name="llama", **changes):
+    return models.tiny(name, num_hidden_layers=1, **changes)
+
+
 @pytest.fixture
 def losses(monkeypatch):
-    """For each block that tuning improved, its loss before and after."""
-    found, tune = {}, TuningPass._tune
+    """The loss before and after of each block that tuning improved, as a run records them for its report."""
+    found, put = {}, ResumeState.put
 
-    def recorded(self, modifier, block):
-        reasons, pair = tune(self, modifier, block)
-        if pair:
-            found[self.session.trace.names[block.module]] = pair
-        return reasons, pair
+    def recorded(state, key, entry):
+        if key.startswith("tuning") and entry.info["losses"]:
+            found[key.partition(".")[2]] = entry.info["losses"]
+        put(state, key, entry)
 
-    monkeypatch.setattr(TuningPass, "_tune", recorded)
+    monkeypatch.setattr(ResumeState, "put", recorded)
     return found
 
 
@@ -75,11 +77,22 @@ def check_against_the_packed_model(model, recipe, losses, batch=None, blocks=2):
     return report
 
 
-@pytest.mark.parametrize(("name", "blocks"), [("gpt2", 2), ("mixtral", 2), ("t5", 4), ("llava", 4), ("vit", 2)])
-def test_architectures(name, blocks, losses):
-    check_against_the_packed_model(models.tiny(name), autoround(), losses, models.inputs(name), blocks)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes", "blocks"),
+    [
+        ("gpt2", {}, 2),
+        ("mixtral", {"num_local_experts": 3}, 2),
+        ("t5", {"num_layers": 1}, 2),
+        ("llava", {}, 4),
+        ("vit", {}, 2),
+    ],
+)
+def test_architectures(name, changes, blocks, losses):
+    check_against_the_packed_model(models.tiny(name, **changes), autoround(), losses, models.inputs(name), blocks)
 
 
+@pytest.mark.slow
 def test_blocks_that_share_keys_through_their_arguments(losses):
     torch.manual_seed(0)
     sizes = models.WIDE | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
@@ -89,6 +102,7 @@ def test_blocks_that_share_keys_through_their_arguments(losses):
     assert any("not called within a block: model.per_layer_model_projection" in line for line in report.fallbacks)
 
 
+@pytest.mark.slow
 def test_a_block_that_overwrites_its_input(losses):
     model = models.tiny()
     for block in model.model.layers:
@@ -107,12 +121,14 @@ SCHEMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_schemes(scheme, losses):
     model = models.tiny(num_hidden_layers=1)
     check_against_the_packed_model(model, autoround(SCHEMES[scheme], batch_size=4), losses, blocks=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [qad(), qad(scheme=group(INT4, {"num_bits": 8})), qad("TEQModifier", steps=2, folding=False)],
@@ -123,19 +139,21 @@ def test_qad(recipe, losses):
     check_against_the_packed_model(models.tiny(num_hidden_layers=1), recipe, losses, blocks=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantizer", "name"), [("GPTQModifier", "llama"), ("RealignModifier", "mixtral")])
 def test_qad_that_moves_no_code_leaves_what_the_quantizer_made(quantizer, name):
     """The quantizer then ran on replays of the block."""
-    recipe, (alone, followed) = {quantizer: {"ignore": "lm_head", **group()}}, (models.tiny(name) for _ in range(2))
+    recipe = {quantizer: {"ignore": "lm_head", **group()}}
+    alone, followed = (models.tiny(name, num_hidden_layers=2 if name == "llama" else 1) for _ in range(2))
     rows = [IDS[0], IDS[1, :-1]]  # unequal, so that both runs have the same batches
     quantize(alone, recipe, dataset=rows, progress=False)
     still = {"QADModifier": {"lr": 1e-12, "reobserve_weights": False}}
     report = quantize(followed, recipe | still, dataset=rows, progress=False)
     assert any("did not lower" in line for line in report.fallbacks)
-    first = [key for key in alone.state_dict() if ".layers.0." in key or name == "llama"]
-    assert all(torch.equal(alone.state_dict()[key], followed.state_dict()[key]) for key in first)
+    torch.testing.assert_close(followed.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_autoround_beats_its_start_on_other_tokens():
     def error(iters):
         model, ids = models.tiny(vocab_size=32), models.tokens(16, 32, seed=1, vocabulary=32)
@@ -151,28 +169,45 @@ def test_a_worse_result_is_dropped(monkeypatch):
         return [type(start)(start.args, -start.codes.clamp(min=-7), start.scale) for start in block.start]
 
     monkeypatch.setattr(AutoRound, "tune", ruin)
-    tuned, start = models.tiny(), models.tiny()
+    tuned, start = one_block(), one_block()
     with pytest.warns(FallbackWarning, match="did not lower"):
         quantize(tuned, autoround(disable_opt_rtn=True), dataset=IDS, progress=False)
     quantize(start, {"QuantizationModifier": {"ignore": "lm_head", **group()}}, progress=False)
     assert torch.equal(models.logits(tuned), models.logits(start))
 
 
-def test_layers_that_cannot_be_tuned_are_reported():
-    def fallbacks(model, recipe, dataset=IDS):
-        return " ".join(quantize(model, recipe, dataset=dataset, progress=False).fallbacks)
+def fallbacks(model, recipe, dataset=IDS):
+    return " ".join(quantize(model, recipe, dataset=dataset, progress=False).fallbacks)
 
-    assert "not called within a block: lm_head" in fallbacks(models.tiny(), autoround(ignore=[]))
-    few = fallbacks(models.tiny("mixtral", num_local_experts=16), autoround(), IDS[:1, :3])
-    assert "did not tune these layers, since no calibration token reached them: model.layers.0.mlp.experts" in few
-    assert "too few rows" in fallbacks(models.tiny(), qad(), IDS[:1])
+
+@pytest.mark.slow
+def test_a_layer_outside_the_blocks_is_reported_as_not_tuned():
+    assert "not called within a block: lm_head" in fallbacks(one_block(), autoround(ignore=[], iters=1))
+
+
+@pytest.mark.slow
+def test_an_idle_expert_is_reported_as_not_tuned():
+    text = fallbacks(one_block("mixtral", num_local_experts=8), autoround(), IDS[:1, :3])
+    assert "did not tune these layers, since no calibration token reached them: model.layers.0.mlp.experts" in text
+
+
+def test_qad_reports_that_one_row_is_too_few():
+    assert "too few rows" in fallbacks(one_block(), qad(), IDS[:1])
+
+
+@pytest.mark.slow
+def test_only_the_block_without_a_gradient_is_reported_as_not_tuned():
     model = models.tiny()
     model.model.layers[0].mlp.act_fn.forward = lambda x: x.sigmoid().mul_(x)  # overwrites what backward needs
     text = fallbacks(model, autoround())
-    assert "no gradient passes through their block" in text and "layers.1" not in text
+    assert "no gradient passes through their block" in text
+    assert "layers.1" not in text
 
 
-@pytest.mark.parametrize("recipe", [autoround(kv_cache_scheme={"num_bits": 8}), qad("GPTQModifier")], ids=["ar", "qad"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe", [autoround(iters=4, kv_cache_scheme={"num_bits": 8}), qad("GPTQModifier")], ids=["ar", "qad"]
+)
 def test_resuming_and_offloading_change_nothing(recipe, source, tmp_path, monkeypatch):
     whole = run(source, tmp_path / "whole", recipe)
     commit = DiskResumeState.commit
@@ -193,32 +228,38 @@ def test_resuming_and_offloading_change_nothing(recipe, source, tmp_path, monkey
     assert [note for note in resumed.notes if "loss" in note] == [note for note in whole.notes if "loss" in note]
 
 
-def test_the_seed_decides_the_order_of_rows(source, tmp_path):
-    for seed in (0, 1):
-        run(source, tmp_path / str(seed), autoround(), seed=seed)
-    first, second = tensors_in(tmp_path / "0"), tensors_in(tmp_path / "1")
-    assert not all(torch.equal(first[name], second[name]) for name in first)
+@pytest.mark.slow
+def test_the_seed_decides_the_order_of_rows():
+    first, second = one_block(), one_block()
+    quantize(first, autoround(), dataset=IDS, seed=0, progress=False)
+    quantize(second, autoround(), dataset=IDS, seed=1, progress=False)
+    assert not torch.equal(models.logits(first), models.logits(second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [autoround(batch_size=3), qad()], ids=["autoround", "qad"])
 def test_two_ranks_tune_as_well_as_one(recipe, tmp_path):
-    source, rows = models.saved(tmp_path / "dense", "mixtral", num_local_experts=2), models.token_rows(3)
+    source = models.saved(tmp_path / "dense", "mixtral", num_local_experts=2)
+    rows = models.token_rows(3)
     run(source, tmp_path / "one", recipe, dataset=rows)
     report, other = on_ranks(2, lambda _: run(source, tmp_path / "two", recipe, dataset=rows))
-    assert other is None and any("loss of 2 of 2 blocks" in note for note in report.notes)
+    assert other is None
+    assert any("loss of 2 of 2 blocks" in note for note in report.notes)
     dense, one, two = (
         models.logits(load(tmp_path / name, dtype=torch.float32), torch.stack(rows)) for name in ("dense", "one", "two")
     )
     assert models.distance(two, dense) == pytest.approx(models.distance(one, dense), rel=0.15)
 
 
+@pytest.mark.slow
 def test_recipe_keys():
     keys = {"lr": 0.01, "enable_torch_compile": True, "device_ids": "0,1", "disable_opt_rtn": True, "iters": 1}
     later = {"reobserve_weights": False, "weight_decay": 0.1, "gradient_accumulation_steps": 2, "max_grad_norm": 2}
     later |= {"seed": 1, "offload_device": "cpu", "validation_fraction": 0.5}
     recipe = load_recipe(autoround(**keys) | {"QADModifier": later})
     assert load_recipe(recipe.to_yaml()) == recipe
-    notes = " ".join(quantize(models.tiny(), recipe, dataset=IDS, progress=False).notes)
-    assert "enable_torch_compile has no effect" in notes and "device_ids has no effect" in notes
+    notes = " ".join(quantize(one_block(), recipe, dataset=IDS, progress=False).notes)
+    assert "enable_torch_compile has no effect" in notes
+    assert "device_ids has no effect" in notes
     with pytest.raises(RecipeError, match="after a modifier with a scheme"):
         load_recipe(QAD | autoround())

@@ -17,6 +17,7 @@ from hf_quant_plugin.make.options import Options
 load = tf.AutoModelForCausalLM.from_pretrained
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_figures_follow_the_formulas_from_disk_and_from_memory(base, packed):
     ids = torch.randint(257, (3, 40), generator=torch.Generator().manual_seed(0))
@@ -35,24 +36,30 @@ def test_the_figures_follow_the_formulas_from_disk_and_from_memory(base, packed)
         assert (quality.tokens, quality.rows, quality.finite) == (3 * 39, 3, True)
 
 
+@pytest.mark.slow
 def test_a_model_quantized_in_memory_is_compared_with_where_it_came_from(base, packed):
     model = load(base)
     quantize(model, NEAREST, progress=False)
     assert evaluate(model, progress=False).kl == pytest.approx(evaluate(packed, base, progress=False).kl, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_base_of_another_tools_checkpoint_comes_from_its_card(hub, base, packed):
     (packed / "hf_quant_report.json").unlink()
     with pytest.warns(FallbackWarning, match="base model is unknown"):
         alone = evaluate(packed, progress=False)
-    assert (alone.kl, alone.perplexity > 1) == (None, True)
+    assert alone.kl is None
+    assert alone.perplexity > 1
     (packed / "README.md").write_text("---\nbase_model: [team/base]\n---\n")
     hub.add("team/base", base)
     hub.add("team/small", packed)
     quality = evaluate("team/small", progress=False)
-    assert (quality.base_model, quality.kl > 0, quality.perplexity) == ("team/base", True, alone.perplexity)
+    assert quality.base_model == "team/base"
+    assert quality.kl > 0
+    assert quality.perplexity == alone.perplexity
 
 
+@pytest.mark.slow
 def test_a_wrong_or_missing_base_is_refused(packed, tmp_path):
     with pytest.raises(HfQuantError, match="vocabulary of 257 and the base model one of 300"):
         evaluate(packed, save_base(tmp_path / "other", models.tiny("byte_llama", vocab_size=300)))
@@ -61,6 +68,7 @@ def test_a_wrong_or_missing_base_is_refused(packed, tmp_path):
             evaluate(packed, name)
 
 
+@pytest.mark.slow
 def test_neural_compressor_folders_take_their_config_from_the_base(tmp_path):
     folder = shutil.copytree(FIXTURES / "teq_asym_g128_lm_head", tmp_path / "teq")
     tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained(folder)).save_pretrained(tmp_path / "base")
@@ -88,7 +96,8 @@ def test_rows_that_calibration_saw_are_left_out_with_their_repeats(shuffle):
 
 def test_with_few_rows_left_the_built_in_passages_are_used():
     chosen, phrase = texts_chosen(EvaluationData(calibration=Options(sentences(9))), 8)
-    assert (len(chosen), "built-in" in phrase) == (8, True)
+    assert len(chosen) == 8
+    assert "built-in" in phrase
 
 
 def test_the_calibration_file_is_recognised_when_it_is_named_again(data):

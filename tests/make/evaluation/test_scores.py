@@ -41,6 +41,7 @@ def expected_scores(model, base):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "chosen"),
     [
@@ -52,19 +53,22 @@ def expected_scores(model, base):
 )
 def test_scores_equal_the_formulas(tmp_path, monkeypatch, kind, chosen):
     monkeypatch.setattr(scores, "_CHUNK", 1000)
-    source, output = saved(tmp_path / "source", kind), tmp_path / "out"
+    changes = {"num_local_experts": 2} if kind == "gpt_oss" else {}
+    source, output = saved(tmp_path / "source", kind, **changes), tmp_path / "out"
     run(source, output, chosen)
     expected = expected_scores(load(output, dtype=torch.float32), load(source, dtype=torch.float32))
     assert expected["kl"] > 0
     for opener in (open_streamed, load):
-        model = opener(output)
+        model, base = opener(output), opener(source)
         for _ in range(2):
-            found = vars(compare(model, opener(source), BATCHES))
+            found = vars(compare(model, base, BATCHES))
             assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3)
     alone = compare(open_streamed(output), None, BATCHES)
-    assert (alone.kl, alone.top1) == (None, None) and alone.perplexity == pytest.approx(expected["perplexity"])
+    assert (alone.kl, alone.top1) == (None, None)
+    assert alone.perplexity == pytest.approx(expected["perplexity"])
 
 
+@pytest.mark.slow
 def test_packed_layers_hold_one_block_at_a_time(uninterrupted):
     streamed, held = open_streamed(uninterrupted), set()
     layers = [module for module in streamed.model.modules() if isinstance(module, PackedLinear)]
@@ -82,6 +86,7 @@ def test_a_model_agrees_with_itself_and_padding_is_not_scored():
     assert vars(compare(model, model, [padded])) == pytest.approx(vars(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "t5", "vit"])
 def test_other_models_get_no_perplexity(name):
     model, base, batch = models.tiny(name), models.tiny(name), models.inputs(name)
@@ -90,14 +95,18 @@ def test_other_models_get_no_perplexity(name):
             parameter.mul_(1.05)
         own, wanted = (side(**batch).logits.flatten(0, -2).log_softmax(-1) for side in (model, base))
     scores = compare(model, base, [batch])
-    assert scores.perplexity is None and scores.tokens == len(own)
+    assert scores.perplexity is None
+    assert scores.tokens == len(own)
     assert scores.kl == pytest.approx(kl_div(own, wanted, reduction="batchmean", log_target=True).item(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_finite_scores_nan(source, tmp_path):
     rewrite(saved(tmp_path), lambda tensors: tensors["model.norm.weight"].fill_(torch.inf) is None)
     scores = compare(open_streamed(tmp_path), open_streamed(source), BATCHES)
-    assert math.isnan(scores.kl) and math.isnan(scores.perplexity) and math.isfinite(scores.base_perplexity)
+    assert math.isnan(scores.kl)
+    assert math.isnan(scores.perplexity)
+    assert math.isfinite(scores.base_perplexity)
 
 
 def test_refusals():

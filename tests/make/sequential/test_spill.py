@@ -46,10 +46,16 @@ def as_gpu(request, monkeypatch):
 
 @pytest.fixture
 def writes(monkeypatch):
-    """Tiny tensors are offloaded too. Gives the size of each file."""
-    sizes, write = [], Spill._write
+    """The bytes written by each `Spill` that wrote any. Tiny tensors are offloaded too."""
+    sizes, close = [], Spill.__exit__
+
+    def recording(spill, *details):
+        if spill.written_bytes:
+            sizes.append(spill.written_bytes)
+        close(spill, *details)
+
     monkeypatch.setattr(spill_module, "_SMALLEST", 1)
-    monkeypatch.setattr(Spill, "_write", lambda self, storage: sizes.append(storage.nbytes()) or write(self, storage))
+    monkeypatch.setattr(Spill, "__exit__", recording)
     return sizes
 
 
@@ -57,7 +63,8 @@ def writes(monkeypatch):
 def test_values_strides_and_aliases_survive(tmp_path, mode, as_gpu):
     with mode(), Spill(0, tmp_path) as spill:
         (tensors, activations), expected = computed(spill, aliases), aliases()
-        assert all(map(in_file, tensors)) and spill.written_bytes == 3 * SIZE
+        assert all(map(in_file, tensors))
+        assert spill.written_bytes == 3 * SIZE
         spill.reload(activations)
         assert all(in_file(tensor) != as_gpu for tensor in tensors)
         tensors[0].mul_(3), expected[0].mul_(3)
@@ -69,7 +76,8 @@ def test_weights_and_buffers_stay(tmp_path):
     weight, buffer = torch.nn.Parameter(torch.ones(SIDE, SIDE)), torch.ones(SIDE, SIDE)
     with Spill(0, tmp_path) as spill:
         views, _ = computed(spill, lambda: [weight.T, weight.data, buffer[1:], buffer.float()])
-    assert spill.written_bytes == 0 and not any(map(in_file, views))
+    assert spill.written_bytes == 0
+    assert not any(map(in_file, views))
 
 
 def test_a_storage_with_an_unknown_alias_stays(tmp_path):
@@ -80,7 +88,9 @@ def test_a_storage_with_an_unknown_alias_stays(tmp_path):
         for _ in range(2):
             spill.offload(activations)
     own.add_(1)
-    assert unknown.sum() == SIDE and not in_file(own) and spill.written_bytes == SIZE
+    assert unknown.sum() == SIDE
+    assert not in_file(own)
+    assert spill.written_bytes == SIZE
 
 
 def test_another_batch_can_use_a_tensor_that_the_model_has_cached(tmp_path, as_gpu):
@@ -88,7 +98,8 @@ def test_another_batch_can_use_a_tensor_that_the_model_has_cached(tmp_path, as_g
         cached, first = computed(spill)
         was_in_file, _ = computed(spill, lambda: in_file(cached.add_(1)))
         spill.offload(first)
-    assert was_in_file == in_file(cached) != as_gpu and cached.sum() == 2 * SIDE * SIDE
+    assert was_in_file == in_file(cached) != as_gpu
+    assert cached.sum() == 2 * SIDE * SIDE
 
 
 def test_budget_is_kept_and_freed(tmp_path):
@@ -107,7 +118,8 @@ def test_no_tensor_is_kept_alive(tmp_path, budget):
     with Spill(budget, tmp_path) as spill:
         tensor, activations = computed(spill)
         storage, tensor = weakref.ref(tensor.untyped_storage()), None
-        assert storage() is None and not activations.storages
+        assert storage() is None
+        assert not activations.storages
 
 
 def test_tensors_without_a_plain_storage_are_left_alone(tmp_path):
@@ -116,7 +128,8 @@ def test_tensors_without_a_plain_storage_are_left_alone(tmp_path):
 
     with Spill(0, tmp_path) as spill:
         (sparse, total), _ = computed(spill, unusual)
-    assert sparse.sum() == SIDE and total == SIDE * SIDE
+    assert sparse.sum() == SIDE
+    assert total == SIDE * SIDE
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident size of mappings")
@@ -131,16 +144,19 @@ def test_pages_leave_the_resident_set_again_after_a_read(tmp_path):
         assert resident() == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "glm4_moe"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "as_gpu"), [("llama", False), ("glm4_moe", True)], indirect=["as_gpu"])
 def test_a_run_that_offloads_everything_writes_the_same_tensors(tmp_path, writes, kind, as_gpu):
     source = saved(tmp_path / "source", kind)
     run(source, tmp_path / "kept", dataset=token_rows(3))
     assert not writes
     run(source, tmp_path / "spilled", dataset=token_rows(3), memory_budget=0)
-    assert len(writes) > 20
+    assert sum(writes) > 20 * 3 * 24 * 32 * 4  # the hidden states of all three rows, twenty times over
     assert_same_checkpoint(tmp_path / "spilled", tmp_path / "kept")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("as_gpu", [True], indirect=True)
 def test_quantize_and_compare_keep_to_the_budget_with_the_same_results(writes, as_gpu):
     batches, scores = [{"input_ids": row[None]} for row in token_rows(3, seed=1)], []
     for budget in (None, 0):
