@@ -140,7 +140,9 @@ def test_generation_eager_and_in_cuda_graphs(folder, monkeypatch):
     options |= {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
     assert torch.equal(model.generate(prompt.cuda(), **options).cpu(), expected)
     # Of the seven steps after the prompt, the first warms up and the second is recorded.
-    assert len(replays) >= 5 and len(set(replays)) == 1 and not counters["inductor"]["cudagraph_skips"]
+    assert len(replays) >= 5
+    assert len(set(replays)) == 1
+    assert not counters["inductor"]["cudagraph_skips"]
     assert kernels(model) == {"triton"}
 
 

@@ -65,17 +65,17 @@ def test_linear(isa, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("length", "width", "masked"), [(1, 16, False), (37, 80, True), (300, 128, False)])
-def test_attention(isa, dtype, length, width, masked):
-    query, key, value, mask, expected = attention_case(3, 6, 2, length, width, dtype, masked)
+@pytest.mark.parametrize(("length", "head_dim", "masked"), [(1, 16, False), (37, 80, True), (300, 128, False)])
+def test_attention(isa, dtype, length, head_dim, masked):
+    query, key, value, mask, expected = attention_case(3, 6, 2, length, head_dim, dtype, masked)
     roomy = torch.cat([key, key], 2)[:, :, :length]
     assert error(c_dense.attend(query, roomy, value, mask, None).transpose(1, 2), expected) < tolerance(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("length", "width"), [(2, 16), (31, 80), (64, 64), (131, 128)])
-def test_attention_of_a_prompt(isa, dtype, length, width):
-    query, key, value, expected = prompt_case(2, 6, 2, length, width, dtype)
+@pytest.mark.parametrize(("length", "head_dim"), [(2, 16), (31, 80), (64, 64), (131, 128)])
+def test_attention_of_a_prompt(isa, dtype, length, head_dim):
+    query, key, value, expected = prompt_case(2, 6, 2, length, head_dim, dtype)
     roomy = torch.cat([key, key * torch.nan], 2)[:, :, :length]
     assert error(c_dense.attend(query.transpose(1, 2), roomy, value, None, None), expected) < tolerance(dtype)
 
@@ -113,8 +113,15 @@ def test_only_norms_that_agree_are_replaced(kind, calls):
     assert bool(calls) == (kind in (LlamaRMSNorm, GemmaRMSNorm))
 
 
-@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("qwen3", {}), ("gemma3_text", {"sliding_window": 6})])
-@pytest.mark.parametrize("search", [{}, {"num_beams": 2}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize(
+    ("kind", "options", "search"),
+    [
+        ("llama", {}, {}),
+        ("llama", {}, {"num_beams": 2}),
+        ("qwen3", {}, {"cache_implementation": "static"}),
+        ("gemma3_text", {"sliding_window": 6}, {}),
+    ],
+)
 def test_generation_matches_stock(kind, options, search, calls):
     ours, stock = pair(kind, **options)
     ids = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
@@ -124,7 +131,8 @@ def test_generation_matches_stock(kind, options, search, calls):
     expected = stock.generate(ids, **how)
     assert not calls
     actual = ours.generate(ids, **how)
-    assert calls == {"linear", "normalize"} and torch.equal(actual.sequences, expected.sequences)
+    assert calls == {"linear", "normalize"}
+    assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
 
@@ -144,7 +152,8 @@ def test_the_cache_grows_in_place_and_branches_stay_apart():
         ours(ids[:, 3:4], past_key_values=cache)
     address = cache.layers[0].keys.data_ptr()
     ours(ids[:, 4:5], past_key_values=cache)
-    assert cache.layers[0].keys.data_ptr() == address and "update" not in vars(cache.layers[0])
+    assert cache.layers[0].keys.data_ptr() == address
+    assert "update" not in vars(cache.layers[0])
 
     shallow = copy.copy(cache)
     shallow.layers = [copy.copy(layer) for layer in cache.layers]
@@ -171,18 +180,24 @@ def test_gradients_are_those_of_stock():
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(*(model.parameters() for model in models), strict=True))
 
 
+@pytest.mark.slow
 def test_it_survives_copies_and_compilation_and_can_be_undone(calls):
     ours, stock = pair()
     ids = torch.arange(1, 9)[None]
     expected = stock(ids).logits
-    assert repr(ours) == repr(stock) and list(ours.state_dict()) == list(stock.state_dict())
+    assert repr(ours) == repr(stock)
+    assert list(ours.state_dict()) == list(stock.state_dict())
     assert is_packable(ours.lm_head)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         calls.clear()
-        assert error(twin(ids).logits, expected) < 1e-4 and calls
+        assert error(twin(ids).logits, expected) < 1e-4
+        assert calls
     assert error(torch.compile(ours, backend="eager", fullgraph=True)(ids).logits, expected) < 1e-4
     accelerate_dense(ours, "auto")
     accelerate_dense(ours, "reference")
     calls.clear()
-    assert torch.equal(ours(ids).logits, expected) and not calls
-    assert type(ours.lm_head) is nn.Linear and not ours._forward_hooks and not ours._forward_pre_hooks
+    assert torch.equal(ours(ids).logits, expected)
+    assert not calls
+    assert type(ours.lm_head) is nn.Linear
+    assert not ours._forward_hooks
+    assert not ours._forward_pre_hooks

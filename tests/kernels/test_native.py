@@ -1,6 +1,7 @@
 """The C kernels of this CPU against the torch reference."""
 
 import copy
+import runpy
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,7 @@ from support.kernel_cases import error, random_input, random_layer, repack_in_wh
 
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.formats.storage import decode
-from hf_quant_plugin.kernels import native, select_kernel
+from hf_quant_plugin.kernels import c_structs, native, select_kernel
 from hf_quant_plugin.kernels.native import native_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 
@@ -66,6 +67,7 @@ def test_random_shapes(name, rows, pairs, tokens, quantize_activations):
     assert error(kernel(x, None), reference(x, None)) < TOLERANCE
 
 
+@pytest.mark.slow
 @each_isa
 @pytest.mark.parametrize("name", SCHEMES)
 def test_bfloat16_prompts(name, isa):
@@ -81,6 +83,7 @@ def rounded_in_blocks(x, size):
     return ((blocks * (127 / largest)).round() * largest / 127).flatten(1)[:, : x.shape[1]]
 
 
+@pytest.mark.slow
 @each_isa
 @pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if not scheme.has_channel_scale])
 def test_the_int8_backend_rounds_blocks_of_many_rows_or_nothing(name, isa):
@@ -245,6 +248,7 @@ def test_results_do_not_depend_on_threads(pool):
         native.share_torch_threads.__wrapped__()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_it_runs_on_the_threads_that_torch_has():
     code = """
@@ -261,6 +265,11 @@ weight.add_(1)
 print(ours - before, count() - ours)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split() == ["2", "0"]
+
+
+def test_the_structs_can_be_imported_without_the_extension(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hf_quant_plugin.kernels._native", None)
+    assert "_native" in runpy.run_path(c_structs.__file__)["MISSING"]
 
 
 def test_without_the_extension_it_warns_once(monkeypatch):

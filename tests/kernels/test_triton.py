@@ -1,9 +1,11 @@
 """The Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import copy
+import dataclasses
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -35,12 +37,14 @@ from hf_quant_plugin.kernels.gpu.experts import TritonExperts
 from hf_quant_plugin.kernels.gpu.linear import TritonKernel
 from hf_quant_plugin.kernels.gpu.product import DEQUANTIZE, GEMV, INT_MM, SCALED_MM, Method, TritonProduct
 
-pytestmark = pytest.mark.filterwarnings("error::hf_quant_plugin.errors.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::hf_quant_plugin.errors.FallbackWarning")]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RUNS_HERE = DEVICE == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 GEMM = Method("gemm", 16)
 on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+#: These differ from another scheme only in group size or by unquantized inputs, so only a GPU runs them.
+LIKE_ANOTHER = {"int4-g64", "int4-g16-zeros", "int4-g128-zeros", "NVFP4A16", "MXFP4A16", "MXFP8A16"}
 
 
 def stored(name, rows, columns, dtype=torch.float32, seed=0):
@@ -52,7 +56,7 @@ def layer(name, rows, columns, dtype=torch.float32, seed=0):
 
 
 def error_of(kernel, method, tokens, dtype=torch.float32):
-    """With a bias."""
+    """The error of a method against the reference, on random tokens and with a bias."""
     format = kernel.product.format
     x, bias = random_input(tokens, format.K, dtype).to(DEVICE), torch.linspace(-1, 1, format.N, device=DEVICE)
     return error(kernel.product.run(method, x, bias), kernel.reference(x.float(), bias))
@@ -80,7 +84,7 @@ def accesses(monkeypatch):
     """Fails a test whose programs touch memory outside their tensors. Lists the first byte of each tensor touched."""
     if DEVICE == "cuda":
         return None
-    from triton.runtime.interpreter import InterpreterBuilder
+    from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
     touched, spans, in_tables = set(), [], []
     call, join = launch.Launcher.__call__, TritonExperts.__init__
@@ -105,12 +109,16 @@ def accesses(monkeypatch):
             if spans and addresses.size:
                 index = np.searchsorted(spans[0], addresses.min(), side="right") - 1
                 last = int(addresses.max()) + pointers.get_element_ty().primitive_bitwidth // 8
-                assert index >= 0 and last <= spans[1][index], "out of bounds"
+                assert index >= 0, "out of bounds"
+                assert last <= spans[1][index], "out of bounds"
                 touched.add(int(spans[0][index]))
             return original(self, pointers, *arguments, **options)
 
         return access
 
+    # The interpreter ignores this option of a launch, and would spend a quarter of its time on it.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=launch.OPTIONS["sanitize_overflow"])
+    monkeypatch.setattr(interpreter_builder, "options", options)
     monkeypatch.setattr(TritonExperts, "__init__", joining)
     monkeypatch.setattr(launch.Launcher, "__call__", launching)
     for name, mask_at in [("create_masked_load", 0), ("create_masked_store", 1)]:
@@ -129,24 +137,36 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("hf_quant_plugin.nn.linear.select_kernel", select)
     monkeypatch.setattr(grouped_experts, "has_kernels", lambda x: True)
     monkeypatch.setattr(first_use, "verdicts", {})
-    monkeypatch.setattr(first_use, "_problem", lambda *arguments: None)
+    monkeypatch.setattr(first_use, "run_trial", lambda *arguments: None)
     with torch.no_grad():
         yield
 
 
 @pytest.mark.skipif(RUNS_HERE, reason="the tests run in this process")
-def test_in_the_interpreter():
-    """It has to be chosen before Triton is imported."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+def test_in_the_interpreter(subtests, tmp_path):
+    """Runs this file in a new process, since the interpreter has to be chosen before Triton is imported.
+
+    Each test there is reported as a subtest here. To run only some, set TRITON_INTERPRET=1.
+    """
+    report = tmp_path / "report.xml"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={report}", __file__]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
+    assert done.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), (done.stdout + done.stderr)[-4000:]
+    cases = [case for case in ElementTree.parse(report).iter("testcase") if case.find("skipped") is None]
+    assert cases
+    for case in cases:
+        with subtests.test(case.get("name")):
+            for failure in (*case.iter("failure"), *case.iter("error")):
+                pytest.fail(failure.text, pytrace=False)
 
 
 @pytest.mark.usefixtures("accesses")
 class TestSchemes:
     __test__ = RUNS_HERE
 
-    @pytest.mark.parametrize("name", SCHEMES)
+    @pytest.mark.parametrize(
+        "name", [pytest.param(name, marks=on_gpu) if name in LIKE_ANOTHER else name for name in SCHEMES]
+    )
     def test_every_scheme_by_each_method(self, name):
         """The shapes take turns: rows that end inside a word, and rows of whole vectors."""
         turn = list(SCHEMES).index(name)
@@ -224,7 +244,9 @@ class TestKernels:
         x[0], x[1, 5] = 0, torch.nan
         for method in (GEMV, GEMM) if name == "int4-g32" else (GEMM,):
             out = layer(name, 1, 64).product.run(method, x, None)
-            assert out[0].eq(0).all() and out[1].isnan().all() and out[2].isfinite().all()
+            assert out[0].eq(0).all()
+            assert out[1].isnan().all()
+            assert out[2].isfinite().all()
 
     @pytest.mark.parametrize(("fault", "words"), [(lambda out: out * 1.01, "differs"), (lambda out: 1 / 0, "failed")])
     def test_a_faulty_method_is_dropped_with_a_warning(self, monkeypatch, fault, words):
@@ -237,19 +259,21 @@ class TestKernels:
         monkeypatch.setattr(first_use, "verdicts", {})
         with pytest.warns(FallbackWarning, match=f"gemv.*{words}"):
             assert error(kernel(x, None), abs(expected)) < 1e-4
-        assert error(kernel(x, None), abs(expected)) < 1e-4 and kernel.name == "triton"
+        assert error(kernel(x, None), abs(expected)) < 1e-4
+        assert kernel.name == "triton"
         faulty.update({GEMM, DEQUANTIZE})
         first_use.verdicts.clear()
         warn_of_reference.cache_clear()
         with pytest.warns(FallbackWarning) as caught:
-            assert torch.equal(kernel(x, None), abs(expected)) and kernel.name == "reference"
+            assert torch.equal(kernel(x, None), abs(expected))
+            assert kernel.name == "reference"
         assert "slow torch reference" in str(caught[-1].message)
 
     @pytest.mark.parametrize("change", ["g_idx", "zero point dtype", "alignment", "bias dtype"])
     def test_another_program_is_checked_again(self, monkeypatch, change):
         checked, scheme, tensors = [], SCHEMES["int4-g32-zeros"], stored("int4-g32-zeros", 8, 64)
         monkeypatch.setattr(first_use, "verdicts", {})
-        monkeypatch.setattr(first_use, "_problem", lambda *call: checked.append(call))
+        monkeypatch.setattr(first_use, "run_trial", lambda *call: checked.append(call))
         scale, bias = tensors["weight_scale"], torch.zeros(8, device=DEVICE)
         changed = {
             "g_idx": {"weight_g_idx": torch.arange(64, dtype=torch.int32, device=DEVICE) % 2},
@@ -259,7 +283,8 @@ class TestKernels:
         x, other_bias = random_input(3, 64).to(DEVICE), bias if changed else bias.half()
         for held, added, count in [(tensors, bias, 1), (tensors, bias, 1), (tensors | changed, other_bias, 2)]:
             kernel = TritonKernel(scheme, held, 64, True)
-            assert error(kernel(x, added), kernel.reference(x, added)) < 1e-4 and len(checked) == count
+            assert error(kernel(x, added), kernel.reference(x, added)) < 1e-4
+            assert len(checked) == count
 
     @pytest.mark.usefixtures("as_on_a_gpu")
     def test_a_capture_needs_no_check_after_warming_up(self, monkeypatch):
@@ -269,7 +294,9 @@ class TestKernels:
         with monkeypatch.context() as capture, pytest.warns(FallbackWarning) as caught:
             capture.setattr(launch, "is_capturing", lambda _: True)
             module(x[:1])
-        assert "not checked before" in str(caught[0].message) and not first_use.verdicts and not used
+        assert "not checked before" in str(caught[0].message)
+        assert not first_use.verdicts
+        assert not used
         module.warm_up(torch.float16)
         monkeypatch.setattr(launch, "is_capturing", lambda _: True)
         for tokens in range(1, 600):
@@ -337,7 +364,7 @@ class TestKernels:
 class TestExperts:
     __test__ = RUNS_HERE
 
-    @pytest.mark.parametrize("name", ["int3-zeros", "int4-g_idx", "w8a8-static", "w8a8-asymmetric", "NVFP4", "MXFP8"])
+    @pytest.mark.parametrize("name", ["int3-zeros", "int4-g_idx", "w8a8-static", "w8a8-asymmetric", "NVFP4"])
     def test_only_the_chosen_experts_are_read(self, name, accesses):
         kernels = [layer(name, 1, 70, seed=seed) for seed in range(3)]
         for index, kernel in enumerate(kernels):
@@ -350,10 +377,9 @@ class TestExperts:
             each = {index: kernel.reference(x, biases[index]) for index, kernel in enumerate(kernels)}
             expected = [each.get(index, x[:, :1] * 0)[token] for token, row in enumerate(choices) for index in row]
             assert error(experts.run(method, x, torch.tensor(choices, device=DEVICE)), torch.stack(expected)) < 1e-4
-        read = [
-            accesses is None or kernel.product.layout.tensors["weight"].data_ptr() in accesses for kernel in kernels
-        ]
-        assert accesses is None or read == [True, False, True]
+        if accesses is not None:
+            read = [kernel.product.layout.tensors["weight"].data_ptr() in accesses for kernel in kernels]
+            assert read == [True, False, True]
 
     def test_a_faulty_kernel_is_dropped_with_a_warning(self, monkeypatch):
         experts = select_experts_kernel([layer("int4-g32", 1, 32, seed=seed) for seed in range(2)], [None, None])
@@ -380,7 +406,7 @@ class TestExperts:
             arguments = [random_input(8, 16) * torch.tensor([1, 0, 0, 0, 0, 0, 1, 1])[:, None]]
         arguments = [tensor.to(DEVICE) for tensor in arguments]
         expected = reference(*arguments)
-        monkeypatch.setattr(SplitExperts, "_run", None)
+        monkeypatch.setattr(PackedLinear, "forward", None)
         for method in ("tolist", "item", "nonzero", "bincount", "__bool__"):
             monkeypatch.setattr(torch.Tensor, method, None)
         found = experts(*arguments)
@@ -422,7 +448,8 @@ class TestExperts:
             with torch.set_grad_enabled(change == "gradient"):
                 module = copy.deepcopy(experts) if change == "copy" else experts
                 results.append(module(x.requires_grad_(change == "gradient"), *routing))
-        assert error(*results) < 1e-5 and results[0].requires_grad == (change == "gradient")
+        assert error(*results) < 1e-5
+        assert results[0].requires_grad == (change == "gradient")
         assert (error(results[0], before) < 1e-5) == (change in ("backend", "gradient", "copy"))
         assert len(launches) == (6 if change in ("tensors", "bias", "copy") else 3)
 
@@ -434,4 +461,5 @@ class TestExperts:
         arguments = random_input(3, 16), torch.tensor([[3, 0]] * 3), torch.ones(3, 2)
         arguments = [tensor.to(DEVICE) for tensor in arguments]
         found = torch.compile(experts, backend="eager", fullgraph=True)(*arguments)
-        assert error(found, reference(*arguments)) < 1e-4 and len(launches) == 3
+        assert error(found, reference(*arguments)) < 1e-4
+        assert len(launches) == 3

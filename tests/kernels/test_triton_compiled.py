@@ -10,8 +10,11 @@ import torch
 from support.kernel_cases import SCHEMES, random_layer
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
-slow = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"),
+]
+on_request = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
 
 LIMITS = {"W4A16": 3.0, "NVFP4": 4.5, "W8A8": 3.5, "FP8_DYNAMIC": 3.5}
 LIMITS |= {f"W{bits}A16": 3.5 for bits in (2, 3, 5, 6, 7, 8)}
@@ -22,17 +25,21 @@ def tools():
     return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "gpu_instructions.py"))
 
 
-@pytest.mark.parametrize("preset", [name if name == "W4A16" else pytest.param(name, marks=slow) for name in LIMITS])
+@pytest.mark.parametrize(
+    "preset", [name if name == "W4A16" else pytest.param(name, marks=on_request) for name in LIMITS]
+)
 def test_instructions_per_weight(tools, preset):
     found = tools.count(preset, 90)
     assert found["instructions_per_weight"] <= LIMITS[preset]
-    assert found["byte_loads_of_weights"] == found["spilled_bytes"] == found["barriers"] == 0
+    assert found["byte_loads_of_weights"] == 0
+    assert found["spilled_bytes"] == 0
+    assert found["barriers"] == 0
     # The loop that was counted holds one step's products, and keeps their denormals.
     assert 256 <= found["opcodes"]["FFMA"] < 300
     assert not any(opcode.startswith(("FFMA.FTZ", "FMUL.FTZ")) for opcode in found["opcodes"])
 
 
-@slow
+@on_request
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(
     ("name", "dtype", "shape", "counts", "grouped"),
@@ -64,7 +71,8 @@ def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, 
     assert len(built) >= len(counts)
     for _, binary in built:
         instructions, resources = tools.disassemble(binary)
-        assert binary.metadata.shared < 99 * 1024 and not any("FFMA.FTZ" in opcode for _, opcode, _ in instructions)
+        assert binary.metadata.shared < 99 * 1024
+        assert not any("FFMA.FTZ" in opcode for _, opcode, _ in instructions)
         if binary.name == "gemm" and dtype != torch.float32:
             assert any("MMA" in opcode for _, opcode, _ in instructions)
         if product.format.run > 1 and dtype != torch.float32:

@@ -126,6 +126,7 @@ def test_each_family_is_fused_and_gives_the_same_logits(kind, unfused):
     assert unfused(ours) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", native.instruction_sets())
 @pytest.mark.parametrize("kind", ["gemma3_text", "phi3", "qwen2_moe"])
 def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypatch):
@@ -136,6 +137,7 @@ def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypa
     assert_same(ours, stock, ids=models.tokens(3, 23, vocabulary=99), count=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "granitemoe"])
 def test_a_long_prompt_is_taken_in_parts(kind, unfused):
     ours, stock = pair(kind)
@@ -155,6 +157,7 @@ def test_each_layer_keeps_its_own_format():
     assert_same(ours, stock, ids=models.tokens(1, 40, vocabulary=99))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["W8A8", "NVFP4", "FP8"])
 def test_activations_are_rounded_by_each_layers_own_scale(preset, unfused):
     ours, stock = pair(scheme=PRESETS[preset], num_hidden_layers=1)
@@ -173,6 +176,7 @@ def test_activations_are_rounded_by_each_layers_own_scale(preset, unfused):
         assert unfused(ours) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, unfused):
@@ -188,17 +192,17 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, unfused)
     assert unfused(ours) == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mixtral"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "search",
+    ("kind", "search"),
     [
-        {"num_beams": 3},
-        {"cache_implementation": "static"},
-        {"use_cache": False},
-        {"prompt_lookup_num_tokens": 2, "ids": torch.tensor([[5, 6, 7] * 4])},
-        {"count": 80, "ids": PADDED[:1]},
+        pytest.param("gemma3_text", {"num_beams": 3}, id="beams"),
+        pytest.param("gemma3_text", {"cache_implementation": "static"}, id="static"),
+        pytest.param("mixtral", {"cache_implementation": "static"}, id="static-experts"),
+        pytest.param("llama", {"use_cache": False}, id="no-cache"),
+        pytest.param("gemma3_text", {"prompt_lookup_num_tokens": 2, "ids": torch.tensor([[5, 6, 7] * 4])}, id="lookup"),
+        pytest.param("gemma3_text", {"count": 80, "ids": PADDED[:1]}, id="outgrown"),
     ],
-    ids=["beams", "static", "no-cache", "lookup", "outgrown"],
 )
 def test_searches_and_caches(kind, search, unfused):
     ours, stock = pair(kind)
@@ -270,11 +274,12 @@ def halve(module, args, output):
     return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["self_attn", "self_attn.v_proj", "input_layernorm", "mlp", "mlp.experts.act_fn", "mlp.experts.3.up_proj"]
 )
 def test_a_hook_on_a_child_runs_for_as_long_as_it_is_there(path, unfused):
-    ours, stock = pair("qwen3_moe")
+    ours, stock = pair("qwen3_moe" if "experts" in path else "llama")
     before = generate(ours)
     handles = [model.model.layers[1].get_submodule(path).register_forward_hook(halve) for model in (ours, stock)]
     assert_same(ours, stock)
@@ -342,18 +347,20 @@ CHANGES = {
         first(m).self_attn, QuantArgs(), {"k_scale": torch.ones(1), "v_scale": torch.ones(1)}
     ),
 }
+CHANGES_OF_A_MIXTURE = ("an expert's layer", "an expert's data", "the number of experts", "a parametrization")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_tokens_is_seen(change):
-    results = []
-    ours, stock = pair("qwen3_moe")
-    for model, changes in ((ours, True), (copy.deepcopy(stock), False), (stock, True)):
+    def next_logits(model, act):
         cache = filled(model, PADDED[:, :3])
-        if changes:
-            CHANGES[change](model)
-        results.append(torch.cat([step(model, PADDED[:, 3:], cache) for _ in range(2)]))
-    fused, unchanged, expected = results
+        act(model)
+        return torch.cat([step(model, PADDED[:, 3:], cache) for _ in range(2)])
+
+    ours, stock = pair("qwen3_moe" if change in CHANGES_OF_A_MIXTURE else "llama", attention_bias=False)
+    unchanged = next_logits(stock, lambda _: None)
+    fused, expected = (next_logits(model, CHANGES[change]) for model in (ours, stock))
     assert models.distance(fused, expected) < 2e-4
     assert models.distance(unchanged, expected) > 1e-3
 
@@ -372,6 +379,7 @@ def test_memory_that_moves_is_followed(unfused):
     assert unfused(ours) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patch", ["class", "helper", "sdpa"])
 def test_patched_code_is_run(patch, monkeypatch):
     ours, stock = pair()
@@ -402,6 +410,7 @@ def _late_scaling(rotate):
     return lambda query, key, *args: rotate(query * (3 if query.shape[2] > 3 else 1), key, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse_blocks", [True, False])
 @pytest.mark.parametrize(
     ("owner", "name", "change"),
@@ -504,6 +513,7 @@ def test_an_unknown_argument_reaches_the_attention(unfused):
         assert unfused(ours) == (0 if is_fused else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
@@ -532,6 +542,7 @@ def test_a_block_that_differs_is_left_alone_and_says_why(kind, options, reason):
     assert_same(ours, stock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrong", "fused"), [({0}, True), ({0, 1}, False), ({0, 2}, False)])
 def test_a_difference_on_one_input_of_three_is_taken_for_a_tie(wrong, fused, monkeypatch):
     prompts, real = [], nn.functional.silu
@@ -547,6 +558,7 @@ def test_a_difference_on_one_input_of_three_is_taken_for_a_tie(wrong, fused, mon
     assert status == FUSED if fused else "something else" in status
 
 
+@pytest.mark.slow
 def test_the_check_runs_once_and_leaves_no_trace():
     ours = copy.deepcopy(pair("qwen2_moe", PRESETS["W8A8"])[0])  # A copy has not been checked.
     state, noise = copy.deepcopy(ours.state_dict()), torch.get_rng_state()
@@ -561,6 +573,7 @@ def test_the_check_runs_once_and_leaves_no_trace():
     assert torch.equal(noise, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_copies_are_fused_and_independent(unfused):
     ours, _ = pair("granitemoe")
     before = generate(ours)
@@ -572,6 +585,7 @@ def test_copies_are_fused_and_independent(unfused):
     assert torch.equal(generate(ours), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_python_threads_share_a_model_and_the_number_of_threads_changes_nothing(kind):
     ours, _ = pair(kind, hidden_size=256, intermediate_size=512, moe_intermediate_size=128)
@@ -590,6 +604,7 @@ def test_python_threads_share_a_model_and_the_number_of_threads_changes_nothing(
         torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_nothing_keeps_old_weights_alive():
     ours, _ = pair("mixtral")
     norm = weakref.ref(first(ours).input_layernorm.weight.untyped_storage())

@@ -9,6 +9,8 @@ from transformers import CompileConfig
 from hf_quant_plugin.nn import ops
 from hf_quant_plugin.nn.experts import SplitExperts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def graphs():

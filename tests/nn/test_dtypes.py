@@ -30,7 +30,8 @@ def test_cache_scales_are_moved_but_not_cast(duplicate):
     for name, value in SCALES.items():
         torch.testing.assert_close(attention.state_dict()[name], torch.tensor([value]), rtol=0, atol=0)
     model.to("meta", torch.float16)
-    assert attention.k_scale.is_meta and attention.k_scale.dtype == torch.float32
+    assert attention.k_scale.is_meta
+    assert attention.k_scale.dtype == torch.float32
     remove_kv_quantization(attention)
     assert not list(model.float().buffers())
 
@@ -40,6 +41,7 @@ def test_cache_quantization_does_not_keep_a_module_alive():
     assert reference() is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*slow torch reference")
 @pytest.mark.parametrize(
     "recipe",

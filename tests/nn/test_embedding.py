@@ -28,6 +28,7 @@ def pair(scheme, dense=None):
     return packed, dense
 
 
+@pytest.mark.slow
 @given(st.integers(2, 8), st.sampled_from([32, 40, -1]), st.booleans(), st.lists(st.integers(0, 36), max_size=9))
 def test_rows_are_those_of_the_whole_matrix(bits, group_size, symmetric, ids):
     packed, dense = pair(int_scheme(bits, group_size, symmetric=symmetric))
@@ -57,6 +58,7 @@ def test_a_table_that_renormalizes_its_rows_is_not_packed():
     assert not is_table(torch.nn.Embedding(4, 4, max_norm=1.0))
 
 
+@pytest.mark.slow
 def test_a_subclass_keeps_its_forward_through_copies_casts_and_compiling():
     packed, dense = pair(int_scheme(), Gemma3TextScaledWordEmbedding(37, 96, 0, embed_scale=3.0))
     assert isinstance(packed, Gemma3TextScaledWordEmbedding)

@@ -45,6 +45,7 @@ def test_each_head_gets_the_scale_of_its_own_range():
         torch.testing.assert_close(scale, states.abs().amax((0, 2, 3)).view(2, 1, 1) / 448, rtol=0.02, atol=0)
 
 
+@pytest.mark.slow
 def test_scales_per_head_reload_here_and_in_stock_transformers(tmp_path):
     folders, ours = [tmp_path / "fp8", tmp_path / "int3"], []
     for folder, cache in zip(folders, (FP8_HEADS, INT3_HEADS), strict=True):
@@ -57,6 +58,7 @@ def test_scales_per_head_reload_here_and_in_stock_transformers(tmp_path):
         assert models.distance(theirs, mine) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1,), (1, 1, 1), (4, 1, 1), (2,)])
 def test_scales_must_match_the_heads(shape, tmp_path):
     with_cache(uneven(), FP8_HEADS).save_pretrained(tmp_path / "good")
@@ -83,11 +85,13 @@ def test_without_a_cache_the_stand_in_changes_nothing():
     model, batch, seen = sparse(), {"input_ids": models.IDS, "use_cache": False}, []
     expected = models.logits(model, batch)
     with observe_kv(model.model.layers[0].self_attn, lambda *states: seen.append(states)):
-        assert torch.equal(models.logits(model, batch), expected) and seen
+        assert torch.equal(models.logits(model, batch), expected)
+        assert seen
     with_cache(model, {"num_bits": 8, "type": "float"})
     assert torch.equal(models.logits(model, batch), models.logits(model, {**batch, "use_cache": True}))
 
 
+@pytest.mark.slow
 def test_a_streamed_run_stores_scales_per_head(source, tmp_path):
     runs.run(source, tmp_path / "out", runs.recipe(kv_cache_scheme=FP8_HEADS))
     model = load(tmp_path / "out")

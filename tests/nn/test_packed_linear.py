@@ -28,6 +28,7 @@ def test_output_and_gradients_are_the_dense_layers(bits, symmetric, rows, column
     torch.testing.assert_close(*(torch.autograd.grad(y, (x, packed.bias), upstream) for y in (found, expected)))
 
 
+@pytest.mark.slow
 def test_compiled_training_step():
     packed, x = layer(PRESETS["W8A8"]), torch.randn(3, 32, requires_grad=True)
     torch.compile(packed, backend="aot_eager", fullgraph=True)(x).sum().backward()
@@ -36,7 +37,8 @@ def test_compiled_training_step():
 
 def test_weight_can_be_read_but_not_written():
     packed = layer(int_scheme())
-    assert packed.weight.shape == (8, 32) and torch.equal(packed.weight * 1, packed.dequantize())
+    assert packed.weight.shape == (8, 32)
+    assert torch.equal(packed.weight * 1, packed.dequantize())
     writes = [
         lambda: packed.weight.add_(1),
         lambda: packed.weight.data.zero_(),
@@ -50,7 +52,8 @@ def test_weight_can_be_read_but_not_written():
     for write in writes:
         with pytest.raises(UnsupportedError, match="cannot be changed"):
             write()
-    assert torch.equal(packed.weight.T[3] + 0, packed.dequantize()[:, 3]) and packed.weight.layout == torch.strided
+    assert torch.equal(packed.weight.T[3] + 0, packed.dequantize()[:, 3])
+    assert packed.weight.layout == torch.strided
     dense = torch.nn.Linear(32, 8)
     with pytest.raises(RuntimeError, match="incompatible"):
         dense.weight.data = packed.weight.data

@@ -121,20 +121,20 @@ def repack_in_whole_words(scheme, tensors, columns):
     return {**tensors, **changed}
 
 
-def attention_case(batch, heads, cache_heads, length, width, dtype, masked):
+def attention_case(batch, heads, kv_heads, length, head_dim, dtype, masked):
     """Query, keys, values and mask for one new token, and torch's float32 result."""
     generator = torch.Generator().manual_seed(length)
-    query = (3 * torch.randn(batch, heads, 1, width, generator=generator)).to(dtype)
-    key, value = torch.randn(2, batch, cache_heads, length, width, generator=generator).to(dtype)
+    query = (3 * torch.randn(batch, heads, 1, head_dim, generator=generator)).to(dtype)
+    key, value = torch.randn(2, batch, kv_heads, length, head_dim, generator=generator).to(dtype)
     mask = torch.rand(batch, 1, 1, length, generator=generator) > 0.4 if masked else None
     attention = torch.nn.functional.scaled_dot_product_attention
     return query, key, value, mask, attention(query.float(), key.float(), value.float(), mask, enable_gqa=True)
 
 
-def prompt_case(batch, heads, cache_heads, length, width, dtype):
-    """Queries as `[batch, length, heads, width]`, keys and values, and torch's causal float32 result in that layout."""
-    _, key, value, _, _ = attention_case(batch, heads, cache_heads, length, width, dtype, False)
-    query = (3 * torch.randn(batch, length, heads, width, generator=torch.Generator().manual_seed(0))).to(dtype)
+def prompt_case(batch, heads, kv_heads, length, head_dim, dtype):
+    """Queries as `[batch, length, heads, head_dim]`, keys, values, and torch's causal result in float32."""
+    _, key, value, _, _ = attention_case(batch, heads, kv_heads, length, head_dim, dtype, False)
+    query = (3 * torch.randn(batch, length, heads, head_dim, generator=torch.Generator().manual_seed(0))).to(dtype)
     inputs = query.transpose(1, 2).float(), key.float(), value.float()
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     return query, key, value, expected.transpose(1, 2)

@@ -34,7 +34,7 @@ def first_trusted(
             if launch.is_capturing(product.device):
                 problem: str | None = "was not checked before the CUDA graph capture. Run the same shapes once before"
             else:
-                problem = _problem(product, method, dtypes[0], trial)
+                problem = run_trial(product, method, dtypes[0], trial)
                 verdict = verdicts[key] = problem is None
             if problem:
                 message = f"A slower kernel stands in for the GPU's {method.name} of {product.scheme}, which {problem}."
@@ -44,7 +44,7 @@ def first_trusted(
     return None
 
 
-def _problem(
+def run_trial(
     product: TritonProduct, method: Method, dtype: torch.dtype, trial: Callable[[Method], tuple[Tensor, Tensor]]
 ) -> str | None:
     """Run a method's trial, and return how it failed or differed from the reference, or None if it passed."""

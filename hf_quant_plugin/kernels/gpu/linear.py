@@ -34,7 +34,7 @@ class TritonKernel:
     @property
     def name(self) -> str:
         """The name that `print(model)` shows: "triton", or "reference" if no method could take the last call."""
-        return self.reference.name if self._fell_back else "triton"
+        return ReferenceKernel.name if self._fell_back else "triton"
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         device = self.product.device
