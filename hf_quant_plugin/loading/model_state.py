@@ -104,6 +104,7 @@ class ModelState:
 
     @token.setter
     def token(self, value: str | bool | None) -> None:
+        """Keep a Hub token with the model."""
         self._token = None if value is None else _SecretToken(value)
 
 

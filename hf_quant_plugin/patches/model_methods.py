@@ -3,6 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from hf_quant_plugin.loading.model_state import (
@@ -88,11 +89,14 @@ def _dtype_or_device(original: Original, model: "PreTrainedModel") -> Any:
     try:
         return original(model)
     except StopIteration:
-        for module in model.modules():
-            if is_packed_layer(module):
-                # Reading these attributes of a packed layer's weight does not expand it.
-                return getattr(module.weight, original.__name__)
-        raise
+        layer = next(filter(is_packed_layer, model.modules()), None)
+        if layer is None:
+            raise
+    if original.__name__ == "device" and not layer.stored_tensors():
+        # The model is being loaded, and transformers asks before the packed layers have their tensors.
+        return torch.get_default_device()
+    # Reading these attributes of a packed layer's weight does not expand it.
+    return getattr(layer.weight, original.__name__)
 
 
 def _num_parameters(

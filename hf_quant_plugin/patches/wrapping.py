@@ -54,8 +54,10 @@ def patch(target: str, wrapper: Callable[..., Any]) -> None:
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    is_decorated = isinstance(found, classmethod | staticmethod | property)
-    setattr(owner, attribute, type(found)(patched) if is_decorated else patched)
+    if isinstance(found, classmethod | staticmethod | property):
+        setattr(owner, attribute, type(found)(patched))
+    else:
+        setattr(owner, attribute, patched)
 
 
 def patch_everywhere(target: str, wrapper: Callable[..., Any]) -> bool:

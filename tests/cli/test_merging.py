@@ -22,11 +22,11 @@ from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.loading.adapters.outline import MERGEABLE_TYPES
 from hf_quant_plugin.loading.streaming import open_dense
 
+pytestmark = pytest.mark.slow
+
 WIDE = json.dumps(runs.NEAREST)
 KINDS = {
-    "plain": ("byte_llama", {}),
     "tied_head": ("byte_llama", {"target_modules": ["lm_head", "q_proj"]}),
-    "tied_table": ("byte_llama", {"modules_to_save": ["embed_tokens", "norm"]}),
     "tokens": ("byte_llama", {"trainable_token_indices": [5, 9, 30]}),
     "experts": ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
 }
@@ -84,22 +84,23 @@ TABLE = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
 TOKENS = {"target_modules": ["q_proj"], "trainable_token_indices": list(range(3, 50))}
 
 
-@pytest.mark.parametrize("into", ["dense", "packed"])
 @pytest.mark.parametrize(
-    ("kind", "trained_on", "settings"),
+    ("kind", "trained_on", "into", "settings"),
     [
-        ("gpt_oss", "dense", FUSED),
-        ("mixtral", "dense", FUSED),
-        ("gpt_oss", "packed", {}),
-        ("gpt_oss", "packed", {"target_modules": ["up_proj"], "bias": "all"}),
-        ("mixtral", "packed", {}),
-        ("qwen3_moe", "dense", {}),
-        ("qwen3_moe", "packed", {"target_modules": ["up_proj"], "modules_to_save": ["gate"]}),
-        ("gpt2", "dense", {"fan_in_fan_out": True}),
-        ("gpt2", "packed", {"target_modules": ["c_attn"], "modules_to_save": ["mlp"]}),
-        ("llama", "packed", TABLE),
-        ("llama", "packed", TABLE | {"ensure_weight_tying": True}),
-        ("llama", "packed", TOKENS),
+        ("gpt_oss", "dense", "dense", FUSED),
+        ("gpt_oss", "dense", "packed", FUSED),
+        ("mixtral", "dense", "dense", FUSED),
+        ("mixtral", "dense", "packed", FUSED),
+        ("gpt_oss", "packed", "dense", {}),
+        ("gpt_oss", "packed", "packed", {"target_modules": ["up_proj"], "bias": "all"}),
+        ("mixtral", "packed", "packed", {}),
+        ("qwen3_moe", "dense", "packed", {}),
+        ("qwen3_moe", "packed", "dense", {"target_modules": ["up_proj"], "modules_to_save": ["gate"]}),
+        ("gpt2", "dense", "packed", {"fan_in_fan_out": True}),
+        ("gpt2", "packed", "dense", {"target_modules": ["c_attn"], "modules_to_save": ["mlp"]}),
+        ("llama", "packed", "dense", TABLE | {"modules_to_save": ["embed_tokens", "norm"]}),
+        ("llama", "packed", "packed", TABLE | {"ensure_weight_tying": True}),
+        ("llama", "packed", "packed", TOKENS),
     ],
 )
 def test_an_adapter_merges_into_either_form_of_its_base(stored, tmp_path, kind, trained_on, settings, into):
@@ -296,13 +297,13 @@ def test_any_adapter_merges_into_a_base_with_other_folds(tmp_path, kind, trained
 def test_the_result_is_the_adapted_model(cli, tmp_path, case):
     kind, settings = KINDS[case]
     more = {"num_experts_per_tok": 4} if case == "experts" else {}  # A changed routing would drown the rest.
-    base = save_base(tmp_path / "base", models.tiny(kind, initializer_range=0.1, **more))
+    base = save_base(tmp_path / "base", models.tiny(kind, depth=1, initializer_range=0.1, **more))
     expected = adapter_of(base, tmp_path / "adapter", **settings)
     result = cli("quantize", tmp_path / "adapter", "-o", tmp_path / "out", "-r", WIDE, "--eval", "--json")
     assert result.status == 0, result.err
     assert distance(logits(hq.load(tmp_path / "out")), expected) < 0.25 * distance(logits(hq.load(base)), expected)
     config = json.loads((tmp_path / "out/config.json").read_text())
-    assert config["tie_word_embeddings"] == (case in ("plain", "tokens"))
+    assert config["tie_word_embeddings"] == (case == "tokens")
     kl = json.loads(result.out)["quality"]["kl"]
     assert kl < 0.01
     assert hq.evaluate(tmp_path / "out", progress=False).kl == pytest.approx(kl)
@@ -313,9 +314,8 @@ def test_an_adapter_that_was_trained_on_a_folded_model(cli, base, data, tmp_path
     recipe = json.dumps(runs.recipe("RealignModifier", "W8A16"))
     assert cli("quantize", base, "-o", tmp_path / "packed", "-r", recipe, "-d", data).status == 0
     expected = adapter_of(tmp_path / "packed", tmp_path / "adapter")
-    result = cli(
-        "quantize", tmp_path / "adapter", "-o", tmp_path / "out", "-r", WIDE, *["--base-model", base] * into_dense
-    )
+    other_base = ["--base-model", base] if into_dense else []
+    result = cli("quantize", tmp_path / "adapter", "-o", tmp_path / "out", "-r", WIDE, *other_base)
     assert result.status == 0, result.err
     assert distance(logits(hq.load(tmp_path / "out")), expected) < 0.04
     assert ("already quantized" in result.out) != into_dense

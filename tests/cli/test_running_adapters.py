@@ -19,6 +19,8 @@ import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE
 from hf_quant_plugin.cli.output import printable
 
+pytestmark = pytest.mark.slow
+
 
 def load(name, cls=tf.AutoModelForCausalLM, **kwargs):
     return cls.from_pretrained(name, dtype=torch.float32, **kwargs)

@@ -1,5 +1,6 @@
 """Adapters on models with folded scales. The reference is always PEFT on the model that the adapter was trained on."""
 
+import copy
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import peft
 import pytest
@@ -50,7 +51,7 @@ def load(folder, cls=tf.AutoModelForCausalLM):
 
 
 def uneven(kind="llama"):
-    model = models.tiny(kind, initializer_range=0.1)
+    model = models.tiny(kind, depth=1, initializer_range=0.1)
     for name, weight in model.named_parameters():
         if name.endswith(("layernorm.weight", "ln_1.weight", "ln_2.weight", "v_proj.weight", "up_proj.weight")):
             weight.data[::8] *= 5
@@ -81,6 +82,7 @@ def made(tmp_path_factory):
     return folder
 
 
+@cache
 def adapted(made):
     return logits(peft.PeftModel.from_pretrained(load(made / "dense"), made / "adapter"))
 
@@ -203,7 +205,11 @@ def test_tensors_that_may_be_the_folded_models_own_are_refused(made):
 
 
 NEW_PROCESS = """
-import sys, torch, transformers as tf
+import sys
+
+sys.modules["compressed_tensors"] = None  # Loading must not need it.
+
+import torch, transformers as tf
 from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
@@ -260,6 +266,7 @@ def test_training_on_a_folded_model_resumes_from_a_bare_load_file(made, tmp_path
     assert distance(logits(model), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_damaged_note_in_the_cache_is_not_believed(made, tmp_path):
     saved_by_another_process(made, tmp_path / "adapter", seed=12)
     (record,) = (tmp_path / "assets/hf-quant-plugin/folds").iterdir()
@@ -291,6 +298,7 @@ def test_a_resumed_trainer_goes_on_as_if_it_had_not_stopped(made, tmp_path):
     assert distance(train(resume_from_checkpoint=str(tmp_path / "checkpoint-1")), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replaced_by", [None, "dense"])
 def test_folds_stay_with_a_model_whose_folder_is_gone(made, tmp_path, replaced_by):
     model = load(shutil.copytree(made / "packed", tmp_path / "packed"))
@@ -309,6 +317,7 @@ def test_a_dense_model_takes_no_folds_from_what_replaces_its_folder(made, tmp_pa
     assert torch.equal(logits(peft.PeftModel.from_pretrained(model, made / "adapter")), adapted(made))
 
 
+@pytest.mark.slow
 def test_a_dense_model_with_folds_keeps_them_through_a_second_save(made, tmp_path):
     load(made / "packed").dequantize().save_pretrained(tmp_path / "first")
     load(tmp_path / "first").save_pretrained(tmp_path / "second")
@@ -340,6 +349,7 @@ def test_an_adapter_with_the_older_names_of_a_vision_model_is_rescaled(tmp_path)
     assert distance(logits(model), logits(reference)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_an_adapter_of_the_packed_model_is_saved_as_it_is_and_stays_right(made, tmp_path, in_memory):
     model = quantized(load(made / "dense")) if in_memory else load(made / "packed")
@@ -380,6 +390,7 @@ def test_the_folds_follow_a_model_to_another_class_and_to_dense_weights(made, tm
         assert distance(logits(model), adapted(made)) < 0.06
 
 
+@pytest.mark.slow
 def test_what_cannot_be_rescaled_is_refused(made, tmp_path):
     trained(load(made / "dense"), peft.LoHaConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
     with pytest.raises(hq.UnsupportedError, match=r"LOHA.*--no-fold"):
@@ -412,12 +423,13 @@ DAMAGE = {
     "short": lambda folds: with_last_scale(folds, rows=folds.scales[-1].rows[:5]),
     "negative": lambda folds: with_last_scale(folds, rows=-folds.scales[-1].rows),
     "another block": lambda folds: with_last_scale(folds, balance_layers=["model.layers.7.mlp.down_proj"]),
-    "another list": lambda folds: with_last_scale(folds, smooth_layers=["model.blocks.1.mlp.up_proj"]),
-    "another layer": lambda folds: with_last_scale(folds, balance_layers=["model.layers.1.mlp.fc2"]),
+    "another list": lambda folds: with_last_scale(folds, smooth_layers=["model.blocks.0.mlp.up_proj"]),
+    "another layer": lambda folds: with_last_scale(folds, balance_layers=["model.layers.0.mlp.fc2"]),
     "a scale without layers": lambda folds: save({"0.rows": folds.scales[0].rows}, {"folds": "[false, []]"}),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_record_stops_an_adapter_but_not_the_model(made, tmp_path, damage):
     folder = shutil.copytree(made / "packed", tmp_path / "packed")
@@ -441,8 +453,11 @@ def test_a_damaged_record_stops_an_adapter_but_not_the_model(made, tmp_path, dam
         (None, {"bits": 8, "fold": False}, False),
     ],
 )
-def test_scales_are_folded_where_that_pays_and_the_card_says_so(made, tmp_path, recipe, options, folds):
-    model, dense = quantized(load(made / "dense"), recipe, **options), load(made / "dense")
+def test_scales_are_folded_where_that_pays_and_the_card_says_so(tmp_path, recipe, options, folds):
+    dense = models.tiny("llama", models.NARROW, num_hidden_layers=1, hidden_size=128, intermediate_size=128)
+    dense.model.layers[0].input_layernorm.weight.data[::8] *= 5
+    model = copy.deepcopy(dense)
+    hq.quantize(model, recipe, dataset=models.token_rows()[:2], progress=False, **options)
     model.save_pretrained(tmp_path)
     norms = [m.model.layers[0].input_layernorm.weight for m in (model, dense)]
     assert torch.equal(*norms) != folds
@@ -460,7 +475,7 @@ def test_a_method_that_is_nothing_but_folding_contradicts_no_fold(made, argument
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dequantize"), [("llama", True), ("qwen3_moe", False)])
 def test_the_usual_qlora_script(tmp_path, kind, dequantize):
-    models.tiny(kind, dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
+    models.tiny(kind, depth=1, dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
     quantized(hq.load(tmp_path / "dense"), embedding_bits=8).save_pretrained(tmp_path / "packed")
     model = peft.prepare_model_for_kbit_training(hq.load(tmp_path / "packed"))
     assert model.is_gradient_checkpointing

@@ -32,9 +32,13 @@ def round_trip(model, folder):
     return again
 
 
-@pytest.mark.parametrize("name", models.LAYOUTS)
-@pytest.mark.parametrize("ignore", [HEADS, SOME], ids=["dense head", "packed head"])
-def test_round_trip(name, ignore, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [*((name, "packed") for name in models.LAYOUTS), *((name, "dense") for name in ("mixtral", "gpt2", "bert", "t5"))],
+)
+def test_round_trip(name, head, tmp_path):
+    ignore = HEADS if head == "dense" else SOME
     dense = models.logits(models.tiny(name, models.NARROW))
     model = pack(models.tiny(name, models.NARROW), int_scheme(8), ignore)
     assert 0 < distance(models.logits(model), dense) < 0.15  # a token may change its experts
@@ -74,8 +78,9 @@ def test_any_auto_class(tmp_path):
     assert half.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_qwen3_5_under_either_auto_class(tmp_path):
-    model = pack(models.tiny("qwen3_5_4b"), ignore=("lm_head", "re:.*visual", "re:.*in_proj_a"))
+    model = pack(models.tiny("qwen3_5_4b", depth=4), ignore=("lm_head", "re:.*visual", "re:.*in_proj_a"))
     model.save_pretrained(tmp_path / "whole")
     expected = models.logits(model)
     for auto in (AutoModelForImageTextToText, AutoModelForCausalLM):
@@ -85,8 +90,9 @@ def test_qwen3_5_under_either_auto_class(tmp_path):
     assert "model.language_model.layers.0.linear_attn.in_proj_a" in again.config.quantization_config.to_dict()["ignore"]
 
 
+@pytest.mark.slow
 def test_diffusion_gemma_holds_and_stores_shared_layers_once(tmp_path):
-    model = pack(models.tiny("diffusion_gemma"), ignore=("lm_head", "re:.*vision", "re:.*router"))
+    model = pack(models.tiny("diffusion_gemma", depth=2), ignore=("lm_head", "re:.*vision", "re:.*router"))
     again = round_trip(model, tmp_path / "once")
     assert not [
         key for key in load_file(tmp_path / "once/model.safetensors") if "encoder.language" in key and "weight" in key
@@ -161,6 +167,7 @@ PLUGIN_ONLY = {
 TOLERANCE = {"NVFP4A16": 5e-3, "NVFP4": 8e-2}
 
 
+@pytest.mark.slow
 def test_stock_transformers_reproduces_our_logits_or_raises(tmp_path):
     ours = {name: models.logits(round_trip(make(), tmp_path / name)) for name, make in (PORTABLE | PLUGIN_ONLY).items()}
     stock = dict(zip(ours, stock_logits([tmp_path / name for name in ours], IDS), strict=True))

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, RecipeError, UnsupportedError, load
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.loading import takeover
 
 
 def top(**changes):
@@ -42,6 +41,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_config(form, int4_folder, tmp_path):
     model = load(edited(int4_folder, tmp_path / "model", config=FORMS[form]))
@@ -106,6 +106,7 @@ def test_unsupported_features_are_named(change, name, int4_folder, tmp_path):
         load(edited(int4_folder, tmp_path / "model", config=change), quantization_config=HfQuantConfig())
 
 
+@pytest.mark.slow
 def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatch):
     def round_outputs(config):
         outputs = {"strategy": "token", "dynamic": True}
@@ -114,12 +115,13 @@ def test_features_of_the_stock_loader_go_to_it(int4_folder, tmp_path, monkeypatc
     folder = edited(int4_folder, tmp_path / "model", config=round_outputs)
     with pytest.warns(FallbackWarning, match="output_activations"):
         assert AutoModelForCausalLM.from_pretrained(folder).quantization_method == "compressed-tensors"
-    monkeypatch.setattr(takeover, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
     with pytest.raises(UnsupportedError, match="Install compressed-tensors"):
         AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.slow
 def test_stock_config_and_the_switch_reach_the_stock_loader(int4_folder, monkeypatch):
     expected = models.logits(load(int4_folder, backend="reference"))
     stock = AutoModelForCausalLM.from_pretrained(
@@ -153,7 +155,7 @@ def test_recipe_quantizes_while_loading(tmp_path):
     assert [(m.backend, m.quantize_activations) for m in packed_layers(model).values()] == [("reference", False)] * 14
     assert 0 < distance(models.logits(model), models.logits(models.tiny("llama", models.NARROW))) < 0.02
     assert options.checkpoint is None
-    assert model.config.quantization_config.dataset is None
+    assert model.config.quantization_config.run_options() == {}
     model.save_pretrained(tmp_path / "packed")
     again = load(tmp_path / "packed", quantization_config=HfQuantConfig("reference", quantize_activations=False))
     assert torch.equal(models.logits(again), models.logits(model))
@@ -165,15 +167,6 @@ def test_recipe_on_a_quantized_checkpoint(name):
         AutoModelForCausalLM.from_pretrained(FIXTURES / name, quantization_config=HfQuantConfig(recipe="W8A8"))
 
 
-def test_import_is_light_and_loading_needs_no_compressed_tensors(int4_folder):
-    script = f"""
-import sys
-sys.modules["compressed_tensors"] = None
-import hf_quant_plugin
-assert "torch" not in sys.modules
-from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained({str(int4_folder)!r})
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
-assert type(model.hf_quantizer) is AUTO_QUANTIZER_MAPPING["hf_quant"]
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_importing_the_package_does_not_import_torch():
+    script = "import sys, hf_quant_plugin; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -52,6 +52,7 @@ def test_copies_are_independent(kind):
     assert all(torch.equal(models.logits(other), expected) for other in copies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "offload_buffers"), [*((kind, True) for kind in KINDS), ("kv_cache_fp8", False)])
 def test_offloading_to_disk(kind, offload_buffers, tmp_path):
     # Offloaded norms take another kernel, and rounded activations would magnify the last bit.
@@ -100,6 +101,7 @@ def test_dequantize_keeps_the_models_dtype_unless_it_is_given_one():
 @pytest.mark.parametrize("kind", ["kv_cache_fp8", "qwen3_moe_w4a16"])
 def test_compiles_without_graph_breaks(kind):
     model = load(kind)
+    model.model.layers = model.model.layers[:1]  # Tracing a second block would take as long, and show nothing new.
     torch.compiler.reset()
     with torch.no_grad():
         logits = torch.compile(model, backend="eager", fullgraph=True)(IDS, use_cache=False).logits
@@ -176,6 +178,7 @@ def test_adapter_reloads_and_is_never_dropped(int4_folder, tmp_path):
     assert distance(models.logits(model.merge_and_unload()), expected) < 1e-3
 
 
+@pytest.mark.slow
 def test_adapters_on_packed_experts_reload(tmp_path):
     model = with_lora(load("qwen3_moe_w4a16"))
     assert any("experts.3.up_proj.lora_A" in name for name, _ in model.named_parameters())

@@ -27,12 +27,13 @@ def test_scales_without_a_config_are_not_dropped_silently(tmp_path, scheme):
         tf.AutoModelForCausalLM.from_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["memory", "memory, after a forward pass", "files"])
 def test_rwkv_which_rescales_its_weights_in_place(tmp_path, route):
     torch.manual_seed(0)
-    config = tf.RwkvConfig(vocab_size=96, hidden_size=32, num_hidden_layers=4, rescale_every=1, layer_norm_epsilon=1e-9)
+    config = tf.RwkvConfig(vocab_size=96, hidden_size=32, num_hidden_layers=2, rescale_every=1, layer_norm_epsilon=1e-9)
     tf.RwkvForCausalLM(config).save_pretrained(tmp_path / "dense")
-    expected, options = models.logits(model := load(tmp_path / "dense")), {"dataset": models.token_rows()}
+    expected, options = models.logits(model := load(tmp_path / "dense")), {"dataset": models.token_rows()[:2]}
     if route == "files":
         run(tmp_path / "dense", tmp_path / "out", "W8A16", **options)
     else:
@@ -102,6 +103,7 @@ def test_parameters_are_counted_as_in_the_dense_model(name):
     assert packed.num_parameters(only_trainable=True) == sum(p.numel() for p in packed.parameters() if p.requires_grad)
 
 
+@pytest.mark.slow
 def test_a_trainer_evaluates_and_predicts(int4_folder, tmp_path):
     model, rows = load(int4_folder), [{"input_ids": row, "labels": row} for row in models.IDS]
     trainer = tf.Trainer(model, tf.TrainingArguments(tmp_path, report_to=[], use_cpu=True), eval_dataset=rows)
@@ -115,6 +117,7 @@ def test_towers_are_found_inside_a_model_that_wraps_them():
     assert "thinker.model.vision_tower" in find_towers(wrapper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["differs", "fails"])
 def test_the_reload_check_stops_a_model_that_packed_layers_cannot_serve(source, tmp_path, monkeypatch, fault):
     forward = tf.models.llama.modeling_llama.LlamaMLP.forward

@@ -61,12 +61,18 @@ def adapted(model, folder, by_peft):
     return model
 
 
-@pytest.fixture(scope="module", params=CASES)
+#: The edit loop runs one case of each kind of packed layer.
+QUICK = ("trained tokens", "conv1d")
+
+
+@pytest.fixture(
+    scope="module", params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 def case(request, tmp_path_factory):
     """A folder with a packed model and an adapter that was trained on it, the adapted logits, and the model's kind."""
     kind, changes, config_class, settings = CASES[request.param]
-    folder, model = tmp_path_factory.mktemp("packed_adapters"), models.tiny(kind, **changes)
-    hq.quantize(model, runs.NEAREST, embedding_bits=8, progress=False)
+    folder, model = tmp_path_factory.mktemp("packed_adapters"), models.tiny(kind, depth=1, **changes)
+    hq.quantize(model, runs.NEAREST, embedding_bits=8, dataset=models.token_rows()[:2], progress=False)
     model.save_pretrained(folder / "packed")
     torch.manual_seed(0)
     model = peft.get_peft_model(load(folder / "packed"), config_class(**copy.deepcopy(settings))).eval()
@@ -99,20 +105,22 @@ def test_an_adapter_merges_and_the_result_is_saved_whole(case, tmp_path):
     assert distance(logits(load(tmp_path)), expected) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_peft", [True, False])
 def test_a_table_that_comes_with_an_adapter_replaces_the_packed_one(tmp_path, by_peft):
-    model, dense = models.tiny("llama", **TIED), models.tiny("llama", **TIED)
-    hq.quantize(model, runs.NEAREST, embedding_bits=8, progress=False)
+    model, dense = models.tiny("llama", depth=1, **TIED), models.tiny("llama", depth=1, **TIED)
+    hq.quantize(model, runs.NEAREST, embedding_bits=8, dataset=models.token_rows()[:2], progress=False)
     model.save_pretrained(tmp_path / "packed")
     dense.model.embed_tokens.weight.data[:60] *= -1
     dense = peft.get_peft_model(dense, peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False))
     dense.save_pretrained(tmp_path / "adapter")
     with pytest.warns(hq.FallbackWarning, match="replaces the packed one"):
         model = adapted(load(tmp_path / "packed"), tmp_path / "adapter", by_peft)
-    expected = adapted(models.tiny("llama", **TIED), tmp_path / "adapter", by_peft)
+    expected = adapted(models.tiny("llama", depth=1, **TIED), tmp_path / "adapter", by_peft)
     assert distance(logits(model), logits(expected)) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_peft", [True, False])
 def test_an_adapter_of_the_shared_expert_leaves_packed_experts_alone(tmp_path, by_peft):
     models.tiny("llama4").save_pretrained(tmp_path / "dense")
@@ -127,7 +135,7 @@ def test_an_adapter_of_the_shared_expert_leaves_packed_experts_alone(tmp_path, b
 
 
 def test_transformers_loads_an_adapter_of_packed_mixtral(tmp_path):
-    model = models.tiny("mixtral")
+    model = models.tiny("mixtral", depth=1)
     hq.quantize(model, runs.NEAREST, progress=False)
     plain = copy.deepcopy(model)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
@@ -146,7 +154,7 @@ HALF_QUANTIZED = {
 
 def half_quantized(folder, recipe="head", tied=True):
     """A model of which only the head or only the embedding is packed, as it is in memory. It is saved in `folder`."""
-    model = models.tiny("llama", tie_word_embeddings=tied)
+    model = models.tiny("llama", depth=1, tie_word_embeddings=tied)
     hq.quantize(model, HALF_QUANTIZED[recipe], progress=False)
     model.save_pretrained(folder)
     return model
@@ -163,10 +171,11 @@ def test_tokens_that_would_miss_an_untied_head_are_refused(tmp_path, recipe):
             peft.get_peft_model(model, config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_peft", [True, False])
 def test_tokens_of_the_tied_dense_model_are_refused_on_the_untied_one(tmp_path, by_peft):
     config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=TOKENS)
-    peft.get_peft_model(models.tiny("llama", **TIED), config).save_pretrained(tmp_path / "adapter")
+    peft.get_peft_model(models.tiny("llama", depth=1, **TIED), config).save_pretrained(tmp_path / "adapter")
     half_quantized(tmp_path / "packed")
     with pytest.raises(hq.UnsupportedError, match="quantize ADAPTER"):
         adapted(load(tmp_path / "packed"), tmp_path / "adapter", by_peft)

@@ -14,6 +14,8 @@ from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, RecipeError, load
 from hf_quant_plugin.loading import takeover
 
+pytestmark = pytest.mark.slow
+
 from_pretrained = AutoModelForCausalLM.from_pretrained
 
 

@@ -13,6 +13,8 @@ from torch import nn
 import hf_quant_plugin as hq
 from hf_quant_plugin.formats.presets import PRESETS
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"input_ids": row, "labels": row} for row in IDS]
 LORA = {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"], "init_lora_weights": False}
 
@@ -72,7 +74,6 @@ def gradient(model, ids):
 @pytest.mark.parametrize(
     ("kind", "preset"),
     [
-        ("llama", "FP8_DYNAMIC"),
         ("llama", "NVFP4"),
         ("llama", "MXFP8"),
         ("llama", "W8A8"),

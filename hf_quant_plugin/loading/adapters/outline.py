@@ -1,5 +1,6 @@
-"""Attaching an adapter to an outline of its base: the modules that it changes, under its own names, with no weights.
+"""Attaching an adapter to an outline of its base model, so that it can be merged without loading that model.
 
+The outline holds only the modules that the adapter changes, under the adapter's names for them, and has no weights.
 PEFT then reads the adapter's config and tensors as it did in training, whichever class and layout the base has.
 """
 
