@@ -11,6 +11,7 @@ import transformers as tf
 import yaml
 from safetensors.torch import load_file
 from support.hub import FIXTURES, NEAREST, read_folder
+from support.packing import packed_layers
 
 from hf_quant_plugin import load, quantize
 
@@ -32,12 +33,12 @@ runpy.run_module("hf_quant_plugin.cli", run_name="__main__")"""
 
 
 def test_quantize_gives_what_the_function_gives(base, data, cli, tmp_path):
-    result = cli("quantize", base, "--output", tmp_path / "out", "--dataset", data, "--num-samples", 4, "--seed", 1)
+    result = cli("quantize", base, "--output", tmp_path / "out", "--dataset", data, "--num-samples", 2, "--seed", 1)
     assert result.status == 0
     assert "Quantized 14 layers to int4 group 64" in result.out
     assert "Quality has not been measured" in (tmp_path / "out/README.md").read_text()
     model = tf.AutoModelForCausalLM.from_pretrained(base)
-    quantize(model, dataset=data, num_samples=4, seed=1, progress=False)
+    quantize(model, dataset=data, num_samples=2, seed=1, progress=False)
     model.save_pretrained(tmp_path / "memory")
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "memory"))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
@@ -52,8 +53,9 @@ def test_a_result_is_replaced_only_on_request(base, cli, tmp_path):
 
 def test_a_limit_without_a_push_keeps_the_folder_and_fails(base, cli, tmp_path):
     result = cli("quantize", base, "-o", tmp_path / "out", "-r", NEAREST, "--max-kl", 1e-9)
-    assert ("above the limit" in result.error, "Quality: KL" in result.out) == (True, True)
-    assert load(tmp_path / "out") is not None
+    assert "above the limit" in result.error
+    assert "Quality: KL" in result.out
+    assert packed_layers(load(tmp_path / "out"))
 
 
 def test_a_dry_run_downloads_no_weights_and_writes_nothing(hub, base, cli, tmp_path):
@@ -61,7 +63,9 @@ def test_a_dry_run_downloads_no_weights_and_writes_nothing(hub, base, cli, tmp_p
     command = ["quantize", "team/base", "--dry-run", "-o", tmp_path / "out", "--push", "team/small"]
     text, plan = cli(*command).out, cli(*command, "--json").json
     assert all(words in text for words in ("Quantize 14 layers", "Leave dense: lm_head", "Tensor-parallel sizes: 1."))
-    assert (len(plan["layers"]), plan["vllm"]["tensor_parallel"], bool(plan["estimate"])) == (14, [1], True)
+    assert len(plan["layers"]) == 14
+    assert plan["vllm"]["tensor_parallel"] == [1]
+    assert plan["estimate"]["output_bytes"] > 0
     assert plan["quantization_config"]["format"] == "pack-quantized"
     assert not list(tmp_path.glob("out*")) + list((tmp_path / "hf-home").rglob("*.safetensors"))
     assert not any(request.startswith(("POST", "PUT")) for request in hub.requests)
@@ -77,6 +81,7 @@ def test_a_dry_run_says_what_vllm_would_refuse(base, cli):
     [
         ("quantise BASE", 2, "hf-quant --help"),
         ("quantize BASE -o OUT --seed x", 2, "--seed"),
+        ("quantize BASE -o OUT --dtype int3", 2, "--dtype"),
         ("quantize BASE", 1, "--output DIR"),
         ("quantize BASE -o OUT --private", 1, "--private needs --push"),
         ("quantize BASE -o OUT --revision v1", 1, "--model-revision"),
@@ -109,9 +114,12 @@ def test_mistakes_get_one_line_and_leave_nothing_behind(
     monkeypatch.chdir(tmp_path)
     before = read_folder(base.rename("BASE"))
     result = cli(*arguments.split())
-    assert (result.status, result.out) == (status, "")
+    assert result.status == status
+    assert result.out == ""
     assert words in result.error
-    assert (read_folder(tmp_path / "BASE"), list(tmp_path.glob("OUT*")), hub.repos) == (before, [], {})
+    assert read_folder(tmp_path / "BASE") == before
+    assert not list(tmp_path.glob("OUT*"))
+    assert not hub.repos
 
 
 def test_interrupts_and_bugs(base, cli, tmp_path, monkeypatch):
@@ -123,7 +131,8 @@ def test_interrupts_and_bugs(base, cli, tmp_path, monkeypatch):
         return cli("quantize", base, "-o", tmp_path / "out")
 
     interrupted = fail_with(KeyboardInterrupt())
-    assert (interrupted.status, "same command" in interrupted.err) == (130, True)
+    assert interrupted.status == 130
+    assert "same command" in interrupted.err
     assert "RuntimeError: two lines (HF_QUANT_DEBUG" in fail_with(RuntimeError("two\n\x1blines")).error
     monkeypatch.setenv("HF_QUANT_DEBUG", "1")
     with pytest.raises(RuntimeError):

@@ -64,7 +64,9 @@ def test_generate_answers_as_the_model_does(packed, cli, monkeypatch, options, p
     answer = byte_tokenizer().decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :], skip_special_tokens=True)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
     result = cli("generate", packed, "-", "--max-new-tokens", 6, "--json", *options).json
-    assert (result["text"], result["prompt_tokens"], result["new_tokens"]) == (answer, ids.shape[1], 6)
+    assert result["text"] == answer
+    assert result["prompt_tokens"] == ids.shape[1]
+    assert result["new_tokens"] == 6
     assert result["kernels"] == [model.model.layers[0].mlp.up_proj.kernel_name]
 
 
@@ -107,8 +109,11 @@ def test_a_model_that_writes_no_text_is_refused_before_its_weights_are_read(cli,
     assert "does not generate text" in cli(*(folder if word == "PATH" else word for word in command.split())).error
 
 
-@pytest.mark.parametrize("kind", ["byte_llama", "gemma3", "qwen3_5_text"])
-@pytest.mark.parametrize("template_keeps_prefix", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "template_keeps_prefix"),
+    [("byte_llama", False), ("byte_llama", True), ("gemma3", True), ("qwen3_5_text", True)],
+)
+@pytest.mark.slow
 def test_chat_answers_as_if_it_read_the_history_anew(chat, tmp_path, monkeypatch, kind, template_keeps_prefix):
     changes = {"gemma3": {"sliding_window": 8}, "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}}
     model = tiny(kind, **{"vocab_size": 257, "initializer_range": 0.1, **changes.get(kind, {})})
@@ -124,7 +129,8 @@ def test_chat_answers_as_if_it_read_the_history_anew(chat, tmp_path, monkeypatch
 
     monkeypatch.setattr(tf.GenerationMixin, "generate", watched)
     result = chat(folder, ["Hi", "", "Why", "No"], "--system", "Be", "--max-new-tokens", 4)
-    assert (result.status, result.out.splitlines()) == (0, expected)
+    assert result.status == 0
+    assert result.out.splitlines() == expected
     assert reused == [False, *[template_keeps_prefix and kind != "qwen3_5_text"] * 2]
 
 
@@ -177,7 +183,9 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(chat, tmp_path, monkeypatch):
     monkeypatch.setattr(generators.TimedStreamer, "put", interrupted)
     cut, whole = chat(folder, ["Hi", "Go on"], "--max-new-tokens", 6).out.splitlines()
     short = list(answers(folder, ["Hi", "Go on"], 2))
-    assert (cut, whole[:2], len(whole)) == (*short, 6)
+    assert cut == short[0]
+    assert whole.startswith(short[1])
+    assert len(whole) == 6
 
 
 def test_chat_needs_a_template(chat, packed):
@@ -205,6 +213,7 @@ def served(folder, log, *options):
             server.send_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_the_openai_client_gets_the_packed_models_answer(tmp_path):
     folder = speller(tmp_path / "model")
     (expected,) = answers(folder, ["Hi"], 8)
@@ -219,10 +228,13 @@ def test_the_openai_client_gets_the_packed_models_answer(tmp_path):
             client.chat.completions.create(**request | {"messages": [{"role": "user", "content": [image]}]})
     assert "opens no file" in refused.value.response.text
     pieces = list(filter(None, chunks))
-    assert (whole, "".join(pieces), len(pieces) > 1) == (expected, expected, True)
+    assert whole == expected
+    assert "".join(pieces) == expected
+    assert len(pieces) > 1
     assert "Kernel: reference" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow
 def test_serve_refuses_before_it_loads(cli, packed):
     with socket.create_server(("localhost", 0)) as taken:
         port = taken.getsockname()[1]

@@ -15,6 +15,8 @@ from support.hub import byte_tokenizer
 from hf_quant_plugin import load
 from hf_quant_plugin.nn.linear import PackedLinear
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -31,7 +33,9 @@ def test_optimum_cli_passes_arguments_help_and_status_on(packed, cli, capsys, mo
     assert run("inspect", packed, "--json") == (0, expected)
     for arguments in (["--help"], ["quantize", "-h"], []):
         status, out = run(*arguments)
-        assert (status, "optimum-cli hf-quant" in out, "uantize" in out) == (0, True, True)
+        assert status == 0
+        assert "optimum-cli hf-quant" in out
+        assert "uantize" in out
     assert (run("inspect", "./nothing")[0], run("inspect", "--bad")[0]) == (1, 2)
 
 

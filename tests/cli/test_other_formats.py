@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fp8(tmp_path):
@@ -38,7 +40,7 @@ def test_generate_and_eval(fp8, cli, tmp_path):
 
 def test_quantize_from_the_hub_names_the_quantized_source(fp8, hub, data, cli):
     hub.add("team/tiny-FP8", read_folder(fp8))
-    arguments = ["--dataset", data, "--num-samples", 4, "--push", "team/tiny-W4A16", "--json"]
+    arguments = ["--dataset", data, "--num-samples", 2, "--push", "team/tiny-W4A16", "--json"]
     report = cli("quantize", "team/tiny-FP8", *arguments).json
     assert report["bytes_before"] == cli("inspect", fp8, "--json").json["file_bytes"]
     card = hub.files("team/tiny-W4A16")["README.md"].decode()

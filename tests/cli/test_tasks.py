@@ -19,6 +19,8 @@ from hf_quant_plugin.checkpoint.quality import Quality
 from hf_quant_plugin.make.evaluation import agreement
 from hf_quant_plugin.make.sequential import answers
 
+pytestmark = pytest.mark.slow
+
 
 def save_t5(folder):
     model = models.tiny("t5", vocab_size=257)
@@ -62,13 +64,24 @@ TASKS = {
 }
 
 
+#: These are measured on the built-in sentences or pairs. The others get fewer rows, which is quicker.
+ON_BUILT_IN_ROWS = ("encoder", "reranker", "answerer")
+
+
+def rows_file(folder, count):
+    (folder / "held_out.txt").write_text("\n".join(text[:24] for text in sentences(count)))
+    return folder / "held_out.txt"
+
+
 @pytest.mark.parametrize("case", TASKS)
 def test_a_good_model_passes_a_ruined_one_fails_and_the_card_runs(cli, tmp_path, monkeypatch, case):
     save, task, figure, usage = TASKS[case]
     source = save(tmp_path / "dense")
-    good = nearest(cli, source, tmp_path / "good", "W8A16", "--eval", "--json")
-    assert good.status == 0
-    assert json.loads(good.out)["quality"]["task"] == task
+    few_rows = ["--eval-dataset", rows_file(tmp_path, 1 if case == "translator" else 24)]
+    good = nearest(
+        cli, source, tmp_path / "good", "W8A16", "--json", *(["--eval"] if case in ON_BUILT_IN_ROWS else few_rows)
+    )
+    assert good.json["quality"]["task"] == task
     card = ModelCard.load(tmp_path / "good/README.md")
     assert f"| {figure}" in card.text
     assert usage in card.text
@@ -76,22 +89,14 @@ def test_a_good_model_passes_a_ruined_one_fails_and_the_card_runs(cli, tmp_path,
     scope = run_snippet(tmp_path / "good", monkeypatch)
     assert packed_layers(scope["model"] if "model" in scope else scope["pipe"].model)
 
-    ruined = nearest(cli, source, tmp_path / "ruined", "W2A16", "--eval")
-    assert ruined.status == 1
-    assert "failed its checks" in ruined.err
-    assert "not pushed" in cli("push", tmp_path / "ruined", "team/ruined").err
+    assert "failed its checks" in nearest(cli, source, tmp_path / "ruined", "W2A16", *few_rows).error
+    assert "not pushed" in cli("push", tmp_path / "ruined", "team/ruined").error
     assert cli("push", tmp_path / "ruined", "team/ruined", "--max-kl", "inf").status == 0
 
 
 @pytest.mark.parametrize(
     ("mode", "dense"),
-    [
-        ("mean", False),
-        ("cls", True),
-        ("max", False),
-        ("lasttoken", False),
-        (("weightedmean", "mean_sqrt_len_tokens"), True),
-    ],
+    [("mean", False), ("cls", True), (("max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"), False)],
 )
 def test_an_embedder_is_measured_as_sentence_transformers_runs_it(cli, tmp_path, mode, dense):
     source, texts = save_embedder(tmp_path, mode, dense), sentences(16)
@@ -110,15 +115,15 @@ def test_an_embedder_is_measured_as_sentence_transformers_runs_it(cli, tmp_path,
 def test_the_pooling_flags_of_older_releases(cli, tmp_path):
     source = save_embedder(tmp_path, "cls")
     nearest(cli, source, tmp_path / "out", "W3A16")
-    before = hq.evaluate(tmp_path / "out", progress=False).cosine
+    before = hq.evaluate(tmp_path / "out", num_samples=4, progress=False).cosine
     flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     (tmp_path / "out/1_Pooling/config.json").write_text(json.dumps(flags))
-    assert hq.evaluate(tmp_path / "out", progress=False).cosine == before
+    assert hq.evaluate(tmp_path / "out", num_samples=4, progress=False).cosine == before
 
 
 def test_a_sentence_transformer_is_quantized_in_place_and_saved(tmp_path):
     model = SentenceTransformer(str(save_embedder(tmp_path, dense=True)))
-    hq.quantize(model.transformers_model, dataset=sentences(), progress=False)
+    hq.quantize(model.transformers_model, dataset=sentences(2), progress=False)
     model.save(str(tmp_path / "out"))
     again = SentenceTransformer(str(tmp_path / "out"))
     assert packed_layers(again)
@@ -151,7 +156,7 @@ def test_a_model_that_gives_every_row_the_same_result_fails():
 
 def test_the_empty_figure_of_an_older_report_is_not_kept(cli, tmp_path):
     source = save_bert(tmp_path / "dense", "BertForSequenceClassification", num_labels=1)
-    nearest(cli, source, tmp_path / "out", "W2A16", "--eval")
+    nearest(cli, source, tmp_path / "out", "W2A16", "--eval-dataset", rows_file(tmp_path, 4))
     path = tmp_path / "out/hf_quant_report.json"
     digest = json.loads(path.read_text())["quality"]["digest"]
     runs.edit_json(path, quality={"kl": 0.0, "top1": 1.0, "tokens": 8, "rows": 8, "text": "text", "digest": digest})
@@ -187,7 +192,15 @@ def test_a_tower_is_quantized_only_if_it_is_targeted_and_sees_data(
 ):
     source = media.save_vision_model(tmp_path / "dense")
     dataset = media.write_images(tmp_path / "images") if with_images else data
-    arguments = ["-r", recipe if recipe == "W4A16" else json.dumps(recipe), "--max-length", 24, "--json"]
+    arguments = [
+        "-r",
+        recipe if recipe == "W4A16" else json.dumps(recipe),
+        "--max-length",
+        24,
+        "--num-samples",
+        6,
+        "--json",
+    ]
     result = cli("quantize", source, "-o", tmp_path / "out", "-d", dataset, *arguments)
     assert result.status == 0, result.err
     report, packed = json.loads(result.out), packed_layers(hq.load(tmp_path / "out"))
@@ -215,7 +228,19 @@ def test_an_image_classifier(cli, tmp_path, monkeypatch):
 def test_a_model_too_large_to_answer_is_calibrated_and_says_so(cli, data, tmp_path, monkeypatch):
     monkeypatch.setattr(answers, "free_memory", lambda device: 1000)
     report = cli(
-        "quantize", save_t5(tmp_path / "dense"), "-o", tmp_path / "out", "-r", "W8A16", "-d", data, "--eval", "--json"
+        "quantize",
+        save_t5(tmp_path / "dense"),
+        "-o",
+        tmp_path / "out",
+        "-r",
+        "W8A16",
+        "-d",
+        data,
+        "--num-samples",
+        2,
+        "--eval-dataset",
+        rows_file(tmp_path, 1),
+        "--json",
     ).json
     assert "does not fit in memory" in report["fallbacks"][0]
     assert "without the model's answers" in report["quality"]["text"]

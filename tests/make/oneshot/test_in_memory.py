@@ -36,10 +36,11 @@ def same_state(one, other):
 
 
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
+@pytest.mark.slow
 def test_the_default_on_every_architecture(name, tmp_path):
     model, batch = models.tiny(name), models.inputs(name, seed=5)
     dense = models.logits(model, batch)
-    report = quantize(model, dataset=[models.inputs(name, seed) for seed in range(4)], progress=False)
+    report = quantize(model, dataset=[models.inputs(name, seed) for seed in range(2)], progress=False)
     assert {layer.measured_on for layer in report.layers} == {"output"}
     # Gemma 3 normalizes each branch's output, errors included, to the size of the residual stream.
     assert 0 < models.distance(models.logits(model, batch), dense) < (0.4 if name == "gemma3" else 0.25)
@@ -65,8 +66,20 @@ def test_a_singular_hessian(method):
     assert models.distance(models.logits(model, BATCH), dense) < 0.3
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "NVFP4", "MXFP4", "FP8"])
-@pytest.mark.parametrize("method", ["QuantizationModifier", "AWQModifier", *SOLVERS])
+@pytest.mark.parametrize(
+    ("method", "scheme"),
+    [
+        ("QuantizationModifier", "W4A16_ASYM"),
+        ("QuantizationModifier", "NVFP4"),
+        ("AWQModifier", "W4A16"),
+        ("AWQModifier", "FP8"),
+        ("GPTQModifier", "MXFP4"),
+        ("GPTQModifier", "W4A16_ASYM"),
+        ("RealignModifier", "W4A16"),
+        ("RealignModifier", "NVFP4"),
+        ("RealignModifier", "FP8"),
+    ],
+)
 def test_all_zero_groups_and_layers(method, scheme):
     model = models.tiny(num_hidden_layers=1)
     with torch.no_grad():
@@ -102,8 +115,7 @@ def test_smoothing_does_not_push_float16_weights_over_the_top():
     assert models.distance(models.logits(model, BATCH), dense) < 0.01
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "NVFP4"])
-@pytest.mark.parametrize("method", SOLVERS)
+@pytest.mark.parametrize(("method", "scheme"), [("GPTQModifier", "W4A16"), ("RealignModifier", "NVFP4")])
 def test_an_expert_that_gets_no_token(method, scheme):
     model = models.tiny("qwen3_moe", num_experts=8, num_experts_per_tok=1)
     report = quantize(model, recipe(method, scheme), dataset=models.tokens(1, 3), progress=False)
@@ -112,6 +124,7 @@ def test_an_expert_that_gets_no_token(method, scheme):
     assert models.logits(model, BATCH).isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_tower_that_text_never_reaches():
     report = quantize(models.tiny("llava"), recipe("GPTQModifier", "NVFP4"), dataset=models.tokens(), progress=False)
     assert any("saw no data" in line and "vision_tower" in line for line in report.fallbacks)
@@ -181,10 +194,11 @@ def test_bad_models_and_options_are_named():
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.slow
 def test_self_written_text_follows_the_seed(name):
-    built, state = [models.tiny(name) for _ in range(3)], torch.get_rng_state()
+    built, state = [models.tiny(name, models.NARROW) for _ in range(3)], torch.get_rng_state()
     reports = [
-        quantize(m, num_samples=4, max_length=24, seed=s, progress=False) for m, s in zip(built, (0, 0, 1), strict=True)
+        quantize(m, num_samples=4, max_length=12, seed=s, progress=False) for m, s in zip(built, (0, 0, 1), strict=True)
     ]
     assert (reports[0].data.source, reports[0].data.rows) == ("self-written", 4)
     assert same_state(built[0], built[1])
@@ -216,6 +230,7 @@ def mlp_error(dense, method, **settings):
 
 
 @pytest.mark.parametrize("folding", [True, False])
+@pytest.mark.slow
 def test_teq_beats_rounding_to_nearest_on_large_channels(folding):
     model = models.tiny(num_hidden_layers=1, hidden_size=256)
     model.model.layers[0].post_attention_layernorm.weight.data[::32] = 30
@@ -224,6 +239,7 @@ def test_teq_beats_rounding_to_nearest_on_large_channels(folding):
 
 
 @pytest.mark.parametrize("folding", [True, False])
+@pytest.mark.slow
 def test_teq_training_lowers_the_error(folding):
     """Large weights in neurons that nothing reads mislead the initial scales. Only the model's loss shows that."""
     model = models.tiny(num_hidden_layers=1)

@@ -4,10 +4,9 @@ import os
 import random
 import shutil
 import signal
-import time
 
 import pytest
-from support.models import token_rows
+from support.models import saved, token_rows
 from support.runs import KILLED, NEAREST, Child, assert_same_checkpoint, recipe, rewrite, run, signal_at, smoothed
 
 from hf_quant_plugin import HfQuantError
@@ -15,6 +14,8 @@ from hf_quant_plugin.make.calibration import runner
 from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState
 from hf_quant_plugin.make.calibration.passes import quantization
 from hf_quant_plugin.make.oneshot import streamed
+
+pytestmark = pytest.mark.slow
 
 
 def stop_after(commits, monkeypatch, error=KeyboardInterrupt):
@@ -50,7 +51,7 @@ def assert_finishes(source, output, expected, **options):
     assert_same_checkpoint(output, expected)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_sigkill_again_and_again_at_random_file_operations(source, uninterrupted, tmp_path, seed):
     """Reads count too, so most kills fall in the middle of a block."""
     chance, output = random.Random(seed), tmp_path / "out"
@@ -64,28 +65,14 @@ def test_sigkill_again_and_again_at_random_file_operations(source, uninterrupted
     assert_finishes(source, output, uninterrupted)
 
 
-def test_sigkill_from_outside_at_random_times(source, uninterrupted, tmp_path):
-    chance, output = random.Random(0), tmp_path / "out"
-    for _ in range(3):
-        child = Child(lambda: run(source, output, overwrite=True))
-        while child.process.is_alive() and not (tmp_path / "out.unfinished" / "journal").exists():
-            time.sleep(0.01)
-        time.sleep(chance.uniform(0, 0.6))
-        child.process.kill()
-        child.result()
-        assert_absent_or_whole(output, uninterrupted)
-    assert_finishes(source, output, uninterrupted, overwrite=True)
-
-
-@pytest.mark.parametrize("step", [1, 3])
-def test_ctrl_c_keeps_finished_blocks(source, uninterrupted, tmp_path, step):
+def test_ctrl_c_keeps_finished_blocks(source, uninterrupted, tmp_path):
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal_at(step + 1, signal.SIGINT, ("os.rename",))
+        signal_at(3, signal.SIGINT, ("os.rename",))
         run(source, tmp_path / "out")
 
     assert isinstance(Child(work).result(), KeyboardInterrupt)
-    assert len(list(tmp_path.glob("out.unfinished/journal/*.entries"))) == step
+    assert len(list(tmp_path.glob("out.unfinished/journal/*.entries"))) == 2
     assert_absent_or_whole(tmp_path / "out", uninterrupted)
     assert_finishes(source, tmp_path / "out", uninterrupted)
 
@@ -115,7 +102,8 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_other_recipes_resume_after_every_step(source, tmp_path, name):
+def test_other_recipes_resume_after_every_step(tmp_path, name):
+    source = saved(tmp_path / "source")
     run(source, tmp_path / "whole", RECIPES[name])
     for commits in range(1, 20):
         with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,6 @@
-"""Every algorithm with every scheme, and what stock transformers makes of the result."""
+"""The algorithms on every scheme, and what stock transformers makes of the result."""
+
+import itertools
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from hf_quant_plugin import HfQuantConfig, quantize
 from hf_quant_plugin.formats.presets import PRESETS
 
-pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")]
 
 INT4 = {"num_bits": 4, "group_size": 32}
 INT8 = {"num_bits": 8, "strategy": "channel"}
@@ -41,6 +43,8 @@ SCHEMES = {
     "mixed": ({"scheme": {"W4A16": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}}, 0.3),
 }
 METHODS = {"QuantizationModifier": {}, "GPTQModifier": {}, "RealignModifier": {}, "TEQModifier": {"steps": 2}}
+#: Each scheme with the methods in turn. Only GPTQ orders the columns for g_idx.
+PAIRS = list(dict.fromkeys([*zip(itertools.cycle(METHODS), SCHEMES), ("GPTQModifier", "g_idx")]))
 IDS = models.tokens(1, 24, seed=1)
 
 
@@ -53,9 +57,8 @@ def recipe(method, scheme):
     return {method: {**settings, "actorder": "group"} if (method, scheme) == ("GPTQModifier", "g_idx") else settings}
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_with_every_scheme(method, scheme):
+@pytest.mark.parametrize(("method", "scheme"), PAIRS)
+def test_a_method_keeps_to_the_error_that_a_scheme_allows(method, scheme):
     """Scored on the calibration tokens, since on others a static scale clips by chance."""
     model, batch = small(), {"input_ids": models.tokens(8, 64)}
     dense = models.logits(model, batch)
@@ -69,9 +72,9 @@ def test_stock_transformers_reproduces_our_logits(tmp_path):
     cases = [("llama", scheme) for scheme in SCHEMES if scheme != "g_idx"] + [("qwen3_moe", "W4A16"), ("phi3", "W8A8")]
     ours = []
     for number, (name, scheme) in enumerate(cases):
-        model = small() if name == "llama" else models.tiny(name)
+        model = small() if name == "llama" else models.tiny(name, num_hidden_layers=1)
         quantize(
-            model, recipe("RealignModifier", scheme), dataset=models.tokens(8, 64), backend="reference", progress=False
+            model, recipe("RealignModifier", scheme), dataset=models.tokens(2, 64), backend="reference", progress=False
         )
         model.save_pretrained(tmp_path / str(number))
         ours.append(models.logits(model, {"input_ids": IDS}))

@@ -16,7 +16,11 @@ from hf_quant_plugin.make.recipes.allocation import Allocation
 from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.write.runtimes.vllm.verdict import check_serving
 
+pytestmark = pytest.mark.slow
+
 DATA = list(models.tokens(8))
+#: Most models are cut to one block. These are cut in another way, or need both blocks to reach half their size.
+SHALLOW = {"t5": {"num_layers": 1, "num_decoder_layers": 1}, "gemma4": {}, "llava": {}, "gpt2": {}, "vit": {}}
 
 
 def file_bytes(folder):
@@ -34,7 +38,7 @@ def kl(model, expected, ids):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gemma4", "gpt2", "t5", "llava", "bert", "vit"])
 def test_the_files_fill_the_size_and_never_exceed_it(kind, tmp_path):
-    model = models.tiny(kind, dtype=torch.bfloat16)
+    model = models.tiny(kind, dtype=torch.bfloat16, **SHALLOW.get(kind, {"num_hidden_layers": 1}))
     size = int(sum(parameter.nbytes for parameter in model.parameters()) * (0.6 if kind == "vit" else 0.5))
     hq.quantize(model, size=size, dataset=[models.inputs(kind)], progress=False)
     model.save_pretrained(tmp_path)
@@ -117,13 +121,14 @@ def test_without_gradients_the_size_still_holds_and_it_is_reported(tmp_path):
 
 
 def test_the_memory_budget_does_not_change_the_choice(tmp_path):
-    source = models.saved(tmp_path / "dense", hidden_size=64)
+    source = models.saved(tmp_path / "dense", hidden_size=64, num_hidden_layers=1)
     for name, budget in (("roomy", "1GB"), ("spilled", 0)):
         run(source, tmp_path / name, bits=8, dataset=models.token_rows(8, 64), memory_budget=budget)
     assert_same_checkpoint(tmp_path / "spilled", tmp_path / "roomy")
 
 
-def test_a_killed_run_resumes_to_the_same_files(source, tmp_path):
+def test_a_killed_run_resumes_to_the_same_files(tmp_path):
+    source = models.saved(tmp_path / "dense")
     assert Child(lambda: run(source, tmp_path / "whole", bits=9)).result().layers
 
     def attempt(step):
@@ -139,19 +144,20 @@ def test_a_killed_run_resumes_to_the_same_files(source, tmp_path):
     assert_same_checkpoint(tmp_path / "out", tmp_path / "whole")
 
 
-def test_ranks_agree_on_one_choice(source, tmp_path):
-    data = models.token_rows(24, 64)
-    alone = run(source, tmp_path / "alone", size="26kB", dataset=data)
-    first, second = on_ranks(2, lambda _: run(source, tmp_path / "ranks", size="26kB", dataset=data))
+def test_ranks_agree_on_one_choice(tmp_path):
+    source = models.saved(tmp_path / "dense", num_hidden_layers=1)
+    data = models.token_rows(12, 64)
+    alone = run(source, tmp_path / "alone", size="12kB", dataset=data)
+    first, second = on_ranks(2, lambda _: run(source, tmp_path / "ranks", size="12kB", dataset=data))
     assert second is None
-    assert file_bytes(tmp_path / "ranks") <= 26_000
+    assert file_bytes(tmp_path / "ranks") <= 12_000
     assert [layer.scheme for layer in first.layers] == [layer.scheme for layer in alone.layers]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gemma2"])
 def test_for_vllm_the_choice_keeps_to_its_common_kernels(kind):
-    model = models.tiny(kind, dtype=torch.bfloat16, tie_word_embeddings=True)
-    hq.quantize(model, bits=10, runtime="vllm", dataset=DATA, progress=False)
+    model = models.tiny(kind, dtype=torch.bfloat16, tie_word_embeddings=True, num_hidden_layers=1)
+    hq.quantize(model, bits=11, runtime="vllm", dataset=DATA, progress=False)
     verdict = check_serving(model, model.config.quantization_config.checkpoint)
     assert (verdict.problems, verdict.cautions) == ([], [])
     assert {bits for name, bits in widths(model).items() if "embed" not in name} <= {4, 8}
@@ -164,23 +170,33 @@ def test_a_runtime_that_cannot_read_the_result_is_refused_at_once(tmp_path):
         prepare(models.saved(tmp_path / "llama"), None, runtime="vllm", embedding_bits=6)
 
 
-@pytest.mark.parametrize("dequantize", [False, True])
-def test_stock_transformers_raises_on_mixed_widths_or_reads_them_right(dequantize, tmp_path):
-    expected = []
+@pytest.fixture(scope="module")
+def mixed_widths(tmp_path_factory):
+    """The logits of checkpoints whose two blocks have different grids, by their folders."""
+    expected = {}
     for kind in ("llama", "qwen3_moe"):
         for second in ({"num_bits": 5}, {"num_bits": 8}, {"symmetric": False}, {"group_size": 16}):
             grids = [{"num_bits": 4, "group_size": 32} | changes for changes in ({}, second)]
             groups = {f"g{i}": {"targets": rf"re:.*layers\.{i}\..*proj$", "weights": w} for i, w in enumerate(grids)}
-            model = models.tiny(kind)
+            model, folder = models.tiny(kind), tmp_path_factory.mktemp(kind)
             hq.quantize(model, {"config_groups": groups}, progress=False)
-            model.save_pretrained(tmp_path / str(len(expected)))
-            expected.append(models.logits(model))
-    found = stock.stock_logits(sorted(tmp_path.iterdir()), models.IDS, dequantize=dequantize)
-    read = [models.distance(*pair) for pair in zip(found, expected, strict=True) if torch.is_tensor(pair[0])]
-    assert all(error < 1e-3 for error in read)
-    assert len(read) >= (0 if dequantize else 4)
-    # The config that makes it raise still serves as a recipe.
-    assert hq.quantize(models.tiny("llama"), tmp_path / "0" / "config.json", progress=False).layers
+            model.save_pretrained(folder)
+            expected[folder] = models.logits(model)
+    return expected
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_stock_transformers_raises_on_mixed_widths_or_reads_them_right(mixed_widths, dequantize):
+    found = stock.stock_logits(list(mixed_widths), models.IDS, dequantize=dequantize)
+    pairs = zip(found, mixed_widths.values(), strict=True)
+    errors = [models.distance(theirs, ours) for theirs, ours in pairs if torch.is_tensor(theirs)]
+    assert max(errors, default=0) < 1e-3
+    if not dequantize:
+        assert len(errors) >= 4
+
+
+def test_a_config_that_makes_stock_transformers_raise_still_serves_as_a_recipe(mixed_widths):
+    assert hq.quantize(models.tiny("llama"), next(iter(mixed_widths)) / "config.json", progress=False).layers
 
 
 def test_from_pretrained_takes_a_size_and_a_dtype(source, tmp_path):

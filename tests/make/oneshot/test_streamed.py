@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +18,7 @@ from hf_quant_plugin.checkpoint.tensors import open_files
 from hf_quant_plugin.make.oneshot import estimate
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights
 
-pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")]
 
 
 def assert_as_in_memory(source, chosen, **options):
@@ -46,7 +47,7 @@ def shallow(twin):
         ("qwen3_5_4b", recipe(scheme="FP8_DYNAMIC", ignore=[])),
         ("llama_3_2_1b", recipe("TEQModifier", "W4A16", ignore=[], steps=2, folding=False)),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_twins(tmp_path, twin, chosen):
     shallow(twin).bfloat16().save_pretrained(tmp_path / "source")
@@ -76,7 +77,9 @@ def test_ways_of_storing(tmp_path, case):
 def test_encoders_and_towers(tmp_path, name):
     models.tiny(name).save_pretrained(tmp_path / "source")
     chosen = recipe("GPTQModifier", ignore=["lm_head", "proj_out"])
-    assert_as_in_memory(tmp_path / "source", chosen, dataset=[models.inputs(name)])
+    assert_as_in_memory(
+        tmp_path / "source", chosen, dataset=[{key: tensor[:1] for key, tensor in models.inputs(name).items()}]
+    )
 
 
 def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
@@ -98,17 +101,22 @@ def test_shards_hold_tied_embeddings_once_and_load(source, tmp_path):
 
 
 def test_no_more_than_a_block_is_in_memory(tmp_path, monkeypatch):
-    peaks, read = {}, LazyWeights.load
-    for depth in (2, 4):
+    read = LazyWeights.load
 
-        def counting(lazy_weights, slot, depth=depth):
+    def peak_weights(depth):
+        alive, counts = weakref.WeakValueDictionary(), []
+
+        def counting(lazy_weights, slot):
             tensor = read(lazy_weights, slot)
-            peaks[depth] = max(peaks.get(depth, 0), sum(t.numel() for t in lazy_weights._loaded.values()))
+            alive[id(tensor)] = tensor
+            counts.append(sum(tensor.numel() for tensor in alive.values()))
             return tensor
 
         monkeypatch.setattr(LazyWeights, "load", counting)
         run(saved(tmp_path / f"source{depth}", num_hidden_layers=depth), tmp_path / f"out{depth}")
-    assert 0 < peaks[4] <= peaks[2]
+        return max(counts)
+
+    assert peak_weights(4) <= peak_weights(2)
 
 
 EXTRA = {

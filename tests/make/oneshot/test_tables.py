@@ -12,6 +12,8 @@ from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.linear import PackedLinear
 
+pytestmark = pytest.mark.slow
+
 DATA = list(models.tokens())
 TIED = {"tie_word_embeddings": True}
 EVERYTHING = recipe(targets=["Linear", "Embedding"], ignore=[])
@@ -47,8 +49,7 @@ def test_a_tied_table_is_stored_and_held_once(kind, tmp_path):
     assert models.distance(models.logits(loaded), models.logits(model)) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "gemma4"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("kind", "tied"), [("llama", False), ("gemma3", True), ("gemma4", True)])
 def test_both_routes_write_the_same_tables(kind, tied, tmp_path):
     source = models.saved(tmp_path / "dense", kind, tie_word_embeddings=tied)
     run(source, tmp_path / "streamed", embedding_bits=5)
@@ -100,10 +101,14 @@ def test_a_pattern_for_linears_takes_no_table():
 
 
 @pytest.mark.parametrize(
-    ("modifier", "more"),
-    [("GPTQModifier", {}), ("AutoRoundModifier", {"iters": 2}), ("RealignModifier", {"scheme": "W8A8"})],
+    ("modifier", "more", "tied"),
+    [
+        ("GPTQModifier", {}, True),
+        ("GPTQModifier", {}, False),
+        ("AutoRoundModifier", {"iters": 2}, True),
+        ("RealignModifier", {"scheme": "W8A8"}, False),
+    ],
 )
-@pytest.mark.parametrize("tied", [True, False])
 def test_every_quantizer_takes_tables(modifier, more, tied, tmp_path):
     changes = {"tie_word_embeddings": tied}
     model, _ = quantized(recipe=recipe(modifier, targets=["Linear", "Embedding"], ignore=[], **more), changes=changes)

@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 import transformers as tf
@@ -16,11 +17,12 @@ from support.hub import save_base
 from support.runs import KILLED, Child, edit_json
 
 from hf_quant_plugin import quantize_and_push
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli import main
-from hf_quant_plugin.make.workflows.hub import upload
 from hf_quant_plugin.write.runtimes.table import file_format_named
-from hf_quant_plugin.write.saving.card import snippets
 from hf_quant_plugin.write.saving.staging import Staging
+
+pytestmark = pytest.mark.slow
 
 GGUF = file_format_named("gguf")
 QUICK = ("--method", "rtn", "--quiet")
@@ -59,7 +61,7 @@ def reproduced(cli, files, folder, name):
 
 
 def test_one_step_writes_only_the_file_and_it_is_that_of_two_steps(cli, base, data, out, tmp_path):
-    options = ("--runtime", "llama.cpp", "--dataset", data, "--num-samples", 4, "--json")
+    options = ("--runtime", "llama.cpp", "--dataset", data, "--num-samples", 1, "--json")
     result = cli("quantize", base, "-o", out / "model.gguf", *options).json
     assert names_in(out) == ["model.gguf"]
     assert result["gguf"]["file_bytes"] == (out / "model.gguf").stat().st_size
@@ -76,7 +78,7 @@ def test_a_size_is_that_of_the_whole_file(cli, data, out, tmp_path, family):
     model = exports.saved(tmp_path / "dense", exports.tiny(family), exports.tokenizer("gpt-2"))
     assert cli("quantize", model, "-o", out / "plain.gguf", *QUICK).status == 0
     size = (out / "plain.gguf").stat().st_size + 8000
-    result = cli("quantize", model, "-o", out / "sized.gguf", "--size", size, "-d", data, "--num-samples", 2, *QUICK)
+    result = cli("quantize", model, "-o", out / "sized.gguf", "--size", size, "-d", data, "--num-samples", 1, *QUICK)
     assert result.status == 0, result.err
     assert 0.96 * size < (out / "sized.gguf").stat().st_size <= size
     assert set(exports.read(out / "sized.gguf")[1].values()) <= {"Q4_0", "Q5_0", "Q8_0", "F32"}
@@ -127,11 +129,9 @@ def test_a_push_publishes_the_file_with_a_measured_card(cli, hub, base, out, tmp
     assert files["tiny.gguf"] == (out / "tiny.gguf").read_bytes()
     assert not any(str(tmp_path).encode() in content for content in files.values())
     card = ModelCard(files["README.md"].decode())
-    assert (card.data.base_model, card.data.license_name, card.data.library_name) == (
-        "team/base",
-        "tiny-licence",
-        "gguf",
-    )
+    assert card.data.base_model == "team/base"
+    assert card.data.license_name == "tiny-licence"
+    assert card.data.library_name == "gguf"
     assert "gguf" in card.data.tags
     assert "compressed-tensors" not in card.data.tags
     assert json.loads(files["hf_quant_report.json"])["quality"]["kl"] == result["quality"]["kl"] > 0
@@ -161,9 +161,8 @@ def test_without_an_output_the_file_is_named_for_the_repository_and_its_type(hub
     assert hub.files("team/tiny-GGUF").keys() == BESIDE | {"tiny-Q4_0.gguf", "tiny-Q8_0.gguf", "config.json"}
 
 
-def test_a_failed_push_names_a_command_that_completes_it(cli, hub, base, out, monkeypatch):
-    monkeypatch.setattr(upload, "RETRY_WAITS", ())
-    hub.fail("/commit/", 500, times=1)
+def test_a_failed_push_of_a_named_file_names_a_command_that_completes_it(cli, hub, base, out):
+    hub.fail("/commit/", 403, times=1)
     error = cli("quantize", base, "-o", out / "tiny.gguf", "--push", "team/tiny", *QUICK).error
     assert cli(*shlex.split(error.partition("To retry: hf-quant ")[2])).status == 0
     assert hub.files("team/tiny").keys() == BESIDE | {"tiny-Q4_0.gguf"}
@@ -221,11 +220,12 @@ def test_ollamas_settings_are_pushed_until_someone_edits_them(cli, hub, base, ou
     assert hub.files("team/tiny-GGUF")["params"] == b"{}"
 
 
-@pytest.mark.parametrize("name", ["a b.gguf", "a+b.gguf", "-a.gguf", "a" * 76 + ".gguf"])
-def test_a_name_that_is_no_tag_for_ollama_goes_through_a_modelfile(name):
-    commands = snippets.run_gguf("team/tiny", name, "text")[1]
-    assert "ollama create" in commands
-    assert "hf.co/" not in commands
+def test_a_name_that_is_no_tag_for_ollama_goes_through_a_modelfile(packed, out):
+    file = GGUF.write(CheckpointSource.of(packed), out / "model.gguf")
+    for name in ("a b.gguf", "a+b.gguf", "-a.gguf", "a" * 76 + ".gguf"):
+        commands = replace(file, path=out / name).commands("team/tiny", name)["Ollama"]
+        assert "ollama create" in commands
+        assert "hf.co/" not in commands
 
 
 def kill_at(event, path):
@@ -327,9 +327,12 @@ def test_a_run_that_is_killed_during_its_last_removal_is_taken_for_no_other(cli,
 
 
 def test_a_stopped_run_is_neither_taken_for_another_nor_replaces_a_new_file(cli, base, out, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
     command = ("quantize", base, "-o", out / "tiny.gguf", *QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr(type(GGUF), "write", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        patch.setattr(type(GGUF), "write", interrupt)
         assert cli(*command).status == 130
     assert "--overwrite" in cli(*command, "--recipe", "W8A16").error
     (out / "tiny.gguf").write_bytes(b"mine")

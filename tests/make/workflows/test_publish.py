@@ -12,16 +12,19 @@ import torch
 import transformers as tf
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
-from safetensors.torch import load, load_file, save_file
+from safetensors.torch import load
 from support import models
 from support.hub import NEAREST, WORDS, read_folder, save_base
 from support.loopback import READER, WRITER
+from support.runs import edit_json, rewrite
 from support.stock import stock_logits
 
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, quantize, quantize_and_push
 from hf_quant_plugin.formats.compressed_tensors import STOCK_REFUSAL_KEY
 from hf_quant_plugin.make.workflows.hub.failures import PushError
 from hf_quant_plugin.nn.linear import PackedLinear
+
+pytestmark = pytest.mark.slow
 
 IDS = torch.arange(1, 41)[None]
 COMPLETE = {
@@ -71,18 +74,12 @@ def push(request, cli, tmp_path):
     return {"folder": from_folder, "memory": from_memory, "method": by_method, "saved": after_saving}[request.param]
 
 
+def ruin(tensors):
+    tensors["model.norm.weight"] *= -5
+
+
 def tensors_of(files):
     return {k: v for name, data in files.items() if name.endswith(".safetensors") for k, v in load(data).items()}
-
-
-def edit_weights(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(hub, base, data, tmp_path, real_plot):
@@ -90,10 +87,12 @@ def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin
     options = {"dataset": data, "num_samples": 8, "max_length": 64, "max_shard_size": "60KB", "progress": False}
     published = quantize_and_push("team/base", "small", output=tmp_path / "out", **options)
     files = hub.files("team/small")
-    assert (published.repo_id, len(hub.repos["team/small"].commits)) == ("team/small", 2)
+    assert published.repo_id == "team/small"
+    assert len(hub.repos["team/small"].commits) == 2
     assert files == read_folder(tmp_path / "out") | {".gitattributes": b""}
     assert files.keys() >= COMPLETE | {"model.safetensors.index.json"}
     assert "lm_head.weight" not in tensors_of(files)
+    assert files["layer_error.png"].startswith(b"\x89PNG")
 
     report = json.loads(files["hf_quant_report.json"])
     assert (report["base_model"], report["base_revision"]) == ("team/base", hub.repos["team/base"].at().sha)
@@ -113,7 +112,7 @@ def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin
 
 
 def test_every_way_gives_a_complete_repository_with_nothing_private(hub, base, push, tmp_path):
-    edit_weights(base, lambda tensors: tensors.update(MTP))
+    rewrite(base, lambda tensors: tensors.update(MTP))
     edit_json(base / "tokenizer_config.json", name_or_path=str(base), tokenizer_file=str(base / "tokenizer.json"))
     (base / "preprocessor_config.json").write_text('{"size": 3}')
     for name in ("train.py", "rows.jsonl", "training_args.bin", ".env"):
@@ -177,14 +176,14 @@ def test_a_model_past_the_limit_stays_on_disk_until_the_user_insists(hub, base, 
 
 
 def test_a_ruined_model_is_stopped_by_default(hub, base, packed, cli):
-    edit_weights(packed, lambda tensors: tensors["model.norm.weight"].mul_(-5))
+    rewrite(packed, ruin)
     assert "above the limit of 1." in cli("push", packed, "team/small", "--base-model", base).error
     assert list(hub.files("team/small")) == [".gitattributes"]
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "mtp.norm.weight"])
 def test_a_model_that_is_not_finite_is_never_pushed(hub, base, tmp_path, name):
-    edit_weights(base, lambda tensors: tensors.update({name: torch.full([64], torch.nan)}))
+    rewrite(base, lambda tensors: tensors.update({name: torch.full([64], torch.nan)}))
     with pytest.raises(PushError, match="not finite"):
         from_folder(base, output=tmp_path / "out", max_kl=float("inf"))
     assert list(hub.files("team/small")) == [".gitattributes"]
@@ -208,7 +207,7 @@ def test_the_command_after_a_failed_upload_finishes_the_push(hub, base, cli, way
 
 def test_weights_that_changed_are_measured_again(hub, base, cli, tmp_path):
     assert cli("quantize", base, "-o", tmp_path / "out", "-r", NEAREST, "--eval").status == 0
-    edit_weights(tmp_path / "out", lambda tensors: tensors["model.norm.weight"].mul_(-5))
+    rewrite(tmp_path / "out", ruin)
     assert "above the limit" in cli("push", tmp_path / "out", "team/small").error
 
 
@@ -221,7 +220,9 @@ def test_an_edited_card_and_its_images_are_pushed_and_stray_files_are_not(hub, b
     result = cli("push", out, "team/small")
     assert "not pushed: rows.jsonl" in result.err
     files = hub.files("team/small")
-    assert (files["README.md"].decode(), "logo.png" in files, "rows.jsonl" in files) == (card, True, False)
+    assert files["README.md"].decode() == card
+    assert "logo.png" in files
+    assert "rows.jsonl" not in files
 
     (out / "README.md").write_text(f"Log in with hf_{'a' * 34}")
     assert "README.md contains an access token" in cli("push", out, "team/small").error
@@ -235,7 +236,7 @@ def test_without_a_base_model_the_push_says_what_went_unchecked(hub, base, packe
 
 
 def test_a_loaded_checkpoint_is_pushed_again_with_its_records(hub, base):
-    edit_weights(base, lambda tensors: tensors.update(MTP))
+    rewrite(base, lambda tensors: tensors.update(MTP))
     hub.add("team/base", base)
     from_folder("team/base")
     tf.AutoModelForCausalLM.from_pretrained("team/small").push_to_hub("team/copy", tags=["copied"])
@@ -243,7 +244,9 @@ def test_a_loaded_checkpoint_is_pushed_again_with_its_records(hub, base):
     assert second.keys() >= COMPLETE
     assert tensors_of(second).keys() == tensors_of(first).keys()
     card = ModelCard(second["README.md"].decode())
-    assert (card.data.base_model, "copied" in card.data.tags, '"team/copy"' in card.text) == ("team/base", True, True)
+    assert card.data.base_model == "team/base"
+    assert "copied" in card.data.tags
+    assert '"team/copy"' in card.text
 
 
 def test_a_model_in_memory_is_compared_with_the_commit_that_it_came_from(hub, base, tmp_path):
@@ -255,7 +258,8 @@ def test_a_model_in_memory_is_compared_with_the_commit_that_it_came_from(hub, ba
     )
     model = tf.AutoModelForCausalLM.from_pretrained("team/base", revision="v1")
     report = quantize_and_push(model, "team/small", NEAREST).report
-    assert (report.base_revision, report.quality["kl"] < 0.1) == (repo.refs["v1"], True)
+    assert report.base_revision == repo.refs["v1"]
+    assert report.quality["kl"] < 0.1
 
 
 def test_a_model_that_does_not_reload_as_it_is_stays_here(hub, base):
@@ -276,7 +280,7 @@ def test_a_model_that_was_never_saved_can_be_pushed(hub):
 @pytest.mark.parametrize("way", ["folder", "memory"])
 def test_a_recipe_that_only_smooths_publishes_a_dense_model(hub, base, data, way):
     model = base if way == "folder" else tf.AutoModelForCausalLM.from_pretrained(base)
-    published = quantize_and_push(model, "team/small", "SmoothQuantModifier: {}", dataset=data, num_samples=4)
+    published = quantize_and_push(model, "team/small", "SmoothQuantModifier: {}", dataset=data, num_samples=1)
     files = hub.files("team/small")
     assert published.report.quality["kl"] < 1e-8
     assert "quantization_config" not in json.loads(files["config.json"])
@@ -290,10 +294,12 @@ def test_experts_are_published_packed(hub, tmp_path, way):
         key: getattr(models.tiny("byte_llama").config, key)
         for key in ("vocab_size", "hidden_size", "intermediate_size")
     }
-    config = tf.MixtralConfig(**sizes, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+    config = tf.MixtralConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2
+    )
     way(save_base(tmp_path / "moe", tf.MixtralForCausalLM(config)))
     files = hub.files("team/small")
-    assert "model.layers.0.block_sparse_moe.experts.7.w3.weight_packed" in tensors_of(files)
+    assert "model.layers.0.block_sparse_moe.experts.1.w3.weight_packed" in tensors_of(files)
     assert b"meets the rules of vLLM" in files["README.md"]
     assert (b"keep the import" in files["README.md"]) == (STOCK_REFUSAL_KEY.encode() in files["config.json"])
 
@@ -303,7 +309,9 @@ def test_a_model_that_reads_images_is_measured_on_the_images_left_over(hub, tmp_
     tf.ViTForImageClassification(tf.ViTConfig(**sizes, image_size=8, patch_size=4)).save_pretrained(tmp_path / "vit")
     images = [{"pixel_values": image} for image in torch.randn(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))]
     quality = quantize_and_push(tmp_path / "vit", "team/small", dataset=images, num_samples=4).report.quality
-    assert (quality["rows"], quality["perplexity"], quality["kl"] >= 0) == (2, None, True)
+    assert quality["rows"] == 2
+    assert quality["perplexity"] is None
+    assert quality["kl"] >= 0
     assert ModelCard.load(f"{snapshot_download('team/small')}/README.md").data.pipeline_tag == "image-classification"
     with pytest.warns(FallbackWarning, match="saw every row"):
         quantize_and_push(tmp_path / "vit", "team/small", dataset=images, num_samples=6)

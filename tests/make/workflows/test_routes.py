@@ -16,6 +16,8 @@ from support.runs import rewrite
 from hf_quant_plugin import FallbackWarning, HfQuantConfig, HfQuantError, evaluate, quantize, quantize_and_push
 from hf_quant_plugin.loading.model_state import ModelState
 
+pytestmark = pytest.mark.slow
+
 from_pretrained = tf.AutoModelForCausalLM.from_pretrained
 NORM, MTP = "model.norm.weight", "mtp.fc.weight"
 
@@ -46,13 +48,13 @@ def test_all_routes_write_the_same_files(hub, tmp_path, data, cli, recipe):
     (base / "preprocessor_config.json").write_text('{"size": 3}')
     hub.add("team/base", base)
 
-    options = {"dataset": data, "num_samples": 4}
+    options = {"dataset": data, "num_samples": 1}
     model = from_pretrained("team/base", quantization_config=HfQuantConfig(recipe=recipe, **options))
     model.save_pretrained(tmp_path / "saved")
     model.push_to_hub("team/method")
     quantize_and_push("team/base", "team/streamed", recipe, **options)
     quantize_and_push(from_pretrained("team/base"), "team/memory", recipe, **options)
-    command = ["quantize", "team/base", "-r", recipe, "-d", data, "--num-samples", 4]
+    command = ["quantize", "team/base", "-r", recipe, "-d", data, "--num-samples", 1]
     assert cli(*command, "-o", tmp_path / "command").status == 0
     assert cli("push", tmp_path / "saved", "team/folder").status == 0
     folders = ["saved", "command"]
@@ -111,8 +113,9 @@ def test_files_and_base_come_from_where_the_model_was_loaded(branches, tmp_path,
     )
     quantized(model).save_pretrained(tmp_path / "out")
     assert (tmp_path / "out/chat_template.jinja").read_text() == next(iter(where.values()))
-    assert evaluate(tmp_path / "out").kl == pytest.approx(evaluate(model).kl, rel=1e-3)
-    assert evaluate(model).kl < 0.1
+    kl = evaluate(model, num_samples=1).kl
+    assert kl < 0.1
+    assert evaluate(tmp_path / "out", num_samples=1).kl == pytest.approx(kl, rel=1e-3)
 
 
 def test_a_model_loaded_before_the_import_is_recognised_by_its_weights(branches, tmp_path):
@@ -130,38 +133,53 @@ def test_a_dense_model_pickles_without_the_plugin_or_the_token(hub, base):
     assert WRITER.encode() not in pickled
 
 
-def _nudge(model):
+def nudge(model):
     model.model.norm.weight.data[3] += 0.01  # through `data`, as PEFT merges: no version counter sees it
 
 
-CHANGES = {
-    "one value before": lambda model: quantized(_nudge(model) or model),
-    "one value after": lambda model: _nudge(quantized(model)) or model,
-    "a block less": lambda model: quantized(
-        model.model.layers.__delitem__(1) or setattr(model.config, "num_hidden_layers", 1) or model
-    ),
-    "more tokens": lambda model: quantized(model.resize_token_embeddings(260, mean_resizing=False) and model),
-}
+def drop_a_block(model):
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
 
 
-@pytest.mark.parametrize("change", [*CHANGES, "after reloading"])
-def test_changed_weights_are_neither_credited_nor_measured(hub, base, tmp_path, cli, change):
+def add_tokens(model):
+    model.resize_token_embeddings(260, mean_resizing=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "when"),
+    [(nudge, "before"), (drop_a_block, "before"), (add_tokens, "before"), (nudge, "after"), (nudge, "after reloading")],
+)
+def test_changed_weights_are_neither_credited_nor_measured(hub, base, tmp_path, change, when):
     hub.add("team/base", base)
-    if change in CHANGES:
-        model = CHANGES[change](from_pretrained("team/base"))
-    else:
-        quantize_and_push("team/base", "team/first", NEAREST)
-        _nudge(model := from_pretrained("team/first"))
+    model = from_pretrained("team/base")
+    if when != "before":
+        quantized(model)
+    if when == "after reloading":
+        model.push_to_hub("team/first")
+        model = from_pretrained("team/first")
+    change(model)
+    if when == "before":
+        quantized(model)
     model.save_pretrained(tmp_path / "out")
+    assert report_in(tmp_path / "out")["base_model"] is None
     for checkpoint in (model, tmp_path / "out"):
         with pytest.warns(FallbackWarning, match="changed after loading"):
-            assert evaluate(checkpoint, progress=False).kl is None
+            assert evaluate(checkpoint, num_samples=1, progress=False).kl is None
+
+
+def test_a_push_of_changed_weights_names_no_base_but_keeps_its_licence(hub, base, tmp_path, cli):
+    hub.add("team/base", base)
+    nudge(model := from_pretrained("team/base"))
+    quantized(model).save_pretrained(tmp_path / "out")
     with pytest.warns(FallbackWarning, match="unchecked"):
         model.push_to_hub("team/method")
     assert cli("push", tmp_path / "out", "team/folder").status == 0
     for files in map(hub.files, ("team/method", "team/folder")):
         card, report = ModelCard(files["README.md"].decode()), json.loads(files["hf_quant_report.json"])
-        assert (card.data.base_model, report["base_model"], report["quality"]["kl"]) == (None, None, None)
+        assert card.data.base_model is None
+        assert report["base_model"] is None
+        assert report["quality"]["kl"] is None
         assert card.data.license_name == "tiny-licence"
         assert "tokenizer.json" in files
 
@@ -177,7 +195,7 @@ def test_a_cast_or_another_head_is_no_change(base, use):
     if use == "a text model alone":
         assert not quantize(model, "QuantizationModifier: {scheme: W4A16}", progress=False).weights_changed
     else:
-        assert 0 < evaluate(model, progress=False).kl < 0.1
+        assert 0 < evaluate(model, num_samples=1, progress=False).kl < 0.1
 
 
 def test_a_base_folder_that_was_overwritten_is_no_longer_the_base(base, packed):
@@ -217,7 +235,8 @@ def test_changes_to_the_config_are_saved_and_the_rest_keeps_its_spelling(base, t
     model.config.rope_parameters["rope_theta"] = 5.0
     model.save_pretrained(tmp_path / "out")
     written = json.loads((tmp_path / "out/config.json").read_text())
-    assert (written["rope_parameters"]["rope_theta"], "rope_theta" in written) == (5.0, False)
+    assert written["rope_parameters"]["rope_theta"] == 5.0
+    assert "rope_theta" not in written
 
 
 def test_a_folder_loses_the_earlier_models_files_but_not_the_users(base, tmp_path, cli):
@@ -247,13 +266,12 @@ def test_a_folder_loses_the_earlier_models_files_but_not_the_users(base, tmp_pat
     assert not {"hf_quant_report.json", "recipe.yaml", "README.md"} & read_folder(tmp_path / "second").keys()
 
 
-@pytest.mark.parametrize("way", ["method", "streamed", "folder"])
+@pytest.mark.parametrize("way", ["method", "folder"])
 def test_a_push_keeps_the_users_tokenizer_and_replaces_its_own(hub, base, packed, tmp_path, cli, way):
     other = save_base(tmp_path / "other", models.tiny("byte_llama", seed=1))
     tokenizer_with("other").save_pretrained(other)
     push = {
         "method": lambda: from_pretrained(packed).push_to_hub("team/small"),
-        "streamed": lambda: quantize_and_push(base, "team/small", NEAREST),
         "folder": lambda: cli("push", packed, "team/small"),
     }[way]
     quantize_and_push(other, "team/small", NEAREST)

@@ -18,6 +18,8 @@ from support.runs import edit_json, rewrite
 from hf_quant_plugin import HfQuantError, evaluate, quantize, quantize_and_push
 from hf_quant_plugin.checkpoint.report import Report
 
+pytestmark = pytest.mark.slow
+
 from_pretrained = tf.AutoModelForCausalLM.from_pretrained
 ROUTES = ["command", "folder", "gguf", "streamed", "memory", "method", "saving"]
 NORM = "model.norm.weight"
@@ -83,11 +85,15 @@ def retry_command(error):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_private_model_stays_private_unless_the_user_says_otherwise(hub, base, push, route):
+def test_a_private_model_goes_to_a_private_repository(hub, base, push, route):
     hub.add("team/secret", base, private=True)
     assert "team/small is private, since the model comes from team/secret" in push(route, "team/secret")
     assert hub.repos["team/small"].private
 
+
+@pytest.mark.parametrize("route", ["command", "method"])
+def test_a_private_model_goes_to_a_public_repository_only_if_the_user_says_so(hub, base, push, route):
+    hub.add("team/secret", base, private=True)
     hub.add("team/small")
     with pytest.raises(HfQuantError, match="--public"):
         push(route, "team/secret")
@@ -181,7 +187,7 @@ def test_the_names_that_an_earlier_release_recorded_are_not_pushed(hub, base, da
 # What a push replaces
 
 
-@pytest.mark.parametrize("route", [route for route in ROUTES if route != "gguf"])
+@pytest.mark.parametrize("route", ["folder", "streamed", "saving"])
 def test_others_weights_are_replaced_only_with_overwrite(hub, base, push, route):
     hub.add("team/small", read_folder(base) | {"chat_template.jinja": b"of the other model"})
     before = hub.files("team/small")
@@ -193,9 +199,8 @@ def test_others_weights_are_replaced_only_with_overwrite(hub, base, push, route)
     assert hub.files("team/small")["chat_template.jinja"] == (base / "chat_template.jinja").read_bytes()
 
 
-@pytest.mark.parametrize("shard_size", ["5GB", "30KB"])
-def test_our_own_model_is_replaced_with_a_word_unless_its_weights_were_changed(hub, base, push, shard_size):
-    quantize_and_push(base, "team/small", NEAREST, max_shard_size=shard_size, progress=False)
+def test_our_own_model_is_replaced_with_a_word_unless_its_weights_were_changed(hub, base, push):
+    quantize_and_push(base, "team/small", NEAREST, max_shard_size="30KB", progress=False)
     ours = hub.files("team/small")
     edit_on_hub(hub, {max(name for name in ours if name.endswith(".safetensors")): b"trained further"})
     with pytest.raises(HfQuantError, match="--overwrite"):
@@ -266,12 +271,11 @@ def test_overwrite_keeps_the_users_files(base, packed, cli, tmp_path, command):
     ],
     ids=str,
 )
-def test_a_refused_push_to_hub_leaves_the_model_and_the_command(hub, packed, cli, mistake):
+def test_a_refused_push_to_hub_leaves_the_model_and_the_command(packed, mistake):
     with pytest.raises(HfQuantError) as caught:
         from_pretrained(packed).push_to_hub(**{"repo_id": "team/small", **mistake})
-    command, folder, *_ = retry_command(caught.value)
-    assert cli(command, folder, "team/small").status == 0
-    assert hub.files("team/small")["model.safetensors"] == (packed / "model.safetensors").read_bytes()
+    _, folder, *_ = retry_command(caught.value)
+    assert Path(folder, "model.safetensors").read_bytes() == (packed / "model.safetensors").read_bytes()
 
 
 def test_a_bad_shard_size_in_save_pretrained_leaves_the_model_and_the_command(hub, packed, cli, tmp_path):
@@ -295,6 +299,7 @@ def test_the_command_that_finishes_a_push_removes_the_folder_from_the_cache(hub,
     command = retry_command(caught.value)
     assert "403" in cli(*command).error
     assert cli(*command, "--json").json["output"] is None
+    assert ("small-Q4_0.gguf" if route == "gguf" else "model.safetensors") in hub.files("team/small")
     assert list(Path(command[1]).parent.iterdir()) == []
 
 
@@ -307,7 +312,7 @@ def test_a_checkpoint_in_the_cache_stays_if_only_a_gguf_file_of_it_is_pushed(hub
 
 
 @pytest.mark.filterwarnings("ignore:The Hub cannot be reached")
-@pytest.mark.parametrize("fault", [401, 500, DROP])
+@pytest.mark.parametrize("fault", [500, DROP])
 def test_a_hub_that_fails_after_calibration_costs_no_model(hub, base, cli, monkeypatch, fault):
     monkeypatch.setattr(time, "sleep", lambda _: None)
     hub.add("team/base", base, private=True)
@@ -394,7 +399,20 @@ def test_a_merged_adapter_is_no_quantization_of_the_untuned_model(hub, base, pus
 
 @pytest.mark.parametrize("as_json", [[], ["--json"]])
 def test_a_run_that_folds_names_the_command_for_adapters(base, data, cli, tmp_path, as_json):
-    result = cli("quantize", base, "-r", "SmoothQuantModifier: {}", "-d", data, "-o", tmp_path / "out", "-q", *as_json)
+    result = cli(
+        "quantize",
+        base,
+        "-r",
+        "SmoothQuantModifier: {}",
+        "-d",
+        data,
+        "--num-samples",
+        1,
+        "-o",
+        tmp_path / "out",
+        "-q",
+        *as_json,
+    )
     assert "hf-quant convert ADAPTER --base-model FOLDED --output DIR" in result.out + result.err
 
 

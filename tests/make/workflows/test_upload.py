@@ -48,7 +48,8 @@ def test_one_commit_replaces_an_earlier_model_and_keeps_other_files(hub, folder)
     hub.add("team/small", dict.fromkeys(stale, b"old") | kept)
     commit = push(folder, commit_message="Four bits", overwrite=True)
     assert hub.files("team/small") == FILES | kept
-    assert (commits(hub), hub.repos["team/small"].at(commit.oid).message) == (1, "Four bits")
+    assert commits(hub) == 1
+    assert hub.repos["team/small"].at(commit.oid).message == "Four bits"
 
 
 def test_a_bare_name_gets_its_owner_and_private_is_honoured(hub, folder):
@@ -111,7 +112,8 @@ def test_a_passing_fault_still_gives_one_commit(hub, folder, waits, step, fault)
     hub.fail(step, fault, times=1)
     push(folder)
     assert hub.files("team/small").items() >= FILES.items()
-    assert (commits(hub), len(waits)) == (1, 1)
+    assert commits(hub) == 1
+    assert len(waits) == 1
 
 
 @pytest.mark.parametrize("step", ["/commit/", "/blobs/"])
@@ -122,7 +124,8 @@ def test_a_lasting_fault_changes_nothing_and_gives_the_command(hub, folder, step
         push(folder, private=True, revision="int4")
     command = shlex.split(str(caught.value).partition("To retry: ")[2])
     assert command == ["hf-quant", "push", str(folder), "team/small", "--private", "--revision", "int4"]
-    assert (commits(hub), read_folder(folder)) == (0, FILES)
+    assert commits(hub) == 0
+    assert read_folder(folder) == FILES
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 412, 429, 500])
@@ -190,4 +193,5 @@ def test_xet_sends_the_weights_in_the_same_single_commit(hub, folder, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     push(folder)
     assert any("/v1/xorbs/" in request for request in hub.requests)
-    assert (commits(hub), hub.files("team/small")["model.safetensors"][:4]) == (1, b"xet:")
+    assert commits(hub) == 1
+    assert hub.files("team/small")["model.safetensors"].startswith(b"xet:")
