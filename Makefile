@@ -23,9 +23,9 @@ test-quick: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(PYTEST) -m 'not slow'
 
-# Quantizes, saves, reloads and runs a tiny model of each of about 200 architectures.
+# Quantizes, saves, reloads and runs a tiny model of each of about 200 architectures, and runs the published recipes at full depth.
 test-architectures: $(VENV)/.tools
-	$(PYTEST) tests/architectures
+	HF_QUANT_TEST_FULL_DEPTH=1 $(PYTEST) tests/architectures tests/make/recipes/test_reference_recipes.py
 
 # The main routes, with every requirement at the lower bound that setup.cfg gives it.
 test-oldest: $(OLDEST_VENV)/.installed
