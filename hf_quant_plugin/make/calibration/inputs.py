@@ -13,7 +13,7 @@ from hf_quant_plugin.make.data.columns import Columns
 from hf_quant_plugin.make.data.rows import read_rows
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Plan
-from hf_quant_plugin.modeling.generation import check_can_generate
+from hf_quant_plugin.modeling.can_generate import check_can_generate
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 48, 120
 

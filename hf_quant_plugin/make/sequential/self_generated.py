@@ -11,8 +11,8 @@ from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokeniz
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.make.data.batches import Batch, longest_row
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.modeling.can_generate import check_can_generate
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
-from hf_quant_plugin.modeling.generation import check_can_generate
 from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Advance, Progress
 

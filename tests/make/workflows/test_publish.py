@@ -82,7 +82,10 @@ def tensors_of(files):
     return {k: v for name, data in files.items() if name.endswith(".safetensors") for k, v in load(data).items()}
 
 
-def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(hub, base, data, tmp_path, real_plot):
+def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(
+    hub, base, data, tmp_path, real_plot, monkeypatch
+):
+    monkeypatch.setattr("hf_quant_plugin.make.evaluation.samples.ROWS", 16)
     hub.add("team/base", base)
     options = {"dataset": data, "num_samples": 8, "max_length": 64, "max_shard_size": "60KB", "progress": False}
     published = quantize_and_push("team/base", "small", output=tmp_path / "out", **options)

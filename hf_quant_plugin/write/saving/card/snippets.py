@@ -13,7 +13,7 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.loading.history import has_own_code
-from hf_quant_plugin.modeling.generation import check_can_generate
+from hf_quant_plugin.modeling.can_generate import check_can_generate
 from hf_quant_plugin.utils.files import read_json
 from hf_quant_plugin.write.saving.card.markdown import one_line
 
