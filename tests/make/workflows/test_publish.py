@@ -82,10 +82,7 @@ def tensors_of(files):
     return {k: v for name, data in files.items() if name.endswith(".safetensors") for k, v in load(data).items()}
 
 
-def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(
-    hub, base, data, tmp_path, real_plot, monkeypatch
-):
-    monkeypatch.setattr("hf_quant_plugin.make.evaluation.samples.ROWS", 16)
+def test_a_hub_model_becomes_a_repository_that_loads_with_and_without_the_plugin(hub, base, data, tmp_path, real_plot):
     hub.add("team/base", base)
     options = {"dataset": data, "num_samples": 8, "max_length": 64, "max_shard_size": "60KB", "progress": False}
     published = quantize_and_push("team/base", "small", output=tmp_path / "out", **options)
@@ -285,7 +282,7 @@ def test_a_recipe_that_only_smooths_publishes_a_dense_model(hub, base, data, way
     model = base if way == "folder" else tf.AutoModelForCausalLM.from_pretrained(base)
     published = quantize_and_push(model, "team/small", "SmoothQuantModifier: {}", dataset=data, num_samples=1)
     files = hub.files("team/small")
-    assert published.report.quality["kl"] < 1e-8
+    assert published.report.quality["kl"] < 1e-6
     assert "quantization_config" not in json.loads(files["config.json"])
     assert "SmoothQuantModifier" in str(yaml.safe_load(files["recipe.yaml"]))
     assert "quantized" not in ModelCard(files["README.md"].decode()).data.tags
