@@ -141,11 +141,9 @@ class _Recorder:
         replay = Replay(experts, (tokens[tokens.ne(0).any(-1)][:32],), {}, self.uncopied)
         for expert in (child for child in experts.children() if isinstance(child, Expert)):
             self.trace.replays.setdefault(expert, replay.of(expert))
-            *first, down = (
-                expert._modules[leaf] for leaf in ("gate_proj", "up_proj", "down_proj") if leaf in expert._modules
-            )
+            leaves = [leaf for leaf in ("gate_proj", "up_proj", "down_proj") if hasattr(expert, leaf)]
+            *first, down = map(expert.get_submodule, leaves)
             for layer in (*first, down):
-                assert layer is not None and first[0] is not None
                 self.order[layer] = None
                 self.trace.site[layer] = layer if layer is down else first[0]
 
