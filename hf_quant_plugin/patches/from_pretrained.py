@@ -48,6 +48,8 @@ class _Call:
 
 
 _current_call: ContextVar[_Call] = ContextVar("from_pretrained")
+#: The name of the adapter that transformers' `load_adapter` is loading.
+_current_adapter: ContextVar[str] = ContextVar("load_adapter", default="default")
 
 
 class _RestartPacked(Exception):
@@ -221,6 +223,22 @@ def _quantized_source(arguments: dict[str, Any]) -> "CheckpointSource | None":
     return None
 
 
+def _load_adapter(
+    original: Original,
+    model: "PreTrainedModel",
+    peft_model_id: str | None = None,
+    adapter_name: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Run `load_adapter`, and keep the adapter's name for `_load_pretrained_model`, to which it is not passed on."""
+    token = _current_adapter.set("default" if adapter_name is None else adapter_name)
+    try:
+        return original(model, peft_model_id, adapter_name, *args, **kwargs)
+    finally:
+        _current_adapter.reset(token)
+
+
 def _load_pretrained_model(
     original: Original,
     model: "PreTrainedModel",
@@ -241,10 +259,8 @@ def _load_pretrained_model(
         return original(model, tensors, files, load_config, *args, **kwargs)
 
     if getattr(model, "peft_config", None):  # The caller is transformers' `load_adapter`.
-        expected_keys = kwargs.get("expected_keys") or ()
-        state_dict, load_config = before_transformers_loads(
-            model, state_dict, checkpoint_files, load_config, expected_keys
-        )
+        name = _current_adapter.get()
+        state_dict, load_config = before_transformers_loads(model, state_dict, checkpoint_files, load_config, name)
         return stock_load(state_dict, checkpoint_files)
     quantizer: Any = load_config.hf_quantizer
     is_our_quantizer = is_our_config(getattr(quantizer, "quantization_config", None))
@@ -298,6 +314,9 @@ PATCHES = (
         "transformers.modeling_utils:_get_resolved_checkpoint_files",
         _get_resolved_checkpoint_files,
         "pretrained_model_name_or_path variant use_safetensors user_agent download_kwargs",
+    ),
+    Patch(
+        "transformers.modeling_utils:PeftAdapterMixin.load_adapter", _load_adapter, "self peft_model_id adapter_name"
     ),
     Patch(
         "transformers.modeling_utils:PreTrainedModel._load_pretrained_model",

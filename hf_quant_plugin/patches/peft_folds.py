@@ -101,11 +101,12 @@ def before_transformers_loads(
     state_dict: "dict[str, Tensor] | None",
     files: Sequence[str] | None,
     load_config: "LoadStateDictConfig",
-    expected_keys: Iterable[str],
+    name: str,
 ) -> "tuple[dict[str, Tensor] | None, LoadStateDictConfig]":
     """The state dict and the load config that transformers' `load_adapter` is to use in place of the given ones.
 
-    If the adapter has to be rescaled, the state dict holds the rescaled tensors, which are read from `files` if needed.
+    If the adapter `name` has to be rescaled, the state dict holds the rescaled tensors, which are read from `files` if
+    needed.
     """
     load_config = replace(load_config, weight_mapping=without_expert_stacking(model, load_config.weight_mapping))
     if base_model_of(model) is None:
@@ -116,10 +117,7 @@ def before_transformers_loads(
 
         tensors = {name: stored.read() for name, stored in open_files(files or ()).items()}
         _mark_with_folder(tensors, load_config.pretrained_model_name_or_path or "", load_config.download_kwargs or {})
-    # transformers does not pass the adapter's name on, but each of the keys that it expects has that name in it.
-    keys = [key.split(".") for key in expected_keys]
     configs: Any = model.peft_config
-    name = [name for name in configs if all(name in key for key in keys)][-1]
     fitted = _fit_to_model(model, tensors, configs[name], name)
     if fitted is tensors:
         return state_dict, load_config

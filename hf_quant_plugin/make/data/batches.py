@@ -103,11 +103,11 @@ def _with_decoder_ids(row: Batch, model: nn.Module) -> Batch:
 
 def random_ids(model: nn.Module) -> list[Batch]:
     """One short row of random token ids, for checking a run that has no data."""
-    if not accepts(model, "input_ids"):
+    size = getattr(text_config(model), "vocab_size", None)
+    if size is None or not accepts(model, "input_ids"):
         raise DataError(f"{type(model).__name__} reads no text, and the recipe needed no data")
     shape, generator = (1, longest_row(model, 16)), torch.Generator().manual_seed(0)
     # Special tokens, such as those that stand for images, lie at the ends of a vocabulary.
-    size = text_config(model).vocab_size
     return [{"input_ids": torch.randint(size // 4, size // 2, shape, generator=generator)}]
 
 
