@@ -141,7 +141,7 @@ def test_a_line_is_bounded_and_read_only_if_used(name, tmp_path, monkeypatch):
 def test_parquet_gzip_and_folders(tmp_path):
     table = datasets.Dataset.from_dict({"text": TEXTS})
     table.to_parquet(tmp_path / "repo" / "train.parquet")
-    table.save_to_disk(tmp_path / "saved")
+    table.save_to_disk(str(tmp_path / "saved"))
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(TEXTS).encode()))
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(TEXTS).encode()))
     for name in ("repo/train.parquet", "repo", "saved", "a.txt.gz", "a.json.gz"):
