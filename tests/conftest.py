@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from support.runs import Child, run
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
+# The imported libraries hold millions of objects, which the default threshold has the collector walk again and again.
+gc.set_threshold(50_000)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers and the processes they start would otherwise fight over the cores.
