@@ -192,6 +192,11 @@ class Scheme(BaseModel):
         return (INT_BYTES, PACKED_INT, NAIVE_BYTES)
 
     @property
+    def has_static_inputs(self) -> bool:
+        """Whether the inputs are quantized with a scale that is calibrated and stored."""
+        return self.input_activations is not None and self.input_activations.dynamic is not True
+
+    @property
     def has_channel_scale(self) -> bool:
         """Whether the input is multiplied by a stored vector at run time, as unfolded TEQ needs."""
         return self.format == SCALED_PACKED_INT

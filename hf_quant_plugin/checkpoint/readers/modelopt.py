@@ -69,12 +69,6 @@ class _Algorithm(NamedTuple):
     groups_per_scale: int = 1
 
     @property
-    def has_input_scale(self) -> bool:
-        """Whether a layer of this algorithm stores a calibrated scale for its input."""
-        inputs = self.scheme.input_activations
-        return inputs is not None and inputs.dynamic is not True
-
-    @property
     def codes_dtype(self) -> torch.dtype:
         """The dtype in which ModelOpt stores the codes of this algorithm."""
         weights = self.scheme.weights
@@ -84,7 +78,7 @@ class _Algorithm(NamedTuple):
 
     def without_input_scale(self) -> "_Algorithm":
         """This algorithm for weights only, if it needs a stored input scale, and otherwise unchanged."""
-        return self._replace(scheme=Scheme(weights=self.scheme.weights)) if self.has_input_scale else self
+        return self._replace(scheme=Scheme(weights=self.scheme.weights)) if self.scheme.has_static_inputs else self
 
 
 def recognises(declared: Declaration) -> bool:
@@ -201,7 +195,7 @@ class ModelOpt(Translating):
         self._find_weights_only()
         self._find_channel_scales()
         for module, found in self.quantized.items():
-            if not self._algorithms[module].has_input_scale:
+            if not self._algorithms[module].scheme.has_static_inputs:
                 found.pop("input_scale", None)
             if self._algorithms[module].name == "W4A8_AWQ":
                 # TensorRT-LLM's kernel rounds the decoded weights to FP8 with it. The codes do not depend on it.
@@ -226,7 +220,7 @@ class ModelOpt(Translating):
         ModelOpt has named such checkpoints `NVFP4` and `FP8` too. Where only some layers lack one, they are damaged.
         """
         scaled = {self._algorithms[module] for module, found in self.quantized.items() if "input_scale" in found}
-        unscaled = {algorithm for algorithm in self._algorithms.values() if algorithm.has_input_scale} - scaled
+        unscaled = {algorithm for algorithm in self._algorithms.values() if algorithm.scheme.has_static_inputs} - scaled
         for name in sorted({algorithm.name for algorithm in unscaled}):
             message = f"No layer in ModelOpt's {name} has an input_scale, so their activations are not rounded."
             warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -241,7 +235,7 @@ class ModelOpt(Translating):
             if "pre_quant_scale" in self.quantized[module] and algorithm.scheme.weights.type == "int":
                 scheme = Scheme(weights=algorithm.scheme.weights, format=SCALED_PACKED_INT)
                 self._algorithms[module] = algorithm._replace(scheme=scheme)
-                if algorithm.has_input_scale:
+                if algorithm.scheme.has_static_inputs:
                     unrounded.append(module)
         if unrounded:
             message = f"{len(unrounded)} layers, such as {unrounded[0]}, have a pre_quant_scale"

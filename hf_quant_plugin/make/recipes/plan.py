@@ -63,16 +63,12 @@ class Layer:
         return stored_bytes(self.scheme, *self.shape, self.dtype)
 
     @property
-    def has_static_inputs(self) -> bool:
-        """Whether the layer's inputs are quantized with a scale that has to be calibrated."""
-        inputs = self.scheme.input_activations
-        return inputs is not None and inputs.dynamic is not True
-
-    @property
     def needs_inputs(self) -> bool:
         """Whether quantizing the layer needs calibration data."""
         weighted = self.scheme.weights.observer in IMATRIX_OBSERVERS
-        return bool(self.linears) and (bool(self.modifier.needs.statistics) or weighted or self.has_static_inputs)
+        return bool(self.linears) and (
+            bool(self.modifier.needs.statistics) or weighted or self.scheme.has_static_inputs
+        )
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Pushing a quantized model that is in memory. It is saved first, so that a failed push never costs the model."""
 
 import inspect
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.adapter_source import with_adapter
 from hf_quant_plugin.checkpoint.provenance import Provenance, source_folders
-from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.loading.state import LazyState
@@ -24,7 +23,7 @@ from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
-from hf_quant_plugin.make.workflows.push import Published, cached_output, push, retry_command
+from hf_quant_plugin.make.workflows.push import Published, cached_output, measuring_flags, push, retry_command
 from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
@@ -77,7 +76,7 @@ def _push_state(
         saving.verify(state, provenance, _open_saved(saved, model, provenance))
     device = None if model.device.type == "meta" else model.device
     checks = Checks(EvaluationData(arguments.get("eval_dataset")), options=Options(device=device))
-    flags = measuring_flags(model, checks.data.dataset, base_model)
+    flags = measuring_flags(has_own_code(model), checks.data.dataset, base_model)
 
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)):
         # A bad limit raises here, so it does not get into the command for the retry.
@@ -113,15 +112,6 @@ def _card_tags(model: PreTrainedModel, given: Sequence[str] | str | None) -> lis
     if isinstance(given, str):
         given = [given]
     return [*(model.model_tags or ()), *(given or ())]
-
-
-def measuring_flags(model: PreTrainedModel, eval_dataset: object, base_model: PathArgument | None = None) -> list[str]:
-    """The flags with which `hf-quant push` measures a folder as the push of this model would have."""
-    flags = ["--trust-remote-code"] if has_own_code(model) else []
-    for flag, value in (("--base-model", base_model), ("--eval-dataset", eval_dataset)):
-        if isinstance(value, str | os.PathLike):
-            flags += [flag, os.fspath(value)]
-    return flags
 
 
 def _open_saved(folder: Path, model: PreTrainedModel, provenance: Provenance) -> CheckpointSource:

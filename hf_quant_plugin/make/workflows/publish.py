@@ -9,7 +9,7 @@ from torch import nn
 from hf_quant_plugin.checkpoint.provenance import source_folders
 from hf_quant_plugin.checkpoint.source import PathArgument
 from hf_quant_plugin.errors import UnsupportedError
-from hf_quant_plugin.loading.history import provenance_of
+from hf_quant_plugin.loading.history import has_own_code, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.in_memory import planned, quantize_model
@@ -18,9 +18,9 @@ from hf_quant_plugin.make.options.pushing import PipelineOptions
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
-from hf_quant_plugin.make.workflows.model_push import finish_and_push, measuring_flags, save_and_verify, save_to_cache
+from hf_quant_plugin.make.workflows.model_push import finish_and_push, save_and_verify, save_to_cache
 from hf_quant_plugin.make.workflows.pipeline import Pipeline
-from hf_quant_plugin.make.workflows.push import Published, retry_command
+from hf_quant_plugin.make.workflows.push import Published, measuring_flags, retry_command
 from hf_quant_plugin.make.workflows.request import Request
 from hf_quant_plugin.make.workflows.result import PipelineResult
 from hf_quant_plugin.utils.sizes import shard_size_in_bytes
@@ -91,7 +91,7 @@ def _quantize_in_memory_and_push(model: nn.Module, request: Request, backend: st
         folder = save_to_cache(state, provenance, destination, max_shard_bytes)
     else:
         folder = save_and_verify(state, provenance, Staging(output, inputs, request.overwrite), max_shard_bytes)
-    flags = measuring_flags(model, checks.data.dataset)
+    flags = measuring_flags(has_own_code(model), checks.data.dataset)
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)):
         published = finish_and_push(folder, model, provenance, destination, checks)
     if output is None:

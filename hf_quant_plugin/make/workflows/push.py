@@ -1,6 +1,7 @@
 """Pushing a folder. A model that fails its checks or holds an access token is refused, and any other is uploaded."""
 
 import hashlib
+import os
 import re
 import sys
 import warnings
@@ -62,7 +63,7 @@ def _format_mark(destination: Destination) -> str:
 def push(folder: Path, checks: Checks, destination: Destination, file: ExportedFile | None = None) -> Published:
     """Push a folder that `finish` has measured. `file` is the runtime's file, if it has been written already."""
     checkpoint = CheckpointSource.of(folder)
-    flags = ["--trust-remote-code"] if "auto_map" in checkpoint.raw_config else []
+    flags = measuring_flags("auto_map" in checkpoint.raw_config)
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
         contents.mirror(folder, contents.model_files(checkpoint), draft)
         return _push_draft(draft, checks, destination, folder, flags, file)
@@ -87,13 +88,8 @@ def push_folder(
     provenance = Provenance(checkpoint, base, report)
     if left_out := sorted(set(all_files(folder)) - set(names)):
         warnings.warn(f"Not part of the model, so not pushed: {some(left_out)}.", stacklevel=2)
-    flags = []
-    if base is not None and must_measure:
-        flags += ["--base-model", base.name]
-    if isinstance(checks.data.dataset, str):
-        flags += ["--eval-dataset", checks.data.dataset]
-    if checkpoint.trust_remote_code:
-        flags.append("--trust-remote-code")
+    base_name = base.name if base is not None and must_measure else None
+    flags = measuring_flags(bool(checkpoint.trust_remote_code), checks.data.dataset, base_name)
 
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
         destination.open(Origins.of(provenance))
@@ -122,6 +118,15 @@ def _remove_from_cache(folder: Path, destination: Destination) -> None:
             discard(folder)
         if not folder.exists():
             print(f"Removed {folder}, which a failed push had left in the cache.", file=sys.stderr)
+
+
+def measuring_flags(trust_remote_code: bool, eval_dataset: object = None, base_model: object = None) -> list[str]:
+    """The flags with which `hf-quant push` measures a folder in this way. Only a name or a path can be a flag."""
+    flags = ["--trust-remote-code"] if trust_remote_code else []
+    for flag, value in (("--base-model", base_model), ("--eval-dataset", eval_dataset)):
+        if isinstance(value, str | os.PathLike):
+            flags += [flag, os.fspath(value)]
+    return flags
 
 
 def retry_command(folder: Path, destination: Destination, checks: Checks, flags: list[str]) -> str:

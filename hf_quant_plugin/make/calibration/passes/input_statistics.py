@@ -28,7 +28,7 @@ def collect_statistics(
     needs, inputs = first.modifier.needs, first.scheme.input_activations
     stored = {}
     statistics = InputStatistics(first.shape[1], device, needs.statistics)
-    if inputs is not None and first.has_static_inputs:
+    if inputs is not None and first.scheme.has_static_inputs:
         observer = RangeObserver(inputs)
         headroom = needs.input_headroom if inputs.is_nvfp4 else 1.0
         for x in sequential.inputs():

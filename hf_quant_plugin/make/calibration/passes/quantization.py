@@ -41,7 +41,7 @@ def check_reach(session: Session) -> None:
     unreached = [
         layer.name
         for layer in session.plan.weights
-        if layer.has_static_inputs and not is_inside_experts(layer.name)
+        if layer.scheme.has_static_inputs and not is_inside_experts(layer.name)
         if not any(session.module(name) in session.trace.site for name in layer.names)
     ]
     if unreached:
@@ -189,7 +189,7 @@ class QuantizationPass:
         """Quantize layers that share an input, with or without its statistics, and put them into the resume state."""
         if statistics is None:
             statistics = InputStatistics(layers[0].shape[1], self.session.lazy_weights.device)
-            statistics.input_range = self._borrowed_range(layers[0]) if layers[0].has_static_inputs else None
+            statistics.input_range = self._borrowed_range(layers[0]) if layers[0].scheme.has_static_inputs else None
         else:
             self._borrowed_ranges.clear()
         for layer, entry in zip(layers, solve(self.session, layers, statistics), strict=True):
