@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "block_structs.h"
 #include "structs.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -16,23 +17,6 @@
 #endif
 
 _Static_assert(sizeof(void *) == 8, "addresses arrive as 64-bit integers");
-
-/* What a tensor of each type can hold. checks.c makes sure that a type is in this table before the table is read. */
-static const struct {
-    bool is_float;      /* a model's dtype: inputs, biases, norms and dense weights have one of these */
-    bool is_float_code; /* a weight of this type has one float in each element */
-    bool holds_weights;
-    bool holds_scales;
-} TYPE_TRAITS[TYPE_COUNT] = {
-    [F32] = {.is_float = true, .is_float_code = true, .holds_weights = true, .holds_scales = true},
-    [BF16] = {.is_float = true, .is_float_code = true, .holds_weights = true, .holds_scales = true},
-    [F16] = {.is_float = true, .is_float_code = true, .holds_weights = true, .holds_scales = true},
-    [FP8] = {.is_float_code = true, .holds_weights = true, .holds_scales = true},
-    [E8M0] = {.holds_scales = true},
-    [INT8] = {.holds_weights = true},
-    [FP4] = {.holds_weights = true},
-    [PACKED] = {.holds_weights = true},
-};
 
 /* One call of a Linear: out[tokens, rows] = x[tokens, columns] @ weight.T + bias. `out` has the type of `x`. */
 typedef struct {
@@ -87,8 +71,8 @@ typedef struct {
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
 
-/* checks.c: each function returns NULL if its argument is valid, or else a message. The kernels rely on these checks
- * alone. */
+/* checks.c and block_checks.c: each function returns NULL if its argument is valid, or else a message. The kernels
+ * rely on these checks alone. */
 const char *hfq_check_layer(hfq_layer *layer);
 const char *hfq_check_call(hfq_call *call);
 const char *hfq_check_norm(hfq_norm *norm);

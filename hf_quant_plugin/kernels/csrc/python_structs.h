@@ -35,6 +35,7 @@ static const type_info double_info = {"double", sizeof(double), REAL};
     static const type_info type##_info = {#type, sizeof(type), STRUCT, type##_fields, \
                                           sizeof type##_fields / sizeof(field_info)};
 HFQ_STRUCTS(DESCRIBE_STRUCT)
+HFQ_BLOCK_STRUCTS(DESCRIBE_STRUCT)
 
 /* Whether `value` is a tuple of `count` items. If it is not, a TypeError is set. */
 static inline bool is_tuple_of(PyObject *value, i64 count, const char *name) {
@@ -85,7 +86,7 @@ static PyObject *constants(PyObject *self, PyObject *unused) {
     static const struct {
         const char *name;
         int value;
-    } all[] = {HFQ_CONSTANTS(NAME_AND_VALUE)};
+    } all[] = {HFQ_CONSTANTS(NAME_AND_VALUE) HFQ_BLOCK_CONSTANTS(NAME_AND_VALUE)};
     PyObject *values = PyDict_New();
     for (size_t i = 0; values && i < sizeof all / sizeof *all; i++)
         if (!put(values, all[i].name, PyLong_FromLong(all[i].value))) Py_CLEAR(values);
@@ -106,7 +107,7 @@ static PyObject *layout_of(const type_info *type) {
 /* Returns the layout of each struct, by name. */
 static PyObject *layouts(PyObject *self, PyObject *unused) {
 #define DESCRIPTION_OF(type, FIELDS) &type##_info,
-    const type_info *all[] = {HFQ_STRUCTS(DESCRIPTION_OF)};
+    const type_info *all[] = {HFQ_STRUCTS(DESCRIPTION_OF) HFQ_BLOCK_STRUCTS(DESCRIPTION_OF)};
     PyObject *structs = PyDict_New();
     for (size_t i = 0; structs && i < sizeof all / sizeof *all; i++)
         if (!put(structs, all[i]->name, layout_of(all[i]))) Py_CLEAR(structs);
