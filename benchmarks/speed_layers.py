@@ -16,7 +16,6 @@ import torch
 from torch import nn
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
 
-from hf_quant_plugin.formats.grids import code_range
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import tensor_specs
@@ -40,7 +39,7 @@ def random_layer(scheme: Scheme, rows: int, columns: int, device: str = "cpu") -
     """A packed Linear whose random weights lie within 0.02 of zero."""
     args = scheme.weights
     tensors = {}
-    step = 0.02 / code_range(args)[1]
+    step = 0.02 / args.grid.code_range[1]
     scale = step
     if args.is_nvfp4:
         scale = 1.0

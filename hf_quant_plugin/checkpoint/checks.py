@@ -7,10 +7,10 @@ from torch import Tensor
 
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.errors import CheckpointError
-from hf_quant_plugin.formats.grids import FP8, code_range
+from hf_quant_plugin.formats.grids import FP8, TensorSpec
 from hf_quant_plugin.formats.packing import packed_width
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, TensorSpec, is_packed_int, tensor_specs, tile_counts
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor_specs, tile_counts
 
 REMEDY = "The checkpoint is damaged or its config is wrong; download or write it again."
 #: In a list of allowed forms, this dtype stands for any of `FLOATS`.
@@ -78,8 +78,9 @@ def check_layer_headers(module: str, scheme: Scheme, found: Mapping[str, Stored]
     if scheme.input_activations is not None:
         fields += f", input_activations {scheme.input_activations}"
     why = f"a [{rows}, {columns}] layer in format {scheme.format} ({fields})"
-    if args.is_fp4 and columns % 2:
-        raise fault(f"{module}.weight_packed", f"cannot hold an odd number of columns, as in {why}")
+    if columns % (multiple := args.grid.column_multiple):
+        count = "an odd number of columns" if multiple == 2 else f"columns that are no multiple of {multiple}"
+        raise fault(f"{module}.weight_packed", f"cannot hold {count}, as in {why}")
     check_headers(module, found, layer_forms(scheme, rows, columns), why)
 
 
@@ -109,7 +110,7 @@ def check_activation_values(module: str, args: QuantArgs, tensors: Mapping[str, 
         if leaf in tensors:
             check_finite(f"{module}.{leaf}", tensors[leaf], positive=True)
     if (leaf := f"{prefix}_zero_point") in tensors:
-        check_range(f"{module}.{leaf}", tensors[leaf], *code_range(args), f"num_bits {args.num_bits}")
+        check_range(f"{module}.{leaf}", tensors[leaf], *args.grid.code_range, f"num_bits {args.num_bits}")
 
 
 def check_layer_values(module: str, scheme: Scheme, tensors: Mapping[str, Tensor], rows: int, columns: int) -> None:
@@ -122,11 +123,11 @@ def check_layer_values(module: str, scheme: Scheme, tensors: Mapping[str, Tensor
                 raise fault(name, f"says {tensor.tolist()}, but the model's layer is [{rows}, {columns}]")
         elif leaf == "weight_g_idx":
             check_range(name, tensor, 0, tile_counts(args, rows, columns)[1] - 1, "the groups")
-        elif leaf == "weight_scale" and args.is_mx:
+        elif leaf == "weight_scale" and args.grid.has_exponent_scales:
             check_range(name, tensor, 0, 254, "finite exponents")
         elif leaf == CHANNEL_SCALE or (leaf.startswith("weight") and tensor.is_floating_point()):
             check_finite(name, tensor, positive=leaf == "weight_global_scale")
         elif leaf.startswith("weight") and tensor.dtype == torch.int8 and args.num_bits < 8:
-            check_range(name, tensor, *code_range(args), f"num_bits {args.num_bits}")
+            check_range(name, tensor, *args.grid.code_range, f"num_bits {args.num_bits}")
     if scheme.input_activations is not None:
         check_activation_values(module, scheme.input_activations, tensors, "input")

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
 from hf_quant_plugin.formats import scheme as formats
+from hf_quant_plugin.formats.grids import MXFP8
 from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.targets import Matcher
@@ -43,6 +44,7 @@ _FORMATS = (
     formats.INT_BYTES,
     formats.FLOAT_BYTES,
     formats.NAIVE_BYTES,
+    formats.GGML_PACKED,
 )
 _MIXED = "mixed-precision"
 _DYNAMIC_CACHES = ("tensor", "token", "group")
@@ -148,7 +150,7 @@ class CompressedConfig:
             raise CheckpointError(f"quantization_status is {status!r}; it must be one of {', '.join(_STATUSES)}.")
         kv_raw = raw.get("kv_cache_scheme")
         kv = None if kv_raw is None else _read_args(kv_raw, "kv_cache_scheme")
-        if kv is not None and (kv.is_fp4 or kv.strategy not in (_DYNAMIC_CACHES if kv.dynamic else STATIC_CACHES)):
+        if kv is not None and not _is_cache_scheme(kv):
             raise StockFeatureError(f"A kv_cache_scheme of {kv} is not supported.")
         entries = _mapping(raw.get("config_groups") or {}, "config_groups")
         first = entries.get("group_0")
@@ -176,6 +178,12 @@ class CompressedConfig:
         # This call compiles the patterns, so that a bad one is refused before any download.
         config.scheme_for((), ())
         return config
+
+
+def _is_cache_scheme(args: QuantArgs) -> bool:
+    """Whether a key-value cache can be quantized in this way."""
+    is_known_grid = args.type == "int" or (args.type == "float" and args.num_bits > 4)
+    return is_known_grid and args.strategy in (_DYNAMIC_CACHES if args.dynamic else STATIC_CACHES)
 
 
 def _write_args(args: QuantArgs) -> dict[str, Any]:
@@ -282,7 +290,7 @@ def _read_group(name: str, entry: Any, top_format: Any) -> tuple[tuple[str, ...]
     stored = str(entry.get("format") or top_format or "").removeprefix(MODULE_LAYOUT)
     if stored not in (*_FORMATS, _MIXED, ""):
         raise StockFeatureError(f"The format {stored!r} of {field} is not supported.")
-    if stored not in (_MIXED, "") and weights.is_mxfp8 != (stored == formats.MXFP8):
+    if stored not in (_MIXED, "") and (weights.grid is MXFP8) != (stored == formats.MXFP8):
         raise StockFeatureError(f"{field} has {weights} weights in the format {stored!r}, which is not supported.")
     scheme = {"weights": weights, "input_activations": inputs, "format": "" if stored == _MIXED else stored}
     return _names(entry.get("targets"), f"{field}.targets"), validate(Scheme, scheme, field)

@@ -16,6 +16,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _STRIP_ROWS = 256
+#: Packing works on int64 words, as lanes of 1, 2, 4 and at last 8 bytes.
+_LANE_DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
+#: For lanes of 2, 4 and 8 bytes: the word with a 1 in each lane, and the mask of each lane's lower half.
+_LANE_ONES = (0x0001000100010001, 0x0000000100000001, 1)
+_LOW_HALVES = (0x00FF00FF00FF00FF, 0x0000FFFF0000FFFF, 0x00000000FFFFFFFF)
 
 
 def packed_width(count: int, bits: int, straddle: bool = True) -> int:
@@ -27,27 +32,46 @@ def pack_fields(fields: Tensor, bits: int) -> Tensor:
     """Pack unsigned `[rows, count]` values of `bits` bits into int32 `[rows, packed_width(count, bits)]`."""
     rows, count = fields.shape
     # 32 fields fill exactly `bits` words.
-    runs = pad(fields.to(torch.uint8), (0, -count % 32)).reshape(rows, -1, 32)
-    words = torch.zeros(rows, runs.shape[1], bits, dtype=torch.int32, device=fields.device)
-    for index in range(32):
-        word, offset = divmod(index * bits, 32)
-        field = runs[..., index].int()
-        words[..., word] |= field << offset
-        if offset + bits > 32:
-            words[..., word + 1] |= field >> (32 - offset)
-    return words.flatten(1)[:, : packed_width(count, bits)].contiguous()
+    padded = fields.new_zeros(rows, count + -count % 32, dtype=torch.uint8)
+    padded[:, :count] = fields
+    # Each step closes the gap within pairs of lanes, until a lane's fields fill whole bytes.
+    lanes = padded.flatten().view(torch.int64)
+    steps = _steps(bits)
+    for step in range(steps):
+        low = lanes & _LOW_HALVES[step]
+        lanes = lanes.bitwise_xor_(low).bitwise_right_shift_((8 - bits) << step).bitwise_or_(low)
+    if 8 % bits == 0:
+        stream = lanes.view(_LANE_DTYPES[steps]).to(torch.uint8)
+    else:
+        stream = lanes.view(torch.uint8).view(-1, 8)[:, :bits].flatten().contiguous()
+    words = stream.view(torch.int32).view(rows, padded.shape[1] // 32 * bits)
+    return words[:, : packed_width(count, bits)].contiguous()
 
 
 def unpack_fields(words: Tensor, bits: int, count: int, straddle: bool | None = None) -> Tensor:
     """Unpack int32 `[rows, words]` into uint8 `[rows, count]`. Unless given, `straddle` is told from the width."""
-    mask = (1 << bits) - 1
+    if straddle is None:
+        straddle = words.shape[1] == packed_width(count, bits)
+    if 8 % bits and not straddle:
+        return take_fields(words, bits, count, torch.arange(count, device=words.device), straddle)
+    rows, runs = len(words), -(-count // 32)
+    padded = words.new_zeros(rows, runs * bits)
+    padded[:, : words.shape[1]] = words[:, : runs * bits]
+    stream = padded.flatten().view(torch.uint8)
+    steps = _steps(bits)
     if 8 % bits == 0:
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=words.device)
-        as_bytes = (
-            words.contiguous().as_strided((words.numel(),), (1,)).view(torch.uint8).reshape(words.shape[0], -1, 1)
-        )
-        return ((as_bytes >> shifts) & mask).flatten(1)[:, :count]
-    return take_fields(words, bits, count, torch.arange(count, device=words.device), straddle)
+        lanes = stream.to(_LANE_DTYPES[steps]).view(torch.int64)
+    else:
+        lanes = pad(stream.view(-1, bits), (0, 8 - bits)).flatten().view(torch.int64)
+    for step in reversed(range(steps)):
+        low = lanes & ((1 << (bits << step)) - 1) * _LANE_ONES[step]
+        lanes = lanes.bitwise_xor_(low).bitwise_left_shift_((8 - bits) << step).bitwise_or_(low)
+    return lanes.view(torch.uint8).view(rows, runs * 32)[:, :count]
+
+
+def _steps(bits: int) -> int:
+    """How often lanes of one field must be joined in pairs until their fields fill whole bytes."""
+    return {8: 0, 4: 1, 2: 2}.get(bits, 3)
 
 
 def take_fields(words: Tensor, bits: int, count: int, index: Tensor, straddle: bool | None = None) -> Tensor:

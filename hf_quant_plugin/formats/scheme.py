@@ -4,6 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from hf_quant_plugin.formats import grids
+from hf_quant_plugin.formats.grids import GGML_GRIDS, Grid
+
 PACKED_INT = "pack-quantized"
 #: The format PACKED_INT with a factor per input channel. Other readers do not know the name and raise, as they should.
 SCALED_PACKED_INT = "input-scaled-pack-quantized"
@@ -14,9 +17,18 @@ MXFP8 = "mxfp8-quantized"
 INT_BYTES = "int-quantized"
 FLOAT_BYTES = "float-quantized"
 NAIVE_BYTES = "naive-quantized"
+#: The format of llama.cpp's grids. Other readers know neither the name nor the grids, and raise.
+GGML_PACKED = "ggml-pack-quantized"
+#: The grids that have a format of their own.
+_OWN_FORMATS: dict[Grid, str] = {grids.NVFP4: NVFP4, grids.MXFP4: MXFP4, grids.MXFP6: MXFP6, grids.MXFP8: MXFP8}
+_OWN_FORMATS |= dict.fromkeys(GGML_GRIDS.values(), GGML_PACKED)
+_MX_GRIDS = {4: grids.MXFP4, 6: grids.MXFP6, 8: grids.MXFP8}
 
 #: The `scale_dtype` of the MX formats, whose scales are powers of two and are stored as exponents.
 EXPONENTS = "torch.uint8"
+
+#: The strategy and the group size of NVFP4 and of MXFP4.
+_FP4_GROUPS = (("tensor_group", 16), ("group", 32))
 
 #: Today's value for each earlier spelling of `actorder`.
 _ACTORDER = {"static": "weight", "dynamic": "group", True: "group", False: None}
@@ -25,13 +37,14 @@ _ACTORDER = {"static": "weight", "dynamic": "group", True: "group", False: None}
 class QuantArgs(BaseModel):
     """How one tensor is quantized: its grid, and which of its values share a scale.
 
-    The fields are those of `QuantizationArgs` in compressed-tensors.
+    The fields are those of `QuantizationArgs` in compressed-tensors. Beyond that, `type` may name one of llama.cpp's
+    grids, such as "q4_k", from which the width, the symmetry and the groups follow.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     num_bits: int = Field(8, ge=2, le=8)
-    type: Literal["int", "float"] = "int"
+    type: Literal["int", "float", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_1"] = "int"
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] = "tensor"
     group_size: PositiveInt | None = None
@@ -61,6 +74,8 @@ class QuantArgs(BaseModel):
             data["actorder"] = _ACTORDER.get(order, order)
         if isinstance(data.get("block_structure"), str):
             data["block_structure"] = data["block_structure"].split("x")
+        if grid := GGML_GRIDS.get(str(data.get("type")).upper()):
+            data = _fixed_fields(grid) | data
         if data.get("group_size") == -1:
             del data["group_size"]
             data.setdefault("strategy", "channel")
@@ -70,19 +85,25 @@ class QuantArgs(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if grid := GGML_GRIDS.get(self.type.upper()):
+            for field, value in _fixed_fields(grid).items():
+                if getattr(self, field) != value:
+                    raise ValueError(f"{grid.name} has {field} {value}; leave {field} out")
         if (self.strategy in ("group", "tensor_group")) != (self.group_size is not None):
             raise ValueError("group_size goes with strategy 'group' or 'tensor_group', and they need it")
         if (self.strategy == "block") != (self.block_structure is not None):
             raise ValueError("block_structure goes with strategy 'block', and it needs one")
         if self.type == "float" and (self.num_bits not in (4, 6, 8) or not self.symmetric):
             raise ValueError("float grids must be symmetric and have 4, 6 or 8 bits")
-        if (self.is_fp4 or self.strategy == "tensor_group") and not (self.is_nvfp4 or self.is_mxfp4):
+        is_fp4 = (self.type, self.num_bits) == ("float", 4)
+        groups = (self.strategy, self.group_size)
+        if (is_fp4 or self.strategy == "tensor_group") and not (is_fp4 and groups in _FP4_GROUPS):
             raise ValueError("4-bit floats need 'tensor_group' 16 (NVFP4) or 'group' 32 (MXFP4), and only they use it")
-        if self.is_mxfp4 or self.is_mxfp6:
+        if self.type == "float" and self.num_bits < 8 and self.strategy != "tensor_group":
             object.__setattr__(self, "scale_dtype", EXPONENTS)
-        if self.is_mx and (self.type, self.strategy, self.group_size) != ("float", "group", 32):
+        if self.scale_dtype == EXPONENTS and (self.type, *groups) != ("float", "group", 32):
             raise ValueError("MX formats (6-bit floats, scale_dtype uint8) need floats in groups of 32")
-        if self.dynamic == "local" and not self.is_nvfp4:
+        if self.dynamic == "local" and not self.grid.has_global_scale:
             raise ValueError("dynamic: local is for NVFP4 only")
         if self.actorder == "group" and (self.strategy != "group" or self.type != "int"):
             raise ValueError("actorder 'group' needs an integer grid with strategy 'group'")
@@ -94,6 +115,17 @@ class QuantArgs(BaseModel):
     def replace(self, **changes: Any) -> "QuantArgs":
         """A validated copy with some fields changed."""
         return QuantArgs.model_validate({**self.model_dump(), **changes})
+
+    @property
+    def grid(self) -> Grid:
+        """The grid that the fields spell."""
+        if self.type == "int":
+            return grids.INTEGER_GRIDS[self.num_bits, self.symmetric]
+        if self.type != "float":
+            return GGML_GRIDS[self.type.upper()]
+        if self.scale_dtype == EXPONENTS:
+            return _MX_GRIDS[self.num_bits]
+        return grids.NVFP4 if self.num_bits == 4 else grids.E4M3
 
     @property
     def is_fp4(self) -> bool:
@@ -132,11 +164,9 @@ class QuantArgs(BaseModel):
         return (rows if self.strategy == "tensor" else 1), (self.group_size or columns)
 
     def __str__(self) -> str:
-        if self.is_nvfp4:
-            return "nvfp4"
-        if self.is_mx:
-            return f"mxfp{self.num_bits}"
-        words = [f"{'int' if self.type == 'int' else 'fp'}{self.num_bits}", self.strategy]
+        if self.grid.group_size:
+            return self.grid.name
+        words = [self.grid.name, self.strategy]
         if self.block_structure:
             words.append("x".join(map(str, self.block_structure)))
         elif self.group_size:
@@ -146,6 +176,11 @@ class QuantArgs(BaseModel):
         if self.dynamic:
             words.append("dynamic")
         return " ".join(words)
+
+
+def _fixed_fields(grid: Grid) -> dict[str, Any]:
+    """The fields of QuantArgs that follow from the name of one of llama.cpp's grids."""
+    return {"num_bits": grid.bits, "symmetric": grid.symmetric, "strategy": "group", "group_size": grid.group_size}
 
 
 class Scheme(BaseModel):
@@ -166,7 +201,11 @@ class Scheme(BaseModel):
         if weights.dynamic or weights.strategy in ("token", "attn_head"):
             raise ValueError("weights cannot be dynamic, per token or per head")
         if inputs is not None:
-            if inputs.is_nvfp4 != (inputs.dynamic == "local"):
+            if not inputs.grid.is_portable:
+                raise ValueError(f"{inputs} is a grid for weights, and not for input_activations")
+            if not weights.grid.is_portable:
+                raise ValueError(f"{weights} weights take no input_activations; leave them out")
+            if inputs.grid.has_global_scale != (inputs.dynamic == "local"):
                 raise ValueError("NVFP4 input_activations need dynamic: local")
             is_per_token_or_group = inputs.strategy == "token" or inputs.group_size is not None
             if inputs.strategy != "tensor" and not (inputs.dynamic and is_per_token_or_group):
@@ -181,10 +220,8 @@ class Scheme(BaseModel):
     def _formats(self) -> tuple[str, ...]:
         """The storage formats that can hold this scheme's weights, the customary one first."""
         weight_only = self.input_activations is None
-        if self.weights.is_fp4:
-            return (NVFP4,) if self.weights.is_nvfp4 else (MXFP4,)
-        if self.weights.is_mx:
-            return (MXFP8,) if self.weights.is_mxfp8 else (MXFP6,)
+        if own := _OWN_FORMATS.get(self.weights.grid):
+            return (own,)
         if self.weights.type == "float":
             return (NAIVE_BYTES, FLOAT_BYTES) if weight_only else (FLOAT_BYTES, NAIVE_BYTES)
         if weight_only:

@@ -7,25 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import FP8, from_codes
-from hf_quant_plugin.formats.packing import (
-    fp6_width,
-    pack_fields,
-    pack_fp4,
-    pack_fp6,
-    packed_width,
-    take_fields,
-    unpack_fields,
-    unpack_fp4,
-    unpack_fp6,
-)
+from hf_quant_plugin.formats.grids import Layout, Scales, TensorSpec
+from hf_quant_plugin.formats.packing import take_fields
 from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
 
 #: The name of the float32 `[K]` factors that multiply the input before anything else. Only SCALED_PACKED_INT has them.
 CHANNEL_SCALE = "input_channel_scale"
 
-#: A tensor's shape and dtype.
-TensorSpec = tuple[tuple[int, ...], torch.dtype]
+#: The stored tensors that have a row for each row of tiles.
+_PER_TILE = frozenset(f"weight_{kind}" for kind in ("scale", "zero_point", "offset", "block_scale", "block_offset"))
 
 
 @dataclass
@@ -35,14 +25,24 @@ class QuantizedWeight:
     args: QuantArgs
     #: The codes, `[N, K]`.
     codes: Tensor
-    #: One scale for each tile, `[ceil(N / height), ceil(K / width)]`.
+    #: This field and the next two, and the last two, are those of `Scales`.
     scale: Tensor
-    #: The zero points of an asymmetric grid, in the shape of `scale`.
     zero_point: Tensor | None = None
-    #: NVFP4's global scale, `[1]`. `scale` is already divided by it.
     global_scale: Tensor | None = None
     #: The group of each column, `[K]`, if the groups are not runs of neighbouring columns.
     g_idx: Tensor | None = None
+    block_scale: Tensor | None = None
+    block_offset: Tensor | None = None
+
+    @classmethod
+    def of(cls, args: QuantArgs, codes: Tensor, scales: Scales, g_idx: Tensor | None = None) -> "QuantizedWeight":
+        """The weight that has these codes and scales."""
+        return cls(args, codes, g_idx=g_idx, **scales._asdict())
+
+    @property
+    def scales(self) -> Scales:
+        """All that turns the codes into values."""
+        return Scales(self.scale, self.zero_point, self.global_scale, self.block_scale, self.block_offset)
 
     def spread(self, per_tile: Tensor) -> Tensor:
         """Expand one value per tile so that it broadcasts against `codes`."""
@@ -51,7 +51,7 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         """The float32 `[N, K]` weight that the codes stand for."""
         zero_point = None if self.zero_point is None else self.spread(self.zero_point)
-        return from_codes(self.codes, self.spread(self.scale), zero_point)
+        return self.args.grid.from_codes(self.codes, self.spread(self.scale), zero_point)
 
 
 def spread(per_tile: Tensor, args: QuantArgs, rows: int, columns: int, g_idx: Tensor | None = None) -> Tensor:
@@ -75,42 +75,22 @@ def is_packed_int(scheme: Scheme) -> bool:
     return scheme.format in (PACKED_INT, SCALED_PACKED_INT)
 
 
-def _packs_zero_points(scheme: Scheme) -> bool:
-    return is_packed_int(scheme) and scheme.weights.strategy in ("group", "channel")
+def _layout(scheme: Scheme, rows: int, columns: int) -> Layout:
+    args = scheme.weights
+    return Layout(rows, columns, tile_counts(args, rows, columns), args.strategy, is_packed_int(scheme))
 
 
 def tensor_specs(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) -> dict[str, TensorSpec]:
     """The name, shape and dtype of each tensor of a stored layer but its bias. `dtype` is the model's."""
     args = scheme.weights
     inputs = scheme.input_activations
-    tiles = tile_counts(args, rows, columns)
-    scale_shape = (1,) if args.strategy == "tensor" else tiles
-    if args.is_nvfp4:
-        scale_dtype = FP8
-    elif args.is_mx:
-        scale_dtype = torch.uint8
-    else:
-        scale_dtype = dtype
-    specs: dict[str, TensorSpec] = {"weight_scale": (scale_shape, scale_dtype)}
-    if args.is_fp4:
-        specs["weight_packed"] = ((rows, columns // 2), torch.uint8)
-    elif args.is_mxfp6:
-        specs["weight_packed"] = ((rows, fp6_width(columns)), torch.uint8)
-    elif is_packed_int(scheme):
-        specs["weight_packed"] = ((rows, packed_width(columns, args.num_bits)), torch.int32)
-        specs["weight_shape"] = ((2,), torch.int64)
-    else:
-        specs["weight"] = ((rows, columns), torch.int8 if args.type == "int" else FP8)
-    if args.is_nvfp4:
-        specs["weight_global_scale"] = ((1,), torch.float32)
-    if not args.symmetric:
-        packed = ((packed_width(rows, args.num_bits), tiles[1]), torch.int32)
-        specs["weight_zero_point"] = packed if _packs_zero_points(scheme) else (scale_shape, torch.int8)
+    layout = _layout(scheme, rows, columns)
+    specs = args.grid.scale_specs(layout, dtype) | args.grid.code_specs(layout)
     if args.actorder == "group":
         specs["weight_g_idx"] = ((columns,), torch.int32)
     if scheme.has_channel_scale:
         specs[CHANNEL_SCALE] = ((columns,), torch.float32)
-    if inputs and inputs.is_nvfp4:
+    if inputs and inputs.grid.has_global_scale:
         specs["input_global_scale"] = ((1,), torch.float32)
     elif inputs and not inputs.dynamic:
         specs["input_scale"] = ((1,), dtype)
@@ -125,33 +105,11 @@ def stored_bytes(scheme: Scheme, rows: int, columns: int, dtype: torch.dtype) ->
 
 
 def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Pack a quantized weight into the `weight*` tensors of `tensor_specs`.
-
-    Packed integers carry an offset of `2 ** (bits - 1)`.
-    """
-    args = scheme.weights
+    """Pack a quantized weight into the `weight*` tensors of `tensor_specs`."""
+    grid = scheme.weights.grid
     rows, columns = weight.codes.shape
-    offset = 2 ** (args.num_bits - 1)
-    values = {"weight_scale": weight.scale}
-    if args.is_fp4:
-        values["weight_packed"] = pack_fp4(weight.codes)
-    elif args.is_mxfp6:
-        values["weight_packed"] = pack_fp6(weight.codes)
-    elif is_packed_int(scheme):
-        values["weight_packed"] = pack_fields(weight.codes + offset, args.num_bits)
-        values["weight_shape"] = torch.tensor([rows, columns], device=weight.codes.device)
-    else:
-        values["weight"] = weight.codes
-    if weight.global_scale is not None:
-        values["weight_scale"] = weight.scale * weight.global_scale
-        values["weight_global_scale"] = weight.global_scale.clone()
-    elif args.is_mx:
-        values["weight_scale"] = weight.scale.log2().round() + 127
-    if weight.zero_point is not None and _packs_zero_points(scheme):
-        # Zero points are packed down the rows.
-        values["weight_zero_point"] = pack_fields(weight.zero_point.T + offset, args.num_bits).T
-    elif weight.zero_point is not None:
-        values["weight_zero_point"] = weight.zero_point
+    layout = _layout(scheme, rows, columns)
+    values = grid.pack_scales(weight.scales, layout) | grid.pack_codes(weight.codes, layout)
     if weight.g_idx is not None:
         values["weight_g_idx"] = weight.g_idx.clone()
     specs = tensor_specs(scheme, rows, columns, dtype)
@@ -164,28 +122,9 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     The older packing, and zero points that are stored as int8, are read too.
     """
     args = scheme.weights
-    offset = 2 ** (args.num_bits - 1)
-    if args.is_fp4:
-        codes = unpack_fp4(tensors["weight_packed"])
-    elif args.is_mxfp6:
-        codes = unpack_fp6(tensors["weight_packed"], columns)
-    elif is_packed_int(scheme):
-        codes = unpack_fields(tensors["weight_packed"], args.num_bits, columns).float() - offset
-    else:
-        codes = tensors["weight"].float()
-    tiles = tile_counts(args, codes.shape[0], columns)
-    scale = tensors["weight_scale"].float().reshape(tiles)
-    global_scale = tensors.get("weight_global_scale")
-    if global_scale is not None:
-        scale = scale / global_scale
-    elif args.is_mx:
-        scale = torch.exp2(scale - 127)
-    zero_point = tensors.get("weight_zero_point")
-    if zero_point is not None and zero_point.dtype == torch.int32:
-        zero_point = unpack_fields(zero_point.T, args.num_bits, codes.shape[0]).T.float() - offset
-    elif zero_point is not None:
-        zero_point = zero_point.float().reshape(tiles)
-    return QuantizedWeight(args, codes, scale, zero_point, global_scale, tensors.get("weight_g_idx"))
+    layout = _layout(scheme, len(tensors["weight_packed" if "weight_packed" in tensors else "weight"]), columns)
+    codes, scales = args.grid.unpack_codes(tensors, layout), args.grid.unpack_scales(tensors, layout)
+    return QuantizedWeight.of(args, codes, scales, tensors.get("weight_g_idx"))
 
 
 def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids: Tensor) -> Tensor:
@@ -199,11 +138,11 @@ def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids
     taken = {**tensors, codes: tensors[codes].index_select(0, ids)}
     height, width = args.tile(rows, columns)
     tiles = tile_counts(args, rows, columns)
-    for name in tensors.keys() & {"weight_scale", "weight_zero_point"}:
-        if tensors[name].dtype == torch.int32:
+    for name in tensors.keys() & _PER_TILE:
+        if name == "weight_zero_point" and tensors[name].dtype == torch.int32:
             taken[name] = take_fields(tensors[name].T, args.num_bits, rows, ids).T.float() - 2 ** (args.num_bits - 1)
         else:
-            taken[name] = tensors[name].reshape(tiles).index_select(0, ids // height if height > 1 else ids)
+            taken[name] = tensors[name].reshape(tiles[0], -1).index_select(0, ids // height if height > 1 else ids)
     if height > 1:
         scheme = scheme.model_copy(update={"weights": args.replace(strategy="block", block_structure=(1, width))})
     return decode(scheme, taken, columns).dequantize()

@@ -91,6 +91,8 @@ def packed_layout(
 
     If `inputs` is None, `roundable` lets a GEMM round the activations to int8.
     """
+    if not scheme.weights.grid.is_portable:
+        raise ValueError("there is no C kernel for its grid")
     if scheme.weights.is_mxfp6:
         raise ValueError("floats must have 4 or 8 bits")
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}

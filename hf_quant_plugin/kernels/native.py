@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.kernels import c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer, packed_layout, quantizes_in_c

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
 

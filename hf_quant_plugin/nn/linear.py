@@ -64,7 +64,8 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
             bias = nn.Parameter(bias, requires_grad=False)
         self.register_parameter("bias", bias)
         hint = tensors["weight_scale"] if bias is None else bias
-        self.dense_dtype = hint.dtype if hint.element_size() > 1 else torch.get_default_dtype()
+        has_model_dtype = hint is bias or not scheme.weights.grid.group_size
+        self.dense_dtype = hint.dtype if has_model_dtype and hint.element_size() > 1 else torch.get_default_dtype()
         self.set_tensors(tensors)
 
     @classmethod

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig
 
 from hf_quant_plugin.errors import UnsupportedError
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.nn.cache_argument import CACHE_ARGUMENTS, cache_parameter
 from hf_quant_plugin.nn.packed import move_keeping_dtype

@@ -13,7 +13,7 @@ from support.stock import stock_logits
 from hf_quant_plugin import CheckpointError, load, quantize
 from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.storage import decode, encode
 from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest

@@ -24,7 +24,6 @@ from support.kernel_cases import (
     repack_in_whole_words,
 )
 
-from hf_quant_plugin.formats.grids import rounding_constants
 from hf_quant_plugin.kernels import c_layer, c_structs, native
 from hf_quant_plugin.kernels.reference import ReferenceKernel
 from hf_quant_plugin.make.algorithms.column_loop import in_torch
@@ -120,7 +119,7 @@ def other_cases():
         yield f"prompt attention {length} {dtype}", case
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
         *inputs, args = random_columns(grid, *shape)
-        (bottom, top, *reals), expected = rounding_constants(args), torch.cat(in_torch(*inputs, args))
+        (bottom, top, *reals), expected = args.grid.rounding_constants, torch.cat(in_torch(*inputs, args))
         numbers, buffers = [*shape, int(2 * bottom), int(2 * top)], [*map(fields, inputs)]
         yield f"column loop {grid} {shape}", encode(COLUMN_LOOP, numbers, buffers, expected, torch.float32, reals)
 

@@ -22,7 +22,7 @@ from support.kernel_cases import (
 )
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.kernels import select_experts_kernel, select_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 from hf_quant_plugin.make.algorithms import column_loop

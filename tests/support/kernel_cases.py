@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_quant_plugin.formats.grids import FP8, code_range, round_to_grid
+from hf_quant_plugin.formats.grids import FP8, GGML_GRIDS, GgmlGrid
 from hf_quant_plugin.formats.packing import unpack_fields
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import SCALED_PACKED_INT, QuantArgs, Scheme
@@ -46,6 +46,8 @@ SCHEMES = {
         weights=PRESETS["MXFP4"].weights, input_activations=PRESETS["MXFP8"].input_activations
     ),
 }
+#: llama.cpp's grids. A row must be a multiple of the group, which is 16 or 32.
+GGML_SCHEMES = {name: scheme(type=name) for name in GGML_GRIDS}
 #: The C code also has a path for each width, by the size of its groups.
 NATIVE_SCHEMES = {
     **SCHEMES,
@@ -60,18 +62,24 @@ def random_layer(scheme, rows, columns, dtype=torch.bfloat16, seed=0):
     """Stored tensors with codes over the whole grid, and scales that differ from tile to tile."""
     generator = torch.Generator().manual_seed(seed)
     args, inputs = scheme.weights, scheme.input_activations
-    tiles, (low, high) = tile_counts(args, rows, columns), code_range(args)
+    tiles, (low, high) = tile_counts(args, rows, columns), args.grid.code_range
 
     def uniform(*shape):
         return torch.rand(shape, generator=generator)
 
     def codes(*shape):
-        return round_to_grid(low - 0.5 + uniform(*shape) * (high - low + 1), args)
+        return args.grid.round(low - 0.5 + uniform(*shape) * (high - low + 1))
 
+    if isinstance(args.grid, GgmlGrid):
+        # Scales and offsets have either sign, as the format allows, and some scales are zero.
+        scale = (uniform(*tiles) - (0.05 if args.grid.has_offset else 0.5)) / high
+        offset = uniform(*tiles) - 0.2 if args.grid.has_offset else None
+        scales = args.grid.nearest_scales(scale, offset)
+        return encode(scheme, QuantizedWeight.of(args, codes(rows, columns), scales), dtype)
     weight = QuantizedWeight(args, codes(rows, columns), ((uniform(*tiles) + 0.25) / high).to(dtype).float())
     if args.type == "float":
-        weight.codes = round_to_grid(weight.codes * uniform(rows, columns) ** (args.num_bits / 4), args)
-    if args.is_nvfp4:
+        weight.codes = args.grid.round(weight.codes * uniform(rows, columns) ** (args.num_bits / 4))
+    if args.grid.has_global_scale:
         weight.global_scale = torch.tensor([1234.5])
         weight.scale = (weight.scale * weight.global_scale).to(FP8).float() / weight.global_scale
     if not args.symmetric:
@@ -81,10 +89,10 @@ def random_layer(scheme, rows, columns, dtype=torch.bfloat16, seed=0):
     tensors = encode(scheme, weight, dtype)
     if scheme.has_channel_scale:
         tensors[CHANNEL_SCALE] = uniform(columns) + 0.5
-    if inputs and inputs.is_nvfp4:
+    if inputs and inputs.grid.has_global_scale:
         tensors["input_global_scale"] = torch.tensor([500.0])
     elif inputs and not inputs.dynamic:
-        tensors["input_scale"] = torch.tensor([3 / code_range(inputs)[1]], dtype=dtype)
+        tensors["input_scale"] = torch.tensor([3 / inputs.grid.code_range[1]], dtype=dtype)
         if not inputs.symmetric:
             tensors["input_zero_point"] = torch.tensor([-37], dtype=torch.int8)
     return tensors

@@ -27,12 +27,11 @@ def quantize_weight(weight, scheme):
     height, width = args.tile(rows, columns)
     tiled = torch.nn.functional.pad(weight.detach().float(), (0, -columns % width, 0, -rows % height))
     tiled = tiled.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-    shared = grids.global_scale_for(tiled.abs().max()) if args.is_nvfp4 else None
-    step, zero = grids.scale_and_zero_point(tiled.amin((1, 3)), tiled.amax((1, 3)), args, weight.dtype, shared)
-    result = storage.QuantizedWeight(args, weight.detach().float(), step, zero, shared)
-    result.codes = grids.to_codes(
-        result.codes, result.spread(step), None if zero is None else result.spread(zero), args
-    )
+    shared = grids.global_scale_for(tiled.abs().max()) if args.grid.has_global_scale else None
+    scales = args.grid.cover(tiled.amin((1, 3)), tiled.amax((1, 3)), weight.dtype, shared)
+    result = storage.QuantizedWeight.of(args, weight.detach().float(), scales)
+    zero_point = None if scales.zero_point is None else result.spread(scales.zero_point)
+    result.codes = args.grid.to_codes(result.codes, result.spread(scales.scale), zero_point)
     tensors = storage.encode(scheme, result, weight.dtype)
     given = {"input_scale": 0.05, "input_zero_point": 3, "input_global_scale": 400.0}
     for leaf, (shape, dtype) in storage.tensor_specs(scheme, rows, columns, weight.dtype).items():

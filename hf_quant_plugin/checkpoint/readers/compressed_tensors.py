@@ -11,7 +11,6 @@ from hf_quant_plugin.checkpoint.readers.protocol import StoredLayer
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
-from hf_quant_plugin.formats.grids import to_codes
 from hf_quant_plugin.formats.packing import pack_fields, packed_width, unpack_fields
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, is_packed_int, tensor_specs
@@ -20,6 +19,7 @@ KV_LEAVES = frozenset(f"{which}_{kind}" for which in "kv" for kind in ("scale", 
 _LEAVES = frozenset(
     {f"{base}_{kind}" for base in ("weight", "input", "output") for kind in ("scale", "zero_point", "global_scale")}
     | {"weight_packed", "weight_shape", "weight_g_idx", CHANNEL_SCALE}
+    | {"weight_offset", "weight_block_scale", "weight_block_offset"}
 )
 
 
@@ -173,7 +173,7 @@ def _packed_fields(scheme: Scheme, found: Mapping[str, Stored], rows: int, colum
 def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, columns: int) -> dict[str, Stored]:
     """Round a weight that was saved as floats beside its scales (status `frozen`)."""
     args = scheme.weights
-    if args.is_fp4 or args.is_mx:
+    if args.grid.group_size:  # such a grid's scales are not stored as plain floats
         raise CheckpointError(
             f"{module}.weight is not packed yet (quantization_status). Compress it with its writer, or pass "
             "quantization_config=CompressedTensorsConfig() to use the stock loader."
@@ -191,7 +191,7 @@ def _compress(module: str, scheme: Scheme, found: dict[str, Stored], rows: int, 
         zero_point = torch.atleast_2d(zero_point.float())
     weight = QuantizedWeight(args, tensors["weight"].float(), scale, zero_point, g_idx=tensors.get("weight_g_idx"))
     spread_zero_point = None if zero_point is None else weight.spread(zero_point)
-    weight.codes = to_codes(weight.codes, weight.spread(scale), spread_zero_point, args)
+    weight.codes = args.grid.to_codes(weight.codes, weight.spread(scale), spread_zero_point)
     inputs = {leaf: stored for leaf, stored in found.items() if not leaf.startswith("weight")}
     encoded = encode(scheme, weight, found["weight_scale"].dtype)
     return {**inputs, **{leaf: Stored.of(tensor) for leaf, tensor in encoded.items()}}

@@ -17,9 +17,9 @@ from hf_quant_plugin.checkpoint import checks
 from hf_quant_plugin.checkpoint.readers.protocol import StoredLayer
 from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig, Group, StockFeatureError
-from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.grids import FP8, TensorSpec
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.formats.storage import TensorSpec, tensor_specs
+from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.modeling.expert_names import FUSED_PROJECTIONS, fused_tensor_name, parse_fused_tensor
 
 #: A layer's stored tensors, by their leaves. A leaf is the last part of a tensor's name, such as `weight_scale`.

@@ -1,4 +1,4 @@
-/* Loading one token's input as float32, quantized as the scheme says. The formulas are those of formats/grids.py, to
+/* Loading one token's input as float32, quantized as the scheme says. The formulas are those of formats/grids/, to
  * the bit. */
 #pragma once
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import FP8, fake_quantize_activations, rounding_constants
+from hf_quant_plugin.formats.activations import fake_quantize_activations
+from hf_quant_plugin.formats.grids import FP8
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 from hf_quant_plugin.kernels.gpu import gemm, gemv, launch, quantize
@@ -50,7 +51,7 @@ def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
     """The Triton program that quantizes such inputs and its constants, or None if there is no such program."""
     if inputs is None or not inputs.symmetric:
         return None
-    grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), rounding_constants(inputs), strict=True))
+    grid = dict(zip(("BOTTOM", "TOP", "FIRST_POWER", "MAGIC"), inputs.grid.rounding_constants, strict=True))
     if inputs.strategy == ("token" if inputs.dynamic else "tensor"):
         return quantize.quantize_token, {**grid, "BLOCK_K": 2048, "DYNAMIC": bool(inputs.dynamic)}
     if inputs.group_size not in (16, 32, 64, 128):

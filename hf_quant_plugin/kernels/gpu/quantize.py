@@ -9,7 +9,7 @@ from hf_quant_plugin.kernels.gpu import decode
 
 @triton.jit
 def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr, magic: tl.constexpr):
-    """Round `x` to the nearest code of the grid that `grids.rounding_constants` describes."""
+    """Round `x` to the nearest code of the grid that `Grid.rounding_constants` describes."""
     x = tl.where(x < bottom, bottom, tl.where(x > top, top, x))
     power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     shift = tl.maximum(power, first_power) * magic
@@ -81,7 +81,7 @@ def quantize_groups(
         tl.store(token_scale + m, tl.div_rn(1.0, divisor), tl.program_id(1) == 0)
         scaled = tl.div_rn(values, tl.div_rn(scales, divisor))
     elif SCALES == "e8m0":
-        # See `grids.scale_and_zero_point`. The least scale is a denormal, which a GPU's division may take for zero.
+        # See `MxGrid.cover`. The least scale is a denormal, which a GPU's division may take for zero.
         exponent = tl.maximum(((absmax.to(tl.int32, bitcast=True) + 0x200000) >> 23) - (2 if TOP == 6 else 8), 0)
         scales = tl.maximum(exponent << 23, 0x400000).to(tl.float32, bitcast=True)
         scaled = values * ((254 - exponent) << 23).to(tl.float32, bitcast=True)

@@ -13,11 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import code_range, rounding_constants, storable_scale
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.modifier import Block, Cost, Layers, Needs, Quantizer
-from hf_quant_plugin.make.algorithms.observers import GridRule, observe, observer_search, round_to_nearest, search_grid
-from hf_quant_plugin.make.algorithms.realign import range_factors
+from hf_quant_plugin.make.algorithms.observers import GridRule, fit_scales, observe, observer_search, round_to_nearest
 from hf_quant_plugin.make.algorithms.trainable import TrainableWeight
 
 _MAX_SCALE_RATE = 0.02
@@ -61,10 +59,10 @@ class AutoRound(Quantizer):
         results = []
         for weight, rule in zip(layers.weights, layers.rules, strict=True):
             if self.disable_opt_rtn or observer_search(rule.args):
-                grid = observe(weight, rule, importance)
+                scales = observe(weight, rule, importance)
             else:
-                grid = search_grid(weight, rule, range_factors(rule.args), importance, norm=2)
-            results.append(round_to_nearest(weight, rule, grid=grid))
+                scales = fit_scales(weight, rule, importance)
+            results.append(round_to_nearest(weight, rule, scales=scales))
         return results
 
     def tune(self, block: Block) -> list[QuantizedWeight]:
@@ -110,12 +108,12 @@ class _TunedRounding(TrainableWeight):
         self.rate = rate
         self.offset = torch.zeros_like(self.weight)
         # Moving a scale undoes the rounding learnt so far: the more so, the finer the grid. Floats gain little by it.
-        share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.args.type == "int" else 0.1
+        share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.args.grid.is_uniform else 0.1
         self.scale_rate = share * min(rate, _MAX_SCALE_RATE)
         self.factor = torch.ones_like(self.scale)
         self.shift = torch.zeros_like(self.scale)
-        #: A float grid's codes are unevenly spaced, and an offset moves in units of the spacing around it.
-        self.spacing = None if self.args.type == "int" else _grid_spacing(self.unrounded(), rule)
+        #: Where codes are unevenly spaced, an offset moves in units of the spacing around it.
+        self.spacing = self.args.grid.spacing(self.unrounded())
 
     def step(self, values: Tensor, gradient: Tensor, decay: float) -> None:
         """Move each parameter against the sign of its gradient, by its learning rate times `decay`.
@@ -127,14 +125,8 @@ class _TunedRounding(TrainableWeight):
         self.offset.sub_(direction if self.spacing is None else direction.mul_(self.spacing), alpha=self.rate * decay)
         self.factor.sub_(scale_gradient.sign_(), alpha=self.scale_rate * decay).clamp_(0.25, 2.0)
         wanted = self.start.scale[..., None] * self.factor
-        self.scale = storable_scale(wanted, self.args, self.rule.dtype, self.start.global_scale)
+        self.scale = self.args.grid.storable_scale(wanted, self.rule.dtype, self.start.global_scale)
         if zero_point_gradient is not None and self.start.zero_point is not None:
             self.shift.sub_(zero_point_gradient.sign_(), alpha=4 * self.scale_rate * decay)
-            self.zero_point = (self.start.zero_point[..., None] + self.shift).round_().clamp_(*code_range(self.args))
-
-
-def _grid_spacing(codes: Tensor, rule: GridRule) -> Tensor:
-    """The distance between neighbouring values of a float grid, around each of `codes`."""
-    _, top, first_power, magic = rounding_constants(rule.args)
-    power = codes.abs().clamp_(first_power, top).log2_().floor_().exp2_()
-    return power.mul_(magic / (1.5 * 2**23))
+            shifted = self.start.zero_point[..., None] + self.shift
+            self.zero_point = shifted.round_().clamp_(*self.args.grid.code_range)

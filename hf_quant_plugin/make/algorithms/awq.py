@@ -63,7 +63,7 @@ def _quantization_error(weight: Tensor, smooth_scale: Tensor, rule: GridRule) ->
     """The error of min-max round-to-nearest on `weight`, if its columns are multiplied by `smooth_scale` first."""
     scaled = weight * smooth_scale
     rule = replace(rule, args=rule.args.model_copy(update={"observer": None}))
-    if rule.args.is_nvfp4:
+    if rule.args.grid.has_global_scale:
         rule = replace(rule, global_scale=global_scale_for(scaled.abs().max()))
     return round_to_nearest(scaled, rule).dequantize().sub_(scaled).div_(smooth_scale)
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.formats.grids import from_codes, rounding_constants, to_codes
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
@@ -43,9 +42,9 @@ def in_torch(
     """The codes and errors of `quantize_columns`, computed in torch. This is the reference for the compiled loops."""
     codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
     for i in reversed(range(len(wanted))):
-        grid = scale[i], None if zero_point is None else zero_point[i]
-        codes[i] = code = to_codes(wanted[i].addmv(errors[i + 1 :].T, feedback[i, i + 1 :]), *grid, args)
-        torch.sub(reference[i], from_codes(code, *grid), out=errors[i])
+        scales = scale[i], None if zero_point is None else zero_point[i]
+        codes[i] = code = args.grid.to_codes(wanted[i].addmv(errors[i + 1 :].T, feedback[i, i + 1 :]), *scales)
+        torch.sub(reference[i], args.grid.from_codes(code, *scales), out=errors[i])
     return codes, errors
 
 
@@ -56,7 +55,7 @@ def in_c(
     tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
     buffers = tuple((0, 0, 0) if t is None else (t.data_ptr(), t.nbytes, FLOAT_TYPES[t.dtype]) for t in tensors)
     native.extension.quantize_columns(
-        native.choose_isa(), buffers, tuple(wanted.shape), rounding_constants(args), torch.get_num_threads()
+        native.choose_isa(), buffers, tuple(wanted.shape), args.grid.rounding_constants, torch.get_num_threads()
     )
     return tensors[-2], tensors[-1]
 
@@ -71,7 +70,7 @@ def in_triton(
     grid = (-(-wanted.shape[1] // 8),)
     with torch.cuda.device_of(wanted):
         quantize.quantize_columns[grid](
-            *tensors, *wanted.shape, *rounding_constants(args), MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
+            *tensors, *wanted.shape, *args.grid.rounding_constants, MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
         )
     return tensors[-2], tensors[-1]
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
+from hf_quant_plugin.formats.activations import fake_quantize_activations
+from hf_quant_plugin.formats.grids import NVFP4, global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.make.algorithms.modifier import BalanceLayers, Smoothing
 from hf_quant_plugin.make.algorithms.statistics import HessianFactor, add_gram, mirror, typical_power
@@ -64,19 +65,12 @@ class _Side:
         return rising.flatten()[:columns], (soft_maximum.sum(0) * costs).flatten()[:columns]
 
 
-def _noise_variance(args: QuantArgs) -> float:
-    """The variance of the quantization error, as a share of the square of the group's largest value."""
-    if args.type == "int":
-        return 1 / (3 * (2**args.num_bits - 1) ** 2)
-    return 6e-4 if args.is_fp4 else 0.0  # wider floats' error is relative to each value, so no scale changes it
-
-
 def gains_much(weights: QuantArgs, inputs: QuantArgs | None) -> bool:
     """Whether balancing helps this scheme much: its weights have under 4 bits, or its inputs are integers or FP4.
 
     Only then is it worth folding scales, which makes a model's adapters wrong in readers that do not rescale them.
     """
-    return weights.num_bits < 4 or (inputs is not None and _noise_variance(inputs) > 0)
+    return weights.num_bits < 4 or (inputs is not None and inputs.grid.noise_variance > 0)
 
 
 def clip_tokens(sample: Tensor) -> Tensor:
@@ -110,7 +104,7 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
     share = slice(layers.ranks.rank, None, layers.ranks.size)
     width = sample.shape[1]
     t = sample.new_ones(width)
-    has_noise = _noise_variance(args) > 0 or (inputs is not None and _noise_variance(inputs) > 0)
+    has_noise = args.grid.noise_variance > 0 or (inputs is not None and inputs.grid.noise_variance > 0)
     if not has_noise or not sample.any():
         return t
     clipped = clip_tokens(sample)
@@ -120,13 +114,13 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
     power = clipped.square().sum(0)
     ridge = 0.05 * power + 0.3 * typical_power(power)
     cost = sample_pivots(clipped, ridge, layers.ranks) if compensated else power + ridge
-    sides = [_Side(squares[share], _noise_variance(args) * cost, args.tile(*squares.shape)[1])]
+    sides = [_Side(squares[share], args.grid.noise_variance * cost, args.tile(*squares.shape)[1])]
     if inputs is not None:
         per_tensor = inputs.strategy == "tensor"
         tokens = sample.abs().amax(0, keepdim=True) if per_tensor else clipped[:: -(-len(clipped) // _TOKENS)]
         input_cost = squares.sum(0) * len(sample) / len(tokens)
         # Small FP4 inputs round to zero, which no scale changes.
-        noise = _noise_variance(inputs) / (2 if inputs.is_fp4 else 1)
+        noise = inputs.grid.noise_variance / (1 if inputs.grid.is_uniform else 2)
         sides.append(_Side(tokens[share].square(), noise * input_cost, inputs.group_size or width))
     for _ in range(_ITERATIONS):
         rising, falling = sides[0].slopes(t)
@@ -136,7 +130,7 @@ def balance(layers: BalanceLayers, compensated: bool) -> Tensor:
         rising, falling = layers.ranks.sum_(torch.stack([rising, falling]))
         ratio = (falling / rising).nan_to_num(1.0).clamp(0.05, 20)
         t = t * layers.tie(ratio) ** (1 / (_NORM + 1))
-    if inputs is not None and inputs.is_nvfp4 and sides[0].width == sides[1].width and not width % sides[0].width:
+    if inputs is not None and inputs.grid is NVFP4 and sides[0].width == sides[1].width and not width % sides[0].width:
         # Single channels can be tried only if no two columns are tied to one scale.
         distinct = torch.linspace(1, 2, width, device=t.device)
         if torch.allclose(layers.tie(distinct), distinct):

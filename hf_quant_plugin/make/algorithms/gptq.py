@@ -14,10 +14,11 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from hf_quant_plugin.formats.grids import Scales
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 from hf_quant_plugin.make.algorithms.modifier import Cost, Layers, Needs, Quantizer
-from hf_quant_plugin.make.algorithms.observers import Grid, observe
+from hf_quant_plugin.make.algorithms.observers import observe
 
 
 class Gptq(Quantizer):
@@ -37,10 +38,10 @@ class Gptq(Quantizer):
         """The weights quantized by GPTQ, on scales that the scheme's observer picks beforehand."""
         factor = layers.statistics.factor(self.dampening_frac, layers.rules[0].args.actorder is not None)
 
-        def grid_of(index: int, columns: Tensor) -> Grid:
+        def scales_of(index: int, columns: Tensor) -> Scales:
             return observe(layers.weights[index][:, columns], layers.rules[index], layers.statistics.power[columns])
 
-        columns = StackedColumns(layers, factor.order, grid_of)
+        columns = StackedColumns(layers, factor.order, scales_of)
         return columns.unstack(column_loop(columns, factor.lower, self.block_size))
 
     @staticmethod
@@ -59,10 +60,10 @@ class StackedColumns:
 
     N counts the rows of all the weights. `target` is the `[K, N]` values to quantize, with the columns in `order`, and
     `group` is the `[K]` group of each of those columns. `scale` and `zero_point` are `[groups, N]`. The caller's
-    `grid_of(index, columns)` returns the scales and zero points for `layers.weights[index][:, columns]`.
+    `scales_of(index, columns)` returns the scales and zero points for `layers.weights[index][:, columns]`.
     """
 
-    def __init__(self, layers: Layers, order: Tensor, grid_of: Callable[[int, Tensor], Grid]) -> None:
+    def __init__(self, layers: Layers, order: Tensor, scales_of: Callable[[int, Tensor], Scales]) -> None:
         self.args = layers.rules[0].args
         self.order = order
         self.rules = layers.rules
@@ -70,9 +71,10 @@ class StackedColumns:
         position = torch.arange(len(order), device=order.device)
         # With actorder "group", neighbours in the order of quantization share a scale.
         regrouped = self.args.actorder == "group"
+        #: Each weight's scales as they were chosen. `scale` and `zero_point` are the ones to change.
+        self.chosen = [scales_of(index, order.flip(0) if regrouped else position) for index in range(len(self.sizes))]
         scales, zero_points = [], []
-        for index, size in enumerate(self.sizes):
-            scale, zero_point = grid_of(index, order.flip(0) if regrouped else position)
+        for (scale, zero_point, *_), size in zip(self.chosen, self.sizes, strict=True):
             height, width = self.args.tile(size, len(order))
             scales.append(scale.repeat_interleave(height, 0)[:size].T)
             if zero_point is not None:
@@ -82,7 +84,7 @@ class StackedColumns:
         self.target = torch.cat([weight.T for weight in layers.weights], 1)[order]
         self.group = (position.flip(0) if regrouped else order) // width
 
-    def grid(self, block: slice = slice(None)) -> Grid:
+    def scales_at(self, block: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
         """The scale and zero point of each value in a block of B columns, both `[B, N]`."""
         groups = self.group[block]
         return self.scale[groups], None if self.zero_point is None else self.zero_point[groups]
@@ -93,12 +95,13 @@ class StackedColumns:
         results = []
         start = 0
         g_idx = self.group[restore] if self.args.actorder == "group" else None
-        for size, rule in zip(self.sizes, self.rules, strict=True):
+        for size, chosen in zip(self.sizes, self.chosen, strict=True):
             rows = slice(start, start + size, self.args.tile(size, len(restore))[0])
             scale = self.scale[:, rows].T
             zero_point = None if self.zero_point is None else self.zero_point[:, rows].T
             own = codes[restore, start : start + size].T.contiguous()
-            results.append(QuantizedWeight(self.args, own, scale, zero_point, rule.global_scale, g_idx))
+            scales = chosen._replace(scale=scale, zero_point=zero_point)
+            results.append(QuantizedWeight.of(self.args, own, scales, g_idx))
             start += size
         return results
 
@@ -116,6 +119,6 @@ def column_loop(columns: StackedColumns, lower: Tensor, block_size: int = MAX_BL
         feedback = (lower[block.start :, block] / lower.diagonal()[block]).T
         within, across = feedback.split([len(feedback), len(target) - stop], 1)
         wanted = torch.addmm(target[block], across, errors[stop:])
-        grid = columns.grid(block)
-        codes[block], errors[block] = quantize_columns(wanted, target[block], within, *grid, columns.args)
+        scales = columns.scales_at(block)
+        codes[block], errors[block] = quantize_columns(wanted, target[block], within, *scales, columns.args)
     return codes

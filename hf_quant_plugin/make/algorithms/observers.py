@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_quant_plugin.formats.grids import code_range, fake_quantize, scale_and_zero_point, storable_scale, to_codes
+from hf_quant_plugin.formats.grids import Scales
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight, spread
 
-#: A scale, and a zero point unless the scheme is symmetric.
-Grid = tuple[Tensor, Tensor | None]
 _MSE = {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0}
 #: The expanded observers try from 1.8 times the min-max range down to 0.8 times. MX scales are powers of two, so
 #: their factors go from 1 to 1/64 instead.
@@ -61,13 +59,18 @@ class GridRule:
     full_range: bool | None = None
     double_quant: DoubleQuant | None = None
 
-    def grid(self, low: Tensor, high: Tensor) -> Grid:
-        """The storable scale and zero point that cover the range from `low` to `high`."""
-        if self.full_range is None or self.args.type != "int" or not self.args.symmetric:
-            return scale_and_zero_point(low, high, self.args, self.dtype, self.global_scale)
-        bottom, top = code_range(self.args)
+    def cover(self, low: Tensor, high: Tensor) -> Scales:
+        """The storable scales and zero points that cover the ranges from `low` to `high`."""
+        grid = self.args.grid
+        if self.full_range is None or not grid.symmetric:
+            return grid.cover(low, high, self.dtype, self.global_scale)
+        bottom, top = grid.code_range
         scale = torch.maximum(high / top, low / (bottom if self.full_range else -top))
-        return storable_scale(scale.clamp(min=0), self.args, self.dtype), None
+        return Scales(self.storable(scale.clamp(min=0)))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        """The nearest scales that can be stored, on a grid whose scales are stored one by one."""
+        return self.args.grid.storable_scale(scale, self.dtype, self.global_scale)
 
 
 @dataclass(frozen=True)
@@ -88,15 +91,15 @@ def observer_search(args: QuantArgs) -> Search | None:
     """The search that the scheme's observer makes, or None if it takes the min-max range."""
     if (defaults := SEARCH_DEFAULTS.get(args.observer or "")) is None:
         return None
-    if defaults is _EXPANDED and args.is_mx:
+    if defaults is _EXPANDED and args.grid.has_exponent_scales:
         defaults = _EXPANDED_MX
     options = defaults | args.observer_kwargs
     count = max(int(options["maxshrink"] * options["grid"]), 1)
     factors = [1 - index / options["grid"] for index in range(count)]
-    if options.get("grid_type", "exponential" if args.is_mx else "linear") == "exponential":
+    if options.get("grid_type", "exponential" if args.grid.has_exponent_scales else "linear") == "exponential":
         halves = (2.0**-index for index in range(count))
         factors = sorted({factors[-1], *(half for half in halves if half >= 1 - options["maxshrink"])}, reverse=True)
-    if args.is_nvfp4:
+    if args.grid.has_global_scale:
         factors = _one_per_fp8_scale(factors)
     return Search(
         [options["expand"] * factor for factor in factors],
@@ -133,14 +136,14 @@ def tiles(weight: Tensor, args: QuantArgs) -> Tensor:
     return weight.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2).flatten(2)
 
 
-def search_grid(
+def search_scales(
     weight: Tensor,
     rule: GridRule,
     factors: list[float],
     importance: Tensor | None,
     norm: float,
     by_magnitude: bool = False,
-) -> Grid:
+) -> Scales:
     """The scale and zero point with the least loss for each tile, both `[tile rows, tile columns]`.
 
     The candidates cover the tile's min-max range times each of `factors`. The loss is
@@ -162,8 +165,8 @@ def search_grid(
             emphasis = (part / unit).square_().add_(1).sqrt_().mul_(1 if emphasis is None else emphasis)
         least = torch.full_like(low, torch.inf)
         best_scale, best_zero_point = torch.ones_like(low), torch.zeros_like(low)
-        for scale, zero_point in (rule.grid(low * factor, high * factor) for factor in factors):
-            error = fake_quantize(part, scale, zero_point, args).sub_(part)
+        for scale, zero_point, *_ in (rule.cover(low * factor, high * factor) for factor in factors):
+            error = args.grid.fake_quantize(part, scale, zero_point).sub_(part)
             error = error.square_() if norm == 2 else error.abs_().div_(unit).pow_(norm)
             loss = (error if emphasis is None else error.mul_(emphasis)).sum(-1, keepdim=True)
             better = loss < least
@@ -172,38 +175,48 @@ def search_grid(
                 best_zero_point = torch.where(better, zero_point, best_zero_point)
         scales.append(best_scale)
         zero_points.append(best_zero_point)
-    return torch.cat(scales)[..., 0], None if args.symmetric else torch.cat(zero_points)[..., 0]
+    zero_point = None if args.symmetric else torch.cat(zero_points)[..., 0]
+    return Scales(torch.cat(scales)[..., 0], zero_point, rule.global_scale)
 
 
-def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Grid:
+def fit_scales(weight: Tensor, rule: GridRule, importance: Tensor | None = None, quick: bool = False) -> Scales:
+    """The scales with the least squared error on a `[N, K]` weight, each column counting by its `[K]` importance.
+
+    A `quick` search tries about half as many.
+    """
+    factors = rule.args.grid.range_factors
+    return search_scales(weight, rule, factors[::2] if quick else factors, importance, norm=2)
+
+
+def observe(weight: Tensor, rule: GridRule, importance: Tensor | None = None) -> Scales:
     """The scale and zero point that the scheme's observer picks for each tile of a `[N, K]` weight.
 
     `importance` is the `[K]` mean square of the inputs, which only the imatrix observers use.
     """
     if (search := observer_search(rule.args)) is None:
         tiled = tiles(weight, rule.args)
-        scale, zero_point = rule.grid(tiled.amin(-1), tiled.amax(-1))
+        scales = rule.cover(tiled.amin(-1), tiled.amax(-1))
     else:
         importance = importance if search.by_importance else None
-        scale, zero_point = search_grid(weight, rule, search.factors, importance, search.norm, search.by_magnitude)
+        scales = search_scales(weight, rule, search.factors, importance, search.norm, search.by_magnitude)
     if rule.double_quant:
-        scale = storable_scale(_quantize_scales(scale, rule.double_quant), rule.args, rule.dtype)
-    return scale, zero_point
+        scales = scales._replace(scale=rule.storable(_quantize_scales(scales.scale, rule.double_quant)))
+    return scales
 
 
 def round_to_nearest(
-    weight: Tensor, rule: GridRule, importance: Tensor | None = None, grid: Grid | None = None
+    weight: Tensor, rule: GridRule, importance: Tensor | None = None, scales: Scales | None = None
 ) -> QuantizedWeight:
-    """The `[N, K]` weight rounded to the nearest codes, on `grid` or else on the grid that the observer picks."""
+    """The `[N, K]` weight rounded to the nearest codes, on `scales` or else on those that the observer picks."""
     args = rule.args
     rows, columns = weight.shape
-    scale, zero_point = observe(weight, rule, importance) if grid is None else grid
-    zero_points = None if zero_point is None else spread(zero_point, args, rows, columns)
-    codes = to_codes(weight, spread(scale, args, rows, columns), zero_points, args)
+    scales = observe(weight, rule, importance) if scales is None else scales
+    zero_points = None if scales.zero_point is None else spread(scales.zero_point, args, rows, columns)
+    codes = args.grid.to_codes(weight, spread(scales.scale, args, rows, columns), zero_points)
     g_idx = None
     if args.actorder == "group":  # the format promises the tensor, whichever algorithm quantizes
         g_idx = torch.arange(columns, device=weight.device) // args.tile(rows, columns)[1]
-    return QuantizedWeight(args, codes, scale, zero_point, rule.global_scale, g_idx)
+    return QuantizedWeight.of(args, codes, scales, g_idx)
 
 
 def _quantize_scales(scale: Tensor, double: DoubleQuant) -> Tensor:

@@ -96,5 +96,5 @@ def _reobserve(block: Block, layers: list[TrainableWeight], rows: list[int], los
 
 def _observed_grid(layer: TrainableWeight, rule: GridRule) -> tuple[Tensor, Tensor | None]:
     """The scale and zero point that the observer picks for a layer's trained weight, shaped to broadcast over tiles."""
-    scale, zero_point = observe(layer.grouped(layer.weight), rule)
+    scale, zero_point, *_ = observe(layer.grouped(layer.weight), rule)
     return scale[..., None], None if zero_point is None else zero_point[..., None]

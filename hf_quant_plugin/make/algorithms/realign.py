@@ -17,14 +17,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import from_codes, storable_scale
-from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.grids import Scales
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 from hf_quant_plugin.make.algorithms.equalize import BALANCING, balance
 from hf_quant_plugin.make.algorithms.gptq import Gptq, StackedColumns, column_loop
 from hf_quant_plugin.make.algorithms.modifier import BalanceLayers, Cost, Layers, Needs, Quantizer
-from hf_quant_plugin.make.algorithms.observers import Grid, GridRule, observe, round_to_nearest, search_grid
+from hf_quant_plugin.make.algorithms.observers import GridRule, fit_scales, observe, round_to_nearest
 from hf_quant_plugin.make.algorithms.statistics import HessianFactor, shrinkage
 
 
@@ -70,16 +69,16 @@ class Realign(Quantizer):
             layers = replace(layers, weights=[_drift_correction(factor, drift).add_(weight) for weight, drift in pairs])
         importance = factor.pivots()
 
-        def grid_of(index: int, columns: Tensor) -> Grid:
+        def scales_of(index: int, columns: Tensor) -> Scales:
             weight, rule = layers.weights[index][:, columns], rules[index]
             if not self.search_scales:
                 return observe(weight, rule, importance[columns])
-            return search_grid(weight, rule, range_factors(rule.args), importance[columns], norm=2)
+            return fit_scales(weight, rule, importance[columns])
 
-        columns = StackedColumns(layers, factor.order, grid_of)
+        columns = StackedColumns(layers, factor.order, scales_of)
         codes = column_loop(columns, factor.lower)
         if self.sweeps:
-            gradient = factor.hessian @ (columns.target - from_codes(codes, *columns.grid()))
+            gradient = factor.hessian @ (columns.target - columns.args.grid.from_codes(codes, *columns.scales_at()))
             for sweep in range(self.sweeps):
                 if self.search_scales and columns.args.strategy not in ("tensor", "block"):
                     _refit_scales(columns, codes, gradient, factor.hessian)
@@ -88,8 +87,7 @@ class Realign(Quantizer):
 
     def quantize_table(self, weight: Tensor, rule: GridRule) -> QuantizedWeight:
         """An embedding table rounded to nearest, on searched scales if `search_scales` is on."""
-        grid = search_grid(weight, rule, range_factors(rule.args), None, norm=2) if self.search_scales else None
-        return round_to_nearest(weight, rule, grid=grid)
+        return round_to_nearest(weight, rule, scales=fit_scales(weight, rule) if self.search_scales else None)
 
     def cost(self, rows: int, columns: int, fused_rows: Sequence[int], tokens: float) -> Cost:
         """The estimated cost of one layer: GPTQ's, and that of the drift, the balancing, the search and the sweeps."""
@@ -125,18 +123,6 @@ def _drift_correction(hessian_factor: HessianFactor, halves: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, whitened, upper=True)[order.argsort()].T
 
 
-def range_factors(args: QuantArgs) -> list[float]:
-    """The multiples of a tile's min-max range that Realign's search for scales tries on this grid."""
-    if args.is_nvfp4:  # neighbouring FP8 scales are 6% to 12% apart
-        return [1.07**power for power in range(-2, 10)]
-    if args.type == "float":
-        return [1.0, 0.5, 2.0] if args.is_mxfp4 else [1.0]
-    # The fewer the levels, the more it pays to clip the largest values.
-    least = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.8}.get(args.num_bits, 0.9)
-    most, count = (1.15, 16) if args.num_bits < 8 else (1.0, 5)
-    return [least + (most - least) * index / (count - 1) for index in range(count)]
-
-
 def _refit_scales(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: Tensor) -> None:
     """Move each group's scale to its least-squares value for the present codes, in place.
 
@@ -149,7 +135,7 @@ def _refit_scales(columns: StackedColumns, codes: Tensor, gradient: Tensor, hess
         energy = (coupling[:, members] @ levels).mul_(levels).sum(0)
         wanted = scale + (gradient[members] * levels).sum(0) / energy.clamp(min=1e-30)
         parts = zip(wanted.clamp(scale / 2, scale * 2).split(columns.sizes), columns.rules, strict=True)
-        new = torch.cat([storable_scale(part, rule.args, rule.dtype, rule.global_scale) for part, rule in parts])
+        new = torch.cat([rule.storable(part) for part, rule in parts])
         gradient.addmm_(coupling.T, levels * (scale - new))
         scale.copy_(new)
 
@@ -163,10 +149,10 @@ def _descend(columns: StackedColumns, codes: Tensor, gradient: Tensor, hessian: 
     for stop in range(len(codes), 0, -MAX_BLOCK_COLUMNS):
         block = slice(max(stop - MAX_BLOCK_COLUMNS, 0), stop)
         diagonal = hessian.diagonal()[block, None]
-        grid = columns.grid(block)
-        values = from_codes(codes[block], *grid)
+        scales = columns.scales_at(block)
+        values = columns.args.grid.from_codes(codes[block], *scales)
         coupling = hessian[block, block] / diagonal
         wanted = values + gradient[block] / diagonal
-        codes[block], undone = quantize_columns(wanted, values, coupling, *grid, columns.args)
+        codes[block], undone = quantize_columns(wanted, values, coupling, *scales, columns.args)
         needed = slice(block.start if last else None)
         gradient[needed].addmm_(hessian[block, needed].T, undone)

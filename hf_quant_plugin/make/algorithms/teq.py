@@ -87,7 +87,7 @@ class SmoothedQuantization(torch.autograd.Function):
         """The `[N, K]` weight `Q(W s) / s`, for the `[K]` logarithm of s."""
         smooth_scale = log_scale.exp()
         scaled = weight * smooth_scale
-        if rule.args.is_nvfp4:
+        if rule.args.grid.has_global_scale:
             rule = replace(rule, global_scale=global_scale_for(scaled.abs().max()))
         quantized = round_to_nearest(scaled, rule).dequantize().div_(smooth_scale)
         tiled = tiles(scaled, rule.args)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import code_range, from_codes, round_to_grid
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.observers import tiles
 
@@ -21,6 +20,7 @@ class TrainableWeight:
     def __init__(self, dense: Tensor, start: QuantizedWeight) -> None:
         self.start = start
         self.args = start.args
+        self.grid = start.args.grid
         self._order = None if start.g_idx is None else start.g_idx.argsort(stable=True)
         self.scale = start.scale[..., None]
         self.zero_point = None if start.zero_point is None else start.zero_point[..., None]
@@ -51,11 +51,11 @@ class TrainableWeight:
 
     def values(self) -> Tensor:
         """The `[N, K]` fake-quantized weight."""
-        return self.untile(from_codes(round_to_grid(self.unrounded(), self.args), self.scale, self.zero_point))
+        return self.untile(self.grid.from_codes(self.grid.round(self.unrounded()), self.scale, self.zero_point))
 
     def quantized(self) -> QuantizedWeight:
         """The present codes, scales and zero points, as a weight that can be stored."""
-        codes = self.untile(round_to_grid(self.unrounded(), self.args))
+        codes = self.untile(self.grid.round(self.unrounded()))
         zero_point = None if self.zero_point is None else self.zero_point[..., 0]
         return replace(self.start, codes=codes, scale=self.scale[..., 0], zero_point=zero_point)
 
@@ -67,9 +67,9 @@ class TrainableWeight:
         """
         gradient = self.tile(gradient)
         codes = self.unrounded()
-        bottom, top = code_range(self.args)
+        bottom, top = self.grid.code_range
         # An integer's code is clipped only once it would round to a value outside the range.
-        margin = 0.5 if self.args.type == "int" else 0.0
+        margin = 0.5 if self.grid.is_uniform else 0.0
         inside = codes.clamp(bottom - margin, top + margin).eq_(codes).mul_(gradient)
         terms = torch.mul(gradient, self.tile(values), out=codes).addcmul_(inside, self.weight, value=-1)
         zero_point_gradient = (

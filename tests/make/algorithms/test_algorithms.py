@@ -10,7 +10,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_quant_plugin.formats.grids import fake_quantize_activations, global_scale_for
+from hf_quant_plugin.formats.activations import fake_quantize_activations
+from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import decode, encode

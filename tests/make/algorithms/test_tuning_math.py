@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_quant_plugin.formats.grids import code_range, global_scale_for, round_to_grid
+from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import decode, encode
 from hf_quant_plugin.make.algorithms.autoround import AutoRound
@@ -65,10 +65,10 @@ def test_gradients_equal_autograd_of_a_plain_implementation(grid):
     zero_point = (torch.zeros_like(scale) if start.zero_point is None else start.zero_point.clone()).requires_grad_()
     codes = offset + weight / start.spread(scale) + start.spread(zero_point)
     if start.args.type == "int":
-        codes = (codes + (codes.round() - codes).detach()).clamp(*code_range(start.args))
+        codes = (codes + (codes.round() - codes).detach()).clamp(*start.args.grid.code_range)
     else:
-        codes = codes.clamp(*code_range(start.args))
-        codes = codes + (round_to_grid(codes.detach(), start.args) - codes).detach()
+        codes = codes.clamp(*start.args.grid.code_range)
+        codes = codes + (start.args.grid.round(codes.detach()) - codes).detach()
     values = (codes - start.spread(zero_point)) * start.spread(scale)
     values.backward(upstream)
 

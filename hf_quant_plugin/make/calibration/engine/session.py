@@ -77,7 +77,7 @@ class Session:
         """The rule by which a layer's scales are chosen. Layers that a server fuses share NVFP4's global scale."""
         args = layer.scheme.weights
         global_scale = None
-        if args.is_nvfp4:
+        if args.grid.has_global_scale:
             peak = max(self.matrix(member.name).abs().max() for member in layer.fused)
             room = (max(m.modifier.needs.weight_headroom, observer_headroom(m.scheme.weights)) for m in layer.fused)
             global_scale = global_scale_for(peak * max(room))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats import grids
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics, usable_tokens
 from hf_quant_plugin.make.calibration.engine.residuals import Residual
 from hf_quant_plugin.make.calibration.engine.session import Session
@@ -30,7 +30,7 @@ def collect_statistics(
     statistics = InputStatistics(first.shape[1], device, needs.statistics)
     if inputs is not None and first.scheme.has_static_inputs:
         observer = RangeObserver(inputs)
-        headroom = needs.input_headroom if inputs.is_nvfp4 else 1.0
+        headroom = needs.input_headroom if inputs.grid.has_global_scale else 1.0
         for x in sequential.inputs():
             observer.add(x)
         if observed := observer.reduce(ranks):
@@ -50,7 +50,7 @@ def collect_statistics(
             z = z * session.input_scales[first]
         factors = None if token_weights is None else token_weights(run, z)
         if inputs is not None and needs.quantized_inputs:
-            z = grids.fake_quantize_activations(z, inputs, stored)
+            z = fake_quantize_activations(z, inputs, stored)
         if drift is not None:
             drift.add(run, z, factors, first.name)
         statistics.add(z if factors is None else z * factors)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats import grids
+from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.make.algorithms.observers import observer_search
 from hf_quant_plugin.utils.ranks import Ranks
@@ -28,12 +28,12 @@ class RangeObserver:
             return
         x = x.nan_to_num(0.0, 0.0, 0.0)
         low, high = torch.aminmax(x)
-        if (search := observer_search(self.args)) and not self.args.is_nvfp4:
+        if (search := observer_search(self.args)) and not self.args.grid.has_global_scale:
             emphasis = torch.hypot(x, torch.maximum(-low, high)) if search.by_magnitude else 1
 
             def loss(factor: float) -> float:
-                grid = grids.scale_and_zero_point(low * factor, high * factor, self.args)
-                error = grids.fake_quantize(x, *grid, self.args).sub_(x).abs_()
+                scales = self.args.grid.cover(low * factor, high * factor)
+                error = self.args.grid.fake_quantize(x, scales.scale, scales.zero_point).sub_(x).abs_()
                 return error.pow_(search.norm).mul_(emphasis).sum().item()
 
             best = min(search.factors, key=loss)
@@ -65,9 +65,9 @@ def static_scales(args: QuantArgs, bounds: Sequence[float], dtype: torch.dtype, 
     The names start with `prefix`, as in `input_scale`. NVFP4 stores only a global scale.
     """
     low, high = torch.tensor([bounds[0]]), torch.tensor([bounds[1]])
-    if args.is_nvfp4:
-        return {f"{prefix}_global_scale": grids.global_scale_for(torch.maximum(-low, high))}
-    scale, zero_point = grids.scale_and_zero_point(low, high, args, dtype)
+    if args.grid.has_global_scale:
+        return {f"{prefix}_global_scale": global_scale_for(torch.maximum(-low, high))}
+    scale, zero_point, *_ = args.grid.cover(low, high, dtype)
     tensors = {f"{prefix}_scale": scale.to(dtype)}
     if zero_point is not None:
         tensors[f"{prefix}_zero_point"] = zero_point.to(torch.int8)

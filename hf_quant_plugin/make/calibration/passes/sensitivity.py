@@ -15,8 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_quant_plugin.make.algorithms.fisher import add_lookups, add_rows, fisher_noise, held_out_costs, token_energy
 from hf_quant_plugin.make.algorithms.modifier import Smoothing
-from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest, search_grid
-from hf_quant_plugin.make.algorithms.realign import range_factors
+from hf_quant_plugin.make.algorithms.observers import GridRule, fit_scales, round_to_nearest
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics
 from hf_quant_plugin.make.calibration.engine.model_errors import first_line, must_end_run
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
@@ -236,8 +235,8 @@ class SensitivityPass:
                 weight, importance = map(torch.cat, zip(*alike, strict=True))
                 for index, args in enumerate(fused.grids):
                     rule = GridRule(args, dtype)
-                    grid = search_grid(weight, rule, range_factors(args)[::2], importance, norm=2)
-                    error = round_to_nearest(weight, rule, grid=grid).dequantize().sub_(weight)
+                    scales = fit_scales(weight, rule, importance, quick=True)
+                    error = round_to_nearest(weight, rule, scales=scales).dequantize().sub_(weight)
                     losses[index] += error.square_().mul_(importance).sum().item() / 2
             # All ranks take the first one's losses, since they must choose the same grids.
             session.resume_state.put(

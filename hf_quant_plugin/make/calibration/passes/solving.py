@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,10 +119,10 @@ def _compact(result: QuantizedWeight) -> QuantizedWeight:
 
 def _stack_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """One quantized weight, with float32 codes, from consecutive slices of its rows."""
-    codes = torch.cat([part.codes for part in parts]).float()
-    scale = torch.cat([part.scale for part in parts])
-    zero_point = None if parts[0].zero_point is None else torch.cat([part.zero_point for part in parts])  # type: ignore[misc]
-    return replace(parts[0], codes=codes, scale=scale, zero_point=zero_point)
+    per_row = ("codes", "scale", "zero_point", "block_scale", "block_offset")
+    names = [name for name in per_row if getattr(parts[0], name) is not None]
+    stacked: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]).float() for name in names}
+    return replace(parts[0], **stacked)
 
 
 def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, mse_loss
 
-from hf_quant_plugin.formats.grids import fake_quantize_activations
+from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, decode, encode
 from hf_quant_plugin.kernels import native
