@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as tf
 from support import exports, models, packing
-from support.exports import AWKWARD, BYTE_LEVEL, FAMILIES, SENTENCEPIECE, export, pack, saved, tiny
+from support.exports import ALL_FAMILIES, AWKWARD, BYTE_LEVEL, FAMILIES, SENTENCEPIECE, export, pack, saved, tiny
 from support.llama_cpp_files import FLOAT_LIMIT, ROUNDING_LIMIT, assert_same_tokens, open_file
 
 from hf_quant_plugin import HfQuantConfig, load
@@ -40,7 +40,7 @@ def distance(folder, ids=IDS):
     return by_position.median().item(), by_position.max().item()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_float32_model_has_the_same_logits(family, tmp_path):
     assert distance(saved(tmp_path / "model", tiny(family), exports.tokenizer("gpt-2")))[1] < FLOAT_LIMIT
 

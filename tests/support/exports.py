@@ -52,6 +52,26 @@ def _whole_head_longrope(original):
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _LONG_WINDOW = {"sliding_window": 1024, "max_position_embeddings": 4096}
+_QWEN3_5 = rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2]) | {"head_dim": 32, "rms_norm_eps": 1e-6}
+_QWEN3_5 |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_types": ["linear_attention", _GLOBAL]}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_QWEN3_5_MOE |= {"shared_expert_intermediate_size": 128}
+_GEMMA4 = {"sliding_window": 8, "global_head_dim": 32, "layer_types": [_LOCAL, _GLOBAL]}
+_GEMMA4["rope_parameters"] = {
+    _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+    _LOCAL: {"rope_type": "default", "rope_theta": 50.0},
+}
+_GEMMA4_DENSE = _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_SHARING = _GEMMA4 | {"num_hidden_layers": 4, "layer_types": [_LOCAL, _GLOBAL] * 2, "num_kv_shared_layers": 2}
+_GEMMA4_SHARING |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 1024, "use_double_wide_mlp": True}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 11, "top_k_experts": 3, "moe_intermediate_size": 64}
+_MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
+_MINISTRAL3["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 2.0, "beta_slow": 0.1}
+_GRANITE4 = rope() | _GRANITE | {"shared_intermediate_size": 192, "num_local_experts": 0, "mamba_n_heads": 4}
+_GRANITE4_PLAIN = _GRANITE4 | {"layer_types": [_GLOBAL] * 2, "position_embedding_type": "rope"}
+_GRANITE4 |= {"layer_types": ["linear_attention", _GLOBAL], "mamba_n_groups": 2, "mamba_d_state": 16}
+_GRANITE4 |= {"mamba_chunk_size": 16}
 #: Each has settings far from the defaults, so that one which is lost shows in the logits.
 FAMILIES = {
     "llama": ("Llama", rope() | {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
@@ -73,27 +93,69 @@ FAMILIES = {
         "Gemma3",
         _GEMMA | {"num_hidden_layers": 3, "layer_types": [_GLOBAL, _LOCAL, _LOCAL], "final_logit_softcapping": 1.5},
     ),
-    "gemma3_vision": None,
+    "gemma4": ("Gemma4", _GEMMA4_SHARING | {"final_logit_softcapping": 1.5}),
+    "gemma4_moe": ("Gemma4", _GEMMA4_DENSE | _GEMMA4_MOE),
+    "gemma4_unified": ("Gemma4Unified", _GEMMA4_DENSE),
     "phi3": ("Phi3", rope()),
     "phi3_short": ("Phi3", _longrope(1024)),
     "phi3_long": ("Phi3", _longrope(16)),
     "granite": ("Granite", rope() | _GRANITE | {"tie_word_embeddings": True}),
     "granite_longrope": ("Granite", _whole_head_longrope(256) | _GRANITE),
     "granite_moe": ("GraniteMoe", rope() | _GRANITE | _MOE),
+    "granite4": ("GraniteMoeHybrid", _GRANITE4_PLAIN | {"tie_word_embeddings": True}),
+    "granite4_moe": ("GraniteMoeHybrid", _GRANITE4_PLAIN | _MOE),
+    "granite4_hybrid": ("GraniteMoeHybrid", _GRANITE4),
+    "granite4_hybrid_moe": ("GraniteMoeHybrid", _GRANITE4 | _MOE | {"position_embedding_type": "rope"}),
+    "ministral3": ("Ministral3", _MINISTRAL3),
+    "qwen3_5": ("Qwen3_5", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN3_5_MOE),
+    "gpt2": ("GPT2", {"layer_norm_epsilon": 1e-3}),
+    "gpt_oss": ("GptOss", _stretched("yarn") | _MOE | {"sliding_window": 8}),
 }
+_TOWER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+_PATCHES = _TOWER | {"image_size": 16, "patch_size": 8}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 16}
+_GRANITE_PARTS = {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]}
+#: The models that also take images: the class, the family of the language model, and the rest of the config.
+VISION_FORMS = {
+    "gemma3_vision": ("Gemma3", "gemma3", {"vision_config": _PATCHES, "mm_tokens_per_image": 4}),
+    "gemma4_vision": ("Gemma4", "gemma4", {"vision_config": _GEMMA4_TOWER}),
+    "gemma4_unified_vision": ("Gemma4Unified", "gemma4_unified", {}),
+    "granite4_vision": ("Granite4Vision", "granite", {"vision_config": _PATCHES, **_GRANITE_PARTS}),
+    "mistral_vision": ("Mistral3", "mistral", {"vision_config": _PATCHES}),
+    "ministral3_vision": ("Mistral3", "ministral3", {"vision_config": _PATCHES}),
+    "qwen3_5_vision": ("Qwen3_5", "qwen3_5", {"vision_config": _QWEN_TOWER}),
+    "qwen3_5_moe_vision": ("Qwen3_5Moe", "qwen3_5_moe", {"vision_config": _QWEN_TOWER}),
+}
+ALL_FAMILIES = (*FAMILIES, *VISION_FORMS)
+
+
+def _class_and_config(family, changes):
+    if family in FAMILIES:
+        name, settings = FAMILIES[family]
+        cls = tf.GPT2LMHeadModel if name == "GPT2" else getattr(tf, f"{name}ForCausalLM")
+        return cls, cls.config_class(**copy.deepcopy(_SIZE | settings | changes))
+    name, language_model, others = VISION_FORMS[family]
+    text = _class_and_config(language_model, changes)[1].to_dict()
+    if name == "Granite4Vision":
+        del text["model_type"]
+    cls = getattr(tf, f"{name}ForConditionalGeneration")
+    shared = {"tie_word_embeddings": text["tie_word_embeddings"], "initializer_range": text["initializer_range"]}
+    return cls, cls.config_class(text_config=text, **shared, **copy.deepcopy(others))
 
 
 def tiny(family, dtype=None, **changes):
-    if family == "gemma3_vision":
-        return models.tiny(family, _SIZE | _GEMMA, dtype=dtype, initializer_range=0.08)
-    name, settings = FAMILIES[family]
-    cls = getattr(tf, f"{name}ForCausalLM")
+    cls, config = _class_and_config(family, changes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = cls._from_config(cls.config_class(**copy.deepcopy(_SIZE | settings | changes)), dtype=dtype).eval()
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter.add_(torch.empty_like(parameter).uniform_(-0.3, 0.3))
+        model = cls._from_config(config, dtype=dtype).eval()
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() == 1 or name.endswith("_bias"):
+                tensor.add_(torch.empty_like(tensor).uniform_(-0.3, 0.3))
+            # Gemma 4 does not scale its attention scores. With gains near 1, any rounding changes a random one wholly.
+            if family.startswith("gemma4") and name.endswith("q_norm.weight"):
+                tensor.mul_(0.25)
     return model
 
 
@@ -110,7 +172,9 @@ def pack(model, scheme=Q4_0, table=None):
         if head.weight is embedding.weight:
             model.set_output_embeddings(packed_like(head, table, tensors))
         model.set_input_embeddings(packed_like(embedding, table, tensors))
-    return packing.pack(model, scheme, ignore=("lm_head", "re:.*vision_tower.*"), quantize_activations=False)
+    return packing.pack(
+        model, scheme, ignore=("lm_head", "re:.*(vision|visual|projector).*"), quantize_activations=False
+    )
 
 
 def export(folder, path=None):

@@ -101,8 +101,8 @@ def test_what_could_not_be_written_is_refused_before_any_work(cli, hub, base, ou
 
 
 def test_another_architecture_and_an_existing_file_are_refused_in_a_dry_run(cli, base, out, tmp_path):
-    gpt2 = save_base(tmp_path / "gpt2", models.tiny("gpt2"))
-    assert "GPT2LMHeadModel" in cli("quantize", gpt2, "-o", out / "model.gguf", "--dry-run").error
+    opt = save_base(tmp_path / "opt", models.tiny("opt"))
+    assert "OPTForCausalLM" in cli("quantize", opt, "-o", out / "model.gguf", "--dry-run").error
     (out / "model.gguf").touch()
     assert "--overwrite" in cli("quantize", base, "-o", out / "model.gguf", "--dry-run").error
 

@@ -4,7 +4,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
+from hf_quant_plugin.checkpoint.gguf.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.side_files import SideFiles
 
 

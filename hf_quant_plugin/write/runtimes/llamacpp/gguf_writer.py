@@ -8,9 +8,12 @@ from types import ModuleType
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.table import describe
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.errors import FallbackWarning, OutputError, UnsupportedError
+from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.loading.meta_model import build_meta_model
 from hf_quant_plugin.loading.streaming import open_checkpoint
 from hf_quant_plugin.utils.files import nearest_folder
@@ -18,9 +21,7 @@ from hf_quant_plugin.utils.progress import Progress
 from hf_quant_plugin.utils.wording import size_text
 from hf_quant_plugin.write.runtimes.file_format import drafted
 from hf_quant_plugin.write.runtimes.llamacpp import ggml_types
-from hf_quant_plugin.write.runtimes.llamacpp.architectures import describe
 from hf_quant_plugin.write.runtimes.llamacpp.chat_templates import add_templates, find_templates
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.purpose import add_purpose
 from hf_quant_plugin.write.runtimes.llamacpp.repacking import Repacker
 from hf_quant_plugin.write.runtimes.llamacpp.sampling import add_sampling
@@ -49,6 +50,9 @@ def header_of(
     The model may be on the meta device. `source` is the checkpoint that has the model's other files.
     """
     header = describe(model)
+    if has_own_code(model):
+        name = type(model).__name__
+        raise UnsupportedError(f"llama.cpp does not run the repository's own {name}; leave out --trust-remote-code.")
     files = SideFiles(source)
     text_part = text_tokenizer(tokenizer)
     task_templates = add_purpose(header, model, text_part, files)

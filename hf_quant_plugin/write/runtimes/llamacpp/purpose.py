@@ -11,11 +11,11 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
+from hf_quant_plugin.checkpoint.gguf.header import Header
 from hf_quant_plugin.checkpoint.provenance import find_base
 from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, parse_modules, pooling_modes
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.side_files import SideFiles
 
 #: llama.cpp's `pooling_type`, by the name of the mode in sentence-transformers.

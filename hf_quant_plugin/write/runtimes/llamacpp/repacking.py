@@ -1,21 +1,21 @@
 """Repacking a checkpoint's tensors into the bytes of GGUF tensors, one at a time."""
 
 import math
-import re
 from collections import Counter
 
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.links import Link
 from hf_quant_plugin.checkpoint.tensors import as_bytes
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.loading.streaming import StreamedModel
+from hf_quant_plugin.nn.ops import dense_weight
 from hf_quant_plugin.nn.quantized_cache import kv_cache_scheme_of
 from hf_quant_plugin.utils.wording import some
 from hf_quant_plugin.write.runtimes.llamacpp import ggml_types
-from hf_quant_plugin.write.runtimes.llamacpp.architectures import architecture_of, head_dim
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import RANK_HEAD, GgufTensor, lay_out
 
 #: The largest relative change of a weight that float16 scales may make. Rounding to 8 bits makes about half of it.
@@ -33,8 +33,6 @@ class Repacker:
         self._model = opened.model
         self._weights = opened.weights
         self._layers = opened.layers
-        self._row = architecture_of(self._model)
-        self._config = self._model.config.get_text_config()
         #: How many of the layers read so far have each scheme and type.
         self._repacked: Counter[tuple[Scheme, str]] = Counter()
         self._largest_change = 0.0
@@ -56,29 +54,32 @@ class Repacker:
 
     def read(self, entry: GgufTensor) -> Tensor:
         """The bytes of one GGUF tensor."""
-        parts = [self._read_part(entry, path) for path in entry.paths] or [self.header.tensors[entry.name]]
-        data = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if self._row.permutes and re.search(r"\.attn_[qk]\.(weight|bias)", entry.name):
-            # Row 2i of a head takes row i, and row 2i + 1 takes row i of its second half.
-            data = data.unflatten(0, (-1, 2, head_dim(self._config) // 2)).transpose(1, 2)
+        link = entry.link
+        if link is None:
+            data = torch.ones(entry.shape) if entry.scaled else self.header.tensors[entry.name]
+        else:
+            links = [link] if entry.joined is None else [link, entry.joined]
+            sources = ((each, each.paths[index]) for index in range(len(link.paths)) for each in links)
+            parts = [_arranged(entry, each, self._read_part(entry, each, path)) for each, path in sources]
+            data = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if entry.scaled:
+            data = data / torch.cat([self._layers[path].read()[1]["weight_global_scale"] for path in entry.scaled])
         if entry.name == RANK_HEAD:
             # In every type, bytes of zero are weights of zero.
             rows = [torch.zeros_like(data[0]) if token is None else data[token] for token in self.header.rank_tokens]
             data = torch.stack(rows)
         return as_bytes(data)
 
-    def _read_part(self, entry: GgufTensor, path: str) -> Tensor:
-        """The data that one module gives to a GGUF tensor. A tensor of experts has one such part for each expert."""
-        key = f"{path}.{entry.leaf}"
-        if entry.leaf == "scale":
-            return 1 / self._layers[path].read()[1]["weight_global_scale"]
+    def _read_part(self, entry: GgufTensor, link: Link, path: str) -> Tensor:
+        """The data that one module gives to a GGUF tensor, outputs first. Each expert gives one such part."""
+        key = f"{path}.{link.leaf}"
         if entry.kind not in ggml_types.FLOAT_TYPES.values():
             return self._repack(entry, path)
-        if entry.kind != "F32":
-            return self._weights.read(key)
-        tensor = self._weights.stored(key).float()
-        is_norm = entry.name.endswith("norm.weight")
-        return self._row.norm(self._config, entry.name, tensor) if self._row.norm and is_norm else tensor
+        if link.leaf == "weight" and path in self._layers:  # The layer is a router.
+            return dense_weight(*self._layers[path].read(), link.shape[1])
+        tensor = self._weights.stored(key).float() if entry.kind == "F32" else self._weights.read(key)
+        tensor = tensor.T if link.is_transposed else tensor
+        return link.rule.to_file(link.config, tensor) if link.rule.to_file else tensor
 
     def _repack(self, entry: GgufTensor, path: str) -> Tensor:
         """The GGML blocks of one packed layer. A layer whose scales do not fit float16 is refused."""
@@ -89,7 +90,7 @@ class Repacker:
                 f"The scales of {path} are outside the range of float16, in which GGUF holds them. "
                 "Quantize the dense model again, with this layer in the recipe's `ignore`."
             )
-        if entry.name != RANK_HEAD:
+        if entry.name != RANK_HEAD and not entry.part:
             self._repacked[scheme, entry.kind] += 1
         self._largest_change = max(self._largest_change, change)
         return data
@@ -112,3 +113,13 @@ class Repacker:
                 "9222, misread its global scales in some architectures and give wrong results without an error."
             )
         return notes
+
+
+def _arranged(entry: GgufTensor, link: Link, data: Tensor) -> Tensor:
+    """The rows of one module's values or blocks that a GGUF tensor holds, with rows and columns in the file's order."""
+    if (rows := link.row_order()) is not None:
+        data = data[rows]
+    if (columns := link.column_order()) is not None:
+        block = ggml_types.BLOCK_SIZES[entry.kind][0]
+        data = data.unflatten(1, (len(columns) // block, -1))[:, columns[::block] // block].flatten(1)
+    return data.chunk(len(link.names))[entry.part]

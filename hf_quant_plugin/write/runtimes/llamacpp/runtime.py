@@ -8,12 +8,12 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from hf_quant_plugin.checkpoint.gguf.header import FileTask
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.write.runtimes.base import IntegerGrid, Role, Runtime
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile, FileFormat, SizeEstimator, check_file
 from hf_quant_plugin.write.runtimes.llamacpp.ggml_types import BLOCK_COLUMNS, INTEGER_TYPES
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import header_of, open_for_gguf, require_gguf, write_file
-from hf_quant_plugin.write.runtimes.llamacpp.header import FileTask
 from hf_quant_plugin.write.runtimes.llamacpp.sampling import ollama_params
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import planned_file_bytes
 from hf_quant_plugin.write.runtimes.vllm.preset_rules import VllmPresetRules

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from hf_quant_plugin.checkpoint.gguf.header import Header, Int32
 from hf_quant_plugin.errors import CheckpointError
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header, Int32
 
 _PREFIX = "general.sampling"
 #: Each setting's name in generation_config.json, with its name and type in the GGUF file. Where two settings share a

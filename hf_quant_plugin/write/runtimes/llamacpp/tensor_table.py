@@ -3,20 +3,20 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.links import Link, link_tensors
+from hf_quant_plugin.checkpoint.gguf.table import EMBEDDING, HEAD, architecture_of
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.write.runtimes.file_format import PlannedLayer
 from hf_quant_plugin.write.runtimes.llamacpp import ggml_types
-from hf_quant_plugin.write.runtimes.llamacpp.architectures import architecture_of
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 
-_EMBEDDING = "token_embd.weight"
-_HEAD = "output.weight"
 RANK_HEAD = "cls.output.weight"
+#: llama.cpp does not apply NVFP4's global scale to the tensors that match this.
+_WITHOUT_GLOBAL_SCALE = re.compile(r"(token_embd|position_embd|per_layer_\w+|blk\.\d+\.(inp_gate|proj))\.weight")
 _ALIGNMENT = 32
 #: These bytes leave room for the file's first bytes, the keys that the writer adds and the model's name.
 _PREAMBLE_BYTES = 512
@@ -29,13 +29,15 @@ class GgufTensor:
     name: str
     kind: str
     shape: tuple[int, ...]
-    #: The paths of the modules that the tensor comes from: one, one for each expert, or none for a Header's tensor.
-    paths: tuple[str, ...] = ()
-
-    @property
-    def leaf(self) -> str:
-        """The last part of the tensor's name: `weight`, `bias`, or `scale` for the inverse of NVFP4's global scale."""
-        return self.name.rpartition(".")[2]
+    #: The model's tensors that this one comes from. It is None for a Header's tensor.
+    link: Link | None = None
+    #: Which share of the link's rows the tensor holds, where the file has several.
+    part: int = 0
+    #: The experts' up projections, where each one's rows follow those of its gate projection in `link`.
+    joined: Link | None = None
+    #: The NVFP4 layers whose inverse global scales the tensor holds, one for each expert. Where it also has a link,
+    #: it holds the product of the two.
+    scaled: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -52,65 +54,67 @@ def lay_out(
     `packed` has an object for each quantized module, the same one where modules are tied. `type_of` gives the GGML type
     of such a module from its path and its number of columns.
     """
-    names = _gguf_names(model)
+    links = {link.names[0]: link for link in link_tensors(model)}
 
     def weight_of(name: str) -> object:
-        return packed.get(names[name][0]) or model.get_submodule(names[name][0]).weight
+        return packed.get(links[name].paths[0]) or model.get_submodule(links[name].paths[0]).weight
 
-    if _HEAD in names and weight_of(_HEAD) is weight_of(_EMBEDDING):
-        del names[_HEAD]
-    entries = [GgufTensor(name, "F32", tuple(tensor.shape)) for name, tensor in header.tensors.items()]
-    for name, paths in names.items():
-        first = getattr(model.get_submodule(paths[0]), name.rpartition(".")[2])
+    if HEAD in links and weight_of(HEAD) is weight_of(EMBEDDING):
+        del links[HEAD]
+    entries = {name: GgufTensor(name, "F32", tuple(tensor.shape)) for name, tensor in header.tensors.items()}
+    for link in links.values():
         # llama.cpp takes norms, biases and routers as float32 only.
-        is_matrix = first.dim() == 2 and "ffn_gate_inp" not in name
-        dense = ggml_types.FLOAT_TYPES.get(first.dtype, "F32") if is_matrix else "F32"
-        kind = _common_type(name, {type_of(p, first.shape[1]) if is_matrix and p in packed else dense for p in paths})
-        shape = (len(paths), *first.shape) if "_exps." in name else tuple(first.shape)
-        entries.append(GgufTensor(name, kind, shape, tuple(paths)))
-        if kind == "NVFP4":
-            entries.append(GgufTensor(name.removesuffix("weight") + "scale", "F32", (len(paths),), tuple(paths)))
+        kind = "F32"
+        if link.is_matrix:
+            dense = ggml_types.FLOAT_TYPES.get(model.get_submodule(link.paths[0]).weight.dtype, "F32")
+            kinds = {type_of(path, link.shape[1]) if path in packed else dense for path in link.paths}
+            kind = _common_type(link.names[0], kinds)
+            _refuse_split_blocks(link, kind)
+        entries |= {name: GgufTensor(name, kind, link.file_shape, link, part) for part, name in enumerate(link.names)}
+    for entry in [entry for entry in entries.values() if entry.kind == "NVFP4"]:
+        assert entry.link is not None
+        name, paths = entry.name.removesuffix("weight") + "scale", tuple(entry.link.paths)
+        entries[name] = replace(entries.get(name) or GgufTensor(name, "F32", (len(paths),)), scaled=paths)
+    if architecture_of(model).joins_experts:
+        _join_experts(entries)
     if header.rank_tokens:
-        entries.append(_rank_head(entries, _HEAD if _HEAD in names else _EMBEDDING, len(header.rank_tokens)))
-    return entries
+        entries[RANK_HEAD] = _rank_head(entries.get(HEAD) or entries[EMBEDDING], len(header.rank_tokens))
+    return list(entries.values())
 
 
-def _rank_head(entries: list[GgufTensor], head_name: str, rows: int) -> GgufTensor:
+def _join_experts(entries: dict[str, GgufTensor]) -> None:
+    """Replace the experts' gate and up projections by one tensor, wherever one type and one scale serve both."""
+    for name in [name for name in entries if name.endswith("ffn_gate_exps.weight")]:
+        gate, up = entries[name], entries[name.replace("gate", "up")]
+        if gate.kind == up.kind != "NVFP4":
+            del entries[gate.name], entries[up.name]
+            experts, rows, columns = gate.shape
+            both = name.replace("gate", "gate_up")
+            entries[both] = replace(gate, name=both, shape=(experts, 2 * rows, columns), joined=up.link)
+
+
+def _refuse_split_blocks(link: Link, kind: str) -> None:
+    """Raise if the file reorders a layer's columns in runs that would cut the blocks of its type."""
+    block = ggml_types.BLOCK_SIZES[kind][0]
+    if link.column_order() is not None and link.column_run() % block:
+        raise UnsupportedError(
+            f"llama.cpp reorders the columns of {link.paths[0]} in runs of {link.column_run()}, but {kind} has blocks "
+            f"of {block}. Give that layer a type with smaller blocks, or put it in the recipe's `ignore`."
+        )
+
+
+def _rank_head(head: GgufTensor, rows: int) -> GgufTensor:
     """The tensor of a reranker's rank head, which consists of some rows of the model's head as they are stored."""
-    (head,) = [entry for entry in entries if entry.name == head_name]
     if head.kind == "NVFP4":
         raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to a rank head. {ggml_types.REMEDY}")
-    return GgufTensor(RANK_HEAD, head.kind, (rows, head.shape[1]), head.paths)
-
-
-def _gguf_names(model: PreTrainedModel) -> dict[str, list[str]]:
-    """The paths of the modules that go into each GGUF tensor, by the tensor's name."""
-    row = architecture_of(model)
-    decoder = model.get_decoder()
-    head = model.get_output_embeddings()
-    outside = {decoder.embed_tokens: "token_embd", decoder.norm: "output_norm", head: "output"}
-    paths = {module: path for path, module in model.named_modules()}
-    names: dict[str, list[str]] = {}
-    modules = list(decoder.modules())
-    if head is not None:
-        modules.append(head)
-    for module in modules:
-        leaves = [leaf for leaf in ("weight", "bias") if isinstance(getattr(module, leaf, None), Tensor)]
-        found = re.search(r"\blayers\.(\d+)\.(.+)", paths[module])
-        name = outside.get(module)
-        if found and (inner := row.modules.get(re.sub(r"\.\d+\.", ".*.", found[2]))):
-            name = f"blk.{found[1]}.{inner}"
-        if name is None and (leaves or module._parameters):
-            raise UnsupportedError(f"llama.cpp's {row.name} has no place for {paths[module]}. Write a folder instead.")
-        for leaf in leaves:
-            names.setdefault(f"{name}.{leaf}", []).append(paths[module])
-    return names
+    return GgufTensor(RANK_HEAD, head.kind, (rows, head.shape[1]), head.link)
 
 
 def _common_type(name: str, kinds: set[str]) -> str:
     """The one GGML type of a tensor whose parts need the types `kinds`. Only experts have several parts."""
-    if name == _EMBEDDING and "NVFP4" in kinds:
-        raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to an embedding. {ggml_types.REMEDY}")
+    if "NVFP4" in kinds and _WITHOUT_GLOBAL_SCALE.fullmatch(name):
+        what = "an embedding" if "embd" in name else name
+        raise UnsupportedError(f"llama.cpp does not apply NVFP4's global scale to {what}. {ggml_types.REMEDY}")
     if kinds <= ggml_types.INTEGER_TYPES.keys():
         return max(kinds, key=ggml_types.INTEGER_TYPES.__getitem__)
     if len(kinds) > 1:

@@ -11,9 +11,9 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_quant_plugin.checkpoint.gguf.header import Header
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.wording import some
-from hf_quant_plugin.write.runtimes.llamacpp.header import Header
 from hf_quant_plugin.write.runtimes.llamacpp.splitters import find_splitter, refuse_tokenizer
 
 #: These are GGUF's numbers for the types of tokens.

@@ -1,5 +1,6 @@
 """`hf-quant convert` to a GGUF file. tests/llamacpp runs such files in llama.cpp."""
 
+import re
 import sys
 
 import gguf
@@ -7,15 +8,15 @@ import pytest
 import torch
 import transformers as tf
 from support import exports, models, packing
-from support.exports import FAMILIES, Q4_0, export, meta_model, pack, read, rope, saved, tiny
+from support.exports import ALL_FAMILIES, FAMILIES, Q4_0, export, meta_model, pack, read, rope, saved, tiny
 from support.hub import FIXTURES
 from support.runs import edit_json, rewrite
 
 from hf_quant_plugin import load
+from hf_quant_plugin.checkpoint.gguf.table import ARCHITECTURES, CLASSES, architecture_of, describe
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.presets import PRESETS
-from hf_quant_plugin.write.runtimes.llamacpp.architectures import ARCHITECTURES, describe
 from hf_quant_plugin.write.runtimes.llamacpp.gguf_writer import open_for_gguf
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import largest_file_bytes
 
@@ -27,27 +28,31 @@ def folder(tmp_path):
     return saved(tmp_path / "model", pack(tiny("llama3", torch.bfloat16), table=Q4_0), exports.tokenizer("llama-bpe"))
 
 
+def is_matrix(name, weight):
+    return weight.squeeze().dim() > 1 and "bias" not in name and "norm" not in name
+
+
 def assert_holds_the_matrices_of(folder, path):
     """The same values, in whatever order."""
-    model, (_, _, tensors) = load(folder, dtype=torch.float32).dequantize(), read(path)
+    model, (_, types, tensors) = load(folder, dtype=torch.float32).dequantize(), read(path)
     parts = torch.nn.ModuleList([model.get_decoder(), model.lm_head])
-    expected = [weight.detach() for weight in parts.parameters() if weight.dim() > 1]
-    for name in [name for name in tensors if name.endswith(".scale")]:
+    expected = [weight.detach() for name, weight in parts.named_parameters() if is_matrix(name, weight)]
+    for name in [name for name in tensors if name.endswith(".scale") and "NVFP4" in types.values()]:
         weight = tensors[name.replace(".scale", ".weight")]
         weight *= tensors.pop(name).reshape(-1, *[1] * (weight.dim() - 1))
-    found = [weight for weight in tensors.values() if weight.dim() > 1]
+    found = [weight for name, weight in tensors.items() if is_matrix(name, weight)]
     values = [torch.cat([w.flatten() for w in weights]).sort().values for weights in (found, expected)]
     torch.testing.assert_close(*values, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_vision"])
 def test_each_family_is_written_with_the_tensors_that_its_architecture_has(family, tmp_path):
     model = pack(tiny(family, torch.bfloat16), table=Q4_0)
     values, types, _ = read(export(folder := saved(tmp_path / "model", model)).path)
     (architecture,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == values["general.architecture"]]
     blocks = range(values[f"{values['general.architecture']}.block_count"])
     known = {gguf.TENSOR_NAMES[kind].format(bid=i) for kind in gguf.MODEL_TENSORS[architecture] for i in blocks}
-    assert {name.rpartition(".")[0] for name in types} <= known | {
+    assert {re.sub(r"\.(weight|bias|scale)$", "", name) for name in types} <= known | {
         "rope_freqs",
         "rope_factors_long",
         "rope_factors_short",
@@ -63,7 +68,9 @@ def test_the_size_that_is_planned_is_just_above_that_of_the_file(folder):
 
 
 def test_every_architecture_has_a_tiny_model():
-    assert {type(meta_model(family)).__name__ for family in FAMILIES} == ARCHITECTURES.keys()
+    built = [meta_model(family) for family in ALL_FAMILIES]
+    assert {type(model).__name__ for model in built} == set(CLASSES)
+    assert {id(architecture_of(model)) for model in built} == set(map(id, ARCHITECTURES))
 
 
 def test_the_gguf_reader_of_transformers_gets_the_same_model(tmp_path):
@@ -174,8 +181,8 @@ def test_layers_that_do_not_fit_are_refused_and_nothing_is_written(cli, tmp_path
 
 
 def test_another_architecture_is_refused_by_name_before_its_weights_are_fetched(cli, hub, tmp_path):
-    hub.add("team/gpt2", FIXTURES / "releases/0.1.0/awq_gpt2")
-    assert "GPT2LMHeadModel cannot be written as GGUF" in cli("convert", "team/gpt2", "-o", tmp_path / "a.gguf").error
+    hub.add("team/opt", saved(tmp_path / "opt", models.tiny("opt")))
+    assert "OPTForCausalLM cannot be written as GGUF" in cli("convert", "team/opt", "-o", tmp_path / "a.gguf").error
     assert not any("safetensors" in str(request) for request in hub.requests)
 
 
@@ -202,6 +209,12 @@ def test_a_model_with_another_head_is_refused(cli, folder, tmp_path):
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"is_causal": False}, "is_causal"),
+        ("gemma4", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "num_kv_shared_layers"),
+        ("gemma4", {"vocab_size_per_layer_input": 512}, "vocab_size_per_layer_input"),
+        ("qwen3_5", {"linear_key_head_dim": 32}, "linear_value_head_dim"),
+        ("granite4_hybrid", {"mamba_expand": 4}, "mamba_expand"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
         # These classes have their window in every block, and ignore `layer_types`.
         *(
             (

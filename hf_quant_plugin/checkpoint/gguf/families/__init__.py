@@ -1,0 +1,1 @@
+"""The rows of the table of architectures, with one module for each family of models."""
