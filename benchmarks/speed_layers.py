@@ -41,9 +41,9 @@ def random_layer(scheme: Scheme, rows: int, columns: int, device: str = "cpu") -
     tensors = {}
     step = 0.02 / args.grid.code_range[1]
     scale = step
-    if args.is_nvfp4:
+    if args.grid.has_global_scale:
         scale = 1.0
-    elif args.is_mx:
+    elif args.grid.has_exponent_scales:
         scale = 127 + round(math.log2(step))
     values = {"weight_scale": scale, "weight_global_scale": 1 / step}
     for name, (shape, dtype) in tensor_specs(scheme, rows, columns, torch.bfloat16).items():

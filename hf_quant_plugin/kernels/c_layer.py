@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.grids import E4M3, FP8, MXFP4, MXFP6, MXFP8, NVFP4, GgmlGrid
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 from hf_quant_plugin.kernels import c_structs
@@ -21,10 +21,17 @@ FLOAT_DTYPES = tuple(_FLOATS)
 #: The C code's constant for each of those dtypes. This is empty without the extension.
 FLOAT_TYPES = {dtype: CONSTANTS[name] for dtype, name in _FLOATS.items() if name in CONSTANTS}
 
-#: For each stored tensor, its field of `hfq_layer`, and the C type that each of its possible dtypes stands for.
+#: The name of the C constant for each float grid of activations.
+_INPUT_FORMATS = {E4M3: "INPUT_FP8", NVFP4: "INPUT_NVFP4", MXFP4: "INPUT_MXFP4", MXFP8: "INPUT_MXFP8"}
+
+#: For each tensor, its field of `hfq_layer`, and the C type that each of its possible dtypes stands for.
 _BUFFERS: dict[str, tuple[str, Mapping[torch.dtype, str]]] = {
     "weight": ("weight", {**_FLOATS, **_INTEGERS, FP8: "FP8", torch.uint8: "FP4"}),
-    "weight_scale": ("scale", {**_FLOATS, FP8: "FP8", torch.uint8: "E8M0"}),
+    "weight_scale": ("scale", {**_FLOATS, FP8: "FP8", torch.uint8: "E8M0", torch.int32: "PACKED"}),
+    "weight_offset": ("offset", {**_FLOATS, torch.int32: "PACKED"}),
+    "weight_block_scale": ("block_scale", _FLOATS),
+    "weight_block_offset": ("block_offset", _FLOATS),
+    "levels": ("levels", {torch.int8: "INT8"}),
     "weight_zero_point": ("zero_point", _INTEGERS),
     "weight_g_idx": ("g_idx", {torch.int32: "PACKED"}),
     "weight_global_scale": ("global_scale", _FLOATS),
@@ -59,16 +66,7 @@ class CLayer:
 def quantizes_in_c(inputs: QuantArgs) -> bool:
     """Whether the C code can quantize these activations. It sees one token at a time, in whole vectors."""
     per_tensor = inputs.dynamic and inputs.strategy == "tensor"
-    return not (per_tensor or inputs.is_mxfp6) and (inputs.group_size or 0) % 16 == 0
-
-
-def _input_format(inputs: QuantArgs) -> str:
-    """The name of the C constant for a format of activations."""
-    if inputs.type == "int":
-        return "INPUT_INT"
-    if inputs.is_fp4:
-        return "INPUT_NVFP4" if inputs.is_nvfp4 else "INPUT_MXFP4"
-    return "INPUT_MXFP8" if inputs.is_mx else "INPUT_FP8"
+    return not (per_tensor or inputs.grid is MXFP6) and (inputs.group_size or 0) % 16 == 0
 
 
 def _input_fields(inputs: QuantArgs | None, roundable: bool = False) -> dict[str, int]:
@@ -77,7 +75,7 @@ def _input_fields(inputs: QuantArgs | None, roundable: bool = False) -> dict[str
         unquantized = CONSTANTS["INPUT_ROUNDABLE" if roundable else "INPUT_NONE"]
         return {"input_format": unquantized, "input_bits": 8, "input_symmetric": True}
     return {
-        "input_format": CONSTANTS[_input_format(inputs)],
+        "input_format": CONSTANTS["INPUT_INT" if inputs.grid.is_uniform else _INPUT_FORMATS[inputs.grid]],
         "input_bits": inputs.num_bits,
         "input_symmetric": inputs.symmetric,
         "input_group": inputs.group_size or 0,
@@ -91,16 +89,19 @@ def packed_layout(
 
     If `inputs` is None, `roundable` lets a GEMM round the activations to int8.
     """
-    if not scheme.weights.grid.is_portable:
-        raise ValueError("there is no C kernel for its grid")
-    if scheme.weights.is_mxfp6:
+    grid = scheme.weights.grid
+    if grid is MXFP6:
         raise ValueError("floats must have 4 or 8 bits")
     used = {name: tensor for name, tensor in tensors.items() if name in _BUFFERS and name.startswith("weight")}
     if "weight_packed" in tensors:
         used["weight"] = tensors["weight_packed"]
+    if grid.has_offset != ("weight_offset" in used):
+        raise ValueError("weight_offset does not match its grid")
+    if grid.levels is not None:
+        used["levels"] = torch.tensor(grid.levels, dtype=torch.int8, device="cpu")
     if scheme.has_channel_scale:
         used[CHANNEL_SCALE] = tensors[CHANNEL_SCALE]
-    if inputs is not None and inputs.is_nvfp4:
+    if inputs is not None and inputs.grid.has_global_scale:
         used["input_global_scale"] = tensors["input_global_scale"]
     elif inputs is not None and not inputs.dynamic:
         used["input_scale"] = tensors["input_scale"]
@@ -110,7 +111,9 @@ def packed_layout(
     used = {name: tensor.float() if tensor.dtype == torch.float64 else tensor for name, tensor in used.items()}
     rows = len(used["weight"])
     height, group = scheme.weights.tile(rows, columns)
-    formats = {"bits": scheme.weights.num_bits, "height": height, "group": group, **_input_fields(inputs, roundable)}
+    formats = {"bits": grid.bits, "height": height, "group": group, **_input_fields(inputs, roundable)}
+    if isinstance(grid, GgmlGrid) and grid.scale_bits:
+        formats |= {"scale_bits": grid.scale_bits, "signed_scales": grid.multiple_range[0] < 0}
     return CLayer(rows, columns, formats, used)
 
 

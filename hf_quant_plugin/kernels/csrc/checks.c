@@ -2,6 +2,8 @@
  * reads any. */
 #include "checks.h"
 
+static bool is_absent(hfq_buffer buffer) { return !buffer.data && buffer.size == 0; }
+
 /* Tells the packing of `lines` lines of `count` fields from their `size` in bytes. Returns the whole fields in a
  * word, 0 if fields straddle words, or -1 if the size fits neither packing. */
 static i64 fields_per_word(i64 size, i64 lines, i64 count, i64 bits) {
@@ -24,7 +26,35 @@ static const char *check_weight(hfq_layer *l) {
     return "the weight's size does not match the layer's shape";
 }
 
+/* Whether a scale or an offset has a value for each group: a float, or a field under a float for each block. */
+static bool covers_groups(const hfq_layer *l, hfq_buffer groups, hfq_buffer blocks) {
+    if (!l->block_scale.data) return holds_floats(groups, l->rows * l->groups) && is_absent(blocks);
+    return groups.data && groups.type == PACKED && groups.size == l->rows * l->scale_row_bytes &&
+           holds_floats(blocks, l->rows * l->blocks);
+}
+
+/* Checks a layer that has offsets, a table of levels or two levels of scales. */
+static const char *check_llamacpp_grid(hfq_layer *l) {
+    if (l->weight.type != PACKED || (l->weight_fields && 32 % l->bits) || l->height != 1 || !is_absent(l->zero_point) ||
+        !is_absent(l->g_idx) || !is_absent(l->global_scale))
+        return "offsets, levels and block scales need a stream of codes, with no zero points, g_idx or global scale";
+    if ((l->group != 16 && l->group != 32) || l->columns % l->group)
+        return "offsets, levels and block scales need whole groups of 16 or 32 columns";
+    if (l->block_scale.data) l->scale_row_bytes = 4 * ceil_div(l->groups * l->scale_bits, 32);
+    if (!covers_groups(l, l->scale, l->block_scale))
+        return "weight_scale or weight_block_scale does not match the layer's shape";
+    if (!(is_absent(l->offset) && is_absent(l->block_offset)) && !covers_groups(l, l->offset, l->block_offset))
+        return "weight_offset or weight_block_offset does not match the layer's shape";
+    if (l->offset.data && (l->bits == 8 || l->levels.data)) return "offsets need plain codes of at most 7 bits";
+    return absent_or(l->levels, l->levels.type == INT8 && l->levels.size == 16 && l->bits == 4)
+               ? NULL
+               : "the levels do not match the codes";
+}
+
 static const char *check_scales(hfq_layer *l) {
+    l->scale_row_bytes = l->groups * type_size(l->scale.type);
+    if (!is_absent(l->offset) || !is_absent(l->block_scale) || !is_absent(l->block_offset) || !is_absent(l->levels))
+        return check_llamacpp_grid(l);
     i64 tiles = ceil_div(l->rows, l->height) * l->groups;
     if (TYPE_TRAITS[l->weight.type].is_float)
         return l->scale.data || l->zero_point.data || l->g_idx.data || l->g_idx.size || l->groups > 1
@@ -61,9 +91,13 @@ static const char *check_inputs(const hfq_layer *l) {
 const char *hfq_check_layer(hfq_layer *l) {
     if (!is_side(l->rows) || !is_side(l->columns)) return "unsupported shape";
     if (l->bits < 2 || l->bits > 8 || l->height < 1 || l->group < 1) return "unsupported bit width or group size";
+    const bool is_scale_width = l->scale_bits == 4 || l->scale_bits == 6 || l->scale_bits == 8;
+    if (l->block_scale.data ? !is_scale_width || !is_constant(l->signed_scales, 2) : l->scale_bits || l->signed_scales)
+        return "only block scales have integer scales under them, of 4, 6 or 8 bits";
     l->height = min(l->height, l->rows);
     l->group = min(l->group, l->columns);
     l->groups = ceil_div(l->columns, l->group);
+    l->blocks = ceil_div(l->columns, BLOCK_COLUMNS);
     const char *problem = check_weight(l);
     if (!problem) problem = check_scales(l);
     return problem ? problem : check_inputs(l);

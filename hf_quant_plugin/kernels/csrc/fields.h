@@ -75,6 +75,17 @@ INLINE void split_triplets(const uint8_t *from, vi planes[2]) {
     planes[0] = (vi)(raised >> 2 & 0x071C), planes[1] = (vi)(raised >> 5 & 0x071C);
 }
 
+/* Returns the bit of its first byte at which each field of lane i starts, in split_sextets. */
+INLINE vi sextet_starts(void) { return IOTA * 6 & 7; }
+
+/* Unpacks 4 * LANES fields of 6 bits to 16-bit numbers, 16 to each block. Lane i of a block has the fields i, i + 4,
+ * i + 8 and i + 12, which all start at the same bit of a byte. They are masked where they lie, without a shift. */
+INLINE void split_sextets(const uint8_t *from, vi planes[2]) {
+    const vi bytes = (IOTA % 4 * 6 >> 3) * 0x01010101 + 0x07060100, mask = splat_int(0x003F003F) << sextet_starts();
+    const vi blocks = load_blocks(from, 0, 3);
+    UNROLL for (int p = 0; p < 2; p++) planes[p] = shuffle_bytes(blocks, bytes + p * 0x03030303) & mask;
+}
+
 /* Unpacks `count` fields in order, one to each byte. It reads and writes in whole steps, as split_fields does. */
 INLINE void fields_to_bytes(const uint8_t *from, const field_shuffles *s, i64 count, uint8_t *out) {
     if (s->bits == 4) {

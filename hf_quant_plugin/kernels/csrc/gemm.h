@@ -8,6 +8,7 @@
 #include "bytes.h"
 #include "fields.h"
 #include "vector.h"
+#include "weights.h"
 
 #define PANEL_WORDS 128
 #define PANEL_ROWS 96
@@ -44,6 +45,9 @@ typedef struct {
     vi *inputs;     /* [vectors][input_stride] words */
     vf *run_scales;  /* [vectors][runs] */
     vi *run_starts; /* [vectors][runs]: what cancels BYTE_OFFSET */
+    vf *group_sums; /* [vectors][groups]: the input summed over each group, if the offsets are not in the panel */
+    bool folds_integers; /* the panel holds each level times its group's integer scale, and a run is a block */
+    i64 row_scales;      /* the scales of runs that a row has: one for each group, or else for each block */
     int32_t *run_group, *column_group;
     field_shuffles shuffles;
 } gemm_job;
@@ -51,13 +55,13 @@ typedef struct {
 /* A thread's scratch memory: the unpacked weights, and the tables that go with them. */
 typedef struct {
     int32_t weights[PANEL_ROWS][PANEL_WORDS];
-    float tables[]; /* scales and zero points, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
+    float tables[]; /* scales and shifts, each a table of PANEL_ROWS; then sums, [vectors][PANEL_ROWS] vectors */
 } panel;
 
 /* Multiplies `R` rows by `V` vectors of tokens, over the panel that starts at `first_word`. */
 INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const int32_t *weights, const float *scales,
                        i64 first_word, i64 vector, vf *sums) {
-    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
+    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->row_scales;
     const i64 input_stride = job->input_stride, run_words = job->run_words, runs = job->runs;
     const vi *inputs = job->inputs + vector * input_stride + first_word;
     for (i64 w = 0, run = first_word >> job->run_shift; w < end; run++) {
@@ -97,7 +101,7 @@ INLINE void gemm_tile(const gemm_job *job, arithmetic kind, int R, int V, const 
  * that a group has several runs: its scale is then applied after the last of them. */
 INLINE void short_run_tile(const gemm_job *job, int W, bool spans, int R, int V, const int32_t *weights,
                            const float *scales, i64 first_word, i64 vector, vf *sums) {
-    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->call->layer->groups;
+    const i64 end = min(PANEL_WORDS, job->words - first_word), stride = job->row_scales;
     const i64 input_stride = job->input_stride, runs = job->runs;
     const vi *inputs = job->inputs + vector * input_stride + first_word, *starts = job->run_starts + vector * runs;
     const vf *input_scales = job->run_scales + vector * runs;
@@ -133,7 +137,7 @@ INLINE void short_run_strip(const gemm_job *job, int W, bool spans, const int32_
             const int R = REGISTERS == 32 ? STRIP / 2 : STRIP / 2 / V;
             if (min(count, 2) != V) continue;
             _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r += R)
-                short_run_tile(job, W, spans, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups,
+                short_run_tile(job, W, spans, R, V, weights + r * PANEL_WORDS, scales + r * job->row_scales,
                                first_word, vector, sums + r);
         }
 }
@@ -154,7 +158,7 @@ INLINE void strip_as(const gemm_job *job, arithmetic kind, const int32_t *weight
         const int R = 2 * V <= TILE_VECTORS ? STRIP : STRIP / 2;
         if (count != V) continue;
         _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r += R)
-            gemm_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * job->call->layer->groups, first_word,
+            gemm_tile(job, kind, R, V, weights + r * PANEL_WORDS, scales + r * job->row_scales, first_word,
                        vector, sums + r);
     }
 }

@@ -22,8 +22,17 @@ INLINE int code_reach(const hfq_layer *l) {
     const int bits = l->weight.type == PACKED ? l->bits : 8;
     /* Zero points that are stored as bytes could be any. */
     if (l->zero_point.data) return l->zero_point.type == PACKED ? (1 << bits) - 1 : 255;
-    return l->weight.type == FP4 ? 12 : 1 << (bits - 1);
+    if (l->offset.data) return (1 << bits) - 1;
+    return l->weight.type == FP4 ? 12 : l->levels.data ? 128 : 1 << (bits - 1);
 }
+
+/* The largest magnitude of a level times its group's integer scale, in a layer with two levels of scales. */
+INLINE int folded_reach(const hfq_layer *l) {
+    return code_reach(l) * (l->signed_scales ? scale_middle(l) : (1 << l->scale_bits) - 1);
+}
+
+/* Up to this reach, a block's sum fits in int32 with inputs that average 11 bits. See pack_run. */
+#define MOST_FOLDED 4096
 
 /* Whether weights and inputs are bfloat16, but for the scales of runs. FP8 inputs count by their codes. */
 static bool fits_bfloats(const hfq_call *call) {
@@ -52,7 +61,10 @@ static arithmetic choose_arithmetic(const hfq_call *call) {
 
 /* Returns the words in a run: as many as share their scales, up to a panel. A panel of SHORTS is 256 columns, and
  * that many products with a code of up to 255 just fit in int32. */
-static i64 choose_run_words(const hfq_layer *l, arithmetic kind) {
+static i64 choose_run_words(const gemm_job *job) {
+    const hfq_layer *l = job->call->layer;
+    const arithmetic kind = job->kind;
+    if (job->folds_integers) return BLOCK_COLUMNS / 2;
     i64 columns = PANEL_WORDS * word_columns(kind);
     if (kind == BYTES && !has_integer_inputs(l)) columns = l->input_group % 32 ? 16 : ROUNDED_COLUMNS;
     if (kind == BFLOATS && l->input_format == INPUT_FP8 && l->input_group) columns = l->input_group;
@@ -76,6 +88,21 @@ INLINE float run_top(const gemm_job *job) {
     return job->kind == SHORTS ? 32767 : has_fp4_inputs(l) ? 120 : 127;
 }
 
+/* Adds a run's words, which have the `scale`, to the sums of their groups. */
+INLINE void sum_run(const gemm_job *job, i64 vector, i64 run, const vi *words, i64 count, vf scale) {
+    const hfq_layer *l = job->call->layer;
+    const i64 step = 16 / word_columns(job->kind);
+    i64 column = run * job->run_words * word_columns(job->kind);
+    for (i64 w = 0; w < count && column < l->columns; column += 16) {
+        vi total = {0};
+        for (const i64 stop = w + step; w < stop; w++)
+            total += job->kind == SHORTS ? dot16(words[w], splat_int(0x10001))
+                                         : widen_small(dot_small(splat_int(0x01010101), words[w]), 0);
+        vf *sum = job->group_sums + vector * l->groups + column / l->group;
+        *sum = column % l->group ? *sum + to_float(total) * scale : to_float(total) * scale;
+    }
+}
+
 /* Turns a run of `columns`, one token in each lane, into words. */
 INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns, i64 words, vf scale) {
     const arithmetic kind = job->kind;
@@ -83,8 +110,13 @@ INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns
     vi *out = job->inputs + vector * job->input_stride + run * job->run_words, total = {0};
     vf inverse = splat(1);
     if (top) {
-        vf absmax = {0};
+        vf absmax = {0}, mean = {0};
         for (i64 k = 0; k < words * word_columns(kind); k++) absmax = raise_absmax(absmax, columns[k]);
+        if (job->folds_integers) {
+            /* The inputs' magnitudes, summed and times the reach, must stay under 2 ** 31 even after rounding. */
+            for (i64 k = 0; k < 2 * words; k++) mean += (vf)((vi)columns[k] & 0x7FFFFFFF) * (1.0f / BLOCK_COLUMNS);
+            absmax = raise_absmax(absmax, mean * (folded_reach(job->call->layer) * top * BLOCK_COLUMNS / 2.14e9f));
+        }
         scale *= integer_scale(absmax, top, &inverse);
     }
     for (i64 w = 0; w < words; w++, columns += word_columns(kind)) {
@@ -102,6 +134,7 @@ INLINE void pack_run(const gemm_job *job, i64 vector, i64 run, const vf *columns
         }
     }
     job->run_scales[vector * job->runs + run] = scale;
+    if (job->group_sums) sum_run(job, vector, run, out, words, scale);
     /* Sums of two int16 may wrap around on the way; their true values fit. */
     job->run_starts[vector * job->runs + run] = HAS_DOT8 ? total * -BYTE_OFFSET : (vi)-((vu16)total * BYTE_OFFSET);
 }
@@ -147,7 +180,9 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
     /* Short runs are always whole. Past the last column, the input is zero. */
     job.words = round_up(ceil_div(l->columns, word_columns(job.kind)), job.kind == BYTES ? 8 : 1);
     job.input_stride = job.words + 1;
-    job.run_words = choose_run_words(l, job.kind);
+    job.folds_integers = job.kind == SHORTS && l->block_scale.data && folded_reach(l) <= MOST_FOLDED;
+    job.row_scales = job.folds_integers ? l->blocks : l->groups;
+    job.run_words = choose_run_words(&job);
     job.run_shift = __builtin_ctzll(job.run_words);
     job.runs = ceil_div(job.words, job.run_words);
     const i64 vectors = ceil_div(ceil_div(call->tokens, ceil_div(call->tokens, BLOCK_TOKENS)), LANES);
@@ -161,13 +196,15 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
         job.inputs = take(&memory, vectors * job.input_stride * VECTOR_BYTES);
         job.run_scales = take(&memory, vectors * job.runs * VECTOR_BYTES);
         job.run_starts = take(&memory, vectors * job.runs * VECTOR_BYTES);
+        if (l->offset.data && job.kind != FLOATS) job.group_sums = take(&memory, vectors * l->groups * VECTOR_BYTES);
         job.run_group = take(&memory, job.runs * 4);
         job.column_group = take(&memory, padded_columns(l) * 4);
         scratch = take(&memory, call->threads * scratch_size);
     } while (next_pass(&memory));
     if (!memory.block) return false;
     for (i64 run = 0; run < job.runs; run++)
-        job.run_group[run] = min(run * job.run_words * word_columns(job.kind) / l->group, l->groups - 1);
+        job.run_group[run] =
+            job.folds_integers ? run : min(run * job.run_words * word_columns(job.kind) / l->group, l->groups - 1);
     if (groups_align(l, LANES)) job.column_group = NULL;
     else column_groups(l, padded_columns(l), job.column_group);
 

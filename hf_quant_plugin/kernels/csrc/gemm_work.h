@@ -34,22 +34,41 @@ INLINE void unpack_bytes(const gemm_job *job, const uint8_t *codes, i64 first_wo
         return;
     }
     fields_to_bytes(codes, &job->shuffles, 4 * words, (uint8_t *)out);
-    const bool is_fp4 = l->weight.type == FP4, has_zero_points = l->zero_point.data;
-    const uint8_t offset = BYTE_OFFSET - (is_fp4 ? 0 : 1 << (job->shuffles.bits - 1));
+    const void *table = level_table(l);
+    const bool has_zero_points = l->zero_point.data;
+    const uint8_t offset = BYTE_OFFSET - (table ? 0 : code_middle(l));
     for (i64 w = 0; w < words; w += LANES) {
-        vu8 bytes = (vu8)(is_fp4 ? lookup(FP4_DOUBLED, load(out + w)) : load(out + w)) + offset;
+        vu8 bytes = (vu8)(table ? lookup(table, load(out + w)) : load(out + w)) + offset;
         if (has_zero_points) {
             /* The 4 * LANES columns lie in one group, or half of them do. */
             const i64 last = job->runs - 1, word = first_word + w;
-            const int32_t low = grid.zero_points[job->run_group[word >> job->run_shift]];
-            const int32_t high = grid.zero_points[job->run_group[min((word + LANES / 2) >> job->run_shift, last)]];
+            const int32_t low = grid.shifts[job->run_group[word >> job->run_shift]];
+            const int32_t high = grid.shifts[job->run_group[min((word + LANES / 2) >> job->run_shift, last)]];
             bytes -= (vu8)choose(IOTA < LANES / 2, (vi)((vu8){0} + (uint8_t)low), (vi)((vu8){0} + (uint8_t)high));
         }
         store(out + w, (vi)bytes);
     }
 }
 
-/* Unpacks one row of the panel. Integer codes lose their zero point and stay unscaled, so they are exact. */
+/* Multiplies the int16 levels of the block that starts at column `begin` by their groups' integer scales. */
+INLINE void fold_integers(const hfq_layer *l, i64 row, i64 begin, i64 words, int32_t *out) {
+    const int bits = l->scale_bits, shift = l->group == 16 ? 3 : 4, middle = scale_middle(l); /* from words to groups */
+    const uint8_t *fields = l->scale.data + row * l->scale_row_bytes + (begin >> (shift + 1)) * bits / 8;
+    const field_map map = map_fields(bits);
+    float pairs[16 + LANES]; /* each scale twice, as int16 */
+    prefetch_far(fields, PANEL_ROWS * l->scale_row_bytes);
+    for (i64 g = 0; g < words >> shift; g += LANES) {
+        vu scales = (vu)(scale_fields(fields, l->scale.data + l->scale.size, g, bits, map) - middle);
+        store(pairs + g, (vi)((scales & 0xFFFF) | scales << 16));
+    }
+    for (i64 w = 0; w < words; w += LANES) {
+        const float *pair = pairs + (w >> shift);
+        vi scales = LANES > 8 ? (vi)spread(pair, IOTA >> shift) : splat_int(*(const int32_t *)pair);
+        store(out + w, (vi)((vu16)load(out + w) * (vu16)scales));
+    }
+}
+
+/* Unpacks one row of the panel. Integer codes lose their zero point and meet no float scale, so they are exact. */
 INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid grid, int32_t *out) {
     const hfq_layer *l = job->call->layer;
     const i64 words = min(PANEL_WORDS, job->words - first_word), begin = first_word * word_columns(job->kind);
@@ -67,31 +86,59 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
     uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES], bytes[4 * PANEL_WORDS];
     codes = padded(codes, size + 2 * VECTOR_BYTES, weight_end(l), spare);
     if (job->kind == BYTES) return unpack_bytes(job, codes, first_word, words, grid, out);
+    const void *table = level_table(l);
+    const int16_t middle = code_middle(l);
     if (as_bfloats) {
         const int shift = l->group == 16 ? 3 : 4; /* from words to groups */
         for (i64 w = 0; w < words; w += LANES) {
-            vi pairs = (vi)widen_fp4(codes + w);
+            vi pairs = (vi)widen_levels(FP4_DOUBLED, codes + w);
             vf scale = spread(grid.scales + ((first_word + w) >> shift), IOTA >> shift);
             vf low = to_float((vi)((vu)pairs << 16) >> 16) * scale, high = to_float(pairs >> 16) * scale;
             store(out + w, (vi)((vu)low >> 16 | (vu)high));
         }
-    } else if (l->weight.type == FP4) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_fp4(codes + w));
+    } else if (table) {
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_levels(table, codes + w));
     } else if (bits == 4) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - 8));
+        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - middle));
     } else if (bits < 8) {
-        const int16_t middle = 1 << (bits - 1);
         fields_to_bytes(codes, &job->shuffles, 2 * words, bytes);
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(bytes + 2 * w) - middle));
     } else {
         int16_t flip = l->weight.type == PACKED ? -128 : 0;
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));
     }
+    if (job->folds_integers) fold_integers(l, row, begin, words, out);
     if (!l->zero_point.data) return;
     for (i64 w = 0, run = first_word >> job->run_shift; w < words; run++) {
-        int16_t zero_point = grid.zero_points[job->run_group[run]];
+        int16_t zero_point = grid.shifts[job->run_group[run]];
         for (i64 stop = min(w + job->run_words, words); w < stop; w += LANES)
             store(out + w, (vi)((vi16)load(out + w) - zero_point));
+    }
+}
+
+/* Starts the sums of `R` rows and `V` vectors of tokens at minus their offsets times the input's sums over groups. */
+INLINE void offset_tile(const gemm_job *job, int R, int V, const float *offsets, i64 vector, vf *sums) {
+    const i64 groups = job->call->layer->groups;
+    const vf *inputs = job->group_sums + vector * groups;
+    vf totals[STRIP][2];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) totals[r][v] = splat(0);
+    for (i64 g = 0; g < groups; g++)
+        UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+            totals[r][v] -= offsets[r * groups + g] * inputs[v * groups + g];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[v * PANEL_ROWS + r] = totals[r][v];
+}
+
+/* Starts the sums of rows [first, end), in whole strips, at what their offsets add. `offsets` is scratch. */
+static void start_at_offsets(const gemm_job *job, i64 first, i64 end, float *offsets, vf *sums) {
+    const hfq_layer *l = job->call->layer;
+    for (i64 row = first; row < end; row += STRIP, sums += STRIP) {
+        if (end - row < STRIP) memset(offsets, 0, STRIP * l->groups * sizeof *offsets);
+        load_offsets(l, row, min(STRIP, end - row), offsets);
+        i64 vector = 0;
+        for (; vector + 2 <= job->vectors; vector += 2)
+            for (int r = 0; r < STRIP; r += STRIP / 2)
+                offset_tile(job, STRIP / 2, 2, offsets + r * l->groups, vector, sums + vector * PANEL_ROWS + r);
+        if (vector < job->vectors) offset_tile(job, STRIP, 1, offsets, vector, sums + vector * PANEL_ROWS);
     }
 }
 
@@ -112,26 +159,32 @@ static void write_panel(const gemm_job *job, i64 first, i64 count, const vf *sum
 static void run_gemm(hfq_work *work, void *scratch) {
     const gemm_job *job = work->job;
     const hfq_layer *l = job->call->layer;
-    const i64 stride = l->groups, size = table_size(l, PANEL_ROWS);
+    const i64 stride = job->row_scales, size = table_size(l, PANEL_ROWS);
     const bool has_short_runs = HAS_FAST_BYTES && job->kind == BYTES && job->run_words <= 8;
     const __auto_type multiply = has_short_runs ? multiply_short_runs : multiply_strip;
     panel *p = scratch;
-    float *scales = p->tables, *zero_points = scales + size, *run_scales = scales;
-    vf *sums = (vf *)(zero_points + size);
+    float *scales = p->tables, *shifts = scales + size, *run_scales = scales;
+    vf *sums = (vf *)(shifts + size);
     if (job->kind == BFLOATS && folds_scales(l)) {
-        run_scales = zero_points;
+        run_scales = shifts;
         for (i64 i = 0; i < size; i++) run_scales[i] = 1;
     }
     for (i64 first, end; hfq_claim(work, &first, &end);) {
         const i64 count = round_up(end - first, STRIP); /* the last row is repeated to fill its strip */
-        load_tables(l, first, count, scales, zero_points);
         memset(sums, 0, job->vectors * PANEL_ROWS * sizeof *sums);
+        if (job->group_sums) start_at_offsets(job, first, end, shifts, sums);
+        if (job->folds_integers) {
+            memset(scales, 0, count * stride * sizeof *scales);
+            convert_floats(&l->block_scale, first * stride, (end - first) * stride, scales);
+        } else {
+            load_tables(l, first, count, scales, shifts);
+        }
         for (i64 word = 0; word < job->words; word += PANEL_WORDS)
             for (i64 vector = 0; vector < job->vectors; vector += TILE_VECTORS)
                 for (i64 r = 0; r < count; r += STRIP) {
                     /* Unpacking a strip just before its first use spreads the memory traffic between the products. */
                     for (i64 i = r; vector == 0 && i < r + STRIP; i++) {
-                        row_grid grid = {scales + i * stride, zero_points + i * stride, job->column_group};
+                        row_grid grid = {scales + i * stride, shifts + i * stride, job->column_group};
                         unpack_row(job, min(first + i, end - 1), word, grid, p->weights[i]);
                     }
                     multiply(job, p->weights[r], run_scales + r * stride, word, vector,

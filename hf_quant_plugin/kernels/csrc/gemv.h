@@ -14,10 +14,12 @@
 
 #define BANDS 4
 #define TILE_TOKENS 4
+#define LEVEL_OFFSET (HAS_DOT8 ? DOT8_OFFSET : 128)
 
 /* The inner loops of GEMV. choose_gemv picks one for a layer. */
 typedef enum {
     GEMV_INT2,
+    GEMV_INT2_LANES, /* each lane is a group */
     GEMV_INT3,
     GEMV_INT3_DOUBLE, /* two vectors lie in one group */
     GEMV_PICKED,      /* 5 to 7 bits, unpacked by pick_bits */
@@ -26,7 +28,9 @@ typedef enum {
     GEMV_INT4_DOUBLE, /* two vectors lie in one group */
     GEMV_FP4,
     GEMV_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
+    GEMV_LEVELS,    /* any table of 16 bytes */
     GEMV_FIELDS,    /* 5 to 7 bits, unpacked without pick_bits */
+    GEMV_INT6,      /* the same for 6 bits, where a group may have only 16 columns */
     GEMV_INT8,
     GEMV_INT8_DOUBLE, /* two vectors lie in one group */
     GEMV_EXACT16,     /* integer inputs and one scale per row: the whole sum stays in int32 */
@@ -44,8 +48,9 @@ typedef struct {
     int chunk_vectors; /* the vectors of codes that are scaled together */
     enum {
         SIGNED_BYTES,    /* the planes hold the codes themselves */
-        UNSIGNED_FIELDS, /* the planes hold each code plus 2 ** (bits - 1) */
+        UNSIGNED_FIELDS, /* the planes hold each code plus code_middle */
         RAISED_FP4,      /* the planes hold twice each FP4 value, plus 12 */
+        RAISED_LEVELS,   /* the planes hold each code's level, plus LEVEL_OFFSET */
         FLOAT_WEIGHTS,   /* there are no planes: float_tile reads floats of `float_type` */
     } codes;
     bool byte_planes;    /* the planes hold bytes, not int16 */
@@ -53,6 +58,7 @@ typedef struct {
     bool shuffled;       /* unpacking needs the job's field_shuffles */
     bool codes_in_place; /* some codes may be masked where they lie; see place_value */
     bool one_scale;      /* a whole chunk lies in one group */
+    bool lane_scales;    /* each lane is a group */
     bool byte_inputs;    /* the input is held in one byte, not two */
     bool exact;          /* the sum of a whole row stays in int32 */
     int float_type;
@@ -61,6 +67,7 @@ typedef struct {
 // clang-format off
 static const gemv_traits GEMV[] = {
     [GEMV_INT2]        = {16, 1, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true},
+    [GEMV_INT2_LANES]  = {16, 1, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true, .lane_scales = true},
     [GEMV_INT3]        = {8, 1, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true, .triplets = true},
     [GEMV_INT3_DOUBLE] = {8, 2, UNSIGNED_FIELDS, .byte_planes = true, .codes_in_place = true, .triplets = true,
                           .one_scale = true},
@@ -70,7 +77,9 @@ static const gemv_traits GEMV[] = {
     [GEMV_INT4_DOUBLE] = {8, 2, UNSIGNED_FIELDS, .byte_planes = true, .one_scale = true},
     [GEMV_FP4]         = {8, 1, RAISED_FP4, .byte_planes = true},
     [GEMV_FP4_BYTES]   = {8, 1, RAISED_FP4, .byte_planes = true, .byte_inputs = true},
+    [GEMV_LEVELS]      = {8, 1, RAISED_LEVELS, .byte_planes = HAS_DOT8},
     [GEMV_FIELDS]      = {4, 2, UNSIGNED_FIELDS, .shuffled = true},
+    [GEMV_INT6]        = {4, 1, UNSIGNED_FIELDS},
     [GEMV_INT8]        = {4, 1, SIGNED_BYTES},
     [GEMV_INT8_DOUBLE] = {4, 2, SIGNED_BYTES, .one_scale = true},
     [GEMV_EXACT16]     = {4, 1, SIGNED_BYTES, .exact = true},
@@ -98,27 +107,28 @@ typedef struct {
     field_shuffles shuffles;
 } gemv_job;
 
-/* The weight rows of one tile. Their tables lie `stride` apart. `shifts` are what the zero points subtract from each
- * weight. */
+/* The weight rows of one tile. Their tables lie `stride` apart. `shifts` are what the zero points or offsets
+ * subtract from each weight. */
 typedef struct {
     const uint8_t *codes[BANDS];
     const float *scales, *shifts;
     i64 stride;
 } gemv_rows;
 
+INLINE bool has_pairs(gemv_kind kind) { return GEMV[kind].lane_columns == 16; } /* of bits */
 INLINE bool has_fp4(gemv_kind kind) { return GEMV[kind].codes == RAISED_FP4; }
 INLINE bool has_floats(gemv_kind kind) { return GEMV[kind].codes == FLOAT_WEIGHTS; }
 
 /* Returns the number of stored bytes in a chunk. */
 INLINE i64 chunk_bytes(const hfq_layer *l, gemv_kind kind) {
     if (GEMV[kind].shuffled) return l->bits * LANES;
-    return GEMV[kind].chunk_vectors * (GEMV[kind].triplets ? 3 * LANES : VECTOR_BYTES);
+    return GEMV[kind].chunk_vectors * (GEMV[kind].triplets || kind == GEMV_INT6 ? 3 * LANES : VECTOR_BYTES);
 }
 
 /* Returns the factor by which the planes overstate the code of a lane's `column`. Masking a code where it lies saves
  * a shift, but leaves it times 4. The input of such a column is divided by 4. */
 INLINE int place_value(gemv_kind kind, int column) {
-    return (kind == GEMV_INT2 && column % 2) || (GEMV[kind].triplets && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
+    return (has_pairs(kind) && column % 2) || (GEMV[kind].triplets && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
 }
 
 /* Returns the number of input vectors that meet one vector of codes. */
@@ -132,19 +142,26 @@ INLINE int chunk_inputs(gemv_kind kind) { return GEMV[kind].chunk_vectors * inpu
 /* Returns the constant by which the planes exceed the weight's codes. */
 INLINE int code_offset(const hfq_layer *l, gemv_kind kind) {
     if (has_fp4(kind)) return 12;
-    if (GEMV[kind].codes == UNSIGNED_FIELDS) return 1 << (l->bits - 1);
+    if (GEMV[kind].codes == UNSIGNED_FIELDS) return code_middle(l);
+    if (GEMV[kind].codes == RAISED_LEVELS) return LEVEL_OFFSET;
     return kind == GEMV_EXACT8 ? DOT8_OFFSET : 0;
 }
 
 /* Unpacks one vector of stored codes into planes. `flip` is XORed into bytes to give them the signedness that the
- * multiplier wants. */
-INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi *planes) {
+ * multiplier wants. `levels` has the raised levels in each block. */
+INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi levels, vi *planes) {
     static const uint8_t fp4_raised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     if (GEMV[kind].triplets) return split_triplets(from, planes);
+    if (kind == GEMV_INT6) return split_sextets(from, planes);
     vu16 w = (vu16)load_once(from);
-    if (kind == GEMV_INT2) {
+    if (has_pairs(kind)) {
         planes[0] = (vi)(w & 0x0303), planes[1] = (vi)(w & 0x0C0C);
         planes[2] = (vi)(w >> 4 & 0x0303), planes[3] = (vi)(w >> 4 & 0x0C0C);
+    } else if (kind == GEMV_LEVELS) {
+        planes[0] = shuffle_bytes(levels, (vi)(w & 0x0F0F)), planes[1] = shuffle_bytes(levels, (vi)(w >> 4 & 0x0F0F));
+        /* Without add_dot8, a sum of two products of such bytes could saturate, so they are widened. */
+        if (!HAS_DOT8) UNROLL for (int p = 0; p < 2; p++)
+            planes[p + 2] = (vi)((vu16)planes[p] >> 8), planes[p] &= 0x00FF00FF;
     } else if (GEMV[kind].byte_planes) {
         planes[0] = (vi)(w & 0x0F0F), planes[1] = (vi)(w >> 4 & 0x0F0F);
         if (has_fp4(kind)) planes[0] = lookup(fp4_raised, planes[0]), planes[1] = lookup(fp4_raised, planes[1]);
@@ -156,9 +173,9 @@ INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi *plane
     }
 }
 
-/* Returns the integer sums of one chunk. There are two planes for each vector of codes, or four at 2 bits. */
+/* Returns the integer sums of one chunk. */
 INLINE vi chunk_dot(gemv_kind kind, const vi *planes, const vi *x) {
-    const int count = kind == GEMV_INT2 ? 4 : 2 * GEMV[kind].chunk_vectors;
+    const int count = GEMV[kind].chunk_vectors * GEMV[kind].lane_columns / (GEMV[kind].byte_planes ? 4 : 2);
     if (!GEMV[kind].byte_planes) {
         vi dot = dot16(planes[0], x[0]);
         UNROLL for (int p = 1; p < count; p++) dot = add_dot16(dot, planes[p], x[p]);
@@ -183,6 +200,8 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
     const i64 token_bytes = job->token_bytes, chunks = job->chunks, step = chunk_bytes(l, kind);
     const field_shuffles shuffles = job->shuffles;
     const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
+    const vi levels = kind == GEMV_LEVELS ? lookup(l->levels.data, IOTA % 4 * 0x04040404 + 0x03020100) : (vi){0};
+    const vi raised = (vi)((vu8)levels + (uint8_t)LEVEL_OFFSET);
     const uint8_t *inputs = job->inputs + token * token_bytes;
     vi exact[BANDS][TILE_TOKENS];
     UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
@@ -197,10 +216,12 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
             if (VECTOR_BYTES == 64 && (U == 2 || kind == GEMV_PICKED)) prefetch_stream(codes, step / 2);
             if (kind == GEMV_FIELDS) split_fields(codes, &shuffles, planes);
             else if (kind == GEMV_PICKED) pick_fields(codes, &shuffles, planes);
-            else UNROLL for (int u = 0; u < U; u++) split_planes(kind, codes + u * step / U, flip, planes + 2 * u);
-            vf scale = GEMV[kind].exact ? splat(1)
-                       : one_scale    ? splat(scales[r * rows->stride])
-                                      : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
+            else UNROLL for (int u = 0; u < U; u++)
+                split_planes(kind, codes + u * step / U, flip, raised, planes + 2 * u);
+            vf scale = GEMV[kind].exact         ? splat(1)
+                       : one_scale              ? splat(scales[r * rows->stride])
+                       : GEMV[kind].lane_scales ? (vf)load(scales + r * rows->stride)
+                                                : spread(scales + r * rows->stride, load(job->lane_group + s * LANES));
             UNROLL for (int t = 0; t < T; t++) {
                 const vi *x = (const vi *)(inputs + t * token_bytes);
                 if (kind == GEMV_EXACT8) exact[r][t] = add_dot8(exact[r][t], planes[0], x[0]);
@@ -210,7 +231,7 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
             }
         }
     }
-    if (!GEMV[kind].exact && (offset || l->zero_point.data)) {
+    if (!GEMV[kind].exact && (offset || has_shifts(l))) {
         const i64 stride = scale_stride(l);
         for (i64 g = 0; g < l->groups; g += LANES)
             UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)

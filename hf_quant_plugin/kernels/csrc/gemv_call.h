@@ -22,14 +22,16 @@ static gemv_kind choose_gemv(const hfq_layer *l) {
     if (l->weight.type == FP8) return groups_align(l, 2 * LANES) ? GEMV_FP8 : GEMV_EXPANDED;
     if (!groups_align(l, 16)) return GEMV_EXPANDED;
     if (l->weight.type == FP4) return has_fp4_inputs(l) ? GEMV_FP4_BYTES : GEMV_FP4;
+    if (l->levels.data) return GEMV_LEVELS;
     if (is_packed(l, 4))
         return groups_align(l, 16 * LANES)  ? GEMV_INT4_DOUBLE
                : groups_align(l, 8 * LANES) ? GEMV_INT4_SINGLE
                                             : GEMV_INT4;
-    if (has_narrow_fields(l) && groups_align(l, 32)) {
-        if (l->bits == 2) return GEMV_INT2;
+    if (has_narrow_fields(l)) {
+        if (l->bits == 2) return groups_align(l, 32) ? GEMV_INT2 : l->group == 16 ? GEMV_INT2_LANES : GEMV_EXPANDED;
         if (l->bits == 3) return groups_align(l, 16 * LANES) ? GEMV_INT3_DOUBLE : GEMV_INT3;
-        return HAS_PICK_BITS ? GEMV_PICKED : GEMV_FIELDS;
+        if (HAS_PICK_BITS) return GEMV_PICKED;
+        return groups_align(l, 32) ? GEMV_FIELDS : l->bits == 6 ? GEMV_INT6 : GEMV_EXPANDED;
     }
     if (!has_byte_codes(l)) return GEMV_EXPANDED;
     if (has_integer_inputs(l) && l->groups == 1 && !l->zero_point.data && l->columns <= EXACT_COLUMNS)
@@ -67,10 +69,9 @@ INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi 
         total = add_dot16(total, (vi)pairs[p], splat_int(0x10001 * place));
     }
     if (kind == GEMV_EXACT8) out[0] = low_bytes(pairs[0], pairs[1]);
-    else UNROLL for (int p = 0; p < 2 + n / 16 * 2; p++) {
-        if (n == 4) {
-            out[p] = (vi)pairs[p];
-        } else if (kind == GEMV_FP4_BYTES) {
+    else if (n == 4 || !GEMV[kind].byte_planes) UNROLL for (int p = 0; p < n / 2; p++) out[p] = (vi)pairs[p];
+    else UNROLL for (int p = 0; p < n / 4; p++) {
+        if (kind == GEMV_FP4_BYTES) {
             out[p] = low_bytes(pairs[p], pairs[p + 2]);
         } else {
             /* The low byte is signed too, so the high one rounds to nearest. */
@@ -94,22 +95,24 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
         vi total = {0};
         for (int u = 0; u < vectors; u++) {
             UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
-            deinterleave(v[u], n);
+            if (n == 4 && kind == GEMV_INT6) deal(OF_BLOCKS, v[u], 4, 1);
+            else deinterleave(v[u], n);
         }
         if (n == 4 && kind == GEMV_FIELDS) UNROLL for (int i = 0; i < n; i++) deal(OF_BLOCKS, (vf *)v + i, 2, 16);
         for (int u = 0; quantizes && u < vectors; u++)
             UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
         if (quantizes) scale = integer_scale(absmax, top, &inverse);
         for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
-        if (!GEMV[kind].exact) *out++ = (vi)scale;
+        /* The lane's scale undoes the shift that split_sextets leaves out. */
+        if (!GEMV[kind].exact) *out++ = (vi)(kind == GEMV_INT6 ? scale / to_float(1 << sextet_starts()) : scale);
         store(x + s * LANES, (vi)(to_float(total) * scale));
     }
 }
 
-/* Sums one token's input over each group, which is what the zero points and the codes' offset multiply. */
+/* Sums one token's input over each group, which is what the shifts and the codes' offset multiply. */
 static void sum_groups(const gemv_job *job, const float *lane_sums, float *out) {
     const hfq_layer *l = job->call->layer;
-    const i64 lanes = job->chunks * LANES, factor = l->zero_point.data ? 1 : code_offset(l, job->kind);
+    const i64 lanes = job->chunks * LANES, factor = has_shifts(l) ? 1 : code_offset(l, job->kind);
     const i64 lane_columns = GEMV[job->kind].lane_columns * GEMV[job->kind].chunk_vectors;
     const i64 per_group = l->groups > 1 ? l->group / lane_columns : lanes;
     memset(out, 0, scale_stride(l) * sizeof *out);
@@ -134,7 +137,7 @@ static void prepare_gemv(const gemv_job *job, float *x) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
         job->token_scale[t] = load_token(call, t, integer && has_integer_inputs(l), to);
         if (!integer) continue;
-        if (job->kind == GEMV_INT2) arrange_token(job, 16, t, x);
+        if (has_pairs(job->kind)) arrange_token(job, 16, t, x);
         else if (GEMV[job->kind].lane_columns == 8) arrange_token(job, 8, t, x);
         else arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));

@@ -84,8 +84,8 @@ INLINE void multiply_tokens(const gemv_job *job, gemv_kind kind, int T, const ge
                             i64 token, i64 repeats) {
     const hfq_layer *l = job->call->layer;
     const i64 row_bytes = l->row_bytes, groups = l->groups;
-    /* Without zero points a shift is the scale times the offset, which is then part of `group_sums`. */
-    gemv_rows rows = {{0}, block->scales, l->zero_point.data ? block->shifts : block->scales, table_size(l, LANES)};
+    /* Without zero points or offsets, a shift is the scale times code_offset, which is part of `group_sums`. */
+    gemv_rows rows = {{0}, block->scales, has_shifts(l) ? block->shifts : block->scales, table_size(l, LANES)};
     UNROLL for (int r = 0; r < BANDS; r++) rows.codes[r] = weight_row(l, block->first[r]);
     for (int i = 0; i < LANES; i++, rows.scales += groups, rows.shifts += groups) {
         if (__builtin_expect(!block->readable, 0))
@@ -128,6 +128,7 @@ typedef void (*block_function)(const gemv_job *, const gemv_block *);
         multiply_block(job, GEMV_##kind, block); \
     }
 BLOCK_FUNCTION(INT2)
+BLOCK_FUNCTION(INT2_LANES)
 BLOCK_FUNCTION(INT3)
 BLOCK_FUNCTION(INT3_DOUBLE)
 BLOCK_FUNCTION(PICKED)
@@ -136,7 +137,9 @@ BLOCK_FUNCTION(INT4_SINGLE)
 BLOCK_FUNCTION(INT4_DOUBLE)
 BLOCK_FUNCTION(FP4)
 BLOCK_FUNCTION(FP4_BYTES)
+BLOCK_FUNCTION(LEVELS)
 BLOCK_FUNCTION(FIELDS)
+BLOCK_FUNCTION(INT6)
 BLOCK_FUNCTION(INT8)
 BLOCK_FUNCTION(INT8_DOUBLE)
 BLOCK_FUNCTION(EXACT16)
@@ -149,7 +152,7 @@ BLOCK_FUNCTION(EXPANDED)
 
 /* Prefetches the first bytes of a band, which lie before the point where the inner loops start to prefetch. */
 static void start_streams(const hfq_layer *l, i64 row) {
-    const i64 scale_bytes = l->groups * type_size(l->scale.type);
+    const i64 scale_bytes = l->scale_row_bytes;
     for (i64 at = 0; l->scale.data && at < 2 * LANES * scale_bytes; at += 64)
         prefetch_far(l->scale.data, row * scale_bytes + at);
     for (i64 at = 0; at < STREAM_BYTES; at += 64) prefetch_far(l->weight.data, row * l->row_bytes + at);
@@ -159,6 +162,7 @@ static void start_streams(const hfq_layer *l, i64 row) {
 static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
     static const block_function functions[] = {
         [GEMV_INT2] = multiply_INT2,
+        [GEMV_INT2_LANES] = multiply_INT2_LANES,
         [GEMV_INT3] = multiply_INT3,
         [GEMV_INT3_DOUBLE] = multiply_INT3_DOUBLE,
         [GEMV_PICKED] = HAS_PICK_BITS ? multiply_PICKED : NULL,
@@ -167,7 +171,9 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
         [GEMV_INT4_DOUBLE] = multiply_INT4_DOUBLE,
         [GEMV_FP4] = multiply_FP4,
         [GEMV_FP4_BYTES] = multiply_FP4_BYTES,
+        [GEMV_LEVELS] = multiply_LEVELS,
         [GEMV_FIELDS] = HAS_PICK_BITS ? NULL : multiply_FIELDS,
+        [GEMV_INT6] = HAS_PICK_BITS ? NULL : multiply_INT6,
         [GEMV_INT8] = multiply_INT8,
         [GEMV_INT8_DOUBLE] = multiply_INT8_DOUBLE,
         [GEMV_EXACT16] = multiply_EXACT16,

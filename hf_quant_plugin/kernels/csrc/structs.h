@@ -38,13 +38,20 @@ enum { HFQ_INPUT_FORMATS(DECLARE_CONSTANT) INPUT_FORMAT_COUNT };
     X(S, i64, type)
 typedef struct { HFQ_BUFFER(DECLARE_FIELD, hfq_buffer) } hfq_buffer;
 
-/* One Linear in its stored layout. A dense layer has no `scale`. */
+/* One Linear in its stored layout. A dense layer has no `scale`.
+ *
+ * llama.cpp's grids have weights of `scale * level - offset`. A code's level is its entry in `levels`, or else the code
+ * itself, which is unsigned if there is an `offset`. With a `block_scale`, the scales and offsets have two levels:
+ * PACKED fields along each row, times a float for every BLOCK_COLUMNS columns. */
+#define BLOCK_COLUMNS 256
 #define HFQ_LAYER(X, S)                                                                                \
     X(S, i64, rows)                                                                                    \
     X(S, i64, columns)                                                                                 \
     X(S, i64, bits)                      /* the width of a PACKED field */                             \
     X(S, i64, height)                    /* the rows that share a scale */                             \
     X(S, i64, group)                     /* the columns that share a scale */                          \
+    X(S, i64, scale_bits)                /* the width of a PACKED scale or offset */                   \
+    X(S, i64, signed_scales)             /* PACKED scales are stored plus 2 ** (scale_bits - 1) */     \
     X(S, i64, input_format)                                                                            \
     X(S, i64, input_bits)                                                                              \
     X(S, i64, input_symmetric)                                                                         \
@@ -52,6 +59,10 @@ typedef struct { HFQ_BUFFER(DECLARE_FIELD, hfq_buffer) } hfq_buffer;
     X(S, hfq_buffer, weight)                                                                           \
     X(S, hfq_buffer, scale)                                                                            \
     X(S, hfq_buffer, zero_point)                                                                       \
+    X(S, hfq_buffer, offset)                                                                           \
+    X(S, hfq_buffer, block_scale)                                                                      \
+    X(S, hfq_buffer, block_offset)                                                                     \
+    X(S, hfq_buffer, levels)             /* 16 INT8 */                                                 \
     X(S, hfq_buffer, g_idx)                                                                            \
     X(S, hfq_buffer, global_scale)                                                                     \
     X(S, hfq_buffer, channel_scale)                                                                    \
@@ -62,7 +73,7 @@ typedef struct {
     HFQ_LAYER(DECLARE_FIELD, hfq_layer)
 
     /* hfq_check_layer derives the remaining fields. */
-    i64 groups, row_bytes;
+    i64 groups, blocks, row_bytes, scale_row_bytes;
     i64 weight_fields, zero_point_fields; /* the whole fields in a word, or 0 where fields straddle words */
 } hfq_layer;
 

@@ -1,4 +1,4 @@
-/* Reading the stored layout: a row's scales and zero points, and its codes as integers or floats. */
+/* Reading the stored layout: a row's scales, its zero points or offsets, and its codes as integers or floats. */
 #pragma once
 
 #include "numbers.h"
@@ -12,6 +12,20 @@ INLINE bool is_packed(const hfq_layer *l, int bits) { return l->weight.type == P
 INLINE bool has_byte_codes(const hfq_layer *l) { return l->weight.type == INT8 || is_packed(l, 8); }
 INLINE const uint8_t *weight_row(const hfq_layer *l, i64 row) { return l->weight.data + row * l->row_bytes; }
 INLINE const uint8_t *weight_end(const hfq_layer *l) { return l->weight.data + l->weight.size; }
+
+/* Returns the 16 levels that the layer's codes stand for, or NULL if the codes are plain integers. */
+INLINE const void *level_table(const hfq_layer *l) {
+    return l->weight.type == FP4 ? (const void *)FP4_DOUBLED : l->levels.data;
+}
+
+/* Returns the constant by which a PACKED field exceeds the integer that it stands for. */
+INLINE int code_middle(const hfq_layer *l) { return l->offset.data ? 0 : 1 << (l->bits - 1); }
+
+/* Returns the same for a PACKED scale. */
+INLINE int scale_middle(const hfq_layer *l) { return l->signed_scales ? 1 << (l->scale_bits - 1) : 0; }
+
+/* Whether each group has something subtracted: a zero point from its codes, or an offset from its weights. */
+INLINE bool has_shifts(const hfq_layer *l) { return l->zero_point.data || l->offset.data; }
 
 /* Whether every aligned run of `width` columns has one scale. */
 INLINE bool groups_align(const hfq_layer *l, i64 width) {
@@ -59,28 +73,81 @@ INLINE void load_zero_points(const hfq_layer *l, i64 row, float *out) {
     }
 }
 
+/* Where LANES consecutive fields lie: the two bytes that hold each, and the shift within them. */
+typedef struct {
+    vi bytes, shifts;
+} field_map;
+
+INLINE field_map map_fields(int bits) {
+    vi start = IOTA * bits;
+    return (field_map){(start >> 3) * 0x101 + 0x100, start & 7};
+}
+
+/* Returns LANES fields of a row of two-level scales or offsets, from group `g` on. `g` is a multiple of LANES. */
+INLINE vi scale_fields(const uint8_t *row, const uint8_t *end, i64 g, int bits, field_map map) {
+    uint8_t spare[16];
+    return lookup(padded(row + (g * bits >> 3), sizeof spare, end, spare), map.bytes) >> map.shifts & ((1 << bits) - 1);
+}
+
+/* Loads the two-level scales or offsets of `count` rows, as the products of their `fields` and their `blocks`. */
+static void load_two_levels(const hfq_layer *l, hfq_buffer fields, hfq_buffer blocks, int middle, i64 first, i64 count,
+                            float *out) {
+    const i64 groups = l->groups, row_blocks = l->blocks, row_bytes = l->scale_row_bytes;
+    const int bits = l->scale_bits, shift = l->group == 16 ? 4 : 3; /* from groups to blocks */
+    const field_map map = map_fields(bits);
+    float factors[2 * LANES] = {0};
+    for (i64 row = first; row < first + count; row++, out += groups) {
+        const uint8_t *from = fields.data + row * row_bytes;
+        for (i64 at = 0; at < row_bytes; at += 64) prefetch_far(from, 2 * count * row_bytes + at);
+        prefetch_far(blocks.data, (row + 2 * count) * row_blocks * type_size(blocks.type));
+        for (i64 block = 0; block < row_blocks; block += LANES) {
+            store(factors, (vi)floats_at(&blocks, row * row_blocks + block));
+            for (i64 g = block << shift, stop = min(groups, (block + LANES) << shift); g < stop; g += LANES) {
+                const float *factor = factors + (g >> shift) - block;
+                vf integers = to_float(scale_fields(from, fields.data + fields.size, g, bits, map) - middle);
+                store(out + g, (vi)(integers * (LANES > 8 ? spread(factor, IOTA >> shift) : splat(*factor))));
+            }
+        }
+    }
+}
+
+/* Loads `count` rows of floats that have one value for each group. */
+static void load_one_level(const hfq_layer *l, const hfq_buffer *values, i64 first, i64 count, float *out) {
+    const i64 bytes = l->groups * type_size(values->type);
+    for (i64 at = 0; at < count * bytes; at += 64) prefetch_far(values->data, (first + 2 * count) * bytes + at);
+    convert_floats(values, first * l->groups, count * l->groups, out);
+}
+
+/* Loads the offsets of `count` rows, and writes up to a vector past them. */
+static void load_offsets(const hfq_layer *l, i64 first, i64 count, float *out) {
+    if (l->block_offset.data) load_two_levels(l, l->offset, l->block_offset, 0, first, count, out);
+    else load_one_level(l, &l->offset, first, count, out);
+}
+
 /* Returns the number of floats in a table of `count` rows of `groups`. It is padded so that a vector can be read
  * from any entry. */
 INLINE i64 table_size(const hfq_layer *l, i64 count) { return round_up(count * l->groups, LANES) + LANES; }
 
-/* Loads the scales and zero points of `count` rows. Past the last row, the tables hold zeros or other finite values. */
-static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *zero_points) {
+/* Loads the scales of `count` rows, and their zero points or offsets. Past the last row, the tables hold zeros or other
+ * finite values. */
+static void load_tables(const hfq_layer *l, i64 first, i64 count, float *scales, float *shifts) {
     const i64 rows = min(count, l->rows - first), groups = l->groups, size = table_size(l, count);
     for (i64 i = rows * groups / LANES * LANES; i < size; i += LANES) {
         store(scales + i, (vi){0});
-        if (l->zero_point.data) store(zero_points + i, (vi){0});
+        if (has_shifts(l)) store(shifts + i, (vi){0});
     }
     if (!l->scale.data) {
         for (i64 r = 0; r < rows; r++) scales[r] = 1;
+    } else if (l->block_scale.data) {
+        load_two_levels(l, l->scale, l->block_scale, scale_middle(l), first, rows, scales);
     } else if (l->height == 1) {
-        const i64 bytes = groups * type_size(l->scale.type);
-        for (i64 at = 0; at < count * bytes; at += 64) prefetch_far(l->scale.data, (first + 2 * count) * bytes + at);
-        convert_floats(&l->scale, first * groups, rows * groups, scales);
+        load_one_level(l, &l->scale, first, rows, scales);
     } else {
         for (i64 r = 0; r < rows; r++) convert_floats(&l->scale, first_tile(l, first + r), groups, scales + r * groups);
     }
+    if (l->offset.data) load_offsets(l, first, rows, shifts);
     if (l->zero_point.data)
-        for (i64 r = 0; r < rows; r++) load_zero_points(l, first + r, zero_points + r * groups);
+        for (i64 r = 0; r < rows; r++) load_zero_points(l, first + r, shifts + r * groups);
 }
 
 /* Writes the group of each of `count` columns. The clamp keeps a damaged g_idx inside the scales. */
@@ -99,29 +166,20 @@ INLINE vi16 widen_nibbles(const uint8_t *from) {
     return (vi16)((bytes | bytes << 12) & 0x000F000F);
 }
 
-INLINE vi16 widen_fp4(const uint8_t *from) {
-    return (vi16)lookup(FP4_DOUBLED, (vi)((vu16)widen_nibbles(from) << 8)) >> 8;
-}
-
-/* Where LANES consecutive fields lie: the two bytes that hold each, and the shift within them. */
-typedef struct {
-    vi bytes, shifts;
-} field_map;
-
-INLINE field_map map_fields(int bits) {
-    vi start = IOTA * bits;
-    return (field_map){(start >> 3) * 0x101 + 0x100, start & 7};
+/* Returns the levels of 2 * LANES nibbles, in order, as int16. */
+INLINE vi16 widen_levels(const void *table, const uint8_t *from) {
+    return (vi16)lookup(table, (vi)((vu16)widen_nibbles(from) << 8)) >> 8;
 }
 
 /* The ways to read codes. READ_FIELDS is for the usual packing, in which fields straddle words, and READ_WORDS is
  * for the older one. */
-typedef enum { READ_BYTES, READ_FIELDS, READ_FP4, READ_WORDS } code_reader;
+typedef enum { READ_BYTES, READ_FIELDS, READ_LEVELS, READ_WORDS } code_reader;
 
 /* Returns the signed codes of LANES columns from `column` on, and reads at most VECTOR_BYTES from where they start.
  * Past the row's end, the codes are finite and meaningless. */
 INLINE vf codes_at(const hfq_layer *l, code_reader how, const uint8_t *row, i64 column, field_map map) {
     if (how == READ_BYTES) return to_float((widen_u8(row + column) ^ (l->weight.type == INT8 ? 128 : 0)) - 128);
-    int bits = how == READ_FP4 ? 4 : l->bits;
+    int bits = how == READ_LEVELS ? 4 : l->bits;
     vi fields;
     if (how == READ_WORDS) {
         for (int i = 0; i < LANES; i++) {
@@ -137,20 +195,20 @@ INLINE vf codes_at(const hfq_layer *l, code_reader how, const uint8_t *row, i64 
         fields = lookup(row + start / 8, map.bytes) >> map.shifts;
     }
     fields &= (1 << bits) - 1;
-    if (how == READ_FP4) return to_float(lookup(FP4_DOUBLED, (vi)((vu)fields << 24)) >> 24);
-    return to_float(fields - (1 << (bits - 1)));
+    if (how == READ_LEVELS) return to_float(lookup(level_table(l), (vi)((vu)fields << 24)) >> 24);
+    return to_float(fields - code_middle(l));
 }
 
-/* One row's scales and zero points. `column_group` is NULL where a vector never spans two groups. */
+/* One row's scales, and its zero points or offsets. `column_group` is NULL where a vector never spans two groups. */
 typedef struct {
-    const float *scales, *zero_points;
+    const float *scales, *shifts;
     const int32_t *column_group;
 } row_grid;
 
 /* Writes the signed codes of columns [begin, end) of a row as floats. */
 INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 begin, i64 end, float *out) {
     const hfq_layer copy = *layer, *l = &copy; /* so that the stores below cannot alias it */
-    const int bits = how == READ_BYTES ? 8 : how == READ_FP4 ? 4 : l->bits;
+    const int bits = how == READ_BYTES ? 8 : how == READ_LEVELS ? 4 : l->bits;
     const uint8_t *codes = weight_row(l, row);
     const field_map map = map_fields(bits);
     /* Up to here whole vectors can be read. The tensor's last columns are copied, from a whole byte on. */
@@ -162,21 +220,22 @@ INLINE void expand_codes(const hfq_layer *layer, code_reader how, i64 row, i64 b
     }
 }
 
-/* Subtracts the zero points from the codes in `out`, and multiplies by the scales. */
+/* Subtracts the zero points from the codes in `out`, multiplies by the scales, and subtracts the offsets. */
 static void scale_codes(const hfq_layer *l, i64 begin, i64 end, row_grid grid, float *out) {
     const bool has_zero_points = l->zero_point.data;
     if (grid.column_group) {
         for (i64 k = begin; k < end; k += LANES, out += LANES) {
             vi at = load(grid.column_group + k);
-            vf v = has_zero_points ? (vf)load(out) - gather(grid.zero_points, at) : (vf)load(out);
+            vf v = has_zero_points ? (vf)load(out) - gather(grid.shifts, at) : (vf)load(out);
             store(out, (vi)(v * gather(grid.scales, at)));
         }
         return;
     }
     for (i64 k = begin, width = l->group, g = (uint32_t)begin / (uint32_t)width; k < end; g++) {
-        float scale = grid.scales[g], zero_point = has_zero_points ? grid.zero_points[g] : 0;
+        float scale = grid.scales[g], zero_point = has_zero_points ? grid.shifts[g] : 0;
+        float offset = l->offset.data ? grid.shifts[g] : 0;
         _Pragma("GCC unroll 4") for (i64 stop = min(end, (g + 1) * width); k < stop; k += LANES, out += LANES)
-            store(out, (vi)(((vf)load(out) - zero_point) * scale));
+            store(out, (vi)(((vf)load(out) - zero_point) * scale - offset));
     }
 }
 
@@ -185,7 +244,7 @@ static void expand_floats(const hfq_layer *l, i64 row, i64 begin, i64 end, row_g
     if (TYPE_TRAITS[l->weight.type].is_float_code)
         convert_floats(&(hfq_buffer){weight_row(l, row), l->row_bytes, l->weight.type}, begin, end - begin, out);
     else if (has_byte_codes(l)) expand_codes(l, READ_BYTES, row, begin, end, out);
-    else if (l->weight.type == FP4) expand_codes(l, READ_FP4, row, begin, end, out);
+    else if (level_table(l)) expand_codes(l, READ_LEVELS, row, begin, end, out);
     else if (l->weight_fields && (l->bits & (l->bits - 1))) expand_codes(l, READ_WORDS, row, begin, end, out);
     else expand_codes(l, READ_FIELDS, row, begin, end, out);
     if (l->scale.data) scale_codes(l, begin, end, grid, out);

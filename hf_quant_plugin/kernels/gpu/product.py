@@ -57,9 +57,9 @@ def _quantizer(inputs: QuantArgs | None) -> tuple[Any, dict[str, Any]] | None:
     if inputs.group_size not in (16, 32, 64, 128):
         return None
     scales = "float"
-    if inputs.is_nvfp4:
+    if inputs.grid.has_global_scale:
         scales = "e4m3"
-    elif inputs.is_mx:
+    elif inputs.grid.has_exponent_scales:
         scales = "e8m0"
     return quantize.quantize_groups, {**grid, "BLOCK_K": 1024, "GROUP": inputs.group_size, "SCALES": scales}
 

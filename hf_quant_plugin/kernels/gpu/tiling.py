@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats import scheme as formats
-from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.grids import FP8, MXFP4, NVFP4
 from hf_quant_plugin.formats.packing import packed_width
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor_specs
 
@@ -82,13 +82,14 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     weight = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
     scale = tensors["weight_scale"]
     rows = len(weight)
-    bits = args.num_bits if packed or args.is_fp4 else 8
+    is_fp4 = args.grid in (NVFP4, MXFP4)
+    bits = args.num_bits if packed or is_fp4 else 8
     _check_tensors(scheme, tensors, rows, columns)
     zeros, g_idx = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
     height, group_size = args.tile(rows, columns)
-    if args.type == "int":
+    if args.grid.is_uniform:
         codes = "unsigned" if packed else "signed"
-    elif args.is_fp4:
+    elif is_fp4:
         codes = "e2m1"
     else:
         codes = "e4m3_native" if has_fp8 and columns % 16 == 0 else "e4m3"
@@ -102,8 +103,8 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     starts = [index * bits % word_bits for index in range(CHUNK)]
     # An integer is masked where it lies if that is within float32's mantissa, and otherwise 16 bits lower.
     shifts = [start if start + bits <= 23 else start - 16 for start in starts]
-    if args.type != "int":
-        shifts = [23 if args.is_fp4 else 29] * CHUNK
+    if not args.grid.is_uniform:
+        shifts = [23 if is_fp4 else 29] * CHUNK
     zeros_storage = "none"
     if zeros is not None:
         zeros_storage = "packed" if zeros.dtype == torch.int32 else "bytes"
@@ -130,7 +131,7 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     )
     words = weight.view(-1).view(word)
     scales = scale.view(torch.int8) if scale.dtype == FP8 else scale
-    is_nvfp4 = scheme.input_activations is not None and scheme.input_activations.is_nvfp4
+    is_nvfp4 = scheme.input_activations is not None and scheme.input_activations.grid is NVFP4
     input_scale = tensors.get("input_global_scale" if is_nvfp4 else "input_scale")
     found = words, scales, zeros, g_idx, tensors.get("weight_global_scale"), input_scale
     return TritonLayer(format, {name: words if t is None else t for name, t in zip(ARGUMENTS, found, strict=True)})
@@ -140,14 +141,14 @@ def _check_tensors(scheme: formats.Scheme, tensors: Mapping[str, Tensor], rows: 
     """Raise ValueError unless the weight's tensors have the sizes and dtypes of their scheme, and lie on one device."""
     args = scheme.weights
     device = tensors["weight_scale"].device
-    if not rows or not columns or (args.is_fp4 and columns % 2):
+    if not rows or not columns or columns % args.grid.column_multiple:
         raise ValueError("its tensors do not match its shape")
     specs = tensor_specs(scheme, rows, columns, torch.float32)
     specs.pop("weight_shape", None)
     tiles = specs["weight_scale"][0]
     if "weight_g_idx" in tensors and args.strategy == "group":
         specs["weight_g_idx"] = (columns,), torch.int32
-    if "weight_zero_point" in tensors and tensors["weight_zero_point"].dtype == torch.int8 and args.type == "int":
+    if "weight_zero_point" in tensors and tensors["weight_zero_point"].dtype == torch.int8 and args.grid.is_uniform:
         specs["weight_zero_point"] = tiles, torch.int8
     if odd := {name for name in specs.keys() ^ tensors.keys() if name.startswith("weight")} - {"weight_shape"}:
         raise ValueError(f"{min(odd)} does not match its scheme")
