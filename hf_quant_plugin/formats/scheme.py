@@ -19,9 +19,12 @@ FLOAT_BYTES = "float-quantized"
 NAIVE_BYTES = "naive-quantized"
 #: The format of llama.cpp's grids. Other readers know neither the name nor the grids, and raise.
 GGML_PACKED = "ggml-pack-quantized"
+#: The grids that `type` names.
+_NAMED_GRIDS = GGML_GRIDS | grids.WIDE_GRIDS
+_Wide = Literal["iq2_wide", "iq3_xxs_wide", "iq3_s_wide", "iq4_xs_wide", "q2_k_wide", "q4_k_wide", "q5_k_wide"]
 #: The grids that have a format of their own.
 _OWN_FORMATS: dict[Grid, str] = {grids.NVFP4: NVFP4, grids.MXFP4: MXFP4, grids.MXFP6: MXFP6, grids.MXFP8: MXFP8}
-_OWN_FORMATS |= dict.fromkeys(GGML_GRIDS.values(), GGML_PACKED)
+_OWN_FORMATS |= dict.fromkeys(_NAMED_GRIDS.values(), GGML_PACKED)
 _MX_GRIDS = {4: grids.MXFP4, 6: grids.MXFP6, 8: grids.MXFP8}
 
 #: The `scale_dtype` of the MX formats, whose scales are powers of two and are stored as exponents.
@@ -44,7 +47,9 @@ class QuantArgs(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     num_bits: int = Field(8, ge=2, le=8)
-    type: Literal["int", "float", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_1"] = "int"
+    type: Literal["int", "float", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_1", _Wide] = (
+        "int"
+    )
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] = "tensor"
     group_size: PositiveInt | None = None
@@ -74,7 +79,7 @@ class QuantArgs(BaseModel):
             data["actorder"] = _ACTORDER.get(order, order)
         if isinstance(data.get("block_structure"), str):
             data["block_structure"] = data["block_structure"].split("x")
-        if grid := GGML_GRIDS.get(str(data.get("type")).upper()):
+        if grid := _NAMED_GRIDS.get(str(data.get("type")).upper()):
             data = _fixed_fields(grid) | data
         if data.get("group_size") == -1:
             del data["group_size"]
@@ -85,7 +90,7 @@ class QuantArgs(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if grid := GGML_GRIDS.get(self.type.upper()):
+        if grid := _NAMED_GRIDS.get(self.type.upper()):
             for field, value in _fixed_fields(grid).items():
                 if getattr(self, field) != value:
                     raise ValueError(f"{grid.name} has {field} {value}; leave {field} out")
@@ -122,7 +127,7 @@ class QuantArgs(BaseModel):
         if self.type == "int":
             return grids.INTEGER_GRIDS[self.num_bits, self.symmetric]
         if self.type != "float":
-            return GGML_GRIDS[self.type.upper()]
+            return _NAMED_GRIDS[self.type.upper()]
         if self.scale_dtype == EXPONENTS:
             return _MX_GRIDS[self.num_bits]
         return grids.NVFP4 if self.num_bits == 4 else grids.E4M3

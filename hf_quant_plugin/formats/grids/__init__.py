@@ -2,7 +2,7 @@
 
 from hf_quant_plugin.formats.grids.base import Grid, Layout, Scales, TensorSpec
 from hf_quant_plugin.formats.grids.floats import E4M3, FP8, FloatGrid
-from hf_quant_plugin.formats.grids.ggml import GGML_GRIDS, GgmlGrid
+from hf_quant_plugin.formats.grids.ggml import GGML_GRIDS, WIDE_GRIDS, GgmlGrid
 from hf_quant_plugin.formats.grids.integers import INTEGER_GRIDS, IntegerGrid
 from hf_quant_plugin.formats.grids.microscaling import MXFP4, MXFP6, MXFP8, MxGrid
 from hf_quant_plugin.formats.grids.nvfp4 import NVFP4, global_scale_for
@@ -16,6 +16,7 @@ __all__ = [
     "MXFP6",
     "MXFP8",
     "NVFP4",
+    "WIDE_GRIDS",
     "FloatGrid",
     "GgmlGrid",
     "Grid",

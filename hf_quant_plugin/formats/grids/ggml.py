@@ -48,6 +48,7 @@ class GgmlGrid(Grid):
         scale_bits: int | None,
         has_offset: bool = False,
         levels: tuple[int, ...] | None = None,
+        dtype: torch.dtype = torch.float16,
     ) -> None:
         self.name = name
         self.bits = bits
@@ -57,6 +58,8 @@ class GgmlGrid(Grid):
         self.has_offset = has_offset
         self.symmetric = not has_offset
         self.levels = levels
+        #: The dtype of the floats among the scales and offsets.
+        self.dtype = dtype
         self.is_uniform = levels is None
         lowest = 0.0 if has_offset else -(2.0 ** (bits - 1))
         self.code_range = (float(levels[0]), float(levels[-1])) if levels else (lowest, lowest + 2**bits - 1)
@@ -169,11 +172,11 @@ class GgmlGrid(Grid):
 
     def scale_specs(self, layout: Layout, dtype: torch.dtype) -> dict[str, TensorSpec]:
         if self.scale_bits is None:
-            return {f"weight_{kind}": (layout.tiles, torch.float16) for kind in self._kinds}
+            return {f"weight_{kind}": (layout.tiles, self.dtype) for kind in self._kinds}
         specs: dict[str, TensorSpec] = {}
         for kind in self._kinds:
             specs[f"weight_{kind}"] = (layout.rows, packed_width(layout.tiles[1], self.scale_bits)), torch.int32
-            specs[f"weight_block_{kind}"] = (layout.rows, -(-layout.columns // BLOCK_SIZE)), torch.float16
+            specs[f"weight_block_{kind}"] = (layout.rows, -(-layout.columns // BLOCK_SIZE)), self.dtype
         return specs
 
     def pack_scales(self, scales: Scales, layout: Layout) -> dict[str, Tensor]:
@@ -236,5 +239,26 @@ GGML_GRIDS = {
         GgmlGrid("Q5_K", bits=5, group_size=32, scale_bits=6, has_offset=True),
         GgmlGrid("Q5_1", bits=5, group_size=32, scale_bits=None, has_offset=True),
         GgmlGrid("Q6_K", bits=6, group_size=16, scale_bits=8),
+    )
+}
+
+
+def _mirrored(*magnitudes: int) -> tuple[int, ...]:
+    return (*(-magnitude for magnitude in reversed(magnitudes)), *magnitudes)
+
+
+#: The grids with float32 scales that hold a GGUF file's tensor exactly where no grid above does. GGUF has none of them.
+WIDE_GRIDS = {
+    grid.name: grid
+    for grid in (
+        # These hold the values of the lattice types one by one. IQ2 has 8, 25 and 43, and IQ1 has 1, 7 and 9.
+        GgmlGrid("IQ2_WIDE", 4, 16, 6, levels=_mirrored(1, 7, 8, 9, 25, 43, 64, 127), dtype=torch.float32),
+        GgmlGrid("IQ3_XXS_WIDE", 4, 32, 6, levels=_mirrored(4, 12, 20, 28, 36, 44, 52, 62), dtype=torch.float32),
+        GgmlGrid("IQ3_S_WIDE", 4, 32, 6, levels=_mirrored(*range(1, 16, 2)), dtype=torch.float32),
+        # These have no blocks, so that their groups can be reordered.
+        GgmlGrid("IQ4_XS_WIDE", 4, 32, None, levels=IQ4_LEVELS, dtype=torch.float32),
+        GgmlGrid("Q2_K_WIDE", 2, 16, None, has_offset=True, dtype=torch.float32),
+        GgmlGrid("Q4_K_WIDE", 4, 32, None, has_offset=True, dtype=torch.float32),
+        GgmlGrid("Q5_K_WIDE", 5, 32, None, has_offset=True, dtype=torch.float32),
     )
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.ggml_blocks import BLOCK_TYPES
-from hf_quant_plugin.formats.grids import E4M3, MXFP6, MXFP8
+from hf_quant_plugin.formats.grids import E4M3, MXFP6, MXFP8, WIDE_GRIDS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import QuantizedWeight, decode, encode, spread
 
@@ -72,6 +72,8 @@ def _why_no_type(scheme: Scheme, columns: int, g_idx: Tensor | None) -> str | No
         return (
             "the gguf package cannot write llama.cpp's 8-bit floats, which also have just one scale for a whole tensor"
         )
+    if args.grid.name in WIDE_GRIDS:
+        return "it was widened when a GGUF file was loaded"
     if _signed_bits(args) > 8:
         return "8-bit codes have no zero point"
     if scheme.has_channel_scale:
