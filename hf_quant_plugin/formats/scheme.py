@@ -21,6 +21,7 @@ NAIVE_BYTES = "naive-quantized"
 GGML_PACKED = "ggml-pack-quantized"
 #: The grids that `type` names.
 _NAMED_GRIDS = GGML_GRIDS | grids.WIDE_GRIDS
+_Ggml = Literal["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_1"]
 _Wide = Literal["iq2_wide", "iq3_xxs_wide", "iq3_s_wide", "iq4_xs_wide", "q2_k_wide", "q4_k_wide", "q5_k_wide"]
 #: The grids that have a format of their own.
 _OWN_FORMATS: dict[Grid, str] = {grids.NVFP4: NVFP4, grids.MXFP4: MXFP4, grids.MXFP6: MXFP6, grids.MXFP8: MXFP8}
@@ -47,9 +48,7 @@ class QuantArgs(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     num_bits: int = Field(8, ge=2, le=8)
-    type: Literal["int", "float", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq4_nl", "q4_1", "q5_1", _Wide] = (
-        "int"
-    )
+    type: Literal["int", "float", _Ggml, _Wide] = "int"
     symmetric: bool = True
     strategy: Literal["tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"] = "tensor"
     group_size: PositiveInt | None = None
