@@ -1,7 +1,7 @@
 """The tensors that hold one quantized Linear with N outputs and K inputs, under their on-disk names."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -114,6 +114,21 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
         values["weight_g_idx"] = weight.g_idx.clone()
     specs = tensor_specs(scheme, rows, columns, dtype)
     return {name: value.to(specs[name][1]).reshape(specs[name][0]).contiguous() for name, value in values.items()}
+
+
+def join_rows(strips: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The stored tensors of one weight, given those that `encode` made of consecutive strips of its rows.
+
+    No scale may span rows. Each strip but the last must have a multiple of 32 rows, since zero points are packed down
+    the rows.
+    """
+    joined = dict(strips[0])
+    if len(strips) > 1:
+        for name in joined.keys() & {*_PER_TILE, "weight", "weight_packed"}:
+            joined[name] = torch.cat([strip[name] for strip in strips])
+        if (shape := joined.get("weight_shape")) is not None:
+            joined["weight_shape"] = shape.new_tensor([len(joined["weight_packed"]), int(shape[1])])
+    return joined
 
 
 def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> QuantizedWeight:

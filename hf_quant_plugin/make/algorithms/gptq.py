@@ -19,6 +19,7 @@ from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.column_loop import MAX_BLOCK_COLUMNS, quantize_columns
 from hf_quant_plugin.make.algorithms.modifier import Cost, Layers, Needs, Quantizer
 from hf_quant_plugin.make.algorithms.observers import observe
+from hf_quant_plugin.make.algorithms.products import product
 
 
 class Gptq(Quantizer):
@@ -82,9 +83,10 @@ class StackedColumns:
         self.scale = torch.cat(scales, 1)
         self.zero_point = torch.cat(zero_points, 1) if zero_points else None
         self.target = torch.cat([weight.T for weight in layers.weights], 1)[order]
+        self.group_size = width
         self.group = (position.flip(0) if regrouped else order) // width
 
-    def scales_at(self, block: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
+    def scales_at(self, block: slice | Tensor = slice(None)) -> tuple[Tensor, Tensor | None]:
         """The scale and zero point of each value in a block of B columns, both `[B, N]`."""
         groups = self.group[block]
         return self.scale[groups], None if self.zero_point is None else self.zero_point[groups]
@@ -106,19 +108,22 @@ class StackedColumns:
         return results
 
 
-def column_loop(columns: StackedColumns, lower: Tensor, block_size: int = MAX_BLOCK_COLUMNS) -> Tensor:
+def column_loop(
+    columns: StackedColumns, lower: Tensor, block_size: int = MAX_BLOCK_COLUMNS, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """The `[K, N]` codes that GPTQ picks for `columns.target`, given the Hessian's `[K, K]` Cholesky factor `lower`.
 
-    As in the paper's lazy batch updates, the errors of all finished blocks reach a block in one matrix product.
+    As in the paper's lazy batch updates, the errors of all finished blocks reach a block in one matrix product,
+    which is multiplied in `dtype`.
     """
     target = columns.target
     block_size = min(block_size, MAX_BLOCK_COLUMNS)
-    codes, errors = torch.empty_like(target), torch.empty_like(target)
+    codes, errors = torch.empty_like(target), torch.empty_like(target, dtype=dtype)
     for stop in range(len(target), 0, -block_size):
         block = slice(max(stop - block_size, 0), stop)
         feedback = (lower[block.start :, block] / lower.diagonal()[block]).T
         within, across = feedback.split([len(feedback), len(target) - stop], 1)
-        wanted = torch.addmm(target[block], across, errors[stop:])
+        wanted = product(across, errors[stop:]).add_(target[block])
         scales = columns.scales_at(block)
         codes[block], errors[block] = quantize_columns(wanted, target[block], within, *scales, columns.args)
     return codes

@@ -1,7 +1,7 @@
 """The interface between an algorithm and the calibration passes, which know it only by its `needs` and methods."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
@@ -79,10 +79,12 @@ class Needs:
     statistics: Collection[Statistic] = ()
     #: Whether the scheme's activation quantization is applied during calibration.
     quantized_inputs: bool = False
-    #: Whether the dense model runs too, so that `InputStatistics.drifts` is filled in.
+    #: Whether the dense model runs too, so that `InputStatistics.drift` is filled in.
     drift: bool = False
     #: Whether the statistics weight each token by how much an error on it matters.
     token_weights: bool = False
+    #: Whether the statistics and the layers' outputs may be multiplied in the device's fast precision.
+    fast_products: bool = False
     #: NVFP4's global weight scale covers this multiple of the largest weight.
     weight_headroom: float = 1.0
     #: NVFP4's global input scale covers this multiple of the largest input.
@@ -109,6 +111,8 @@ class Layers:
     weights: list[Tensor]
     rules: list[GridRule]
     statistics: InputStatistics
+    #: Where each of `weights` starts among the stacked rows of the whole layers, for which the drift is summed.
+    first_rows: Sequence[int] = field(default=(0,), kw_only=True)
 
 
 @dataclass

@@ -7,6 +7,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.make.algorithms.drift import DriftSum
+from hf_quant_plugin.make.algorithms.products import FastMatrix, Precision, precision_for_inputs
 from hf_quant_plugin.utils.ranks import Ranks
 
 Statistic = Literal["channels", "hessian", "sample"]
@@ -16,15 +18,17 @@ _LARGEST = 1e15
 _LEAST_PIVOT = 1e-5
 
 
-def add_gram(total: Tensor, x: Tensor) -> None:
+def add_gram(total: Tensor, x: Tensor, transposed: FastMatrix | None = None) -> None:
     """Add `xᵀx` of `[tokens, K]` inputs to the lower triangle of the `[K, K]` `total`.
 
-    That takes about half of the full product's time. `mirror` completes the matrix afterwards.
+    That takes about half of the full product's time. `mirror` completes the matrix afterwards. The product is in
+    float32, or in the precision of `transposed` if that holds `xᵀ`.
     """
+    transposed = transposed or FastMatrix(x.T, "float32")
     panel = max(192, x.shape[1] // 16)
     for start in range(0, x.shape[1], panel):
         stop = start + panel
-        total[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
+        transposed.add_product(total[start:stop, :stop], x[:, start:stop].T, slice(stop))
 
 
 def mirror(lower: Tensor) -> Tensor:
@@ -118,7 +122,11 @@ class InputStatistics:
     - "sample" keeps X itself as `sample`.
     """
 
-    def __init__(self, width: int, device: torch.device, wanted: Collection[Statistic] = ()) -> None:
+    def __init__(
+        self, width: int, device: torch.device, wanted: Collection[Statistic] = (), precision: Precision = "float32"
+    ) -> None:
+        #: The precision of the products that are summed, which the algorithm may use for its own too.
+        self.precision = precision
         #: The number of tokens in the sums.
         self.count = 0
         #: The number of tokens that were left out for being too large or not finite.
@@ -130,23 +138,30 @@ class InputStatistics:
         self.low, self.high = (torch.full((width,), bound, device=device) for bound in (torch.inf, -torch.inf))
         #: The min-max range for a static input scale.
         self.input_range: tuple[float, float] | None = None
-        #: Realign's drift D for each weight, summed over each half of the tokens: `[2, N, K]`.
-        self.drifts: list[Tensor] | None = None
+        #: Realign's drift, if the caller has one summed.
+        self.drift: DriftSum | None = None
+        self._factor: tuple[object, HessianFactor] | None = None
         #: Whether `factor` found the Hessian singular.
         self.singular = False
         #: Whether an input of a float16 layer is too large for that dtype.
         self.overflows_float16 = False
 
-    def add(self, x: Tensor) -> None:
-        """Add the usable tokens of one batch's `[tokens, K]` inputs to the statistics."""
+    def add(self, x: Tensor, gaps: Tensor | None = None) -> None:
+        """Add the usable tokens of one batch's `[tokens, K]` inputs to the statistics.
+
+        With the batch's `gaps`, as `DriftSum` defines them, it adds to the drift too, if all its tokens are usable.
+        """
         if (usable := usable_tokens(x)) is not None:
             self.dropped += len(x) - int(usable.sum())
-            x = x[usable]
+            x, gaps = x[usable], None
         if not len(x):
             return
         self.count += len(x)
         if len(self.hessian):
-            add_gram(self.hessian, x)
+            transposed = FastMatrix(x.T, precision_for_inputs(x.shape[1], self.precision))
+            add_gram(self.hessian, x, transposed)
+            if self.drift is not None and gaps is not None and usable_tokens(gaps) is None:
+                self.drift.add(gaps, transposed)
         else:
             self.power += x.square().sum(0)
         if "channels" in self._wanted:
@@ -162,6 +177,8 @@ class InputStatistics:
             return
         total = ranks.sum_(self.hessian if len(self.hessian) else self.power)
         self.power = mirror(total).diagonal().clone() if len(self.hessian) else total
+        if self.drift is not None:
+            self.drift.reduce(ranks)
         if "channels" in self._wanted:
             self.magnitude = ranks.sum_(self.magnitude)
             self.high = ranks.max_(self.high)
@@ -172,6 +189,10 @@ class InputStatistics:
 
     def factor(self, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> HessianFactor:
         """The damped Hessian's Cholesky factor. A singular Hessian is noted in `singular`, for the report."""
-        result = HessianFactor.factor(self.hessian, damping, by_activation, ridge)
+        settings = damping, by_activation, torch.as_tensor(ridge).tolist()
+        # A weight that is quantized in strips asks for the same factor once for each strip.
+        if self._factor is None or self._factor[0] != settings:
+            self._factor = settings, HessianFactor.factor(self.hessian, damping, by_activation, ridge)
+        result = self._factor[1]
         self.singular = result.damping > damping or self.count < len(self.power) or not self.power.all()
         return result

@@ -53,9 +53,9 @@ class Layer:
     def rows_at_once(self) -> int:
         """The most rows of the weight that an algorithm is given in one call.
 
-        Only tables and heads have more rows. The limit is high because each slice factors the Hessian again.
+        Only tables and heads have more rows. The limit is a multiple of 32, as `join_rows` needs.
         """
-        return max(8 * self.shape[1], 8192)
+        return max(4 * self.shape[1] // 32 * 32, 8192)
 
     @property
     def nbytes(self) -> int:

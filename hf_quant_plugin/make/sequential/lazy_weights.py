@@ -189,6 +189,17 @@ class LazyWeights:
         """
         return self.load(self._slots[module, leaf])
 
+    def get_rows(self, module: nn.Module, rows: slice) -> Tensor:
+        """Some rows of a module's weight, as `get` gives them. If possible, the other rows are not read."""
+        slot = self._slots[module, "weight"]
+        if rows == slice(None):
+            return self.load(slot)
+        if slot.edits or slot in self._loaded:
+            return self.load(slot)[rows]
+        tensor = self.rows(slot, torch.arange(len(slot.original))[rows])
+        _check_finite(slot, tensor)
+        return tensor
+
     def load(self, slot: Slot) -> Tensor:
         """The value of a slot's Parameter with all edits so far, which is read and put into the model if need be."""
         if slot not in self._loaded:
@@ -196,8 +207,7 @@ class LazyWeights:
             tensor = stored.to(self.device, self._working_dtype(slot.original))
             if tensor.is_inference():
                 tensor = tensor.clone()
-            if tensor.dim() == 2 and not tensor.sum().isfinite() and not tensor.isfinite().all():
-                raise CheckpointError(f"{slot.name} holds NaN or infinity. Start from an undamaged checkpoint.")
+            _check_finite(slot, tensor)
             for edit in slot.edits:
                 tensor = edit(tensor)
             self._loaded[slot] = tensor
@@ -232,6 +242,12 @@ class LazyWeights:
             slot.install(self._stand_ins[slot])
         self._loaded.clear()
         self.scratch.clear()
+
+
+def _check_finite(slot: Slot, tensor: Tensor) -> None:
+    """Raise if a matrix that was read for a slot holds NaN or infinity."""
+    if tensor.dim() == 2 and not tensor.sum().isfinite() and not tensor.isfinite().all():
+        raise CheckpointError(f"{slot.name} holds NaN or infinity. Start from an undamaged checkpoint.")
 
 
 def evicting(lazy_weights: LazyWeights, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:

@@ -17,6 +17,7 @@ from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import decode, encode
 from hf_quant_plugin.make.algorithms.awq import Awq
 from hf_quant_plugin.make.algorithms.equalize import balance
+from hf_quant_plugin.make.algorithms.drift import DriftSum
 from hf_quant_plugin.make.algorithms.gptq import Gptq
 from hf_quant_plugin.make.algorithms.modifier import BalanceLayers
 from hf_quant_plugin.make.algorithms.observers import DoubleQuant, GridRule, round_to_nearest
@@ -46,11 +47,12 @@ def rule_for(weight, args):
     return GridRule(args, torch.float32, global_scale_for(weight.abs().max() * 1.6) if args.is_nvfp4 else None)
 
 
-def layers(weight, x, args=INT4, inputs=None, drift=None):
+def layers(weight, x, args=INT4, inputs=None, gaps=None):
     statistics = InputStatistics(x.shape[1], x.device, {"channels", "hessian", "sample"})
-    statistics.add(x)
+    if gaps is not None:
+        statistics.drift = DriftSum(weight.shape, weight.__getitem__, True, "float32")
+    statistics.add(x, gaps)
     statistics.reduce(Ranks.alone())
-    statistics.drifts = None if drift is None else [drift]
     return BalanceLayers(
         [weight], [rule_for(weight, args)], statistics, inputs, torch.clone, torch.clone, Ranks.alone()
     )
@@ -123,8 +125,7 @@ def test_each_method_beats_the_one_before(args):
 def test_realign_undoes_a_linear_error_in_its_inputs():
     weight, x = problem(width=32)[0], torch.randn(4000, 32, generator=torch.Generator().manual_seed(1))
     z = x * torch.linspace(0.8, 1.2, 32)
-    drift = torch.stack([weight @ (a - b).T @ b for a, b in zip(x.chunk(2), z.chunk(2), strict=True)])
-    (result,) = REALIGN.quantize(layers(weight, z, INT8, drift=drift))
+    (result,) = REALIGN.quantize(layers(weight, z, INT8, gaps=(x - z) @ weight.T))
     wanted = x @ weight.T
     assert (z @ result.dequantize().T - wanted).norm() < 0.1 * (z @ weight.T - wanted).norm()
 
@@ -132,9 +133,9 @@ def test_realign_undoes_a_linear_error_in_its_inputs():
 def test_realign_does_not_chase_drift_that_is_only_noise():
     weight, z = problem(rows=256, width=64, tokens=200)
     gap = torch.randn(200, 256, generator=torch.Generator().manual_seed(1))
-    drift, hessian = torch.stack([a.T @ b for a, b in zip(gap.chunk(2), z.chunk(2), strict=True)]), z.T @ z
-    (result,) = REALIGN.quantize(layers(weight, z, INT8, drift=drift))
-    least_squares = drift.sum(0) @ hessian.inverse()
+    drift, hessian = gap.T @ z, z.T @ z
+    (result,) = REALIGN.quantize(layers(weight, z, INT8, gaps=gap))
+    least_squares = drift @ hessian.inverse()
     assert output_energy(result.dequantize() - weight, hessian) < 0.1 * output_energy(least_squares, hessian)
 
 

@@ -43,9 +43,9 @@ def calibrate(dense, monkeypatch, **settings):
     weights = {name: m.weight for name, m in dense.named_modules() if isinstance(m, torch.nn.Linear)}
 
     def spy(self, layers):
-        for weight, drift in zip(layers.weights, layers.statistics.drifts, strict=True):
+        for weight, first in zip(layers.weights, layers.first_rows, strict=True):
             (name,) = (name for name, known in weights.items() if torch.equal(known, weight))
-            got[name] = layers.statistics.hessian.clone(), drift.clone()
+            got[name] = layers.statistics.hessian.clone(), layers.statistics.drift.of_rows(weight, first).clone()
         return solve(self, layers)
 
     monkeypatch.setattr(Realign, "quantize", spy)
@@ -67,8 +67,7 @@ def arguments(model):
 def assert_statistics(got, z, gap, factors):
     hessian, drift = got
     assert models.distance(hessian, (factors * z).T @ (factors * z)) < 1e-3
-    halves = zip((factors**2 * gap).chunk(2), z.chunk(2), strict=True)
-    assert models.distance(drift, torch.stack([part.T @ inputs for part, inputs in halves])) < 1e-2
+    assert models.distance(drift, (factors**2 * gap).T @ z) < 1e-2
 
 
 def token_factors(z, weight, stream):

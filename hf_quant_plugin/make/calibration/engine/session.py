@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor, nn
 
 from hf_quant_plugin.formats.grids import global_scale_for
 from hf_quant_plugin.kernels import native, select_kernel
 from hf_quant_plugin.make.algorithms.observers import GridRule, observer_headroom
+from hf_quant_plugin.make.algorithms.products import FastMatrix, Precision, fast_precision, precision_for
 from hf_quant_plugin.make.calibration.engine.resume import ResumeState
 from hf_quant_plugin.make.calibration.engine.trace import Trace
 from hf_quant_plugin.make.data.batches import Batch, call
@@ -29,6 +31,16 @@ Product = Callable[[Tensor, Tensor | None], Tensor]
 def key_of(layer: Layer) -> str:
     """The key of a quantized layer's entry in the resume state."""
     return f"layer.{layer.name}"
+
+
+def _dwarfs_int8(layer: Layer) -> bool:
+    """Whether a layer's own rounding error is so large that rounding its weights or inputs to 8 bits adds nothing."""
+    return layer.scheme.weights.num_bits <= 4
+
+
+def _linear(weight: FastMatrix, x: Tensor, bias: Tensor | None) -> Tensor:
+    output = weight.multiply(x)
+    return output if bias is None else output.add_(bias)
 
 
 class Fallbacks(dict[str, dict[str, None]]):
@@ -67,11 +79,16 @@ class Session:
         """The model's submodule of this name."""
         return self.lazy_weights.model.get_submodule(name)
 
-    def matrix(self, name: str) -> Tensor:
-        """A layer's `[N, K]` weight, with the rotations and smooth scales folded in so far."""
+    def matrix(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """A layer's `[N, K]` weight, or some `rows` of it, with the rotations and smooth scales folded in so far."""
         module = self.module(name)
-        weight = self.lazy_weights.get(module)
-        return weight.T if is_conv1d(module) else weight
+        if is_conv1d(module):
+            return self.lazy_weights.get(module).T[rows]
+        return self.lazy_weights.get_rows(module, rows)
+
+    def precision(self, layer: Layer) -> Precision:
+        """The precision of the products from which a layer is quantized."""
+        return fast_precision(self.lazy_weights.device) if layer.modifier.needs.fast_products else "float32"
 
     def rule(self, layer: Layer) -> GridRule:
         """The rule by which a layer's scales are chosen. Layers that a server fuses share NVFP4's global scale."""
@@ -83,17 +100,28 @@ class Session:
             global_scale = global_scale_for(peak * max(room))
         return layer.modifier.adjust_rule(GridRule(args, layer.dtype, global_scale))
 
-    def product(self, layer: Layer, tensors: dict[str, Tensor], quantize_inputs: bool) -> Product:
-        """A function that runs a quantized layer from its stored `tensors`, by the quickest means on the device."""
+    def product(self, layer: Layer, tensors: dict[str, Tensor], quantize_inputs: bool, fast: bool = False) -> Product:
+        """A function that runs a quantized layer from its stored `tensors`, by the quickest means on the device.
+
+        With `fast`, the layer's fast precision may be used.
+        """
         device = self.lazy_weights.device
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         quantize_inputs &= layer.scheme.input_activations is not None
+        precision = precision_for(layer.shape, self.precision(layer)) if fast else "float32"
         if device.type == "cpu" and not native.MISSING:
-            return select_kernel(layer.scheme, tensors, layer.shape[1], "auto", quantize_inputs)
+            backend = "int8" if precision != "float32" and _dwarfs_int8(layer) else "auto"
+            return select_kernel(layer.scheme, tensors, layer.shape[1], backend, quantize_inputs)
         if quantize_inputs:
             return select_kernel(layer.scheme, tensors, layer.shape[1], "reference")
-        weight = dense_weight(layer.scheme, tensors, layer.shape[1])
-        return lambda x, bias: nn.functional.linear(x, weight, bias)
+        return partial(_linear, FastMatrix(dense_weight(layer.scheme, tensors, layer.shape[1]), precision))
+
+    def dense_product(self, layer: Layer) -> Product | None:
+        """A function that runs a layer with its dense weight in its fast precision, or None if it has none."""
+        precision = precision_for(layer.shape, self.precision(layer))
+        if precision == "float32" or (precision == "int8" and not _dwarfs_int8(layer)):
+            return None
+        return partial(_linear, FastMatrix(self.matrix(layer.name), precision))
 
     @contextmanager
     def sequential(

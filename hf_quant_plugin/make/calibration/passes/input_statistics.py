@@ -1,12 +1,14 @@
 """Collecting input statistics at a pause point: the Hessian, the min-max range and the drift from the dense model."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.activations import fake_quantize_activations
-from hf_quant_plugin.make.algorithms.statistics import InputStatistics, usable_tokens
+from hf_quant_plugin.make.algorithms.drift import DriftSum
+from hf_quant_plugin.make.algorithms.statistics import InputStatistics
 from hf_quant_plugin.make.calibration.engine.residuals import Residual
 from hf_quant_plugin.make.calibration.engine.session import Session
 from hf_quant_plugin.make.calibration.passes.ranges import RangeObserver, static_scales
@@ -16,18 +18,17 @@ from hf_quant_plugin.modeling.expert_names import is_inside_experts
 
 
 def collect_statistics(
-    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None, rows: list[slice]
+    session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None
 ) -> InputStatistics:
     """The statistics of the present pause point's inputs, for layers that share that input, a modifier and a scheme.
 
-    `residual` is the layer's link to the residual stream, if it has one. Drifts are kept only for each weight's `rows`,
-    which are those that this rank quantizes.
+    `residual` is the layer's link to the residual stream, if it has one.
     """
     ranks, device = session.ranks, session.lazy_weights.device
     first = layers[0]
     needs, inputs = first.modifier.needs, first.scheme.input_activations
     stored = {}
-    statistics = InputStatistics(first.shape[1], device, needs.statistics)
+    statistics = InputStatistics(first.shape[1], device, needs.statistics, session.precision(first))
     if inputs is not None and first.scheme.has_static_inputs:
         observer = RangeObserver(inputs)
         headroom = needs.input_headroom if inputs.grid.has_global_scale else 1.0
@@ -36,11 +37,13 @@ def collect_statistics(
         if observed := observer.reduce(ranks):
             statistics.input_range = bounds = headroom * observed[0], headroom * observed[1]
             stored = {name: t.to(device) for name, t in static_scales(inputs, bounds, first.dtype, "input").items()}
-    drift = None
     # Correcting a head that is also the embedding would change the inputs that the blocks were calibrated on.
     if needs.drift and not first.tables:
-        drift = _Drift([session.matrix(layer.name) for layer in layers], residual)
-    token_weights = _TokenWeights(session.matrix(first.name), residual) if needs.token_weights else None
+        shape = sum(layer.shape[0] for layer in layers), first.shape[1]
+        statistics.drift = DriftSum(
+            shape, partial(_stacked_rows, session, layers), residual is not None, statistics.precision
+        )
+    token_weights = _TokenWeights(session, first, residual) if needs.token_weights else None
     peak = torch.zeros(1, device=device)
     for run in sequential.waiting_runs():
         z = run.input.to(device).flatten(0, -2)
@@ -51,15 +54,20 @@ def collect_statistics(
         factors = None if token_weights is None else token_weights(run, z)
         if inputs is not None and needs.quantized_inputs:
             z = fake_quantize_activations(z, inputs, stored)
-        if drift is not None:
-            drift.add(run, z, factors, first.name)
-        statistics.add(z if factors is None else z * factors)
+        gaps = None if statistics.drift is None else _gaps(statistics.drift, run, z, residual, first.name)
+        if factors is not None:
+            z, gaps = z * factors, None if gaps is None else gaps.mul_(factors)
+        statistics.add(z, gaps)
     statistics.reduce(ranks)
-    if drift is not None and statistics.count:
-        ranks.sum_(drift.total)
-        statistics.drifts = drift.totals(rows)
     statistics.overflows_float16 = ranks.max_(peak).item() > 65504
     return statistics
+
+
+def _stacked_rows(session: Session, layers: Sequence[Layer], rows: slice) -> Tensor:
+    """Some rows of the layers' stacked weights. Of a lone weight, which may be a head, no other rows are read."""
+    if len(layers) == 1:
+        return session.matrix(layers[0].name, rows)
+    return torch.cat([session.matrix(layer.name) for layer in layers])[rows]
 
 
 def _has_all_stream_tokens(run: BatchRun, z: Tensor, residual: Residual) -> bool:
@@ -74,10 +82,11 @@ def _has_all_stream_tokens(run: BatchRun, z: Tensor, residual: Residual) -> bool
 class _TokenWeights:
     """A function that gives `[tokens, 1]` factors for a layer's inputs, by how much an error on each token matters."""
 
-    def __init__(self, weight: Tensor, residual: Residual | None) -> None:
-        self.weight = weight
+    def __init__(self, session: Session, layer: Layer, residual: Residual | None) -> None:
         self.residual = residual
-        self.column_power = weight.square().mean(0)
+        if residual is not None:
+            self.weight = session.matrix(layer.name)
+            self.column_power = self.weight.square().mean(0)
 
     def __call__(self, run: BatchRun, z: Tensor) -> Tensor:
         factors = z.new_ones(len(z), 1) if self.residual is None else self._relative_to_stream(run, z, self.residual)
@@ -103,44 +112,17 @@ class _TokenWeights:
         return size.clamp(min=1e-12 + 0.01 * size.nanmedian()).rsqrt()[:, None]
 
 
-class _Drift:
-    """The running sum of Realign's drift `((X - Z) Wᵀ + R / gain)ᵀ Z`, kept apart for the two halves of every batch.
+def _gaps(drift: DriftSum, run: BatchRun, z: Tensor, residual: Residual | None, name: str) -> Tensor | None:
+    """What one batch adds to the drift of the layer `name`, given the quantized run's `[tokens, K]` inputs `z`.
 
-    `algorithms.realign` defines the symbols.
+    The result is None if the dense run's inputs cannot be compared with them.
     """
-
-    def __init__(self, weights: list[Tensor], residual: Residual | None) -> None:
-        self.weights = weights
-        self.residual = residual
-        rows, width = sum(map(len, weights)), weights[0].shape[1]
-        # Summing `(X - Z)ᵀ Z` costs K² for a token, and going through the weights costs 2 N K.
-        self.through_weights = residual is not None or 2 * rows < width
-        self.total = weights[0].new_zeros(2, rows if self.through_weights else width, width)
-        self.stacked: Tensor | None = None
-        if self.through_weights:
-            self.stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
-
-    def add(self, run: BatchRun, z: Tensor, factors: Tensor | None, name: str) -> None:
-        """Add one batch, given the quantized run's `[tokens, K]` inputs `z` to the layer `name` and their weights."""
-        dense = run.partner
-        # Experts whose routing cannot be shared get other tokens in the two models.
-        if dense is None or dense.input.shape != run.input.shape or (is_inside_experts(name) and not run.routing):
-            return
-        gap = dense.input.to(z.device).flatten(0, -2) - z
-        if self.stacked is not None:
-            gap = gap @ self.stacked.T
-        if (link := self.residual) is not None and _has_all_stream_tokens(run, z, link):
-            lost = dense.seen[link.anchor].to(z.device) - run.seen[link.anchor].to(z.device)
-            gap.add_(lost.reshape(gap.shape), alpha=1 / link.gain)
-        if factors is not None:
-            gap *= factors.square()
-        if usable_tokens(gap) is None and usable_tokens(z) is None:
-            for total, gaps, inputs in zip(self.total, gap.chunk(2), z.chunk(2), strict=False):
-                total.addmm_(gaps.T, inputs)
-
-    def totals(self, rows: list[slice]) -> list[Tensor]:
-        """The `[2, N, K]` drift of each weight, for the given `rows` of it."""
-        if self.through_weights:
-            parts = self.total.split([len(weight) for weight in self.weights], 1)
-            return [part[:, own] for part, own in zip(parts, rows, strict=True)]
-        return [weight[own] @ self.total for weight, own in zip(self.weights, rows, strict=True)]
+    dense = run.partner
+    # Experts whose routing cannot be shared get other tokens in the two models.
+    if dense is None or dense.input.shape != run.input.shape or (is_inside_experts(name) and not run.routing):
+        return None
+    gaps = drift.gaps(dense.input.to(z.device).flatten(0, -2) - z)
+    if residual is not None and _has_all_stream_tokens(run, z, residual):
+        lost = dense.seen[residual.anchor].to(z.device) - run.seen[residual.anchor].to(z.device)
+        gaps.add_(lost.reshape(gaps.shape), alpha=1 / residual.gain)
+    return gaps

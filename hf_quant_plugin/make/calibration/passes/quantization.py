@@ -11,11 +11,11 @@ from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics
 from hf_quant_plugin.make.calibration.engine.residuals import Residual, find_residuals
-from hf_quant_plugin.make.calibration.engine.session import Session, key_of
+from hf_quant_plugin.make.calibration.engine.session import Product, Session, key_of
 from hf_quant_plugin.make.calibration.passes.cache_scales import CACHE_KEY, record_cache, watch_cache
 from hf_quant_plugin.make.calibration.passes.input_statistics import collect_statistics
 from hf_quant_plugin.make.calibration.passes.ranges import widest
-from hf_quant_plugin.make.calibration.passes.solving import own_rows, solve
+from hf_quant_plugin.make.calibration.passes.solving import solve
 from hf_quant_plugin.make.calibration.passes.tuning import TuningPass
 from hf_quant_plugin.make.recipes.plan import Layer
 from hf_quant_plugin.make.sequential.sequential_pass import PassSettings, SequentialPass, current_run
@@ -179,11 +179,12 @@ class QuantizationPass:
             if not group[0].needs_inputs:
                 self._quantize(group)
                 continue
-            statistics = collect_statistics(self.session, sequential, group, residual, own_rows(self.session, group))
+            statistics = collect_statistics(self.session, sequential, group, residual)
             if statistics.count:
                 self._quantize(group, statistics)
             else:
                 self.idle += group
+            del statistics  # Its Hessian and factor would otherwise be held while the next ones are summed.
 
     def _quantize(self, layers: Sequence[Layer], statistics: InputStatistics | None = None) -> None:
         """Quantize layers that share an input, with or without its statistics, and put them into the resume state."""
@@ -244,13 +245,26 @@ class QuantizationPass:
         """A layer's output during the pass: quantized in a quantized run once the layer is done, and else `dense`."""
         session = self.session
         run = current_run(replays=True)
-        if run is None or not run.quantized or not self._is_done(layer):
-            return dense(x * session.input_scales[layer] if layer in session.input_scales else x)
+        is_quantized = run is not None and run.quantized and self._is_done(layer)
+        if not is_quantized and layer in session.input_scales:
+            x = x * session.input_scales[layer]
+        if run is None:
+            return dense(x)
         products = session.lazy_weights.scratch
-        if layer not in products:
-            quantize_inputs = layer.modifier.needs.quantized_inputs or layer in self.tuning.layers
-            products[layer] = session.product(layer, self.resume_state.get(key_of(layer)).tensors, quantize_inputs)
-        return products[layer](x, None if module.bias is None else session.lazy_weights.get(module, "bias"))
+        if (layer, is_quantized) not in products:
+            products[layer, is_quantized] = self._product(layer, is_quantized)
+        if (product := products[layer, is_quantized]) is None:
+            return dense(x)
+        return product(x, None if module.bias is None else session.lazy_weights.get(module, "bias"))
+
+    def _product(self, layer: Layer, is_quantized: bool) -> Product | None:
+        """The function that runs a layer in the quantized or in the dense model. None stands for its own `forward`."""
+        # Tuning compares a block's outputs with these, so they must be exact.
+        is_tuned = layer in self.tuning.layers
+        if not is_quantized:
+            return None if is_tuned else self.session.dense_product(layer)
+        tensors = self.resume_state.get(key_of(layer)).tensors
+        return self.session.product(layer, tensors, layer.modifier.needs.quantized_inputs or is_tuned, not is_tuned)
 
 
 def _weight_count(layer: Layer) -> int:

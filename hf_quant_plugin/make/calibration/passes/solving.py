@@ -1,14 +1,14 @@
 """Quantizing the layers that share an input with their modifier's algorithm, each rank taking some of the rows."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, join_rows
 from hf_quant_plugin.make.algorithms.modifier import Layers
 from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest, tiles
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics, output_energy
@@ -33,18 +33,15 @@ def _has_independent_rows(layer: Layer) -> bool:
     return rule.args.strategy not in ("tensor", "block") and not rule.double_quant
 
 
-def _is_tall(layers: Sequence[Layer]) -> bool:
-    """Whether `layers` is one weight with so many rows that it is quantized in slices, as an embedding or a head is."""
-    return len(layers) == 1 and _has_independent_rows(layers[0]) and layers[0].shape[0] > layers[0].rows_at_once
+def _strips(layers: Sequence[Layer]) -> list[list[slice]]:
+    """The rows that are quantized at a time, with a slice for each layer. Only a tall, lone weight has several strips.
 
-
-def own_rows(session: Session, layers: Sequence[Layer]) -> list[slice]:
-    """The rows of each weight that this rank quantizes."""
-    ranks = session.ranks
-    counts = [layer.shape[0] for layer in layers]
-    if ranks.size == 1 or not _has_independent_rows(layers[0]) or min(counts) < ranks.size:
-        return [slice(None)] * len(layers)
-    return [slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size) for count in counts]
+    An algorithm makes several float copies of its rows, for which a whole embedding or head is too large.
+    """
+    first = layers[0]
+    if len(layers) > 1 or not _has_independent_rows(first) or first.shape[0] <= first.rows_at_once:
+        return [[slice(None)] * len(layers)]
+    return [[slice(start, start + first.rows_at_once)] for start in range(0, first.shape[0], first.rows_at_once)]
 
 
 def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics) -> list[ResumeEntry]:
@@ -52,37 +49,31 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
 
     Layers whose algorithm needs inputs and that got none are rounded to nearest.
     """
-    weights = [session.matrix(layer.name) for layer in layers]
     rules = [session.rule(layer) for layer in layers]
-    rows = own_rows(session, layers)
     idle = layers[0].needs_inputs and not statistics.count
-    own = Layers([weight[part] for weight, part in zip(weights, rows, strict=True)], rules, statistics)
-    modifier = layers[0].modifier
-    is_table = not layers[0].linears
-
-    def quantize(part: Layers) -> list[QuantizedWeight]:
-        if is_table:
-            return list(map(modifier.quantize_table, part.weights, rules))
-        if idle:
-            return list(map(round_to_nearest, part.weights, rules))
-        return modifier.quantize(part)
-
-    results = _in_slices(quantize, own, layers[0].rows_at_once) if _is_tall(layers) else quantize(own)
-    if rows[0] != slice(None):
-        results = _gather_rows(session.ranks, results)
     hessian = statistics.hessian if len(statistics.hessian) else None
+    tops = list(accumulate((layer.shape[0] for layer in layers[:-1]), initial=0))
+    results = [_PackedStrips(layer, hessian) for layer in layers]
+    for strip in _strips(layers):
+        weights = [session.matrix(layer.name, rows) for layer, rows in zip(layers, strip, strict=True)]
+        first_rows = [top + (rows.start or 0) for top, rows in zip(tops, strip, strict=True)]
+        quantized = _quantize_on_ranks(
+            session.ranks, layers[0], Layers(weights, rules, statistics, first_rows=first_rows)
+        )
+        for result, weight, part in zip(results, weights, quantized, strict=True):
+            result.add(weight, part)
     entries = []
     reasons = {_SINGULAR: statistics.singular, _DROPPED: statistics.dropped, OVERFLOW: statistics.overflows_float16}
-    for layer, weight, result in zip(layers, weights, results, strict=True):
-        tensors = encode(layer.scheme, result, layer.dtype)
+    for layer, result in zip(layers, results, strict=True):
+        tensors = result.tensors()
         inputs = layer.scheme.input_activations
         if layer.scheme.has_channel_scale:
             tensors[CHANNEL_SCALE] = session.input_scales.get(layer, torch.ones(layer.shape[1]))
         if inputs is not None and statistics.input_range is not None:
             tensors |= static_scales(inputs, statistics.input_range, layer.dtype, "input")
-        reasons |= {_ZERO_GROUP: not tiles(weight, result.args).any(-1).all(), ROUNDED: idle}
+        reasons |= {_ZERO_GROUP: result.has_zero_group, ROUNDED: idle}
         info = {
-            "error": relative_error(weight, result, hessian),
+            "error": _root_of_ratio(result.energies),
             "measured_on": "weight" if hessian is None else "output",
             "fallbacks": [reason for reason, applies in reasons.items() if applies],
             "span": statistics.input_range,
@@ -91,30 +82,27 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
     return entries
 
 
-def _in_slices(quantize: Callable[[Layers], list[QuantizedWeight]], layer: Layers, rows: int) -> list[QuantizedWeight]:
-    """The result of `quantize` for one tall weight, computed on `rows` rows at a time.
-
-    An algorithm makes several copies of a weight, for which an embedding or a head is too large.
-    """
-    statistics = copy.copy(layer.statistics)
-    parts: list[QuantizedWeight] = []
-    for start in range(0, len(layer.weights[0]), rows):
-        own = slice(start, start + rows)
-        if layer.statistics.drifts is not None:
-            statistics.drifts = [drift[:, own] for drift in layer.statistics.drifts]
-        parts += map(_compact, quantize(Layers([layer.weights[0][own]], layer.rules, statistics)))
-    layer.statistics.singular = statistics.singular
-    return [_stack_rows(parts)]
+def _quantize_on_ranks(ranks: Ranks, first: Layer, layers: Layers) -> list[QuantizedWeight]:
+    """The quantized weights of `layers`, of which each rank computes some rows. `first` is the first one's plan."""
+    counts = [len(weight) for weight in layers.weights]
+    if ranks.size == 1 or not _has_independent_rows(first) or min(counts) < ranks.size:
+        return _quantize(first, layers)
+    own = [slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size) for count in counts]
+    weights = [weight[rows] for weight, rows in zip(layers.weights, own, strict=True)]
+    first_rows = [top + rows.start for top, rows in zip(layers.first_rows, own, strict=True)]
+    results = _quantize(first, replace(layers, weights=weights, first_rows=first_rows))
+    # bfloat16 holds every grid's codes exactly, in half the bytes.
+    shares = ranks.gather([replace(result, codes=result.codes.bfloat16()) for result in results])
+    return [_stack_rows(parts) for parts in zip(*shares, strict=True)]
 
 
-def _gather_rows(ranks: Ranks, own: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """The whole quantized weights, put together from the rows that each rank has quantized."""
-    return [_stack_rows(parts) for parts in zip(*ranks.gather(list(map(_compact, own))), strict=True)]
-
-
-def _compact(result: QuantizedWeight) -> QuantizedWeight:
-    """A quantized weight with its codes in bfloat16, which holds every grid's codes exactly in half the memory."""
-    return replace(result, codes=result.codes.bfloat16())
+def _quantize(first: Layer, layers: Layers) -> list[QuantizedWeight]:
+    """The weights of `layers` as the modifier of the plan's layer `first` quantizes them."""
+    if not first.linears:
+        return list(map(first.modifier.quantize_table, layers.weights, layers.rules))
+    if first.needs_inputs and not layers.statistics.count:
+        return list(map(round_to_nearest, layers.weights, layers.rules))
+    return first.modifier.quantize(layers)
 
 
 def _stack_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -125,11 +113,41 @@ def _stack_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     return replace(parts[0], **stacked)
 
 
-def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
-    """The relative L2 error of a quantized layer: of its output if the inputs' Hessian is given, else of its weight."""
+class _PackedStrips:
+    """The stored tensors and the error of one layer, put together from strips of its rows as they are quantized."""
+
+    def __init__(self, layer: Layer, hessian: Tensor | None) -> None:
+        self._layer = layer
+        self._hessian = hessian
+        self._strips: list[dict[str, Tensor]] = []
+        #: The sums of `_error_energies` over the strips.
+        self.energies = torch.zeros(2)
+        self.has_zero_group = False
+
+    def add(self, weight: Tensor, result: QuantizedWeight) -> None:
+        """Pack the next rows, given their dense `weight` and its quantized `result`."""
+        self._strips.append(encode(self._layer.scheme, result, self._layer.dtype))
+        self.energies += _error_energies(weight, result, self._hessian).cpu()
+        self.has_zero_group |= not tiles(weight, result.args).any(-1).all()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The stored tensors of the whole weight."""
+        return join_rows(self._strips)
+
+
+def _error_energies(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> Tensor:
+    """The squared norms of a layer's error and of its value: of the output given a Hessian, else of the weight."""
     change = result.dequantize().sub_(weight)
     if hessian is None or not hessian.diagonal().any():
-        return (change.norm() / weight.norm().clamp(min=1e-30)).item()
+        return torch.stack([change.norm(), weight.norm()]).square()
     rows = slice(None, None, max(len(weight) // _ERROR_ROWS, 1))
-    energy = output_energy(change[rows], hessian) / output_energy(weight[rows], hessian).clamp(min=1e-30)
-    return energy.clamp(min=0).sqrt().nan_to_num(0.0).item()
+    return torch.stack([output_energy(change[rows], hessian), output_energy(weight[rows], hessian)])
+
+
+def _root_of_ratio(energies: Tensor) -> float:
+    return (energies[0] / energies[1].clamp(min=1e-30)).clamp(min=0).sqrt().nan_to_num(0.0).item()
+
+
+def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
+    """The relative L2 error of a quantized layer: of its output if the inputs' Hessian is given, else of its weight."""
+    return _root_of_ratio(_error_energies(weight, result, hessian))

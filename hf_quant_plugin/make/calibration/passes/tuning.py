@@ -18,9 +18,8 @@ from torch.nn.functional import linear, mse_loss
 from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, decode, encode
-from hf_quant_plugin.kernels import native
-from hf_quant_plugin.kernels.c_dense import is_slow_in_torch
 from hf_quant_plugin.make.algorithms.modifier import Modifier
+from hf_quant_plugin.make.algorithms.products import fast_precision
 from hf_quant_plugin.make.calibration.engine.model_errors import first_line, must_end_run
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
 from hf_quant_plugin.make.calibration.engine.session import Product, Session, key_of
@@ -282,8 +281,5 @@ def _gradient_dtype(layers: Sequence[Layer], device: torch.device) -> torch.dtyp
 
     It is bfloat16 where the device multiplies that fast and its rounding is far below the grids', and else float32.
     """
-    if device.type == "cpu":
-        is_fast = not native.MISSING and not is_slow_in_torch(torch.bfloat16)
-    else:
-        is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    is_fast = fast_precision(device) == "bfloat16"
     return torch.bfloat16 if is_fast and all(layer.scheme.weights.num_bits <= 4 for layer in layers) else torch.float32
