@@ -45,7 +45,8 @@ class _Record(BaseModel):
 class DataReport(_Record):
     """The part of a report that describes the calibration data, without any of its text."""
 
-    source: Literal["hub", "file", "memory", "self-written"]
+    #: Without a data set, the rows are the package's general text, or else text that the model wrote itself.
+    source: Literal["hub", "file", "memory", "general", "self-written"]
     #: The Hub id, or the file's name without its folder. A file's name is not stored.
     name: str | None = None
     #: A digest that is stored in place of a file's name, so that `is_named` still recognises the file.
@@ -53,11 +54,18 @@ class DataReport(_Record):
     #: The column, if the user named one.
     text_column: str | None = None
     rows: int
+    #: How many of the rows are general text that was added to a data set.
+    general_rows: int = 0
     tokens: int
     max_length: int
     shuffle: bool = False
     #: SHA-256 of the batches.
     digest: str
+
+    @property
+    def own_rows(self) -> int:
+        """The number of rows that came from `source`."""
+        return self.rows - self.general_rows
 
     def is_named(self, name: str) -> bool:
         """Whether the data was read from a file or a Hub id of this name."""
@@ -159,7 +167,8 @@ class Report(_Record):
             lines.append(f"Folded {self.folds} scales; the float32 output moved by {self.smoothing_error:.0e}.")
             lines.append(FOLD_ADVICE)
         if data := self.data:
-            lines.append(f"Calibrated on {data.tokens:,} tokens in {data.rows} rows ({data.name or data.source}).")
+            origin = "general text" if data.source == "general" else data.name or data.source
+            lines.append(f"Calibrated on {data.tokens:,} tokens in {data.rows} rows ({origin}).")
         if self.layers:
             worst = max(self.layers, key=lambda layer: layer.error)
             mean = sum(layer.error for layer in self.layers) / len(self.layers)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quant_plugin.checkpoint.fold_record import Folds
-from hf_quant_plugin.checkpoint.report import DataReport, Report
+from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry, ResumeState
 from hf_quant_plugin.make.calibration.engine.session import Session
@@ -22,17 +22,16 @@ from hf_quant_plugin.make.calibration.passes.outcome import Outcome
 from hf_quant_plugin.make.calibration.passes.quantization import QuantizationPass, check_reach
 from hf_quant_plugin.make.calibration.passes.rotation import rotate
 from hf_quant_plugin.make.calibration.passes.scale_training import train_scales
+from hf_quant_plugin.make.calibration.passes.self_written import generate_rows
 from hf_quant_plugin.make.calibration.passes.sensitivity import SensitivityPass, sensitivity_batches
 from hf_quant_plugin.make.calibration.passes.smoothing import smooth
 from hf_quant_plugin.make.calibration.passes.solving import OVERFLOW
 from hf_quant_plugin.make.calibration.passes.towers import spare_idle_towers
-from hf_quant_plugin.make.data.batches import Batch, count_tokens, digest, longest_row, needs_output, to_batches
-from hf_quant_plugin.make.data.records import describe
+from hf_quant_plugin.make.data.batches import Batch, count_tokens, longest_row, needs_output, to_batches
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
-from hf_quant_plugin.make.sequential.self_generated import generate_rows
 from hf_quant_plugin.make.sequential.spill import Spill
 from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress
@@ -67,7 +66,9 @@ def run(
     lazy_weights = LazyWeights(model, device, source)
     answer_fallbacks: list[str] = []
     if data.rows is None:
-        rows = _generated_rows(lazy_weights, data, options, resume_state, ranks, progress)
+        rows = _generated_rows(lazy_weights, options, resume_state, ranks, progress)
+    elif options.dataset is None:
+        rows = data.rows  # An encoder-decoder's decoder reads the same text, so the model need not be held to answer.
     else:
         rows, answer_fallbacks = _answered_rows(lazy_weights, data.rows, options, resume_state, ranks, progress)
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
@@ -94,7 +95,7 @@ def run(
         dtype=None if options.dtype is None else str(options.dtype).removeprefix("torch."),
         group_size=options.group_size,
         seed=options.seed,
-        data=_describe_data(batches, len(rows), options, longest_row(model, options.length)) if batches else None,
+        data=data.report(batches, options, longest_row(model, options.length)) if batches else None,
     )
     with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
         rotation_errors = [rotate(lazy_weights, rotated, batches, options.seed) for rotated in plan.rotations]
@@ -119,14 +120,14 @@ def _device_of(model: nn.Module) -> torch.device:
 
 
 def _generated_rows(
-    lazy_weights: LazyWeights, data: Data, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
+    lazy_weights: LazyWeights, options: Options, resume_state: ResumeState, ranks: Ranks, progress: Progress
 ) -> list[Batch]:
     """Calibration rows that the model writes itself, a share on each rank. They are kept in the resume state."""
     if "text" not in resume_state:
         count = len(range(ranks.rank, options.rows, ranks.size))
         seed = options.seed + 7919 * ranks.rank
         model, device = lazy_weights.model, lazy_weights.device
-        own = generate_rows(model, data.tokenizer, count, options.length, seed, device, lazy_weights.source, progress)
+        own = generate_rows(model, count, options.length, seed, device, lazy_weights.source, progress)
         rows = [row for share in ranks.gather(own) for row in share]
         resume_state.put("text", ResumeEntry({str(index): row["input_ids"] for index, row in enumerate(rows)}))
         resume_state.commit()
@@ -156,21 +157,6 @@ def _answered_rows(
         resume_state.commit()
     entry = resume_state.get("answers")
     return with_answers(model, rows, {int(key): ids for key, ids in entry.tensors.items()}), entry.info["fallbacks"]
-
-
-def _describe_data(batches: list[Batch], rows: int, options: Options, length: int) -> DataReport:
-    """The report's record of where the calibration data came from and how much of it there was."""
-    source, name = describe(options.dataset)
-    tokens = sum(map(count_tokens, batches))
-    return DataReport(
-        source=source,
-        name=name,
-        rows=rows,
-        tokens=tokens,
-        max_length=length,
-        shuffle=options.shuffle,
-        digest=digest(batches),
-    )
 
 
 def _smooth(session: Session, report: Report) -> Folds:

@@ -1,9 +1,7 @@
 """Batches of calibration data, which are dicts of the keyword arguments for a model's `forward`."""
 
 import hashlib
-import inspect
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
+from hf_quant_plugin.modeling.model_inputs import accepts
 
 Batch = dict[str, Tensor]
 
@@ -19,16 +18,6 @@ TEXT_KEYS = frozenset({"input_ids", "attention_mask", "token_type_ids", "decoder
 #: No model takes these keys. They hold the ids of a clip's text, and mark a chat that awaits its answer.
 TRANSCRIPT, ANSWER = "transcript_ids", "awaits_answer"
 _PROBE_TOKENS = 24
-
-
-def accepts(model: nn.Module, argument: str) -> bool:
-    """Whether the model's `forward` has a parameter of this name."""
-    return argument in _parameters(type(language_model(model)).forward)
-
-
-@cache
-def _parameters(forward: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters)
 
 
 def longest_row(model: nn.Module, wanted: int) -> int:

@@ -12,9 +12,10 @@ from jinja2 import TemplateError
 from torch import Tensor, nn
 
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, accepts
+from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch
 from hf_quant_plugin.make.data.columns import Chat, Columns, as_chat
 from hf_quant_plugin.make.data.media import Kind, Medium, media_in
+from hf_quant_plugin.modeling.model_inputs import accepts
 
 _INPUTS: dict[Kind, tuple[str, ...]] = {
     "image": ("pixel_values", "image_patches", "flattened_patches"),

@@ -22,10 +22,10 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", "
 _SHUFFLE_WINDOW = 10_000
 
 
-def describe(dataset: Any) -> tuple[Literal["hub", "file", "memory", "self-written"], str | None]:
+def describe(dataset: Any) -> tuple[Literal["hub", "file", "memory", "general"], str | None]:
     """The kind of place that the data comes from, and its Hub id or file name."""
     if dataset is None:
-        return "self-written", None
+        return "general", None
     if not isinstance(dataset, str | os.PathLike):
         return "memory", None
     return ("hub", str(dataset)) if _is_hub_name(dataset) else ("file", Path(dataset).name)

@@ -14,18 +14,21 @@ from transformers import FeatureExtractionMixin, ImageProcessingMixin, PreTraine
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, accepts, longest_row
+from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, longest_row
 from hf_quant_plugin.make.data.columns import Chat, Columns, as_chat
 from hf_quant_plugin.make.data.media import media_in
 from hf_quant_plugin.make.data.processing import MediaEncoder
 from hf_quant_plugin.make.data.records import folder_of, records
 from hf_quant_plugin.make.options import Options
+from hf_quant_plugin.modeling.model_inputs import accepts
 
 _MEDIA_KEYS = ("pixel_values", "input_features", "input_values", "inputs_embeds", "audio_values", "image_patches")
 #: Giving up after this many unusable records in a row keeps an endless stream from hanging a run.
 _PATIENCE = 100_000
 #: The column is chosen by this many records.
 _SAMPLE_RECORDS = 32
+#: The fields of 15 January 2026, as `strftime` spells them.
+_TEMPLATE_DATE = {"%Y": "2026", "%m": "01", "%d": "15", "%b": "Jan", "%B": "January", "%a": "Thu", "%A": "Thursday"}
 
 
 def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
@@ -43,6 +46,19 @@ def find_tokenizer(given: Any, *sources: CheckpointSource | None) -> Any:
     if tokenizer is None:
         raise DataError(f"No tokenizer can be loaded from {given!r}. Check the name.")
     return tokenizer
+
+
+def render_chat(tokenizer: PreTrainedTokenizerBase, chat: Chat, tools: list[Any] | None = None) -> str:
+    """A chat as text in the model's template.
+
+    A template that shows today's date gets a fixed one, so that a run gives the same result and resumes on any day.
+    """
+    template = tokenizer.get_chat_template(tools=tools)
+    if "strftime_now" in template:
+        # transformers lets no function into a template, so a macro hides its own.
+        filters = "".join(f" | replace({field!r}, {value!r})" for field, value in _TEMPLATE_DATE.items())
+        template = "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}" + template
+    return tokenizer.apply_chat_template(chat, tools=tools, chat_template=template, tokenize=False)
 
 
 def reads_pairs(model: nn.Module) -> bool:
@@ -170,7 +186,7 @@ class _Encoder:
             self._note("The tokenizer has no chat template, so chats were joined as plain text.")
             return self._text("\n\n".join(turn["content"] for turn in chat), special=True)
         try:
-            return self._text(self.tokenizer.apply_chat_template(chat, tokenize=False), special=False)
+            return self._text(render_chat(self.tokenizer, chat), special=False)
         except TemplateError as error:
             raise DataError(f"The chat template refuses a chat in the data ({error}). Correct its roles.") from None
 

@@ -16,11 +16,12 @@ from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import DataError, FallbackWarning, UnsupportedError
-from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, accepts, count_tokens, digest, longest_row
+from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, count_tokens, digest, longest_row
 from hf_quant_plugin.make.data.records import describe
 from hf_quant_plugin.make.data.rows import read_rows, reads_pairs
 from hf_quant_plugin.make.options import ROW_LENGTH, Options
-from hf_quant_plugin.modeling.embeddings import language_model, text_config
+from hf_quant_plugin.modeling.embeddings import text_config
+from hf_quant_plugin.modeling.model_inputs import reads_text
 
 #: The default number of rows.
 ROWS = 16
@@ -82,14 +83,14 @@ class EvaluationData:
             return self._from_dataset(model, tokenizer, used, report.seed if report else 0)
         if used and self.calibration and self.calibration.dataset is not None:
             rows = self._unseen_rows(self.calibration.dataset, model, tokenizer, used, self.calibration.seed)
-            only_choice = tokenizer is None or not _reads_text(model)
+            only_choice = tokenizer is None or not reads_text(model)
             enough = len(rows) >= ROWS if self._task.scores_rows else sum(map(count_tokens, rows)) >= _FEW_TOKENS
             if rows and (only_choice or enough or any(row.keys() - TEXT_KEYS for row in rows)):
                 return rows, f"{_public_name(self.calibration.dataset)} that calibration did not see"
-            if not _reads_text(model) and not isinstance(self.calibration.dataset, Iterator):
+            if not reads_text(model) and not isinstance(self.calibration.dataset, Iterator):
                 again = replace(self, dataset=self.calibration.dataset, column=self.calibration.text_column)
                 return again._from_dataset(model, tokenizer, used, self.calibration.seed)
-        if not _reads_text(model):
+        if not reads_text(model):
             raise UnsupportedError("the model does not read text, and no other inputs were given to measure on")
         if tokenizer is not None:
             passages = files(__package__).joinpath("passages.txt").read_text("utf-8").split("\n---\n")
@@ -135,11 +136,11 @@ class EvaluationData:
         wanted = options.rows
         length = self.length or min(used.max_length, ROW_LENGTH)
         options = options.replace(
-            num_samples=used.rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
+            num_samples=used.own_rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
         )
         rows = self._read(model, options.replace(text_column=self.column or used.text_column), tokenizer)
-        seen = {digest([row]) for row in rows[: used.rows]}
-        return [row for row in rows[used.rows :] if digest([row]) not in seen][:wanted]
+        seen = {digest([row]) for row in rows[: used.own_rows]}
+        return [row for row in rows[used.own_rows :] if digest([row]) not in seen][:wanted]
 
 
 def _short_rows(passages: list[str], task: Task, model: nn.Module) -> list[Any]:
@@ -153,10 +154,6 @@ def _short_rows(passages: list[str], task: Task, model: nn.Module) -> list[Any]:
         return [sentence for sentences in split for sentence in sentences]
     following = zip(split, split[1:] + split[:1], strict=True)
     return [(own[0], text) for own, other in following for text in (*own[1:], *other[1:4])]
-
-
-def _reads_text(model: nn.Module) -> bool:
-    return accepts(model, "input_ids") and language_model(model).main_input_name == "input_ids"
 
 
 def _public_name(dataset: Any) -> str:

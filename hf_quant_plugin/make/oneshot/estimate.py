@@ -21,11 +21,11 @@ from hf_quant_plugin.errors import HfQuantError, OutputError
 from hf_quant_plugin.make.algorithms.modifier import Cost
 from hf_quant_plugin.make.algorithms.observers import observer_search
 from hf_quant_plugin.make.calibration.inputs import Data
+from hf_quant_plugin.make.calibration.passes.self_written import ROWS_AT_ONCE
 from hf_quant_plugin.make.calibration.passes.sensitivity import sensitivity_tokens
 from hf_quant_plugin.make.data.batches import count_tokens, longest_row
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Layer, Plan
-from hf_quant_plugin.make.sequential.self_generated import ROWS_AT_ONCE
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
 from hf_quant_plugin.modeling.embeddings import text_config
 from hf_quant_plugin.nn.experts import SplitExperts

@@ -67,7 +67,7 @@ def quantize_model(
             _cast(model, options.dtype, undo)
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
-        data = prepare_data(model, plan, options, tokenizer, origin.source)
+        data = prepare_data(model, plan, options, tokenizer, origin.source, parsed.preset is not None)
         if options.progress:
             data.announce()
         outcome = runner.run(model, plan, data, options)
@@ -75,7 +75,6 @@ def quantize_model(
         undo.pop_all()
 
     report = outcome.report
-    data.record(report)
     if origin.report is not None and origin.report.weights_changed:
         report = mark_changed(report)
     if origin.unused:

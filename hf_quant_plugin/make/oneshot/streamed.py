@@ -112,7 +112,9 @@ def prepare(
     dense = open_dense(source, values=False, dtype=options.dtype)
     planner = Planner(dense.model, options, source, dense.unused, max_shard_bytes)
     plan = planner.plan(parsed)
-    data = prepare_data(dense.model, plan, options, find_tokenizer(options.tokenizer, source), source)
+    data = prepare_data(
+        dense.model, plan, options, find_tokenizer(options.tokenizer, source), source, parsed.preset is not None
+    )
     output_bytes = sum(tensor.nbytes for tensor in planner.tensors(plan).values())
     costs = estimate(source, dense.model, plan, data, options, output_bytes)
     packed, config = planner.packed(plan)
@@ -190,7 +192,6 @@ def _finish_again(job: Job, output: Path, finish: Finish | None, pending: bool) 
 def _write(job: Job, dense: StreamedModel, outcome: Outcome, draft: Path, finish: Finish | None) -> StreamedModel:
     """Save the results of a run to the draft, compare what is read back with them, and return the reloaded model."""
     state = quantized_state(dense, outcome)
-    job.data.record(outcome.report)
     # The source's own tokenizer is copied with its files, so only one that the user gave is saved.
     tokenizer = None if job.options.tokenizer is None else job.data.tokenizer
     recipe_text = outcome.plan.recipe.to_yaml()

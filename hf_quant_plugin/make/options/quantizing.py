@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-#: The default number of calibration rows from a data set, and of rows that the model writes itself.
+#: The default number of calibration rows from a data set, and without one.
 DATASET_ROWS = 128
-WRITTEN_ROWS = 32
+GENERAL_ROWS = 32
 #: The default number of tokens to which a row is cut.
 ROW_LENGTH = 512
 #: The modifiers that each value of `method` stands for.
@@ -40,7 +40,7 @@ class DataOptions(TypedDict, total=False):
         Any,
         Option(
             "A file (jsonl, csv, parquet, txt, ...), a folder of images or audio, or a Hub id. "
-            "Default: text that the model writes.",
+            "Default: the general text that comes with the package.",
             "It may also be a `datasets.Dataset`, or a list of strings, chats, images, clips, token ids or dicts of "
             "tensors.",
             flags=("--dataset", "-d"),
@@ -54,6 +54,15 @@ class DataOptions(TypedDict, total=False):
             metavar="NAME",
         ),
     ]
+    general_text: Annotated[
+        bool | None,
+        Option(
+            "Make half of the rows general text. Default: for presets and sizes, but not for recipe files.",
+            "A model that is calibrated on one kind of text alone is far worse on the other kinds.",
+            check=validators.true_or_false,
+            flags=("--general-text/--no-general-text",),
+        ),
+    ]
     tokenizer: Annotated[
         "str | PathLike[str] | PreTrainedTokenizerBase | ProcessorMixin | None",
         Option(
@@ -65,7 +74,8 @@ class DataOptions(TypedDict, total=False):
     num_samples: Annotated[
         int | None,
         Option(
-            f"The number of rows. Default: {DATASET_ROWS} of a data set, or {WRITTEN_ROWS} that the model writes.",
+            f"The number of calibration rows. Default: {DATASET_ROWS} with a data set, and {GENERAL_ROWS} without.",
+            "Rows of general text count too.",
             check=validators.whole_number(least=1),
             metavar="N",
         ),
@@ -215,6 +225,8 @@ class Options(SimpleNamespace):
             raise HfQuantError("--size (size) and --bits (bits) state the same limit; give one of them.")
         if self.text_column is not None and (self.dataset is None or not isinstance(self.text_column, str)):
             raise HfQuantError("--text-column (text_column) is the name of a column of the dataset; give both.")
+        if self.general_text is False and self.dataset is None:
+            raise HfQuantError("--no-general-text (general_text=False) leaves no text to calibrate on; give a dataset.")
 
     def replace(self, **changes: Unpack[QuantizeOptions]) -> Self:
         """A copy of the options with these values changed."""
@@ -238,7 +250,7 @@ class Options(SimpleNamespace):
         """The number of calibration rows."""
         if self.num_samples is not None:
             return self.num_samples
-        return WRITTEN_ROWS if self.dataset is None else DATASET_ROWS
+        return GENERAL_ROWS if self.dataset is None else DATASET_ROWS
 
     @property
     def length(self) -> int:

@@ -1,6 +1,7 @@
 """Completing calibration or evaluation rows with the model's own output, so that a decoder reads a real sequence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,8 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
-from hf_quant_plugin.make.sequential.lazy_weights import WeightReader
-from hf_quant_plugin.make.sequential.self_generated import generating
-from hf_quant_plugin.modeling.embeddings import language_model
+from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.modeling.embeddings import language_model, text_config
 from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 
@@ -38,7 +38,7 @@ def generate_answers(
         must_load = source is not None or device.type != "cpu"
         if must_load and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
             raise MemoryError("it does not fit in memory as a whole")
-        with generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
+        with _generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
             for index, row in rows.items():
                 answers[index] = _greedy_answer(language_model(model), row, length, device)
                 advance(1)
@@ -50,6 +50,29 @@ def generate_answers(
             f"{cause}, so its decoder read only their text or its start token. Give rows with decoder_input_ids."
         ]
     return answers, []
+
+
+@contextmanager
+def _generating(
+    model: nn.Module, tokens: int, seed: int, device: torch.device, source: WeightReader | None
+) -> Iterator[None]:
+    """A context in which the model can generate with a key-value cache of `tokens` tokens.
+
+    On a CPU the weights are widened to float32 if memory allows, since 16-bit products are slow on most CPUs.
+    """
+    values = sum(p.numel() for p in model.parameters()) + _cache_values_per_token(model) * tokens
+    widen = device.type == "cpu" and 5 * values < free_memory(device)
+    with isolated(device, seed), LazyWeights(model, device, source, torch.float32 if widen else None):
+        yield
+
+
+def _cache_values_per_token(model: nn.Module) -> int:
+    """Roughly how many values the model's key-value cache holds for one token."""
+    config = text_config(model)
+    layers, width, heads = (
+        getattr(config, key, 1) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+    )
+    return 2 * layers * width * (getattr(config, "num_key_value_heads", None) or heads) // heads
 
 
 def _greedy_answer(model: PreTrainedModel, row: Batch, length: int, device: torch.device) -> Tensor:

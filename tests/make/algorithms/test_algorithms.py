@@ -16,8 +16,8 @@ from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import decode, encode
 from hf_quant_plugin.make.algorithms.awq import Awq
-from hf_quant_plugin.make.algorithms.equalize import balance
 from hf_quant_plugin.make.algorithms.drift import DriftSum
+from hf_quant_plugin.make.algorithms.equalize import balance
 from hf_quant_plugin.make.algorithms.gptq import Gptq
 from hf_quant_plugin.make.algorithms.modifier import BalanceLayers
 from hf_quant_plugin.make.algorithms.observers import DoubleQuant, GridRule, round_to_nearest

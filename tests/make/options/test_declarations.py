@@ -17,6 +17,7 @@ from hf_quant_plugin.make.workflows.hub.upload import Destination
 EXAMPLES = {
     "dataset": ("rows.jsonl", "--dataset rows.jsonl", "rows.jsonl"),
     "text_column": ("text", "--text-column text", "text"),
+    "general_text": (True, "--general-text", True),
     "tokenizer": ("base", "--tokenizer base", "base"),
     "num_samples": (3, "--num-samples 3", 3),
     "max_length": (9, "--max-length 9", 9),

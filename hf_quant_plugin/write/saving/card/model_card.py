@@ -213,6 +213,13 @@ def _calibration(report: Report) -> str:
     data = report.data
     if data is None:
         return "none"
-    kinds = {"hub": data.name, "file": "a local file", "self-written": "text that the base model wrote"}
+    general = "hf-quant-plugin's general text, which is model-written"
+    kinds = {
+        "hub": data.name,
+        "file": "a local file",
+        "general": general,
+        "self-written": "text that the base model wrote",
+    }
     tokens = f"{data.tokens:,} tokens in " if data.tokens else ""
-    return f"{tokens}{data.rows} rows of {kinds.get(data.source, 'the data given')}"
+    added = f" and {data.general_rows} of {general}" if data.general_rows else ""
+    return f"{tokens}{data.own_rows} rows of {kinds.get(data.source, 'the data given')}{added}"

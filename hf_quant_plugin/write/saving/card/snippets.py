@@ -11,9 +11,8 @@ from hf_quant_plugin.checkpoint.auxiliary import PROCESSOR, all_files, has_token
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tasks import Task
-from hf_quant_plugin.errors import DataError
 from hf_quant_plugin.loading.history import has_own_code
-from hf_quant_plugin.modeling.can_generate import check_can_generate
+from hf_quant_plugin.modeling.model_inputs import reads_text
 from hf_quant_plugin.utils.files import read_json
 from hf_quant_plugin.write.saving.card.markdown import one_line
 
@@ -142,7 +141,7 @@ def reproduce(report: Report, model: PreTrainedModel, file_name: str | None = No
     if report.dtype:
         words += ["--dtype", report.dtype]
     if report.data is not None:
-        data_words, data_notes = _data_options(report.data, model)
+        data_words, data_notes = _data_options(report.data, model, report.preset is not None)
         words += data_words
         notes += data_notes
     words += ["--seed", str(report.seed)]
@@ -155,27 +154,28 @@ def reproduce(report: Report, model: PreTrainedModel, file_name: str | None = No
     return "\n".join(shlex.join(map(one_line, command)) for command in commands), " ".join(notes)
 
 
-def _data_options(data: DataReport, model: PreTrainedModel) -> tuple[list[str], list[str]]:
+def _data_options(data: DataReport, model: PreTrainedModel, is_preset: bool) -> tuple[list[str], list[str]]:
     """The command's options for the calibration data, and the notes on them.
 
-    A reader does not have the author's own data. Where the model can write its own, the command runs without it.
+    A reader does not have the author's own data. For a model that reads text, the command runs without it.
     """
     amount = ["--num-samples", str(data.rows), "--max-length", str(data.max_length)]
-    if data.source == "self-written":
-        return amount, []
+    shuffle = ["--shuffle"] if data.shuffle else []
+    if data.source in ("general", "self-written"):
+        return [*shuffle, *amount], []
     dataset = ["--dataset", str(data.name) if data.source == "hub" else "DATA"]
     if data.text_column is not None:
         dataset.append(f"--text-column={data.text_column}")
-    if data.shuffle:
-        dataset.append("--shuffle")
+    dataset += shuffle
+    # By default a preset adds general text, and a recipe file does not.
+    if is_preset != bool(data.general_rows):
+        dataset.append("--general-text" if data.general_rows else "--no-general-text")
     if data.source == "hub":
         return [*dataset, *amount], []
-    try:
-        check_can_generate(model)
-    except DataError:
+    if not reads_text(model):
         return [*dataset, *amount], ["DATA stands for the calibration data, which is not published here."]
     note = (
-        "The calibration data is not published here. Without it the model calibrates on text that it writes, which "
-        f"gives the same schemes but other values. With the data, add {shlex.join(dataset)} for the same values."
+        "The calibration data is not published here. Without it the model calibrates on general text, which gives the "
+        f"same schemes but other values. With the data, add {shlex.join(dataset)} for the same values."
     )
     return amount, [note]
