@@ -57,7 +57,7 @@ _QWEN3_5 |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_type
 _QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 _QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 _QWEN3_5_MOE |= {"shared_expert_intermediate_size": 128}
-_GEMMA4 = {"sliding_window": 8, "global_head_dim": 32, "layer_types": [_LOCAL, _GLOBAL]}
+_GEMMA4 = {"pad_token_id": 0, "sliding_window": 8, "global_head_dim": 32, "layer_types": [_LOCAL, _GLOBAL]}
 _GEMMA4["rope_parameters"] = {
     _GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
     _LOCAL: {"rope_type": "default", "rope_theta": 50.0},

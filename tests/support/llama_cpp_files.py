@@ -9,6 +9,8 @@ FLOAT_LIMIT, ROUNDING_LIMIT = 2e-3, 0.06
 def open_file(path, **more):
     exact_cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
     threads = {"n_threads": 1, "n_threads_batch": 1}
+    # The binding's own defaults would replace those of the file.
+    more |= {"yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}
     return llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False, **exact_cache, **threads, **more)
 
 

@@ -14,7 +14,8 @@ from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.nn.linear import is_conv1d
 from hf_quant_plugin.nn.packed import PackedModule
 
-_IN_A_BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.+)")
+_CACHE_SCALE = re.compile(r"[qkv]_(global_)?(scale|zero_point)")
+_IN_A_BLOCK = re.compile(r"(?:layers|h)\.(\d+)\.(.*)")
 
 
 @dataclass
@@ -80,14 +81,12 @@ def link_tensors(model: PreTrainedModel, row: Architecture | None = None) -> lis
     links: dict[tuple[str, ...], Link] = {}
     for path, inner, module in _modules(model):
         block = _IN_A_BLOCK.fullmatch(f"{inner}.")
-        prefix, within = (f"blk.{block[1]}.", block[2]) if block else ("", f"{inner}.")
+        prefix, within = (f"blk.{block[1]}.", block[2]) if block else ("", f"{inner}.".lstrip("."))
         within = re.sub(r"\.\d+\.", ".*.", within)
-        for leaf, tensor, is_needed in _tensors(module):
-            rule, ending = _rule_for(row, within.lstrip("."), leaf)
-            if rule is None and is_needed:
-                raise UnsupportedError(f"llama.cpp's {row.name} has no place for {path}. Write a folder instead.")
+        for leaf, tensor in _tensors(module):
+            rule, ending = _rule_for(row, within, leaf)
             if rule is None:
-                continue
+                raise UnsupportedError(f"llama.cpp's {row.name} has no place for {path}. Write a folder instead.")
             stems = (rule.names,) if isinstance(rule.names, str) else rule.names
             names = tuple(prefix + stem + ending for stem in stems)
             if names not in links:
@@ -108,14 +107,15 @@ def _modules(model: PreTrainedModel) -> Iterator[tuple[str, str, nn.Module]]:
         yield paths[head], "lm_head", head
 
 
-def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
-    """The name and the value of each of a module's own tensors, and whether a file must hold it."""
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The name and the value of each of a module's own stored tensors, apart from the scales of a quantized cache."""
+    yield from module.named_parameters(recurse=False)
     if isinstance(module, PackedModule):
-        yield "weight", module.weight, True
-    for leaf, parameter in module.named_parameters(recurse=False):
-        yield leaf, parameter, True
+        yield "weight", module.weight
+        return
     for leaf, buffer in module.named_buffers(recurse=False):
-        yield leaf, buffer, False
+        if leaf not in module._non_persistent_buffers_set and not _CACHE_SCALE.fullmatch(leaf):
+            yield leaf, buffer
 
 
 def _rule_for(row: Architecture, module: str, leaf: str) -> tuple[Rule | None, str]:
