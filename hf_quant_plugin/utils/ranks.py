@@ -48,8 +48,7 @@ class Ranks:
         """Join the processes that the launcher started, if any. Reductions use gloo, or NCCL on GPUs."""
         device, launch = own_device(device), _launch()
         started = dist.is_available() and dist.is_initialized()
-        # WORLD_SIZE=1 lets one process of a training job quantize by itself.
-        if os.environ.get("WORLD_SIZE") == "1" or (dist.get_world_size() if started else launch.world_size) <= 1:
+        if world_size() <= 1:
             return cls(0, 1, device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -144,6 +143,14 @@ def own_device(device: str | torch.device | None) -> torch.device:
     if device.type == "cuda" and device.index is None and _launch().world_size > 1 and torch.cuda.is_available():
         return torch.device("cuda", _launch().local_rank % torch.cuda.device_count())
     return device
+
+
+def world_size() -> int:
+    """The number of processes that share a run."""
+    # WORLD_SIZE=1 lets one process of a training job quantize by itself.
+    if os.environ.get("WORLD_SIZE") == "1":
+        return 1
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else max(_launch().world_size, 1)
 
 
 def is_first_rank() -> bool:

@@ -102,6 +102,10 @@ class Cost(NamedTuple):
     elements: float = 0.0
     #: The number of operations on small tensors.
     calls: float = 0.0
+    #: The operations in matrix products that use the device's fast precision, which `flops` does not count.
+    fast_flops: float = 0.0
+    #: The bytes that are read, hashed, compared or written.
+    file_bytes: float = 0.0
 
 
 @dataclass

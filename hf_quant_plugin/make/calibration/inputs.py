@@ -41,10 +41,9 @@ class Data:
     #: How many of the rows are general text that was added to a data set.
     general_rows: int = 0
 
-    def announce(self) -> None:
-        """Print the summary of the data to standard error."""
-        if self.summary:
-            print(self.summary, file=sys.stderr)
+    def announce(self, duration: object) -> None:
+        """Print the summary of the data, and the time that the run is expected to take, to standard error."""
+        print(f"{self.summary}\n{duration}".lstrip(), file=sys.stderr)
 
     def report(self, batches: list[Batch], options: Options, length: int) -> DataReport:
         """The report's record of where the data came from and how much there was. `batches` are what the run used."""

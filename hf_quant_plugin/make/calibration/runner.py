@@ -34,7 +34,7 @@ from hf_quant_plugin.make.sequential.answers import generate_answers, with_answe
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
 from hf_quant_plugin.make.sequential.spill import Spill
 from hf_quant_plugin.utils.memory import default_budget
-from hf_quant_plugin.utils.progress import Progress
+from hf_quant_plugin.utils.progress import Progress, step
 from hf_quant_plugin.utils.ranks import Ranks
 
 #: The report notes that the data is too little if it has fewer tokens than this.
@@ -61,12 +61,13 @@ def run(
         resume_state = ResumeState()
     if ranks is None:
         ranks = Ranks.alone()
-    device = ranks.device if ranks.size > 1 else torch.device(options.device or _device_of(model))
+    device = ranks.device if ranks.size > 1 else working_device(model, options)
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source)
     answer_fallbacks: list[str] = []
     if data.rows is None:
-        rows = _generated_rows(lazy_weights, options, resume_state, ranks, progress)
+        with step("text"):
+            rows = _generated_rows(lazy_weights, options, resume_state, ranks, progress)
     elif options.dataset is None:
         rows = data.rows  # An encoder-decoder's decoder reads the same text, so the model need not be held to answer.
     else:
@@ -74,7 +75,7 @@ def run(
     budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     if (allocation := plan.allocation) is not None:
         few = sensitivity_batches(rows, model, device)
-        with isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
+        with step("sensitivity"), isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
             trace = trace_model(lazy_weights, few)
             session = Session(lazy_weights, plan, trace, few, resume_state, ranks, spill, progress, options.seed)
             losses = SensitivityPass(session, allocation.sets).run()
@@ -104,7 +105,8 @@ def run(
         session.notes += [f"Rotated the weights; the float32 output moved by {error:.0e}." for error in rotation_errors]
         check_reach(session)
         folds = _smooth(session, report)
-        QuantizationPass(session).run()
+        with step("quantizing"):
+            QuantizationPass(session).run()
     outcome = Outcome(plan, resume_state, lazy_weights, report, folds)
     _complete_report(report, session, outcome, data)
     report.seconds = round(time.perf_counter() - started, 1)
@@ -113,8 +115,10 @@ def run(
     return outcome
 
 
-def _device_of(model: nn.Module) -> torch.device:
-    """The first accelerator that holds some of the model's weights, or else the CPU."""
+def working_device(model: nn.Module, options: Options) -> torch.device:
+    """The device that the options name, or the first accelerator that holds some of the weights, or else the CPU."""
+    if options.device:
+        return torch.device(options.device)
     devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
@@ -163,8 +167,9 @@ def _smooth(session: Session, report: Report) -> Folds:
     """Run the plan's smoothing modifiers in order, and return the record of the scales that were folded."""
     folder = ScaleFolder(session)
     for index, selection in enumerate(session.plan.selections):
-        step = train_scales if selection.modifier.needs.scope == "model" else smooth
-        step(session, folder, selection, f"scales{index}.")
+        find_scales = train_scales if selection.modifier.needs.scope == "model" else smooth
+        with step(f"smoothing {index}"):
+            find_scales(session, folder, selection, f"scales{index}.")
     if folder.applied:
         report.folds = len(folder.applied)
         report.smoothing_error = folder.check_model()

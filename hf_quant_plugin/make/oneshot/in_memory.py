@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Unpack
 
 import torch
@@ -17,8 +17,10 @@ from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.history import mark_changed, provenance_of, remember
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.calibration import runner
-from hf_quant_plugin.make.calibration.inputs import prepare_data
+from hf_quant_plugin.make.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.make.data.rows import find_tokenizer
+from hf_quant_plugin.make.oneshot.cost_model import CostModel
+from hf_quant_plugin.make.oneshot.duration import expected_duration
 from hf_quant_plugin.make.oneshot.installing import install
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.options import Options, QuantizeOptions
@@ -30,6 +32,7 @@ from hf_quant_plugin.modeling.self_rescaling import rescaling_stopped
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.utils.process import require_supported_transformers
+from hf_quant_plugin.utils.progress import whole_run
 
 
 @shows_options(QuantizeOptions)
@@ -68,9 +71,8 @@ def quantize_model(
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
         data = prepare_data(model, plan, options, tokenizer, origin.source, parsed.preset is not None)
-        if options.progress:
-            data.announce()
-        outcome = runner.run(model, plan, data, options)
+        with _announced(model, plan, data, options):
+            outcome = runner.run(model, plan, data, options)
         install(model, outcome, **kernels)
         undo.pop_all()
 
@@ -89,6 +91,15 @@ def quantize_model(
     if options.progress:
         print(report, file=sys.stderr)
     return report
+
+
+def _announced(model: nn.Module, plan: Plan, data: Data, options: Options) -> AbstractContextManager[None]:
+    """Say what a run reads and how long it will take, and return the context of its progress bar."""
+    if not options.progress:
+        return nullcontext()
+    duration = expected_duration(CostModel(model, plan, data, options), runner.working_device(model, options))
+    data.announce(duration)
+    return whole_run(duration.steps, shown=True)
 
 
 def _cast(model: PreTrainedModel, dtype: torch.dtype, undo: ExitStack) -> None:

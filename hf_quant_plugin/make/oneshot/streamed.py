@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from hf_quant_plugin.make.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.make.calibration.passes.outcome import Outcome
 from hf_quant_plugin.make.data.batches import digest
 from hf_quant_plugin.make.data.rows import find_tokenizer
+from hf_quant_plugin.make.oneshot.cost_model import CostModel
 from hf_quant_plugin.make.oneshot.estimate import Estimate, estimate
 from hf_quant_plugin.make.oneshot.installing import quantized_state
 from hf_quant_plugin.make.oneshot.planning import Planner
@@ -38,7 +39,8 @@ from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.files import replace_file, work_folder
-from hf_quant_plugin.utils.ranks import Ranks
+from hf_quant_plugin.utils.progress import Progress, step, whole_run
+from hf_quant_plugin.utils.ranks import Ranks, is_first_rank
 from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
 from hf_quant_plugin.write.saving.ownership import PENDING_FILE
@@ -73,6 +75,10 @@ class Job:
     #: The files and folders that the run reads, which the output must not replace.
     inputs: list[str]
 
+    def progress_bar(self) -> AbstractContextManager[None]:
+        """A context in which the steps of this job move one progress bar."""
+        return whole_run(self.estimate.duration.steps, self.options.progress and is_first_rank())
+
     def check_room(self) -> None:
         """Refuse a run that cannot fit on disk, or that needs the whole model in memory where that does not fit."""
         if not is_pending(self.output):
@@ -97,9 +103,12 @@ def prepare(
     overwrite: bool = False,
     max_shard_size: int | str = MAX_SHARD_SIZE,
     other_inputs: Iterable[str] = (),
+    measures: bool = False,
 ) -> Job:
     """Plan a run from the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing is
     written.
+
+    `measures` says that the caller will measure the result against its base, which the estimate then includes.
     """
     parsed = load_recipe(recipe)
     max_shard_bytes = shard_size_in_bytes(max_shard_size)
@@ -116,7 +125,7 @@ def prepare(
         dense.model, plan, options, find_tokenizer(options.tokenizer, source), source, parsed.preset is not None
     )
     output_bytes = sum(tensor.nbytes for tensor in planner.tensors(plan).values())
-    costs = estimate(source, dense.model, plan, data, options, output_bytes)
+    costs = estimate(source, CostModel(dense.model, plan, data, options), options, output_bytes, measures)
     packed, config = planner.packed(plan)
     return Job(
         source,
@@ -148,7 +157,7 @@ def run(job: Job, finish: Finish | None = None, check: bool = True, pending: boo
     started = time.perf_counter()
     work = work_folder(output)
     staging = Staging(output, job.inputs, job.overwrite or is_pending(output))
-    with _explaining_full_disk(work), ExitStack() as locked:
+    with _explaining_full_disk(work), job.progress_bar(), ExitStack() as locked:
         with Ranks.from_environment(job.options.device) as ranks:
 
             def begin() -> None:
@@ -157,7 +166,7 @@ def run(job: Job, finish: Finish | None = None, check: bool = True, pending: boo
 
             ranks.on_first(begin)
             if job.options.progress and ranks.rank == 0:
-                job.data.announce()
+                job.data.announce(job.estimate.duration)
             dense, plan, identity = _open(job, ranks)
             receipt = _receipt(job, identity)
             is_written = ranks.on_first(lambda: _is_written(job, output, receipt))
@@ -170,9 +179,10 @@ def run(job: Job, finish: Finish | None = None, check: bool = True, pending: boo
             staging.keep_output()
             return _finish_again(job, output, finish, pending)
         outcome.report.seconds = round(time.perf_counter() - started, 1)
-        reloaded = _write(job, dense, outcome, staging.draft(), finish)
-        if check:
-            check_reload(dense, outcome, job.data.rows, reloaded)
+        with step("writing"), Progress(job.options.progress).stage("Writing", 1):
+            reloaded = _write(job, dense, outcome, staging.draft(), finish)
+            if check:
+                check_reload(dense, outcome, job.data.rows, reloaded)
         if pending:
             replace_file(staging.draft() / PENDING_FILE, receipt)
         staging.publish()

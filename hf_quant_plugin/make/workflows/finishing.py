@@ -16,6 +16,7 @@ from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.measure import measure
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.options import Options
+from hf_quant_plugin.utils.progress import step
 from hf_quant_plugin.write.saving.card import model_card
 from hf_quant_plugin.write.saving.ownership import has_edited_card
 from hf_quant_plugin.write.saving.users_files import write_auxiliary
@@ -85,7 +86,8 @@ def _measure(
     tokenizer = find_tokenizer(checks.options.tokenizer, checkpoint)
     checks.data.source = checkpoint
     try:
-        quality = measure(opened, base, checks.data, tokenizer, report, checks.options)
+        with step("measuring"):
+            quality = measure(opened, base, checks.data, tokenizer, report, checks.options)
     except UnsupportedError as error:
         quality = Quality(text=str(error).rstrip("."))
     # The rows reach neither every expert nor a vision tower, so all tensors are searched for NaN. Infinities are

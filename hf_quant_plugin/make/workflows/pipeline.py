@@ -26,6 +26,7 @@ from hf_quant_plugin.make.workflows.push import cached_output, push
 from hf_quant_plugin.make.workflows.request import Request
 from hf_quant_plugin.make.workflows.result import FinishedRun, PipelineResult
 from hf_quant_plugin.utils.files import publish
+from hf_quant_plugin.utils.progress import step
 from hf_quant_plugin.utils.ranks import is_first_rank
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile, FileFormat, check_file
 from hf_quant_plugin.write.runtimes.table import file_format_of
@@ -66,10 +67,12 @@ class Pipeline:
             on_written(result)
             return result
 
-        report = self._write(reload_check)
-        if report is None:
-            return None
-        file = None if self._file_format is None else self._export(self._file_format)
+        with self.job.progress_bar():
+            report = self._write(reload_check)
+            if report is None:
+                return None
+            with step("exporting"):
+                file = None if self._file_format is None else self._export(self._file_format)
         result = PipelineResult.of(report, file)
         on_written(result)
         if destination is not None:
@@ -107,7 +110,14 @@ class Pipeline:
             if is_first_rank():
                 destination.check(self._origins)
         job = streamed.prepare(
-            source, folder, recipe, options, request.overwrite, request.files.max_shard_size, request.local_inputs()
+            source,
+            folder,
+            recipe,
+            options,
+            request.overwrite,
+            request.files.max_shard_size,
+            request.local_inputs(),
+            request.measures,
         )
         if folder is None and destination is not None:
             job.overwrite = True

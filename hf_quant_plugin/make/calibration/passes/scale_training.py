@@ -100,7 +100,10 @@ def _initial_log_scales(
     at = {trainable.pause_point: trainable for trainable in trainables}
     logs = {trainable: torch.zeros(session.plan.layers[trainable.layers[0]].shape[1]) for trainable in trainables}
     batches = limit_batches(session.batches, selection.smoothing)
-    with session.sequential(at, batches) as sequential, session.progress.stage("Balancing", len(at)) as advance:
+    with (
+        session.sequential(at, batches) as sequential,
+        session.progress.stage("Balancing", len(at), share=0.05) as advance,
+    ):
         for pause_point in sequential:
             if trainable := at.get(pause_point):
                 layers = observe_layers(

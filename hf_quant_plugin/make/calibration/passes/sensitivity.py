@@ -98,7 +98,7 @@ class SensitivityPass:
         totals = dict(zip(sizes, flat.split(list(sizes.values())), strict=True))
         failures = []
         own = list(enumerate(session.batches))[ranks.rank :: ranks.size]
-        with session.progress.stage("Measuring sensitivity", len(own)) as advance:
+        with session.progress.stage("Measuring sensitivity", len(own), share=0.6) as advance:
             for number, batch in own:
                 try:
                     self._add_gradients(batch, totals, session.seed + number)
