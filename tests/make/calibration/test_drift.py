@@ -103,6 +103,21 @@ def test_drift_and_hessian_are_the_formulas(monkeypatch, targets, weigh_tokens):
             assert_statistics(found, z, gap, token_factors(z, weight, stream) if weigh_tokens else 1)
 
 
+def test_layers_of_different_grids_share_their_statistics(monkeypatch):
+    dense = granite()
+    groups = {"wide": ("re:.*(q|gate)_proj", 5), "narrow": ("re:.*(k|v|up)_proj", 3)}
+    groups = {
+        key: {"targets": [names], "weights": {"num_bits": bits, "group_size": 32}}
+        for key, (names, bits) in groups.items()
+    }
+    model, got = calibrate(dense, monkeypatch, scheme=None, config_groups=groups, weigh_tokens=False)
+    in_dense, in_quantized = arguments(dense), arguments(model)
+    assert len(got) == 10
+    for name in (name for name in got if name.startswith("model.layers.1.")):
+        x, z, weight = in_dense[name][0], in_quantized[name][0], dense.get_submodule(name).weight.detach()
+        assert_statistics(got[name], z, (x - z) @ weight.T, 1)
+
+
 def test_experts_get_the_dense_models_routing(monkeypatch):
     dense = models.tiny("qwen3_moe", initializer_range=0.1)
     model, got = calibrate(dense, monkeypatch, weigh_tokens=False)

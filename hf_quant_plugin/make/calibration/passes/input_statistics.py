@@ -20,7 +20,7 @@ from hf_quant_plugin.modeling.expert_names import is_inside_experts
 def collect_statistics(
     session: Session, sequential: SequentialPass, layers: Sequence[Layer], residual: Residual | None
 ) -> InputStatistics:
-    """The statistics of the present pause point's inputs, for layers that share that input, a modifier and a scheme.
+    """The statistics of the present pause point's inputs, for layers that share it, a modifier and its grid.
 
     `residual` is the layer's link to the residual stream, if it has one.
     """

@@ -8,7 +8,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from hf_quant_plugin.errors import DataError
-from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics
 from hf_quant_plugin.make.calibration.engine.residuals import Residual, find_residuals
 from hf_quant_plugin.make.calibration.engine.session import Product, Session, key_of
@@ -167,16 +167,19 @@ class QuantizationPass:
         return found
 
     def _quantize_at(self, sequential: SequentialPass, layers: list[Layer], residuals: _Residuals) -> None:
-        """Quantize the layers that read the present pause point's input. Layers that are alike share statistics."""
-        alike: dict[tuple[int, Scheme, Residual | None, Layer | None], list[Layer]] = {}
+        """Quantize the layers that read the present pause point's input.
+
+        Layers with the same modifier and the same quantization of inputs share statistics.
+        """
+        alike: dict[tuple[int, QuantArgs | None, Residual | None, Layer | None], list[Layer]] = {}
         for layer in layers:
             if not self._is_done(layer):
                 residual = residuals.get(self.session.module(layer.name))
                 is_alone = residual is not None or layer.scheme.has_channel_scale or bool(layer.tables)
-                key = (id(layer.modifier), layer.scheme, residual, layer if is_alone else None)
+                key = (id(layer.modifier), layer.scheme.input_activations, residual, layer if is_alone else None)
                 alike.setdefault(key, []).append(layer)
         for (_, _, residual, _), group in alike.items():
-            if not group[0].needs_inputs:
+            if not any(layer.needs_inputs for layer in group):
                 self._quantize(group)
                 continue
             statistics = collect_statistics(self.session, sequential, group, residual)

@@ -49,10 +49,23 @@ def solve(session: Session, layers: Sequence[Layer], statistics: InputStatistics
 
     Layers whose algorithm needs inputs and that got none are rounded to nearest.
     """
+    tops = dict(zip(layers, accumulate((layer.shape[0] for layer in layers), initial=0), strict=False))
+    entries: dict[Layer, ResumeEntry] = {}
+    for scheme in dict.fromkeys(layer.scheme for layer in layers):
+        alike = [layer for layer in layers if layer.scheme == scheme]
+        entries.update(
+            zip(alike, _solve_alike(session, alike, statistics, [tops[layer] for layer in alike]), strict=True)
+        )
+    return [entries[layer] for layer in layers]
+
+
+def _solve_alike(
+    session: Session, layers: Sequence[Layer], statistics: InputStatistics, tops: Sequence[int]
+) -> list[ResumeEntry]:
+    """The resume entries of layers with one scheme. `tops` are their first rows in the stack that has the drift."""
     rules = [session.rule(layer) for layer in layers]
     idle = layers[0].needs_inputs and not statistics.count
     hessian = statistics.hessian if len(statistics.hessian) else None
-    tops = list(accumulate((layer.shape[0] for layer in layers[:-1]), initial=0))
     results = [_PackedStrips(layer, hessian) for layer in layers]
     for strip in _strips(layers):
         weights = [session.matrix(layer.name, rows) for layer, rows in zip(layers, strip, strict=True)]
