@@ -1,7 +1,8 @@
 """Measure accuracy and cost beside llm-compressor and AutoRound, and ablate the default method. Prints Markdown tables.
 
-Each run is a process with one thread. Finished runs are kept in --work and are not repeated. The texts are JSON lines
-with a "text" field. Without --peer-python, the peers are skipped.
+Each run is a process with one thread. Finished runs are kept in --work and are not repeated. The two texts are
+Wikipedia rows, as JSON lines with a "text" field. The plugin gets no data set unless a run says so, and the peers get
+the general text that it then uses. Without --peer-python, the peers are skipped.
 """
 
 import argparse
@@ -12,9 +13,10 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 
 from accuracy_chart import draw
-from accuracy_texts import DOMAINS, ROWS, domain_file
+from accuracy_texts import DOMAINS, ROWS, domain_file, general_file
 
 HERE = Path(__file__).resolve().parent
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +31,8 @@ SCRIPTS = {
 }
 AUTOROUND_BUDGET = {"bits": 4, "group_size": 64, "sym": True, "iters": 50, "batch_size": 1}
 FOLD = ("--options", '{"fold": true}')
+#: The first column is the geometric mean of the other four.
+KL_COLUMNS = "KL | Wikipedia | Chat | Code | Prose"
 #: The steps whose worth depends on whether inputs are rounded.
 INPUT_STEPS = ("equalize", "weigh_tokens")
 #: The chart's runs and their labels.
@@ -52,10 +56,10 @@ class Run:
     #: The recipe as the tool takes it. If this is empty, `name` is a preset or a file in recipes/.
     recipe: str = ""
     model: str = SMALL
-    #: Whether the result is scored on chat, code and prose too.
-    other_domains: bool = False
     #: More arguments for the tool's script.
     flags: tuple[str, ...] = ()
+    #: Whether the run is given the Wikipedia rows of --calibration as its data set.
+    wikipedia: bool = False
 
     def folder(self, work: Path) -> Path:
         """The folder under `work` that holds this run's checkpoint, cost and scores."""
@@ -67,40 +71,58 @@ def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
 
     def run(name: str, **settings: int) -> Run:
         recipe = {"RealignModifier": {"scheme": scheme, "ignore": "lm_head", **settings}}
-        return Run(OURS, f"{scheme}-{name}", json.dumps(recipe), other_domains=True)
+        return Run(OURS, f"{scheme}-{name}", json.dumps(recipe))
 
     return [run("all-steps"), *(run(f"without-{step}", **{step: 0}) for step in steps)]
 
 
-def _pair(name: str, other_domains: bool = False) -> list[Run]:
+def _pair(name: str) -> list[Run]:
     """Two runs of the same recipe file: llm-compressor's and the plugin's."""
-    return [Run(PEER, name, other_domains=other_domains), Run(OURS, name)]
+    return [Run(PEER, name), Run(OURS, name)]
+
+
+def _with_and_without_data(name: str, preset: str, **options: object) -> list[Run]:
+    """Two runs of a preset, one calibrated and one rounded to nearest."""
+    # Stock transformers reads no packed embedding, so such a result is scored as rounded floats.
+    dense = ("--dense",) if options else ()
+    return [
+        Run(OURS, f"{name}-{method}", preset, flags=(*dense, "--options", json.dumps({**options, "method": method})))
+        for method in ("realign", "rtn")
+    ]
 
 
 TABLES = {
     "Named recipes": [
-        *_pair("rtn_w4a16", True),
-        *_pair("gptq_w4a16", True),
-        *_pair("awq_w4a16", True),
-        *_pair("smoothquant_gptq_w8a8", True),
-        *_pair("smoothquant_gptq_nvfp4", True),
+        *_pair("rtn_w4a16"),
+        *_pair("gptq_w4a16"),
+        *_pair("awq_w4a16"),
+        *_pair("smoothquant_gptq_w8a8"),
+        *_pair("smoothquant_gptq_nvfp4"),
         *_pair("autoround_w4a16"),
         Run(OURS, "teq_w4a16"),
     ],
     "Presets": [
-        Run(PEER, "gptq_imatrix_w4a16", other_domains=True),
-        Run(AUTOROUND, "w4a16", json.dumps(AUTOROUND_BUDGET), other_domains=True),
-        *(Run(OURS, preset, other_domains=True) for preset in ("W4A16", "W8A8", "NVFP4")),
-        Run(OURS, "folded", "W4A16", other_domains=True, flags=FOLD),
-        Run(OURS, "self-written", "W4A16", other_domains=True, flags=FOLD),
+        Run(PEER, "gptq_imatrix_w4a16"),
+        Run(AUTOROUND, "w4a16", json.dumps(AUTOROUND_BUDGET)),
+        *(Run(OURS, preset) for preset in ("W4A16", "W8A8", "NVFP4")),
+        Run(OURS, "folded", "W4A16", flags=FOLD),
+    ],
+    "Calibration text": [
+        Run(OURS, "wikipedia-and-general", "W4A16", wikipedia=True),
+        Run(OURS, "wikipedia-alone", "W4A16", flags=("--options", '{"general_text": false}'), wikipedia=True),
+    ],
+    "What calibration gains at 8 bits": [
+        *(run for name in ("W8A16", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8") for run in _with_and_without_data(name, name)),
+        *_with_and_without_data("Q8_0", "W8A16", runtime="llama.cpp"),
+        Run(OURS, "W8A8-rtn", "W8A8", flags=("--options", '{"method": "rtn"}')),
     ],
     "Other models and widths": [
         Run(PEER, "gptq_imatrix_w3a16"),
         Run(OURS, "W3A16"),
         Run(PEER, "gptq_imatrix_w4a16", model=MEDIUM),
-        Run(OURS, "W4A16", model=MEDIUM, flags=FOLD),
+        Run(OURS, "W4A16", model=MEDIUM),
         Run(PEER, "gptq_imatrix_w4a16", model=GPT2, flags=("--dense",)),
-        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64", *FOLD)),
+        Run(OURS, "W4A16", model=GPT2, flags=("--dense", "--group-size", "64")),
     ],
     "Ablation": [
         *_ablation("W4A16", ("correct_drift", "shrink_hessian", "search_scales", "sweeps", *INPUT_STEPS)),
@@ -120,9 +142,12 @@ def quantize(run: Run, arguments: argparse.Namespace) -> None:
     recipe = run.recipe
     if not recipe:
         recipe = file if file.exists() else run.name
-    text = () if run.name == "self-written" else ("--text", arguments.calibration)
     device = ("--device", arguments.device) if run.tool == OURS else ()
     folder.mkdir(parents=True, exist_ok=True)
+    if run.wikipedia:
+        text = ("--text", arguments.calibration)
+    else:
+        text = () if run.tool == OURS else ("--text", general_file(run.model, arguments.work))
     print(f"Running {folder}", file=sys.stderr)
     with folder.with_name(f"{run.name}.log").open("w") as log:
         command = [python, HERE / "tools" / SCRIPTS[run.tool], run.model, recipe, folder, *text, *device, *run.flags]
@@ -140,10 +165,7 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
     jobs: dict[str, dict[str, dict]] = {}
     for run in runs:
         done = read(run, arguments.work, "scores.json")
-        names = ["evaluation"]
-        if run.other_domains:
-            names += DOMAINS
-        for name in names:
+        for name in ("evaluation", *DOMAINS):
             if name not in done and read(run, arguments.work, "cost.json"):
                 text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
@@ -152,15 +174,20 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
         subprocess.run([sys.executable, *command], check=True)
 
 
+def divergences(run: Run, work: Path) -> list[float]:
+    """A run's KL as the columns of KL_COLUMNS show it, or an empty list if the run has not been scored."""
+    scores = read(run, work, "scores.json")
+    found = [scores[name]["kl"] for name in ("evaluation", *DOMAINS) if name in scores]
+    return [geometric_mean(found), *found] if len(found) > len(DOMAINS) else []
+
+
 def print_table(title: str, runs: list[Run], work: Path) -> None:
     """Print the scores and CPU time of the finished runs as a Markdown table."""
-    print(f"\n### {title}\n\n| Model | Tool | Recipe | KL | Perplexity | Chat | Code | Prose | CPU s |\n{'|---' * 9}|")
+    print(f"\n### {title}\n\n| Model | Tool | Recipe | {KL_COLUMNS} | CPU s |\n{'|---' * 9}|")
     for run in runs:
-        if scores := read(run, work, "scores.json"):
-            others = [f"{scores[name]['kl']:.3g}" if name in scores else "" for name in DOMAINS]
-            main = [f"{scores['evaluation']['kl']:.3g}", f"{scores['evaluation']['perplexity']:.2f}"]
+        if kls := [f"{kl:.3g}" for kl in divergences(run, work)]:
             seconds = f"{read(run, work, 'cost.json')['cpu_s']:,.0f}"
-            print("|", " | ".join([run.model.rpartition("/")[2], run.tool, run.name, *main, *others, seconds]), "|")
+            print("|", " | ".join([run.model.rpartition("/")[2], run.tool, run.name, *kls, seconds]), "|")
 
 
 def parse_arguments(description: str, name: str) -> argparse.Namespace:
@@ -192,9 +219,9 @@ def main() -> None:
     for title, table in TABLES.items():
         print_table(title, table, arguments.work)
     points = [
-        (run.tool, CHARTED[run.name], read(run, arguments.work, "cost.json")["cpu_s"], scores["evaluation"]["kl"])
+        (run.tool, CHARTED[run.name], read(run, arguments.work, "cost.json")["cpu_s"], kls[0])
         for run in runs
-        if run.model == SMALL and run.name in CHARTED and (scores := read(run, arguments.work, "scores.json"))
+        if run.model == SMALL and run.name in CHARTED and (kls := divergences(run, arguments.work))
     ]
     if points:
         draw(points, arguments.chart)

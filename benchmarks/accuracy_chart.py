@@ -55,7 +55,7 @@ def draw_sizes(points: list[tuple[str, str, float, float]], path: Path) -> None:
 def _figure(title: str, x_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel=x_label, ylabel="KL divergence (nats per token)")
+    axes.set(xlabel=x_label, ylabel="KL divergence, geometric mean of four domains")
     axes.set_title(title, fontsize=11)
     return figure, axes
 

@@ -1,4 +1,4 @@
-"""Evaluation text from other domains than the calibration's, made from what any Python installation has."""
+"""The benchmarks' texts: three domains to score on, made from what Python comes with, and the general text."""
 
 import importlib
 import inspect
@@ -46,9 +46,31 @@ def _chat() -> list[str]:
 DOMAINS = {"chat": _chat, "code": _code, "prose": _prose}
 
 
+def general_file(model_name: str, folder: Path) -> Path:
+    """The JSON lines file in `folder` with the rows that the plugin calibrates a model on by default, for the peers."""
+    path = folder / f"general-{model_name.rpartition('/')[2]}.jsonl"
+    if not path.exists():
+        import torch
+        from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+        from hf_quant_plugin.make.data.general_text import general_rows
+        from hf_quant_plugin.make.options import Options
+
+        tokenizer, options = AutoTokenizer.from_pretrained(model_name), Options()
+        with torch.device("meta"):
+            model = AutoModel.from_config(AutoConfig.from_pretrained(model_name))
+        rows = general_rows(model, tokenizer, options.rows, options.length)
+        _write(path, [tokenizer.decode(row["input_ids"][0]) for row in rows])
+    return path
+
+
+def _write(path: Path, texts: list[str]) -> None:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+
+
 def domain_file(name: str, folder: Path) -> Path:
     """The JSON lines file in `folder` with the text of one domain, which is written on first use."""
     path = folder / f"{name}.jsonl"
     if not path.exists():
-        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in DOMAINS[name]()), encoding="utf-8")
+        _write(path, DOMAINS[name]())
     return path

@@ -5,9 +5,8 @@ It needs the `gguf` package, and `llama-quantize` on the PATH. Runs are kept and
 
 import json
 
-from accuracy import LLAMA_CPP, OURS, SMALL, Run, parse_arguments, read, run_chosen
+from accuracy import KL_COLUMNS, LLAMA_CPP, OURS, SMALL, Run, divergences, parse_arguments, read, run_chosen
 from accuracy_chart import draw_sizes
-from accuracy_texts import DOMAINS
 
 LARGE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -17,12 +16,12 @@ def ours(name: str, model: str = SMALL, **options: object) -> Run:
 
     Stock transformers reads no packed embedding, so the result is scored as rounded floats.
     """
-    return Run(OURS, name, "W4A16", model, model == SMALL, ("--dense", "--options", json.dumps(options)))
+    return Run(OURS, name, "W4A16", model, ("--dense", "--options", json.dumps(options)))
 
 
 def peer(kind: str, model: str = SMALL) -> Run:
     """A run of llama.cpp's `llama-quantize` with one of its types, such as Q4_K_M."""
-    return Run(LLAMA_CPP, kind, model=model, other_domains=model == SMALL)
+    return Run(LLAMA_CPP, kind, model=model)
 
 
 TABLES = {
@@ -47,15 +46,15 @@ def main() -> None:
     run_chosen([run for runs in TABLES.values() for run in runs], arguments)
     points = []
     for model, runs in TABLES.items():
-        print(f"\n### {model}\n\n| Tool | Setting | MB | KL | Chat | Code | Prose | CPU s |\n{'|---' * 8}|")
+        print(f"\n### {model}\n\n| Tool | Setting | MB | {KL_COLUMNS} | CPU s |\n{'|---' * 9}|")
         for run in runs:
-            if scores := read(run, arguments.work, "scores.json"):
+            if found := divergences(run, arguments.work):
                 cost = read(run, arguments.work, "cost.json")
-                kls = [f"{scores[name]['kl']:.3g}" if name in scores else "" for name in ("evaluation", *DOMAINS)]
+                kls = [f"{kl:.3g}" for kl in found]
                 seconds = f"{cost['cpu_s']:,.0f}" if run.tool == OURS else ""
                 print("|", " | ".join([run.tool, run.name, f"{cost['bytes'] / 1e6:,.1f}", *kls, seconds]), "|")
                 if model == SMALL:
-                    points.append((run.tool, run.name, cost["bytes"] / 1e6, scores["evaluation"]["kl"]))
+                    points.append((run.tool, run.name, cost["bytes"] / 1e6, found[0]))
     if points:
         draw_sizes(points, arguments.chart)
 

@@ -1,4 +1,4 @@
-"""Quantize a model with this package, and record the cost. Without --text, the model writes its own."""
+"""Quantize a model with this package, and record the cost. Without --text, it uses its general text."""
 
 import torch
 from job import Job
