@@ -1,242 +1,116 @@
-"""Describing a decoder block to the C code, as the struct `hfq_block` of csrc/structs.h, and running it there."""
+"""Running a decoder block in C."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.kernels import c_structs, native
-from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES, CLayer
-from hf_quant_plugin.kernels.c_structs import CONSTANTS, BlockCall, Buffer
+from hf_quant_plugin.kernels import native
+from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.c_parts import BlockLayout, SelfAttention, to_struct
+from hf_quant_plugin.kernels.c_structs import CONSTANTS, BlockCall, Buffer, States
 
-#: The C code's names for the activation functions of a gated MLP.
-Activation = Literal["SILU", "GELU_TANH"]
-#: The C code's names for the weights of the chosen experts: a softmax over all experts or over the chosen ones, or
-#: PhiMoE's sparse mixer.
-Routing = Literal["ROUTE_ALL", "ROUTE_CHOSEN", "ROUTE_SPARSE"]
+#: A function that says whether an expert may still be read. It gets the index of a block in the call, and the expert's.
+Confirm = Callable[[int, int], bool]
 
 
-def _buffer(tensor: Tensor | None) -> Buffer | None:
-    """A norm's weight or a bias as the C code takes it. Raises ValueError for a tensor that C cannot read."""
-    if tensor is None:
-        return None
-    if type(tensor) not in native.PLAIN_TYPES or tensor.dtype not in FLOAT_TYPES or not tensor.is_cpu:
-        raise ValueError("its norms and biases must be float32, bfloat16 or float16 on the CPU")
-    if not tensor.is_contiguous():
-        raise ValueError("its norms and biases must be contiguous")
-    return tensor.data_ptr(), tensor.nbytes, FLOAT_TYPES[tensor.dtype]
+def buffer_of(tensor: Tensor | None) -> Buffer | None:
+    """A contiguous tensor on the CPU as the C code takes it. The type of one that holds no floats is not told."""
+    return None if tensor is None else (tensor.data_ptr(), tensor.nbytes, FLOAT_TYPES.get(tensor.dtype, -1))
 
 
-def _plain_number(number: object) -> float:
-    """Return a Python number as it is. A tensor raises ValueError, since it could change after it was read."""
-    if not isinstance(number, int | float):
-        raise ValueError("its factors must be plain numbers")
-    return number
+class Heads(NamedTuple):
+    """A block's rotated queries and keys, and its values, each `[batch, heads, tokens, head_dim]`."""
 
-
-@dataclass(frozen=True)
-class Norm:
-    """A norm that computes `x / sqrt(mean(x * x) + epsilon) * (weight + offset) + bias`."""
-
-    weight: Tensor
-    epsilon: float
-    offset: float = 0.0
-    bias: Tensor | None = None
-    #: Whether the mean is subtracted from `x` first, as in a LayerNorm.
-    centers: bool = False
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A Linear of a decoder block, packed or dense, with its bias."""
-
-    layout: CLayer
-    bias: Tensor | None = None
-
-
-#: The gate, up and down projections of an MLP. If up is None, it is the second half of the gate's rows.
-Mlp = tuple[Projection | None, Projection | None, Projection | None]
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """A mixture of experts, with its router."""
-
-    experts: Sequence[Mlp]
-    router: Projection
-    top_k: int
-    routing: Routing
-    #: The threshold of PhiMoE's sparse mixer.
-    jitter: float = 0.0
-    #: The projection whose sigmoid scales the MLP that all tokens share.
-    shared_gate: Projection | None = None
-
-
-@dataclass(frozen=True)
-class BlockLayout:
-    """The sizes and the parts of a decoder block.
-
-    Each half of the block, attention and then MLP, adds `after(branch(before(x))) * residual_factor` to `x`.
-    """
-
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    residual_factor: float
-    activation: Activation
-    before: tuple[Norm, Norm]
-    after: tuple[Norm | None, Norm | None]
-    #: The norms of each head's query and key.
-    head_norms: tuple[Norm | None, Norm | None]
-    #: The query, key and value projections. A joined projection is the first, and the others are None.
-    qkv: tuple[Projection | None, Projection | None, Projection | None]
-    output: Projection
-    #: The block's MLP. In a mixture of experts, this is the MLP that all tokens share.
-    mlp: Mlp
-    mixture: Mixture | None
-
-
-def _norm_struct(norm: Norm | None) -> Any:
-    if norm is None:
-        return None
-    return c_structs.Gain(
-        weight=_buffer(norm.weight),
-        bias=_buffer(norm.bias),
-        epsilon=_plain_number(norm.epsilon),
-        offset=_plain_number(norm.offset),
-        centers=norm.centers,
-    )
-
-
-def _projection_struct(projection: Projection | None) -> Any:
-    if projection is None:
-        return None
-    return c_structs.Projection(layer=projection.layout.to_struct(), bias=_buffer(projection.bias))
-
-
-def _mlp_struct(mlp: Mlp) -> Any:
-    gate, up, down = map(_projection_struct, mlp)
-    return c_structs.Mlp(gate=gate, up=up, down=down)
-
-
-def _block_structs(layout: BlockLayout) -> tuple[Any, tuple[Any, ...]]:
-    """The `hfq_block` of a layout and the `hfq_mlp` of each expert, with the tensors' present addresses."""
-    block = c_structs.Block(
-        hidden=layout.hidden,
-        heads=layout.heads,
-        kv_heads=layout.kv_heads,
-        head_dim=layout.head_dim,
-        activation=CONSTANTS[layout.activation],
-        scale=_plain_number(layout.scale),
-        residual_factor=_plain_number(layout.residual_factor),
-        before=tuple(map(_norm_struct, layout.before)),
-        after=tuple(map(_norm_struct, layout.after)),
-        head_norms=tuple(map(_norm_struct, layout.head_norms)),
-        qkv=tuple(map(_projection_struct, layout.qkv)),
-        output=_projection_struct(layout.output),
-        mlp=_mlp_struct(layout.mlp),
-    )
-    mixture = layout.mixture
-    if mixture is None:
-        return block, ()
-    block = block._replace(
-        expert_count=len(mixture.experts),
-        top_k=mixture.top_k,
-        routing=CONSTANTS[mixture.routing],
-        jitter=_plain_number(mixture.jitter),
-        router=_projection_struct(mixture.router),
-        shared_gate=_projection_struct(mixture.shared_gate),
-    )
-    return block, tuple(map(_mlp_struct, mixture.experts))
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    #: The gates of the attention's results, if it has any.
+    gates: Tensor | None
 
 
 class BlockKernel:
     """The C kernel of one decoder block, which takes `[batch, tokens, hidden]`.
 
     A layout that the C code cannot read raises ValueError. The layout's tensors must stay where they are in memory.
-    The tensors of a call must be contiguous floats of one dtype on the CPU.
+    The tensors of a call must be contiguous and on the CPU, and its floats of one dtype.
     """
 
     def __init__(self, layout: BlockLayout) -> None:
         self.layout = layout
-        self._plan = native.extension.plan_block(native.choose_isa(), *_block_structs(layout))
+        experts = tuple(to_struct("hfq_mlp", mlp) for mlp in layout.mixture.experts) if layout.mixture else ()
+        self.plan = native.extension.plan_block(native.choose_isa(), to_struct("hfq_block", layout), experts)
 
     def _run(
-        self,
-        steps: str,
-        x: Tensor,
-        out: Tensor,
-        angles: Sequence[Tensor] = (),
-        queries: Tensor | None = None,
-        length: int = 0,
-        keys: Any = None,
-        values: Any = None,
-        mask: Tensor | None = None,
-        confirm: Callable[[int], bool] | None = None,
-    ) -> bool:
-        """Fill in an `hfq_block_call` and run it. Returns False if `confirm` has refused an expert."""
+        self, steps: str, x: Tensor, angles: Sequence[Tensor] = (), confirm: Confirm | None = None, **fields: Any
+    ) -> Tensor | None:
+        """Run an `hfq_block_call` with these further fields. Returns its output, or None if `confirm` has refused."""
         batch, tokens, _ = x.shape
-        kind = FLOAT_TYPES[x.dtype]
-        size = x.nbytes
-        rotated = cosines = sines = None
+        out = x if steps == "STEP_PROJECT" else torch.empty_like(x)
         if angles:
-            cos, sin = angles
-            rotated = cos.shape[-1]
-            cosines = cos.data_ptr(), cos.nbytes, kind
-            sines = sin.data_ptr(), sin.nbytes, kind
+            fields.update(rotated=angles[0].shape[-1], cosines=buffer_of(angles[0]), sines=buffer_of(angles[1]))
         call = BlockCall(
             steps=CONSTANTS[steps],
             batch=batch,
             tokens=tokens,
-            length=length,
-            rotated=rotated,
             threads=torch.get_num_threads(),
-            x=(x.data_ptr(), size, kind),
-            out=(out.data_ptr(), size, kind),
-            cosines=cosines,
-            sines=sines,
-            queries=None if queries is None else (queries.data_ptr(), queries.nbytes, kind),
-            mask=None if mask is None else (mask.data_ptr(), mask.nbytes, kind),
-            keys=keys,
-            values=values,
+            x=buffer_of(x),
+            out=buffer_of(out),
+            **fields,
         )
-        return native.extension.run_block(self._plan, confirm, call)
+        return out if native.extension.run_block(self.plan, confirm, call) else None
 
     def decode(
         self,
         x: Tensor,
         angles: Sequence[Tensor],
         length: int,
-        keys: Any,
-        values: Any,
+        states: Sequence[Any],
         mask: Tensor | None,
-        confirm: Callable[[int], bool] | None,
+        layer_input: Tensor | None,
+        confirm: Confirm | None,
     ) -> Tensor | None:
-        """The block's output for one new token in each row, or None if `confirm` refuses a chosen expert.
+        """The output of a block with attention for one new token in each row, or None if `confirm` refuses an expert.
 
-        `angles` are the cosines and sines of the rotary embedding. `keys` and `values` are the `c_structs.States` of a
-        cache of `length` tokens, the last of which this call writes. `mask` is boolean.
+        `angles` are the cosines and sines of the rotary embedding. `states` are the `c_structs.States` of the keys and
+        values of `length` tokens, the last of which this call writes. `mask` is boolean.
         """
-        out = torch.empty_like(x)
-        return out if self._run("STEP_ALL", x, out, angles, None, length, keys, values, mask, confirm) else None
+        keys, values = states
+        given = {"mask": buffer_of(mask), "layer_input": buffer_of(layer_input)}
+        return self._run("STEP_ALL", x, angles, confirm, length=length, keys=keys, values=values, **given)
 
-    def project(self, x: Tensor, angles: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The rotated queries, the rotated keys and the values of `x`, each `[batch, heads, tokens, head_dim]`."""
+    def recur(self, x: Tensor, states: Sequence[Tensor], mask: Tensor | None, confirm: Confirm | None) -> Tensor | None:
+        """The output of a block with a delta rule, or None if `confirm` refuses an expert.
+
+        `states` are those of the convolution and of the rule, and are updated either way. `mask` is boolean.
+        """
+        conv, delta = map(buffer_of, states)
+        return self._run("STEP_ALL", x, (), confirm, conv_state=conv, delta_state=delta, mask=buffer_of(mask))
+
+    def project(self, x: Tensor, angles: Sequence[Tensor]) -> Heads:
+        """The inputs of the block's attention. Keys and values are empty if the block reads another block's."""
         batch, tokens, _ = x.shape
-        layout = self.layout
-        queries = x.new_empty(batch, tokens, layout.heads, layout.head_dim)
-        keys = x.new_empty(batch, layout.kv_heads, tokens, layout.head_dim)
+        attention = cast(SelfAttention, self.layout.attention)
+        queries = x.new_empty(batch, tokens, attention.heads, attention.head_dim)
+        gates = torch.empty_like(queries) if attention.is_gated else None
+        kv_heads = 0 if attention.form == "QKV_QUERIES_ONLY" else attention.kv_heads
+        keys = x.new_empty(batch, kv_heads, tokens, attention.head_dim)
         values = torch.empty_like(keys)
-        states = [c_structs.States(buffer=_buffer(tensor), strides=tensor.stride()[:2]) for tensor in (keys, values)]
-        self._run("STEP_PROJECT", x, x, angles, queries, tokens, *states)
-        return queries.transpose(1, 2), keys, values
+        self._run(
+            "STEP_PROJECT",
+            x,
+            angles,
+            length=tokens,
+            queries=buffer_of(queries),
+            gates=buffer_of(gates),
+            keys=States(buffer=buffer_of(keys), strides=keys.stride()[:2]),
+            values=States(buffer=buffer_of(values), strides=values.stride()[:2]),
+        )
+        return Heads(queries.transpose(1, 2), keys, values, gates)
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+    def finish(self, x: Tensor, attended: Tensor, gates: Tensor | None, layer_input: Tensor | None) -> Tensor | None:
         """The block's output, given its input and the attention's result as `[batch, tokens, heads, head_dim]`."""
-        out = torch.empty_like(x)
-        self._run("STEP_FINISH", x, out, queries=attended.to(x.dtype).contiguous())
-        return out
+        attended = attended.to(x.dtype).contiguous()
+        given = {"queries": attended, "gates": gates, "layer_input": layer_input}
+        return self._run("STEP_FINISH", x, (), None, **{name: buffer_of(tensor) for name, tensor in given.items()})

@@ -1,4 +1,4 @@
-"""The structs and enumerations of the C code, as the extension reports them. csrc/structs.h declares them.
+"""The structs and enumerations of the C code, as the extension reports them. csrc/*structs.h declare them.
 
 Each struct is a named tuple here. A field that is left out, or is None, reaches the C code as zeros, which is how an
 absent tensor or part is written. An array is a tuple.
@@ -6,7 +6,7 @@ absent tensor or part is written. An array is a tuple.
 
 from collections import namedtuple
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 #: The value of each enumeration constant, by its name in C. This is empty without the extension.
@@ -28,7 +28,8 @@ else:
 Buffer = tuple[int, int, int]
 
 
-def _constructor(struct: str) -> Callable[..., Any]:
+@cache
+def constructor(struct: str) -> Callable[..., Any]:
     """A function that takes the fields of a C struct by name, and returns them as a named tuple in C's order.
 
     Without the extension the struct has no fields, and nothing calls the function.
@@ -39,10 +40,9 @@ def _constructor(struct: str) -> Callable[..., Any]:
     return partial(named_tuple.__new__, named_tuple)
 
 
-Layer = _constructor("hfq_layer")
-Gain = _constructor("hfq_gain")
-States = _constructor("hfq_states")
-Projection = _constructor("hfq_projection")
-Mlp = _constructor("hfq_mlp")
-Block = _constructor("hfq_block")
-BlockCall = _constructor("hfq_block_call")
+Layer = constructor("hfq_layer")
+States = constructor("hfq_states")
+BlockCall = constructor("hfq_block_call")
+BlockMemory = constructor("hfq_block_memory")
+Decoder = constructor("hfq_decoder")
+DecoderCall = constructor("hfq_decoder_call")

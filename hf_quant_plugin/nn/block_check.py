@@ -5,19 +5,22 @@ activations, and has random norms. Otherwise rounding would hide a small differe
 """
 
 import copy
-from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+from transformers.cache_utils import LinearAttentionLayer
 
 from hf_quant_plugin.kernels import c_dense
-from hf_quant_plugin.nn.block_parts import NotFusable
+from hf_quant_plugin.kernels.c_parts import Delta, SelfAttention
 from hf_quant_plugin.nn.block_run import FusedBlock
 from hf_quant_plugin.nn.cache_argument import cache_keyword
+from hf_quant_plugin.nn.cache_recurrent import state_shapes
 from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.parts import NotFusable, adapter_modules, is_lora, shallow_copy
 from hf_quant_plugin.nn.subclasses import original_class
 
 _TOLERANCE = 1e-3
@@ -27,6 +30,8 @@ _WINDOW = 2
 #: Each trial's batch size, new tokens, cached tokens, and size of the norms' weights. Large weights make the values
 #: reach any clamp or soft cap.
 _TRIALS = ((2, 1, 5, 1.0), (1, 3, 0, 100.0))
+#: A function that returns random float32 numbers of a shape, from 0 to 1.
+_Uniform = Callable[..., Tensor]
 
 
 class _Past:
@@ -44,17 +49,15 @@ class _Past:
         return self.states
 
 
-def _shallow_copy(module: nn.Module) -> nn.Module:
+def _copy_tree(module: nn.Module) -> nn.Module:
     """A copy of a module and of its children that shares their tensors, and has no forward hooks."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
-    vars(twin).update(_modules={name: _shallow_copy(m) for name, m in module._modules.items() if m is not None})
-    return twin
+    return shallow_copy(module, {name: _copy_tree(m) for name, m in module._modules.items() if m is not None})
 
 
 def _stand_in(block: nn.Module) -> Any:
     """A copy of a block for the check, with float32 norms, a short sliding window and no rounding of activations."""
-    twin = _shallow_copy(block)
+    twin = _copy_tree(block)
+    adapters = {module for wrapper in twin.modules() if is_lora(wrapper) for module in adapter_modules(wrapper)}
     for module in twin.modules():
         state = vars(module)
         if "config" in state:
@@ -65,9 +68,11 @@ def _stand_in(block: nn.Module) -> Any:
         if isinstance(module, PackedLinear) and module.scheme.input_activations is not None:
             module.quantize_activations = False
             module.warm_up()
-        if original_class(module) not in (nn.Linear, PackedLinear):
-            parameters = module._parameters.items()
-            state["_parameters"] = {name: p if p is None else p.detach().float().clone() for name, p in parameters}
+        if module in adapters or original_class(module) not in (nn.Linear, PackedLinear):
+            for table in ("_parameters", "_buffers"):
+                state[table] = {
+                    name: t if t is None else t.detach().float().clone() for name, t in state[table].items()
+                }
     return twin
 
 
@@ -84,44 +89,91 @@ def _use_own_code(twin: nn.Module) -> None:
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     """Whether two tensors are equal to within the tolerance, relative to the largest expected value of each row."""
-    largest = expected.abs().amax(-1, keepdim=True)
-    return actual.shape == expected.shape and bool(((actual - expected).abs() <= _TOLERANCE * largest).all())
+    if actual.shape != expected.shape:
+        return False
+    return bool(((actual - expected).abs() <= _TOLERANCE * expected.abs().amax(-1, keepdim=True)).all())
+
+
+def _both_outputs(twin: Any, fused: FusedBlock, x: Tensor, theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
+    """Whether the stand-in's own `forward` and the fused block add the same to `x`, each given its own arguments."""
+    try:
+        expected = twin.forward(x, **theirs)
+    except Exception:  # The model's own code wants more than a fused block reads.
+        return False
+    actual = fused(x, ours)
+    if actual is None or not isinstance(expected, Tensor) or expected.shape != x.shape:
+        return False
+    kept = x if fused.layout.output_scale is None else x * fused.layout.output_scale
+    return _agree(actual - kept, expected - kept)
+
+
+def _attention_passes(twin: Any, fused: FusedBlock, x: Tensor, cached: int, uniform: _Uniform) -> bool:
+    """Whether a block with an attention gives the same output and cache both ways."""
+    attention = cast(SelfAttention, fused.layout.attention)
+    batch, tokens, _ = x.shape
+    share = (getattr(twin.self_attn.config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
+    angles = tuple(2 * uniform(2, batch, tokens, int(attention.head_dim * share) // (2 if fused.has_sinks else 1)) - 1)
+    states = 2 * uniform(2, batch, attention.kv_heads, cached + tokens, attention.head_dim) - 1
+    mask = None
+    if cached or fused.has_sinks:
+        mask = torch.ones(batch, 1, tokens, cached + tokens, dtype=torch.bool, device="cpu").tril(cached)
+        mask[0, ..., : min(cached, 2)] = False
+        mask = torch.where(mask, x.new_zeros(()), torch.finfo(x.dtype).min) if fused.has_sinks else mask
+    # A block that reads the positions, and not only their angles, fails on this object.
+    common: dict[str, Any] = {"attention_mask": mask, "position_embeddings": angles, "position_ids": object()}
+    if branch := fused.layout.layer_input:
+        common["per_layer_input"] = uniform(batch, tokens, branch.gate.layer.rows) - 0.5
+
+    past, cache = _Past(fused.index, *states[..., :cached, :]), DynamicCache()
+    cache.update(*states[..., :cached, :], fused.index)
+    theirs, ours = ({**common, cache_keyword(twin.forward): each} for each in (past, cache))
+    if hasattr(twin.self_attn, "is_kv_shared_layer"):
+        for arguments in (theirs, ours):
+            arguments["shared_kv_states"] = {getattr(twin.self_attn, "layer_type", None): tuple(states)}
+    if not _both_outputs(twin, fused, x, theirs, ours):
+        return False
+    layer = cache.layers[fused.index]
+    actual, expected = [layer.keys, layer.values], [*past.states]
+    for found, arguments in ((actual, ours), (expected, theirs)):
+        found += [tensor for pair in arguments.get("shared_kv_states", {}).values() for tensor in pair]
+    return len(actual) == len(expected) and all(map(_agree, actual, expected))
+
+
+def _delta_passes(twin: Any, fused: FusedBlock, x: Tensor, cached: int, uniform: _Uniform) -> bool:
+    """Whether a block with a delta rule gives the same output and states both ways."""
+    batch, tokens, _ = x.shape
+    conv, rule = (2 * uniform(shape) - 1 for shape in state_shapes(cast(Delta, fused.layout.delta), batch))
+    mask = None if cached else torch.arange(tokens, device="cpu").ne(1).expand(batch, -1)
+    layers: list[Any] = [LinearAttentionLayer(), LinearAttentionLayer()]
+    calls = []
+    for layer in layers:
+        if cached:
+            layer.update_conv_state(conv)
+            layer.update_recurrent_state(rule)
+        cache = DynamicCache()
+        cache.layers = [layer] * (fused.index + 1)
+        calls.append({"attention_mask": mask, "position_embeddings": object(), cache_keyword(twin.forward): cache})
+    if not _both_outputs(twin, fused, x, *calls):
+        return False
+    expected, actual = ([layer.conv_states[0].flatten(1), layer.recurrent_states[0].flatten(1)] for layer in layers)
+    lengths = {int(getattr(layer, "cumulative_length_linear", 0)) for layer in layers}
+    return all(map(_agree, actual, expected)) and len(lengths) == 1
 
 
 def _passes(twin: Any, fused: FusedBlock, batch: int, tokens: int, cached: int, gain: float, seed: int) -> bool:
     """Whether the fused block and the stand-in's own `forward` give the same output and cache on one random input."""
     layout = fused.layout
-    index = twin.self_attn.layer_idx
     generator = torch.Generator("cpu").manual_seed(seed)
     uniform = partial(torch.rand, generator=generator, dtype=torch.float32, device="cpu")
-    for norm in filter(None, (*layout.before, *layout.after, *layout.head_norms)):
-        norm.weight.copy_((uniform(norm.weight.shape) + 0.5) * gain - norm.offset)
+    for norm in layout.norms():
+        if norm.is_learned:
+            norm.weight.copy_((uniform(norm.weight.shape) + 0.5) * gain - norm.offset)
+    for scales in (layout.output_scale, layout.mixture.expert_scales if layout.mixture else None):
+        if scales is not None:
+            scales.copy_(uniform(scales.shape) + 0.5)
     # The input is small, so that the residual hides neither branch.
     x = (uniform(batch, tokens, layout.hidden) - 0.4) / 16
-    config = twin.self_attn.config
-    share = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1.0)
-    angles = tuple(2 * uniform(2, batch, tokens, int(layout.head_dim * share)) - 1)
-    past = 2 * uniform(2, batch, layout.kv_heads, cached, layout.head_dim) - 1
-    mask = None
-    if cached:
-        mask = torch.ones(batch, 1, 1, cached + 1, dtype=torch.bool, device="cpu")
-        mask[0, ..., :2] = False
-    # A block that reads the positions, and not only their angles, fails on this object.
-    arguments = {"attention_mask": mask, "position_embeddings": angles, "position_ids": object()}
-    name = cache_keyword(twin.forward)
-
-    theirs = _Past(index, *past)
-    ours = DynamicCache()
-    ours.update(*past, index)
-    try:
-        expected = twin.forward(x, **arguments, **{name: theirs})
-    except Exception:  # The model's own code wants more than a fused block reads.
-        return False
-    actual = fused(x, {**arguments, name: ours})
-    if actual is None or not isinstance(expected, Tensor) or expected.shape != x.shape:
-        return False
-    states = ours.layers[index].keys, ours.layers[index].values
-    return _agree(actual - x, expected - x) and all(map(_agree, states, theirs.states))
+    return (_delta_passes if layout.delta else _attention_passes)(twin, fused, x, cached, uniform)
 
 
 def check_block(block: nn.Module) -> None:

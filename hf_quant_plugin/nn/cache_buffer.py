@@ -12,8 +12,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, Dynam
 
 from hf_quant_plugin.kernels import c_dense, c_structs
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
-from hf_quant_plugin.nn.block_parts import is_known_code
 from hf_quant_plugin.nn.cache_argument import given_cache
+from hf_quant_plugin.nn.known_code import is_known_code
 
 _STOCK_CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _STOCK_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
@@ -71,7 +71,7 @@ class CacheBuffer:
         with torch.inference_mode(False):
             whole = torch.empty((batch, heads, capacity, head_dim), dtype=states.dtype, device="cpu")
         # `torch.save` writes all the memory behind a view, so none of it may hold what the process had there before.
-        whole[:, :, length + count :].zero_()
+        whole[:, :, length:].zero_()
         return CacheBuffer(whole.narrow(2, 0, length).copy_(states), whole.data_ptr(), shape, 0, capacity)
 
     def to_struct(self) -> Any:
@@ -83,21 +83,30 @@ class CacheBuffer:
         buffer = self.address, size, FLOAT_TYPES[dtype]
         return c_structs.States(buffer=buffer, strides=(heads * head_stride, head_stride))
 
-    def grown(self, count: int, dropped: int = 0) -> Tensor:
+    def view(self, count: int, dropped: int = 0) -> Tensor:
         """A view of the states with `count` more tokens at the end, and `dropped` fewer at the start."""
         batch, heads, length, head_dim = self.shape
-        shape = batch, heads, length + count - dropped, head_dim
-        start = self.start + dropped
         head_stride = self.capacity * head_dim
-        view = self.states.as_strided(shape, (heads * head_stride, head_stride, head_dim, 1), start * head_dim)
-        view.__dict__[_PLACE] = view.data_ptr(), shape, start, self.capacity
+        shape, strides = (
+            (batch, heads, length + count - dropped, head_dim),
+            (heads * head_stride, head_stride, head_dim, 1),
+        )
+        return self.states.as_strided(shape, strides, (self.start + dropped) * head_dim)
+
+    def grown(self, count: int, dropped: int = 0) -> Tensor:
+        """The same as `view`, as the one tensor through which the spare capacity can be reserved again."""
+        view = self.view(count, dropped)
+        view.__dict__[_PLACE] = view.data_ptr(), tuple(view.shape), self.start + dropped, self.capacity
         return view
 
 
+def is_stock_cache(cache: Any) -> bool:
+    """Whether a cache is transformers' plain dynamic or static one, with its own `update`."""
+    return type(cache) in _STOCK_CACHES and not cache.offloading and not _has_foreign_update(cache)
+
+
 def stock_layer(cache: Cache, index: int) -> CacheLayerMixin | None:
-    """The layer of a cache at `index`, or None unless both are transformers' plain dynamic or static classes."""
-    if type(cache) not in _STOCK_CACHES or cache.offloading or _has_foreign_update(cache):
-        return None
+    """The layer of a stock cache at `index`, or None unless it is transformers' plain dynamic or static class."""
     layer = cache.layers[index] if index < len(cache.layers) else None
     if layer is None and cache.layer_class_to_replicate is DynamicLayer:
         layer = DynamicLayer()  # This stands for the layer that `update` is about to add.
@@ -159,6 +168,11 @@ def _plain_layers(arguments: dict[str, Any]) -> list[DynamicLayer]:
     return [layer for layer in getattr(given_cache(arguments), "layers", ()) if type(layer) is DynamicLayer]
 
 
+def is_own_hook(hook: Any) -> bool:
+    """Whether a hook is one of those that `grow_caches_in_place` adds."""
+    return hook is _lend_update or hook is _take_back_update
+
+
 def _lend_update(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """A forward pre-hook that gives the layers of the call's cache the in-place `update`, for this one pass.
 
@@ -183,7 +197,7 @@ def grow_caches_in_place(model: nn.Module, enabled: bool) -> None:
     The hooks serve blocks that call the cache's `update`, as those that are not fused do.
     """
     for key, hook in [*model._forward_pre_hooks.items(), *model._forward_hooks.items()]:
-        if hook in (_lend_update, _take_back_update):
+        if is_own_hook(hook):
             for name in _HOOK_TABLES:
                 getattr(model, name).pop(key, None)
     if enabled:

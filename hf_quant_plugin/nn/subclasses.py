@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
+from inspect import isfunction
 from typing import Any
 
 from torch import nn
@@ -23,9 +24,16 @@ def fast_function(module: nn.Module) -> Fast | None:
 
 
 def is_patched(module: nn.Module) -> bool:
-    """Whether the `forward` of the original class has been replaced since the module got its fast function."""
+    """Whether a method of the original class has been replaced since the module got its fast function."""
     accelerated: Any = type(module)
-    return accelerated._replaced is not accelerated._unaccelerated.forward
+    original = accelerated._unaccelerated
+    return any(getattr(original, name, None) is not method for name, method in accelerated._replaced)
+
+
+def _methods(cls: type[nn.Module]) -> _Members:
+    """The `forward` of a class, and the functions that the class itself defines."""
+    names = dict.fromkeys(["forward", *(name for name, member in vars(cls).items() if isfunction(member))])
+    return tuple((name, getattr(cls, name)) for name in names)
 
 
 def set_fast_function(module: nn.Module, fast: Fast | None, **members: Any) -> None:
@@ -34,26 +42,24 @@ def set_fast_function(module: nn.Module, fast: Fast | None, **members: Any) -> N
     `members` are further methods for the subclass.
     """
     original = original_class(module)
-    wanted = original if fast is None else _subclass(original, original.forward, fast, tuple(members.items()))
+    wanted = original if fast is None else _subclass(original, _methods(original), fast, tuple(members.items()))
     if type(module) is not wanted:
         module.__class__ = wanted
 
 
 def _blank(original: Any, fast: Fast, members: _Members) -> nn.Module:
     """An uninitialized module of the fast subclass. Pickle calls this, since it cannot find that class by name."""
-    return object.__new__(_subclass(original, original.forward, fast, members))
+    return object.__new__(_subclass(original, _methods(original), fast, members))
 
 
 @cache
-def _subclass(
-    original: type[nn.Module], replaced: Callable[..., Any], fast: Fast, members: _Members
-) -> type[nn.Module]:
-    """Return a subclass in which `fast` stands for `replaced`, the original's present `forward`.
+def _subclass(original: type[nn.Module], replaced: _Members, fast: Fast, members: _Members) -> type[nn.Module]:
+    """Return a subclass in which `fast` stands for `replaced`, the original's present methods.
 
     The subclass has the original's name, which recipes, device maps and weight initialisers go by.
     """
 
-    @wraps(replaced)
+    @wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = fast(self, args, kwargs)
         return original.forward(self, *args, **kwargs) if result is None else result

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from hf_quant_plugin.checkpoint.limits import check_config
-from hf_quant_plugin.patches import from_pretrained, model_methods
+from hf_quant_plugin.patches import from_pretrained, generation, model_methods
 from hf_quant_plugin.patches.wrapping import Original, has_moved, patch, short_name
 from hf_quant_plugin.utils import process
 
@@ -41,7 +41,7 @@ _USED = {
 
 
 def patch_transformers(modeling_utils: ModuleType) -> None:
-    """Patch the loading and saving of models, and register the quantizer. Calling this again does nothing.
+    """Patch the loading, saving and sampling of models, and register the quantizer. Calling this again does nothing.
 
     If a private name has changed, only `from_pretrained` is patched, to refuse the checkpoints that need the others.
     """
@@ -56,6 +56,8 @@ def patch_transformers(modeling_utils: ModuleType) -> None:
         return
     for entry in _PATCHES:
         patch(entry.target, entry.wrapper)
+    if not has_moved(generation.SAMPLING.target, generation.SAMPLING.parameters):
+        patch(generation.SAMPLING.target, generation.SAMPLING.wrapper)
     import_module("hf_quant_plugin.loading.quantizer")
 
 

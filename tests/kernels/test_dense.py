@@ -13,6 +13,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_quant_plugin.kernels import c_dense, native
+from hf_quant_plugin.nn.block import set_fused
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.linear import is_packable
 
@@ -51,7 +52,9 @@ def pair(kind="llama", dtype=torch.float32, **options):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
     stock = transformers.AutoModelForCausalLM.from_config(config).eval().to(dtype)
     ours = copy.deepcopy(stock)
-    accelerate_dense(ours, "auto", fuse_blocks=False)
+    accelerate_dense(ours, "auto")
+    for block in ours.model.layers:
+        set_fused(block, False)
     return ours, stock
 
 

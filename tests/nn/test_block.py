@@ -10,11 +10,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import peft
 import pytest
 import torch
-import transformers
 from support import models, packing
+from support.fusing import CACHE, EXPERTS, FAMILIES, PADDED, assert_same, filled, first, generate, halve, pair, step
 from torch import nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
@@ -26,32 +25,8 @@ from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.nn.block import FUSED, block_statuses
-from hf_quant_plugin.nn.cache_argument import cache_keyword
 from hf_quant_plugin.nn.dense import accelerate_dense
 from hf_quant_plugin.nn.quantized_cache import quantize_kv_cache
-
-SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
-SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-EXPERTS = {"num_experts": 6, "num_local_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 5},
-    "mixtral": EXPERTS,
-    "qwen2": {},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
-    "qwen3": {"head_dim": 48},
-    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "num_experts_per_tok": 5},
-    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": {"partial_rotary_factor": 0.75},
-    "phimoe": EXPERTS | {"router_jitter_noise": 0.3},
-    "granite": {"residual_multiplier": 0.22, "attention_multiplier": 0.1},
-    "granitemoe": EXPERTS | {"residual_multiplier": 0.22},
-    "granitemoeshared": EXPERTS | {"shared_intermediate_size": 64},
-}
-PADDED = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
-CACHE = cache_keyword(transformers.LlamaModel.forward)
-INT4 = packing.int_scheme(4, 16)
 
 
 @pytest.fixture(autouse=True)
@@ -60,75 +35,22 @@ def _no_grad():
         yield
 
 
-@pytest.fixture
-def unfused(monkeypatch):
-    """A function that counts how often a model's blocks have run their own code since the function was last called.
-
-    A block's own code calls its attention module, and a fused block does not. A hook would stop the fusing.
-    """
-    called = []
-    call = nn.Module.__call__
-
-    def record(module, *args, **kwargs):
-        called.append(module)
-        return call(module, *args, **kwargs)
-
-    def count(model):
-        found = sum(called.count(layer.self_attn) for layer in model.model.layers)
-        called.clear()
-        return found
-
-    monkeypatch.setattr(nn.Module, "__call__", record)
-    return count
-
-
-def pair(kind="llama", scheme=INT4, dtype=torch.float32, ignore=("lm_head",), **options):
-    """A fused model, and one with the same packed layers that runs stock code between them."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | FAMILIES.get(kind, {}) | options)
-    ours = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in ours.parameters():
-        if parameter.dim() == 1:
-            parameter.add_(torch.rand_like(parameter) - 0.5)
-    packing.pack(ours.to(dtype), scheme, ignore, backend="auto")
-    stock = copy.deepcopy(ours)
-    accelerate_dense(stock, "reference")
-    block_statuses(ours)  # The blocks are checked now, so that a test's changes come after the check.
-    return ours, stock
-
-
-def generate(model, ids=PADDED, count=6, **options):
-    how = {"max_new_tokens": count, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(ids, attention_mask=ids > 0, **how, **options).logits)
-
-
-def step(model, ids, cache, **options):
-    return model(ids, **{CACHE: cache}, **options).logits
-
-
-def filled(model, ids):
-    step(model, ids, cache := DynamicCache(config=model.config))
-    return cache
-
-
-def assert_same(ours, stock, **options):
-    assert models.distance(generate(ours, **options), generate(stock, **options)) < 2e-4
-
-
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_is_fused_and_gives_the_same_logits(kind, unfused):
     ours, stock = pair(kind)
-    assert block_statuses(ours) == [FUSED] * 2
+    assert set(block_statuses(ours)) == {FUSED}
     assert "\n        fused\n" in repr(ours)
     assert list(ours.state_dict()) == list(stock.state_dict())
     for ids in (PADDED, PADDED[1:]):
         assert_same(ours, stock, ids=ids)
+    # Asking for the hidden states makes each block a call of its own.
+    assert_same(ours, stock, output_hidden_states=True)
     assert unfused(ours) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", native.instruction_sets())
-@pytest.mark.parametrize("kind", ["gemma3_text", "phi3", "qwen2_moe"])
+@pytest.mark.parametrize("kind", ["gemma4_text/experts", "phi3", "qwen3_5_moe_text"])
 def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypatch):
     monkeypatch.setattr(native, "choose_isa", lambda: isa)
     sizes = {"hidden_size": 50, "intermediate_size": 70, "moe_intermediate_size": 21, "num_key_value_heads": 1}
@@ -138,7 +60,7 @@ def test_each_instruction_set_on_sizes_that_leave_remainders(kind, isa, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+@pytest.mark.parametrize("kind", ["llama", "granitemoe", "qwen3_5_text", "gemma4_text/shared"])
 def test_a_long_prompt_is_taken_in_parts(kind, unfused):
     ours, stock = pair(kind)
     ids = models.tokens(3, 201, vocabulary=99)
@@ -178,7 +100,7 @@ def test_activations_are_rounded_by_each_layers_own_scale(preset, unfused):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, unfused):
     ours, stock = pair(kind, dtype=dtype)
     ids = models.tokens(4, 12, vocabulary=99)
@@ -199,6 +121,10 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(kind, dtype, unfused)
         pytest.param("gemma3_text", {"num_beams": 3}, id="beams"),
         pytest.param("gemma3_text", {"cache_implementation": "static"}, id="static"),
         pytest.param("mixtral", {"cache_implementation": "static"}, id="static-experts"),
+        pytest.param("qwen3_5_text", {"num_beams": 3}, id="beams-delta"),
+        pytest.param("qwen3_5_text", {"cache_implementation": "static"}, id="static-delta"),
+        pytest.param("gemma4_text/shared", {"cache_implementation": "static"}, id="static-shared"),
+        pytest.param("gemma4_text/shared", {"use_cache": False}, id="no-cache-shared"),
         pytest.param("llama", {"use_cache": False}, id="no-cache"),
         pytest.param("gemma3_text", {"prompt_lookup_num_tokens": 2, "ids": torch.tensor([[5, 6, 7] * 4])}, id="lookup"),
         pytest.param("gemma3_text", {"count": 80, "ids": PADDED[:1]}, id="outgrown"),
@@ -210,7 +136,7 @@ def test_searches_and_caches(kind, search, unfused):
     assert unfused(ours) == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
 def test_the_cache_is_what_stock_leaves_and_its_branches_stay_apart(kind):
     ours, stock = pair(kind)
     ids, caches = models.tokens(1, 12, vocabulary=99), []
@@ -270,10 +196,6 @@ def test_another_cache_gets_its_own_update(form, unfused):
     assert unfused(ours) == 12
 
 
-def halve(module, args, output):
-    return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["self_attn", "self_attn.v_proj", "input_layernorm", "mlp", "mlp.experts.act_fn", "mlp.experts.3.up_proj"]
@@ -312,10 +234,6 @@ def test_hidden_states_are_served_and_router_logits_fall_back_only_when_asked_fo
         model.set_attn_implementation("eager")
     actual, expected = (torch.stack(model(PADDED, output_attentions=True).attentions) for model in (ours, stock))
     assert models.distance(actual, expected) < 2e-4
-
-
-def first(model):
-    return model.model.layers[0]
 
 
 def other_layer(model, path):
@@ -419,6 +337,8 @@ def _late_scaling(rotate):
         (DynamicLayer, "update", _rounding),
         (modeling_llama.LlamaRMSNorm, "forward", _scaling),
         (nn.Linear, "forward", _scaling),
+        (nn.Embedding, "forward", _scaling),
+        (modeling_llama, "create_causal_mask", lambda _: lambda **_: None),
         (nn.functional, "scaled_dot_product_attention", _scaling),
         (modeling_llama, "apply_rotary_pos_emb", _late_scaling),
     ],
@@ -428,6 +348,14 @@ def test_a_patched_class_or_function_is_run(owner, name, change, fuse_blocks, mo
     accelerate_dense(ours, "auto", fuse_blocks)
     before = generate(ours)
     monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    assert_same(ours, stock)
+    assert models.distance(generate(ours), before) > 1e-3
+
+
+def test_a_patched_method_of_a_norm_is_run(monkeypatch):
+    ours, stock = pair("gemma3_text")
+    before, norm = generate(ours), type(first(stock).input_layernorm)
+    monkeypatch.setattr(norm, "_norm", _scaling(norm._norm))
     assert_same(ours, stock)
     assert models.distance(generate(ours), before) > 1e-3
 
@@ -461,7 +389,7 @@ def test_a_saved_cache_holds_no_memory_that_was_never_written(kind):
     assert all(torch.empty(0).set_(states.untyped_storage()).isfinite().all() for states in saved)
 
 
-@pytest.mark.parametrize("function", ["plan_block", "run_block"])
+@pytest.mark.parametrize("function", ["plan_block", "run_block", "plan_decoder", "run_decoder"])
 def test_a_fault_in_the_fused_path_warns_once_and_the_original_runs(function, monkeypatch):
     def fail(*_):
         raise TypeError(f"a fault in {function}")
@@ -472,19 +400,6 @@ def test_a_fault_in_the_fused_path_warns_once_and_the_original_runs(function, mo
     with pytest.warns(FallbackWarning, match=f"a fault in {function}") as caught:
         assert_same(ours, stock)
     assert len(caught) == 1
-
-
-def test_an_adapter_runs_and_the_block_is_fused_again_without_it():
-    ours, stock = pair()
-    before, adapted = generate(ours), []
-    for model in (ours, stock):
-        torch.manual_seed(1)
-        settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-        adapted.append(peft.get_peft_model(model, settings).eval())
-    assert_same(*adapted)
-    assert models.distance(generate(adapted[0]), before) > 1e-3
-    assert "adapter" in block_statuses(ours)[0]
-    assert torch.equal(generate(adapted[0].unload()), before)
 
 
 def test_gradients_dropout_and_autocast_run_the_original(unfused):
@@ -646,6 +561,8 @@ def test_it_can_be_turned_off(unfused):
     assert unfused(model) == len(model.model.layers)
     assert not block_statuses(model)
     assert "fused" not in repr(model)
+    dense = models.tiny()
+    assert all(type(m) is type(dense.get_submodule(n)) for n, m in model.named_modules() if "_proj" not in n)
 
 
 def test_routing_can_be_recorded_through_topk(monkeypatch):

@@ -41,20 +41,22 @@ INLINE void score_keys(const hfq_attention *a, i64 type, const float *queries, i
     }
 }
 
-/* Replaces scores by their exponentials, and returns what makes those sum to one. */
-static float soften(const hfq_attention *a, const uint8_t *mask, float *scores) {
+/* Replaces a head's scores by their exponentials, and returns what makes those sum to one, along with its sink's. */
+static float soften(const hfq_attention *a, i64 head, const uint8_t *mask, float *scores) {
+    const float sink = a->sinks.data ? floats_at(&a->sinks, head)[0] : -INFINITY;
     const i64 length = a->length;
     for (i64 s = mask ? 0 : length; s < round_up(length, LANES); s++)
         if (s >= length || !mask[s]) scores[s] = -INFINITY;
     vf tops = splat(-FLT_MAX), total = {0};
     for (i64 s = 0; s < length; s += LANES) tops = at_least(tops, (vf)load(scores + s));
-    float top = tops[0];
-    for (int i = 1; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
+    float top = sink;
+    for (int i = 0; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
     for (i64 s = 0; s < length; s += LANES) {
         vf weights = exp_negative((vf)load(scores + s) - top);
         store(scores + s, (vi)weights);
         total += weights;
     }
+    if (a->sinks.data) total[0] += expf(sink - top);
     /* As in torch, a query that may see nothing gives zeros. */
     return sum_lanes(total) == 0 ? 0 : 1 / sum_lanes(total);
 }
@@ -81,8 +83,8 @@ INLINE void attend_as(const hfq_attention *a, i64 type, i64 item, i64 count, flo
     float *scores = heads + count * head_dim, *factors = scores + count * stride;
     convert_floats(&a->queries, item * head_dim, count * head_dim, heads);
     score_keys(a, type, heads, count, keys, values, scores);
-    for (i64 q = 0; q < count; q++)
-        factors[q] = soften(a, a->mask.data ? a->mask.data + batch * a->length : NULL, scores + q * stride);
+    const uint8_t *mask = a->mask.data ? a->mask.data + batch * (a->length + a->mask_gap) : NULL;
+    for (i64 q = 0; q < count; q++) factors[q] = soften(a, item % a->heads + q, mask, scores + q * stride);
     memset(heads, 0, count * head_dim * sizeof *heads);
     for (i64 s = 0; s < a->length; s += VALUE_TOKENS, values += VALUE_TOKENS * row_bytes)
         for (i64 q = 0, tokens = min(VALUE_TOKENS, a->length - s); q < count; q++) {

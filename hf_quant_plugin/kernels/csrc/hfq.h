@@ -47,6 +47,8 @@ typedef struct {
     float scale;
     /* For a prompt, queries and results are [batch, length, heads, head_dim], and each sees the keys up to its own. */
     i64 is_prompt;
+    i64 mask_gap;     /* the unused bytes between two rows of the mask */
+    hfq_buffer sinks; /* [heads]: a further score in each softmax, which has no value */
 } hfq_attention;
 
 /* The outcome of a block's call. HFQ_REFUSED means that its `confirm` callback has ended it. */
@@ -60,13 +62,15 @@ typedef struct {
     float bottom, top, first_power, magic;
 } hfq_column_loop;
 
-/* The kernels of one instruction set. The first four return false when there is no memory. */
+/* The kernels of one instruction set. Those that return a bool return false when there is no memory. */
 typedef struct {
     const char *name;
     bool (*linear)(const hfq_call *);
     bool (*normalize)(const hfq_norm *);
     bool (*attend)(const hfq_attention *);
     bool (*quantize_columns)(const hfq_column_loop *);
+    bool (*embed)(const hfq_layer *table, i64 row, float scale, i64 type, uint8_t *out);
+    bool (*project_one)(const hfq_projection *, i64 type, i64 tokens, const uint8_t *x, uint8_t *out, i64 threads);
     hfq_status (*run_block)(const hfq_block_call *);
     uint32_t (*read)(const uint8_t *data, i64 size, i64 threads);
 } hfq_isa;
@@ -79,7 +83,12 @@ const char *hfq_check_norm(hfq_norm *norm);
 const char *hfq_check_attention(hfq_attention *attention);
 const char *hfq_check_block(hfq_block *block, i64 size);
 const char *hfq_check_block_call(hfq_block_call *call);
+const char *hfq_check_decoder(hfq_decoder *decoder);
+const char *hfq_check_decoder_call(hfq_decoder_call *call);
 const char *hfq_check_column_loop(hfq_column_loop *loop);
+
+/* decoder.c: checks one step of a checked decoder, and runs it unless that sets `problem`. */
+hfq_status hfq_run_decoder(const hfq_isa *isa, hfq_decoder_call *step, const char **problem);
 
 /* cpu.c: returns the index-th instruction set that this CPU runs, fastest first, or NULL. */
 const hfq_isa *hfq_supported_isa(int index);
@@ -99,12 +108,13 @@ typedef void (*hfq_gomp_parallel)(void (*)(void *), void *, unsigned, unsigned);
 void hfq_use_openmp(hfq_gomp_parallel entry);
 void hfq_run(hfq_work *work);
 bool hfq_claim(hfq_work *work, i64 *begin, i64 *end);
+/* Calls `lead` on this thread, while other threads stay awake to share in each hfq_run that it makes. */
+void hfq_lead_team(void (*lead)(void *), void *argument, i64 threads);
 
 /* scratch.c: these two work like malloc and free, but keep large blocks for later calls. */
 void *hfq_borrow(i64 size);
 void hfq_release(void *memory);
 
-static inline bool is_present(const hfq_projection *p) { return p->layer.rows; }
 static inline i64 min(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 max(i64 a, i64 b) { return a > b ? a : b; }
 static inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }

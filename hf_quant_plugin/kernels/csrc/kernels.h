@@ -10,9 +10,11 @@
 #include "arena.h"
 #include "block.h"
 #include "column_loop.h"
+#include "embedding.h"
 #include "gemv.h"
 #include "linear.h"
 #include "norm.h"
+#include "projections.h"
 #include "prompt_attention.h"
 #include "vector.h"
 
@@ -44,8 +46,9 @@ static uint32_t read_lines(const uint8_t *data, i64 size, i64 threads) {
     return job.sum;
 }
 
-#define DEFINE_ISA(name) \
-    const hfq_isa hfq_##name = {#name, linear, normalize, attend, quantize_columns, run_block, read_lines};
+#define DEFINE_ISA(name)                                                              \
+    const hfq_isa hfq_##name = {#name, linear, normalize, attend, quantize_columns, \
+                                embed, project_one, run_block, read_lines};
 #define EXPAND_AND_DEFINE_ISA(name) DEFINE_ISA(name)
 EXPAND_AND_DEFINE_ISA(ISA)
 

@@ -6,6 +6,7 @@
 #include "python_structs.h"
 
 static const char PLAN[] = "hf_quant_plugin.plan", BLOCK_PLAN[] = "hf_quant_plugin.block_plan";
+static const char DECODER_PLAN[] = "hf_quant_plugin.decoder_plan";
 
 typedef struct {
     hfq_layer layer;
@@ -109,6 +110,14 @@ static PyObject *attend(PyObject *self, PyObject *args) {
     return finish(state, isa->attend(&a));
 }
 
+/* Returns a capsule that owns a plan and knows its instruction set, or frees the plan and raises its problem. */
+static PyObject *keep_plan(void *made, const char *name, const hfq_isa *isa, const char *problem) {
+    PyObject *capsule = PyErr_Occurred() ? NULL : problem ? fail(problem) : PyCapsule_New(made, name, free_plan);
+    if (capsule) PyCapsule_SetContext(capsule, (void *)isa);
+    else free(made);
+    return capsule;
+}
+
 static PyObject *plan_block(PyObject *self, PyObject *args) {
     const char *name;
     PyObject *fields, *experts;
@@ -121,14 +130,26 @@ static PyObject *plan_block(PyObject *self, PyObject *args) {
     bool is_read = read_value(fields, &hfq_block_info, block);
     for (i64 e = 0; is_read && e < expert_count; e++)
         is_read = read_value(PyTuple_GetItem(experts, e), &hfq_mlp_info, block->experts + e);
-    PyObject *capsule = NULL;
-    if (is_read) {
-        const char *problem = hfq_check_block(block, size);
-        capsule = problem ? fail(problem) : PyCapsule_New(block, BLOCK_PLAN, free_plan);
-    }
-    if (capsule) PyCapsule_SetContext(capsule, (void *)isa);
-    else free(block);
-    return capsule;
+    return keep_plan(block, BLOCK_PLAN, isa, is_read ? hfq_check_block(block, size) : NULL);
+}
+
+/* The caller keeps the blocks' plans alive for as long as the decoder's, as it does all tensors. */
+static PyObject *plan_decoder(PyObject *self, PyObject *args) {
+    const char *name;
+    PyObject *fields, *blocks, *memories;
+    const hfq_isa *isa;
+    if (!PyArg_ParseTuple(args, "sOO!O", &name, &fields, &PyTuple_Type, &blocks, &memories) || !(isa = find_isa(name)))
+        return NULL;
+    const i64 count = PyTuple_Size(blocks);
+    if (!is_tuple_of(memories, count, "the blocks' memories")) return NULL;
+    hfq_decoder *decoder = calloc(1, sizeof *decoder + count * sizeof(hfq_block_memory));
+    if (!decoder) return PyErr_NoMemory();
+    decoder->block_count = count;
+    bool is_read = read_value(fields, &hfq_decoder_info, decoder);
+    for (i64 i = 0; is_read && i < count; i++)
+        is_read = read_value(PyTuple_GetItem(memories, i), &hfq_block_memory_info, decoder->blocks + i) &&
+                  (decoder->blocks[i].block = PyCapsule_GetPointer(PyTuple_GetItem(blocks, i), BLOCK_PLAN));
+    return keep_plan(decoder, DECODER_PLAN, isa, is_read ? hfq_check_decoder(decoder) : NULL);
 }
 
 typedef struct {
@@ -136,15 +157,15 @@ typedef struct {
     PyThreadState *state;
 } confirmation;
 
-/* Calls the Python function for each expert that has tokens, and returns whether it confirms them all. An exception
- * counts as a refusal, and stays set. */
-static bool confirm_experts(void *context, const i64 *counts, i64 experts) {
+/* Calls the Python function with the block's index and each expert that has tokens, and returns whether it confirms
+ * them all. An exception counts as a refusal, and stays set. */
+static bool confirm_experts(void *context, i64 index, const i64 *counts, i64 experts) {
     confirmation *c = context;
     bool confirmed = true;
     PyEval_RestoreThread(c->state);
     for (i64 e = 0; confirmed && e < experts; e++) {
         if (!counts[e]) continue;
-        PyObject *answer = PyObject_CallFunction(c->function, "L", (long long)e);
+        PyObject *answer = PyObject_CallFunction(c->function, "LL", (long long)index, (long long)e);
         confirmed = answer == Py_True;
         Py_XDECREF(answer);
     }
@@ -152,49 +173,50 @@ static bool confirm_experts(void *context, const i64 *counts, i64 experts) {
     return confirmed;
 }
 
-static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3) return fail("run_block takes a plan, a function or None, and a call");
-    confirmation context = {args[1]};
-    hfq_block_call call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context};
-    if (!call.block || !read_value(args[2], &hfq_block_call_info, &call)) return NULL;
-    if (context.function != Py_None) call.confirm = confirm_experts;
-    const char *problem = hfq_check_block_call(&call);
+/* Takes the GIL back after a block or a decoder, and returns whether it has run to its end. */
+static PyObject *report(confirmation *context, hfq_status status, const char *problem) {
+    PyEval_RestoreThread(context->state);
     if (problem) return fail(problem);
-    const hfq_isa *isa = PyCapsule_GetContext(args[0]);
-    context.state = PyEval_SaveThread();
-    hfq_status status = isa->run_block(&call);
-    PyEval_RestoreThread(context.state);
     if (status == HFQ_NO_MEMORY) return PyErr_NoMemory();
     return PyErr_Occurred() ? NULL : PyBool_FromLong(status == HFQ_DONE);
 }
 
-static uint64_t mix(uint64_t hash, const void *address) {
-    hash = (hash ^ (uintptr_t)address) * 0x9E3779B97F4A7C15;
-    return hash ^ hash >> 29;
+typedef struct {
+    const hfq_isa *isa;
+    hfq_block_call call;
+    hfq_status status;
+} led_block;
+
+static void lead_block(void *argument) {
+    led_block *b = argument;
+    b->status = b->isa->run_block(&b->call);
 }
 
-/* Returns a hash of the identities of the objects' types, and of the keys and values of those that are dicts. The
- * objects have left the CPU's cache since the last token, so all are prefetched before any is read. */
-static PyObject *fingerprint(PyObject *self, PyObject *args) {
-    PyObject *objects, *key, *value;
-    const char *hints;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "O!y#", &PyTuple_Type, &objects, &hints, &size)) return NULL;
-    for (const void *address; size >= 8; size -= 8, hints += 8)
-        __builtin_prefetch(*(const void **)memcpy(&address, hints, 8), 0, 2);
-    const Py_ssize_t count = PyTuple_Size(objects);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *object = PyTuple_GetItem(objects, i);
-        if (PyDict_Check(object)) PyDict_Next(object, &(Py_ssize_t){0}, &key, &value);
-    }
-    uint64_t hash = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *object = PyTuple_GetItem(objects, i);
-        hash = mix(hash, Py_TYPE(object));
-        if (!PyDict_Check(object)) continue;
-        for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value);) hash = mix(mix(hash, key), value);
-    }
-    return PyLong_FromUnsignedLongLong(hash);
+static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return fail("run_block takes a plan, a function or None, and a call");
+    confirmation context = {args[1]};
+    led_block b = {.call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context}};
+    if (!b.call.block || !read_value(args[2], &hfq_block_call_info, &b.call)) return NULL;
+    if (context.function != Py_None) b.call.confirm = confirm_experts;
+    const char *problem = hfq_check_block_call(&b.call);
+    if (problem) return fail(problem);
+    b.isa = PyCapsule_GetContext(args[0]);
+    context.state = PyEval_SaveThread();
+    hfq_lead_team(lead_block, &b, b.call.threads);
+    return report(&context, b.status, NULL);
+}
+
+static PyObject *run_decoder(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return fail("run_decoder takes a plan, a function or None, and a call");
+    confirmation context = {args[1]};
+    hfq_decoder_call call = {.decoder = PyCapsule_GetPointer(args[0], DECODER_PLAN), .context = &context};
+    if (!call.decoder || !read_value(args[2], &hfq_decoder_call_info, &call)) return NULL;
+    if (context.function != Py_None) call.confirm = confirm_experts;
+    const hfq_isa *isa = PyCapsule_GetContext(args[0]);
+    const char *problem;
+    context.state = PyEval_SaveThread();
+    const hfq_status status = hfq_run_decoder(isa, &call, &problem);
+    return report(&context, status, problem);
 }
 
 static PyObject *quantize_columns(PyObject *self, PyObject *args) {
@@ -253,7 +275,8 @@ static PyMethodDef methods[] = {
     {"attend", attend, METH_VARARGS, "Compute attention for one new token, or for a whole prompt."},
     {"plan_block", plan_block, METH_VARARGS, "Check a decoder block's description and bind it to an instruction set."},
     {"run_block", (PyCFunction)(void (*)(void))run_block, METH_FASTCALL, "Run a planned block. False if refused."},
-    {"fingerprint", fingerprint, METH_VARARGS, "Hash the identities of objects' types, and of the items of dicts."},
+    {"plan_decoder", plan_decoder, METH_VARARGS, "Check a decoder's description and bind it to an instruction set."},
+    {"run_decoder", (PyCFunction)(void (*)(void))run_decoder, METH_FASTCALL, "Run a decoder's step. False if refused."},
     {"quantize_columns", quantize_columns, METH_VARARGS, "Run the column loop of GPTQ."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Return the instruction sets of this CPU, fastest first."},

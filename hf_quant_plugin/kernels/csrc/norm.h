@@ -15,7 +15,8 @@ static void normalize_floats(const hfq_gain *gain, i64 columns, float *x) {
         vf centered = (vf)((vi)((vf)load(x + k) - mean) & (IOTA < (int32_t)(columns - k)));
         squares += centered * centered;
     }
-    const float factor = 1 / sqrtf(sum_lanes(squares) / columns + (float)gain->epsilon), offset = gain->offset;
+    const float factor = 1 / sqrtf(sum_lanes(squares) / (gain->sums ? 1 : columns) + (float)gain->epsilon);
+    const float offset = gain->offset;
     for (i64 k = 0; k < columns; k += LANES) {
         vf y = ((vf)load(x + k) - mean) * factor * (floats_at(&gain->weight, k) + offset);
         store(x + k, (vi)(gain->bias.data ? y + floats_at(&gain->bias, k) : y));

@@ -1,0 +1,60 @@
+"""The faster logits processors against those of transformers, bit for bit."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+import transformers as tf
+from support import models
+from support.fusing import PADDED, pair
+
+from hf_quant_plugin.nn.sampling import faster_processors
+
+
+def assert_same_scores(processors, scores, length=3):
+    stock, ids = tf.LogitsProcessorList(processors), torch.zeros(len(scores), length, dtype=torch.int64)
+    before = scores.clone()
+    torch.testing.assert_close(
+        faster_processors(stock)(ids, scores), stock(ids, before), rtol=0, atol=0, equal_nan=True
+    )
+    torch.testing.assert_close(scores, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_top_k_and_top_p_keep_the_same_scores_with_ties(seed):
+    generator = torch.Generator().manual_seed(seed)
+    size = (7, 99, 1500, 20_011)[seed % 4]
+    # Coarse scores tie at both cuts, and equal ones put sums right on the threshold.
+    scores = (torch.randn(2, size, generator=generator) * (0.1, 2, 8, 1000, 0)[seed % 5]).round() / 4
+    top_k, top_p = (1, 10, 20, 50, 300, 30_000)[seed // 10], (0.0, 0.5, 0.8, 0.9, 0.95, 1.0, 0.3)[seed % 7]
+    keep = 1 + seed % 3
+    assert_same_scores([tf.TopKLogitsWarper(top_k), tf.TopPLogitsWarper(top_p, min_tokens_to_keep=keep)], scores)
+    assert_same_scores([tf.TemperatureLogitsWarper(0.7), tf.TopKLogitsWarper(top_k), tf.MinPLogitsWarper(0.1)], scores)
+
+
+@pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("where", [slice(5, 6), slice(-1, None), slice(3, None)])
+def test_scores_that_are_not_finite(odd, where):
+    scores = torch.randn(1, 3001, generator=torch.Generator().manual_seed(0))
+    scores[0, where] = odd
+    assert_same_scores([tf.TopKLogitsWarper(8), tf.TopPLogitsWarper(0.9)], scores)
+
+
+@pytest.mark.parametrize("length", [4, 5, 6, 7])
+def test_a_least_length(length):
+    processors = [tf.MinLengthLogitsProcessor(5, [1, 500]), tf.MinNewTokensLengthLogitsProcessor(3, 4, 2)]
+    assert_same_scores(processors, torch.arange(18.0).view(2, 9), length)
+
+
+def test_a_packed_model_samples_the_same_tokens_without_sorting_the_vocabulary():
+    def sampled(model):
+        torch.manual_seed(3)
+        how = {"do_sample": True, "top_k": 20, "top_p": 0.95, "temperature": 0.7, "repetition_penalty": 1.1}
+        with mock.patch.object(torch, "sort", wraps=torch.sort) as sort:
+            return model.generate(PADDED, attention_mask=PADDED > 0, max_new_tokens=30, **how), sort.call_count
+
+    (actual, sorts), (expected, stock_sorts) = map(sampled, pair())
+    assert torch.equal(actual, expected)
+    assert sorts <= 1
+    assert stock_sorts == sampled(models.tiny(eos_token_id=None))[1] == 30
