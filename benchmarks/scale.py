@@ -3,7 +3,8 @@
 python benchmarks/scale.py growth                       10x the depth, and 10x the rows
 python benchmarks/scale.py budget                       10x the rows within a budget, and the dry run's estimate
 python benchmarks/scale.py cap                          a model larger than the memory that the process may take
-python benchmarks/scale.py model ID --text FILE         a real model: round to nearest, then the W4A16 preset
+python benchmarks/scale.py large                        two blocks of an 8B model, and the estimates for all 32
+python benchmarks/scale.py model ID                     a real model: round to nearest, then the W4A16 preset
 python benchmarks/scale.py ranks ID --text FILE         one rank against two
 """
 
@@ -78,8 +79,9 @@ def quantize(model: object, output: Path, *options: object, ranks: int = 1, cap_
     if status:
         sys.exit(f"hf-quant failed with status {status}.")
     wall = time.perf_counter() - started
-    report = json.loads((output / "hf_quant_report.json").read_text())
-    return Cost(usage.ru_maxrss * 1024 // MB, usage.ru_utime + usage.ru_stime, wall, report["seconds"])
+    # A GGUF file holds no report.
+    run_s = json.loads((output / "hf_quant_report.json").read_text())["seconds"] if output.is_dir() else wall
+    return Cost(usage.ru_maxrss * 1024 // MB, usage.ru_utime + usage.ru_stime, wall, run_s)
 
 
 def row(*cells: object) -> None:
@@ -109,11 +111,11 @@ def growth(work: Path, args: argparse.Namespace) -> None:
         row(depth, count, weights_mb(model), cost.peak_mb, cost.cpu_s - start_s)
 
 
-def estimate_mb(model: object, *options: object) -> float:
-    """The peak memory in megabytes that a dry run predicts for these options."""
+def estimate(model: object, *options: object) -> tuple[float, float]:
+    """The peak memory in megabytes and the seconds that a dry run predicts for these options."""
     command = [sys.executable, "-m", "hf_quant_plugin.cli", "quantize", model, "--dry-run", "--json", *options]
-    printed = subprocess.check_output(list(map(str, command)), env=environment())
-    return json.loads(printed)["estimate"]["memory_bytes"] / MB
+    found = json.loads(subprocess.check_output(list(map(str, command)), env=environment()))["estimate"]
+    return found["memory_bytes"] / MB, found["seconds"]
 
 
 def budget(work: Path, args: argparse.Namespace) -> None:
@@ -129,7 +131,7 @@ def budget(work: Path, args: argparse.Namespace) -> None:
             sys.exit("quantize failed.")
         options = ["--dataset", rows, "--num-samples", count, "--memory-budget", args.budget]
         cost = quantize(model, work / str(count), *options)
-        row(count, usage.ru_maxrss * 1024 // MB, cost.peak_mb, estimate_mb(model, *options))
+        row(count, usage.ru_maxrss * 1024 // MB, cost.peak_mb, estimate(model, *options)[0])
 
 
 def cap(work: Path, args: argparse.Namespace) -> None:
@@ -150,6 +152,26 @@ def cap(work: Path, args: argparse.Namespace) -> None:
     row(weights_mb(model), args.cap_mb, cost.peak_mb, cost.cpu_s)
 
 
+def large(work: Path, args: argparse.Namespace) -> None:
+    """Print the memory and time of two blocks in the shape of Llama 3.1 8B, and the estimates for those and for 32."""
+    model, whole = work / "model", work / "whole"
+    make(f"llama_8b(Path({str(model)!r}), 2)")
+    shutil.copytree(model, whole, ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((whole / "config.json").read_text())
+    (whole / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 32}))
+    runs = {"default": [], "size": ["--bits", 4], "model.gguf": ["--recipe", "Q4_K_M"]}
+    row("Run", "Peak, MB", "Wall s", "CPU s", "Estimated MB", "Estimated s", "For 32 blocks and 32 rows, MB", "s")
+    row(*["---"] * 8)
+    for name in args.only or runs:
+        options = [*runs[name], "--num-samples", args.rows]
+        estimates = (
+            *estimate(model, "--output", work / name, *options),
+            *estimate(whole, "--output", work / name, *runs[name]),
+        )
+        cost = quantize(model, work / name, *options)
+        row(name, cost.peak_mb, cost.wall_s, cost.cpu_s, *estimates)
+
+
 def real_model(work: Path, args: argparse.Namespace) -> str | Path:
     """The model named on the command line, or a copy of its first --blocks blocks."""
     if not args.blocks:
@@ -162,14 +184,15 @@ def model(work: Path, args: argparse.Namespace) -> None:
     """Print the peak memory and CPU time of a real model, rounded to nearest and with the W4A16 preset."""
     runs = {
         "nearest": ["--recipe", NEAREST],
-        "preset": ["--recipe", "W4A16", "--dataset", args.text, "--num-samples", args.rows, "--max-length", 512],
+        "preset": ["--recipe", "W4A16", "--num-samples", args.rows],
     }
     source = real_model(work, args)
-    row("Recipe", "Peak, MB", "CPU s")
-    row(*["---"] * 3)
+    row("Recipe", "Peak, MB", "CPU s", "Run, s", "Estimated MB", "Estimated s")
+    row(*["---"] * 6)
     for name in args.only or runs:
+        estimates = estimate(source, *runs[name])
         cost = quantize(source, work / name, *runs[name])
-        row(name, cost.peak_mb, cost.cpu_s)
+        row(name, cost.peak_mb, cost.cpu_s, cost.run_s, *estimates)
         if args.keep:
             shutil.move(work / name, args.keep / name)
 
@@ -192,17 +215,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for function in (growth, budget, cap, model, ranks):
+    for function in (growth, budget, cap, large, model, ranks):
         parsers[function] = commands.add_parser(function.__name__)
         parsers[function].set_defaults(function=function)
     parsers[growth].add_argument("--width", type=int, default=512)
     parsers[budget].add_argument("--budget", default="100MB")
     parsers[cap].add_argument("--cap-mb", type=int, default=1200, help="the model is twice as large")
-    for function, rows in ((model, 16), (ranks, 32)):
+    parsers[large].add_argument("--rows", type=int, default=32)
+    parsers[large].add_argument("--only", nargs="+", choices=["default", "size", "model.gguf"])
+    parsers[ranks].add_argument("--text", type=Path, required=True, help="calibration text")
+    for function in (model, ranks):
         parsers[function].add_argument("model")
-        parsers[function].add_argument("--text", type=Path, required=True, help="calibration text")
         parsers[function].add_argument("--blocks", type=int, help="cut the model to its first blocks")
-        parsers[function].add_argument("--rows", type=int, default=rows)
+        parsers[function].add_argument("--rows", type=int, default=32)
     parsers[model].add_argument("--only", nargs="+", choices=["nearest", "preset"])
     parsers[model].add_argument("--keep", type=Path, help="an existing folder for the checkpoints")
     parsers[ranks].add_argument("--eval-text", type=Path, required=True)

@@ -12,16 +12,11 @@ from hf_quant_plugin.write.saving.shard_writer import write_shards
 VOCABULARY = 2048
 
 
-def random_llama(folder: Path, blocks: int, width: int) -> Path:
+def random_llama(folder: Path, blocks: int, width: int, **sizes: int) -> Path:
     """Write a Llama with random bfloat16 weights to `folder`, one tensor at a time, and return the folder."""
+    sizes = {"vocab_size": VOCABULARY, "intermediate_size": 3 * width, "num_attention_heads": width // 64, **sizes}
     config = LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-        vocab_size=VOCABULARY,
-        num_hidden_layers=blocks,
-        hidden_size=width,
-        intermediate_size=3 * width,
-        num_attention_heads=width // 64,
+        architectures=["LlamaForCausalLM"], dtype="bfloat16", num_hidden_layers=blocks, hidden_size=width, **sizes
     )
     with torch.device("meta"):
         layout = LlamaForCausalLM(config).bfloat16().state_dict()
@@ -34,6 +29,13 @@ def random_llama(folder: Path, blocks: int, width: int) -> Path:
     write_shards(folder, layout, ((name, values(like)) for name, like in layout.items()), 5 * 10**9)
     config.save_pretrained(folder)
     return folder
+
+
+def llama_8b(folder: Path, blocks: int) -> None:
+    """Write some random blocks in the shape of Llama 3.1 8B, with its embedding and head and SmolLM2's tokenizer."""
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    random_llama(folder, blocks, 4096, **sizes)
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
 
 
 def random_rows(path: Path, rows: int, length: int) -> Path:

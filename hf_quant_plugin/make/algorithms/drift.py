@@ -107,5 +107,8 @@ class DriftCorrection:
             block = slice(start, start + _SOLVE_BLOCK)
             known = slice(block.stop, None) if transposed else slice(start)
             rest = values[block] - product(matrix[block, known], solved[known])
-            solved[block] = values[block] = torch.linalg.solve_triangular(matrix[block, block], rest, upper=transposed)
+            # Multiplying by a small block's inverse is several times as fast as solving with it.
+            identity = torch.eye(len(rest), device=rest.device, dtype=rest.dtype)
+            inverse = torch.linalg.solve_triangular(matrix[block, block], identity, upper=transposed)
+            solved[block] = values[block] = inverse @ rest
         return values
