@@ -40,7 +40,7 @@ def trial(checkpoint: str, dtype: str = "auto") -> tuple[str, list[str]]:
 
 
 logging.disable_progress_bar()
-print(f"Quantizing {name} to 4 bits, on 16 rows of 256 tokens that it writes itself.", flush=True)
+print(f"Quantizing {name} to 4 bits, on 16 rows of 256 tokens of general text.", flush=True)
 model = AutoModelForCausalLM.from_pretrained(name)
 quantize(model, "W4A16", num_samples=16, max_length=256)
 model.save_pretrained(output)
