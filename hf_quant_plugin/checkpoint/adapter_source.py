@@ -10,6 +10,7 @@ from typing import Any
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
+from hf_quant_plugin.checkpoint.gguf.names import is_gguf, split_name
 from hf_quant_plugin.checkpoint.readers.registry import Declared
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tensors import Stored
@@ -75,6 +76,11 @@ class AdapterSource(CheckpointSource):
         """The paths of the base model's weight files."""
         return self.base.weight_files
 
+    @property
+    def is_pickled(self) -> bool:
+        """Whether any of the base model's weight files is a torch pickle."""
+        return self.base.is_pickled
+
     def headers(self) -> Mapping[str, Stored] | None:
         """The shapes and dtypes of the base model's tensors, or None if only a download would tell them."""
         return self.base.headers()
@@ -117,7 +123,9 @@ def with_adapter(source: CheckpointSource, base: CheckpointSource | None = None)
         revision = config.get("revision")
         # Someone else's adapter must not choose a folder of this machine, so only a local adapter may name one.
         names_folder = not source.hub_id and isinstance(name, str) and name != "" and Path(name).is_dir()
-        if not (hub_id(name) or names_folder):
+        home, _ = split_name(name) or (None, None)
+        names_gguf = home is not None and (not source.hub_id or (hub_id(home) and not is_gguf(str(name))))
+        if not (hub_id(name) or names_folder or names_gguf):
             raise CheckpointError(
                 f"The adapter's base model, {name!r:.200}, cannot be found. Name it with --base-model (base_model=...)."
             )

@@ -45,7 +45,7 @@ class Folds:
     """All the scales that were folded into a model's weights, in order. It is false if nothing was folded."""
 
     scales: tuple[FoldedScale, ...] = ()
-    #: Whether rotations were folded in too. They are not recorded.
+    #: Whether there are folds that are not recorded: rotations, or any in a GGUF file.
     rotated: bool = False
 
     def __bool__(self) -> bool:

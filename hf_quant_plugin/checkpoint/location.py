@@ -3,16 +3,17 @@
 import glob
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
-from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED
+from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, all_files
 from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, all_modules
@@ -69,10 +70,33 @@ class CheckpointLocation:
     @cached_property
     def _snapshot(self) -> Path | None:
         """The top folder of the commit in the Hub cache."""
-        for name in ("config.json", neural_compressor.CONFIG_FILE, ADAPTER_CONFIG_NAME, "tokenizer_config.json"):
+        for name in self._first_files():
             if found := self._download(name, self.revision):
-                return found.parents[len(Path(self.subfolder).parts)]
+                return found.parents[len(Path(self.subfolder, name).parts) - 1]
         return None
+
+    def _first_files(self) -> tuple[str, ...]:
+        """The files that are tried in turn to find the commit."""
+        return "config.json", neural_compressor.CONFIG_FILE, ADAPTER_CONFIG_NAME, "tokenizer_config.json"
+
+    def repository_files(self) -> list[str]:
+        """The names of all files of the Hub repository. Without the Hub, they are those in the cache."""
+        name = str(self.hub_id)
+        if not (is_offline_mode() or self.download_options.get("local_files_only")):
+            try:
+                return HfApi(token=self.token).list_repo_files(name, revision=self.revision)
+            except (OSError, errors.HTTPError) as error:
+                self._refuse_access(error)
+        with suppress(OSError):
+            options: dict[str, Any] = {"revision": self.revision, "cache_dir": self.download_options.get("cache_dir")}
+            return all_files(Path(snapshot_download(name, local_files_only=True, allow_patterns=[], **options)))
+        raise HubAccessError(f"The Hub cannot be reached, and {name} is not in the cache.")
+
+    def _refuse_access(self, error: BaseException | None) -> None:
+        """Raise with the remedy if an error of the Hub's client means that the repository cannot be read."""
+        for kind, cause in _HUB_REFUSALS.items():
+            if isinstance(error, kind):
+                raise HubAccessError(f"{self.hub_id} {cause}.") from None
 
     @property
     def commit(self) -> str | None:
@@ -109,11 +133,9 @@ class CheckpointLocation:
         """Download one file and return its path, or None if the repository lacks it."""
         options = {"revision": revision, "subfolder": self.subfolder, "token": self.token, **self.download_options}
         try:
-            found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **options)
+            found = cached_file(str(self.hub_id), name, _raise_exceptions_for_missing_entries=False, **options)
         except OSError as error:
-            for kind, cause in _HUB_REFUSALS.items():
-                if isinstance(error.__cause__, kind):
-                    raise HubAccessError(f"{self.name} {cause}.") from None
+            self._refuse_access(error.__cause__)
             raise
         return None if found is None else Path(found)
 
@@ -122,7 +144,7 @@ class CheckpointLocation:
         if not self.hub_id:
             return self.file(name)
         place = Path(self.subfolder, name).as_posix()
-        found = try_to_load_from_cache(self.name, place, self.download_options.get("cache_dir"), self.commit)
+        found = try_to_load_from_cache(self.hub_id, place, self.download_options.get("cache_dir"), self.commit)
         return Path(found) if isinstance(found, str) else None
 
     @cached_property
@@ -148,7 +170,12 @@ class CheckpointLocation:
     def _download_matching(self, patterns: list[str]) -> None:
         options = {key: value for key, value in self.download_options.items() if key != "proxies"}
         snapshot_download(
-            self.name, revision=self.commit, allow_patterns=patterns, token=self.token, tqdm_class=NoProgress, **options
+            str(self.hub_id),
+            revision=self.commit,
+            allow_patterns=patterns,
+            token=self.token,
+            tqdm_class=NoProgress,
+            **options,
         )
 
     @property

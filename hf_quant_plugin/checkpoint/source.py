@@ -1,12 +1,13 @@
 """`CheckpointSource`, through which a checkpoint's config, records, tokenizer and weights are read."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from huggingface_hub import errors
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
@@ -24,12 +25,16 @@ from hf_quant_plugin.checkpoint.auxiliary import (
 )
 from hf_quant_plugin.checkpoint.copying import combine, read_auxiliary
 from hf_quant_plugin.checkpoint.fold_record import FOLDS_FILE, Folds
+from hf_quant_plugin.checkpoint.gguf.header import IS_FOLDED
+from hf_quant_plugin.checkpoint.gguf.model import GgufModel, open_gguf
+from hf_quant_plugin.checkpoint.gguf.names import SUFFIX, file_with_tag, is_gguf, part_names, split_name
 from hf_quant_plugin.checkpoint.limits import MAX_FILE_BYTES, check_config
-from hf_quant_plugin.checkpoint.location import DOWNLOAD_OPTIONS, CheckpointLocation
+from hf_quant_plugin.checkpoint.location import DOWNLOAD_OPTIONS, CheckpointLocation, HubAccessError
 from hf_quant_plugin.checkpoint.readers import neural_compressor
+from hf_quant_plugin.checkpoint.readers.gguf import DECLARATION
 from hf_quant_plugin.checkpoint.readers.registry import Declared, find_declared
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE, Report
-from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE
+from hf_quant_plugin.checkpoint.shards import INDEX, SINGLE, inside
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.checkpoint.tokenizer import (
     corrected_files,
@@ -44,7 +49,7 @@ from hf_quant_plugin.checkpoint.weight_files import (
     hub_headers,
     open_unmapped,
 )
-from hf_quant_plugin.errors import CheckpointError, HfQuantError
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError, UnsupportedError
 from hf_quant_plugin.utils import safe_yaml
 from hf_quant_plugin.utils.files import read_json
 from hf_quant_plugin.utils.wording import hub_id, size_text
@@ -70,21 +75,30 @@ class CheckpointSource(CheckpointLocation):
     fallback: "CheckpointSource | None" = None
 
     @classmethod
-    def of(cls, name: PathArgument, base_model: PathArgument | None = None, **arguments: Any) -> Self:
+    def of(cls, name: PathArgument, base_model: PathArgument | None = None, **arguments: Any) -> "CheckpointSource":
         """The checkpoint in a folder or under a Hub id, given the keyword arguments of `from_pretrained`.
 
-        Arguments that do not locate files are ignored. `base_model` becomes the `fallback`.
+        Arguments that do not locate files are ignored. `base_model` becomes the `fallback`. A GGUF file is named by
+        `gguf_file`, or by its path, or as `OWNER/NAME:FILE.gguf` or `OWNER/NAME:Q4_K_M`.
         """
         given = {key: value for key, value in arguments.items() if value is not None}
         # Path would drop the ./ that marks a folder.
         name = os.path.expanduser(name)  # noqa: PTH111
+        own: dict[str, Any] = {key: given[key] for key in ("revision", "subfolder", "variant", "token") if key in given}
+        own["download_options"] = {key: given[key] for key in DOWNLOAD_OPTIONS if key in given}
+        own["trust_remote_code"] = given.get("trust_remote_code", False)
+        # A report has the GGUF file that a model was made from as the variant of its repository.
+        file = given.get("gguf_file") or (own["variant"] if str(own.get("variant")).endswith(SUFFIX) else None)
+        if given.get("gguf_file") and is_gguf(file or ""):
+            name = str(file)
+        name, file = split_name(name) or (name, file)
         if os.path.isfile(name):  # noqa: PTH113 (False for text that cannot be a path)
             raise CheckpointError(f"{name} is a file; pass the folder that holds the checkpoint.")
+        if name.lower().endswith(SUFFIX) and not os.path.isdir(name) and not (file and hub_id(name)):  # noqa: PTH112
+            raise HubAccessError(f"There is no file {name}. One on the Hub is named as OWNER/NAME:FILE.gguf.")
         if not (hub_id(name) or os.path.isdir(name)):  # noqa: PTH112
             raise CheckpointError(f"There is no folder {name}: it is neither a folder nor a Hub id (owner/name).")
-        own = {key: given[key] for key in ("revision", "subfolder", "variant", "token") if key in given}
-        options = {key: given[key] for key in DOWNLOAD_OPTIONS if key in given}
-        source = cls(name, **own, trust_remote_code=given.get("trust_remote_code", False), download_options=options)
+        source = cls(name, **own) if file is None else GgufSource.within(name, os.fspath(file), own)
         source.fallback = None if base_model is None else source.other(base_model)
         return source
 
@@ -112,7 +126,8 @@ class CheckpointSource(CheckpointLocation):
             self._refuse_nested_transformer()
             raise CheckpointError(
                 f"{self.name} has no config.json. If Neural Compressor wrote it, name the model that it was made "
-                "from: base_model=..., or --base-model on the command line."
+                "from: base_model=..., or --base-model on the command line. A GGUF file is named by its path, or as "
+                "OWNER/NAME:FILE.gguf."
             )
         if self.fallback.file("config.json") is None:
             raise CheckpointError(f"Neither {self.name} nor the base model {self.fallback.name} has a config.json.")
@@ -292,3 +307,131 @@ class CheckpointSource(CheckpointLocation):
         """
         files = [] if self.hub_id else [path.stat() for path in self.weight_files]
         return " ".join(f"{status.st_size}:{status.st_mtime_ns}" for status in files)
+
+
+@dataclass
+class GgufSource(CheckpointSource):
+    """A GGUF file as a checkpoint. Its config and its tokenizer are made from its metadata.
+
+    The name is the file's path, or `OWNER/NAME:FILE`, where `variant` is that FILE. Of a repository's other files only
+    the card and the licence count, and of a folder's none, since they may belong to other models.
+    """
+
+    @classmethod
+    def within(cls, home: str, file: str, fields: dict[str, Any]) -> "GgufSource":
+        """The source for a file, or a tag such as Q4_K_M, in a folder or a Hub repository that has these `fields`."""
+        subfolder = fields.get("subfolder", "")
+        fields = {**fields, "subfolder": "", "variant": None}
+        if not hub_id(home):
+            return cls(str(Path(home, subfolder, file).absolute()), **fields)
+        if not file.lower().endswith(SUFFIX):
+            file = file_with_tag(home, CheckpointLocation(home, **fields).repository_files(), file)
+        file = part_names(inside(home, Path(subfolder, file).as_posix()))[0]
+        fields["variant"] = file
+        return cls(f"{home}:{file}", **fields)
+
+    @cached_property
+    def hub_id(self) -> str | None:
+        """The id of the Hub repository, or None for a local file."""
+        return self.name.partition(":")[0] if self.variant else None
+
+    @property
+    def location(self) -> dict[str, Any]:
+        """The arguments of `CheckpointSource.of` that lead here, as plain data and without the token."""
+        # A link into the Hub cache is not followed, since the parts of a split file are found by its name.
+        return super().location | {"name": self.name, "revision": self.commit}
+
+    def _first_files(self) -> tuple[str, ...]:
+        return (str(self.variant),)
+
+    def _part(self, name: str) -> Path:
+        """The path of one part of the file, which is downloaded if need be."""
+        path = super().file(name) if self.hub_id else Path(self.name).with_name(name)
+        if path is None or not path.is_file():
+            raise HubAccessError(f"{self.hub_id or Path(self.name).parent} has no file {name}. Check its name.")
+        return path
+
+    @cached_property
+    def _first_part(self) -> Path:
+        return self._part(part_names(self.variant or Path(self.name).name)[0])
+
+    @cached_property
+    def gguf(self) -> GgufModel:
+        """The model in the file. All parts of a split file are downloaded now, unless its architecture is unknown."""
+        if self.variant and open_gguf(self._first_part).is_supported:
+            for name in part_names(self.variant):
+                self._part(name)
+        return open_gguf(self._first_part)
+
+    def file(self, name: str) -> Path | None:
+        """The path of the config, of the generation config or of a repository's card. Any other name gives None."""
+        if name in ("config.json", "generation_config.json"):
+            return self.gguf.folder / name
+        return super().file(name) if self.hub_id and name == CARD else None
+
+    @property
+    def folder(self) -> Path:
+        """The temporary folder with the config, and with the tokenizer once that has been asked for."""
+        return self.gguf.folder
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        """The config of the model that llama.cpp runs for the file."""
+        return AutoConfig.from_pretrained(self.folder)
+
+    @cached_property
+    def declared(self) -> Declared | None:
+        """The stand-in for a quantization config, or None if the file has only floats."""
+        return Declared(DECLARATION, False, False, self.config.model_type) if self.is_quantized else None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the file has any layer that loads packed."""
+        return self.gguf.is_quantized
+
+    def folds(self) -> Folds:
+        """The record of folds. A file says only whether it has any, so they count as unrecorded, as rotations do."""
+        return Folds(rotated=bool(self.gguf.metadata.values.get(IS_FOLDED)))
+
+    def _has_tokenizer(self) -> bool:
+        """Whether the file has a tokenizer that can be read. This warns of one that cannot."""
+        try:
+            return self.gguf.has_tokenizer
+        except UnsupportedError as error:
+            warnings.warn(str(error), FallbackWarning, stacklevel=3)
+            return False
+
+    def auxiliary(self) -> dict[str, bytes]:
+        """The contents of the files of the tokenizer, the generation config and a repository's licence, by name."""
+        self._has_tokenizer()
+        legal = read_auxiliary(super().folder, LEGAL) if self.hub_id else {}
+        return combine(read_auxiliary(self.folder), legal, self.fallback.auxiliary() if self.fallback else {})
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The file's tokenizer, or else that of the fallback, or None."""
+        if self._has_tokenizer():
+            return self.gguf.tokenizer()
+        return self.fallback.tokenizer() if self.fallback else None
+
+    def processor(self) -> None:
+        """None, since the file holds a language model alone."""
+
+    @property
+    def has_weights(self) -> bool:
+        """True, since the file holds the weights along with the config."""
+        return True
+
+    @property
+    def is_downloaded(self) -> bool:
+        """True, since the file is downloaded as soon as anything about it is asked."""
+        return True
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The paths of all parts of the file."""
+        return self.gguf.files
+
+    @property
+    def is_pickled(self) -> bool:
+        """False, since a GGUF file can be read in parts."""
+        return False

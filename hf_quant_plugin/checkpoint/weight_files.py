@@ -11,6 +11,8 @@ from huggingface_hub import HfApi, errors, is_offline_mode
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
+from hf_quant_plugin.checkpoint.gguf.model import open_gguf
+from hf_quant_plugin.checkpoint.gguf.names import is_gguf
 from hf_quant_plugin.checkpoint.location import CheckpointLocation
 from hf_quant_plugin.checkpoint.readers import gptq, neural_compressor
 from hf_quant_plugin.checkpoint.readers.registry import Declared
@@ -67,12 +69,17 @@ def architecture_files(config: Mapping[str, Any]) -> Sequence[str]:
     return ()
 
 
+def open_weights(files: Sequence[str | Path]) -> dict[str, Stored]:
+    """The tensors of a checkpoint's weight files, unread and under the names of transformers."""
+    return open_gguf(Path(files[0])).tensors() if files and is_gguf(files[0]) else open_files(files)
+
+
 def open_unmapped(files: Sequence[Path], is_pickled: bool) -> dict[str, Stored]:
     """The tensors of weight files, such that each `read` returns memory of its own.
 
     A pickle cannot be read in parts, so the first read loads all of them whole.
     """
-    tensors = open_files(files)
+    tensors = open_weights(files)
     if not is_pickled:
         return {name: stored.unmapped() for name, stored in tensors.items()}
 

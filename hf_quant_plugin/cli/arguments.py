@@ -72,7 +72,7 @@ def takes_options(panels: Mapping[type, str | None]) -> Callable[[Function], Fun
 
 _DECLARED = options_in(PipelineOptions)
 
-Checkpoint = Annotated[str, argument("A folder or a Hub id.")]
+Checkpoint = Annotated[str, argument("A folder, a Hub id, or a GGUF file: FILE.gguf or OWNER/NAME:Q4_K_M.")]
 Overwrite = Annotated[bool, flag("Replace an earlier result in the output. Your own files stay.", "--overwrite")]
 Json = Annotated[bool, flag("Print the result as JSON.", "--json")]
 Dtype = Annotated[

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from hf_quant_plugin.checkpoint.gguf.names import SUFFIX, split_name
 from hf_quant_plugin.cli import arguments
 from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import hide_progress_bars, show, show_json, show_table
@@ -19,14 +20,15 @@ _RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def inspect(
-    source: Annotated[str, arguments.argument("A checkpoint (folder or Hub id), a recipe file or a preset.")],
+    source: Annotated[
+        str, arguments.argument("A checkpoint (folder, Hub id or GGUF file), a recipe file or a preset.")
+    ],
     revision: arguments.SourceRevision = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Show a checkpoint's schemes, real bits per weight and dense layers, or a recipe in full. Reads no weights."""
-    if source.lower().endswith(".gguf") and Path(source).is_file():
-        raise HfQuantError(f"{source} is a GGUF file, which `gguf-dump` shows. Name a checkpoint or a recipe.")
-    if _is_recipe(source):
+    is_gguf = split_name(source) is not None or source.lower().endswith(SUFFIX)
+    if not is_gguf and _is_recipe(source):
         return _inspect_recipe(source, as_json)
 
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
@@ -34,7 +36,7 @@ def inspect(
     from hf_quant_plugin.write.saving.card.model_card import by_kind
     from hf_quant_plugin.write.saving.card.plot import width_rows, width_series
 
-    folder = Path(source).parent if Path(source).is_file() else source
+    folder = Path(source).parent if Path(source).is_file() and not is_gguf else source
     info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
     if as_json:
         return show_json(info.to_dict())

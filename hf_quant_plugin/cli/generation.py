@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hf_quant_plugin.checkpoint.gguf.names import split_name
 from hf_quant_plugin.cli import arguments
 from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import hide_progress_bars, one_line, say, show_json
@@ -163,11 +164,13 @@ def serve(
         remedy = "`hf-quant convert --packed --base-model MODEL` writes a complete checkpoint"
         raise HfQuantError(f"The server needs a config.json and a tokenizer, and {checkpoint} lacks one. {remedy}.")
     generators.check_generator(source, backend, device)
-    name = f"{source.name}@{revision}" if revision and source.hub_id else source.name
+    # The server's own spelling is repository@revision:file.gguf.
+    home, file = split_name(source.name) or (source.name, None)
+    name = home + (f"@{revision}" if revision and source.hub_id else "") + (f":{file}" if file else "")
     words = [name, "--host", host, "--port", str(port), "--dtype", dtype, "--device", device or "auto"]
     say(f"Requests name the model as {name}.")
     # The server pickles the source, so it gets a fresh one. What the first has read may not pickle.
-    unread = CheckpointSource.of(checkpoint, revision=source.commit, trust_remote_code=trust_remote_code)
+    unread = CheckpointSource.of(source.name, revision=source.commit, trust_remote_code=trust_remote_code)
     load = partial(generators.load_generator, unread, backend, no_fuse)
     if trust_remote_code:
         words.append("--trust-remote-code")

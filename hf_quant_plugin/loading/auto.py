@@ -12,7 +12,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource, with_adapter
 from hf_quant_plugin.checkpoint.readers.registry import find_declared
-from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.checkpoint.source import CheckpointSource, GgufSource, PathArgument
 from hf_quant_plugin.checkpoint.undeclared import QUANTIZED_TENSOR, undeclared_quantization
 from hf_quant_plugin.errors import CheckpointError, HfQuantError, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import StockFeatureError
@@ -52,13 +52,17 @@ def model_class(config: PreTrainedConfig) -> Any:
 def load(
     source: PathArgument, base_model: PathArgument | None = None, backend: str | None = None, **kwargs: Any
 ) -> Any:
-    """Load a model from a folder or a Hub id, quantized or dense, with the `from_pretrained` of the right class.
+    """Load a model from a folder, a Hub id or a GGUF file, with the `from_pretrained` of the right class.
 
     A PEFT adapter gives a `PeftModel` on the base that it names, or on `base_model`. For other checkpoints,
     `base_model` supplies config.json if there is none. `backend` picks the kernels, as in HfQuantConfig. Other
     arguments go to `from_pretrained`.
     """
     checkpoint = CheckpointSource.of(source, base_model, **kwargs)
+    is_ours = not is_disabled() and isinstance(checkpoint, GgufSource) and checkpoint.gguf.is_supported
+    if kwargs.get("gguf_file") and not is_ours:
+        return transformers.AutoModelForCausalLM.from_pretrained(source, **kwargs)
+    kwargs.pop("gguf_file", None)
     checkpoint.trust_remote_code = kwargs.get("trust_remote_code")  # None lets transformers ask.
     return load_source(find_adapters_base(checkpoint), backend, **kwargs)
 
@@ -118,12 +122,14 @@ def _load_model(source: CheckpointSource, cls: Any, backend: str | None, /, **kw
     passed = _with_backend(kwargs.pop("quantization_config", None), backend)
     declared = find_declared(config)
     is_dense = declared is None and not source.is_quantized
-    if is_dense and not (kwargs.get("gguf_file") or is_disabled()):
+    if is_dense and not is_disabled():
         with suppress(CheckpointError):  # from_pretrained knows more kinds of files, and reports its own faults.
             refuse_undeclared(source, source.headers() or ())
     if passed is not None and not (is_dense and isinstance(passed, HfQuantConfig) and passed.recipe is None):
         kwargs["quantization_config"] = passed
     arguments = {"trust_remote_code": source.trust_remote_code, **kwargs, **source.arguments}
+    if isinstance(source, GgufSource):
+        arguments.pop("subfolder", None)  # The name has it already.
     cls = cls or model_class(config)
     if passed is None and declared is not None and declared.is_foreign and not is_disabled():
         with suppress(StockFeatureError):  # The plain load goes to the maker's loader, or says why it cannot.

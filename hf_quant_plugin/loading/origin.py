@@ -19,6 +19,8 @@ from hf_quant_plugin.loading.model_state import ModelState
 if TYPE_CHECKING:
     from transformers.modeling_utils import LoadStateDictConfig
 
+    from hf_quant_plugin.checkpoint.source import GgufSource
+
 _WEIGHTS_WITH_VARIANT = re.compile(r"(?:pytorch_)?model\.(.+?)(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 
 
@@ -33,6 +35,19 @@ def record_origin(model: nn.Module, load_config: "LoadStateDictConfig", files: S
     state.origin = origin
     state.token = (load_config.download_kwargs or {}).get("token")
     state.fold_record = _read_fold_record(origin, state.token)
+
+
+def record_gguf_origin(model: nn.Module, source: "GgufSource") -> None:
+    """Store in the model's state which GGUF file it is loaded from, and name the model for that file.
+
+    transformers has named it for the temporary folder with its config. PEFT records the name as an adapter's base.
+    """
+    state = ModelState(model)
+    state.origin, state.token = source.location, source.token
+    state.fold_record = folds.to_bytes() if (folds := source.folds()) else None
+    for module in model.modules():
+        if hasattr(module, "name_or_path"):
+            vars(module)["name_or_path"] = vars(module)["config"].name_or_path = source.name
 
 
 def had_no_fold_record(model: nn.Module) -> bool:

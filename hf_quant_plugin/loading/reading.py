@@ -14,10 +14,12 @@ from transformers.core_model_loading import WeightTransform
 from transformers.modeling_utils import LoadStateDictConfig
 
 from hf_quant_plugin.checkpoint import checks
+from hf_quant_plugin.checkpoint.gguf.names import is_gguf
 from hf_quant_plugin.checkpoint.quantization_config import build_config
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.readers.registry import Settings
-from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, open_files, same_bits
+from hf_quant_plugin.checkpoint.tensors import FLOATS, Stored, same_bits
+from hf_quant_plugin.checkpoint.weight_files import open_weights
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
@@ -53,7 +55,7 @@ class PackedLoad:
         conversions: Sequence[WeightTransform],
     ) -> None:
         if state_dict is None:
-            tensors = open_files(files)
+            tensors = open_weights(files)
         else:
             tensors = {
                 key: value if isinstance(value, Stored) else Stored.of(value) for key, value in state_dict.items()
@@ -64,7 +66,7 @@ class PackedLoad:
         self._names = self._placement.names
         # transformers can offload a tensor by pointing at its file only if it is stored there as it will be loaded.
         rewritten = [key for key, stored in self._placement.dense.items() if tensors.get(key) is not stored]
-        self._files = list(files) if files and not rewritten else None
+        self._files = list(files) if files and not (rewritten or is_gguf(files[0])) else None
         self._device_map: dict[str, Any] | None = None
         self._may_map = True
         self._replace_layers(model)

@@ -66,6 +66,16 @@ def is_loaded_packed_by_default(declared: Declared, device_map: DeviceMap = None
     return not _stock_loader_keeps_packed(declared, device_map)
 
 
+def stock_loader_keeps_gguf_packed(architecture: str) -> bool:
+    """Whether transformers would keep a quantized GGUF file packed, which needs a kernel from the Hub."""
+    try:
+        from transformers.integrations.gguf.kernels import get_gguf_kernel
+        from transformers.integrations.gguf.utils import is_gguf_arch_supported
+    except ImportError:  # Earlier versions expand every such file.
+        return False
+    return is_gguf_arch_supported(architecture) and bool(get_gguf_kernel())
+
+
 def fall_back(error: StockFeatureError, declared: Declared) -> None:
     """Warn that transformers' stock loader takes over because of `error`, or raise if it cannot load the checkpoint."""
     if not _stock_loader_knows(declared):

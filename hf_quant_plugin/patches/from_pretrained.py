@@ -10,7 +10,8 @@ from hf_quant_plugin.checkpoint import undeclared
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.loading.config import METHOD, HfQuantConfig
 from hf_quant_plugin.loading.model_state import is_packed_model
-from hf_quant_plugin.loading.origin import record_origin
+from hf_quant_plugin.loading.origin import record_gguf_origin, record_origin
+from hf_quant_plugin.patches import gguf
 from hf_quant_plugin.patches.peft_folds import before_transformers_loads
 from hf_quant_plugin.patches.wrapping import Original, Patch
 from hf_quant_plugin.utils import process
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from transformers.modeling_utils import LoadStateDictConfig
 
     from hf_quant_plugin.checkpoint.readers.registry import Declared
-    from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.checkpoint.source import CheckpointSource, GgufSource
     from hf_quant_plugin.loading.takeover import DeviceMap
 
 
@@ -45,6 +46,8 @@ class _Call:
     side_config: Any = None
     #: For the second run, whether the load was given back to transformers' stock loader.
     is_given_back: bool = False
+    #: The GGUF file that is being loaded. transformers is given the folder with its config instead.
+    gguf: "GgufSource | None" = None
 
 
 _current_call: ContextVar[_Call] = ContextVar("from_pretrained")
@@ -75,6 +78,9 @@ def _from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -
     """
     dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
     call = _Call(has_auto_dtype=dtype in (None, "auto"))
+    if (source := _gguf_to_load(args, kwargs)) is not None:
+        args, kwargs = _arguments_for_gguf(source, args, kwargs)
+        call.gguf, call.side_config = source, source.declared and source.declared.raw
     token = _current_call.set(call)
     try:
         try:
@@ -93,6 +99,38 @@ def _from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -
         return original(cls, *args, **kwargs)
     finally:
         _current_call.reset(token)
+
+
+def _gguf_to_load(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "GgufSource | None":
+    """The GGUF file that this package loads for these arguments of `from_pretrained`, or None.
+
+    transformers keeps a load with its own `GgufConfig`, and one that it runs packed.
+    """
+    passed = kwargs.get("quantization_config")
+    is_asked = is_our_config(passed)
+    if (passed is not None and not is_asked) or (source := gguf.named_source(args, kwargs, is_asked)) is None:
+        return None
+    from hf_quant_plugin.loading.takeover import stock_loader_keeps_gguf_packed
+
+    may_leave = not is_asked and kwargs.get("gguf_file")
+    return None if may_leave and stock_loader_keeps_gguf_packed(source.gguf.architecture) else source
+
+
+def _arguments_for_gguf(
+    source: "GgufSource", args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments with which `from_pretrained` loads a GGUF file as it does any other checkpoint."""
+    kwargs = gguf.without_place(kwargs)
+    passed = kwargs.pop("quantization_config", None) or HfQuantConfig()
+    passed = HfQuantConfig.from_dict(passed) if isinstance(passed, dict) else passed
+    if passed.recipe is not None:
+        raise UnsupportedError(
+            "A GGUF file cannot be quantized while it loads. Pass it to `hf-quant quantize`, or load it first and "
+            "call hf_quant_plugin.quantize."
+        )
+    if source.is_quantized:
+        kwargs["quantization_config"] = passed
+    return (str(source.folder), *args[1:]), kwargs
 
 
 def _get_hf_quantizer(
@@ -164,6 +202,8 @@ def _get_resolved_checkpoint_files(original: Original, *args: Any, **kwargs: Any
     call.files_may_decide = False
     call.config_without_dtype = None
 
+    if call.gguf is not None and kwargs.get("pretrained_model_name_or_path") == str(call.gguf.folder):
+        return [str(file) for file in call.gguf.weight_files], None
     method = (kwargs.get("user_agent") or {}).get("quant")
     try:
         files, sharded_metadata = original(*args, **kwargs)
@@ -267,6 +307,10 @@ def _load_pretrained_model(
     if is_packed_model(model) or (process.is_disabled() and not is_our_quantizer):
         return stock_load(state_dict, checkpoint_files)
 
+    if (source := _current_call.get(_Call()).gguf) is not None:
+        record_gguf_origin(model, source)
+        if not is_our_quantizer:
+            return stock_load(source.tensors(), None)
     record_origin(model, load_config, checkpoint_files)
     is_read_as_dense = quantizer is None or not quantizer.pre_quantized
     if is_read_as_dense and state_dict:

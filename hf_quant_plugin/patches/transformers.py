@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from hf_quant_plugin.checkpoint.limits import check_config
-from hf_quant_plugin.patches import from_pretrained, generation, model_methods
+from hf_quant_plugin.patches import from_pretrained, generation, gguf, model_methods
 from hf_quant_plugin.patches.wrapping import Original, has_moved, patch, short_name
 from hf_quant_plugin.utils import process
 
@@ -68,12 +68,15 @@ def patch_configs(_: ModuleType) -> None:
         patch(target, _get_config_dict)
 
 
-def _get_config_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _get_config_dict(original: Original, cls: type, *args: Any, **kwargs: Any) -> Any:
     """Check the config.json of a checkpoint in one of the formats that we load against the limits on its numbers.
 
     A config class builds lists as long as those numbers say. That happens before any hook of a quantizer is called.
+    The config of a GGUF file is made from its metadata.
     """
-    result = original(*args, **kwargs)
+    if (source := gguf.named_source(args, kwargs)) is not None:
+        return gguf.config_dict(original, cls, source, kwargs)
+    result = original(cls, *args, **kwargs)
     config = result[0]
     if isinstance(config, dict) and config.get("quantization_config") and not process.is_disabled():
         from hf_quant_plugin.checkpoint.readers.registry import find_declared
@@ -105,6 +108,8 @@ def _would_load_packed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     from hf_quant_plugin.checkpoint.source import CheckpointSource
     from hf_quant_plugin.loading.takeover import is_loaded_packed_by_default
 
+    if kwargs.get("gguf_file"):
+        return False
     config: Any = kwargs.get("config")
     with suppress(OSError, ValueError, TypeError):  # The stock loader reports what is wrong with the arguments.
         source = CheckpointSource.of(args[0] if args else kwargs.get("pretrained_model_name_or_path", ""), **kwargs)

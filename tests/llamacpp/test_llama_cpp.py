@@ -1,13 +1,12 @@
 """Our GGUF files in llama.cpp itself, against transformers on the checkpoint. Run by `make test-gguf`."""
 
 import llama_cpp
-import numpy as np
 import pytest
 import torch
 import transformers as tf
 from support import exports, models, packing
 from support.exports import ALL_FAMILIES, AWKWARD, BYTE_LEVEL, FAMILIES, SENTENCEPIECE, export, pack, saved, tiny
-from support.llama_cpp_files import FLOAT_LIMIT, ROUNDING_LIMIT, assert_same_tokens, open_file
+from support.llama_cpp_files import FLOAT_LIMIT, ROUNDING_LIMIT, assert_same_tokens, distances, open_file
 
 from hf_quant_plugin import HfQuantConfig, load
 from hf_quant_plugin.formats.presets import PRESETS
@@ -22,21 +21,12 @@ SCHEMES = {
 }
 
 
-def logits_in_llama_cpp(path, ids=IDS):
-    """The last few tokens go one at a time, as in generation."""
-    runner, ids = open_file(path), ids[0].tolist()
-    for part in (ids[:-3], *([token] for token in ids[-3:])):
-        runner.eval(part)
-    return torch.from_numpy(np.array(runner.scores[: len(ids)]))
-
-
 def distance(folder, ids=IDS):
     """That of the median position, since rounding sends a few tokens to other experts; and that of the worst one."""
     model = load(
         folder, dtype=torch.float32, quantization_config=HfQuantConfig("reference", quantize_activations=False)
     )
-    expected = models.logits(model, ids)[0]
-    by_position = (logits_in_llama_cpp(export(folder).path, ids) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    by_position = distances(export(folder).path, model, ids)
     return by_position.median().item(), by_position.max().item()
 
 
@@ -87,6 +77,14 @@ def test_awkward_text_has_the_same_tokens(kind, tmp_path):
     assert [index for index in range(1024) if llama_cpp.llama_vocab_is_eog(vocabulary, index)] == [2, 3, 5]
     assert runner.metadata["tokenizer.chat_template"] == exports.CHAT
     return None
+
+
+def test_gemma_4_has_its_own_tokenizer_with_the_same_tokens(tmp_path):
+    tokenizer = exports.tokenizer("gemma")
+    runner = open_file(export(saved(tmp_path / "model", tiny("gemma4"), tokenizer)).path, vocab_only=True)
+    assert runner.metadata["tokenizer.ggml.model"] == "gemma4"
+    # llama.cpp cuts a text at line breaks. This vocabulary has merges across them, and Gemma's has none.
+    assert_same_tokens(runner, tokenizer, [text for text in AWKWARD if "\n" not in text])
 
 
 def test_smollm2_has_the_same_tokens_and_logits(tmp_path):

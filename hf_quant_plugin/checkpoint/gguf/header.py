@@ -7,6 +7,8 @@ from torch import Tensor
 
 #: What llama.cpp gives for a prompt: more text, one vector, or the relevance of a document to a query.
 FileTask = Literal["text", "embedding", "reranking"]
+#: The key that marks a file whose weights have folded scales or rotations, and so differ from the dense model's.
+IS_FOLDED = "hf_quant.folded"
 
 
 class Int32(int):

@@ -16,6 +16,8 @@ from hf_quant_plugin.checkpoint.limits import MAX_BLOCKS
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 #: A sliding window that llama.cpp lacks becomes the context length, unless it is shorter than this.
 _SHORTEST_CONTEXT = 1024
+#: These limits keep a small file from having long lists or millions of modules built.
+_WIDEST_HEAD, _MOST_EXPERTS_IN_ALL = 1 << 16, 1 << 17
 RECENT_BUILD = (
     "These layer_types need a recent llama.cpp, such as that of llama-cpp-python 0.3.38. Older ones, such as build "
     "9222, ignore them and give wrong results without an error."
@@ -116,6 +118,8 @@ class Heads(Setting):
         if heads % fields["num_key_value_heads"]:
             raise metadata.invalid("attention.head_count_kv")
         fields["head_dim"] = metadata.count("attention.key_length", fields["hidden_size"] // heads)
+        if fields["head_dim"] > _WIDEST_HEAD:
+            raise metadata.invalid("attention.key_length")
 
 
 @dataclass(frozen=True)
@@ -203,8 +207,8 @@ class Experts(Setting):
 
     def read(self, metadata: Metadata, fields: Fields) -> None:
         fields[self.count], fields[self.used] = metadata.count("expert_count"), metadata.count("expert_used_count")
-        # Without this check, a small file could have millions of modules built.
-        if not any(shape[0] == fields[self.count] for shape in metadata.shapes.values() if len(shape) == 3):
+        is_stored = any(len(shape) == 3 and shape[0] == fields[self.count] for shape in metadata.shapes.values())
+        if not is_stored or fields[self.count] * fields["num_hidden_layers"] > _MOST_EXPERTS_IN_ALL:
             raise metadata.invalid("expert_count")
         if fields[self.used] > fields[self.count]:
             raise metadata.invalid("expert_used_count")

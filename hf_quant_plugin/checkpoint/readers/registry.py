@@ -6,7 +6,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 from transformers import PreTrainedConfig
 
-from hf_quant_plugin.checkpoint.readers import auto_round, awq, fp8, gptq, mixed, modelopt, mxfp4, neural_compressor
+from hf_quant_plugin.checkpoint.readers import (
+    auto_round,
+    awq,
+    fp8,
+    gguf,
+    gptq,
+    mixed,
+    modelopt,
+    mxfp4,
+    neural_compressor,
+)
 from hf_quant_plugin.checkpoint.readers.compressed_tensors import CompressedTensors
 from hf_quant_plugin.checkpoint.readers.protocol import Declaration, FormatReader, Opener
 from hf_quant_plugin.checkpoint.tensors import Stored
@@ -50,6 +60,7 @@ FORMATS = (
     CheckpointFormat("fp8 and nvfp4", mixed.recognises, mixed.parse),
     CheckpointFormat("fp8", fp8.recognises, fp8.parse),
     CheckpointFormat("modelopt", modelopt.recognises, modelopt.parse),
+    CheckpointFormat("gguf", gguf.recognises, gguf.parse),
     CheckpointFormat("mxfp4", mxfp4.recognises, mxfp4.parse),
     CheckpointFormat(
         METHOD, _is_compressed_tensors, _parse_compressed_tensors, ("compressed_tensors",), is_foreign=False

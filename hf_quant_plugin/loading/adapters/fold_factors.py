@@ -66,8 +66,9 @@ def factors_between(model: PreTrainedModel, start: Folds, end: Folds) -> dict[st
     """
     if start.rotated or end.rotated:
         raise UnsupportedError(
-            "The adapter was trained on another model than this one, and the weights of one of them are rotated. "
-            "Quantize without the rotation, or merge the adapter first: hf-quant quantize ADAPTER."
+            "The adapter was trained on another model than this one, and the weights of one of them are rotated, or "
+            "have folded scales in a GGUF file. Quantize without the rotation or with --no-fold, or merge the "
+            "adapter first: hf-quant quantize ADAPTER."
         )
     layers = layers_of(model)
     found: dict[str, Factors] = {}

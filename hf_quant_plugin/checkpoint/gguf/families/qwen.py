@@ -121,7 +121,7 @@ _QWEN3_5 = (
     ),
     _DeltaNet(),
 )
-_QWEN3_5_TENSORS = DECODER | {
+_QWEN3_5_TENSORS: dict[str, Rule | str] = DECODER | {
     "norm": offset_norm("output_norm"),
     "input_layernorm": offset_norm("attn_norm"),
     "post_attention_layernorm": offset_norm("post_attention_norm"),
@@ -137,7 +137,7 @@ _QWEN3_5_TENSORS = DECODER | {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": Rule("ssm_out", columns=_value_heads),
 }
-_SHARED_EXPERT = {
+_SHARED_EXPERT: dict[str, Rule | str] = {
     "mlp.shared_expert_gate": Rule("ffn_gate_inp_shexp", shape=lambda _, shape: shape[1:]),
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }

@@ -3,12 +3,12 @@
 import shutil
 import warnings
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.container import require_gguf
+from hf_quant_plugin.checkpoint.gguf.header import IS_FOLDED, Header
 from hf_quant_plugin.checkpoint.gguf.table import describe
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tokenizer import text_tokenizer
@@ -33,15 +33,6 @@ from hf_quant_plugin.write.runtimes.llamacpp.tokenizer_metadata import add_vocab
 _LABELS = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 
-def require_gguf() -> ModuleType:
-    """Import and return the optional `gguf` package, or raise an error that says how to install it."""
-    try:
-        import gguf
-    except ImportError:
-        raise UnsupportedError("Writing GGUF needs the gguf package: pip install 'hf-quant-plugin[gguf]'.") from None
-    return gguf
-
-
 def header_of(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None, source: CheckpointSource | None
 ) -> Header:
@@ -53,6 +44,8 @@ def header_of(
     if has_own_code(model):
         name = type(model).__name__
         raise UnsupportedError(f"llama.cpp does not run the repository's own {name}; leave out --trust-remote-code.")
+    if source is not None and source.folds():
+        header.values[IS_FOLDED] = True
     files = SideFiles(source)
     text_part = text_tokenizer(tokenizer)
     task_templates = add_purpose(header, model, text_part, files)

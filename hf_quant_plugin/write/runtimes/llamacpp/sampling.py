@@ -5,18 +5,14 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from hf_quant_plugin.checkpoint.gguf.generation import SAMPLING_KEYS, SAMPLING_PREFIX
 from hf_quant_plugin.checkpoint.gguf.header import Header, Int32
 from hf_quant_plugin.errors import CheckpointError
 
-_PREFIX = "general.sampling"
 #: Each setting's name in generation_config.json, with its name and type in the GGUF file. Where two settings share a
 #: name in the file, the later one wins.
 _SETTINGS: dict[str, tuple[str, type]] = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", Int32),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-    "repetition_penalty": ("penalty_repeat", float),
+    **{setting: (key, Int32 if setting == "top_k" else float) for setting, key in SAMPLING_KEYS.items()},
     # transformers ignores the rest, which authors add for llama.cpp.
     "penalty_repeat": ("penalty_repeat", float),
     "penalty_last_n": ("penalty_last_n", Int32),
@@ -48,7 +44,7 @@ def add_sampling(header: Header, config: GenerationConfig, vocab_size: int) -> N
             raise CheckpointError(
                 f"generation_config.json has {setting} = {value!r:.200}, which is no valid setting. Correct it."
             )
-        header.add(_PREFIX, {key: kind(value)})
+        header.add(SAMPLING_PREFIX, {key: kind(value)})
     if suppressed := [token for token in config.suppress_tokens or () if token in range(vocab_size)]:
         header.add("tokenizer.ggml", {"suppress_tokens": [int(token) for token in suppressed]})
 
@@ -64,5 +60,5 @@ def _fits(value: object, kind: type) -> bool:
 
 def ollama_params(header: Header) -> dict[str, Any]:
     """The header's sampling settings by Ollama's names, for a `params` file on the Hub."""
-    values = {name: header.values.get(f"{_PREFIX}.{key}") for key, name in _IN_OLLAMA.items()}
+    values = {name: header.values.get(f"{SAMPLING_PREFIX}.{key}") for key, name in _IN_OLLAMA.items()}
     return {name: value for name, value in values.items() if value is not None}

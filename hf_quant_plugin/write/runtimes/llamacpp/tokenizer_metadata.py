@@ -5,35 +5,30 @@ matched with one that llama.cpp has, and any other is refused.
 """
 
 import json
-import re
 from collections.abc import Collection
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_quant_plugin.checkpoint.gguf.generation import BYTE, CONTROL, KNOWN_STOPS, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.splitters import find_splitter, refuse_tokenizer
+from hf_quant_plugin.checkpoint.gguf.vocabulary import PHI3_KEEPS_SPACE, PHI3_NAME, SPACE
 from hf_quant_plugin.errors import CheckpointError
 from hf_quant_plugin.utils.wording import some
-from hf_quant_plugin.write.runtimes.llamacpp.splitters import find_splitter, refuse_tokenizer
 
-#: These are GGUF's numbers for the types of tokens.
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 #: Models pad their embedding by a few thousand rows at most. Naming many more would fill the memory.
 _MOST_PADDING = 2**20
-#: llama.cpp stops at these tokens, whatever the file says.
-_KNOWN_STOPS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-)
-#: If a model's name matches this, llama.cpp drops the whitespace after every added token but those of the next set.
-_PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
-_PHI3_KEEPS_SPACE = {"<unk>", "<s>", "<|endoftext|>"}
+#: llama.cpp's server finds Gemma 4's thoughts and tool calls by these tokens, so it must print them.
+_GEMMA4_MARKS = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
 
 
 def add_vocabulary(
@@ -59,7 +54,9 @@ def add_vocabulary(
         )
     tokens, types = _tokens(pipeline, rows)
     if bpe["byte_fallback"]:
-        _add_sentencepiece(header, pipeline, tokens, types)
+        _add_sentencepiece(
+            header, pipeline, tokens, types, adds_bos=tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
+        )
     else:
         _add_byte_level(header, pipeline)
     if len(set(tokens)) < rows:
@@ -72,11 +69,11 @@ def add_vocabulary(
 def _tokens(pipeline: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
     """The token's text and type for each row of the embedding. An added token without a row is left out."""
     tokens = [f"[PAD{index}]" for index in range(rows)]
-    types = [_UNUSED] * rows
+    types = [UNUSED] * rows
     added = {token["id"]: token for token in pipeline["added_tokens"]}
     for text, index in pipeline["model"]["vocab"].items():
         if index < rows:
-            tokens[index], types[index] = text, _NORMAL
+            tokens[index], types[index] = text, NORMAL
         elif index not in added:
             raise refuse_tokenizer(
                 f"the token {text!r} has id {index}, but by the config the embedding has {rows} rows"
@@ -84,7 +81,7 @@ def _tokens(pipeline: dict[str, Any], rows: int) -> tuple[list[str], list[int]]:
     for index, token in added.items():
         if index < rows:
             tokens[index] = token["content"]
-            types[index] = _CONTROL if token["special"] else _USER_DEFINED
+            types[index] = CONTROL if token["special"] else USER_DEFINED
     return tokens, types
 
 
@@ -117,7 +114,9 @@ def _add_byte_level(header: Header, pipeline: dict[str, Any]) -> None:
     header.add("tokenizer.ggml", {"model": "gpt2", "pre": splitter.name, "merges": merges, "clean_spaces": False})
 
 
-def _add_sentencepiece(header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int]) -> None:
+def _add_sentencepiece(
+    header: Header, pipeline: dict[str, Any], tokens: list[str], types: list[int], adds_bos: bool
+) -> None:
     """Add a BPE tokenizer with byte fallback to the header, as llama.cpp's SentencePiece tokenizer.
 
     llama.cpp joins the two neighbours that spell the token with the best score, so the scores follow the merges' order.
@@ -130,18 +129,23 @@ def _add_sentencepiece(header: Header, pipeline: dict[str, Any], tokens: list[st
         raise refuse_tokenizer("it has byte fallback, but lacks a token for some byte or sets ignore_merges")
     for index, token in enumerate(tokens):
         if token in byte_tokens:
-            types[index] = _BYTE
+            types[index] = BYTE
         elif token == "<unk>":
-            types[index] = _UNKNOWN
+            types[index] = UNKNOWN
     _place_added_words(header, pipeline, tokens, types, ranks)
+    if header.architecture == "gemma4" and not prefix and adds_bos:
+        # llama.cpp has a tokenizer that follows these very merges, and that always starts a text with a token.
+        types[:] = [USER_DEFINED if text in _GEMMA4_MARKS else kind for text, kind in zip(tokens, types, strict=True)]
+        values = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges], "add_space_prefix": False}
+        return header.add("tokenizer.ggml", values)
     known, listed = set(tokens), set(merges)
-    normal = (token for token, kind in zip(tokens, types, strict=True) if kind == _NORMAL)
+    normal = (token for token, kind in zip(tokens, types, strict=True) if kind == NORMAL)
     pairs = ((token[:cut], token[cut:]) for token in normal for cut in range(1, len(token)))
     if unlisted := ["".join(pair) for pair in pairs if known.issuperset(pair) and pair not in listed]:
         header.notes.append(f"llama.cpp may split text otherwise: it has more ways to merge {some(unlisted)}.")
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
     values = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefix}
-    header.add("tokenizer.ggml", values)
+    return header.add("tokenizer.ggml", values)
 
 
 def _place_added_words(
@@ -156,16 +160,16 @@ def _place_added_words(
     printed_with_mark, prefixed = [], []
     for token in pipeline["added_tokens"]:
         index, text = token["id"], token["content"]
-        if index >= len(tokens) or types[index] != _USER_DEFINED:
+        if index >= len(tokens) or types[index] != USER_DEFINED:
             continue
         if token["normalized"] and "Prepend" in normalizers:
             prefixed.append(text)
-        if _SPACE not in text:
+        if SPACE not in text:
             continue
         if token["normalized"] and "Replace" in normalizers:
-            tokens[index] = text.replace(_SPACE, " ")
+            tokens[index] = text.replace(SPACE, " ")
         elif text in merged:  # such as Gemma's runs of spaces
-            types[index] = _NORMAL
+            types[index] = NORMAL
         else:
             printed_with_mark.append(text)
     if printed_with_mark:
@@ -179,11 +183,11 @@ def _has_space_prefix(header: Header, pipeline: dict[str, Any]) -> bool:
     prefix = marks_spaces = False
     for step in [*_steps(pipeline["normalizer"]), *_steps(pipeline["pre_tokenizer"])]:
         match step:
-            case {"type": "Prepend", "prepend": mark} if mark == _SPACE:
+            case {"type": "Prepend", "prepend": mark} if mark == SPACE:
                 prefix = True
-            case {"type": "Replace", "pattern": {"String": " "}, "content": mark} if mark == _SPACE:
+            case {"type": "Replace", "pattern": {"String": " "}, "content": mark} if mark == SPACE:
                 marks_spaces = True
-            case {"type": "Metaspace", "replacement": mark, "split": False} if mark == _SPACE:
+            case {"type": "Metaspace", "replacement": mark, "split": False} if mark == SPACE:
                 marks_spaces = True
                 if step["prepend_scheme"] != "never":
                     prefix = True
@@ -225,7 +229,7 @@ def _add_special_ids(
         raise refuse_tokenizer("it has no end-of-text token")
     # Without an id of its own, llama.cpp would take an arbitrary token for the beginning of a text.
     first = next(index for index in (*before, tokenizer.bos_token_id, stops[0]) if index is not None)
-    others = [index for index in stops[1:] if tokens[index] not in _KNOWN_STOPS]
+    others = [index for index in stops[1:] if tokens[index] not in KNOWN_STOPS]
     ids = {"bos": first, "eos": stops[0], "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
     ids |= dict(zip(("eot", "eom"), others, strict=False))
     values: dict[str, Any] = {f"{role}_token_id": index for role, index in ids.items() if index in range(len(tokens))}
@@ -242,10 +246,10 @@ def _match_stripping(header: Header, added: list[dict[str, Any]], name: str) -> 
     """
     texts = {token["content"] for token in added}
     stripping = {token["content"] for token in added if token["rstrip"]}
-    is_phi3 = texts.issuperset({"</s>", *_PHI3_KEEPS_SPACE}) and stripping == texts - _PHI3_KEEPS_SPACE
+    is_phi3 = texts.issuperset({"</s>", *PHI3_KEEPS_SPACE}) and stripping == texts - PHI3_KEEPS_SPACE
     if not is_phi3:
-        header.add("general", {"name": _PHI3_NAME.sub(r"\1 \2", name)})
-    elif not _PHI3_NAME.search(name):
+        header.add("general", {"name": PHI3_NAME.sub(r"\1 \2", name)})
+    elif not PHI3_NAME.search(name):
         header.add("general", {"name": f"{name} (Phi-3)"})
     odd = [t["content"] for t in added if t["lstrip"] or t["single_word"] or (t["rstrip"] and not is_phi3)]
     if odd:

@@ -46,7 +46,7 @@ def assert_holds_the_matrices_of(folder, path):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3_vision"])
-def test_each_family_is_written_with_the_tensors_that_its_architecture_has(family, tmp_path):
+def test_each_family_is_written_with_the_tensors_of_its_architecture_and_loads_again(family, tmp_path):
     model = pack(tiny(family, torch.bfloat16), table=Q4_0)
     values, types, _ = read(export(folder := saved(tmp_path / "model", model)).path)
     (architecture,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == values["general.architecture"]]
@@ -60,6 +60,9 @@ def test_each_family_is_written_with_the_tensors_that_its_architecture_has(famil
     assert types["token_embd.weight"] == types["blk.1.attn_output.weight"] == "Q4_0"
     assert ("output.weight" in types) != model.config.tie_word_embeddings
     assert_holds_the_matrices_of(folder, folder.with_suffix(".gguf"))
+    ids = models.tokens(1, 24)
+    found, expected = (models.logits(load(each, dtype=torch.float32), ids) for each in (f"{folder}.gguf", folder))
+    assert models.distance(found, expected) < 1e-4
 
 
 def test_the_size_that_is_planned_is_just_above_that_of_the_file(folder):
@@ -76,7 +79,8 @@ def test_every_architecture_has_a_tiny_model():
 def test_the_gguf_reader_of_transformers_gets_the_same_model(tmp_path):
     model = pack(tiny("mistral", torch.float16))
     file = export(folder := saved(tmp_path / "model", model)).path
-    found = tf.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
+    stock = {"quantization_config": tf.GgufConfig(), "dtype": torch.float32}
+    found = tf.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, **stock)
     assert models.distance(models.logits(found), models.logits(load(folder, dtype=torch.float32))) < 1e-3
 
 
@@ -109,7 +113,7 @@ def test_an_existing_file_is_replaced_only_on_request_and_only_by_a_whole_one(cl
     rewrite(folder, lambda tensors: tensors.update({key: tensors[key] * 1e6}))
     assert "Saved to" in cli("convert", folder, "-o", output, "--overwrite").out
     assert output.read_bytes().startswith(b"GGUF")
-    assert "gguf-dump" in cli("inspect", output).error
+    assert cli("inspect", output, "--json").json["dialect"] == "gguf"
 
 
 def test_without_the_gguf_package_the_extra_is_named(cli, folder, tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 
 from hf_quant_plugin.checkpoint.gguf.header import Header
+from hf_quant_plugin.checkpoint.gguf.splitters import SPLITTERS
 from hf_quant_plugin.errors import CheckpointError, UnsupportedError
-from hf_quant_plugin.write.runtimes.llamacpp.splitters import SPLITTERS
 from hf_quant_plugin.write.runtimes.llamacpp.tokenizer_metadata import add_vocabulary
 
 

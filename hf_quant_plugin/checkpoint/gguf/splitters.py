@@ -31,9 +31,11 @@ _FALCON = ("Punctuation", "ByteLevel")
 _DEEPSEEK_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 #: DeepSeek LLM lists the cased letters in several hundred characters. Its first and last ranges identify that list.
 _DEEPSEEK_LETTERS = re.compile(r"\\s\?\[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba[^]]*\U0001e900-\U0001e943]\+")
+#: The same list by Unicode's classes, without Georgian and the mathematical letters.
+_CASED_LETTERS = r"\s?[[\p{Lu}\p{Ll}\p{Lt}]&&[^\x{10D0}-\x{10FF}\x{1D400}-\x{1D7FF}]]+"
 _DEEPSEEK_LLM = (
     r"[\r\n]",
-    "CasedLetters",
+    _CASED_LETTERS,
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     _DEEPSEEK_SCRIPTS,
@@ -65,21 +67,49 @@ class Splitter:
     unless_merged: str | None = None
     #: A note for the user on a way in which llama.cpp departs from the pipeline.
     note: str | None = None
+    #: llama.cpp's other names for the same splitter, which its converter writes for some models.
+    aliases: tuple[str, ...] = ()
+    #: Whether llama.cpp starts each text with the token for that, unless the file says otherwise.
+    adds_bos: bool = False
 
 
 SPLITTERS = (
-    Splitter("gpt-2", ("ByteLevel",)),
-    Splitter("smollm", (_DIGIT, "ByteLevel")),
-    Splitter("llama-bpe", (_LLAMA3,), ignore_merges=True),
-    Splitter("dbrx", (_LLAMA3,)),
-    Splitter("qwen2", ("|".join([_SUFFIX, _WORD, _DIGIT, _REST]),)),
+    Splitter(
+        "gpt-2",
+        ("ByteLevel",),
+        aliases=("phi-2", "gigachat", "mellum", "mpt", "olmo", "jais", "trillion", "granite-docling"),
+    ),
+    Splitter(
+        "smollm",
+        (_DIGIT, "ByteLevel"),
+        aliases=("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
+    ),
+    Splitter(
+        "llama-bpe",
+        (_LLAMA3,),
+        ignore_merges=True,
+        aliases=("llama3", "llama-v3", "falcon3", "midm-2.0"),
+        adds_bos=True,
+    ),
+    Splitter("dbrx", (_LLAMA3,), aliases=("smaug-bpe",)),
+    Splitter(
+        "qwen2",
+        ("|".join([_SUFFIX, _WORD, _DIGIT, _REST]),),
+        aliases=("deepseek-r1-qwen", "kormo", "megrez", "stablelm2"),
+    ),
     Splitter("qwen35", (_QWEN35,)),
-    Splitter("tekken", ("|".join([*_CASED, _DIGIT, _REST_WITH_SLASH]),), ignore_merges=True),
-    Splitter("gpt-4o", (_GPT4O,)),
+    Splitter(
+        "tekken",
+        ("|".join([*_CASED, _DIGIT, _REST_WITH_SLASH]),),
+        ignore_merges=True,
+        aliases=("pixtral",),
+        adds_bos=True,
+    ),
+    Splitter("gpt-4o", (_GPT4O,), aliases=("llama4", "kanana2")),
     Splitter("granite-embed-multi-97m", (_GPT4O,), ignore_merges=True),
     Splitter("minicpm5", (_THREE_DIGITS, "|".join([_SUFFIX, _WORD, _DIGITS, _REST])), ignore_merges=True),
     Splitter("seed-coder", (_SEED_CODER,)),
-    Splitter("bloom", (_BLOOM,)),
+    Splitter("bloom", (_BLOOM,), aliases=("poro-chat", "gpt3-finnish")),
     Splitter("viking", (_BLOOM, _DIGIT)),
     Splitter("deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT), note=_WIDE_SPACE),
     Splitter("deepseek-llm", (*_DEEPSEEK_LLM, _DIGITS), note=_WIDE_SPACE),
@@ -90,6 +120,11 @@ SPLITTERS = (
     Splitter("falcon", (*_FALCON, _DIGIT), unless_merged=_ACROSS_DIGITS),
     Splitter("falcon", (*_FALCON, "[0-9]"), unless_merged=_ACROSS_DIGITS),
 )
+
+
+def splitter_named(name: object) -> Splitter | None:
+    """The splitter that a file's `tokenizer.ggml.pre` names, or None if it is not among SPLITTERS."""
+    return next((splitter for splitter in SPLITTERS if name in (splitter.name, *splitter.aliases)), None)
 
 
 def refuse_tokenizer(cause: str) -> UnsupportedError:
@@ -145,7 +180,7 @@ def _splits(steps: list[dict[str, Any]]) -> tuple[str, ...]:
 def _spelled_alike(pattern: str) -> str:
     """A split's regular expression as SPLITTERS spells it. Tokenizers write line breaks both plainly and as escapes."""
     if _DEEPSEEK_LETTERS.fullmatch(pattern):
-        return "CasedLetters"
+        return _CASED_LETTERS
     return pattern.replace("\r", r"\r").replace("\n", r"\n")
 
 
