@@ -8,7 +8,7 @@ from torch import nn
 from hf_quant_plugin.checkpoint.stock_loader import stock_refusal
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import LINEARS_GUARD, CompressedConfig, Group
-from hf_quant_plugin.formats.scheme import FLOAT_BYTES, INT_BYTES, NAIVE_BYTES, QuantArgs, Scheme
+from hf_quant_plugin.formats.scheme import FLOAT_BYTES, INT_BYTES, MXFP8, NAIVE_BYTES, QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import is_packed_int
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.names import DiskNames
@@ -141,7 +141,7 @@ def _guards(modules: Sequence[_ModuleView]) -> tuple[str, ...]:
     schemes = {module.scheme for module in modules if module.scheme is not None}
     widths = {scheme.weights.num_bits for scheme in schemes if is_packed_int(scheme)}
     byte_schemes = [scheme for scheme in schemes if scheme.format in (INT_BYTES, FLOAT_BYTES, NAIVE_BYTES)]
-    mixes_scales_with_exponents = byte_schemes and any(scheme.weights.is_mxfp8 for scheme in schemes)
+    mixes_scales_with_exponents = byte_schemes and any(scheme.format == MXFP8 for scheme in schemes)
     return (LINEARS_GUARD,) if len(widths) > 1 or mixes_scales_with_exponents else ()
 
 
@@ -186,4 +186,7 @@ def build_config(
 
 def is_portable(config: CompressedConfig | None) -> bool:
     """Whether readers without the plugin can load a checkpoint with this config."""
-    return config is None or not (config.module_layout or any(g.scheme.has_channel_scale for g in config.groups))
+    if config is None:
+        return True
+    schemes = [group.scheme for group in config.groups]
+    return not config.module_layout and all(s.weights.grid.is_portable and not s.has_channel_scale for s in schemes)

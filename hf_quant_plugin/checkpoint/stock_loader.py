@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from hf_quant_plugin.formats.compressed_tensors import LINEARS_GUARD, CompressedConfig, Group
+from hf_quant_plugin.formats.grids import MXFP8, NVFP4
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher
 from hf_quant_plugin.modeling.expert_names import mentions_experts
@@ -28,6 +29,8 @@ def stock_refusal(model: nn.Module, config: CompressedConfig, names: DiskNames) 
 
     It may try where it reads the checkpoint rightly, if only with `dequantize=True`, and where it raises by itself.
     """
+    if not all(group.scheme.weights.grid.is_portable for group in config.groups):
+        return "grids of llama.cpp"
     if config.module_layout:
         return "layers stored as they multiply"
     if any(group.scheme.has_channel_scale for group in config.groups):
@@ -125,9 +128,9 @@ def _scheme_refusal(scheme: Scheme) -> str | None:
     Of an expert's tensors, the stock loader reads only the codes and `weight_scale`.
     """
     weights = scheme.weights
-    if weights.is_nvfp4:
+    if weights.grid is NVFP4:
         return "NVFP4 experts"
-    if weights.is_mxfp8:
+    if weights.grid is MXFP8:
         return "MXFP8 experts"
     if scheme.input_activations is not None:
         return "experts with quantized inputs"

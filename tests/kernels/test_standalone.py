@@ -26,7 +26,7 @@ from support.kernel_cases import (
 
 from hf_quant_plugin.kernels import c_layer, c_structs, native
 from hf_quant_plugin.kernels.reference import ReferenceKernel
-from hf_quant_plugin.make.algorithms.column_loop import in_torch
+from hf_quant_plugin.make.algorithms.column_loop import in_torch, scores_in_torch
 from hf_quant_plugin.nn.block import block_statuses
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reason="set HF_QUANT_SLOW_TESTS=1")
@@ -118,10 +118,20 @@ def other_cases():
         case = encode(ATTENTION, numbers, [*map(fields, inputs)], expected, dtype, (head_dim**-0.5, 1))
         yield f"prompt attention {length} {dtype}", case
     for grid, shape in itertools.product(GRIDS, [(1, 1), (9, 135)]):
-        *inputs, args = random_columns(grid, *shape)
-        (bottom, top, *reals), expected = args.grid.rounding_constants, torch.cat(in_torch(*inputs, args))
-        numbers, buffers = [*shape, int(2 * bottom), int(2 * top)], [*map(fields, inputs)]
-        yield f"column loop {grid} {shape}", encode(COLUMN_LOOP, numbers, buffers, expected, torch.float32, reals)
+        wanted, reference, feedback, scale, zero_point, rounding = random_columns(grid, *shape)
+        bottom, top, *reals = rounding.rounding_constants
+        levels = struct.unpack("2q", struct.pack("16b", *(rounding.levels or [0] * 16)))
+        inputs = [wanted, reference, feedback, scale, zero_point]
+        numbers, expected = [*shape, int(2 * bottom), int(2 * top), *levels], torch.cat(in_torch(*inputs, rounding))
+        case = encode(COLUMN_LOOP, numbers, [*map(fields, inputs)], expected, torch.float32, reals)
+        yield f"column loop {grid} {shape}", case
+        # Each column's scales serve as one trial.
+        costs = wanted.abs()
+        losses = scores_in_torch(wanted, reference, feedback, costs, scale, zero_point, rounding)
+        case = encode(
+            COLUMN_LOOP, [*numbers, len(scale)], [*map(fields, [*inputs, costs])], losses, torch.float32, reals
+        )
+        yield f"trial scales {grid} {shape}", case
 
 
 def record_block_calls(model, ids):

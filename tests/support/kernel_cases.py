@@ -148,14 +148,14 @@ def prompt_case(batch, heads, kv_heads, length, head_dim, dtype):
     return query, key, value, expected.transpose(1, 2)
 
 
-GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8"]
+GRIDS = ["W3A16", "W4A16", "W4A16_ASYM", "W8A8", "NVFP4", "MXFP6A16", "FP8", "Q4_K", "IQ4_XS"]
 
 
 def random_columns(preset, columns, rows, device="cpu"):
-    """Arguments for `quantize_columns`. Each column takes one error, whole, so that the order of sums cannot matter."""
-    args, noise = PRESETS[preset].weights, torch.Generator().manual_seed(columns * rows)
+    """Arguments for `column_loop.in_torch`. Each column takes one whole error, so the order of sums cannot matter."""
+    args, noise = (PRESETS | GGML_SCHEMES)[preset].weights, torch.Generator().manual_seed(columns * rows)
     scale = 2.0 ** torch.randint(-3, 3, (columns, rows), generator=noise)
     wanted, reference = torch.randint(-300, 300, (2, columns, rows), generator=noise) / 32
     feedback = torch.eye(columns)[torch.randperm(columns, generator=noise)]
     zero_point = None if args.symmetric else torch.randint(-8, 8, (columns, rows), generator=noise).float().to(device)
-    return wanted.to(device), reference.to(device), feedback.to(device), scale.to(device), zero_point, args
+    return wanted.to(device), reference.to(device), feedback.to(device), scale.to(device), zero_point, args.grid

@@ -63,6 +63,8 @@ class Grid(ABC):
     #: Whether a zero point is a float offset, as in `code * scale - zero_point`. Otherwise it is a whole code, as in
     #: `(code - zero_point) * scale`.
     has_offset = False
+    #: Whether a scale may be negative or zero.
+    has_signed_scales = False
     #: Whether the codes are the whole numbers in `code_range`.
     is_uniform = False
     #: The codes in rising order, if they are entries of a table and follow no rule.
@@ -89,9 +91,9 @@ class Grid(ABC):
         """
 
     @property
-    @abstractmethod
     def range_factors(self) -> list[float]:
         """The multiples of a tile's min-max range that a search for its best scale should try."""
+        return [1.0]
 
     @property
     def rounding_constants(self) -> tuple[float, float, float, float]:

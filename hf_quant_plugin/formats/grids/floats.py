@@ -30,10 +30,6 @@ class FloatGrid(Grid):
         return 6e-4 if self.bits == 4 else 0.0
 
     @property
-    def range_factors(self) -> list[float]:
-        return [1.0]
-
-    @property
     def rounding_constants(self) -> tuple[float, float, float, float]:
         return *self.code_range, self._smallest_normal, 1.5 * 2 ** (23 - self._mantissa_bits)
 

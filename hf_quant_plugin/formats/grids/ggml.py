@@ -37,6 +37,7 @@ _HALF_TINY = 2.0**-24
 class GgmlGrid(Grid):
     """One of llama.cpp's grids. `scale_bits` is the width of s and m, or None if the groups have float16 scales."""
 
+    has_signed_scales = True
     is_portable = False
     group_size: int
 
@@ -72,11 +73,6 @@ class GgmlGrid(Grid):
     @property
     def noise_variance(self) -> float:
         return 1 / (3 * (2**self.bits - 1) ** 2)
-
-    @property
-    def range_factors(self) -> list[float]:
-        least, most = {2: (0.6, 1.05), 3: (0.8, 1.2), 4: (0.88, 1.12), 5: (0.94, 1.08)}.get(self.bits, (0.98, 1.06))
-        return [least + (most - least) * index / 6 for index in range(7)]
 
     def round(self, x: Tensor) -> Tensor:
         """The nearest code to each value of `x`. A tie goes to the even code, or in a table to the higher one."""

@@ -115,11 +115,13 @@ const char *hfq_check_call(hfq_call *call) {
 static bool holds_f32(hfq_buffer buffer, i64 count) { return buffer.type == F32 && holds_floats(buffer, count); }
 
 const char *hfq_check_column_loop(hfq_column_loop *t) {
-    if (!is_side(t->columns) || !is_side(t->rows)) return "unsupported shape";
-    const hfq_buffer matrices[] = {t->wanted, t->reference, t->scale, t->codes, t->errors};
-    bool valid = holds_f32(t->feedback, t->columns * t->columns);
-    for (int i = 0; i < 5; i++) valid &= holds_f32(matrices[i], t->columns * t->rows);
-    if (!valid || !absent_or(t->zero_point, holds_f32(t->zero_point, t->columns * t->rows)))
+    if (!is_side(t->columns) || !is_side(t->rows) || (t->trials && !is_side(t->trials))) return "unsupported shape";
+    const i64 values = t->columns * t->rows, scales = t->trials ? t->trials * t->rows : values;
+    bool valid = holds_f32(t->wanted, values) && holds_f32(t->reference, values);
+    valid &= holds_f32(t->trials ? t->costs : t->codes, values);
+    valid &= holds_f32(t->scale, scales) && holds_f32(t->errors, scales);
+    valid &= absent_or(t->feedback, holds_f32(t->feedback, t->columns * t->columns));
+    if (!valid || !absent_or(t->zero_point, holds_f32(t->zero_point, scales)))
         return "the columns do not match their shape";
     t->threads = usable_threads(t->threads);
     return NULL;

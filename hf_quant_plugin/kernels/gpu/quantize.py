@@ -17,6 +17,15 @@ def _round(x, bottom: tl.constexpr, top: tl.constexpr, first_power: tl.constexpr
 
 
 @triton.jit
+def _nearest_level(x, LEVELS: tl.constexpr):
+    """Round `x` to the nearest of 16 rising levels. A tie goes to the higher one."""
+    code = tl.zeros_like(x) + LEVELS[0]
+    for k in tl.static_range(15):
+        code = tl.where(x >= (LEVELS[k] + LEVELS[k + 1]) / 2, LEVELS[k + 1] * 1.0, code)
+    return code
+
+
+@triton.jit
 def _stored_scale(input_scale, table, chosen, m, EXPERTS: tl.constexpr):
     """The layer's static input scale, or with a table of experts, that of the expert which output `m` goes through."""
     if table is not None:
@@ -96,7 +105,7 @@ def quantize_groups(
 @triton.jit(do_not_specialize=["B"])
 def quantize_columns(
     wanted, reference, feedback, scales, zero_points, codes, errors, B, N,
-    BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr,
+    BOTTOM: tl.constexpr, TOP: tl.constexpr, FIRST_POWER: tl.constexpr, MAGIC: tl.constexpr, LEVELS: tl.constexpr,
     BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     # fmt: on
@@ -113,7 +122,10 @@ def quantize_columns(
         if zero_points is not None:
             zero_point = tl.load(zero_points + at, n < N, other=0)
         value = tl.sum(tl.where(b[:, None] == i, tile, 0.0), 0)
-        code = _round(tl.div_rn(value, scale) + zero_point, BOTTOM, TOP, FIRST_POWER, MAGIC)
+        if LEVELS is None:
+            code = _round(tl.div_rn(value, scale) + zero_point, BOTTOM, TOP, FIRST_POWER, MAGIC)
+        else:
+            code = _nearest_level(tl.div_rn(value, scale) + zero_point, LEVELS)
         error = tl.load(reference + at, n < N, other=0) - (code - zero_point) * scale
         tl.store(codes + at, code, n < N)
         tl.store(errors + at, error, n < N)

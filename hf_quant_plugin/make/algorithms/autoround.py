@@ -108,12 +108,12 @@ class _TunedRounding(TrainableWeight):
         self.rate = rate
         self.offset = torch.zeros_like(self.weight)
         # Moving a scale undoes the rounding learnt so far: the more so, the finer the grid. Floats gain little by it.
-        share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.args.grid.is_uniform else 0.1
+        share = min(4.0 ** (4 - self.args.num_bits), 1.0) if self.grid.is_uniform else 0.1
         self.scale_rate = share * min(rate, _MAX_SCALE_RATE)
         self.factor = torch.ones_like(self.scale)
         self.shift = torch.zeros_like(self.scale)
         #: Where codes are unevenly spaced, an offset moves in units of the spacing around it.
-        self.spacing = self.args.grid.spacing(self.unrounded())
+        self.spacing = self.grid.spacing(self.unrounded())
 
     def step(self, values: Tensor, gradient: Tensor, decay: float) -> None:
         """Move each parameter against the sign of its gradient, by its learning rate times `decay`.
@@ -122,11 +122,15 @@ class _TunedRounding(TrainableWeight):
         """
         weight_gradient, scale_gradient, zero_point_gradient = self.backward(values, gradient)
         direction = weight_gradient.sign_()
+        if self.grid.has_signed_scales:
+            direction.mul_(self.scale.sign())
         self.offset.sub_(direction if self.spacing is None else direction.mul_(self.spacing), alpha=self.rate * decay)
+        if self.grid.has_signed_scales:
+            return  # these scales were chosen among few, and the next one would undo the rounding learnt so far
         self.factor.sub_(scale_gradient.sign_(), alpha=self.scale_rate * decay).clamp_(0.25, 2.0)
         wanted = self.start.scale[..., None] * self.factor
-        self.scale = self.args.grid.storable_scale(wanted, self.rule.dtype, self.start.global_scale)
+        self.scale = self.grid.storable_scale(wanted, self.rule.dtype, self.start.global_scale)
         if zero_point_gradient is not None and self.start.zero_point is not None:
             self.shift.sub_(zero_point_gradient.sign_(), alpha=4 * self.scale_rate * decay)
             shifted = self.start.zero_point[..., None] + self.shift
-            self.zero_point = shifted.round_().clamp_(*self.args.grid.code_range)
+            self.zero_point = shifted.round_().clamp_(*self.grid.code_range)

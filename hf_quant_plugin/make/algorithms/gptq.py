@@ -91,6 +91,10 @@ class StackedColumns:
         groups = self.group[block]
         return self.scale[groups], None if self.zero_point is None else self.zero_point[groups]
 
+    def quantize_block(self, block: slice, wanted: Tensor, feedback: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes and errors of a block of columns on their present scales, as `quantize_columns` defines them."""
+        return quantize_columns(wanted, self.target[block], feedback, *self.scales_at(block), self.args)
+
     def unstack(self, codes: Tensor) -> list[QuantizedWeight]:
         """The quantized weight of each layer, cut from the stacked `[K, N]` codes, with its columns back in place."""
         restore = self.order.argsort()
@@ -109,12 +113,16 @@ class StackedColumns:
 
 
 def column_loop(
-    columns: StackedColumns, lower: Tensor, block_size: int = MAX_BLOCK_COLUMNS, dtype: torch.dtype = torch.float32
+    columns: StackedColumns,
+    lower: Tensor,
+    block_size: int = MAX_BLOCK_COLUMNS,
+    dtype: torch.dtype = torch.float32,
+    solve: Callable[[slice, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
 ) -> Tensor:
     """The `[K, N]` codes that GPTQ picks for `columns.target`, given the Hessian's `[K, K]` Cholesky factor `lower`.
 
     As in the paper's lazy batch updates, the errors of all finished blocks reach a block in one matrix product,
-    which is multiplied in `dtype`.
+    which is multiplied in `dtype`. `solve` may take the place of `StackedColumns.quantize_block`.
     """
     target = columns.target
     block_size = min(block_size, MAX_BLOCK_COLUMNS)
@@ -124,6 +132,5 @@ def column_loop(
         feedback = (lower[block.start :, block] / lower.diagonal()[block]).T
         within, across = feedback.split([len(feedback), len(target) - stop], 1)
         wanted = product(across, errors[stop:]).add_(target[block])
-        scales = columns.scales_at(block)
-        codes[block], errors[block] = quantize_columns(wanted, target[block], within, *scales, columns.args)
+        codes[block], errors[block] = (solve or columns.quantize_block)(block, wanted, within)
     return codes

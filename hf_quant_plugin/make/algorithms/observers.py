@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_quant_plugin.formats.grids import Scales
+from hf_quant_plugin.formats.grids import GgmlGrid, Scales
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.formats.storage import QuantizedWeight, spread
+from hf_quant_plugin.make.algorithms.column_loop import score_scales
+from hf_quant_plugin.make.algorithms.scale_trials import try_scales
 
 _MSE = {"maxshrink": 0.2, "grid": 100.0, "norm": 2.4, "expand": 1.0}
 #: The expanded observers try from 1.8 times the min-max range down to 0.8 times. MX scales are powers of two, so
@@ -148,12 +150,17 @@ def search_scales(
 
     The candidates cover the tile's min-max range times each of `factors`. The loss is
     `sum(importance * |error| ** norm)`, where `importance` is `[K]` or `[N, K]`. See `Search` for `by_magnitude`.
+    llama.cpp's grids have their own candidates, and always count the squared error.
     """
     args = rule.args
+    if isinstance(args.grid, GgmlGrid):
+        return try_scales(weight, args.grid, importance)
     tiled = tiles(weight, args)
     if importance is not None:
         height = args.tile(*weight.shape)[0] if importance.dim() == 1 else len(weight)
         importance = tiles((importance / importance.mean().clamp(min=1e-30)).expand(height, -1), args)
+    if norm == 2 and not by_magnitude and args.strategy in ("group", "tensor_group"):
+        return _least_squared_error(tiled, rule, factors, importance)
     per_slice = max(_SLICE // tiled[0].numel(), 1) if weight.is_cpu else len(tiled)
     scales, zero_points = [], []
     for number, part in enumerate(tiled.split(per_slice)):
@@ -177,6 +184,23 @@ def search_scales(
         zero_points.append(best_zero_point)
     zero_point = None if args.symmetric else torch.cat(zero_points)[..., 0]
     return Scales(torch.cat(scales)[..., 0], zero_point, rule.global_scale)
+
+
+def _least_squared_error(tiled: Tensor, rule: GridRule, factors: list[float], importance: Tensor | None) -> Scales:
+    """The result of `search_scales` for the squared error of many small tiles, which compiled code scores at once."""
+    costs = (tiled.new_ones(()) if importance is None else importance).expand_as(tiled)
+    step = max(_SLICE // tiled[0].numel(), 1) if tiled.is_cpu else len(tiled)
+    multiples = tiled.new_tensor(factors)[:, None]
+    scales, zero_points = [], []
+    for part, own_costs in zip(tiled.split(step), costs.split(step), strict=True):
+        values = part.flatten(0, 1).T.contiguous()
+        scale, zero_point, *_ = rule.cover(values.amin(0) * multiples, values.amax(0) * multiples)
+        losses = score_scales(values, values, None, own_costs.flatten(0, 1).T, scale, zero_point, rule.args.grid)
+        best = losses.nan_to_num_(torch.inf).min(0, keepdim=True).indices
+        scales.append(scale.gather(0, best).view(len(part), -1))
+        if zero_point is not None:
+            zero_points.append(zero_point.gather(0, best).view(len(part), -1))
+    return Scales(torch.cat(scales), torch.cat(zero_points) if zero_points else None, rule.global_scale)
 
 
 def fit_scales(weight: Tensor, rule: GridRule, importance: Tensor | None = None, quick: bool = False) -> Scales:

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from pydantic import Field
-from torch import Tensor
 from torch.optim import Optimizer
 
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.modifier import Block, Cost, Modifier, Needs
-from hf_quant_plugin.make.algorithms.observers import GridRule, observe
+from hf_quant_plugin.make.algorithms.observers import observe
 from hf_quant_plugin.make.algorithms.trainable import TrainableWeight
 
 
@@ -84,17 +83,11 @@ def _reobserve(block: Block, layers: list[TrainableWeight], rows: list[int], los
 
     New scales can be worse, since an observer knows less than GPTQ or Realign.
     """
-    earlier = [(layer.scale, layer.zero_point) for layer in layers]
+    earlier = [layer.scales for layer in layers]
     for layer, rule in zip(layers, block.rules, strict=True):
-        layer.scale, layer.zero_point = _observed_grid(layer, rule)
+        layer.scales = observe(layer.grouped(layer.weight), rule)
     if (new_loss := block.loss([layer.quantized() for layer in layers], rows)) < loss:
         return new_loss
-    for layer, grid in zip(layers, earlier, strict=True):
-        layer.scale, layer.zero_point = grid
+    for layer, scales in zip(layers, earlier, strict=True):
+        layer.scales = scales
     return loss
-
-
-def _observed_grid(layer: TrainableWeight, rule: GridRule) -> tuple[Tensor, Tensor | None]:
-    """The scale and zero point that the observer picks for a layer's trained weight, shaped to broadcast over tiles."""
-    scale, zero_point, *_ = observe(layer.grouped(layer.weight), rule)
-    return scale[..., None], None if zero_point is None else zero_point[..., None]

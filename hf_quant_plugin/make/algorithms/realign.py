@@ -17,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import Scales
+from hf_quant_plugin.formats.grids import GgmlGrid, Scales
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.drift import DriftCorrection
 from hf_quant_plugin.make.algorithms.equalize import BALANCING, balance
@@ -25,6 +25,8 @@ from hf_quant_plugin.make.algorithms.gptq import Gptq, StackedColumns, column_lo
 from hf_quant_plugin.make.algorithms.modifier import BalanceLayers, Cost, Layers, Needs, Quantizer
 from hf_quant_plugin.make.algorithms.observers import GridRule, fit_scales, observe, round_to_nearest
 from hf_quant_plugin.make.algorithms.products import operand_dtype
+from hf_quant_plugin.make.algorithms.scale_trials import first_scales
+from hf_quant_plugin.make.algorithms.searching_loop import SearchingLoop
 from hf_quant_plugin.make.algorithms.statistics import shrinkage
 from hf_quant_plugin.make.algorithms.sweeps import sweep
 
@@ -66,7 +68,11 @@ class Realign(Quantizer):
             damping, ridge = 0.0, shrinkage(statistics.power, statistics.count)
         else:
             damping, ridge = 0.01, torch.zeros_like(statistics.power)
-        factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge)
+        grid = rules[0].args.grid
+        # The scales of these grids are searched within the column loop, one group at a time.
+        in_loop = grid if self.search_scales and isinstance(grid, GgmlGrid) else None
+        run = 1 if in_loop is None else in_loop.group_size
+        factor = statistics.factor(damping, rules[0].args.actorder is not None, ridge, run)
         if statistics.drift is not None:
             correction = DriftCorrection(statistics.drift, factor.lower, factor.order, statistics.precision)
             pairs = zip(layers.weights, layers.first_rows, strict=True)
@@ -74,6 +80,8 @@ class Realign(Quantizer):
         importance = factor.pivots()
 
         def scales_of(index: int, columns: Tensor) -> Scales:
+            if in_loop is not None:
+                return first_scales(layers.weights[index], in_loop)
             weight, rule = layers.weights[index][:, columns], rules[index]
             if not self.search_scales:
                 return observe(weight, rule, importance[columns])
@@ -81,9 +89,10 @@ class Realign(Quantizer):
 
         columns = StackedColumns(layers, factor.order, scales_of)
         dtype = operand_dtype(columns.target.shape, statistics.precision)
-        codes = column_loop(columns, factor.lower, dtype=dtype)
+        solve = None if in_loop is None else SearchingLoop(columns, in_loop, factor.lower)
+        codes = column_loop(columns, factor.lower, dtype=dtype, solve=solve)
         if self.sweeps:
-            refit = self.search_scales and columns.args.strategy not in ("tensor", "block")
+            refit = self.search_scales and in_loop is None and columns.args.strategy not in ("tensor", "block")
             sweep(columns, codes, factor.hessian, self.sweeps, refit, dtype)
         return columns.unstack(codes)
 

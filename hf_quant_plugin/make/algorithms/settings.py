@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES
+from hf_quant_plugin.formats.grids import GGML_GRIDS, WIDE_GRIDS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.make.algorithms.observers import SEARCH_DEFAULTS
 
@@ -77,6 +78,8 @@ class RecipeGroup(Strict):
 
     @model_validator(mode="after")
     def _check_scheme(self) -> Self:
+        if self.weights.grid in WIDE_GRIDS.values():
+            raise ValueError(f"{self.weights} only holds tensors of GGUF files; use one of {', '.join(GGML_GRIDS)}")
         _ = self.scheme  # building the scheme raises if its parts do not go together
         return self
 

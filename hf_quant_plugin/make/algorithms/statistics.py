@@ -53,6 +53,13 @@ def shrinkage(power: Tensor, tokens: int) -> Tensor:
     return 0.12 * power + (0.3 + 6 * len(power) / tokens) * typical_power(power)
 
 
+def _activation_order(power: Tensor, run: int) -> Tensor:
+    """The columns by falling `power`: runs of `run` neighbours by their sums, and the columns within each run."""
+    runs = power.view(-1, run)
+    firsts = runs.sum(1).argsort(descending=True, stable=True)
+    return (runs[firsts].argsort(dim=1, descending=True, stable=True) + firsts[:, None] * run).flatten()
+
+
 @dataclass
 class HessianFactor:
     """A damped `[K, K]` Hessian and its lower Cholesky factor, both with their rows and columns in `order`.
@@ -68,14 +75,16 @@ class HessianFactor:
     damping: float
 
     @classmethod
-    def factor(cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> Self:
+    def factor(
+        cls, hessian: Tensor, damping: float, by_activation: bool, ridge: Tensor | float = 0.0, run: int = 1
+    ) -> Self:
         """Factor a finite Hessian, after adding `ridge` and `damping` times its mean diagonal to its diagonal.
 
         The damping grows until the factorization succeeds. `by_activation` is GPTQ's activation order, in which the
-        columns with the largest inputs are quantized first.
+        columns with the largest inputs are quantized first. Each `run` neighbouring columns stay together.
         """
         diagonal = hessian.diagonal()
-        order = diagonal.argsort(descending=True, stable=True) if by_activation else torch.arange(len(hessian))
+        order = _activation_order(diagonal, run) if by_activation else torch.arange(len(hessian))
         order = order.flip(0).to(hessian.device)
         mean = diagonal.mean().item() or 1.0
         damped = hessian[order[:, None], order]
@@ -187,12 +196,12 @@ class InputStatistics:
             self.sample = torch.cat([x for parts in ranks.gather(self._parts) for x in parts])
             self._parts = []
 
-    def factor(self, damping: float, by_activation: bool, ridge: Tensor | float = 0.0) -> HessianFactor:
+    def factor(self, damping: float, by_activation: bool, ridge: Tensor | float = 0.0, run: int = 1) -> HessianFactor:
         """The damped Hessian's Cholesky factor. A singular Hessian is noted in `singular`, for the report."""
-        settings = damping, by_activation, torch.as_tensor(ridge).tolist()
+        settings = damping, by_activation, run, torch.as_tensor(ridge).tolist()
         # A weight that is quantized in strips asks for the same factor once for each strip.
         if self._factor is None or self._factor[0] != settings:
-            self._factor = settings, HessianFactor.factor(self.hessian, damping, by_activation, ridge)
+            self._factor = settings, HessianFactor.factor(self.hessian, damping, by_activation, ridge, run)
         result = self._factor[1]
         self.singular = result.damping > damping or self.count < len(self.power) or not self.power.all()
         return result

@@ -1,10 +1,9 @@
 """Fake quantization of a weight whose rounding is trained, and its straight-through gradients."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.formats.grids import Scales
 from hf_quant_plugin.formats.storage import QuantizedWeight
 from hf_quant_plugin.make.algorithms.observers import tiles
 
@@ -22,13 +21,24 @@ class TrainableWeight:
         self.args = start.args
         self.grid = start.args.grid
         self._order = None if start.g_idx is None else start.g_idx.argsort(stable=True)
-        self.scale = start.scale[..., None]
-        self.zero_point = None if start.zero_point is None else start.zero_point[..., None]
+        self.scales = start.scales
         self.offset: Tensor | None = None
         self.weight = self.tile(dense)
         # Codes that compensate for each other's errors, as GPTQ's do, are not those of the dense weight.
         if not torch.equal(self.quantized().codes, start.codes):
             self.weight = self.tile(start.dequantize())
+
+    @property
+    def scales(self) -> Scales:
+        """The present scales and zero points, one for each tile."""
+        zero_point = None if self.zero_point is None else self.zero_point[..., 0]
+        return self._scales._replace(scale=self.scale[..., 0], zero_point=zero_point)
+
+    @scales.setter
+    def scales(self, scales: Scales) -> None:
+        self._scales = scales
+        self.scale: Tensor = scales.scale[..., None]
+        self.zero_point: Tensor | None = None if scales.zero_point is None else scales.zero_point[..., None]
 
     def tile(self, matrix: Tensor) -> Tensor:
         """A `[N, K]` matrix in the tiled layout of `weight`."""
@@ -46,6 +56,9 @@ class TrainableWeight:
 
     def unrounded(self) -> Tensor:
         """The tiled codes before rounding and clipping."""
+        if self.grid.has_signed_scales:
+            codes = self.grid.unrounded(self.weight, self.scale, self.zero_point)
+            return codes if self.offset is None else codes.add_(self.offset)
         codes = self.weight / self.scale if self.offset is None else self.offset.addcdiv(self.weight, self.scale)
         return codes if self.zero_point is None else codes.add_(self.zero_point)
 
@@ -56,14 +69,13 @@ class TrainableWeight:
     def quantized(self) -> QuantizedWeight:
         """The present codes, scales and zero points, as a weight that can be stored."""
         codes = self.untile(self.grid.round(self.unrounded()))
-        zero_point = None if self.zero_point is None else self.zero_point[..., 0]
-        return replace(self.start, codes=codes, scale=self.scale[..., 0], zero_point=zero_point)
+        return QuantizedWeight.of(self.args, codes, self.scales, self.start.g_idx)
 
     def backward(self, values: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The gradients of `weight`, `log(scale)` and `zero_point`, given `values()` and the loss's gradient there.
 
         The gradient of `offset` is that of `weight` times the scale. Rounding passes a gradient through, and clipping
-        does not.
+        does not. On llama.cpp's grids, whose scales are not trained, only the first gradient has a meaning.
         """
         gradient = self.tile(gradient)
         codes = self.unrounded()

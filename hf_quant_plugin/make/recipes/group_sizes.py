@@ -30,9 +30,9 @@ def fit(group: RecipeGroup, widths: dict[str, int], rules: PresetRules) -> tuple
 
 
 def misfits(group: RecipeGroup, widths: dict[str, int], ragged: bool) -> list[str]:
-    """The layers whose width the group's sizes do not divide. `ragged` allows a short last group, except in FP4."""
+    """The layers whose width the group's sizes do not divide. `ragged` allows a short last group, if the grid does."""
     grids = [args for args in (group.weights, group.input_activations) if args is not None]
-    sizes = [args.group_size for args in grids if args.group_size and (args.is_fp4 or not ragged)]
+    sizes = [args.group_size for args in grids if args.group_size and (args.grid.column_multiple > 1 or not ragged)]
     return [name for name, width in widths.items() if any(width % size for size in sizes)]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.compressed_tensors import STOCK_REFUSAL_KEY, is_guard, is_unquantized
+from hf_quant_plugin.formats.grids import GGML_GRIDS
 from hf_quant_plugin.formats.presets import PRESETS, UNQUANTIZED, UNSUPPORTED_PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.make.algorithms.awq import Awq
@@ -203,8 +204,10 @@ def _named_scheme(name: str, targets: Any, where: str) -> dict[str, Any]:
         return {"targets": targets}
     if name.upper() in UNSUPPORTED_PRESETS:
         raise RecipeError(f"{where}: the scheme {name} is not supported. {suggest('', PRESETS)}")
+    if name.upper() in GGML_GRIDS:
+        return {"targets": targets, "weights": {"type": name}}
     if name.upper() not in PRESETS:
-        raise RecipeError(f"{where}: {name!r} is not a scheme. {suggest(name, PRESETS)}")
+        raise RecipeError(f"{where}: {name!r} is not a scheme. {suggest(name, [*PRESETS, *GGML_GRIDS])}")
     scheme = PRESETS[name.upper()]
     fits = scheme.weights.type == "int" and scheme.weights.strategy == "group"
     return {"targets": targets, **scheme.model_dump(exclude={"format"}), "fit_group_size": fits}

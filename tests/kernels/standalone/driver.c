@@ -75,8 +75,9 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
     }
     if (h->kind == COLUMN_LOOP) {
         const i64 size = b[0].size;
-        hfq_column_loop t = {b[0], b[1], b[2], b[3], b[4], {out, size}, {out + size, size}, n[0], n[1], threads,
-                       n[2] / 2.0f, n[3] / 2.0f, h->reals[0], h->reals[1]}; /* a grid may end at 7.5 */
+        hfq_column_loop t = {b[0], b[1], b[2], b[3], b[4], {out, size}, {n[6] ? out : out + size, size}, b[5], n[0], n[1],
+                             n[6], threads, n[2] / 2.0f, n[3] / 2.0f, h->reals[0], h->reals[1]}; /* a grid may end at 7.5 */
+        memcpy(t.levels, n + 4, sizeof t.levels);
         return !hfq_check_column_loop(&t) && isa->quantize_columns(&t);
     }
     hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4],
