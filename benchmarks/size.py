@@ -9,6 +9,8 @@ from accuracy import KL_COLUMNS, LLAMA_CPP, OURS, SMALL, Run, divergences, parse
 from accuracy_chart import draw_sizes
 
 LARGE, EXPERTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+#: The mixes that both tools make of the large model.
+COMPARED = ("Q3_K_M", "IQ4_XS", "Q4_K_M")
 
 
 def ours(name: str, model: str = SMALL, **options: object) -> Run:
@@ -17,6 +19,11 @@ def ours(name: str, model: str = SMALL, **options: object) -> Run:
     Stock transformers reads no packed embedding, so the result is scored as rounded floats.
     """
     return Run(OURS, name, "W4A16", model, ("--dense", "--options", json.dumps(options)))
+
+
+def mix(kind: str, model: str) -> Run:
+    """A run of the plugin with one of llama.cpp's mixes as its recipe, scored as rounded floats."""
+    return Run(OURS, kind, kind, model, ("--dense",))
 
 
 def peer(kind: str, model: str = SMALL) -> Run:
@@ -31,11 +38,7 @@ TABLES = {
         ours("W4A16"),
         *map(peer, ("IQ4_XS", "Q4_0", "Q3_K_M", "Q4_K_M", "Q5_K_M")),
     ],
-    # The targets are the sizes of the runs below them.
-    LARGE: [
-        *(ours(size, LARGE, size=size) for size in ("938MB", "1053MB")),
-        *(peer(kind, LARGE) for kind in ("IQ4_XS", "Q4_K_M")),
-    ],
+    LARGE: [*(mix(kind, LARGE) for kind in COMPARED), *(peer(kind, LARGE) for kind in COMPARED)],
     EXPERTS: [ours("715MB", EXPERTS, size="715MB"), ours("one-width", EXPERTS, embedding_bits=8, fold=True)],
 }
 
@@ -55,6 +58,11 @@ def main() -> None:
                 print("|", " | ".join([run.tool, run.name, f"{cost['bytes'] / 1e6:,.1f}", *kls, seconds]), "|")
                 if model == SMALL:
                     points.append((run.tool, run.name, cost["bytes"] / 1e6, found[0]))
+        for kind in COMPARED:
+            own, theirs = (divergences(tool(kind, model), arguments.work) for tool in (mix, peer))
+            if own and theirs:
+                ratios = [f"{kl / other:.2f}" for kl, other in zip(own, theirs, strict=True)]
+                print("|", " | ".join([f"{OURS} over {LLAMA_CPP}", kind, "", *ratios, ""]), "|")
     if points:
         draw_sizes(points, arguments.chart)
 

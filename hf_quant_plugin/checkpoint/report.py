@@ -105,6 +105,8 @@ class Report(_Record):
     #: Whether the weights were changed after loading, so that the checkpoint they came from is not the base.
     weights_changed: bool = False
     preset: str | None = None
+    #: The named mix of types, such as Q4_K_M, whose size the weights were fitted to.
+    mix: str | None = None
     modifiers: list[str] = []
     group_size: int | None = None
     #: The dtype that the model was cast to, if it was cast.

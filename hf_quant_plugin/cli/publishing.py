@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from hf_quant_plugin.make.oneshot.streamed import Job
     from hf_quant_plugin.make.workflows.result import PipelineResult
 
-_RECIPE_HELP = f"A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...) or a recipe file. Default: {DEFAULT_PRESET}."
+_RECIPE_HELP = (
+    "A preset (W4A16, W8A8, NVFP4, FP8_DYNAMIC, ...), a GGUF type (Q4_K_M, IQ4_XS, ...), several with commas, or a "
+    f"recipe file. Default: {DEFAULT_PRESET}."
+)
 #: The groups of PushOptions, each with the title of its panel in `--help`.
 _PUSH_PANELS: dict[type, str | None] = {CheckOptions: "Checks", RepositoryOptions: "Push", DestinationOptions: None}
 
@@ -57,22 +60,24 @@ def quantize(
     pipeline = Pipeline(model, request, dry_run)
     if dry_run:
         if is_first_rank():
-            _show_plan(model, pipeline.job, as_json)
-        pipeline.job.check_room()
+            _show_plans(model, pipeline.jobs, as_json)
+        for job in pipeline.jobs:
+            job.check_room()
         return
 
     try:
-        result = pipeline.run(partial(_show_written, output=output, as_json=as_json), not no_reload_check)
+        results = pipeline.run(partial(_show_written, as_json=as_json), not no_reload_check)
     except KeyboardInterrupt:
         say("Finished blocks are kept; run the same command to go on.")
         raise
-    if result is None:
+    if not results:
         return
-    _show_result(result, output, as_json)
-    quality = Quality.of(result.report)
-    # A push has applied the checks already.
-    if result.published is None and quality and (fault := request.checks.fault(quality, pushing=False)):
-        raise HfQuantError(f"The model failed its checks: {fault}. It is in {output}.")
+    _show_results(results, as_json)
+    for result in results:
+        quality = Quality.of(result.report)
+        # A push has applied the checks already.
+        if result.published is None and quality and (fault := request.checks.fault(quality, pushing=False)):
+            raise HfQuantError(f"The model failed its checks: {fault}. It is in {result.output}.")
 
 
 def _refuse_push_flags(options: dict[str, Any]) -> None:
@@ -121,44 +126,56 @@ def push(
     if not as_json:
         show(Quality.of(published.report))
     # A folder in the cache is gone once it has been pushed.
-    _show_result(PipelineResult(published.report, published=published), folder if folder.exists() else None, as_json)
+    output = folder if folder.exists() else None
+    _show_results([PipelineResult(published.report, published=published, output=output)], as_json)
 
 
-def _show_plan(model: str, job: "Job", as_json: bool) -> None:
-    """Print what a dry run has found: the schemes, the costs, and whether each server would load the result."""
+def _show_plans(model: str, jobs: list["Job"], as_json: bool) -> None:
+    """Print what a dry run has found for each job. With --json, several jobs make a list."""
     from hf_quant_plugin.checkpoint.config_only import ConfigOnlySource
+
+    if isinstance(jobs[0].source, ConfigOnlySource):
+        say(f"{model} has no weights, so this plan follows from its config alone.")
+    if as_json:
+        plans = list(map(_plan_as_json, jobs))
+        show_json(plans if plans[1:] else plans[0])
+    else:
+        show("\n\n".join(map(_plan_as_text, jobs)))
+
+
+def _plan_as_json(job: "Job") -> dict[str, Any]:
+    """A job's schemes and costs, and whether each server would load the result."""
+    from hf_quant_plugin.write.runtimes.table import verdicts
+
+    plan = job.plan
+    return {
+        "layers": {name: str(layer.scheme) for name, layer in plan.layers.items()},
+        "dense": plan.dense,
+        "needs_data": plan.needs_data,
+        "notes": plan.notes,
+        "fallbacks": plan.fallbacks,
+        "quantization_config": None if job.config is None else job.config.to_dict(),
+        "estimate": job.estimate.to_dict(),
+        **{server: asdict(verdict) for server, verdict in verdicts(job.packed_model, job.config).items()},
+    }
+
+
+def _plan_as_text(job: "Job") -> str:
+    """The same as `_plan_as_json`, for a reader. The servers are left out if the result is another runtime's file."""
     from hf_quant_plugin.write.runtimes.table import get_runtime, verdicts
 
-    if isinstance(job.source, ConfigOnlySource):
-        say(f"{model} has no weights, so this plan follows from its config alone.")
-    plan = job.plan
-    by_server = verdicts(job.packed_model, job.config)
-    if as_json:
-        show_json(
-            {
-                "layers": {name: str(layer.scheme) for name, layer in plan.layers.items()},
-                "dense": plan.dense,
-                "needs_data": plan.needs_data,
-                "notes": plan.notes,
-                "fallbacks": plan.fallbacks,
-                "quantization_config": None if job.config is None else job.config.to_dict(),
-                "estimate": job.estimate.to_dict(),
-                **{server: asdict(verdict) for server, verdict in by_server.items()},
-            }
-        )
-        return
-    paragraphs = [plan.describe(), job.data.summary, str(job.estimate)]
+    paragraphs = [job.plan.describe(), job.data.summary, str(job.estimate)]
     if get_runtime(job.options.runtime).file_format is None:
-        paragraphs += ["\n  ".join(verdict.lines()) for verdict in by_server.values()]
-    show("\n".join(filter(None, paragraphs)))
+        paragraphs += ["\n  ".join(verdict.lines()) for verdict in verdicts(job.packed_model, job.config).values()]
+    return "\n".join(filter(None, paragraphs))
 
 
-def _show_written(result: "PipelineResult", output: Path | None, as_json: bool) -> None:
+def _show_written(result: "PipelineResult", as_json: bool) -> None:
     """Print the report of a run whose checkpoint has been written. With --json, only the advice on folds is printed."""
     from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.report import FOLD_ADVICE
 
-    report, file = result.report, result.file
+    report, file, output = result.report, result.file, result.output
     if not as_json:
         show(report)
         if quality := Quality.of(report):
@@ -176,13 +193,16 @@ def _show_written(result: "PipelineResult", output: Path | None, as_json: bool) 
         )
 
 
-def _show_result(result: "PipelineResult", output: Path | None, as_json: bool) -> None:
-    """Print the end of a run: the address of its push, or with --json the whole result."""
-    url = None if result.published is None else result.published.url
+def _show_results(results: list["PipelineResult"], as_json: bool) -> None:
+    """Print the end of a command: the address of its push, or with --json each whole result, several as a list."""
+    published = results[-1].published
+    url = None if published is None else published.url
     if as_json:
-        shown = {**result.report.model_dump(mode="json"), "output": None if output is None else str(output), "url": url}
-        if result.file is not None:
-            shown[result.file.format] = result.file.details
-        show_json(shown)
+        shown = []
+        for result in results:
+            output = None if result.output is None else str(result.output)
+            file = {} if result.file is None else {result.file.format: result.file.details}
+            shown.append({**result.report.model_dump(mode="json"), "output": output, "url": url, **file})
+        show_json(shown if shown[1:] else shown[0])
     elif url is not None:
         show(f"Pushed to {url}")

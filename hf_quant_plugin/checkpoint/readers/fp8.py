@@ -171,9 +171,9 @@ class Fp8(Translating):
         shapes = {"tensor": single, "channel": [(rows, 1), (rows,)]}.get(
             args.strategy, [tile_counts(args, rows, columns)]
         )
-        dtypes = EXPONENT_DTYPES if args.is_mx else (checks.ANY_FLOAT, *EXPONENT_DTYPES)
+        dtypes = EXPONENT_DTYPES if args.grid.has_exponent_scales else (checks.ANY_FLOAT, *EXPONENT_DTYPES)
         forms: Forms = {
-            "weight": [((rows, columns // 2), torch.int8) if args.is_fp4 else ((rows, columns), FP8)],
+            "weight": [((rows, columns // 2), torch.int8) if args.num_bits == 4 else ((rows, columns), FP8)],
             self._scale_leaf(_WEIGHT_SCALES, found): [(shape, dtype) for shape in shapes for dtype in dtypes],
         }
         if scheme.input_activations == _PER_TENSOR:
@@ -187,9 +187,9 @@ class Fp8(Translating):
         args = scheme.weights
         leaf = self._scale_leaf(_WEIGHT_SCALES, found)
         scale = self.read_checked(module, leaf, found[leaf])
-        if args.is_fp4:
+        if args.num_bits == 4:
             return scheme, {"weight_packed": found["weight"].read().view(torch.uint8), "weight_scale": scale}
-        if scale.dtype == torch.uint8 and not args.is_mx:
+        if scale.dtype == torch.uint8 and not args.grid.has_exponent_scales:
             scale = torch.exp2(scale.float() - 127)
         scale = scale.reshape((1,) if args.strategy == "tensor" else tile_counts(args, rows, columns))
         tensors = {"weight": self.read_checked(module, "weight", found["weight"]), "weight_scale": scale}

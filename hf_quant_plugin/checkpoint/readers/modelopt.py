@@ -20,7 +20,7 @@ from hf_quant_plugin.checkpoint.readers.translating import Forms, Found, Transla
 from hf_quant_plugin.checkpoint.tensors import Stored
 from hf_quant_plugin.errors import CheckpointError, FallbackWarning, UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import validate
-from hf_quant_plugin.formats.grids import FP8
+from hf_quant_plugin.formats.grids import FP8, NVFP4
 from hf_quant_plugin.formats.packing import pack_fields
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import PACKED_INT, SCALED_PACKED_INT, QuantArgs, Scheme
@@ -120,7 +120,7 @@ def _algorithm(entry: Any) -> _Algorithm:
     weights = scheme.weights
     if size is None or not (weights.group_size or weights.block_structure):
         return _Algorithm(name, scheme)
-    if weights.is_nvfp4 and isinstance(size, int) and size > 0 and size % _NVFP4_GROUP == 0:
+    if weights.grid is NVFP4 and isinstance(size, int) and size > 0 and size % _NVFP4_GROUP == 0:
         return _Algorithm(name, scheme, size // _NVFP4_GROUP)
     change = {"block_structure": (size, size)} if weights.block_structure else {"group_size": size}
     weights = validate(QuantArgs, weights.model_dump() | change, "quantization_config")
@@ -251,7 +251,7 @@ class ModelOpt(Translating):
         weights = self._algorithms[module].scheme.weights
         if weights.num_bits == 8:
             return rows, width
-        return (rows, 2 * width) if weights.is_fp4 else (2 * rows, width)
+        return (rows, 2 * width) if weights.type == "float" else (2 * rows, width)
 
     def layer(self, module: str, scheme: Scheme, found: Found, rows: int, columns: int) -> StoredLayer:
         """A checked, unread layer. NVFP4 scales of wider groups are repeated to cover groups of 16."""

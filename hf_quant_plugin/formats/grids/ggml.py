@@ -32,6 +32,8 @@ BLOCK_SIZE = 256
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _HALF_MAX = 65504.0
 _HALF_TINY = 2.0**-24
+#: A scale below this is stored as zero, and any other as at least the smallest float16.
+_NEGLIGIBLE = 1e-14
 
 
 class GgmlGrid(Grid):
@@ -99,7 +101,7 @@ class GgmlGrid(Grid):
     def storable_scale(self, scale: Tensor, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
         """The nearest float16 of either sign, as which d, e and the scales of grids without blocks are stored."""
         stored = scale.abs().clamp(_HALF_TINY, _HALF_MAX).half().float()
-        return stored.copysign(scale).masked_fill(scale == 0, 0)
+        return stored.copysign(scale).masked_fill(scale.abs() < _NEGLIGIBLE, 0)
 
     def cover(
         self, low: Tensor, high: Tensor, dtype: torch.dtype = torch.float32, global_scale: Tensor | None = None

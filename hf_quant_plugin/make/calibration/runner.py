@@ -92,6 +92,7 @@ def run(
     batches = to_batches(rows, model, 0 if plan.tuners else tokens)
     report = Report(
         preset=plan.recipe.preset,
+        mix=plan.recipe.mix,
         modifiers=[modifier.name for modifier in plan.recipe.modifiers],
         dtype=None if options.dtype is None else str(options.dtype).removeprefix("torch."),
         group_size=options.group_size,
@@ -113,6 +114,11 @@ def run(
     if report.fallbacks and ranks.rank == 0:
         warnings.warn(" ".join(report.fallbacks), FallbackWarning, stacklevel=3)
     return outcome
+
+
+def serves_any_size(key: str) -> bool:
+    """Whether an entry of the resume state depends only on the model, the data, the method and the runtime."""
+    return key.partition(".")[0] in ("text", "answers", "sensitivity")
 
 
 def working_device(model: nn.Module, options: Options) -> torch.device:

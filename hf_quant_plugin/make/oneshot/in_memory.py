@@ -25,6 +25,7 @@ from hf_quant_plugin.make.oneshot.installing import install
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.options import Options, QuantizeOptions
 from hf_quant_plugin.make.options.declaration import refuse_unknown, shows_options
+from hf_quant_plugin.make.recipes.choices import options_for
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
@@ -68,6 +69,7 @@ def quantize_model(
             origin.source.auxiliary()  # A damaged file would otherwise show only when the model is saved.
         if options.dtype is not None:
             _cast(model, options.dtype, undo)
+        options = options_for(parsed, options)
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
         data = prepare_data(model, plan, options, tokenizer, origin.source, parsed.preset is not None)
@@ -126,7 +128,7 @@ def planned(model: nn.Module, recipe: RecipeLike | None, options: Options) -> It
     Entering it raises the errors that need neither weights nor data.
     """
     with _prepared(model, recipe) as parsed:
-        yield Planner(model, options).plan(parsed)
+        yield Planner(model, options_for(parsed, options)).plan(parsed)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Planning needs only the model's shapes.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,7 +20,7 @@ from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.installing import packed_meta_model
 from hf_quant_plugin.make.options import Options
-from hf_quant_plugin.make.recipes.allocation import Allocation
+from hf_quant_plugin.make.recipes.allocation import Allocation, Target
 from hf_quant_plugin.make.recipes.choices import with_choices
 from hf_quant_plugin.make.recipes.diagnostics import dense_tables_note
 from hf_quant_plugin.make.recipes.plan import Plan
@@ -37,7 +38,7 @@ from hf_quant_plugin.write.saving.stored_keys import StoredKeys
 class Planner:
     """The maker of plans for one dense model, whose experts are split.
 
-    `source` and `unused` are those of the model's Provenance.
+    `options` are those that `choices.options_for` gives. `source` and `unused` are those of the model's Provenance.
     """
 
     def __init__(
@@ -58,12 +59,13 @@ class Planner:
     def plan(self, recipe: Recipe) -> Plan:
         """The plan for a recipe as the options change it, checked against the runtime."""
         options = self.options
-        if options.has_target:
+        if options.has_target or recipe.mix:
             if recipe.preset != DEFAULT_PRESET:
                 raise RecipeError(
                     "A size target chooses the schemes itself. Leave out the recipe; --method still applies."
                 )
-            return Allocation(self.model, options, self.runtime, self.file_bytes, self._checked).choose()
+            target = self._target(recipe.mix)
+            return Allocation(self.model, target, options, self.runtime, self.file_bytes, self._checked).choose()
         recipe = with_choices(recipe, self.model, options, self.runtime)
         plan = resolve(recipe, self.model, options.group_size, self.runtime)
         if options.changes_recipe:
@@ -71,6 +73,15 @@ class Planner:
         if self.runtime.suggests_packed_embeddings and not options.embedding_bits:
             plan.notes += dense_tables_note(plan, self.model)
         return self._checked(plan)
+
+    def _target(self, mix: str | None) -> Target:
+        """The size that the weights must fit in: that of the runtime's own file for a mix, or else the options'."""
+        if mix is None:
+            count = sum(parameter.numel() for parameter in self.model.parameters())
+            return Target(self.options.size or math.floor((self.options.bits or 0) * count / 8))
+        assert self.runtime.file_format is not None
+        tokenizer = find_tokenizer(self.options.tokenizer, self.source)
+        return Target(self.runtime.file_format.mix_bytes(mix, self.model, tokenizer, self.source), mix)
 
     def _checked(self, plan: Plan) -> Plan:
         """The plan with the runtime's notes added. The runtime raises if it could not run the result."""

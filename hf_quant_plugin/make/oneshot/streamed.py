@@ -23,7 +23,7 @@ from hf_quant_plugin.errors import DataError, FallbackWarning, OutputError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.loading.streaming import StreamedModel, open_dense
 from hf_quant_plugin.make.calibration import runner
-from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState
+from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState, ResumeEntry
 from hf_quant_plugin.make.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.make.calibration.passes.outcome import Outcome
 from hf_quant_plugin.make.data.batches import digest
@@ -34,6 +34,7 @@ from hf_quant_plugin.make.oneshot.installing import quantized_state
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.oneshot.reload_check import check_reload
 from hf_quant_plugin.make.options import Options
+from hf_quant_plugin.make.recipes.choices import options_for
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.recipes.recipe import Recipe
@@ -74,6 +75,8 @@ class Job:
     max_shard_bytes: int
     #: The files and folders that the run reads, which the output must not replace.
     inputs: list[str]
+    #: The results that jobs for other sizes of this model can take over. Such jobs hold the same dictionary.
+    shared: dict[str, ResumeEntry]
 
     def progress_bar(self) -> AbstractContextManager[None]:
         """A context in which the steps of this job move one progress bar."""
@@ -104,13 +107,16 @@ def prepare(
     max_shard_size: int | str = MAX_SHARD_SIZE,
     other_inputs: Iterable[str] = (),
     measures: bool = False,
+    first: Job | None = None,
 ) -> Job:
     """Plan a run from the config, the tensors' shapes and the calibration data. No weight is downloaded, and nothing is
     written.
 
     `measures` says that the caller will measure the result against its base, which the estimate then includes.
+    `first` is a job that differs only in its preset or size. The two share their data and their sensitivities.
     """
     parsed = load_recipe(recipe)
+    options = options_for(parsed, options)
     max_shard_bytes = shard_size_in_bytes(max_shard_size)
     inputs = [*source_folders(source), *local_inputs(recipe, options.dataset, options.tokenizer), *other_inputs]
     folder = None if output is None else check_output(output, inputs, overwrite or is_pending(output))
@@ -121,9 +127,11 @@ def prepare(
     dense = open_dense(source, values=False, dtype=options.dtype)
     planner = Planner(dense.model, options, source, dense.unused, max_shard_bytes)
     plan = planner.plan(parsed)
-    data = prepare_data(
-        dense.model, plan, options, find_tokenizer(options.tokenizer, source), source, parsed.preset is not None
-    )
+    if first is not None and first.plan.needs_data == plan.needs_data:
+        data = first.data
+    else:
+        tokenizer = find_tokenizer(options.tokenizer, source)
+        data = prepare_data(dense.model, plan, options, tokenizer, source, parsed.preset is not None)
     output_bytes = sum(tensor.nbytes for tensor in planner.tensors(plan).values())
     costs = estimate(source, CostModel(dense.model, plan, data, options), options, output_bytes, measures)
     packed, config = planner.packed(plan)
@@ -141,6 +149,7 @@ def prepare(
         overwrite,
         max_shard_bytes,
         inputs,
+        {} if first is None else first.shared,
     )
 
 
@@ -233,6 +242,7 @@ def _open(job: Job, ranks: Ranks) -> tuple[StreamedModel, Plan, dict[str, Any]]:
     rows = f"{options.rows} self-written rows of {options.length}" if job.data.rows is None else digest(job.data.rows)
     identity = {"model": weights, "recipe": plan.recipe.to_yaml(), "calibration data": rows, "seed": options.seed}
     identity |= {"size": [options.size, options.bits, options.runtime], "dtype": str(options.dtype)}
+    identity["mix"] = job.recipe.mix
     if any(other != identity for other in ranks.gather(identity)):
         raise DataError("The ranks have different data, recipes or seeds. Give all the same; they share the rows out.")
     return dense, plan, {**identity, "version of hf-quant": __version__}
@@ -264,11 +274,15 @@ def _calibrate(
     source, options = job.source, job.options
     resume_state = DiskResumeState(work / "journal", identity, ranks)
     resumed = resume_state.commits
+    for key, entry in job.shared.items():
+        resume_state.put(key, entry)
+    resume_state.commit()
 
     if source.is_pickled and ranks.rank == 0:
         warnings.warn(_PICKLED, FallbackWarning, stacklevel=3)
     outcome = runner.run(dense.model, plan, job.data, options, dense.weights, resume_state, ranks, work / "activations")
 
+    job.shared.update({key: resume_state.get(key) for key in resume_state if runner.serves_any_size(key)})
     report = outcome.report
     if source.is_pickled:
         report.fallbacks.append(_PICKLED)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.formats.storage import stored_bytes
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes import choices, preset_adaptation
 from hf_quant_plugin.make.recipes.plan import FusedSet, Losses, Plan
@@ -31,6 +31,13 @@ from hf_quant_plugin.write.runtimes.served_layers import ServedLayer
 _STEPS = 1 << 16
 
 
+class Target(NamedTuple):
+    """The bytes that a model's weight files may take, and the mix, such as Q4_K_M, that has this size, if any."""
+
+    size: int
+    mix: str | None = None
+
+
 @dataclass(frozen=True)
 class _Candidate:
     """One way to store an item of the knapsack: a grid for each of the item's fused sets, or none to stay dense."""
@@ -42,7 +49,8 @@ class _Candidate:
 def knapsack(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], budget: int) -> list[int]:
     """The index of the option to take for each item, so that the sizes fit in `budget` with the least total loss.
 
-    The smallest options must fit. Sizes are rounded up to `1 / _STEPS` of the bytes that those leave.
+    The smallest options must fit. Sizes are rounded up to `1 / _STEPS` of the bytes that those leave, and what
+    that rounding leaves unused is then spent where it helps most.
     """
     spare = budget - sum(map(min, sizes))
     step = max(-(-spare // _STEPS), 1)
@@ -61,7 +69,19 @@ def knapsack(sizes: Sequence[Sequence[int]], losses: Sequence[Sequence[float]], 
     for own, best in zip(reversed(widths), reversed(taken), strict=True):
         chosen.append(int(best[room]))
         room -= own[chosen[-1]]
-    return chosen[::-1]
+    chosen.reverse()
+    while True:
+        unused = budget - sum(own[pick] for own, pick in zip(sizes, chosen, strict=True))
+        gains = [
+            (losses[item][pick] - loss, item, option)
+            for item, pick in enumerate(chosen)
+            for option, loss in enumerate(losses[item])
+            if loss < losses[item][pick] and sizes[item][option] - sizes[item][pick] <= unused
+        ]
+        if not gains:
+            return chosen
+        _, item, option = max(gains)
+        chosen[item] = option
 
 
 class Allocation:
@@ -73,6 +93,7 @@ class Allocation:
     def __init__(
         self,
         model: PreTrainedModel,
+        target: Target,
         options: Options,
         runtime: Runtime,
         file_bytes: Callable[[Plan], int],
@@ -84,7 +105,8 @@ class Allocation:
         self.file_bytes = file_bytes
         self.finish = finish
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
-        self.size: int = options.size or math.floor((options.bits or 0) * self.parameter_count / 8)
+        self.size, self.mix = target
+        self._column_runs = runtime.column_runs(model)
         self.fallbacks: list[str] = []
         ignored = choices.ignored_layers(model, options.ignore or ())
         self.vocabulary = choices.Vocabulary.of(model, runtime, ignored)
@@ -104,17 +126,24 @@ class Allocation:
         if least > self.size:
             raise self._too_small(least)
 
+    @property
+    def _limit(self) -> str:
+        """The target in words."""
+        whose = f", the size of {self.runtime.title}'s {self.mix}" if self.mix else ""
+        return size_text(self.size) + whose
+
     def _too_small(self, least: int) -> RecipeError:
         """The error for a target below `least`, the smallest size that can be reached."""
         unit = 10 ** max(len(str(least)) - 3, 0)
         size = size_text(math.ceil(least / unit) * unit)
         bits = math.ceil(800 * least / self.parameter_count) / 100
         remedy = "Ask for more"
-        limits = [flag for flag in ("runtime", "ignore", "embedding_bits", "group_size") if getattr(self.options, flag)]
+        flags = ["ignore", "embedding_bits", "group_size"]
+        limits = [flag for flag in (flags if self.mix else ["runtime", *flags]) if getattr(self.options, flag)]
         if limits:
             remedy += ", or leave out " + " or ".join(f"--{flag.replace('_', '-')}" for flag in limits)
         return RecipeError(
-            f"The weights cannot fit in {size_text(self.size)}. The smallest that can be reached is "
+            f"The weights cannot fit in {self._limit}. The smallest that can be reached is "
             f"--size {size} (--bits {bits}), at which a model loses much. {remedy}."
         )
 
@@ -149,7 +178,7 @@ class Allocation:
 
     def _grids(self, members: Sequence[ServedLayer], model_type: str) -> list[QuantArgs]:
         """The grids that the runtime and the `group_size` option allow for layers that share a scheme."""
-        columns = math.gcd(*(member.columns for member in members))
+        columns = math.gcd(*(self._column_runs.get(member.name, member.columns) for member in members))
         grids = self.runtime.grids("expert" if members[0].routed else "linear", columns)
         if (size := self.options.group_size) is not None:
             sizes = dict.fromkeys(args.group_size or -1 for args in grids)
@@ -173,7 +202,7 @@ class Allocation:
         forms = Counter((len(weight), weight.shape[1], weight.dtype) for weight in weights.values())
 
         def size(args: QuantArgs) -> int:
-            return sum(count * stored_bytes(Scheme(weights=args), *form) for form, count in forms.items())
+            return sum(count * self.runtime.weight_bytes(args, *form) for form, count in forms.items())
 
         return [_Candidate(tuple((fused, args) for fused in sets), size(args)) for args in sets[0].grids]
 
@@ -204,7 +233,7 @@ class Allocation:
         modifiers = choices.method_modifiers(self.options.method, groups, fold) if groups else []
         choices.apply_fold(modifiers, self.options.fold)
         modifiers += self.vocabulary.modifiers(self.options.method, grids)
-        plan = resolve(Recipe(modifiers), self.model, runtime=self.runtime)
+        plan = resolve(Recipe(modifiers, mix=self.mix), self.model, runtime=self.runtime)
         plan.fallbacks += self.fallbacks
         return plan
 
@@ -227,7 +256,7 @@ class Allocation:
             if (excess := self.file_bytes(plan) - self.size) <= 0:
                 break
             budget = sum(candidate.bytes for candidate in chosen) - excess
-        plan.notes.append(f"Each layer's grid is chosen so that the weights fit in {size_text(self.size)}.")
+        plan.notes.append(f"Each layer's grid is chosen so that the weights fit in {self._limit}.")
         if measured is None:
             plan.allocation = self
         elif unknown := [name for fused in self.sets if fused not in measured for name in fused.names]:

@@ -23,6 +23,19 @@ from hf_quant_plugin.modeling.embeddings import find_head, token_tables
 from hf_quant_plugin.modeling.expert_names import target_for_all_experts
 from hf_quant_plugin.modeling.fused import model_type_of
 from hf_quant_plugin.write.runtimes.base import Role, Runtime
+from hf_quant_plugin.write.runtimes.table import mixes
+
+
+def options_for(recipe: Recipe, options: Options) -> Options:
+    """The options with the runtime that the recipe implies, if it is a mix such as Q4_K_M."""
+    if recipe.mix is None:
+        return options
+    runtime = mixes()[recipe.mix].runtime
+    if options.runtime not in (None, runtime):
+        raise RecipeError(f"{recipe.mix} is for {runtime}. Leave out --runtime, or give --size in place of the recipe.")
+    if options.has_target:
+        raise RecipeError(f"{recipe.mix} stands for a size. Leave it out, or leave out --size and --bits.")
+    return options.replace(runtime=runtime)
 
 
 def ignored_layers(model: nn.Module, patterns: Sequence[str]) -> list[str]:
@@ -96,11 +109,11 @@ class Vocabulary:
         return [args for args in found if args.num_bits == bits]
 
     def usual_grid(self, name: str, bits: int) -> QuantArgs:
-        """The grid that `embedding_bits` gives a module: if possible, symmetric with the largest preferred groups."""
+        """The grid that `embedding_bits` gives a module: if possible, symmetric integers in large groups."""
         found = self.grids(name, bits)
         for size in (*PREFERRED_SIZES, None):
             for args in found:
-                if args.symmetric and args.group_size == size:
+                if args.grid.is_portable and args.symmetric and args.group_size == size:
                     return args
         return found[0]
 

@@ -1,6 +1,7 @@
 """Turning whatever a user passes as `recipe` into a Recipe."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.utils import safe_yaml
 from hf_quant_plugin.utils.defaults import DEFAULT_PRESET
 from hf_quant_plugin.utils.wording import CURLY_QUOTES
+from hf_quant_plugin.write.runtimes.table import mixes
 
 RecipeLike = str | os.PathLike[str] | dict[str, Any] | list[Any] | Recipe
 MAX_QCONFIG_LAYERS = 100_000
@@ -25,7 +27,7 @@ _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def load_recipe(recipe: RecipeLike | None) -> Recipe:
-    """The Recipe for a preset's name, or for a path, a text or a dict in one of the three recipe formats.
+    """The Recipe for the name of a preset or a mix, or for a path, a text or a dict in one of the three recipe formats.
 
     The formats are llm-compressor's recipes, compressed-tensors configs and Neural Compressor's qconfig.json.
     """
@@ -36,6 +38,8 @@ def load_recipe(recipe: RecipeLike | None) -> Recipe:
     if isinstance(recipe, str) and (name := recipe.strip().upper()) in PRESETS:
         equalize = gains_much(PRESETS[name].weights, PRESETS[name].input_activations)
         return Recipe(read_recipe({Realign.name: {"scheme": name, "equalize": equalize}}), preset=name)
+    if isinstance(recipe, str) and "\n" not in recipe and (name := recipe.strip().upper()) in mixes():
+        return replace(load_recipe(DEFAULT_PRESET), mix=name)
     data = safe_yaml.check_extent(_plain_data(recipe), safe_yaml.MAX_JSON_VALUES)
     _refuse_curly_quotes(data)
     modifiers = _read_modifiers(data)
@@ -55,7 +59,8 @@ def _plain_data(recipe: RecipeLike) -> Any:
     if isinstance(recipe, str) and not os.path.exists(recipe):  # noqa: PTH110
         if not recipe.strip() or "\n" in recipe or ": " in recipe or recipe.lstrip("\ufeff ").startswith(("{", "[")):
             return safe_yaml.parse(recipe)
-        raise RecipeError(f"The recipe {recipe!r:.200} is neither a file nor a preset. {suggest(recipe, PRESETS)}")
+        hint = suggest(recipe, [*PRESETS, *mixes()])
+        raise RecipeError(f"The recipe {recipe!r:.200} is neither a file nor a preset. {hint}")
     path = Path(recipe)
     if path.is_dir():
         path = next((path / name for name in _FILE_NAMES if (path / name).exists()), path / _FILE_NAMES[0])

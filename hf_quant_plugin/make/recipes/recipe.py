@@ -32,6 +32,8 @@ class Recipe:
     modifiers: list[Modifier]
     #: The preset's name, if the recipe is one. Presets leave heads, routers and image or audio towers dense.
     preset: str | None = None
+    #: The name of a runtime's mix of types, such as Q4_K_M. Such a recipe is a size target: the size of that file.
+    mix: str | None = None
 
     def __post_init__(self) -> None:
         for modifier in self.modifiers:

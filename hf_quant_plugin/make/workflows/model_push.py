@@ -23,7 +23,7 @@ from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
-from hf_quant_plugin.make.workflows.push import Published, cached_output, measuring_flags, push, retry_command
+from hf_quant_plugin.make.workflows.push import Published, Written, cached_output, measuring_flags, push, retry_command
 from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.sizes import shard_size_in_bytes
 from hf_quant_plugin.write.saving import save as saving
@@ -156,4 +156,4 @@ def finish_and_push(
 ) -> Published:
     """Complete and measure the folder to which a model was saved, and push it."""
     finish(_open_saved(folder, model, provenance), destination.repo_id, provenance, checks, tags)
-    return push(folder, checks, destination)
+    return push([Written(folder)], checks, destination)

@@ -15,6 +15,7 @@ from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.in_memory import planned, quantize_model
 from hf_quant_plugin.make.options.declaration import refuse_unknown, shows_options
 from hf_quant_plugin.make.options.pushing import PipelineOptions
+from hf_quant_plugin.make.recipes.choices import options_for
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike, load_recipe
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
@@ -41,7 +42,8 @@ def quantize_and_push(
     """Quantize a model, check the result, and push it to the Hub with a card, in one commit.
 
     The result has the commit and the report. Under torchrun, ranks other than the first return None. With
-    `runtime="llama.cpp"`, or an `output` that ends in .gguf, a GGUF file is pushed.
+    `runtime="llama.cpp"`, or an `output` that ends in .gguf, a GGUF file is pushed. Several are pushed for
+    `size="3GB,4GB"` or `recipe="Q3_K_M,Q6_K"`; the report is then the last one's, and its `gguf_files` lists all.
 
     Args:
         model: A Hub id or a folder, which is read block by block, or a model in memory. An adapter is merged into its
@@ -59,21 +61,23 @@ def quantize_and_push(
         if request.options.progress:
             print(result.report, file=sys.stderr)
 
-    result = Pipeline(model, request).run(show_report)
-    return None if result is None else result.published
+    results = Pipeline(model, request).run(show_report)
+    return results[-1].published if results else None
 
 
 def _quantize_in_memory_and_push(model: nn.Module, request: Request, backend: str) -> Published:
     """Check all that can be checked, and only then quantize the model in place, save it and push it."""
     options, checks, destination, output = request.options, request.checks, request.destination, request.files.output
     assert destination is not None
+    if len(request.variants) > 1:
+        raise UnsupportedError("A model in memory is quantized in place, and so only once. Pass its folder or Hub id.")
     if (file_format := file_format_of(output)) is not None:
         raise UnsupportedError(
             f"For a model in memory, `output` is a folder. runtime={file_format.runtime!r} pushes it as "
             f"{file_format.title}."
         )
-    destination.use_format_of(options.runtime)
     recipe = load_recipe(request.recipe)
+    destination.use_format_of(options_for(recipe, options).runtime)
     max_shard_bytes = shard_size_in_bytes(request.files.max_shard_size)
     with planned(model, recipe, options):
         origin = provenance_of(LazyState.of(model), dense=True, **request.access)

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,21 +13,23 @@ from pathlib import Path
 from huggingface_hub import CommitInfo
 
 from hf_quant_plugin.checkpoint.auxiliary import all_files
+from hf_quant_plugin.checkpoint.copying import read_scrubbed
 from hf_quant_plugin.checkpoint.provenance import Provenance, cache_folder, find_base, record_repositories
 from hf_quant_plugin.checkpoint.quality import Quality
-from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, OutputError
 from hf_quant_plugin.loading.streaming import open_streamed
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub import contents, runtime_files
 from hf_quant_plugin.make.workflows.hub.failures import QualityError, explained, naming_retry
+from hf_quant_plugin.make.workflows.hub.runtime_files import ListedFile
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
-from hf_quant_plugin.utils.files import file_digest, write_json
+from hf_quant_plugin.utils.files import file_digest, replace_file, write_json
 from hf_quant_plugin.utils.wording import some
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile
-from hf_quant_plugin.write.saving.card.model_card import stored_config, write_card
+from hf_quant_plugin.write.saving.card.model_card import recipe_beside, stored_config, write_card
 from hf_quant_plugin.write.saving.staging import Staging, discard
 
 
@@ -46,6 +48,16 @@ class Published:
         return self.commit.pr_url or self.commit.commit_url
 
 
+@dataclass(frozen=True)
+class Written:
+    """A folder that `finish` has measured, with the runtime's file if that has been written from it already."""
+
+    folder: Path
+    file: ExportedFile | None = None
+    #: The name that the file gets in the repository.
+    name: str | None = None
+
+
 def cached_output(destination: Destination, key: str) -> Path:
     """The folder in the cache that holds a model until it has been pushed to the destination.
 
@@ -60,13 +72,18 @@ def _format_mark(destination: Destination) -> str:
     return "" if destination.file_format is None else f"-{destination.file_format.name}"
 
 
-def push(folder: Path, checks: Checks, destination: Destination, file: ExportedFile | None = None) -> Published:
-    """Push a folder that `finish` has measured. `file` is the runtime's file, if it has been written already."""
+def push(written: Sequence[Written], checks: Checks, destination: Destination) -> Published:
+    """Push checkpoints in one commit. Several go only as a runtime's files, and the card then describes the last."""
+    folder = written[-1].folder
     checkpoint = CheckpointSource.of(folder)
     flags = measuring_flags("auto_map" in checkpoint.raw_config)
-    with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
+
+    def retry() -> str:
+        return " && ".join(retry_command(each.folder, destination, checks, flags) for each in written)
+
+    with naming_retry(retry), _draft_of(folder) as draft:
         contents.mirror(folder, contents.model_files(checkpoint), draft)
-        return _push_draft(draft, checks, destination, folder, flags, file)
+        return _push_draft(draft, checks, destination, written, flags)
 
 
 def push_folder(
@@ -96,7 +113,7 @@ def push_folder(
         record_repositories(report, provenance.repositories)
         contents.mirror(folder, names, draft)
         finish(checkpoint.other(draft), destination.repo_id, provenance, checks if must_measure else None)
-        published = _push_draft(draft, checks, destination, folder, flags)
+        published = _push_draft(draft, checks, destination, [Written(folder)], flags)
     _remove_from_cache(folder.resolve(), destination)
     return published
 
@@ -146,55 +163,73 @@ def _draft_of(folder: Path) -> Iterator[Path]:
 
 
 def _push_draft(
-    draft: Path,
-    checks: Checks,
-    destination: Destination,
-    folder: Path,
-    flags: list[str],
-    file: ExportedFile | None = None,
+    draft: Path, checks: Checks, destination: Destination, written: Sequence[Written], flags: list[str]
 ) -> Published:
-    """Check the draft of a push and upload it. It mirrors `folder`, for which `hf-quant push` would need `flags`."""
-    checkpoint, report = CheckpointSource.of(draft), Report.load(draft)
-    quality = Quality.of(report)
-    assert quality is not None
-    if fault := checks.fault(quality, pushing=True):
-        message = f"The model was not pushed: {fault}. It is in {folder}."
-        if quality.finite:
-            message += f" To push it anyway: {destination.command(folder, *flags, '--max-kl', 'inf')}"
-        raise QualityError(message)
+    """Check the draft of a push and upload it.
+
+    The draft mirrors the last of `written`, for which `hf-quant push` would need `flags`.
+    """
+    checkpoint = CheckpointSource.of(draft)
+    reports = [*(Report.load(each.folder) for each in written[:-1]), Report.load(draft)]
+    for each, report in zip(written, reports, strict=True):
+        quality = Quality.of(report)
+        assert quality is not None
+        if fault := checks.fault(quality, pushing=True):
+            subject = "The model was not" if len(written) == 1 else "One model failed, so none was"
+            message = f"{subject} pushed: {fault}. It is in {each.folder}."
+            if quality.finite:
+                message += f" To push it anyway: {destination.command(each.folder, *flags, '--max-kl', 'inf')}"
+            raise QualityError(message)
     names = contents.model_files(checkpoint)
     contents.refuse_tokens(draft, names, destination.secret)
     if destination.file_format is not None:
-        _add_runtime_file(checkpoint, report, file, destination, checks.options.progress)
+        _add_runtime_files(checkpoint, written, reports, destination, checks.options.progress)
         names = list(filter(contents.is_beside_runtime_file, all_files(draft)))
-    return Published(destination.repo_id, destination.upload(draft, names), report)
+    return Published(destination.repo_id, destination.upload(draft, names), reports[-1])
 
 
-def _add_runtime_file(
-    draft: CheckpointSource, report: Report, file: ExportedFile | None, destination: Destination, progress: bool
+def _add_runtime_files(
+    draft: CheckpointSource,
+    written: Sequence[Written],
+    reports: Sequence[Report],
+    destination: Destination,
+    progress: bool,
 ) -> None:
-    """Put the runtime's file into the draft, with a card and a report that also list the repository's other files.
+    """Put the runtime's files into the draft, with a card and a report that also list the repository's other files.
 
-    A `file` that is given keeps the user's name for it. Otherwise the file is written here, and gets a free name.
+    A file that has been written keeps its name. Any other is written here, and gets a free name.
     """
-    folder, file_format = draft.folder, destination.file_format
+    folder, file_format, report = draft.folder, destination.file_format, reports[-1]
     assert file_format is not None
     stem = runtime_files.stem_for(destination.repo_id, file_format)
-    needs_name = file is None
-    if file is None:
-        file = file_format.write(draft, folder / f"{stem}{file_format.suffix}", overwrite=True, progress=progress)
-    else:
-        contents.link(file.path, folder / file.path.name)
-    sha256 = file_digest(file.path)
+    files = []
+    for index, each in enumerate(written):
+        if each.file is None:
+            source = draft if each is written[-1] else CheckpointSource.of(each.folder)
+            path = folder / f"{stem}.{index}{file_format.suffix}"
+            files.append(file_format.write(source, path, overwrite=True, progress=progress))
+        else:
+            files.append(replace(each.file, path=folder / (each.name or each.file.path.name)))
+            contents.link(each.file.path, files[-1].path)
+    digests = [file_digest(file.path) for file in files]
     with explained(f"The push to {destination.repo_id} failed"), destination.remote() as remote:
-        if needs_name:
-            name = runtime_files.free_name(stem, file, sha256, remote, destination.options.overwrite)
-            file = replace(file, path=file.path.rename(folder / name))
-        report.gguf_files = [entry.model_dump() for entry in runtime_files.listed_files(file, sha256, report, remote)]
-        for name, content in file.side_files.items():
+        listed: list[ListedFile] = []
+        for index, (each, sha256) in enumerate(zip(written, digests, strict=True)):
+            if each.file is None:
+                taken = [entry.name for entry in listed]
+                name = runtime_files.free_name(stem, files[index], sha256, remote, destination.options.overwrite, taken)
+                files[index] = replace(files[index], path=files[index].path.rename(folder / name))
+            listed.append(ListedFile.of(files[index], sha256, reports[index]))
+            if each is not written[-1]:
+                listed[-1].has_recipe = True
+                recipe = folder / recipe_beside(listed[-1].name)
+                recipe.parent.mkdir(exist_ok=True)
+                replace_file(recipe, read_scrubbed(each.folder, RECIPE_FILE))
+        report.gguf_files = [entry.model_dump() for entry in runtime_files.listed_files(listed, file_format, remote)]
+        for name, content in files[-1].side_files.items():
             # A side file that someone else wrote, such as Ollama's sampling settings, stays.
             if destination.options.overwrite or not remote.has_others(name):
                 write_json(folder / name, content)
                 report.copied_files = {**(report.copied_files or {}), name: file_digest(folder / name)}
     report.save(folder)
-    write_card(folder, destination.repo_id, open_streamed(draft).model, Provenance(draft, None, report), file=file)
+    write_card(folder, destination.repo_id, open_streamed(draft).model, Provenance(draft, None, report), file=files[-1])

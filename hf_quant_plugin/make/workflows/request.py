@@ -7,12 +7,13 @@ from typing import Any
 
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.oneshot.streamed import local_inputs
-from hf_quant_plugin.make.options import Options, QuantizeOptions
+from hf_quant_plugin.make.options import QuantizeOptions
 from hf_quant_plugin.make.options.declaration import checked_values, part_of
 from hf_quant_plugin.make.options.pushing import CheckOptions, DestinationOptions, FileOptions
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike
 from hf_quant_plugin.make.workflows.finishing import Checks
 from hf_quant_plugin.make.workflows.hub.upload import Destination
+from hf_quant_plugin.make.workflows.variants import variants_of
 
 
 class Request:
@@ -25,9 +26,11 @@ class Request:
         self, recipe: RecipeLike | None, repo_id: str | None, given: Mapping[str, Any], measure: bool = False
     ) -> None:
         self.recipe = recipe
-        self.options = Options(**part_of(QuantizeOptions, given))
         #: The values of FileOptions.
         self.files = SimpleNamespace(**checked_values(FileOptions, part_of(FileOptions, given)))
+        self.variants = variants_of(recipe, dict(part_of(QuantizeOptions, given)), self.files.output)
+        #: The options of the first variant, from which the others' differ at most in the size.
+        self.options = self.variants[0].options
         self.overwrite = bool(given.get("overwrite"))
         #: The arguments with which checkpoints are opened.
         self.access = {"token": given.get("token"), "trust_remote_code": self.files.trust_remote_code}

@@ -8,6 +8,7 @@ from huggingface_hub import CommitInfo
 from pydantic import BaseModel, ValidationError
 
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.source import PathArgument
 from hf_quant_plugin.make.workflows.push import Published
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile
 
@@ -34,14 +35,16 @@ class PipelineResult:
     report: Report
     file: FileSummary | None = None
     published: Published | None = None
+    #: The folder or file that the run wrote, unless it only passed through the cache.
+    output: PathArgument | None = None
 
     @classmethod
-    def of(cls, report: Report, file: ExportedFile | None) -> Self:
+    def of(cls, report: Report, file: ExportedFile | None, output: PathArgument | None) -> Self:
         """The result of a run that has written its checkpoint and its file, and has not pushed yet."""
         if file is None:
-            return cls(report)
+            return cls(report, output=output)
         summary = FileSummary(format=file.format.name, title=file.format.title, text=str(file), details=file.details())
-        return cls(report, summary)
+        return cls(report, summary, output=output)
 
 
 class FinishedRun(BaseModel):

@@ -7,13 +7,15 @@ A runtime that loads checkpoint folders is a `Server`. One that reads a file of 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import torch
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import stored_bytes
 from hf_quant_plugin.write.runtimes.file_format import FileFormat
 from hf_quant_plugin.write.runtimes.served_layers import ServedLayer, fused_modules
 
@@ -21,12 +23,15 @@ from hf_quant_plugin.write.runtimes.served_layers import ServedLayer, fused_modu
 Role = Literal["linear", "expert", "table"]
 
 
-class IntegerGrid(NamedTuple):
+def integers(bits: int, group_size: int | None, symmetric: bool = True) -> QuantArgs:
     """An integer grid for weights. A group size of None means one scale per row."""
+    strategy: Literal["group", "channel"] = "group" if group_size else "channel"
+    return QuantArgs(num_bits=bits, symmetric=symmetric, group_size=group_size, strategy=strategy)
 
-    bits: int
-    group_size: int | None
-    symmetric: bool
+
+def named_grids(*names: str) -> list[QuantArgs]:
+    """llama.cpp's grids of these names, such as Q4_K."""
+    return [QuantArgs.model_validate({"type": name}) for name in names]
 
 
 @dataclass(frozen=True)
@@ -109,21 +114,25 @@ class Runtime(ABC):
         return self.preset_group_size is not None or self.preset_embedding_bits is not None
 
     @abstractmethod
-    def integer_grids(self, role: Role, columns: int) -> list[IntegerGrid]:
-        """The integer grids that the runtime runs well for a weight with this role and so many inputs."""
+    def candidate_grids(self, role: Role, columns: int) -> list[QuantArgs]:
+        """The grids that the runtime runs well for a weight with this role and so many inputs."""
 
     def grids(self, role: Role, columns: int) -> list[QuantArgs]:
         """The grids among which a size target or `embedding_bits` chooses: those whose groups divide `columns`."""
-        return [
-            QuantArgs(num_bits=bits, symmetric=symmetric, group_size=size, strategy="group" if size else "channel")
-            for bits, size, symmetric in self.integer_grids(role, columns)
-            if size is None or columns % size == 0
-        ]
+        return [args for args in self.candidate_grids(role, columns) if columns % (args.group_size or 1) == 0]
+
+    def column_runs(self, model: PreTrainedModel) -> dict[str, int]:
+        """For each Linear whose columns the runtime reorders, how many stay together. Its grid must fit that number."""
+        return {}
+
+    def weight_bytes(self, args: QuantArgs, rows: int, columns: int, dtype: torch.dtype) -> int:
+        """The bytes that a weight takes in what the runtime reads. `dtype` is the model's."""
+        return stored_bytes(Scheme(weights=args), rows, columns, dtype)
 
     def layers_sharing_a_scheme(self, layers: Sequence[ServedLayer], model_type: str) -> list[list[ServedLayer]]:
         """The layers in sets, each of which must have one scheme.
 
-        By default the sets are the fused modules, except that the experts' down projections form a set of their own.
+        By default each Linear is alone. A block's experts form two sets: their down projections, and their others.
         """
         sets = []
         for module in fused_modules(layers, model_type):
@@ -131,7 +140,7 @@ class Runtime(ABC):
                 sets.append([layer for layer in module if not layer.is_down])
                 sets.append([layer for layer in module if layer.is_down])
             else:
-                sets.append(module)
+                sets += [[layer] for layer in module]
         return [members for members in sets if members]
 
     def takes_layers(self, members: Sequence[ServedLayer], model_type: str) -> bool:

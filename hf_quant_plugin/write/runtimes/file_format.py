@@ -3,7 +3,7 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -45,6 +45,8 @@ class FileFormat(ABC):
     adapter_advice: str
     #: The card's sentence on how files of the format are tested.
     how_checked: str
+    #: The names of the format's usual files, such as Q4_K_M. As a recipe, each stands for a size.
+    mixes: tuple[str, ...] = ()
 
     def matches(self, path: PathArgument | None) -> bool:
         """Whether a path has this format's suffix."""
@@ -65,6 +67,16 @@ class FileFormat(ABC):
 
         This method raises if the format cannot hold the model, and the function raises if it cannot hold the plan.
         """
+
+    def mix_bytes(
+        self,
+        mix: str,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
+        source: CheckpointSource | None,
+    ) -> int:
+        """The size of the file that the runtime's own tools make of this dense model, for one of `mixes`."""
+        raise NotImplementedError
 
     @abstractmethod
     def check_source(self, source: CheckpointSource) -> None:
@@ -90,8 +102,8 @@ class ExportedFile(ABC):
     notes: list[str]
 
     @property
-    def main_type(self) -> str:
-        """The tensor type that holds most of the weights."""
+    def label(self) -> str:
+        """The word by which a file's name tells its kind. By default it is the type that holds most of the weights."""
         return next(iter(self.types))
 
     @property
@@ -106,8 +118,11 @@ class ExportedFile(ABC):
         return {}
 
     @abstractmethod
-    def commands(self, repo_id: str, file_name: str) -> dict[str, str]:
-        """The shell commands that run the published file, by the name of the program. The runtime comes first."""
+    def commands(self, repo_id: str, file_name: str, others: Collection[str] = ()) -> dict[str, str]:
+        """The shell commands that run the published file, by the name of the program. The runtime comes first.
+
+        `others` are the names of the repository's other files of this format.
+        """
 
     def details(self) -> dict[str, Any]:
         """The facts about the file that `--json` shows."""

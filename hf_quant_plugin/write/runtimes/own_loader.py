@@ -4,8 +4,9 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.stock_loader import has_packed_table, stock_refusal
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.modeling.names import DiskNames
-from hf_quant_plugin.write.runtimes.base import IntegerGrid, PlannedModel, Role, Runtime
+from hf_quant_plugin.write.runtimes.base import PlannedModel, Role, Runtime, integers, named_grids
 from hf_quant_plugin.write.runtimes.table import servers
 from hf_quant_plugin.write.runtimes.vllm.preset_rules import VllmPresetRules
 
@@ -19,18 +20,17 @@ class OwnLoader(Runtime):
     rescales_adapters = True
     suggests_packed_embeddings = True
 
-    def integer_grids(self, role: Role, columns: int) -> list[IntegerGrid]:
-        """Grids of 2 to 8 bits, per row or in groups that hold whole vectors of 32 weights.
+    def candidate_grids(self, role: Role, columns: int) -> list[QuantArgs]:
+        """Integers of 2 to 8 bits, per row or in groups of whole vectors of 32 weights, and llama.cpp's best grids.
 
-        Experts get only symmetric grids, since stock transformers would drop their zero points.
+        Experts get no integers with zero points, which stock transformers would drop.
         """
         divisors = [size for size in range(32, min(columns, 257), 32) if columns % size == 0]
         largest = {max((size for size in divisors if size <= limit), default=None) for limit in (32, 64, 128, 256)}
         sizes = [*sorted(filter(None, largest)), None]
         symmetries = [True] if role == "expert" else [True, False]
-        return [
-            IntegerGrid(bits, size, symmetric) for bits in range(2, 9) for size in sizes for symmetric in symmetries
-        ]
+        plain = [integers(bits, size, symmetric) for bits in range(2, 9) for size in sizes for symmetric in symmetries]
+        return plain + named_grids("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K")
 
     def check(self, planned: PlannedModel) -> list[str]:
         """Return a note on which other programs can load the planned model, if it is an unusual one."""

@@ -58,5 +58,10 @@ def file_format_named(name: str) -> FileFormat:
     return {found.name: found for found in _file_formats()}[name]
 
 
+def mixes() -> dict[str, FileFormat]:
+    """The file format of each named mix of types, such as Q4_K_M."""
+    return {name: found for found in _file_formats() for name in found.mixes}
+
+
 def _file_formats() -> list[FileFormat]:
     return [runtime.file_format for runtime in map(get_runtime, RUNTIMES) if runtime.file_format is not None]

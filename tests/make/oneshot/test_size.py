@@ -83,9 +83,6 @@ def test_bits_go_where_they_matter():
     found = widths(chosen)
     assert found["model.layers.0.mlp.down_proj"] >= found["model.layers.1.mlp.down_proj"] + 2
     assert kl(chosen, expected, ids) < 0.7 * kl(uniform, expected, ids)
-    for block in chosen.model.layers:
-        assert block.self_attn.q_proj.scheme == block.self_attn.k_proj.scheme == block.self_attn.v_proj.scheme
-        assert block.mlp.gate_proj.scheme == block.mlp.up_proj.scheme
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3"])

@@ -81,7 +81,7 @@ def test_a_size_is_that_of_the_whole_file(cli, data, out, tmp_path, family):
     result = cli("quantize", model, "-o", out / "sized.gguf", "--size", size, "-d", data, "--num-samples", 1, *QUICK)
     assert result.status == 0, result.err
     assert 0.96 * size < (out / "sized.gguf").stat().st_size <= size
-    assert set(exports.read(out / "sized.gguf")[1].values()) <= {"Q4_0", "Q5_0", "Q8_0", "F32"}
+    assert set(exports.read(out / "sized.gguf")[1].values()) <= {"IQ4_NL", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "F32"}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support.packing import packed_layers
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.write.runtimes import table
-from hf_quant_plugin.write.runtimes.base import IntegerGrid, PresetRules, Runtime, Server, Verdict
+from hf_quant_plugin.write.runtimes.base import PresetRules, Runtime, Server, Verdict, integers
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile, FileFormat, check_file, drafted
 
 
@@ -32,8 +32,8 @@ class ToyServer(Server):
     how_checked = "It was only imagined."
     preset_rules = ToyRules()
 
-    def integer_grids(self, role, columns):
-        return [IntegerGrid(3, 32, symmetric=True), IntegerGrid(6, 32, symmetric=True)]
+    def candidate_grids(self, role, columns):
+        return [integers(3, 32), integers(6, 32)]
 
     def verdict(self, model, config):
         widths = {group.scheme.weights.num_bits for group in config.groups} - {3, 6}
@@ -44,7 +44,7 @@ class ToyServer(Server):
 
 
 class ToyFile(ExportedFile):
-    def commands(self, repo_id, file_name):
+    def commands(self, repo_id, file_name, others=()):
         return {"ToyRead": f"toy-read {repo_id}/{file_name}"}
 
 
@@ -81,8 +81,8 @@ class ToyReader(Runtime):
     file_format = ToyFormat()
     preset_group_size = 16
 
-    def integer_grids(self, role, columns):
-        return [IntegerGrid(4, 16, symmetric=True)]
+    def candidate_grids(self, role, columns):
+        return [integers(4, 16)]
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """A repository's files for a runtime, such as GGUF files: a name for each, and their figures for the card."""
 
 import re
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -24,8 +26,20 @@ class ListedFile(BaseModel):
     shares: str = ""
     kl: float | None = None
     top1: float | None = None
+    #: The text that `kl` was measured on.
+    text: str | None = None
+    #: Whether the file was pushed along with the one that the card described, and has its recipe beside it instead.
+    has_recipe: bool = False
     #: The last commit whose card, recipe and report are about this file. It is None while they still are.
     described_in: str | None = Field(default=None, pattern="^[0-9a-f]{40}$")
+
+    @classmethod
+    def of(cls, file: ExportedFile, sha256: str, report: Report) -> Self:
+        """The entry of a file that is being pushed, and whose checkpoint has this report."""
+        entry = cls(name=file.path.name, sha256=sha256, file_bytes=file.file_bytes, shares=file.shares)
+        if quality := Quality.of(report):
+            entry.kl, entry.top1, entry.text = quality.kl, quality.top1, quality.text
+        return entry
 
 
 def stem_for(repo_id: str, file_format: FileFormat) -> str:
@@ -33,34 +47,35 @@ def stem_for(repo_id: str, file_format: FileFormat) -> str:
     return re.sub(f"(?i)-{file_format.name}$", "", repo_id.rpartition("/")[2])[:_LONGEST_STEM]
 
 
-def free_name(stem: str, file: ExportedFile, sha256: str, remote: Remote, overwrite: bool) -> str:
+def free_name(
+    stem: str, file: ExportedFile, sha256: str, remote: Remote, overwrite: bool, taken: Collection[str]
+) -> str:
     """A name for the file that no different file in the repository has, unless `overwrite` allows that.
 
-    The name ends with the main tensor type, because the Hub and Ollama take the type from there.
+    The name ends with the file's type, because the Hub and Ollama take the type from there. `taken` has the
+    names of the push's other files.
     """
     size = size_text(file.file_bytes)
-    ending = f"-{file.main_type}{file.format.suffix}"
+    ending = f"-{file.label}{file.format.suffix}"
     names = [f"{stem}{ending}", f"{stem}-{size}{ending}", f"{stem}-{size}-{sha256[:8]}{ending}"]
+    names = [name for name in names[:-1] if name not in taken] + names[-1:]
     same = [name for name in names if name in remote.names and remote.sha256(name) == sha256]
     usable = [name for name in names if overwrite or name not in remote.names]
     return [*same, *usable, names[-1]][0]
 
 
-def listed_files(file: ExportedFile, sha256: str, report: Report, remote: Remote) -> list[ListedFile]:
-    """All files of this format that the repository will hold once `file`, which `report` describes, is pushed."""
+def listed_files(pushed: Sequence[ListedFile], file_format: FileFormat, remote: Remote) -> list[ListedFile]:
+    """All files of this format that the repository will hold once these are pushed."""
     recorded: dict[str, ListedFile] = {}
     if remote.report is not None:
         with suppress(ValidationError):
             entries = TypeAdapter(list[ListedFile]).validate_python(remote.report.gguf_files)
             recorded = {entry.name: entry for entry in entries}
     files = []
-    for name in filter(file.format.matches, remote.names - {file.path.name}):
+    for name in filter(file_format.matches, remote.names - {entry.name for entry in pushed}):
         entry = recorded.get(name)
         if entry is not None and entry.sha256 == remote.sha256(name):
             files.append(entry.model_copy(update={"described_in": entry.described_in or remote.commit}))
         else:
             files.append(ListedFile(name=name))
-    new = ListedFile(name=file.path.name, sha256=sha256, file_bytes=file.file_bytes, shares=file.shares)
-    if quality := Quality.of(report):
-        new.kl, new.top1 = quality.kl, quality.top1
-    return sorted([*files, new], key=lambda entry: (entry.file_bytes is None, entry.file_bytes, entry.name))
+    return sorted([*files, *pushed], key=lambda entry: (entry.file_bytes is None, entry.file_bytes, entry.name))

@@ -20,7 +20,7 @@ FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16
 #: The number of columns and the number of bytes in a block of each type.
 BLOCK_SIZES = {name: (kind.columns, kind.size) for name, kind in BLOCK_TYPES.items()}
 BLOCK_SIZES |= {kind: (1, dtype.itemsize) for dtype, kind in FLOAT_TYPES.items()}
-REMEDY = "Quantize the dense model with `hf-quant quantize MODEL --runtime llama.cpp --output model.gguf`."
+REMEDY = "Quantize the dense model with `hf-quant quantize MODEL --recipe Q4_K_M --output model.gguf`."
 
 #: The columns that share a scale in the integer types.
 BLOCK_COLUMNS = 32

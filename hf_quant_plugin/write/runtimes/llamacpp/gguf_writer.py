@@ -22,6 +22,7 @@ from hf_quant_plugin.utils.wording import size_text
 from hf_quant_plugin.write.runtimes.file_format import drafted
 from hf_quant_plugin.write.runtimes.llamacpp import ggml_types
 from hf_quant_plugin.write.runtimes.llamacpp.chat_templates import add_templates, find_templates
+from hf_quant_plugin.write.runtimes.llamacpp.mixes import MIXES, smallest_mix_around
 from hf_quant_plugin.write.runtimes.llamacpp.purpose import add_purpose
 from hf_quant_plugin.write.runtimes.llamacpp.repacking import Repacker
 from hf_quant_plugin.write.runtimes.llamacpp.sampling import add_sampling
@@ -29,7 +30,7 @@ from hf_quant_plugin.write.runtimes.llamacpp.side_files import SideFiles
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import largest_file_bytes
 from hf_quant_plugin.write.runtimes.llamacpp.tokenizer_metadata import add_vocabulary
 
-#: `general.file_type` labels a file by its main tensor type, as MOSTLY_ and that type. These are the exceptions.
+#: A file's type is written to `general.file_type` as MOSTLY_ and its name. These are the exceptions.
 _LABELS = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 
@@ -77,24 +78,37 @@ def open_for_gguf(source: CheckpointSource) -> Repacker:
     return Repacker(opened, header)
 
 
-def write_file(repacker: Repacker, path: Path, overwrite: bool, progress: bool) -> None:
+def file_type_of(repacker: Repacker, mix: str | None) -> str:
+    """The name of a file's type, such as Q4_K_M. `mix` is the one for whose size the checkpoint was made, if any.
+
+    Otherwise a file with K types or IQ4_XS is named for the smallest of llama.cpp's mixes that is no smaller, and any
+    other file for the type that holds most of its weights.
+    """
+    if mix is not None and mix in MIXES:
+        return mix
+    kinds = list(repacker.weight_counts())
+    if any(ggml_types.BLOCK_SIZES[kind][0] == ggml_types.BLOCK_SIZES["Q4_K"][0] for kind in kinds):
+        return smallest_mix_around(repacker.header, repacker.entries)
+    return kinds[0]
+
+
+def write_file(repacker: Repacker, path: Path, file_type: str, overwrite: bool, progress: bool) -> None:
     """Write an opened checkpoint to `path`, and warn of each way in which the file departs from the checkpoint."""
     needed = largest_file_bytes(repacker.header, repacker.entries)
     free = shutil.disk_usage(nearest_folder(path.parent)).free
     if needed > free:
         raise OutputError(f"{path} needs {size_text(needed)}, but {size_text(free)} are free there. Make room.")
     with drafted(path, overwrite) as draft:
-        _write_draft(draft, repacker, Progress(progress))
+        _write_draft(draft, repacker, file_type, Progress(progress))
     for note in repacker.notes():
         warnings.warn(note, FallbackWarning, stacklevel=3)
 
 
-def _write_draft(path: Path, repacker: Repacker, progress: Progress) -> None:
+def _write_draft(path: Path, repacker: Repacker, file_type: str, progress: Progress) -> None:
     gguf = require_gguf()
     header, entries = repacker.header, repacker.entries
-    label = next(iter(repacker.weight_counts()))
     writer = gguf.GGUFWriter(path, header.architecture)
-    writer.add_file_type(gguf.LlamaFileType[_LABELS.get(label, f"MOSTLY_{label}")])
+    writer.add_file_type(gguf.LlamaFileType[_LABELS.get(file_type, f"MOSTLY_{file_type}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in header.values.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

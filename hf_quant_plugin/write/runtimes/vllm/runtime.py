@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.modeling.fused import fused_sets, model_type_of
 from hf_quant_plugin.nn.linear import PackedLinear
-from hf_quant_plugin.write.runtimes.base import IntegerGrid, Role, Server
+from hf_quant_plugin.write.runtimes.base import Role, Server, integers
 from hf_quant_plugin.write.runtimes.served_layers import ServedLayer, fused_modules
 from hf_quant_plugin.write.runtimes.vllm.layers import has_dense_head, has_dense_tables, layer_refusals
 from hf_quant_plugin.write.runtimes.vllm.preset_rules import VllmPresetRules
@@ -16,13 +17,13 @@ from hf_quant_plugin.write.runtimes.vllm.verdict import VLLM_VERSION, VllmVerdic
 
 _GROUPS_OR_ROWS = (*MARLIN_GROUP_SIZES, None)
 #: Linears and experts get the grids of the Marlin kernels.
-_GRIDS: dict[Role, list[IntegerGrid]] = {
+_GRIDS: dict[Role, list[QuantArgs]] = {
     "linear": [
-        *(IntegerGrid(bits, size, symmetric=True) for bits in (4, 8) for size in _GROUPS_OR_ROWS),
-        *(IntegerGrid(4, size, symmetric=False) for size in MARLIN_GROUP_SIZES),
+        *(integers(bits, size) for bits in (4, 8) for size in _GROUPS_OR_ROWS),
+        *(integers(4, size, symmetric=False) for size in MARLIN_GROUP_SIZES),
     ],
-    "expert": [IntegerGrid(bits, size, symmetric=True) for bits in (4, 8) for size in MARLIN_GROUP_SIZES],
-    "table": [IntegerGrid(bits, size, symmetric=True) for bits in (2, 4, 8) for size in _GROUPS_OR_ROWS],
+    "expert": [integers(bits, size) for bits in (4, 8) for size in MARLIN_GROUP_SIZES],
+    "table": [integers(bits, size) for bits in (2, 4, 8) for size in _GROUPS_OR_ROWS],
 }
 
 
@@ -35,7 +36,7 @@ class Vllm(Server):
     preset_rules = VllmPresetRules()
     stores_head_apart = True
 
-    def integer_grids(self, role: Role, columns: int) -> list[IntegerGrid]:
+    def candidate_grids(self, role: Role, columns: int) -> list[QuantArgs]:
         """The integer grids that vLLM runs on its usual kernels, for a weight with this role."""
         return _GRIDS[role]
 

@@ -4,6 +4,7 @@ The rules follow `_get_scheme_from_parts` and `get_moe_method` in vLLM's
 `model_executor/layers/quantization/compressed_tensors`.
 """
 
+from hf_quant_plugin.formats.grids import MXFP6, MXFP8, NVFP4
 from hf_quant_plugin.formats.scheme import INT_BYTES, PACKED_INT, QuantArgs, Scheme
 
 W4AFP8_GROUP_SIZE = 128
@@ -43,6 +44,8 @@ def scheme_refusal(scheme: Scheme, routed: bool) -> str | None:
     """
     if scheme.has_channel_scale:
         return "it scales its inputs at run time; use TEQ with folding"
+    if not scheme.weights.grid.is_portable:
+        return "it reads llama.cpp's grids from no folder; quantize with --runtime vllm"
     if scheme.weights.actorder == "group":
         return "g_idx is no longer read; use actorder 'weight'"
     if _takes(scheme, routed):
@@ -67,11 +70,11 @@ def _in_format(scheme: Scheme, name: str) -> Scheme:
 def _takes(scheme: Scheme, routed: bool) -> bool:
     """Whether vLLM has a method for the scheme, on a routed expert or on a Linear."""
     weights, inputs = scheme.weights, scheme.input_activations
-    if weights.is_nvfp4:
-        return inputs is None or inputs.is_nvfp4
-    if routed and weights.is_mxfp6:
-        return inputs is None or (inputs.is_mxfp8 and inputs.dynamic is True)
-    if weights.is_mx:
+    if weights.grid is NVFP4:
+        return inputs is None or inputs.grid is NVFP4
+    if routed and weights.grid is MXFP6:
+        return inputs is None or (inputs.grid is MXFP8 and inputs.dynamic is True)
+    if weights.grid.has_exponent_scales:
         # vLLM has no parameter for a stored input scale.
         return inputs is None or inputs.dynamic is True
     return _takes_fp8(weights, inputs, routed) if weights.type == "float" else _takes_int(scheme, routed)

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_quant_plugin.formats.compressed_tensors import STATIC_CACHES, CompressedConfig
+from hf_quant_plugin.formats.grids import MXFP6
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
@@ -85,7 +86,7 @@ def check_serving(model: PreTrainedModel, config: CompressedConfig | None) -> Vl
         n for n in TENSOR_PARALLEL_SIZES if _splits_heads(n, heads) and all(_splits_layer(layer, n) for layer in shapes)
     ]
     verdict = VllmVerdict(problems, [*overlaps, *_slow_paths(sets)], [] if problems else sizes)
-    if any(layer.routed and layer.scheme and layer.scheme.weights.is_mxfp6 for layer in layers):
+    if any(layer.routed and layer.scheme and layer.scheme.weights.grid is MXFP6 for layer in layers):
         verdict.version = _MXFP6_EXPERTS_VERSION
         verdict.cautions.append(f"MXFP6 experts need vLLM {verdict.version} or later, and its Humming kernels on CUDA.")
     return verdict

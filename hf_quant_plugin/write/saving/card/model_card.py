@@ -1,5 +1,6 @@
 """Writing the model card: README.md and its plot."""
 
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -31,6 +32,8 @@ from hf_quant_plugin.write.saving.card import markdown, plot, snippets
 from hf_quant_plugin.write.saving.card.markdown import one_line
 from hf_quant_plugin.write.saving.ownership import PLOT, has_edited_card, sealed
 
+#: The plot of a repository's files for a runtime.
+_CURVE = "size_against_kl.png"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 #: These tags of a base model speak of files that the quantized one does not have.
 _OTHER_FORMATS = re.compile(
@@ -38,6 +41,11 @@ _OTHER_FORMATS = re.compile(
 )
 #: These tags mark an adapter or the base's own lineage. The Hub would take them for the quantized model's.
 _OTHER_LINEAGE = re.compile(r"base_model:.*|peft|q?lora|dora|adapter", re.IGNORECASE)
+
+
+def recipe_beside(file_name: str) -> str:
+    """The path in a repository of the recipe of a runtime's file that the card only lists."""
+    return f"recipes/{Path(file_name).stem}.yaml"
 
 
 def write_card(
@@ -80,6 +88,10 @@ def write_card(
     if file:
         data.library_name = file.format.name
         data.tags = [file.format.name, *(tag for tag in data.tags or () if tag != METHOD)]
+    others = [str(listed["name"]) for listed in report.gguf_files if listed["name"] != file_name] if file else []
+    points = _curve_points(report) if file else []
+    if points[1:]:
+        replace_file(folder / _CURVE, plot.draw_curve(points))
     kinds = {"output": "output on the calibration data", "weight": "weight"}
     text = markdown.render(
         "card.md.jinja",
@@ -96,10 +108,12 @@ def write_card(
         size_after=size_text(file.file_bytes if file else info.file_bytes),
         file=file,
         files=report.gguf_files if file else [],
+        curve=_CURVE if points[1:] else None,
+        recipe_beside=recipe_beside,
         repo_id=hub_id(name),
         size_text=size_text,
         fold_command=FOLD_COMMAND,
-        file_commands=file.commands(name, one_line(file.path.name)) if file else {},
+        file_commands=file.commands(name, one_line(file.path.name), others) if file else {},
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
         stock_refusal=config.stock_refusal if config else None,
@@ -118,6 +132,14 @@ def write_card(
     )
     card = ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}")
     replace_file(folder / CARD, sealed(card.content))
+
+
+def _curve_points(report: Report) -> list[tuple[int, float, str]]:
+    """The size, the KL and the name of each of a repository's files that was measured on the report's text."""
+    quality = Quality.of(report)
+    alike = (listed for listed in report.gguf_files if quality and listed.get("text") == quality.text)
+    points = ((listed["file_bytes"], listed["kl"], listed["name"]) for listed in alike)
+    return [(size, kl, name) for size, kl, name in points if size and kl is not None and 0 < kl < math.inf]
 
 
 def _server_sections(name: str, model: PreTrainedModel, config: CompressedConfig | None) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The card's plot: each layer's error against its block, with a line per kind of layer, and the layers' bits."""
+"""The card's plots: each layer's error and bits against its block, and the KL of several files against their size."""
 
 import io
 import math
@@ -9,6 +9,7 @@ from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
 from hf_quant_plugin.checkpoint.inspection import LayerInfo
+from hf_quant_plugin.utils.wording import size_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,6 +67,33 @@ def _draw_widths(axes: "Axes", widths: Mapping[str, Mapping[int, float]]) -> Non
 
 def _label(kind: str) -> str:
     return kind[-48:].replace("$", r"\$")
+
+
+def draw_curve(points: Sequence[tuple[int, float, str]]) -> bytes:
+    """The PNG of the KL of several files against their size. A point is a file's bytes, its KL and its name."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    sizes, kls, names = zip(*sorted(points), strict=True)
+    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(sizes, kls, marker="o")
+    # What all names start with is left out.
+    stem = names[0].rpartition("-")[0] + "-"
+    start = len(stem) if all(name.startswith(stem) for name in names) else 0
+    for size, kl, name in zip(sizes, kls, names, strict=True):
+        axes.annotate(_label(name[start:].rpartition(".")[0]), (size, kl), (6, 6), textcoords="offset points")
+    axes.set(xlabel="Size", ylabel="KL from the base, nats per token", yscale="log")
+    axes.margins(0.12)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size_text(round(value))))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return image.getvalue()
 
 
 def draw(series: Mapping[str, Mapping[int, float]], widths: Mapping[str, Mapping[int, float]] | None = None) -> bytes:
