@@ -55,11 +55,13 @@ typedef struct {
 typedef enum { HFQ_DONE, HFQ_REFUSED, HFQ_NO_MEMORY } hfq_status;
 
 /* One call of the GPTQ column loop; see quantize_columns in column_loop.py. The tensors are float32 [columns, rows],
- * except for `feedback`, which is [columns, columns]. */
+ * except for `feedback`, which is [columns, columns] or absent. With trials, it is a call of score_scales: `scale` and
+ * `zero_point` are [trials, rows], `errors` gets the losses in that shape, and `costs` takes the place of `codes`. */
 typedef struct {
-    hfq_buffer wanted, reference, feedback, scale, zero_point, codes, errors;
-    i64 columns, rows, threads;
+    hfq_buffer wanted, reference, feedback, scale, zero_point, codes, errors, costs;
+    i64 columns, rows, trials, threads;
     float bottom, top, first_power, magic;
+    int8_t levels[16]; /* the rising codes of a table, or zeros */
 } hfq_column_loop;
 
 /* The kernels of one instruction set. Those that return a bool return false when there is no memory. */

@@ -223,12 +223,16 @@ static PyObject *quantize_columns(PyObject *self, PyObject *args) {
     const char *name;
     const hfq_isa *isa;
     hfq_column_loop t = {0};
-    if (!PyArg_ParseTuple(args, "s((LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL))(LL)(ffff)L", &name, BUFFER(t.wanted),
+    const char *levels;
+    Py_ssize_t level_count;
+    if (!PyArg_ParseTuple(args, "s((LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL)(LLL))(LLL)(ffff)y#L", &name, BUFFER(t.wanted),
                           BUFFER(t.reference), BUFFER(t.feedback), BUFFER(t.scale), BUFFER(t.zero_point),
-                          BUFFER(t.codes), BUFFER(t.errors), &t.columns, &t.rows, &t.bottom, &t.top,
-                          &t.first_power, &t.magic, &t.threads) ||
+                          BUFFER(t.codes), BUFFER(t.errors), BUFFER(t.costs), &t.columns, &t.rows, &t.trials, &t.bottom,
+                          &t.top, &t.first_power, &t.magic, &levels, &level_count, &t.threads) ||
         !(isa = find_isa(name)))
         return NULL;
+    if (level_count != sizeof t.levels) return fail("a table has 16 levels");
+    memcpy(t.levels, levels, sizeof t.levels);
     const char *problem = hfq_check_column_loop(&t);
     if (problem) return fail(problem);
     PyThreadState *state = PyEval_SaveThread();
