@@ -131,36 +131,6 @@ class QuantArgs(BaseModel):
             return _MX_GRIDS[self.num_bits]
         return grids.NVFP4 if self.num_bits == 4 else grids.E4M3
 
-    @property
-    def is_fp4(self) -> bool:
-        """Whether the codes are 4-bit floats (E2M1), as in NVFP4 and MXFP4."""
-        return self.type == "float" and self.num_bits == 4
-
-    @property
-    def is_nvfp4(self) -> bool:
-        """Whether the grid is NVFP4: 4-bit floats with an FP8 scale for each 16, and one global scale."""
-        return self.is_fp4 and self.strategy == "tensor_group" and self.group_size == 16
-
-    @property
-    def is_mxfp4(self) -> bool:
-        """Whether the grid is MXFP4: 4-bit floats with a power of two as the scale of each 32."""
-        return self.is_fp4 and self.strategy == "group" and self.group_size == 32
-
-    @property
-    def is_mxfp6(self) -> bool:
-        """Whether the grid is MXFP6: 6-bit floats (E2M3) with a power of two as the scale of each 32."""
-        return self.type == "float" and self.num_bits == 6
-
-    @property
-    def is_mxfp8(self) -> bool:
-        """Whether the grid is MXFP8: 8-bit floats (E4M3) with a power of two as the scale of each 32."""
-        return self.is_mx and self.num_bits == 8
-
-    @property
-    def is_mx(self) -> bool:
-        """Whether the grid is a microscaling (MX) format, whose scales are powers of two stored as exponents."""
-        return self.scale_dtype == EXPONENTS
-
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """The height and width of a tile: the region of a `[rows, columns]` matrix that shares one scale."""
         if self.block_structure:

@@ -83,7 +83,7 @@ def test_every_method_writes_mxfp8_that_reloads_here_and_in_stock_transformers(t
         ours.append(models.logits(model))
         assert 0 < models.distance(ours[-1], dense) < 0.1
         assert torch.equal(models.logits(load(folder)), ours[-1])
-        assert load_recipe(folder).quantizers[0].config_groups.popitem()[1].weights.is_mxfp8
+        assert load_recipe(folder).quantizers[0].config_groups.popitem()[1].weights.grid.name == "mxfp8"
     for recipe, mine, theirs in zip(recipes, ours, stock_logits(folders, models.IDS), strict=True):
         assert models.distance(theirs, mine) < (2e-2 if recipe == "MXFP8" else 1e-3), recipe
 

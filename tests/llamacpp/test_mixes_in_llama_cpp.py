@@ -1,13 +1,10 @@
 """The named mixes against llama.cpp's own quantizer, and the files that are made for them in llama.cpp itself."""
 
-import ctypes
-
-import llama_cpp
 import numpy as np
 import pytest
 import torch
 from support import exports, models
-from support.llama_cpp_files import ROUNDING_LIMIT, open_file
+from support.llama_cpp_files import ROUNDING_LIMIT, open_file, quantized
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -27,14 +24,6 @@ SHAPES = {
 }
 
 
-def quantized_by_llama_cpp(dense, mix):
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}"), 1
-    path = dense.with_name(f"{mix}.gguf")
-    assert llama_cpp.llama_model_quantize(bytes(dense), bytes(path), ctypes.byref(settings)) == 0
-    return path
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_tensor_has_the_type_that_llama_cpp_gives_it(shape, tmp_path):
     family, changes = SHAPES[shape]
@@ -42,10 +31,7 @@ def test_each_tensor_has_the_type_that_llama_cpp_gives_it(shape, tmp_path):
     dense, repacker = exports.export(folder).path, open_for_gguf(CheckpointSource.of(folder))
     for mix in MIXES:
         ours = {entry.name: entry.kind for entry in in_mix(mix, repacker.header, repacker.entries)}
-        theirs = exports.read(quantized_by_llama_cpp(dense, mix))[1]
-        if mix == "IQ4_XS":  # without an importance matrix, its first down projections are wider
-            theirs |= {name: kind for name, kind in ours.items() if "ffn_down" in name and "Q5" in theirs[name]}
-        assert ours == theirs, mix
+        assert ours == exports.read(quantized(dense, mix))[1], mix
 
 
 @pytest.mark.parametrize(
@@ -64,7 +50,7 @@ def test_a_file_is_no_larger_than_llama_cpps_and_runs_there(family, changes, mix
     hq.quantize(model, mix, dataset=list(models.tokens(2)), tokenizer=tokenizer, progress=False)
     file = exports.export(exports.saved(tmp_path / "ours", model, tokenizer))
     assert file.label == mix
-    theirs = quantized_by_llama_cpp(dense, mix).stat().st_size
+    theirs = quantized(dense, mix).stat().st_size
     assert 0.96 * theirs < file.file_bytes <= theirs
     runner = open_file(file.path)
     runner.eval(ids[0].tolist())

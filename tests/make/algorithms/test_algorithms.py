@@ -44,7 +44,9 @@ def problem(seed=0, rows=24, width=160, tokens=600):
 
 
 def rule_for(weight, args):
-    return GridRule(args, torch.float32, global_scale_for(weight.abs().max() * 1.6) if args.is_nvfp4 else None)
+    return GridRule(
+        args, torch.float32, global_scale_for(weight.abs().max() * 1.6) if args.grid.has_global_scale else None
+    )
 
 
 def layers(weight, x, args=INT4, inputs=None, gaps=None):

@@ -34,7 +34,7 @@ def test_each_group_gets_the_range_with_the_least_loss(preset, observer, options
     noise = torch.Generator().manual_seed(0)
     weight, power = torch.randn(32, 256, generator=noise), torch.randn(256, generator=noise).mul(2).exp()
     args = PRESETS[preset].weights.replace(observer=observer, observer_kwargs=options)
-    global_scale = global_scale_for(1.8 * weight.abs().max()) if args.is_nvfp4 else None
+    global_scale = global_scale_for(1.8 * weight.abs().max()) if args.grid.has_global_scale else None
     theirs, groups = preset_name_to_scheme(preset, ["Linear"]).weights, weight.unflatten(1, (-1, args.group_size))
     emphasis = power.view(-1, args.group_size) if "imatrix" in observer else 1
     if options.get("magnitude_normalization"):

@@ -31,7 +31,9 @@ class OneLayer:
     def __init__(self, grid, rows=8):
         torch.manual_seed(0)
         weight, args = torch.randn(24, 96), QuantArgs(**GRIDS[grid])
-        rule = GridRule(args, torch.bfloat16, global_scale_for(2 * weight.abs().max()) if args.is_nvfp4 else None)
+        rule = GridRule(
+            args, torch.bfloat16, global_scale_for(2 * weight.abs().max()) if args.grid.has_global_scale else None
+        )
         self.x = torch.randn(rows, 64, 12) @ torch.randn(12, 96)
         self.weights, self.rules, self.rows, self.trained_on = [weight], [rule], list(range(rows)), []
         order = torch.randperm(96) if args.actorder else torch.arange(96)
