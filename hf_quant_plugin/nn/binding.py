@@ -40,7 +40,9 @@ def slot_of(module: nn.Module) -> Slot:
 
 def own_objects(module: nn.Module) -> list[Any]:
     """A module's attributes and children, which its plan can keep without keeping the module alive."""
-    return [*(value for name, value in vars(module).items() if name != _SLOT), *module._modules.values()]
+    attributes = vars(module).copy()
+    attributes.pop(_SLOT, None)
+    return [*attributes.values(), *module._modules.values()]
 
 
 def _apply(module: Any, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:

@@ -200,7 +200,8 @@ def sample(
     A program's own processors and criteria may change the model or read its cache, so it is then called as usual.
     """
     is_alone = _are_known([logits_processor, stopping_criteria, *logits_processor, *stopping_criteria])
-    rest = input_ids, faster_processors(logits_processor), stopping_criteria, generation_config, *args
+    processors = faster_processors(logits_processor, are_kept=bool(generation_config.output_scores))
+    rest = input_ids, processors, stopping_criteria, generation_config, *args
     if not is_alone or generation_config.compile_config is not None:
         return loop(model, *rest, **kwargs)
     bound = BoundModel(model, getattr(stopping_criteria, "max_length", None))

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from hf_quant_plugin.nn.known_code import is_known_code
+from hf_quant_plugin.nn.token_choice import Scores
 
 #: A multiple of the number of floats that torch adds up side by side. Dropping that many zeros from the start of a
 #: sum leaves each other term in its lane, and so the sum's rounding as it was.
@@ -113,8 +114,18 @@ class _Chain(LogitsProcessorList):
         return scores
 
 
-def faster_processors(processors: LogitsProcessorList) -> LogitsProcessorList:
-    """A list of processors that gives the same scores as this one, in less time."""
+class _ToScores:
+    """The last processor, which lets the choice of a token from the scores take less time."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Tensor:
+        return scores.as_subclass(Scores) if _is_plain(scores) else scores
+
+
+def faster_processors(processors: LogitsProcessorList, are_kept: bool = True) -> LogitsProcessorList:
+    """A list of processors that gives the same scores as this one, in less time.
+
+    Unless the scores `are_kept` for the caller, they have the class `Scores`.
+    """
     if not _is_stock(processors, LogitsProcessorList):
         return processors
     faster: list[Callable[..., Tensor]] = []
@@ -129,5 +140,7 @@ def faster_processors(processors: LogitsProcessorList) -> LogitsProcessorList:
         elif _is_stock(processor, MinNewTokensLengthLogitsProcessor):
             processor = _HoldBackEnd(processor, processor.prompt_length_to_skip + processor.min_new_tokens)
         faster.append(processor)
+    if not are_kept:
+        faster.append(_ToScores())
     are_known = all(is_known_code(type(processor).__call__) for processor in faster)
     return (_Chain if are_known else LogitsProcessorList)(faster)

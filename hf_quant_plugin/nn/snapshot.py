@@ -6,8 +6,7 @@ been replaced, and the C code never reads memory that a replaced tensor has give
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
-from operator import is_
+from operator import getitem, is_
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,8 +16,12 @@ from torch import Tensor, nn
 from hf_quant_plugin.kernels.native import PLAIN_TYPES
 from hf_quant_plugin.nn.subclasses import original_class
 
-#: The attributes that every module has. The hooks among them are left to hooks.py.
-_STANDARD = frozenset(vars(nn.Module()))
+#: The tables in which a module keeps its children and its tensors.
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+#: The attributes of every module that a forward call without gradients does not depend on.
+_UNREAD = frozenset(vars(nn.Module())) - {"training", *_MEMBERS, "_forward_hooks", "_forward_pre_hooks"}
+#: A mapping or a list, and one of its keys.
+_Entry = tuple[Any, Any]
 
 
 def are_same(first: list[Any], second: list[Any]) -> bool:
@@ -26,52 +29,66 @@ def are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-def _with_nested(table: Mapping[str, Any]) -> Iterator[Iterable[Any]]:
-    """Live views of the values of a table of attributes, and of those of the plain dicts and lists inside it."""
-    yield table.values()
-    for name, value in table.items():
-        if type(value) is list:
-            yield value
-        elif type(value) is dict and name not in _STANDARD:
-            yield from _with_nested(value)
+def _nested(table: Any) -> Iterator[Any]:
+    """A dict or a list, and all the plain dicts and lists inside it."""
+    yield table
+    for key, value in table.items() if isinstance(table, dict) else enumerate(table):
+        if type(value) in (dict, list) and key not in _UNREAD and key not in _MEMBERS:
+            yield from _nested(value)
 
 
 class Snapshot:
-    """The objects that some live views show, the classes of some modules, and the places of some tensors."""
+    """The contents of some dicts and lists, some single entries, the classes of modules, and the places of tensors."""
 
     def __init__(
-        self, views: Iterable[Iterable[Any]], modules: Iterable[nn.Module] = (), tensors: Iterable[Any] = ()
+        self,
+        tables: Iterable[Any],
+        entries: Iterable[_Entry] = (),
+        modules: Iterable[nn.Module] = (),
+        tensors: Iterable[Any] = (),
     ) -> None:
-        self._views, self._modules = [*views], [*modules]
+        self._tables, self._modules = [*tables], [*modules]
+        entries = [*entries]
+        for table in self._tables:
+            keys = table if isinstance(table, dict) else range(len(table))
+            entries += [(table, key) for key in keys if key not in _UNREAD]
+        self._holders, self._keys = [table for table, _ in entries], [key for _, key in entries]
+        self._values = [*map(getitem, self._holders, self._keys)]
         self._tensors = [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided]
-        self._objects, self._places = self._read_objects(), self._read_places()
         self._memory = [tensor.detach() for tensor in self._tensors]
+        self._outline = self._read_outline()
 
-    def _read_objects(self) -> list[Any]:
-        return [*chain.from_iterable(self._views), *map(type, self._modules)]
-
-    def _read_places(self) -> list[Any]:
+    def _read_outline(self) -> list[Any]:
         # Assigning a slice or a transpose to `weight.data` may keep the address.
         tensors = self._tensors
-        return [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors), *map(Tensor.stride, tensors)]
+        places = [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors), *map(Tensor.stride, tensors)]
+        return [*map(len, self._tables), *map(type, self._modules), *places]
 
     def holds(self) -> bool:
         """Whether nothing has been added, removed, replaced or moved since the snapshot was taken."""
-        return are_same(self._read_objects(), self._objects) and self._read_places() == self._places
+        try:
+            is_same = all(map(is_, map(getitem, self._holders, self._keys), self._values))
+        except LookupError:
+            return False
+        return is_same and self._read_outline() == self._outline
 
 
 def of_modules(modules: Iterable[nn.Module], owner: nn.Module | None = None) -> Snapshot:
-    """A snapshot of the attributes, children and tensors of some modules.
+    """A snapshot of the attributes, children and tensors of some modules. Their hooks are left to hooks.py.
 
     Of `owner`, it takes only the tensors. So that module can keep the snapshot without a cycle.
     """
     modules = [*modules]
     everyone = modules if owner is None else [owner, *modules]
-    views = [view for module in modules for view in _with_nested(vars(module))]
-    views += [module._modules.values() for module in modules]
-    tables = [table for module in everyone for table in (module._parameters, module._buffers)]
-    tensors = (tensor for table in tables for name, tensor in table.items() if name != "weight_shape")
-    return Snapshot([*views, *(table.values() for table in tables)], modules, tensors)
+    attributes = [table for module in modules for table in (*_nested(vars(module)), module._modules)]
+    members = [table for module in everyone for table in (module._parameters, module._buffers)]
+    tensors = (tensor for table in members for name, tensor in table.items() if name != "weight_shape")
+    return Snapshot([*attributes, *members], (), modules, tensors)
+
+
+def _functions(table: Mapping[str, Any]) -> list[_Entry]:
+    """The entries of a class or a file that can be called. Python adds others to them as it runs."""
+    return [(table, name) for name, value in table.items() if callable(value)]
 
 
 _shared: WeakValueDictionary[Any, Snapshot] = WeakValueDictionary()
@@ -84,27 +101,27 @@ def of_code(modules: Iterable[nn.Module]) -> Snapshot:
     """
     modules = [*modules]
     classes = frozenset(map(original_class, modules))
-    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "__dict__")}
-    key = classes, frozenset(configs)
+    configs = [vars(config) for module in modules if hasattr(config := vars(module).get("config"), "__dict__")]
+    key = classes, frozenset(map(id, configs))
     if (snapshot := _shared.get(key)) is None or not snapshot.holds():
         bases = {base for cls in classes for base in cls.__mro__ if issubclass(base, nn.Module)} - {nn.Module}
-        files = [getattr(inspect.unwrap(cls.forward), "__globals__", {}) for cls in classes]
-        own_files = {
-            name: file for file in files if (name := file.get("__name__", "")).startswith("transformers.models.")
-        }
-        views: list[Iterable[Any]] = [_Functions(vars(base)) for base in bases]
-        views += [_Functions(file) for file in (*own_files.values(), vars(nn.functional))]
-        views += [view for config in configs.values() for view in _with_nested(vars(config))]
-        snapshot = _shared[key] = Snapshot([*views, [*configs.values()]])
+        files = (getattr(inspect.unwrap(cls.forward), "__globals__", {}) for cls in classes)
+        own = {name: file for file in files if (name := file.get("__name__", "")).startswith("transformers.models.")}
+        entries = [
+            entry for table in (*map(vars, bases), *own.values(), vars(nn.functional)) for entry in _functions(table)
+        ]
+        # A class that inherits its `forward` may be given one.
+        entries += [(_Attributes(cls), "forward") for cls in classes if "forward" not in vars(cls)]
+        settings = {id(table): table for config in configs for table in _nested(config)}
+        snapshot = _shared[key] = Snapshot(settings.values(), entries)
     return snapshot
 
 
-class _Functions:
-    """A live view of the functions that a class or a file has now. Python adds other entries to them as it runs."""
+class _Attributes:
+    """An object's attributes as a mapping."""
 
-    def __init__(self, table: Mapping[str, Any]) -> None:
-        self._table = table
-        self._names = [*dict.fromkeys(["forward", *(name for name, value in table.items() if callable(value))])]
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._table.get, self._names)
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)

@@ -10,6 +10,7 @@ from support import models
 from support.fusing import PADDED, pair
 
 from hf_quant_plugin.nn.sampling import faster_processors
+from hf_quant_plugin.nn.token_choice import Scores
 
 
 def assert_same_scores(processors, scores, length=3):
@@ -58,3 +59,25 @@ def test_a_packed_model_samples_the_same_tokens_without_sorting_the_vocabulary()
     assert torch.equal(actual, expected)
     assert sorts <= 1
     assert stock_sorts == sampled(models.tiny(eos_token_id=None))[1] == 30
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_draw_gives_the_token_of_torch_and_leaves_its_generator_in_the_same_state(seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores = torch.randn(1 + seed % 3, (100, 312, 313, 5000)[seed % 4], generator=generator)
+    scores[scores < 1.5] = -math.inf
+    scores[:, -1 if seed % 2 else 0] = 1.0
+
+    def draws(scores):
+        torch.manual_seed(seed)
+        torch.rand(seed)
+        probabilities = torch.nn.functional.softmax(scores, dim=-1)
+        tokens = [torch.multinomial(probabilities, num_samples=1) for _ in range(20)]
+        return torch.cat(tokens), torch.argmax(scores, dim=-1), torch.get_rng_state()
+
+    torch.testing.assert_close(draws(scores.as_subclass(Scores)), draws(scores), rtol=0, atol=0)
+
+
+def test_a_draw_from_scores_that_are_not_numbers_raises_as_torch_does():
+    with pytest.raises(RuntimeError, match="probability"):
+        torch.multinomial(torch.tensor([[math.nan] + [0.0] * 99]).as_subclass(Scores), num_samples=1)

@@ -4,6 +4,7 @@
 
 #include "hfq.h"
 #include "python_structs.h"
+#include "twister.h"
 
 static const char PLAN[] = "hf_quant_plugin.plan", BLOCK_PLAN[] = "hf_quant_plugin.block_plan";
 static const char DECODER_PLAN[] = "hf_quant_plugin.decoder_plan";
@@ -239,6 +240,21 @@ static PyObject *quantize_columns(PyObject *self, PyObject *args) {
     return finish(state, isa->quantize_columns(&t));
 }
 
+static PyObject *pick_twister_outputs(PyObject *self, PyObject *args) {
+    Py_buffer state, places;
+    long long next;
+    uint32_t words[TWISTER_WORDS];
+    if (!PyArg_ParseTuple(args, "w*Lw*", &state, &next, &places)) return NULL;
+    if (state.len == sizeof words && places.len % sizeof(i64) == 0) {
+        next = pick_outputs(memcpy(words, state.buf, sizeof words), next, places.buf, places.len / sizeof(i64));
+        memcpy(state.buf, words, sizeof words);
+    } else {
+        next = -1;
+    }
+    PyBuffer_Release(&state), PyBuffer_Release(&places);
+    return next < 0 ? fail("expected a twister's words, an index into them, and rising places") : PyLong_FromLong(next);
+}
+
 static PyObject *read_memory(PyObject *self, PyObject *args) {
     Py_buffer view;
     int threads;
@@ -282,6 +298,7 @@ static PyMethodDef methods[] = {
     {"plan_decoder", plan_decoder, METH_VARARGS, "Check a decoder's description and bind it to an instruction set."},
     {"run_decoder", (PyCFunction)(void (*)(void))run_decoder, METH_FASTCALL, "Run a decoder's step. False if refused."},
     {"quantize_columns", quantize_columns, METH_VARARGS, "Run the column loop of GPTQ."},
+    {"pick_outputs", pick_twister_outputs, METH_VARARGS, "Skip through a Mersenne Twister, and keep some outputs."},
     {"read", read_memory, METH_VARARGS, "Stream through a buffer as fast as possible, to measure bandwidth."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Return the instruction sets of this CPU, fastest first."},
     {"multiplies_bfloat16", multiplies_bfloat16, METH_NOARGS, "Whether this CPU has bfloat16 dot products."},
