@@ -16,6 +16,7 @@ from hf_quant_plugin.checkpoint.gguf.names import split_name
 from hf_quant_plugin.cli import arguments
 from hf_quant_plugin.cli.arguments import flag
 from hf_quant_plugin.cli.output import hide_progress_bars, one_line, say, show_json
+from hf_quant_plugin.cli.startup import import_for_generating
 from hf_quant_plugin.errors import DataError, HfQuantError
 
 Backend = Annotated[str, flag("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
@@ -45,6 +46,7 @@ def generate(
     if not prompt.strip():
         raise HfQuantError("The prompt is empty; give some text.")
 
+    import_for_generating()
     import torch
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -97,6 +99,7 @@ def chat(
     no_fuse: NoFuse = False,
 ) -> None:
     """Talk to a model in the terminal."""
+    import_for_generating()
     import torch
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
