@@ -173,7 +173,8 @@ def _copy_out(
     """
     if rows and not 0 <= min(rows) <= max(rows) < header.shape[0]:
         raise IndexError(f"A row outside 0 to {header.shape[0] - 1} was asked for.")
-    tensor = torch.empty(header.shape if rows is None else (len(rows), *header.shape[1:]), dtype=header.dtype)
+    shape = header.shape if rows is None else (len(rows), *header.shape[1:])
+    tensor = torch.empty(shape, dtype=header.dtype, device="cpu")
     if tensor.numel():
         with path.open("rb") as file:
             for index, piece in zip(rows or [0], as_bytes(tensor).view(len(rows or [0]), -1).numpy(), strict=True):

@@ -4,13 +4,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
+from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.source import CheckpointSource
-from hf_quant_plugin.cli.output import printable
+from hf_quant_plugin.cli.output import printable, say
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.kernels.devices import CPU, choice
 from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.auto import find_adapters_base, load_source, model_class
 from hf_quant_plugin.loading.config import HfQuantConfig
@@ -23,8 +27,7 @@ from hf_quant_plugin.utils.wording import size_text
 def check_generator(source: CheckpointSource, backend: str, device: str | None) -> PreTrainedTokenizerBase:
     """Return a checkpoint's tokenizer, after refusing what would otherwise fail only once the weights have loaded."""
     check_backend(backend)
-    if device != "auto":
-        Options(device=device)
+    Options(device=device)
     source = find_adapters_base(source)
     cls = model_class(source.config)
     if isinstance(source, AdapterSource):
@@ -35,6 +38,27 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
     if (tokenizer := source.tokenizer()) is None:
         raise HfQuantError(f"{source.name} has no tokenizer; name the model that has it with --base-model.")
     return tokenizer
+
+
+def choose_device(source: CheckpointSource, device: str | None, dtype: str) -> str:
+    """The `device_map` for a checkpoint that is to write text, which is printed. `device` is the user's choice."""
+    if device is not None and not choice.is_auto(device):
+        chosen = choice.Choice(torch.device(device))
+    elif choice.accelerators():
+        chosen = choice.for_generation(*_schemes_and_bytes(source, dtype))
+    else:
+        chosen = choice.Choice(CPU)
+    say(f"Device: {chosen}.")
+    return chosen.device_map
+
+
+def _schemes_and_bytes(source: CheckpointSource, dtype: str) -> tuple[set[Scheme], int]:
+    """The schemes of a checkpoint's layers, and the size of its weights once they are loaded."""
+    source = find_adapters_base(source)
+    info = inspect_checkpoint(source.base if isinstance(source, AdapterSource) else source)
+    dense_bytes = info.file_bytes - sum(layer.bytes for layer in info.layers if layer.scheme is not None)
+    widening = dense_bytes if dtype == "float32" else 0
+    return {layer.scheme for layer in info.layers if layer.scheme is not None}, info.file_bytes + widening
 
 
 def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwargs: Any) -> PreTrainedModel:

@@ -24,6 +24,8 @@ from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.targets import class_names
+from hf_quant_plugin.kernels.devices import device_for
+from hf_quant_plugin.kernels.devices.base import grids_of
 from hf_quant_plugin.loading.devices import compute_device, keep_from_offloading, storage_device
 from hf_quant_plugin.loading.placing import must_be_stored, place
 from hf_quant_plugin.modeling import ties
@@ -174,6 +176,7 @@ class PackedLoad:
         for name, scales in self._placement.kv_scales.items():
             assert config.kv_cache_scheme is not None
             device = compute_device(name, self._device_map)
+            device_for(device).require([config.kv_cache_scheme])
             on_device = {leaf: tensor.to(device) for leaf, tensor in scales.items()}
             quantize_kv_cache(model.get_submodule(name), config.kv_cache_scheme, on_device)
         if expanded := self._placement.expanded:
@@ -199,6 +202,7 @@ class PackedLoad:
         for name in sorted(layers, key=lambda name: name in tied_to):
             layer = layers[name]
             device = storage_device(name, self._device_map)
+            device_for(compute_device(name, self._device_map)).require(grids_of([layer.scheme]))
             must_copy = not self._may_map and id(layer) not in already_read
             scheme, tensors = already_read.get(id(layer)) or layer.read()
             tensors = {leaf: tensor.to(device, copy=must_copy) for leaf, tensor in tensors.items()}

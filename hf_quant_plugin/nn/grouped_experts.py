@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from hf_quant_plugin.kernels import ExpertsKernel, select_experts_kernel
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.nn import ops
 from hf_quant_plugin.nn.linear import PackedLinear
 
@@ -20,7 +21,7 @@ Projection = Callable[..., Tensor]
 
 def has_kernels(x: Tensor) -> bool:
     """Whether there are grouped kernels for the device and dtype of `x`."""
-    return x.is_cuda and x.dtype != torch.float64
+    return device_for(x.device).joins_experts and x.dtype != torch.float64
 
 
 def _is_plain(module: nn.Module, kind: type) -> bool:

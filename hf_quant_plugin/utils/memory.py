@@ -11,8 +11,6 @@ import torch
 
 from hf_quant_plugin.utils.ranks import ranks_on_this_machine
 
-#: Spilled pages stay in the page cache while there is room, so a small budget costs a CPU run little.
-_CPU_BUDGET = 128 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 _LIBC = ctypes.CDLL(None) if psutil.POSIX else None
 
@@ -32,18 +30,19 @@ def trim_heap() -> None:
         _LIBC.malloc_trim(0)
 
 
-def default_budget(device: torch.device) -> int:
-    """The number of bytes of activations that a run keeps in the device's memory, unless the user sets it."""
-    return free_memory(device) // 3 if device.type == "cuda" else _CPU_BUDGET
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """A context in which new tensors are made on the CPU, even if the program has called `torch.set_default_device`."""
+    # torch's context slows every operator a little, so it is entered only if it changes something.
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
 
 
-def free_memory(device: torch.device) -> int:
-    """The number of bytes that this process may still allocate on a device.
+def free_host_memory() -> int:
+    """The number of bytes that this process may still allocate in the host's memory.
 
-    On a CPU, the limits of a container and of `ulimit` count, and the ranks on one machine each get an equal share.
+    The limits of a container and of `ulimit` count, and the ranks on one machine each get an equal share.
     """
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
     shared = min([psutil.virtual_memory().available, *_container_room()])
     return max(min([shared // ranks_on_this_machine(), *_process_room()]), 0)
 

@@ -82,6 +82,11 @@ class Progress:
 
     shown: bool
 
+    def say(self, line: str) -> None:
+        """Print a line above the bars."""
+        if self.shown:
+            tqdm.write(line, file=sys.stderr)
+
     @contextmanager
     def stage(self, title: str, total: float, share: float = 1.0) -> Iterator[Advance]:
         """A context for `total` units of work, which yields the function to call with each amount that is done.

@@ -35,7 +35,7 @@ class Ranks:
 
     def __init__(self, rank: int, size: int, device: torch.device | None = None, owns_group: bool = False) -> None:
         self.rank, self.size, self._owns_group = rank, size, owns_group
-        #: Where this rank computes: its own GPU, if "cuda" was asked for.
+        #: Where this rank computes: its own GPU, if a type of GPU was asked for.
         self.device = device or torch.device("cpu")
 
     @classmethod
@@ -44,18 +44,18 @@ class Ranks:
         return cls(0, 1)
 
     @classmethod
-    def from_environment(cls, device: str | torch.device | None = None) -> Self:
-        """Join the processes that the launcher started, if any. Reductions use gloo, or NCCL on GPUs."""
+    def from_environment(cls, device: str | torch.device = "cpu", backend: str | None = "gloo") -> Self:
+        """Join the processes that the launcher started, if any. `backend` is the device's `collective_backend`."""
         device, launch = own_device(device), _launch()
         started = dist.is_available() and dist.is_initialized()
         if world_size() <= 1:
             return cls(0, 1, device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        elif device.type != "cpu":
+        if backend is None:
             raise UnsupportedError(f"Several ranks run on cpu or cuda, not on {device.type}. Start one process.")
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)
         if not started:
-            _join(launch, "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            _join(launch, backend)
         return cls(dist.get_rank(), dist.get_world_size(), device, owns_group=not started)
 
     def __enter__(self) -> Self:
@@ -115,9 +115,11 @@ class Ranks:
         return result
 
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        sent = tensor.to(torch.cuda.current_device() if "nccl" in dist.get_backend() else "cpu").contiguous()
+        sent = tensor.to(
+            torch.accelerator.current_device_index() if "nccl" in dist.get_backend() else "cpu"
+        ).contiguous()
         with self._talking():
-            if sent.is_cuda and "gloo" in dist.get_backend():
+            if not sent.is_cpu and "gloo" in dist.get_backend():
                 # NCCL would wait out the timeout for a dead rank.
                 dist.all_reduce(torch.zeros(1))
             dist.all_reduce(sent, operation)
@@ -138,10 +140,10 @@ class Ranks:
 
 
 def own_device(device: str | torch.device | None) -> torch.device:
-    """The device on which this rank computes. Under a launcher, "cuda" stands for the rank's own GPU."""
+    """The device on which this rank computes. Under a launcher, a type of GPU stands for the rank's own."""
     device = torch.device(device or "cpu")
-    if device.type == "cuda" and device.index is None and _launch().world_size > 1 and torch.cuda.is_available():
-        return torch.device("cuda", _launch().local_rank % torch.cuda.device_count())
+    if device.type != "cpu" and device.index is None and _launch().world_size > 1 and torch.accelerator.is_available():
+        return torch.device(device.type, _launch().local_rank % torch.accelerator.device_count())
     return device
 
 

@@ -16,8 +16,8 @@ from support.sentence_models import save_bert, save_embedder
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.quality import Quality
+from hf_quant_plugin.kernels.devices import Device
 from hf_quant_plugin.make.evaluation import agreement
-from hf_quant_plugin.make.sequential import answers
 
 pytestmark = pytest.mark.slow
 
@@ -226,7 +226,7 @@ def test_an_image_classifier(cli, tmp_path, monkeypatch):
 
 
 def test_a_model_too_large_to_answer_is_calibrated_and_says_so(cli, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(answers, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(Device, "free_memory", lambda device: 1000)
     report = cli(
         "quantize",
         save_t5(tmp_path / "dense"),

@@ -1,5 +1,6 @@
 """Launching Triton programs, and what the choice of one needs to know about the device."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ def hardware(device: torch.device) -> Hardware:
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """A context in which programs are launched on this device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class Launcher:

@@ -4,8 +4,8 @@ In torch the loop is a few tiny operations per column, so a compiled version is 
 """
 
 import warnings
+from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from hf_quant_plugin.formats.grids import GGML_GRIDS, INTEGER_GRIDS, Grid
 from hf_quant_plugin.formats.scheme import QuantArgs
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.c_layer import FLOAT_TYPES
+from hf_quant_plugin.kernels.devices import device_for
 
 #: The most columns that one call takes.
 MAX_BLOCK_COLUMNS = 128
@@ -35,10 +36,7 @@ def quantize_columns(
     """
     scale, zero_point = _in_codes(scale, zero_point, args.grid)
     scales = scale.expand_as(wanted), None if zero_point is None else zero_point.expand_as(wanted)
-    if not _has_compiled_loop(wanted.device):
-        return in_torch(wanted, reference, feedback, *scales, args.grid)
-    loop = in_c if wanted.is_cpu else in_triton
-    return loop(wanted, reference, feedback, *scales, args.grid)
+    return _fastest_loop(wanted.device)(wanted, reference, feedback, *scales, args.grid)
 
 
 def score_scales(
@@ -56,7 +54,7 @@ def score_scales(
     square of what rounding changes in each value. Without `feedback`, the columns are rounded to nearest.
     """
     scale, zero_point = _in_codes(scale, zero_point, grid)
-    if wanted.is_cpu and _has_compiled_loop(wanted.device):
+    if _fastest_loop(wanted.device) is in_c and (wanted.is_cpu or feedback is not None):
         return scores_in_c(wanted, reference, feedback, costs, scale, zero_point, grid)
     return scores_in_torch(wanted, reference, feedback, costs, scale, zero_point, grid)
 
@@ -103,7 +101,7 @@ def scores_in_torch(
     columns, count = len(wanted), len(scale)
     wanted, reference = wanted.repeat(1, count), reference.repeat(1, count)
     zero_point = None if zero_point is None else zero_point.flatten().expand(columns, -1)
-    loop = in_triton if wanted.is_cuda and _has_compiled_loop(wanted.device) else in_torch
+    loop = in_triton if _fastest_loop(wanted.device) is in_triton else in_torch
     errors = loop(wanted, reference, feedback, scale.flatten().expand(columns, -1), zero_point, grid)[1]
     changes = torch.addmm(wanted.sub_(reference).add_(errors), feedback.triu(1), errors)
     return changes.square_().view(columns, count, -1).mul_(costs[:, None]).sum(0)
@@ -112,10 +110,10 @@ def scores_in_torch(
 def in_c(
     wanted: Tensor, reference: Tensor, feedback: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Grid
 ) -> tuple[Tensor, Tensor]:
-    """The codes and errors of `quantize_columns`, computed by the C extension on the CPU."""
-    tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
+    """The codes and errors of `quantize_columns`, computed by the C extension on the host."""
+    tensors = _with_outputs(*_on_host(wanted, reference, feedback, scale, zero_point))
     _run_in_c([*tensors, None], 0, grid)
-    return tensors[-2], tensors[-1]
+    return tensors[-2].to(wanted.device), tensors[-1].to(wanted.device)
 
 
 def scores_in_c(
@@ -127,11 +125,12 @@ def scores_in_c(
     zero_point: Tensor | None,
     grid: Grid,
 ) -> Tensor:
-    """The losses of `score_scales`, computed by the C extension on the CPU."""
-    *inputs, all_costs = _contiguous(wanted, reference, feedback, scale, zero_point, costs.expand_as(wanted))
-    losses = scale.new_empty(scale.shape, dtype=torch.float32)
+    """The losses of `score_scales`, computed by the C extension on the host."""
+    given = _on_host(wanted, reference, feedback, scale, zero_point, costs.expand_as(wanted))
+    *inputs, all_costs = _contiguous(*given)
+    losses = all_costs.new_empty(scale.shape, dtype=torch.float32)
     _run_in_c([*inputs, None, losses, all_costs], len(scale), grid)
-    return losses
+    return losses.to(wanted.device)
 
 
 def _run_in_c(tensors: list[Any], trials: int, grid: Grid) -> None:
@@ -150,11 +149,15 @@ def in_triton(
 
     tensors = _with_outputs(wanted, reference, feedback, scale, zero_point)
     rounding = *grid.rounding_constants, grid.levels
-    with torch.cuda.device_of(wanted):
+    with launch.on_device(wanted.device):
         quantize.quantize_columns[(-(-wanted.shape[1] // 8),)](
             *tensors, *wanted.shape, *rounding, MAX_BLOCK_COLUMNS, 8, num_warps=1, **launch.OPTIONS
         )
     return tensors[-2], tensors[-1]
+
+
+def _on_host(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.cpu() for tensor in tensors]
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Any]:
@@ -168,20 +171,20 @@ def _with_outputs(wanted: Tensor, *others: Tensor | None) -> list[Any]:
 
 
 @cache
-def _has_compiled_loop(device: torch.device) -> bool:
-    """Whether a compiled loop works on `device`. If none does, a warning says why.
+def _fastest_loop(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The fastest loop that works for tensors on `device`. If that is not the device's own, a warning says why.
 
     Triton compiles on the user's machine, so its loop is first tried against torch's.
     """
-    if device.type == "cpu":
-        problem = f"the C extension is not built ({native.MISSING})" if native.MISSING else None
-    elif device.type != "cuda" or not find_spec("triton"):
-        problem = "it needs CUDA and Triton"
+    if device_for(device).column_loop == "triton":
+        if (problem := _triton_problem(device)) is None:
+            return in_triton
+    elif native.MISSING:
+        problem = f"the C extension is not built ({native.MISSING})"
     else:
-        problem = _triton_problem(device)
-    if problem:
-        warnings.warn(f"A slower loop quantizes columns on {device}: {problem}.", FallbackWarning, stacklevel=2)
-    return not problem
+        return in_c
+    warnings.warn(f"A slower loop quantizes columns on {device}: {problem}.", FallbackWarning, stacklevel=2)
+    return in_torch if native.MISSING else in_c
 
 
 def _triton_problem(device: torch.device) -> str | None:

@@ -4,20 +4,14 @@ A device with bfloat16 instructions multiplies that type several times as fast a
 8-bit by 16-bit integers about half as fast again, in the C kernels. Both round each operand by less than 1%.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hf_quant_plugin.formats.scheme import INT_BYTES, QuantArgs, Scheme
-from hf_quant_plugin.kernels import native, select_kernel
-from hf_quant_plugin.kernels.c_dense import is_slow_in_torch
+from hf_quant_plugin.kernels import select_kernel
+from hf_quant_plugin.kernels.devices import Precision
 
-Precision = Literal["float32", "bfloat16", "int8"]
-
-#: The instruction sets on which the C kernels' integer products beat torch's float32 ones.
-_FAST_INTEGER_SETS = ("avx2", "avx512_vnni")
 #: A matrix with a shorter side is multiplied in float32, since converting it would cost more than it saves.
 _SHORTEST_SIDE = 256
 _NARROWEST_INPUTS = 2048
@@ -26,20 +20,6 @@ _GROUP = 64
 _INT8 = Scheme(weights=QuantArgs(num_bits=8, strategy="group", group_size=_GROUP), format=INT_BYTES)
 #: A matrix is rounded to integers in strips of about this many values, which stay in the cache.
 _STRIP = 1 << 17
-
-
-def fast_precision(device: torch.device) -> Precision:
-    """The precision in which a device multiplies large matrices fastest.
-
-    It follows from the device's instructions and not from a timing, so that a resumed run computes the same values.
-    """
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    if device.type != "cpu" or native.MISSING:
-        return "float32"
-    if not is_slow_in_torch(torch.bfloat16):
-        return "bfloat16"
-    return "int8" if native.choose_isa() in _FAST_INTEGER_SETS else "float32"
 
 
 def precision_for(shape: tuple[int, ...], precision: Precision) -> Precision:

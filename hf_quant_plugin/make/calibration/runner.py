@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from hf_quant_plugin.checkpoint.fold_record import Folds
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.errors import FallbackWarning
+from hf_quant_plugin.kernels.devices import device_for
+from hf_quant_plugin.kernels.devices.choice import held_device
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry, ResumeState
 from hf_quant_plugin.make.calibration.engine.session import Session
 from hf_quant_plugin.make.calibration.engine.trace import Trace, trace_model
@@ -32,8 +34,8 @@ from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.recipes.plan import Plan
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
+from hf_quant_plugin.make.sequential.retreat import Attempt, with_retreat
 from hf_quant_plugin.make.sequential.spill import Spill
-from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress, step
 from hf_quant_plugin.utils.ranks import Ranks
 
@@ -54,14 +56,48 @@ def run(
     """Calibrate and quantize a model as the plan says, and return the results without changing the model.
 
     The model's experts must have been split into Linears. With a `source` for its weights, the model may be on the meta
-    device. Activations past the memory budget go to `spill_folder`, or else to a temporary folder.
+    device. Activations past the memory budget go to `spill_folder`, or else to a temporary folder. If the device in
+    `options` runs out of memory, the run goes on from its last finished step with smaller batches, or on the CPU.
     """
     started = time.perf_counter()
-    if resume_state is None:
-        resume_state = ResumeState()
-    if ranks is None:
-        ranks = Ranks.alone()
-    device = ranks.device if ranks.size > 1 else working_device(model, options)
+    state = ResumeState() if resume_state is None else resume_state
+    group = Ranks.alone() if ranks is None else ranks
+
+    def attempt(way: Attempt) -> Outcome:
+        # An earlier attempt has left its finished steps in the resume state.
+        state.roll_back()
+        return _run_passes(model, plan, data, options, source, state, group, spill_folder, way)
+
+    state.commit()
+    if group.size > 1:  # One rank cannot change its way alone.
+        outcome, retreats = attempt(Attempt(group.device)), list[str]()
+    else:
+        outcome, retreats = with_retreat(torch.device(options.device or held_device(model)), attempt)
+    report = outcome.report
+    report.seconds = round(time.perf_counter() - started, 1)
+    if report.fallbacks and group.rank == 0:
+        warnings.warn(" ".join(report.fallbacks), FallbackWarning, stacklevel=3)
+    report.fallbacks += retreats
+    return outcome
+
+
+def _run_passes(
+    model: nn.Module,
+    plan: Plan,
+    data: Data,
+    options: Options,
+    source: WeightReader | None,
+    resume_state: ResumeState,
+    ranks: Ranks,
+    spill_folder: Path | None,
+    attempt: Attempt,
+) -> Outcome:
+    """The work of `run`, on one device and from the state's last commit on."""
+    device, kind = attempt.device, device_for(attempt.device)
+    budget = kind.activation_budget() if options.memory_budget is None else options.memory_budget
+    batch_tokens, sensitivity_tokens = kind.batch_tokens, kind.sensitivity_tokens
+    if attempt.is_frugal:
+        budget = batch_tokens = sensitivity_tokens = 0
     progress = Progress(options.progress and ranks.rank == 0)
     lazy_weights = LazyWeights(model, device, source)
     answer_fallbacks: list[str] = []
@@ -72,22 +108,21 @@ def run(
         rows = data.rows  # An encoder-decoder's decoder reads the same text, so the model need not be held to answer.
     else:
         rows, answer_fallbacks = _answered_rows(lazy_weights, data.rows, options, resume_state, ranks, progress)
-    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
     if (allocation := plan.allocation) is not None:
-        few = sensitivity_batches(rows, model, device)
+        few = sensitivity_batches(rows, model, sensitivity_tokens)
         with step("sensitivity"), isolated(device, options.seed), lazy_weights, Spill(budget, spill_folder) as spill:
             trace = trace_model(lazy_weights, few)
             session = Session(lazy_weights, plan, trace, few, resume_state, ranks, spill, progress, options.seed)
             losses = SensitivityPass(session, allocation.sets).run()
         plan = allocation.choose(losses)
         plan.fallbacks += session.fallbacks.lines()
-    plan.fallbacks += answer_fallbacks
+    plan.fallbacks += [line for line in answer_fallbacks if line not in plan.fallbacks]
     if rows:
         with isolated(device, options.seed), lazy_weights:
             spare_idle_towers(lazy_weights, plan, to_batches(rows, model))
     lazy_weights = LazyWeights(model, device, source, untied={model.get_submodule(name) for name in plan.untied})
-    # Small batches stay in a CPU's caches, and give every rank some.
-    tokens = min(8192 if device.type == "cuda" else 1024, sum(map(count_tokens, rows)) // ranks.size)
+    # Every rank gets some batches.
+    tokens = min(batch_tokens, sum(map(count_tokens, rows)) // ranks.size)
     # Tuning draws its batches row by row.
     batches = to_batches(rows, model, 0 if plan.tuners else tokens)
     report = Report(
@@ -110,23 +145,12 @@ def run(
             QuantizationPass(session).run()
     outcome = Outcome(plan, resume_state, lazy_weights, report, folds)
     _complete_report(report, session, outcome, data)
-    report.seconds = round(time.perf_counter() - started, 1)
-    if report.fallbacks and ranks.rank == 0:
-        warnings.warn(" ".join(report.fallbacks), FallbackWarning, stacklevel=3)
     return outcome
 
 
 def serves_any_size(key: str) -> bool:
     """Whether an entry of the resume state depends only on the model, the data, the method and the runtime."""
     return key.partition(".")[0] in ("text", "answers", "sensitivity")
-
-
-def working_device(model: nn.Module, options: Options) -> torch.device:
-    """The device that the options name, or the first accelerator that holds some of the weights, or else the CPU."""
-    if options.device:
-        return torch.device(options.device)
-    devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def _generated_rows(

@@ -17,17 +17,23 @@ from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
+from hf_quant_plugin.kernels.devices.base import grids_of
+from hf_quant_plugin.kernels.devices.choice import Choice, for_calibration
 from hf_quant_plugin.loading.history import possible_sources, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import StreamedModel, open_streamed
 from hf_quant_plugin.make.data.batches import needs_output, to_batches
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
-from hf_quant_plugin.make.evaluation.scores import compare
+from hf_quant_plugin.make.evaluation.scores import Scores, compare
 from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
+from hf_quant_plugin.make.sequential.retreat import Attempt, with_retreat
 from hf_quant_plugin.modeling.embeddings import text_config
 from hf_quant_plugin.modeling.self_rescaling import stop_rescaling
+from hf_quant_plugin.nn.packed import PackedModule
+from hf_quant_plugin.nn.quantized_cache import kv_cache_scheme_of
+from hf_quant_plugin.utils.memory import host_by_default
 from hf_quant_plugin.utils.progress import Progress
 
 _FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
@@ -35,6 +41,7 @@ _FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosin
 Model = str | PathLike[str] | nn.Module
 
 
+@host_by_default()
 def evaluate(
     checkpoint: Model,
     base_model: Model | None = None,
@@ -90,6 +97,15 @@ def evaluate(
     return measure(opened, base, data, tokenizer, found.report, options)
 
 
+def _choose_device(model: StreamedModel, base: StreamedModel | None, options: Options) -> Choice:
+    """The device on which a model and its base are measured."""
+    modules = [module for side in (model, base) if side is not None for module in side.model.modules()]
+    grids = grids_of({module.scheme for module in modules if isinstance(module, PackedModule)})
+    grids += set(map(kv_cache_scheme_of, modules))
+    return for_calibration(options.device, grids, in_memory=model.model if model.weights is None else None)
+
+
+@host_by_default()
 def measure(
     model: StreamedModel,
     base: CheckpointSource | nn.Module | None,
@@ -120,25 +136,27 @@ def measure(
     task = Task.of(model.model, data.source)
     progress = Progress(options.progress)
     rows, phrase = data.choose(model.model, tokenizer, report)
-    if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
-        writer = model if reference is None else reference
-        device = torch.device(options.device or "cpu")
-        length = data.length or ROW_LENGTH
-        answers, fallbacks = generate_answers(writer.model, wanted, length, device, writer.weights, progress)
-        rows = with_answers(model.model, rows, answers)
-        if fallbacks:
-            phrase += ", without the model's answers"
-        for message in fallbacks:
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-    scores = compare(
-        model,
-        reference,
-        to_batches(rows, model.model),
-        options.device,
-        progress,
-        options.memory_budget,
-        task,
-    )
+    choice = _choose_device(model, reference, options)
+    progress.say(f"Measuring on {choice}.")
+
+    def score(attempt: Attempt) -> tuple[Scores, list[str]]:
+        completed, fallbacks = rows, list[str]()
+        if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
+            writer = model if reference is None else reference
+            length = data.length or ROW_LENGTH
+            answers, fallbacks = generate_answers(
+                writer.model, wanted, length, attempt.device, writer.weights, progress
+            )
+            completed = with_answers(model.model, rows, answers)
+        batches = to_batches(completed, model.model, 0) if attempt.is_frugal else to_batches(completed, model.model)
+        budget = 0 if attempt.is_frugal else options.memory_budget
+        return compare(model, reference, batches, attempt.device, progress, budget, task), fallbacks
+
+    (scores, fallbacks), _ = with_retreat(choice.device, score)
+    if fallbacks:
+        phrase += ", without the model's answers"
+    for message in fallbacks:
+        warnings.warn(message, FallbackWarning, stacklevel=2)
     figures = {name: getattr(scores, name) for name in _FIGURES}
     kept: dict[str, Any] = {
         name: max(value, 0.0) if name == "kl" else value

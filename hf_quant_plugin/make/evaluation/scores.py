@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import CheckpointError, DataError
+from hf_quant_plugin.kernels.devices import device_for, widen
+from hf_quant_plugin.kernels.devices.choice import held_device
 from hf_quant_plugin.loading.streaming import StreamedModel
 from hf_quant_plugin.make.data.batches import TEXT_KEYS, Batch, call, count_tokens, probes
 from hf_quant_plugin.make.evaluation import agreement
@@ -21,7 +23,6 @@ from hf_quant_plugin.make.sequential.sequential_pass import SequentialPass
 from hf_quant_plugin.make.sequential.spill import Spill
 from hf_quant_plugin.modeling.blocks import find_blocks
 from hf_quant_plugin.modeling.embeddings import head_of, language_model
-from hf_quant_plugin.utils.memory import default_budget
 from hf_quant_plugin.utils.progress import Progress
 
 #: Logits are scored this many at a time, which bounds the temporaries.
@@ -69,14 +70,14 @@ def compare(
     sides = [
         side if isinstance(side, StreamedModel) else StreamedModel(side) for side in (model, base) if side is not None
     ]
-    held = (tensor.device for tensor in sides[0].model.parameters() if not tensor.is_meta)
-    device = torch.device(device or next(held, "cpu"))
+    device = torch.device(device or held_device(sides[0].model))
+    budget = device_for(device).activation_budget() if memory_budget is None else memory_budget
     progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
     task = task or Task.of(sides[0].model)
     totals = _RowTotals(task) if task.scores_rows else _TokenTotals(language_model(sides[0].model), len(sides))
     with ExitStack() as stack:
         stack.enter_context(isolated(device, seed=0))
-        spill = stack.enter_context(Spill(default_budget(device) if memory_budget is None else memory_budget))
+        spill = stack.enter_context(Spill(budget))
         # A model that is compared with itself can be open only once.
         distinct = {id(side.model): side for side in sides}
         passes = [_ModelPass(side, task, batches, device, spill, stack) for side in distinct.values()]
@@ -246,11 +247,11 @@ class _TokenTotals:
             self.tokens += len(rows)
             if labels is not None:
                 for index, log in enumerate(logs):
-                    self.log_losses[index] -= log.gather(1, labels[rows, None].to(log.device)).double().sum().item()
+                    self.log_losses[index] -= widen(log.gather(1, labels[rows, None].to(log.device))).sum().item()
             for wanted in base:
                 # Some models forbid tokens outright.
                 terms = torch.where(wanted == -torch.inf, 0.0, wanted.exp() * (wanted - own))
-                self.kl += terms.sum(1).double().sum().item()
+                self.kl += widen(terms.sum(1)).sum().item()
                 self.agreed += (own.argmax(-1) == wanted.argmax(-1)).sum().item()
 
     def scores(self) -> Scores:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from hf_quant_plugin.kernels.devices import device_for
+from hf_quant_plugin.kernels.devices.choice import Choice
 from hf_quant_plugin.make.algorithms.modifier import Cost
-from hf_quant_plugin.make.algorithms.products import fast_precision
 from hf_quant_plugin.make.oneshot.cost_model import CostModel
 
 #: A run that is expected to take more seconds than this names a quicker way.
@@ -53,14 +54,14 @@ def _time_text(seconds: float) -> str:
 
 
 def expected_duration(
-    costs: CostModel, device: torch.device, ranks: int = 1, last_steps: Mapping[str, list[Cost]] | None = None
+    costs: CostModel, choice: Choice, ranks: int = 1, last_steps: Mapping[str, list[Cost]] | None = None
 ) -> Duration:
     """The time of a run on `ranks` processes, after which the first one does the work of `last_steps`."""
-    rates = _rates(device)
+    rates = _rates(choice.device)
     steps = {name: rates.seconds(work) / ranks for name, work in costs.work().items()}
     last = {name: rates.seconds(work) for name, work in (last_steps or {}).items()}
     quick_seconds = rates.seconds([costs.rounding_cost()]) + sum(last.values())
-    return Duration(steps | last, quick_seconds if costs.plan.needs_data else None, str(device))
+    return Duration(steps | last, quick_seconds if costs.plan.needs_data else None, str(choice))
 
 
 class _Rates(NamedTuple):
@@ -84,7 +85,7 @@ def _rates(device: torch.device) -> _Rates:
     square = torch.ones(side, side, dtype=torch.float32, device=device)
     wide, small = square.new_ones(4 * side, side), square.new_ones(1024)
     flops = fast_flops = 2 * side**3 / _seconds_of(lambda: square @ square)
-    if (precision := fast_precision(device)) == "bfloat16":
+    if (precision := device_for(device).fast_precision) == "bfloat16":
         short = square.bfloat16()
         fast_flops = 2 * side**3 / _seconds_of(lambda: (square.bfloat16() @ short).float())
     elif precision == "int8":

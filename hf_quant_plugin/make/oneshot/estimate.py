@@ -11,13 +11,15 @@ import torch
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, OutputError
+from hf_quant_plugin.kernels.devices import device_for
+from hf_quant_plugin.kernels.devices.base import grids_of
+from hf_quant_plugin.kernels.devices.choice import Choice, for_calibration
 from hf_quant_plugin.make.algorithms.modifier import Cost
 from hf_quant_plugin.make.oneshot.cost_model import CostModel
 from hf_quant_plugin.make.oneshot.duration import Duration, expected_duration
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.utils.files import nearest_folder, work_folder
-from hf_quant_plugin.utils.memory import default_budget, free_memory
-from hf_quant_plugin.utils.ranks import own_device, world_size
+from hf_quant_plugin.utils.ranks import world_size
 from hf_quant_plugin.utils.wording import size_text
 from hf_quant_plugin.write.runtimes.table import get_runtime
 
@@ -69,7 +71,7 @@ class Estimate:
 
     def _check_memory(self) -> None:
         step = self.whole_model_step
-        if step and self.whole_model_bytes > (free := free_memory(torch.device(self.device))):
+        if step and self.whole_model_bytes > (free := device_for(torch.device(self.device)).free_memory()):
             remedy = _PASS_DATA if step == _GENERATING else _USE_BLOCKS
             raise HfQuantError(
                 f"{step[0].upper()}{step[1:]} needs the whole model in memory, about "
@@ -93,22 +95,35 @@ class Estimate:
                 )
 
 
+def _whole_model_steps(costs: CostModel) -> dict[str, int]:
+    """The bytes that each step needs which holds the whole model in memory, by the step's name."""
+    steps = {_GENERATING: costs.generating_bytes()} if costs.generates else {}
+    for modifier in costs.plan.recipe.modifiers:
+        if modifier.needs.scope == "model":
+            steps[modifier.title] = costs.training_bytes()
+    return steps
+
+
+def choose_device(costs: CostModel, options: Options, in_memory: torch.nn.Module | None = None) -> Choice:
+    """The device of a run: the one that the options name, or the fastest one that can hold its largest step."""
+    grids = [*grids_of({layer.scheme for layer in costs.plan.weights}), costs.plan.kv_cache_scheme]
+    needed = max([costs.block_bytes() + _OVERHEAD, *_whole_model_steps(costs).values()])
+    return for_calibration(options.device, grids, needed, in_memory)
+
+
 def estimate(
     source: CheckpointSource, costs: CostModel, options: Options, output_bytes: int, measures: bool
 ) -> Estimate:
     """The estimate for running a plan on a checkpoint. `measures` says that the result is measured against its base."""
-    device, plan = own_device(options.device), costs.plan
-    # The bytes that each step needs which holds the whole model in memory, by the step's name.
-    whole_model_steps = {_GENERATING: costs.generating_bytes()} if costs.generates else {}
-    for modifier in plan.recipe.modifiers:
-        if modifier.needs.scope == "model":
-            whole_model_steps[modifier.title] = costs.training_bytes()
+    choice, plan = choose_device(costs, options), costs.plan
+    device = choice.device
+    whole_model_steps = _whole_model_steps(costs)
     largest_step = max(whole_model_steps, key=whole_model_steps.__getitem__, default=None)
 
-    budget = default_budget(device) if options.memory_budget is None else options.memory_budget
+    budget = device_for(device).activation_budget() if options.memory_budget is None else options.memory_budget
     activations = costs.activation_bytes()
     memory = max([costs.block_bytes() + min(activations, budget) + _OVERHEAD, *whole_model_steps.values()])
-    if device.type == "cpu":
+    if device_for(device).is_host:
         memory += psutil.Process().memory_info().rss
         if source.is_downloaded and source.is_pickled:
             memory += costs.dense_bytes
@@ -122,7 +137,7 @@ def estimate(
         output_bytes=output_bytes,
         scratch_bytes=sum(layer.nbytes for layer in plan.weights) + max(activations - budget, 0),
         download_bytes=_bytes_to_download(source, costs.dense_bytes),
-        duration=expected_duration(costs, device, world_size(), last_steps),
+        duration=expected_duration(costs, choice, world_size(), last_steps),
         device=str(device),
         whole_model_step=largest_step,
         whole_model_bytes=whole_model_steps[largest_step] if largest_step else 0,

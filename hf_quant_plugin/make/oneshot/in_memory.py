@@ -14,6 +14,7 @@ from hf_quant_plugin.checkpoint.provenance import Provenance, credit
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.unused import describe
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
+from hf_quant_plugin.kernels.devices.choice import Choice
 from hf_quant_plugin.loading.history import mark_changed, provenance_of, remember
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.calibration import runner
@@ -21,6 +22,7 @@ from hf_quant_plugin.make.calibration.inputs import Data, prepare_data
 from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.oneshot.cost_model import CostModel
 from hf_quant_plugin.make.oneshot.duration import expected_duration
+from hf_quant_plugin.make.oneshot.estimate import choose_device
 from hf_quant_plugin.make.oneshot.installing import install
 from hf_quant_plugin.make.oneshot.planning import Planner
 from hf_quant_plugin.make.options import Options, QuantizeOptions
@@ -32,6 +34,7 @@ from hf_quant_plugin.make.recipes.recipe import Recipe
 from hf_quant_plugin.modeling.self_rescaling import rescaling_stopped
 from hf_quant_plugin.nn.experts import fuse_experts, split_experts
 from hf_quant_plugin.nn.linear import check_backend
+from hf_quant_plugin.utils.memory import host_by_default
 from hf_quant_plugin.utils.process import require_supported_transformers
 from hf_quant_plugin.utils.progress import whole_run
 
@@ -54,6 +57,7 @@ def quantize(
     return quantize_model(model, recipe, Options(**options), backend=backend)
 
 
+@host_by_default()
 def quantize_model(
     model: nn.Module, recipe: RecipeLike | None, options: Options, origin: Provenance | None = None, **kernels: Any
 ) -> Report:
@@ -73,8 +77,10 @@ def quantize_model(
         plan = Planner(model, options, origin.source, origin.unused).plan(parsed)
         tokenizer = find_tokenizer(options.tokenizer, origin.source)
         data = prepare_data(model, plan, options, tokenizer, origin.source, parsed.preset is not None)
-        with _announced(model, plan, data, options):
-            outcome = runner.run(model, plan, data, options)
+        costs = CostModel(model, plan, data, options)
+        choice = choose_device(costs, options, in_memory=model)
+        with _announced(costs, choice, data) if options.progress else nullcontext():
+            outcome = runner.run(model, plan, data, options.replace(device=choice.device))
         install(model, outcome, **kernels)
         undo.pop_all()
 
@@ -95,11 +101,9 @@ def quantize_model(
     return report
 
 
-def _announced(model: nn.Module, plan: Plan, data: Data, options: Options) -> AbstractContextManager[None]:
+def _announced(costs: CostModel, choice: Choice, data: Data) -> AbstractContextManager[None]:
     """Say what a run reads and how long it will take, and return the context of its progress bar."""
-    if not options.progress:
-        return nullcontext()
-    duration = expected_duration(CostModel(model, plan, data, options), runner.working_device(model, options))
+    duration = expected_duration(costs, choice)
     data.announce(duration)
     return whole_run(duration.steps, shown=True)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from hf_quant_plugin._version import __version__
@@ -21,6 +22,7 @@ from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
 from hf_quant_plugin.errors import DataError, FallbackWarning, OutputError
 from hf_quant_plugin.formats.compressed_tensors import CompressedConfig
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.loading.streaming import StreamedModel, open_dense
 from hf_quant_plugin.make.calibration import runner
 from hf_quant_plugin.make.calibration.engine.resume import DiskResumeState, ResumeEntry
@@ -139,7 +141,7 @@ def prepare(
         source,
         folder,
         parsed,
-        options,
+        options.replace(device=costs.device),
         dense.model,
         packed,
         plan,
@@ -167,7 +169,7 @@ def run(job: Job, finish: Finish | None = None, check: bool = True, pending: boo
     work = work_folder(output)
     staging = Staging(output, job.inputs, job.overwrite or is_pending(output))
     with _explaining_full_disk(work), job.progress_bar(), ExitStack() as locked:
-        with Ranks.from_environment(job.options.device) as ranks:
+        with _join_ranks(job) as ranks:
 
             def begin() -> None:
                 locked.enter_context(staging)
@@ -198,6 +200,12 @@ def run(job: Job, finish: Finish | None = None, check: bool = True, pending: boo
     return outcome.report
 
 
+def _join_ranks(job: Job) -> Ranks:
+    """Join the processes that share a job, if a launcher has started several."""
+    device = torch.device(job.estimate.device)
+    return Ranks.from_environment(device, device_for(device).collective_backend)
+
+
 def _finish_again(job: Job, output: Path, finish: Finish | None, pending: bool) -> Report:
     """Take the folder that a stopped run of this job has written, and return its report."""
     report = Report.load(output)
@@ -224,7 +232,7 @@ def _write(job: Job, dense: StreamedModel, outcome: Outcome, draft: Path, finish
 
 def receipt_of(job: Job) -> str:
     """The text of the PENDING_FILE that this job writes. Under torchrun, every rank must make this call."""
-    with Ranks.from_environment(job.options.device) as ranks:
+    with _join_ranks(job) as ranks:
         _, _, identity = _open(job, ranks)
     return _receipt(job, identity)
 

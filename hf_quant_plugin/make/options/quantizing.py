@@ -184,8 +184,9 @@ class RunOptions(TypedDict, total=False):
     device: Annotated[
         "str | torch.device | None",
         Option(
-            "Where to compute, such as cpu or cuda:0.",
-            "One block at a time is moved there, and the model stays where it is.",
+            "Where to compute, such as cpu or cuda:0. Default: auto, the fastest with room.",
+            "One block at a time is moved there, and the model stays where it is. A model in memory computes where "
+            "it is, unless this is given.",
             check=validators.usable_device,
             metavar="DEVICE",
         ),

@@ -91,7 +91,10 @@ def float_dtype(option: Option, value: Any) -> "torch.dtype | None":
 
 
 def usable_device(option: Option, value: Any) -> "str | torch.device":
-    """Check that a tensor can be made on this device."""
+    """Check that a tensor can be made on this device, unless it is "auto"."""
+    if value == "auto":
+        return value
+
     import torch
 
     from hf_quant_plugin.utils.ranks import own_device
@@ -100,5 +103,5 @@ def usable_device(option: Option, value: Any) -> "str | torch.device":
         torch.zeros(1, device=own_device(value)).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         cause = str(error).partition("\n")[0][:120]
-        raise HfQuantError(f"The device {value!r} cannot be used ({cause}); try 'cpu'.") from None
+        raise HfQuantError(f"The device {value!r} cannot be used ({cause}); try 'auto' or 'cpu'.") from None
     return value

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.kernels.devices import CPU, device_for, is_out_of_memory
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
-from hf_quant_plugin.utils.memory import free_memory
 from hf_quant_plugin.utils.progress import Progress
 
 #: The longest answer.
@@ -34,9 +34,10 @@ def generate_answers(
     """
     length = longest_row(model, length)
     answers = {}
+    if not _fits(model, device):
+        device = CPU
     try:
-        must_load = source is not None or device.type != "cpu"
-        if must_load and sum(p.nbytes for p in model.parameters()) > 0.9 * free_memory(device):
+        if not _fits(model, device):
             raise MemoryError("it does not fit in memory as a whole")
         with _generating(model, length, 0, device, source), progress.stage("Answering the rows", len(rows)) as advance:
             for index, row in rows.items():
@@ -45,11 +46,20 @@ def generate_answers(
     except HfQuantError:
         raise
     except Exception as error:  # Each model's `generate` has its own demands.
+        if is_out_of_memory(error) and not device_for(device).is_host:
+            raise  # The caller goes on with the CPU.
         cause = f"The model could not answer the rows ({error!s:.200})"
         return {}, [
             f"{cause}, so its decoder read only their text or its start token. Give rows with decoder_input_ids."
         ]
     return answers, []
+
+
+def _fits(model: nn.Module, device: torch.device) -> bool:
+    """Whether a device has room for those of a model's Parameters that it does not hold already."""
+    place = torch.empty(0, device=device).device  # This has an index, as the Parameters' devices do.
+    absent = sum(parameter.nbytes for parameter in model.parameters() if parameter.device != place)
+    return absent <= 0.9 * device_for(device).free_memory()
 
 
 @contextmanager
@@ -61,7 +71,7 @@ def _generating(
     On a CPU the weights are widened to float32 if memory allows, since 16-bit products are slow on most CPUs.
     """
     values = sum(p.numel() for p in model.parameters()) + _cache_values_per_token(model) * tokens
-    widen = device.type == "cpu" and 5 * values < free_memory(device)
+    widen = device_for(device).is_host and 5 * values < device_for(device).free_memory()
     with isolated(device, seed), LazyWeights(model, device, source, torch.float32 if widen else None):
         yield
 

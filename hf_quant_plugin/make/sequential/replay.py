@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_quant_plugin.kernels.devices import widen
+
 
 def first_tensor(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
     """A module's main input: the first tensor among its arguments."""
@@ -47,8 +49,8 @@ def distance(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
     for got, wanted in zip(actual, expected, strict=True):
         if not torch.equal(got, wanted):
             usable = wanted.abs() < 1e30
-            error = torch.where(usable, got - wanted, 0).double().norm()
-            error = error / torch.where(usable, wanted, 0).double().norm().clamp(min=1e-30)
+            error = widen(torch.where(usable, got - wanted, 0)).norm()
+            error = error / widen(torch.where(usable, wanted, 0)).norm().clamp(min=1e-30)
             worst = max(worst, error.nan_to_num(torch.inf).item())
     return worst
 

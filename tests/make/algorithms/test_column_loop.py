@@ -53,7 +53,7 @@ def test_c_checks_every_size(index):
 
 def test_without_the_extension_torch_stands_in(monkeypatch):
     monkeypatch.setattr(native, "MISSING", "no compiler")
-    monkeypatch.setattr(column_loop, "_has_compiled_loop", column_loop._has_compiled_loop.__wrapped__)
+    monkeypatch.setattr(column_loop, "_fastest_loop", column_loop._fastest_loop.__wrapped__)
     arguments = random_columns("W4A16", 8, 9)
     with pytest.warns(FallbackWarning, match="no compiler"):
         codes, _ = column_loop.quantize_columns(*arguments[:-1], PRESETS["W4A16"].weights)

@@ -15,7 +15,7 @@ from support.runs import NEAREST, assert_same_checkpoint, edit_json, prepare, re
 from hf_quant_plugin import CheckpointError, FallbackWarning, HfQuantError, load, quantize
 from hf_quant_plugin.checkpoint import shards
 from hf_quant_plugin.checkpoint.tensors import open_files
-from hf_quant_plugin.make.oneshot import estimate
+from hf_quant_plugin.kernels.devices import Device
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")]
@@ -191,7 +191,7 @@ def test_too_little_disk_is_refused_at_the_start(source, tmp_path, monkeypatch):
 
 
 def test_what_needs_the_whole_model_says_so_and_names_the_alternative(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(estimate, "free_memory", lambda _: 50_000)
+    monkeypatch.setattr(Device, "free_memory", lambda _: 50_000)
     with pytest.raises(HfQuantError, match=r"Self-written text needs the whole model.*--dataset"):
         run(source, tmp_path / "out", dataset=None)
     with pytest.raises(HfQuantError, match=r"TEQ needs the whole model.*W4A16 preset"):

@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from hf_quant_plugin.kernels.devices import widen
 from hf_quant_plugin.make.sequential.replay import Replay, distance, first_tensor, on_entry
 from hf_quant_plugin.modeling.blocks import matrix
 from hf_quant_plugin.modeling.layer_kinds import is_norm, is_reader
@@ -187,9 +188,9 @@ class _Attempt:
 
         Both are `[tokens, K]`. `_Inexact` is raised unless every column was multiplied by one of the factors.
         """
-        energy = before.double().square().sum(0)
+        energy = widen(before).square().sum(0)
         live = energy > 0
-        ratio = ((x.double() * before).sum(0) / energy).float().nan_to_num(1.0)
+        ratio = ((widen(x) * before).sum(0) / energy).float().nan_to_num(1.0)
         ordered, order = self.factors.sort()
         channels = order[torch.bucketize(ratio, (ordered[1:] + ordered[:-1]) / 2)]
         if not live.all():

@@ -1,16 +1,12 @@
 """Telling the errors that a model raises on a call that it cannot do from those that must end the run."""
 
-import torch
-
 from hf_quant_plugin.errors import HfQuantError
+from hf_quant_plugin.kernels.devices import is_out_of_memory
 
 
 def must_end_run(error: Exception) -> bool:
     """Whether `error` is one of this package's own or a lack of memory, so that no fallback may hide it."""
-    if isinstance(error, HfQuantError | torch.OutOfMemoryError):
-        return True
-    # torch has no exception class for running out of memory on a CPU.
-    return isinstance(error, RuntimeError) and "allocate memory" in str(error)
+    return isinstance(error, HfQuantError) or is_out_of_memory(error)
 
 
 def first_line(error: Exception) -> str:

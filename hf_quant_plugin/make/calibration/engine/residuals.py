@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hf_quant_plugin.kernels.devices import widen
 from hf_quant_plugin.make.calibration.engine.find_folds import own_modules
 from hf_quant_plugin.make.sequential.replay import Replay, first_tensor, on_entry, on_exit
 from hf_quant_plugin.nn.experts import SplitExperts
@@ -51,8 +52,8 @@ def find_residuals(replay: Replay, layers: Collection[nn.Module]) -> dict[nn.Mod
 
 def _gain(start: Tensor, end: Tensor, output: Tensor) -> float | None:
     """The positive factor for which `end = start + factor * output`, to four digits, or None if there is none."""
-    change = (end.flatten() - start.flatten()).double()
-    output = output.flatten().double()
+    change = widen(end.flatten() - start.flatten())
+    output = widen(output.flatten())
     gain = change @ output / (output @ output)
     exact = gain > 1e-3 and (change - gain * output).norm() < 1e-3 * change.norm()
     return float(f"{gain.item():.4g}") if exact else None

@@ -46,6 +46,7 @@ class ResumeState:
 
     def __init__(self) -> None:
         self._held: dict[str, ResumeEntry] = {}
+        self._held_at_commit: dict[str, ResumeEntry] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._held
@@ -71,6 +72,11 @@ class ResumeState:
 
     def commit(self) -> None:
         """Mark every entry put so far as finished. A resumed run sees all the entries of a commit, or none."""
+        self._held_at_commit = dict(self._held)
+
+    def roll_back(self) -> None:
+        """Forget the entries put since the last commit, as a killed run would."""
+        self._held = dict(self._held_at_commit)
 
 
 @dataclass(frozen=True)

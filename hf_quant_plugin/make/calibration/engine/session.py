@@ -8,9 +8,10 @@ from functools import partial
 from torch import Tensor, nn
 
 from hf_quant_plugin.formats.grids import global_scale_for
-from hf_quant_plugin.kernels import native, select_kernel
+from hf_quant_plugin.kernels import select_kernel
+from hf_quant_plugin.kernels.devices import Precision, device_for
 from hf_quant_plugin.make.algorithms.observers import GridRule, observer_headroom
-from hf_quant_plugin.make.algorithms.products import FastMatrix, Precision, fast_precision, precision_for
+from hf_quant_plugin.make.algorithms.products import FastMatrix, precision_for
 from hf_quant_plugin.make.calibration.engine.resume import ResumeState
 from hf_quant_plugin.make.calibration.engine.trace import Trace
 from hf_quant_plugin.make.data.batches import Batch, call
@@ -88,7 +89,7 @@ class Session:
 
     def precision(self, layer: Layer) -> Precision:
         """The precision of the products from which a layer is quantized."""
-        return fast_precision(self.lazy_weights.device) if layer.modifier.needs.fast_products else "float32"
+        return device_for(self.lazy_weights.device).fast_precision if layer.modifier.needs.fast_products else "float32"
 
     def rule(self, layer: Layer) -> GridRule:
         """The rule by which a layer's scales are chosen. Layers that a server fuses share NVFP4's global scale."""
@@ -109,7 +110,7 @@ class Session:
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         quantize_inputs &= layer.scheme.input_activations is not None
         precision = precision_for(layer.shape, self.precision(layer)) if fast else "float32"
-        if device.type == "cpu" and not native.MISSING:
+        if device_for(device).is_host and not device_for(device).missing_kernels:
             backend = "int8" if precision != "float32" and _dwarfs_int8(layer) else "auto"
             return select_kernel(layer.scheme, tensors, layer.shape[1], backend, quantize_inputs)
         if quantize_inputs:

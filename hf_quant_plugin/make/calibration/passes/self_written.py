@@ -12,7 +12,7 @@ from transformers import LogitsProcessorList, PreTrainedModel
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import encode
-from hf_quant_plugin.kernels.dispatch import Kernel, select_kernel
+from hf_quant_plugin.kernels import Kernel, select_kernel
 from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest
 from hf_quant_plugin.make.data.batches import Batch, longest_row
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
@@ -52,21 +52,26 @@ def generate_rows(
 
 @contextmanager
 def _packed_linears(lazy_weights: LazyWeights) -> Iterator[None]:
-    """A context in which each Linear computes with an 8-bit copy of its weight, so that the dense one is not held."""
+    """A context in which each Linear computes with an 8-bit copy of its weight, so that the dense one is not held.
+
+    A weight that is on an accelerator has its copy there, so that a model which is split over several stays split.
+    """
     scheme = Scheme(weights=PRESETS["W8A8"].weights)
     rule = GridRule(scheme.weights, torch.float32)
 
-    def forward(module: nn.Module, kernel: Kernel, x: Tensor) -> Tensor:
-        return kernel(x, None if module.bias is None else lazy_weights.get(module, "bias"))
+    def forward(module: nn.Module, kernel: Kernel, place: torch.device, x: Tensor) -> Tensor:
+        bias = None if module.bias is None else lazy_weights.get(module, "bias").to(place)
+        return kernel(x.to(place), bias).to(x.device)
 
     with ExitStack() as stack:
         for module in lazy_weights.model.modules():
             if is_packable(module):
                 weight = lazy_weights.get(module).T if is_conv1d(module) else lazy_weights.get(module)
                 tensors = encode(scheme, round_to_nearest(weight, rule), torch.float32)
-                override_forward(
-                    module, partial(forward, module, select_kernel(scheme, tensors, weight.shape[1])), stack
-                )
+                home = lazy_weights.slot(module).original.device
+                place = home if home.type == weight.device.type else weight.device
+                kernel = select_kernel(scheme, {name: t.to(place) for name, t in tensors.items()}, weight.shape[1])
+                override_forward(module, partial(forward, module, kernel, place), stack)
                 lazy_weights.evict()
         yield
 

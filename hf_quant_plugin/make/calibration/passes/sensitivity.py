@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from hf_quant_plugin.kernels.devices import widen
 from hf_quant_plugin.make.algorithms.fisher import add_lookups, add_rows, fisher_noise, held_out_costs, token_energy
 from hf_quant_plugin.make.algorithms.modifier import Smoothing
 from hf_quant_plugin.make.algorithms.observers import GridRule, fit_scales, round_to_nearest
@@ -45,14 +46,11 @@ def sensitivity_tokens(total: int) -> int:
     return min(max(total // 8, 1024), 8192, total)
 
 
-def sensitivity_batches(rows: Sequence[Batch], model: nn.Module, device: torch.device) -> list[Batch]:
-    """The batches of the sensitivity pass, with rows from all over the data.
-
-    They are small, since the logits of each are held twice.
-    """
+def sensitivity_batches(rows: Sequence[Batch], model: nn.Module, tokens: int) -> list[Batch]:
+    """The batches of the sensitivity pass, with rows from all over the data and about `tokens` tokens in each."""
     total = sum(count_tokens(row) or 256 for row in rows)
     few = limit_batches(list(rows), Smoothing(max_tokens=sensitivity_tokens(total)))
-    return to_batches(few, model, 2048 if device.type == "cuda" else 512)
+    return to_batches(few, model, tokens)
 
 
 class SensitivityPass:
@@ -212,7 +210,7 @@ class SensitivityPass:
         """
         fused = self.set_of[name]
         weight = self.session.matrix(name)
-        sensitivity = self.rows[name].to(weight.device).double()
+        sensitivity = widen(self.rows[name].to(weight.device))
         sensitivity = sensitivity.expand(len(weight)) / (len(weight) / len(sensitivity))
         if self.needs.drift and self.session.module(name) in self.in_blocks:
             sensitivity = sensitivity * _AFTER_DRIFT

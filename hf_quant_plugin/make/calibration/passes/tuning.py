@@ -18,8 +18,8 @@ from torch.nn.functional import linear, mse_loss
 from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, decode, encode
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.make.algorithms.modifier import Modifier
-from hf_quant_plugin.make.algorithms.products import fast_precision
 from hf_quant_plugin.make.calibration.engine.model_errors import first_line, must_end_run
 from hf_quant_plugin.make.calibration.engine.resume import ResumeEntry
 from hf_quant_plugin.make.calibration.engine.session import Product, Session, key_of
@@ -281,5 +281,5 @@ def _gradient_dtype(layers: Sequence[Layer], device: torch.device) -> torch.dtyp
 
     It is bfloat16 where the device multiplies that fast and its rounding is far below the grids', and else float32.
     """
-    is_fast = fast_precision(device) == "bfloat16"
+    is_fast = device_for(device).fast_precision == "bfloat16"
     return torch.bfloat16 if is_fast and all(layer.scheme.weights.num_bits <= 4 for layer in layers) else torch.float32

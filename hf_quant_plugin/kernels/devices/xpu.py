@@ -1,0 +1,32 @@
+"""Intel's GPUs."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+
+from hf_quant_plugin.kernels.devices.base import Device, Precision
+
+
+class Xpu(Device):
+    """An Intel GPU."""
+
+    @property
+    def model_name(self) -> str:
+        return torch.xpu.get_device_name(self.place)
+
+    @cached_property
+    def missing_dtypes(self) -> frozenset[torch.dtype]:  # type: ignore[override]
+        return frozenset() if torch.xpu.get_device_properties(self.place).has_fp64 else frozenset({torch.float64})
+
+    @cached_property
+    def fast_precision(self) -> Precision:  # type: ignore[override]
+        has_matrix_units = torch.xpu.get_device_properties(self.place).has_subgroup_matrix_multiply_accumulate
+        return "bfloat16" if has_matrix_units else "float32"
+
+    def free_memory(self) -> int:
+        reserved = torch.xpu.memory_reserved(self.place)
+        free = torch.xpu.get_device_properties(self.place).total_memory - reserved
+        with suppress(RuntimeError):  # Some drivers cannot tell what other processes hold.
+            free = torch.xpu.mem_get_info(self.place)[0]
+        return free + reserved - torch.xpu.memory_allocated(self.place)
