@@ -55,7 +55,8 @@ def generate(
     hide_progress_bars()
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
     tokenizer = generators.check_generator(source, backend, device)
-    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device)
+    device_map = generators.choose_device(source, device, dtype)
+    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device_map)
     if tokenizer.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
@@ -111,7 +112,8 @@ def chat(
     tokenizer = generators.check_generator(source, backend, device)
     if not tokenizer.chat_template:
         raise HfQuantError(f"{checkpoint} has no chat template. `hf-quant generate` continues plain text.")
-    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device)
+    device_map = generators.choose_device(source, device, dtype)
+    model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device_map)
     say(generators.kernel_report(model).text)
     say("Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
     torch.manual_seed(seed)
@@ -170,7 +172,8 @@ def serve(
     # The server's own spelling is repository@revision:file.gguf.
     home, file = split_name(source.name) or (source.name, None)
     name = home + (f"@{revision}" if revision and source.hub_id else "") + (f":{file}" if file else "")
-    words = [name, "--host", host, "--port", str(port), "--dtype", dtype, "--device", device or "auto"]
+    words = [name, "--host", host, "--port", str(port), "--dtype", dtype]
+    words += ["--device", generators.choose_device(source, device, dtype)]
     say(f"Requests name the model as {name}.")
     # The server pickles the source, so it gets a fresh one. What the first has read may not pickle.
     unread = CheckpointSource.of(source.name, revision=source.commit, trust_remote_code=trust_remote_code)
