@@ -17,6 +17,8 @@ typedef struct {
     vi bytes[2][2]; /* for each half of the 32 fields, and its even and odd ones: the two bytes that hold each */
     vu16 factors[2];
     vi picked_bytes[2], picked_starts[2], mask; /* for pick_fields */
+    vi ordered_bytes;                           /* this and the next are for raise_fields */
+    vu16 ordered_factors;
     int bits;
 } field_shuffles;
 
@@ -35,6 +37,9 @@ static field_shuffles make_field_shuffles(int bits) {
         s.picked_bytes[half] = (start >> 3) * 0x01010101 + 0x03020100;
         s.picked_starts[half] = (IOTA % 2 * 32 + (start & 7)) * 0x01010101 + bits * 0x03020100;
     }
+    const vu start = (vu)(IOTA % 8 * 2 * bits), next = start + bits, one = (vu)splat_int(1);
+    s.ordered_bytes = (vi)((start >> 3 | next >> 3 << 16) * 0x101 + 0x01000100);
+    s.ordered_factors = (vu16)(one << (16 - bits - (start & 7)) | one << (32 - bits - (next & 7)));
     s.mask = splat_int(((1 << bits) - 1) * 0x01010101);
     return s;
 }
@@ -75,15 +80,32 @@ INLINE void split_triplets(const uint8_t *from, vi planes[2]) {
     planes[0] = (vi)(raised >> 2 & 0x071C), planes[1] = (vi)(raised >> 5 & 0x071C);
 }
 
-/* Returns the bit of its first byte at which each field of lane i starts, in split_sextets. */
-INLINE vi sextet_starts(void) { return IOTA * 6 & 7; }
+/* Returns which of 16 fields each lane of a block has in its low half, in one of the two planes of mask_fields. The
+ * high half has the field 8 further on, which starts at the same bit of a byte. At 6 bits both planes of a lane start
+ * at the same bit. At an odd width the second starts one bit higher. */
+INLINE vi masked_order(int bits, int plane) {
+    return bits % 2 ? (IOTA % 4 * 2 + plane * bits) % 8 : IOTA % 4 + 4 * plane;
+}
 
-/* Unpacks 4 * LANES fields of 6 bits to 16-bit numbers, 16 to each block. Lane i of a block has the fields i, i + 4,
- * i + 8 and i + 12, which all start at the same bit of a byte. They are masked where they lie, without a shift. */
-INLINE void split_sextets(const uint8_t *from, vi planes[2]) {
-    const vi bytes = (IOTA % 4 * 6 >> 3) * 0x01010101 + 0x07060100, mask = splat_int(0x003F003F) << sextet_starts();
-    const vi blocks = load_blocks(from, 0, 3);
-    UNROLL for (int p = 0; p < 2; p++) planes[p] = shuffle_bytes(blocks, bytes + p * 0x03030303) & mask;
+INLINE vi masked_starts(int bits, int plane) { return masked_order(bits, plane) * bits & 7; }
+
+/* Unpacks 16 fields of 5 to 7 bits to each block, as 16-bit numbers that are masked where they lie. That is cheaper
+ * than split_fields. A block stands for `halves` times 16 fields, which must fill whole words, and gets one `half`. */
+INLINE void mask_fields(const uint8_t *from, int bits, int halves, int half, vi planes[2]) {
+    const vi blocks = load_blocks(from, half * (bits / 2), halves * bits / 2);
+    const int skew = half * (bits % 2) * 2; /* at an odd width the second half starts in the middle of a word */
+    UNROLL for (int p = 0; p < 2; p++) {
+        const vi bytes = ((masked_order(bits, p) * bits >> 3) + skew) * 0x01010101 + bits * 0x01010000 + 0x01000100;
+        const vi mask = splat_int(((1 << bits) - 1) * 0x10001) << masked_starts(bits, p);
+        planes[p] = shuffle_bytes(blocks, bytes & 0x0F0F0F0F) & mask;
+    }
+}
+
+/* Returns 2 * LANES fields in order, each at the top of 16 bits and above meaningless ones. It reads up to 32 bytes. */
+INLINE vu16 raise_fields(const uint8_t *from, const field_shuffles *s) {
+    vi pairs = lookup(from, s->ordered_bytes);
+    if (LANES > 8) pairs = choose(IOTA < 8, pairs, lookup(from + 2 * s->bits, s->ordered_bytes));
+    return (vu16)pairs * s->ordered_factors;
 }
 
 /* Unpacks `count` fields in order, one to each byte. It reads and writes in whole steps, as split_fields does. */

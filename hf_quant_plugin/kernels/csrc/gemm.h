@@ -50,6 +50,7 @@ typedef struct {
     i64 row_scales;      /* the scales of runs that a row has: one for each group, or else for each block */
     int32_t *run_group, *column_group;
     field_shuffles shuffles;
+    field_map scale_map;
 } gemm_job;
 
 /* A thread's scratch memory: the unpacked weights, and the tables that go with them. */

@@ -180,7 +180,8 @@ static bool gemm_linears(const hfq_call *call, i64 count) {
     /* Short runs are always whole. Past the last column, the input is zero. */
     job.words = round_up(ceil_div(l->columns, word_columns(job.kind)), job.kind == BYTES ? 8 : 1);
     job.input_stride = job.words + 1;
-    job.folds_integers = job.kind == SHORTS && l->block_scale.data && folded_reach(l) <= MOST_FOLDED;
+    job.folds_integers = job.kind == SHORTS && l->block_scale.data && l->bits < 8 && folded_reach(l) <= MOST_FOLDED;
+    job.scale_map = map_fields(l->scale_bits);
     job.row_scales = job.folds_integers ? l->blocks : l->groups;
     job.run_words = choose_run_words(&job);
     job.run_shift = __builtin_ctzll(job.run_words);

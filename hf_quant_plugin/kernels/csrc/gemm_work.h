@@ -50,21 +50,36 @@ INLINE void unpack_bytes(const gemm_job *job, const uint8_t *codes, i64 first_wo
     }
 }
 
-/* Multiplies the int16 levels of the block that starts at column `begin` by their groups' integer scales. */
-INLINE void fold_integers(const hfq_layer *l, i64 row, i64 begin, i64 words, int32_t *out) {
-    const int bits = l->scale_bits, shift = l->group == 16 ? 3 : 4, middle = scale_middle(l); /* from words to groups */
-    const uint8_t *fields = l->scale.data + row * l->scale_row_bytes + (begin >> (shift + 1)) * bits / 8;
-    const field_map map = map_fields(bits);
-    float pairs[16 + LANES]; /* each scale twice, as int16 */
+/* Writes the integer scales of a row's block, which starts at column `begin`. Each is written twice, as int16. */
+INLINE void load_integer_scales(const gemm_job *job, i64 row, i64 begin, i64 words, float *out) {
+    const hfq_layer *l = job->call->layer;
+    const int bits = l->scale_bits, shift = l->group == 16 ? 4 : 5; /* from columns to groups */
+    const uint8_t *fields = l->scale.data + row * l->scale_row_bytes + ((begin >> shift) * bits >> 3);
+    const uint8_t *end = l->scale.data + l->scale.size;
     prefetch_far(fields, PANEL_ROWS * l->scale_row_bytes);
-    for (i64 g = 0; g < words >> shift; g += LANES) {
-        vu scales = (vu)(scale_fields(fields, l->scale.data + l->scale.size, g, bits, map) - middle);
-        store(pairs + g, (vi)((scales & 0xFFFF) | scales << 16));
+    for (i64 g = 0; g < 2 * words >> shift; g += LANES) {
+        const vu scales = (vu)(scale_fields(fields, end, g, bits, job->scale_map) - scale_middle(l));
+        store(out + g, (vi)((scales & 0xFFFF) | scales << 16));
     }
-    for (i64 w = 0; w < words; w += LANES) {
-        const float *pair = pairs + (w >> shift);
-        vi scales = LANES > 8 ? (vi)spread(pair, IOTA >> shift) : splat_int(*(const int32_t *)pair);
-        store(out + w, (vi)((vu16)load(out + w) * (vu16)scales));
+}
+
+/* Unpacks fields of 2 to 7 bits into words of two int16. Each is its code or else its level in `table`, and is
+ * multiplied by the integer `scales` unless those are NULL. */
+INLINE void unpack_shorts(const gemm_job *job, const uint8_t *codes, i64 words, const void *table, const float *scales,
+                          int32_t *out) {
+    const field_shuffles shuffles = job->shuffles;
+    const vi levels = table ? table_in_blocks(table) : (vi){0};
+    const int16_t middle = code_middle(job->call->layer);
+    const int shift = job->call->layer->group == 16 ? 3 : 4; /* from words to groups */
+    _Pragma("GCC unroll 4") for (i64 w = 0; w < words; w += LANES, codes += shuffles.bits * LANES / 4) {
+        const vu16 raised = raise_fields(codes, &shuffles);
+        vi16 values = table ? (vi16)shuffle_bytes(levels, (vi)(raised >> 4)) >> 8
+                            : (vi16)(raised >> (uint16_t)(16 - shuffles.bits)) - middle;
+        if (scales) {
+            const float *pair = scales + (w >> shift);
+            values *= (vi16)(LANES > 8 ? (vi)spread(pair, IOTA >> shift) : splat_int(*(const int32_t *)pair));
+        }
+        store(out + w, (vi)values);
     }
 }
 
@@ -83,31 +98,31 @@ INLINE void unpack_row(const gemm_job *job, i64 row, i64 first_word, row_grid gr
     const bool as_bfloats = HAS_DOT_BF16 && job->kind == BFLOATS;
     if (as_bfloats && l->weight.type != FP4) return unpack_bfloats(l, row, begin, words, grid, out);
 
-    uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES], bytes[4 * PANEL_WORDS];
+    uint8_t spare[4 * PANEL_WORDS + 2 * VECTOR_BYTES];
     codes = padded(codes, size + 2 * VECTOR_BYTES, weight_end(l), spare);
     if (job->kind == BYTES) return unpack_bytes(job, codes, first_word, words, grid, out);
     const void *table = level_table(l);
-    const int16_t middle = code_middle(l);
     if (as_bfloats) {
         const int shift = l->group == 16 ? 3 : 4; /* from words to groups */
         for (i64 w = 0; w < words; w += LANES) {
-            vi pairs = (vi)widen_levels(FP4_DOUBLED, codes + w);
+            vi pairs = (vi)widen_fp4(codes + w);
             vf scale = spread(grid.scales + ((first_word + w) >> shift), IOTA >> shift);
             vf low = to_float((vi)((vu)pairs << 16) >> 16) * scale, high = to_float(pairs >> 16) * scale;
             store(out + w, (vi)((vu)low >> 16 | (vu)high));
         }
+    } else if (job->folds_integers) {
+        float scales[16 + LANES];
+        load_integer_scales(job, row, begin, words, scales);
+        if (table) unpack_shorts(job, codes, words, table, scales, out);
+        else unpack_shorts(job, codes, words, NULL, scales, out);
     } else if (table) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)widen_levels(table, codes + w));
-    } else if (bits == 4) {
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_nibbles(codes + w) - middle));
+        unpack_shorts(job, codes, words, table, NULL, out);
     } else if (bits < 8) {
-        fields_to_bytes(codes, &job->shuffles, 2 * words, bytes);
-        for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(bytes + 2 * w) - middle));
+        unpack_shorts(job, codes, words, NULL, NULL, out);
     } else {
         int16_t flip = l->weight.type == PACKED ? -128 : 0;
         for (i64 w = 0; w < words; w += LANES) store(out + w, (vi)(widen_i8(codes + 2 * w) ^ flip));
     }
-    if (job->folds_integers) fold_integers(l, row, begin, words, out);
     if (!l->zero_point.data) return;
     for (i64 w = 0, run = first_word >> job->run_shift; w < words; run++) {
         int16_t zero_point = grid.shifts[job->run_group[run]];

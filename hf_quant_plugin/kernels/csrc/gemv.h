@@ -29,8 +29,10 @@ typedef enum {
     GEMV_FP4,
     GEMV_FP4_BYTES, /* the input is FP4 too, and fits in one byte */
     GEMV_LEVELS,    /* any table of 16 bytes */
-    GEMV_FIELDS,    /* 5 to 7 bits, unpacked without pick_bits */
-    GEMV_INT6,      /* the same for 6 bits, where a group may have only 16 columns */
+    GEMV_INT5,      /* this and the next three are unpacked without pick_bits */
+    GEMV_INT6,
+    GEMV_INT6_HALF, /* a group has only 16 columns, so a chunk is one vector */
+    GEMV_INT7,
     GEMV_INT8,
     GEMV_INT8_DOUBLE, /* two vectors lie in one group */
     GEMV_EXACT16,     /* integer inputs and one scale per row: the whole sum stays in int32 */
@@ -61,6 +63,7 @@ typedef struct {
     bool lane_scales;    /* each lane is a group */
     bool byte_inputs;    /* the input is held in one byte, not two */
     bool exact;          /* the sum of a whole row stays in int32 */
+    int masked_bits;     /* the width of the codes, if mask_fields unpacks them */
     int float_type;
 } gemv_traits;
 
@@ -78,8 +81,10 @@ static const gemv_traits GEMV[] = {
     [GEMV_FP4]         = {8, 1, RAISED_FP4, .byte_planes = true},
     [GEMV_FP4_BYTES]   = {8, 1, RAISED_FP4, .byte_planes = true, .byte_inputs = true},
     [GEMV_LEVELS]      = {8, 1, RAISED_LEVELS, .byte_planes = HAS_DOT8},
-    [GEMV_FIELDS]      = {4, 2, UNSIGNED_FIELDS, .shuffled = true},
-    [GEMV_INT6]        = {4, 1, UNSIGNED_FIELDS},
+    [GEMV_INT5]        = {4, 2, UNSIGNED_FIELDS, .codes_in_place = true, .masked_bits = 5},
+    [GEMV_INT6]        = {4, 2, UNSIGNED_FIELDS, .masked_bits = 6},
+    [GEMV_INT6_HALF]   = {4, 1, UNSIGNED_FIELDS, .masked_bits = 6},
+    [GEMV_INT7]        = {4, 2, UNSIGNED_FIELDS, .codes_in_place = true, .masked_bits = 7},
     [GEMV_INT8]        = {4, 1, SIGNED_BYTES},
     [GEMV_INT8_DOUBLE] = {4, 2, SIGNED_BYTES, .one_scale = true},
     [GEMV_EXACT16]     = {4, 1, SIGNED_BYTES, .exact = true},
@@ -105,6 +110,9 @@ typedef struct {
     int32_t *chunk_group; /* [chunks]: the group of a chunk's first column */
     int32_t *lane_group;  /* [chunks][LANES]: each lane's group less the chunk's; GEMV_EXPANDED: each column's group */
     field_shuffles shuffles;
+    /* These two are for gemv_two_level.h. Without the first, the job is for the tiles of this file. */
+    const struct two_level_loop *two_level;
+    struct group_terms *terms;
 } gemv_job;
 
 /* The weight rows of one tile. Their tables lie `stride` apart. `shifts` are what the zero points or offsets
@@ -115,21 +123,28 @@ typedef struct {
     i64 stride;
 } gemv_rows;
 
-INLINE bool has_pairs(gemv_kind kind) { return GEMV[kind].lane_columns == 16; } /* of bits */
+INLINE bool has_two_bits(gemv_kind kind) { return GEMV[kind].lane_columns == 16; }
 INLINE bool has_fp4(gemv_kind kind) { return GEMV[kind].codes == RAISED_FP4; }
 INLINE bool has_floats(gemv_kind kind) { return GEMV[kind].codes == FLOAT_WEIGHTS; }
+
+INLINE int chunk_columns(gemv_kind kind) { return GEMV[kind].lane_columns * GEMV[kind].chunk_vectors * LANES; }
 
 /* Returns the number of stored bytes in a chunk. */
 INLINE i64 chunk_bytes(const hfq_layer *l, gemv_kind kind) {
     if (GEMV[kind].shuffled) return l->bits * LANES;
-    return GEMV[kind].chunk_vectors * (GEMV[kind].triplets || kind == GEMV_INT6 ? 3 * LANES : VECTOR_BYTES);
+    if (GEMV[kind].masked_bits) return chunk_columns(kind) * GEMV[kind].masked_bits / 8;
+    return GEMV[kind].chunk_vectors * (GEMV[kind].triplets ? 3 * LANES : VECTOR_BYTES);
 }
 
 /* Returns the factor by which the planes overstate the code of a lane's `column`. Masking a code where it lies saves
- * a shift, but leaves it times 4. The input of such a column is divided by 4. */
+ * a shift, but leaves it times 2 or 4. The input of such a column is divided by as much. */
 INLINE int place_value(gemv_kind kind, int column) {
-    return (has_pairs(kind) && column % 2) || (GEMV[kind].triplets && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
+    if (GEMV[kind].masked_bits) return GEMV[kind].masked_bits % 2 && column % 2 ? 2 : 1;
+    return (has_two_bits(kind) && column % 2) || (GEMV[kind].triplets && !HAS_PICK_BITS && column % 4 < 2) ? 4 : 1;
 }
+
+/* Returns the factor by which the planes overstate all codes of each lane. */
+INLINE vf lane_places(gemv_kind kind) { return to_float(1 << masked_starts(GEMV[kind].masked_bits, 0)); }
 
 /* Returns the number of input vectors that meet one vector of codes. */
 INLINE int input_planes(gemv_kind kind) {
@@ -147,14 +162,27 @@ INLINE int code_offset(const hfq_layer *l, gemv_kind kind) {
     return kind == GEMV_EXACT8 ? DOT8_OFFSET : 0;
 }
 
-/* Unpacks one vector of stored codes into planes. `flip` is XORed into bytes to give them the signedness that the
- * multiplier wants. `levels` has the raised levels in each block. */
-INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi levels, vi *planes) {
+/* The constants that unpack a layer's codes, which the inner loops keep in registers. */
+typedef struct {
+    vi flip;   /* XORed into bytes, to give them the signedness that the multiplier wants */
+    vi levels; /* the table of levels plus LEVEL_OFFSET, in each block */
+    field_shuffles shuffles;
+} unpacker;
+
+INLINE unpacker make_unpacker(const gemv_job *job, gemv_kind kind) {
+    const hfq_layer *l = job->call->layer;
+    const vi flip = splat_int((l->weight.type == PACKED) != (code_offset(l, kind) == 128) ? 0x80808080 : 0);
+    const vi levels = kind == GEMV_LEVELS ? table_in_blocks(l->levels.data) : (vi){0};
+    return (unpacker){flip, (vi)((vu8)levels + (uint8_t)LEVEL_OFFSET), job->shuffles};
+}
+
+/* Unpacks one vector of stored codes into planes. */
+INLINE void split_planes(gemv_kind kind, const unpacker *codes, const uint8_t *from, vi *planes) {
+    const vi flip = codes->flip, levels = codes->levels;
     static const uint8_t fp4_raised[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     if (GEMV[kind].triplets) return split_triplets(from, planes);
-    if (kind == GEMV_INT6) return split_sextets(from, planes);
     vu16 w = (vu16)load_once(from);
-    if (has_pairs(kind)) {
+    if (has_two_bits(kind)) {
         planes[0] = (vi)(w & 0x0303), planes[1] = (vi)(w & 0x0C0C);
         planes[2] = (vi)(w >> 4 & 0x0303), planes[3] = (vi)(w >> 4 & 0x0C0C);
     } else if (kind == GEMV_LEVELS) {
@@ -171,6 +199,14 @@ INLINE void split_planes(gemv_kind kind, const uint8_t *from, vi flip, vi levels
         w ^= (vu16)flip;
         planes[0] = (vi)((vi16)(w << 8) >> 8), planes[1] = (vi)((vi16)w >> 8);
     }
+}
+
+/* Unpacks the `size` stored bytes of a chunk into planes. */
+INLINE void split_chunk(gemv_kind kind, const unpacker *codes, const uint8_t *from, i64 size, vi planes[4]) {
+    const int U = GEMV[kind].chunk_vectors, bits = GEMV[kind].masked_bits;
+    if (bits) UNROLL for (int u = 0; u < U; u++) mask_fields(from, bits, U, u, planes + 2 * u);
+    else if (kind == GEMV_PICKED) pick_fields(from, &codes->shuffles, planes);
+    else UNROLL for (int u = 0; u < U; u++) split_planes(kind, codes, from + u * size / U, planes + 2 * u);
 }
 
 /* Returns the integer sums of one chunk. */
@@ -198,10 +234,7 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
     const int U = GEMV[kind].chunk_vectors, offset = code_offset(l, kind);
     const bool one_scale = GEMV[kind].one_scale;
     const i64 token_bytes = job->token_bytes, chunks = job->chunks, step = chunk_bytes(l, kind);
-    const field_shuffles shuffles = job->shuffles;
-    const vi flip = splat_int((l->weight.type == PACKED) != (offset == 128) ? 0x80808080 : 0);
-    const vi levels = kind == GEMV_LEVELS ? lookup(l->levels.data, IOTA % 4 * 0x04040404 + 0x03020100) : (vi){0};
-    const vi raised = (vi)((vu8)levels + (uint8_t)LEVEL_OFFSET);
+    const unpacker constants = make_unpacker(job, kind);
     const uint8_t *inputs = job->inputs + token * token_bytes;
     vi exact[BANDS][TILE_TOKENS];
     UNROLL for (int r = first; r < first + R; r++) UNROLL for (int t = 0; t < T; t++)
@@ -214,10 +247,7 @@ INLINE void integer_tile(const gemv_job *job, gemv_kind kind, int first, int R, 
             vi planes[4];
             prefetch_stream(codes, 0);
             if (VECTOR_BYTES == 64 && (U == 2 || kind == GEMV_PICKED)) prefetch_stream(codes, step / 2);
-            if (kind == GEMV_FIELDS) split_fields(codes, &shuffles, planes);
-            else if (kind == GEMV_PICKED) pick_fields(codes, &shuffles, planes);
-            else UNROLL for (int u = 0; u < U; u++)
-                split_planes(kind, codes + u * step / U, flip, raised, planes + 2 * u);
+            split_chunk(kind, &constants, codes, step, planes);
             vf scale = GEMV[kind].exact         ? splat(1)
                        : one_scale              ? splat(scales[r * rows->stride])
                        : GEMV[kind].lane_scales ? (vf)load(scales + r * rows->stride)

@@ -6,6 +6,7 @@
 #include "bytes.h"
 #include "fields.h"
 #include "gemv.h"
+#include "gemv_two_level.h"
 #include "gemv_work.h"
 #include "shuffles.h"
 #include "vector.h"
@@ -31,7 +32,8 @@ static gemv_kind choose_gemv(const hfq_layer *l) {
         if (l->bits == 2) return groups_align(l, 32) ? GEMV_INT2 : l->group == 16 ? GEMV_INT2_LANES : GEMV_EXPANDED;
         if (l->bits == 3) return groups_align(l, 16 * LANES) ? GEMV_INT3_DOUBLE : GEMV_INT3;
         if (HAS_PICK_BITS) return GEMV_PICKED;
-        return groups_align(l, 32) ? GEMV_FIELDS : l->bits == 6 ? GEMV_INT6 : GEMV_EXPANDED;
+        if (!groups_align(l, 32)) return l->bits == 6 ? GEMV_INT6_HALF : GEMV_EXPANDED;
+        return l->bits == 5 ? GEMV_INT5 : l->bits == 6 ? GEMV_INT6 : GEMV_INT7;
     }
     if (!has_byte_codes(l)) return GEMV_EXPANDED;
     if (has_integer_inputs(l) && l->groups == 1 && !l->zero_point.data && l->columns <= EXACT_COLUMNS)
@@ -61,7 +63,7 @@ INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi 
     vu16 pairs[8];
     UNROLL for (int p = 0; p < n / 2; p++) {
         const int place = place_value(kind, p);
-        const vf factor = place == 1 ? inverse : inverse / 4;
+        const vf factor = place == 1 ? inverse : inverse / (float)place;
         vf first = columns[p], second = columns[p + n / 2];
         if (HAS_PICK_BITS && n == 8 && kind == GEMV_PICKED)
             first = columns[p % 2 * 4 + p / 2], second = columns[p % 2 * 4 + p / 2 + 2];
@@ -82,6 +84,16 @@ INLINE vi write_planes(gemv_kind kind, int n, const vf *columns, vf inverse, vi 
     return total;
 }
 
+/* Reorders two vectors' inputs, which have 16 columns in each block, as mask_fields has the two halves' codes. */
+INLINE void order_halves(int bits, vf v[2][16]) {
+    UNROLL for (int i = 0; i < 4; i++) deal(OF_BLOCKS, (vf *)v + i, 2, 16);
+    if (bits % 2 == 0) return;
+    UNROLL for (int u = 0; u < 2; u++) UNROLL for (int i = 0; i < 4; i += 2) {
+        deal(IN_BLOCKS, v[u] + i, 2, 1);
+        v[u][i + 1] = (vf)shuffle_bytes((vi)v[u][i + 1], masked_order(bits, 1) / 2 * 0x04040404 + 0x03020100);
+    }
+}
+
 /* Lays out one token for split_planes, whose lanes hold `n` columns. Leaves the sum of each lane in `x`. */
 INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
     const gemv_kind kind = job->kind;
@@ -89,22 +101,25 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
     const int vectors = GEMV[kind].chunk_vectors;
     /* Any FP4 value divides 120, so that a lane of them is held exactly. */
     const float top = kind == GEMV_FP4_BYTES ? 120 : 127 * 256;
+    const vf unplace = 1 / lane_places(kind);
+    const int shared = job->two_level ? group_lanes(job->two_level->grid) : 1; /* the lanes that share a scale */
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
     for (i64 s = 0; s < job->chunks; s++) {
         vf v[2][16], absmax = {0}, inverse = splat(GEMV[kind].codes_in_place ? 4 : 1), scale = 1 / inverse;
         vi total = {0};
         for (int u = 0; u < vectors; u++) {
             UNROLL for (int i = 0; i < n; i++) v[u][i] = (vf)load(x + ((s * vectors + u) * n + i) * LANES);
-            if (n == 4 && kind == GEMV_INT6) deal(OF_BLOCKS, v[u], 4, 1);
+            if (n == 4 && GEMV[kind].masked_bits) deal(OF_BLOCKS, v[u], 4, 1);
             else deinterleave(v[u], n);
         }
-        if (n == 4 && kind == GEMV_FIELDS) UNROLL for (int i = 0; i < n; i++) deal(OF_BLOCKS, (vf *)v + i, 2, 16);
+        if (n == 4 && GEMV[kind].masked_bits && vectors == 2) order_halves(GEMV[kind].masked_bits, v);
         for (int u = 0; quantizes && u < vectors; u++)
             UNROLL for (int i = 0; i < n; i++) absmax = raise_absmax(absmax, v[u][i]);
+        for (int apart = 1; apart < shared; apart *= 2)
+            absmax = raise_absmax(absmax, (vf)shuffle_bytes((vi)absmax, (IOTA % 4 ^ apart) * 0x04040404 + 0x03020100));
         if (quantizes) scale = integer_scale(absmax, top, &inverse);
         for (int u = 0; u < vectors; u++, out += input_planes(kind)) total += write_planes(kind, n, v[u], inverse, out);
-        /* The lane's scale undoes the shift that split_sextets leaves out. */
-        if (!GEMV[kind].exact) *out++ = (vi)(kind == GEMV_INT6 ? scale / to_float(1 << sextet_starts()) : scale);
+        if (!GEMV[kind].exact) *out++ = (vi)(scale * unplace);
         store(x + s * LANES, (vi)(to_float(total) * scale));
     }
 }
@@ -137,10 +152,11 @@ static void prepare_gemv(const gemv_job *job, float *x) {
         float *to = integer ? x : (float *)job->inputs + t * job->width;
         job->token_scale[t] = load_token(call, t, integer && has_integer_inputs(l), to);
         if (!integer) continue;
-        if (has_pairs(job->kind)) arrange_token(job, 16, t, x);
+        if (has_two_bits(job->kind)) arrange_token(job, 16, t, x);
         else if (GEMV[job->kind].lane_columns == 8) arrange_token(job, 8, t, x);
         else arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));
+        if (job->two_level) prepare_terms(job, t);
     }
 }
 
@@ -148,11 +164,13 @@ static void prepare_gemv(const gemv_job *job, float *x) {
 static gemv_job plan_gemv(const hfq_call *call, arena *memory) {
     const hfq_layer *l = call->layer;
     gemv_job job = {call, choose_gemv(l), .width = padded_columns(l)};
-    job.chunks = ceil_div(l->columns, GEMV[job.kind].lane_columns * GEMV[job.kind].chunk_vectors * LANES);
+    job.chunks = ceil_div(l->columns, chunk_columns(job.kind));
     job.token_bytes = has_floats(job.kind) ? job.width * 4 : job.chunks * chunk_inputs(job.kind) * VECTOR_BYTES;
     job.inputs = take(memory, call->tokens * job.token_bytes);
     job.token_scale = take(memory, call->tokens * 4);
     job.group_sums = take(memory, call->tokens * scale_stride(l) * 4);
+    job.two_level = choose_two_level_loop(call, job.kind);
+    if (job.two_level) job.terms = take(memory, call->tokens * count_terms(l) * sizeof *job.terms);
     job.chunk_group = take(memory, job.chunks * 4);
     job.lane_group = take(memory, job.width * 4);
     if (GEMV[job.kind].shuffled) job.shuffles = make_field_shuffles(l->bits);

@@ -5,6 +5,7 @@
 #include "activations.h"
 #include "bytes.h"
 #include "gemv.h"
+#include "gemv_two_level.h"
 #include "numbers.h"
 #include "shuffles.h"
 #include "vector.h"
@@ -23,6 +24,15 @@ typedef struct {
 static i64 gemv_scratch_size(const hfq_call *call) {
     i64 floats = 2 * table_size(call->layer, LANES) + padded_columns(call->layer) + call->tokens * LANES * LANES;
     return round_up(BANDS * floats * 4, 64);
+}
+
+INLINE gemv_block divide_scratch(const gemv_job *job, void *scratch) {
+    const hfq_layer *l = job->call->layer;
+    gemv_block block = {.scales = scratch};
+    block.shifts = block.scales + BANDS * table_size(l, LANES);
+    block.spare = block.shifts + BANDS * table_size(l, LANES);
+    block.sums = (vf *)(block.spare + BANDS * job->width);
+    return block;
 }
 
 /* Loads the scales and shifts of one band of the block. */
@@ -138,8 +148,10 @@ BLOCK_FUNCTION(INT4_DOUBLE)
 BLOCK_FUNCTION(FP4)
 BLOCK_FUNCTION(FP4_BYTES)
 BLOCK_FUNCTION(LEVELS)
-BLOCK_FUNCTION(FIELDS)
+BLOCK_FUNCTION(INT5)
 BLOCK_FUNCTION(INT6)
+BLOCK_FUNCTION(INT6_HALF)
+BLOCK_FUNCTION(INT7)
 BLOCK_FUNCTION(INT8)
 BLOCK_FUNCTION(INT8_DOUBLE)
 BLOCK_FUNCTION(EXACT16)
@@ -152,9 +164,10 @@ BLOCK_FUNCTION(EXPANDED)
 
 /* Prefetches the first bytes of a band, which lie before the point where the inner loops start to prefetch. */
 static void start_streams(const hfq_layer *l, i64 row) {
-    const i64 scale_bytes = l->scale_row_bytes;
-    for (i64 at = 0; l->scale.data && at < 2 * LANES * scale_bytes; at += 64)
-        prefetch_far(l->scale.data, row * scale_bytes + at);
+    prefetch_rows(&l->scale, l->scale_row_bytes, row, 2 * LANES);
+    prefetch_rows(&l->offset, l->scale_row_bytes, row, 2 * LANES);
+    prefetch_rows(&l->block_scale, l->blocks * type_size(l->block_scale.type), row, 2 * LANES);
+    prefetch_rows(&l->block_offset, l->blocks * type_size(l->block_offset.type), row, 2 * LANES);
     for (i64 at = 0; at < STREAM_BYTES; at += 64) prefetch_far(l->weight.data, row * l->row_bytes + at);
 }
 
@@ -172,8 +185,10 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
         [GEMV_FP4] = multiply_FP4,
         [GEMV_FP4_BYTES] = multiply_FP4_BYTES,
         [GEMV_LEVELS] = multiply_LEVELS,
-        [GEMV_FIELDS] = HAS_PICK_BITS ? NULL : multiply_FIELDS,
+        [GEMV_INT5] = HAS_PICK_BITS ? NULL : multiply_INT5,
         [GEMV_INT6] = HAS_PICK_BITS ? NULL : multiply_INT6,
+        [GEMV_INT6_HALF] = HAS_PICK_BITS ? NULL : multiply_INT6_HALF,
+        [GEMV_INT7] = HAS_PICK_BITS ? NULL : multiply_INT7,
         [GEMV_INT8] = multiply_INT8,
         [GEMV_INT8_DOUBLE] = multiply_INT8_DOUBLE,
         [GEMV_EXACT16] = multiply_EXACT16,
@@ -186,10 +201,7 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
     };
     const hfq_layer *l = job->call->layer;
     const float factor = layer_factor(l) * (job->kind == GEMV_FP8 ? FP8_FACTOR : 1);
-    gemv_block block = {.scales = scratch};
-    block.shifts = block.scales + BANDS * table_size(l, LANES);
-    block.spare = block.shifts + BANDS * table_size(l, LANES);
-    block.sums = (vf *)(block.spare + BANDS * job->width);
+    gemv_block block = divide_scratch(job, scratch);
     for (int band = 0; band < BANDS; band++) start_streams(l, (item + band * job->items) * LANES);
     for (; item < end; item++) {
         block.readable = true;
@@ -205,6 +217,47 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
     }
 }
 
+/* Returns a row of two-level scales or offsets, which is copied to `spare` if it lies at the end of its tensor. */
+INLINE const uint8_t *fields_of_row(const hfq_layer *l, const hfq_buffer *fields, i64 row, float *spare) {
+    return padded(fields->data + row * l->scale_row_bytes, l->scale_row_bytes + 16, fields->data + fields->size, spare);
+}
+
+/* Computes items [item, end) of a job that has a two-level loop. That loop is bound by its arithmetic and reads up to
+ * five tensors, so an item is BANDS * LANES neighbouring rows. The rows at a tensor's end are copied, one by one. */
+static void multiply_two_level_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
+    const hfq_layer *l = job->call->layer;
+    const i64 size = bytes_read(job), width = job->width, tokens = job->call->tokens;
+    const i64 readable = min((l->weight.size - size) / l->row_bytes, (l->scale.size - 16) / l->scale_row_bytes);
+    const gemv_block block = divide_scratch(job, scratch);
+    start_streams(l, item * BANDS * LANES);
+    for (i64 first = item * BANDS * LANES; item < end; item++, first += BANDS * LANES) {
+        const i64 count = min(BANDS * LANES, l->rows - first);
+        prefetch_rows(&l->block_scale, l->blocks * type_size(l->block_scale.type), first + 2 * count, count);
+        prefetch_rows(&l->block_offset, l->blocks * type_size(l->block_offset.type), first + 2 * count, count);
+        convert_floats(&l->block_scale, first * l->blocks, count * l->blocks, block.scales);
+        if (l->offset.data) convert_floats(&l->block_offset, first * l->blocks, count * l->blocks, block.shifts);
+        for (i64 i = 0, together; i < count; i += together) {
+            together = max(1, min(count - i, readable - first - i));
+            const two_level_rows rows = {
+                padded(weight_row(l, first + i), size, weight_end(l), block.spare),
+                fields_of_row(l, &l->scale, first + i, block.spare + width),
+                l->offset.data ? fields_of_row(l, &l->offset, first + i, block.spare + 2 * width) : NULL,
+                block.scales + i * l->blocks,
+                block.shifts + i * l->blocks,
+                together,
+            };
+            for (i64 t = 0; t < tokens; t++)
+                job->two_level->multiply(job, &rows, t, block.sums + t * BANDS * LANES + i);
+        }
+        for (i64 t = 0; t < tokens; t++) {
+            vf *sums = block.sums + t * BANDS * LANES;
+            for (i64 i = count; i % LANES; i++) sums[i] = splat(0);
+            for (i64 i = 0; i < count; i += LANES)
+                write_output(job->call, t, first + i, sum_each(sums + i, false) * job->token_scale[t]);
+        }
+    }
+}
+
 /* A thread's share of several jobs, whose items are numbered in one range. */
 static void run_gemv(hfq_work *work, void *scratch) {
     const gemv_job *job = work->job;
@@ -212,6 +265,7 @@ static void run_gemv(hfq_work *work, void *scratch) {
         for (i64 stop; item < end; item = stop) {
             while (item >= job->first_item + job->items) job++;
             stop = min(end, job->first_item + job->items);
-            multiply_items(job, item - job->first_item, stop - job->first_item, scratch);
+            const __auto_type multiply = job->two_level ? multiply_two_level_items : multiply_items;
+            multiply(job, item - job->first_item, stop - job->first_item, scratch);
         }
 }

@@ -62,6 +62,7 @@ INLINE i64 convert_pairs(const uint8_t *from, i64 type, i64 count, float *out) {
 static void convert_floats(const hfq_buffer *b, i64 index, i64 count, float *out) {
     const uint8_t *from = b->data + index * type_size(b->type);
     i64 i = b->type == BF16  ? convert_pairs(from, BF16, count, out)
+            : b->type == F16 ? convert_pairs(from, F16, count, out)
             : b->type == FP8 ? convert_pairs(from, FP8, count, out)
                              : convert_pairs(from, b->type, count, out);
     for (; i < count; i += LANES) store(out + i, (vi)floats_at(b, index + i));

@@ -18,6 +18,9 @@ INLINE const void *level_table(const hfq_layer *l) {
     return l->weight.type == FP4 ? (const void *)FP4_DOUBLED : l->levels.data;
 }
 
+/* Returns a table of 16 bytes in each block, as shuffle_bytes takes it. */
+INLINE vi table_in_blocks(const void *table) { return lookup(table, IOTA % 4 * 0x04040404 + 0x03020100); }
+
 /* Returns the constant by which a PACKED field exceeds the integer that it stands for. */
 INLINE int code_middle(const hfq_layer *l) { return l->offset.data ? 0 : 1 << (l->bits - 1); }
 
@@ -83,6 +86,12 @@ INLINE field_map map_fields(int bits) {
     return (field_map){(start >> 3) * 0x101 + 0x100, start & 7};
 }
 
+/* Prefetches `count` rows of a tensor, unless it is absent. */
+INLINE void prefetch_rows(const hfq_buffer *tensor, i64 row_bytes, i64 first, i64 count) {
+    if (!tensor->data) return;
+    for (i64 at = 0; at < count * row_bytes; at += 64) prefetch_far(tensor->data, first * row_bytes + at);
+}
+
 /* Returns LANES fields of a row of two-level scales or offsets, from group `g` on. `g` is a multiple of LANES. */
 INLINE vi scale_fields(const uint8_t *row, const uint8_t *end, i64 g, int bits, field_map map) {
     uint8_t spare[16];
@@ -98,8 +107,8 @@ static void load_two_levels(const hfq_layer *l, hfq_buffer fields, hfq_buffer bl
     float factors[2 * LANES] = {0};
     for (i64 row = first; row < first + count; row++, out += groups) {
         const uint8_t *from = fields.data + row * row_bytes;
-        for (i64 at = 0; at < row_bytes; at += 64) prefetch_far(from, 2 * count * row_bytes + at);
-        prefetch_far(blocks.data, (row + 2 * count) * row_blocks * type_size(blocks.type));
+        prefetch_rows(&fields, row_bytes, row + 2 * count, 1);
+        prefetch_rows(&blocks, row_blocks * type_size(blocks.type), row + 2 * count, 1);
         for (i64 block = 0; block < row_blocks; block += LANES) {
             store(factors, (vi)floats_at(&blocks, row * row_blocks + block));
             for (i64 g = block << shift, stop = min(groups, (block + LANES) << shift); g < stop; g += LANES) {
@@ -113,8 +122,7 @@ static void load_two_levels(const hfq_layer *l, hfq_buffer fields, hfq_buffer bl
 
 /* Loads `count` rows of floats that have one value for each group. */
 static void load_one_level(const hfq_layer *l, const hfq_buffer *values, i64 first, i64 count, float *out) {
-    const i64 bytes = l->groups * type_size(values->type);
-    for (i64 at = 0; at < count * bytes; at += 64) prefetch_far(values->data, (first + 2 * count) * bytes + at);
+    prefetch_rows(values, l->groups * type_size(values->type), first + 2 * count, count);
     convert_floats(values, first * l->groups, count * l->groups, out);
 }
 
@@ -166,9 +174,8 @@ INLINE vi16 widen_nibbles(const uint8_t *from) {
     return (vi16)((bytes | bytes << 12) & 0x000F000F);
 }
 
-/* Returns the levels of 2 * LANES nibbles, in order, as int16. */
-INLINE vi16 widen_levels(const void *table, const uint8_t *from) {
-    return (vi16)lookup(table, (vi)((vu16)widen_nibbles(from) << 8)) >> 8;
+INLINE vi16 widen_fp4(const uint8_t *from) {
+    return (vi16)lookup(FP4_DOUBLED, (vi)((vu16)widen_nibbles(from) << 8)) >> 8;
 }
 
 /* The ways to read codes. READ_FIELDS is for the usual packing, in which fields straddle words, and READ_WORDS is
