@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import models, packing
 from support.kernel_cases import (
+    GGML_SCHEMES,
     GRIDS,
     NATIVE_SCHEMES,
     attention_case,
@@ -33,12 +34,18 @@ pytestmark = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reaso
 
 HERE = Path(__file__).parent / "standalone"
 SOURCES = Path(c_layer.__file__).parent / "csrc"
+INSTRUCTION_SETS = [SOURCES / "cpu.c", *sorted(SOURCES.glob("isa_*.c"))]
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
-COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
+COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c" and path not in INSTRUCTION_SETS]
 LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP = 1, 2, 3, 4, 5
+#: The lengths of the arrays in a `header` of driver.c.
+NUMBERS, BUFFERS = 11, 15
+HEADER = struct.Struct(f"{1 + NUMBERS}q3d{3 + 2 * BUFFERS}q")
 DTYPES = list(c_layer.FLOAT_TYPES)
 #: Rows, columns and tokens that leave a remainder in every loop, on each path of each vector width.
 SHAPES = [(9, 34, 1), (67, 386, 3), (33, 256, 7), (101, 130, 35), (13, 1090, 1), (10, 530, 67)]
+#: The same for llama.cpp's grids, with a row's groups in place of its columns.
+GROUP_SHAPES = [(9, 1, 1), (67, 19, 3), (33, 16, 7), (101, 5, 35), (45, 147, 1), (16, 35, 67)]
 
 
 def fields(tensor):
@@ -61,12 +68,10 @@ def struct_bytes(kind, value):
 
 def encode(kind, numbers, buffers, expected, dtype, reals=(0, 0), tolerance=5e-4):
     """A `header` of driver.c, and what follows it."""
-    addresses, sizes, types = zip(*buffers, *[(0, 0, 0)] * (11 - len(buffers)), strict=True)
+    addresses, sizes, types = zip(*buffers, *[(0, 0, 0)] * (BUFFERS - len(buffers)), strict=True)
     tolerance += torch.finfo(dtype).eps / 2
     result = c_layer.FLOAT_TYPES[dtype], expected.shape[-1], expected.numel()
-    head = struct.pack(
-        "10q3d25q", kind, *numbers, *[0] * (9 - len(numbers)), *reals, tolerance, *result, *sizes, *types
-    )
+    head = HEADER.pack(kind, *numbers, *[0] * (NUMBERS - len(numbers)), *reals, tolerance, *result, *sizes, *types)
     return head + b"".join(map(ctypes.string_at, addresses, sizes)) + expected.contiguous().numpy().tobytes()
 
 
@@ -76,13 +81,16 @@ def linear_case(described, reference, tokens, dtype, tolerance=5e-4):
     x, bias = random_input(tokens, columns, dtype), torch.linspace(-1, 1, rows, dtype=dtype) if tokens > 1 else None
     if tokens > 3 and dtype == torch.float32:
         x[1, -1], x[2] = torch.nan, 0
-    buffers = [*(numbers[at : at + 3] for at in range(9, 36, 3)), fields(x), fields(bias)]
-    return encode(LINEAR, numbers[:9], buffers, reference(x.float(), bias), dtype, tolerance=tolerance)
+    buffers = [*(numbers[NUMBERS + 3 * index :][:3] for index in range(BUFFERS - 2)), fields(x), fields(bias)]
+    return encode(LINEAR, numbers[:NUMBERS], buffers, reference(x.float(), bias), dtype, tolerance=tolerance)
 
 
 def linear_cases():
     dtypes = itertools.cycle([*DTYPES, torch.float32, torch.float32])
-    for (name, scheme), (rows, columns, tokens) in itertools.product(NATIVE_SCHEMES.items(), SHAPES):
+    layers = [*itertools.product(NATIVE_SCHEMES.items(), SHAPES)]
+    for (name, scheme), (rows, groups, tokens) in itertools.product(GGML_SCHEMES.items(), GROUP_SHAPES):
+        layers.append(((name, scheme), (rows, groups * scheme.weights.group_size, tokens)))
+    for (name, scheme), (rows, columns, tokens) in layers:
         inputs, dtype = scheme.input_activations, next(dtypes)
         if inputs is None or c_layer.quantizes_in_c(inputs):
             tensors = random_layer(scheme, rows, columns, dtype)
@@ -185,7 +193,7 @@ def block_cases():
 @pytest.fixture(scope="module")
 def cases():
     names, data = zip(*linear_cases(), *other_cases(), *block_cases(), strict=True)
-    return names, b"".join(data) + bytes(38 * 8)
+    return names, b"".join(data) + bytes(HEADER.size)
 
 
 def run(*command, **options):
@@ -206,11 +214,18 @@ def passed(output, names):
 @pytest.mark.parametrize(("compiler", "checks"), [("gcc", "address,undefined,float-cast-overflow"), ("clang", "")])
 def test_this_cpu(cases, tmp_path, compiler, checks):
     flags = [f"-fsanitize={checks}", "-fno-sanitize-recover=all", "-O1"] if checks else []
-    run(compiler, *COMPILE, *flags, "-pthread", "-lm", "-o", tmp_path / "driver")
+    run(compiler, *COMPILE, *INSTRUCTION_SETS, *flags, "-pthread", "-lm", "-o", tmp_path / "driver")
     assert "portable" in passed(run(tmp_path / "driver", input=cases[1]), cases[0])
 
 
+@pytest.mark.parametrize("flags", [[], ["-DNEWEST"]], ids=["avx512", "avx512_bf16"])
+def test_avx512_in_plain_c(cases, tmp_path, flags):
+    flags = [*flags, "-O0", "-fsanitize=address", "-Wno-psabi"]
+    run("gcc", *COMPILE, HERE / "emulated_avx512.c", *flags, "-pthread", "-lm", "-o", tmp_path / "driver")
+    assert passed(run(tmp_path / "driver", input=cases[1]), cases[0]) == ["emulated"]
+
+
 def test_arm_in_qemu(cases, tmp_path):
-    run("aarch64-linux-gnu-gcc", *COMPILE, "-static", "-pthread", "-lm", "-o", tmp_path / "driver")
+    run("aarch64-linux-gnu-gcc", *COMPILE, *INSTRUCTION_SETS, "-static", "-pthread", "-lm", "-o", tmp_path / "driver")
     for cpu, sets in {"neoverse-n1": ["neon_dot", "neon", "portable"], "cortex-a53": ["neon", "portable"]}.items():
         assert passed(run("qemu-aarch64", "-cpu", cpu, tmp_path / "driver", input=cases[1]), cases[0]) == sets

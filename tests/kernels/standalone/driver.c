@@ -4,10 +4,10 @@
 
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, BUFFERS = 11 };
+enum { END, LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, NUMBERS = 11, BUFFERS = 15 };
 
 typedef struct {
-    i64 kind, numbers[9];
+    i64 kind, numbers[NUMBERS];
     double reals[2], tolerance;
     i64 out_type, row_length, count; /* `count` expected floats follow the buffers */
     i64 sizes[BUFFERS], types[BUFFERS];
@@ -80,9 +80,11 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
         memcpy(t.levels, n + 4, sizeof t.levels);
         return !hfq_check_column_loop(&t) && isa->quantize_columns(&t);
     }
-    hfq_layer layer = {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], b[0], b[1], b[2], b[3], b[4],
-                       b[5], b[6], b[7], b[8]};
-    hfq_call call = {&layer, b[9], b[10], out, h->count / h->row_length, threads};
+    /* A layer is the numbers and then all but the last two buffers, which are the input and the bias. */
+    _Static_assert(offsetof(hfq_layer, groups) == NUMBERS * sizeof *n + (BUFFERS - 2) * sizeof *b, "a new field");
+    hfq_layer layer = {0};
+    memcpy(&layer, n, NUMBERS * sizeof *n), memcpy(&layer.weight, b, (BUFFERS - 2) * sizeof *b);
+    hfq_call call = {&layer, b[BUFFERS - 2], b[BUFFERS - 1], out, h->count / h->row_length, threads};
     return !hfq_check_layer(&layer) && !hfq_check_call(&call) && isa->linear(&call);
 }
 
