@@ -21,7 +21,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hf_quant_plugin.formats.grids import GGML_GRIDS
 from hf_quant_plugin.formats.presets import PRESETS
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.kernels.gpu import launch
 from hf_quant_plugin.kernels.gpu.product import TritonProduct
@@ -29,7 +31,8 @@ from hf_quant_plugin.kernels.gpu.product import TritonProduct
 #: The number of streaming multiprocessors of an A100 and of an H100.
 PROCESSORS = {80: 108, 90: 132}
 NAMES = [*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK"]
-NAMES += ["NVFP4", "MXFP4", "MXFP8"]
+NAMES += ["NVFP4", "MXFP4", "MXFP8", *GGML_GRIDS]
+SCHEMES = {**PRESETS, **{name: Scheme(weights=QuantArgs(type=name)) for name in GGML_GRIDS}}
 #: A line of disassembly: an address, an opcode and its operands.
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
@@ -73,7 +76,7 @@ def main_loop(instructions: list[tuple[int, str, str]]) -> Counter:
 
 def count(preset: str, architecture: int, shape: tuple[int, int] = (14336, 4096), tokens: int = 1) -> dict:
     """Compile the program that a preset's layer launches for this many tokens, and return its instruction counts."""
-    scheme = PRESETS[preset]
+    scheme = SCHEMES[preset]
     rows, columns = shape
     specs = tensor_specs(scheme, rows, columns, torch.bfloat16)
     tensors = {name: torch.empty(size, dtype=dtype) for name, (size, dtype) in specs.items()}
@@ -111,8 +114,8 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=2, default=[14336, 4096], metavar=("OUT", "IN"))
     parser.add_argument("--rows", type=int, default=1, choices=range(1, 257), metavar="1..256")
     args = parser.parse_args()
-    if unknown := set(args.presets) - PRESETS.keys():
-        parser.error(f"there is no preset {min(unknown)}; choose from {', '.join(PRESETS)}")
+    if unknown := set(args.presets) - SCHEMES.keys():
+        parser.error(f"there is no preset {min(unknown)}; choose from {', '.join(SCHEMES)}")
     if args.json:
         key = "instructions_per_weight"
         print(json.dumps({name: {key: count(name, 90, args.shape, args.rows)[key]} for name in args.presets}))

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import models
 from support.kernel_cases import (
+    GGML_SCHEMES,
     GRIDS,
     SCHEMES,
     error,
@@ -45,14 +46,15 @@ GEMM = Method("gemm", 16)
 on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 #: These differ from another scheme only in group size or by unquantized inputs, so only a GPU runs them.
 LIKE_ANOTHER = {"int4-g64", "int4-g16-zeros", "int4-g128-zeros", "NVFP4A16", "MXFP4A16", "MXFP8A16"}
+ALL = SCHEMES | GGML_SCHEMES
 
 
 def stored(name, rows, columns, dtype=torch.float32, seed=0):
-    return {key: value.to(DEVICE) for key, value in random_layer(SCHEMES[name], rows, columns, dtype, seed).items()}
+    return {key: value.to(DEVICE) for key, value in random_layer(ALL[name], rows, columns, dtype, seed).items()}
 
 
 def layer(name, rows, columns, dtype=torch.float32, seed=0):
-    return TritonKernel(SCHEMES[name], stored(name, rows, columns, dtype, seed), columns, True)
+    return TritonKernel(ALL[name], stored(name, rows, columns, dtype, seed), columns, True)
 
 
 def error_of(kernel, method, tokens, dtype=torch.float32):
@@ -176,6 +178,14 @@ class TestSchemes:
                 continue  # it decodes with the GEMM's code
             assert error_of(layer(name, rows, (162, 224)[(turn + index) % 2]), method, tokens) < 1e-4, method
 
+    @pytest.mark.parametrize("name", GGML_SCHEMES)
+    def test_llamacpps_grids(self, name):
+        """A row ends inside its second block, and with groups of 16 inside a chunk."""
+        columns = 256 + 3 * ALL[name].weights.group_size
+        calls = [(GEMV, 2, 1), (DEQUANTIZE, 5, 2) if DEVICE == "cpu" and name != "Q4_K" else (GEMM, 21, 5)]
+        for method, rows, tokens in calls:
+            assert error_of(layer(name, rows, columns), method, tokens) < 1e-4, method
+
 
 @pytest.mark.usefixtures("accesses")
 class TestKernels:
@@ -193,6 +203,8 @@ class TestKernels:
             ("W8A8", GEMM, 7, 1024, 19),
             ("int6-zeros", Method("gemm", 64 if DEVICE == "cpu" else 16), 5, 128, 70),
             ("MXFP4A16", Method("gemm", 128 if DEVICE == "cpu" else 16), 130, 96, 3),
+            ("Q4_1", GEMM, 3, 32, 3),  # one group in a row
+            ("Q3_K", GEMM, 3, 16, 3),
             ("int7-zeros", DEQUANTIZE, 70, 100, 1),
             ("W8A8", INT_MM, 16, 48, 17),
             ("w8a8-static", INT_MM, 16, 48, 17),
@@ -364,16 +376,17 @@ class TestKernels:
 class TestExperts:
     __test__ = RUNS_HERE
 
-    @pytest.mark.parametrize("name", ["int3-zeros", "int4-g_idx", "w8a8-static", "w8a8-asymmetric", "NVFP4"])
+    @pytest.mark.parametrize("name", ["int3-zeros", "int4-g_idx", "w8a8-static", "w8a8-asymmetric", "NVFP4", "Q2_K"])
     def test_only_the_chosen_experts_are_read(self, name, accesses):
-        kernels = [layer(name, 1, 70, seed=seed) for seed in range(3)]
+        columns = 80 if name in GGML_SCHEMES else 70
+        kernels = [layer(name, 1, columns, seed=seed) for seed in range(3)]
         for index, kernel in enumerate(kernels):
             for key in {"input_scale", "input_global_scale", "weight_global_scale"} & kernel.product.tensors.keys():
                 kernel.product.tensors[key].mul_(1 + index)
         biases = [torch.full((1,), 100.0 + index, device=DEVICE) for index in range(3)]
         experts = select_experts_kernel(kernels, biases)
         for method, choices in [(GEMV, [[2, 3], [-1, 0]]), (GEMM, [[2, 0], [3, 2], [-1, 2]] * 6)]:
-            x = random_input(len(choices), 70).to(DEVICE)
+            x = random_input(len(choices), columns).to(DEVICE)
             each = {index: kernel.reference(x, biases[index]) for index, kernel in enumerate(kernels)}
             expected = [each.get(index, x[:, :1] * 0)[token] for token, row in enumerate(choices) for index in row]
             assert error(experts.run(method, x, torch.tensor(choices, device=DEVICE)), torch.stack(expected)) < 1e-4

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.kernel_cases import SCHEMES, random_layer
+from support.kernel_cases import GGML_SCHEMES, SCHEMES, random_layer
 
 pytest.importorskip("triton")
 pytestmark = [
@@ -52,14 +52,17 @@ def test_instructions_per_weight(tools, preset):
         ("FP8_DYNAMIC", torch.bfloat16, (16, 512), (16, 300), False),
         ("NVFP4", torch.float16, (1, 512), (1, 64), True),
         ("MXFP8", torch.bfloat16, (1, 512), (300,), False),
+        ("IQ4_XS", torch.bfloat16, (2, 544), (1, 16, 300), False),
+        ("Q2_K", torch.float16, (2, 528), (1, 16), True),
     ],
     ids=str,
 )
 def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, grouped):
     from hf_quant_plugin.kernels.gpu.product import TritonProduct
+    from hf_quant_plugin.kernels.gpu.tiling import ARGUMENTS
 
-    scheme, (rows, columns) = SCHEMES[name], shape
-    table = torch.zeros(5, 7, dtype=torch.int64) if grouped else None
+    scheme, (rows, columns) = (SCHEMES | GGML_SCHEMES)[name], shape
+    table = torch.zeros(5, len(ARGUMENTS) + 1, dtype=torch.int64) if grouped else None
     with tools.compiling_for(architecture) as built:
         product = TritonProduct(
             scheme, random_layer(scheme, rows, columns, dtype), columns, scheme.input_activations, table

@@ -10,6 +10,13 @@ Indices beyond the matrix are clamped into it. Callers multiply what they get th
 import triton
 import triton.language as tl
 
+from hf_quant_plugin.kernels.gpu import tiling
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+#: The places in a row of an experts' table, which has the addresses of `tiling.ARGUMENTS` and then that of the bias.
+INPUT_SCALE_SLOT = tl.constexpr(tiling.ARGUMENTS.index("input_scale"))
+BIAS_SLOT = tl.constexpr(len(tiling.ARGUMENTS))
+
 
 @triton.jit
 def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, OVERRUN: tl.constexpr):
@@ -43,18 +50,54 @@ def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: 
 
 
 @triton.jit
-def _integer_fields(words, F: tl.constexpr):
-    """The 32 unsigned codes of a chunk, each still shifted left by its `F.shifts`."""
+def _permute(low, high, picks):
+    """Four of the eight bytes of the words `low` and `high`, picked by the low nibbles of `picks`, all under 8."""
+    if _INTERPRETED:  # The interpreter runs no assembly.
+        picked = tl.zeros_like(picks)
+        for i in tl.static_range(4):
+            pick = picks >> (4 * i) & 7
+            picked |= (tl.where(pick < 4, low, high) >> (8 * (pick & 3)) & 0xFF) << (8 * i)
+    else:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, picks], dtype=tl.uint32, is_pure=True, pack=1
+        )
+    return picked
+
+
+@triton.jit
+def _look_up(words, F: tl.constexpr):
+    """A chunk's four words of 4-bit codes, as eight words of their bytes in `F.levels`."""
+    table, found = (), ()
+    for i in tl.static_range(4):
+        table = table + (tl.full(words[0].shape, F.levels[i], tl.uint32),)
+    for i in tl.static_range(4):
+        word = words[i].to(tl.uint32, bitcast=True)
+        # A code's low three bits pick a byte from each half of the table, and its top bit then picks one of the two.
+        within, halves = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+        for shift in tl.static_range(0, 32, 16):
+            low, high = _permute(table[0], table[1], within >> shift), _permute(table[2], table[3], within >> shift)
+            found = found + (_permute(low, high, halves >> shift),)
+    return found
+
+
+@triton.jit
+def _integer_fields(stored, F: tl.constexpr):
+    """The 32 unsigned codes or levels of a chunk, each still shifted left by its `F.shifts`."""
+    BITS: tl.constexpr = F.field_bits
+    if F.field_bits == F.bits:
+        words = stored
+    else:
+        words = _look_up(stored, F)
     fields = ()
     for i in tl.static_range(32):
-        word = words[i * F.bits // F.word_bits].to(tl.uint32, bitcast=F.word_bits == 32)
+        word = words[i * BITS // F.word_bits].to(tl.uint32, bitcast=F.word_bits == 32)
         if F.codes == "signed":
             word = word ^ 0x80808080
-        if F.shifts[i] != i * F.bits % F.word_bits:
+        if F.shifts[i] != i * BITS % F.word_bits:
             word = word >> 16
-            if i * F.bits % 32 + F.bits > 32:
-                word = word | (words[i * F.bits // 32 + 1].to(tl.uint32, bitcast=True) << 16)
-        fields = fields + (word & (((1 << F.bits) - 1) << F.shifts[i]),)
+            if i * BITS % 32 + BITS > 32:
+                word = word | (words[i * BITS // 32 + 1].to(tl.uint32, bitcast=True) << 16)
+        fields = fields + (word & (((1 << BITS) - 1) << F.shifts[i]),)
     return fields
 
 
@@ -116,7 +159,7 @@ def run_groups(g_idx, chunk, F: tl.constexpr, RAGGED: tl.constexpr):
 
 @triton.jit
 def load_grid(scales, zeros, n, group, F: tl.constexpr):
-    """The float32 scale of rows `n` in `group`, and the unsigned code that stands for zero."""
+    """The float32 scale of rows `n` in `group`, and their offset or else the unsigned code that stands for zero."""
     band = n.to(tl.int64)
     if F.height > 1:
         band = (n // F.height).to(tl.int64)
@@ -138,9 +181,51 @@ def load_grid(scales, zeros, n, group, F: tl.constexpr):
         zero = (field & ((1 << F.bits) - 1)).to(tl.float32)
     elif F.zeros == "bytes":
         zero = tl.load(zeros + band * F.groups + group).to(tl.float32) + (1 << (F.bits - 1))
+    elif F.zeros == "offsets":
+        zero = tl.load(zeros + band * F.groups + group).to(tl.float32)
     else:
-        zero = tl.full(scale.shape, 1 << (F.bits - 1), tl.float32)
+        zero = tl.full(scale.shape, 1 << (F.field_bits - 1), tl.float32)
     return scale, zero
+
+
+@triton.jit
+def _two_levels(fields, blocks, n, group, MIDDLE: tl.constexpr, F: tl.constexpr):
+    """The float32 two-level scales or offsets of rows `n`, for each run of the chunk that starts with `group`."""
+    RUNS: tl.constexpr = 32 // F.run
+    row, start = n.to(tl.int64), group * F.scale_bits
+    at, shift = start >> 5, (start & 31).to(tl.uint32)
+    word = tl.load(fields + row * F.scale_words + at).to(tl.uint32, bitcast=True)
+    if 32 % F.scale_bits == 0:
+        word = word >> shift
+    else:
+        above = tl.load(fields + row * F.scale_words + tl.minimum(at + 1, F.scale_words - 1))
+        word = ((above.to(tl.uint32, bitcast=True).to(tl.uint64) << 32 | word) >> shift).to(tl.uint32)
+    unit = tl.load(blocks + row * ((F.K + 255) // 256) + (group >> (2 + RUNS))).to(tl.float32)
+    values = ()
+    for run in tl.static_range(RUNS):
+        # The field stays where it lies, under an exponent at which its lowest bit counts 1.
+        field = word & (((1 << F.scale_bits) - 1) << (run * F.scale_bits)) | (150 - run * F.scale_bits << 23)
+        integer = field.to(tl.float32, bitcast=True) - (2.0 ** (23 - run * F.scale_bits) + MIDDLE)
+        values = values + (integer * unit,)
+    return values
+
+
+@triton.jit
+def chunk_grids(scales, zeros, block_scales, block_zeros, n, groups, F: tl.constexpr):
+    """What `load_grid` gives for rows `n` in each of a chunk's `groups`, as one tuple of scales and one of zeros."""
+    found_scales, found_zeros = (), ()
+    if F.scale_bits == 0:
+        for run in tl.static_range(32 // F.run):
+            scale, zero = load_grid(scales, zeros, n, groups[run], F)
+            found_scales, found_zeros = found_scales + (scale,), found_zeros + (zero,)
+    else:
+        found_scales = _two_levels(scales, block_scales, n, groups[0], F.scale_middle, F)
+        if F.zeros == "offsets":
+            found_zeros = _two_levels(zeros, block_zeros, n, groups[0], 0, F)
+        else:
+            for run in tl.static_range(32 // F.run):
+                found_zeros = found_zeros + (tl.full(found_scales[run].shape, 1 << (F.field_bits - 1), tl.float32),)
+    return found_scales, found_zeros
 
 
 @triton.jit
@@ -149,21 +234,23 @@ def of_expert(like, table, expert, SLOT: tl.constexpr):
 
     SLOT counts through `tiling.ARGUMENTS`, and then the bias.
     """
-    pointer = tl.load(table + expert * 7 + SLOT).to(like.dtype)
-    if SLOT < 6:
+    pointer = tl.load(table + expert * (BIAS_SLOT + 1) + SLOT).to(like.dtype)
+    if SLOT < BIAS_SLOT:
         pointer = tl.multiple_of(pointer, 16)
     return pointer
 
 
 @triton.jit
-def expert_weight(weight, scales, zeros, g_idx, divisor, table, expert):
-    """The pointers to an expert's weight, scales, zero points, g_idx and global scale, typed like those given."""
+def expert_weight(weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, table, expert):
+    """The pointers to the tensors of an expert's weight, typed like those given."""
     return (
         of_expert(weight, table, expert, 0),
         of_expert(scales, table, expert, 1),
         of_expert(zeros, table, expert, 2),
         of_expert(g_idx, table, expert, 3),
         of_expert(divisor, table, expert, 4),
+        of_expert(block_scales, table, expert, 5),
+        of_expert(block_zeros, table, expert, 6),
     )
 
 

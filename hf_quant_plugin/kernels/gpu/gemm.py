@@ -13,10 +13,7 @@ from hf_quant_plugin.kernels.gpu import decode
 
 @triton.jit
 def _weights(
-    weight,
-    scales,
-    zeros,
-    g_idx,
+    tensors,
     n,
     chunk,
     one,
@@ -27,17 +24,19 @@ def _weights(
 ):
     """Decode one chunk of each of the weight rows `n`, as `[len(n), 32]` of TYPE.
 
-    The zero points are subtracted, and the scales are applied if SCALED. `one` holds the bits of 1.0. As a run-time
-    value, it lets one instruction mask a code and put an exponent on it.
+    The zero points are subtracted, and the scales and offsets are applied if SCALED. `one` holds the bits of 1.0. As
+    a run-time value, it lets one instruction mask a code and put an exponent on it.
     """
+    weight, scales, zeros, g_idx, block_scales, block_zeros = tensors
     row = weight + n.to(tl.int64) * F.row_words
     words = decode.load_columns(
         row, chunk, 32 * F.bits // F.word_bits, F.row_words, F.vector, "clamp" if RAGGED else "never"
     )
     codes = decode.chunk_codes(words, F)
     groups, values = decode.run_groups(g_idx, chunk, F, RAGGED), ()
+    run_scales, run_zeros = decode.chunk_grids(scales, zeros, block_scales, block_zeros, n, groups, F)
     for run in tl.static_range(32 // F.run):
-        scale, zero = decode.load_grid(scales, zeros, n, groups[run], F)
+        scale, zero = run_scales[run], 0.0 if F.zeros == "offsets" else run_zeros[run]
         for i in tl.static_range(run * F.run, (run + 1) * F.run):
             value = codes[i]
             if F.is_integer:
@@ -46,7 +45,11 @@ def _weights(
                 value = (value | power).to(tl.float32, bitcast=True) - (zero + (1 << (23 - F.shifts[i])))
             elif F.codes != "e4m3_native":
                 value = value.to(tl.float32, bitcast=True) * 2.0 ** (149 - F.shifts[0])
-            values = values + (value * scale if SCALED else value,)
+            if F.zeros == "offsets":
+                value = tl.fma(value, scale, -run_zeros[run])
+            elif SCALED:
+                value *= scale
+            values = values + (value,)
     for level in tl.static_range(5):
         joined = ()
         for i in tl.static_range(16 >> level):
@@ -75,7 +78,7 @@ def _expert_block(bounds, block, EXPERTS: tl.constexpr, PADDED: tl.constexpr, BL
 @triton.jit(do_not_specialize=["M", "share", "steps", "one"], do_not_specialize_on_alignment=["bias"])
 def gemm(
     x, token_scale, bias, out, order, bounds, M, share,
-    weight, scales, zeros, g_idx, divisor, table, steps, one,
+    weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, table, steps, one,
     F: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr, BIAS_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
 ):
@@ -96,11 +99,11 @@ def gemm(
         expert, start, end = _expert_block(bounds, tl.program_id(0), EXPERTS, PADDED, BLOCK_M)
         if start >= end:
             return
-        weight, scales, zeros, g_idx, divisor = decode.expert_weight(
-            weight, scales, zeros, g_idx, divisor, table, expert
+        weight, scales, zeros, g_idx, divisor, block_scales, block_zeros = decode.expert_weight(
+            weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, table, expert
         )
         if bias is not None:
-            bias = decode.of_expert(bias, table, expert, 6)
+            bias = decode.of_expert(bias, table, expert, decode.BIAS_SLOT)
     tokens, rows = start + tl.arange(0, BLOCK_M), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     m, n = tl.minimum(tokens, end - 1).to(tl.int64), tl.minimum(rows, F.N - 1)
     source = m
@@ -116,6 +119,7 @@ def gemm(
     lane_rows = tl.minimum(tl.program_id(1) * BLOCK_N + lane_rows, F.N - 1)
     if REORDERED:
         columns = tl.max_contiguous(tl.multiple_of(columns // 2 % 4 * 32 + columns // 8 * 2 + columns % 2, 2), 2)
+    tensors = weight, scales, zeros, g_idx, block_scales, block_zeros
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.int32 if IN_INTEGERS else tl.float32)
     for step in range(steps):
         block = tl.program_id(2) * steps + step
@@ -128,12 +132,12 @@ def gemm(
             total = tl.dot(tile, tl.trans(inputs), total, out_dtype=tl.int32)
         else:
             chunk = block * 4 + lanes % 4
-            tile = _weights(weight, scales, zeros, g_idx, lane_rows, chunk, one, F, RAGGED, F.groups > 1, inputs.dtype)
+            tile = _weights(tensors, lane_rows, chunk, one, F, RAGGED, not F.has_row_scales, inputs.dtype)
             tile = tl.reshape(tile, (2, WARPS, 8, 4, 16, 2))
             tile = tl.permute(tile, (1, 0, 2, 4, 3, 5)) if REORDERED else tl.permute(tile, (1, 0, 2, 3, 4, 5))
             total = tl.dot(tl.reshape(tile, (BLOCK_N, 128)), tl.trans(inputs), total, input_precision="ieee")
     result = total.to(tl.float32)
-    if F.groups == 1:
+    if F.has_row_scales:
         result *= decode.load_grid(scales, zeros, n, 0, F)[0][:, None]
     if SPLITS == 1:
         result = decode.finish(result, m[None, :], n[:, None] * BIAS_STRIDE, token_scale, divisor, bias, F)
@@ -161,13 +165,16 @@ def gather(
 
 
 @triton.jit(do_not_specialize=["one"])
-def dequantize(out, weight, scales, zeros, g_idx, divisor, one, F: tl.constexpr, CHUNKS: tl.constexpr):
+def dequantize(
+    out, weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, one, F: tl.constexpr, CHUNKS: tl.constexpr
+):
     """Write CHUNKS chunks of the dense `[N, K]` weight. Chunks are numbered row by row."""
     ROW: tl.constexpr = (F.K + 31) // 32
     index = tl.program_id(0) * CHUNKS + tl.arange(0, CHUNKS)
     n, chunk = index // ROW, index % ROW
     rows = tl.minimum(n, F.N - 1)
-    tile = _weights(weight, scales, zeros, g_idx, rows, chunk, one, F, F.K % 32 != 0, True, tl.float32)
+    tensors = weight, scales, zeros, g_idx, block_scales, block_zeros
+    tile = _weights(tensors, rows, chunk, one, F, F.K % 32 != 0, True, tl.float32)
     if F.has_divisor:
         tile *= 1.0 / tl.load(divisor).to(tl.float32)
     k = chunk[:, None] * 32 + tl.arange(0, 32)[None, :]

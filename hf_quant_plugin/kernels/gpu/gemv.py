@@ -60,7 +60,7 @@ def _against_denormals(inputs, F: tl.constexpr):
 @triton.jit(do_not_specialize=["M", "share", "steps"], do_not_specialize_on_alignment=["bias", "chosen"])
 def gemv(
     x, token_scale, bias, out, chosen, M, share,
-    weight, scales, zeros, g_idx, divisor, table, steps,
+    weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, table, steps,
     F: tl.constexpr, EXPERTS: tl.constexpr, BIAS_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, THREADS: tl.constexpr, X_VECTOR: tl.constexpr,
 ):
@@ -82,11 +82,11 @@ def gemv(
         expert, source = tl.load(chosen + m), m // share
         exists = (expert >= 0) & (expert < EXPERTS)
         expert, steps = tl.where(exists, expert, 0), tl.where(exists, steps, 0)
-        weight, scales, zeros, g_idx, divisor = decode.expert_weight(
-            weight, scales, zeros, g_idx, divisor, table, expert
+        weight, scales, zeros, g_idx, divisor, block_scales, block_zeros = decode.expert_weight(
+            weight, scales, zeros, g_idx, divisor, block_scales, block_zeros, table, expert
         )
         if bias is not None:
-            bias = decode.of_expert(bias, table, expert, 6)
+            bias = decode.of_expert(bias, table, expert, decode.BIAS_SLOT)
     x += source.to(tl.int64) * F.K
     weight += first.to(tl.int64) * F.row_words
     totals = ()
@@ -104,16 +104,18 @@ def gemv(
         groups = decode.run_groups(g_idx, chunk, F, RAGGED)
         for row in tl.static_range(ROWS):
             codes, total = decode.chunk_codes(words[row], F), totals[row]
+            run_scales, run_zeros = decode.chunk_grids(scales, zeros, block_scales, block_zeros, first + row, groups, F)
             for run in tl.static_range(32 // F.run):
-                scale, zero = decode.load_grid(scales, zeros, first + row, groups[run], F)
                 part = codes[run * F.run].to(tl.float32, bitcast=True) * inputs[run * F.run]
                 for i in tl.static_range(run * F.run + 1, (run + 1) * F.run):
                     part = tl.fma(codes[i].to(tl.float32, bitcast=True), inputs[i], part)
-                if F.is_integer:
-                    part = tl.fma(part, down, -zero * sums[run])
+                if F.zeros == "offsets":
+                    part, total = part * down, tl.fma(-run_zeros[run], sums[run], total)
+                elif F.is_integer:
+                    part = tl.fma(part, down, -run_zeros[run] * sums[run])
                 elif DENORMAL:
                     part *= down
-                total = tl.fma(part, scale, total)
+                total = tl.fma(part, run_scales[run], total)
             updated = updated + (total,)
         totals = updated
     rows = tl.arange(0, ROWS)

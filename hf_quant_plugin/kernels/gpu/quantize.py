@@ -30,7 +30,7 @@ def _stored_scale(input_scale, table, chosen, m, EXPERTS: tl.constexpr):
     """The layer's static input scale, or with a table of experts, that of the expert which output `m` goes through."""
     if table is not None:
         expert = tl.minimum(tl.maximum(tl.load(chosen + m), 0), EXPERTS - 1)
-        input_scale = decode.of_expert(input_scale, table, expert, 5)
+        input_scale = decode.of_expert(input_scale, table, expert, decode.INPUT_SCALE_SLOT)
     return tl.load(input_scale).to(tl.float32)
 
 

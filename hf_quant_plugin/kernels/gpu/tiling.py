@@ -1,6 +1,7 @@
 """Describing a layer's tensors to the Triton programs, and refusing those that they would misread."""
 
 import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats import scheme as formats
-from hf_quant_plugin.formats.grids import FP8, MXFP4, NVFP4
+from hf_quant_plugin.formats.grids import FP8, MXFP4, NVFP4, GgmlGrid
 from hf_quant_plugin.formats.packing import packed_width
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor_specs
 
@@ -16,12 +17,13 @@ from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor
 CHUNK = 32
 
 _FORMATS = {formats.PACKED_INT, formats.SCALED_PACKED_INT, formats.NVFP4, formats.MXFP4, formats.MXFP8}
-_FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES}
+_FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES, formats.GGML_PACKED}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 #: The tensors that the programs read, by argument. `TritonLayer.tensors` and an experts' table have this order.
-ARGUMENTS = ("weight", "scales", "zeros", "g_idx", "divisor", "input_scale")
+ARGUMENTS = ("weight", "scales", "zeros", "g_idx", "divisor", "block_scales", "block_zeros", "input_scale")
 _KNOWN = {"weight", "weight_packed", "weight_shape", "weight_scale", "weight_global_scale", "weight_zero_point"}
 _KNOWN |= {"weight_g_idx", "input_scale", "input_zero_point", "input_global_scale", CHANNEL_SCALE}
+_KNOWN |= {"weight_offset", "weight_block_scale", "weight_block_offset"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class TritonFormat:
     #: The type of the codes: "unsigned", "signed", "e2m1", "e4m3", or "e4m3_native" if the GPU converts that type.
     codes: str
     bits: int
+    #: A table of 16 levels for unsigned codes, as four words of bytes that hold each level plus 128. It may be empty.
+    levels: tuple[int, ...]
     #: Rows are read as words of 32 bits, or of 8 for native FP8 and for rows that begin inside a word.
     word_bits: int
     row_words: int
@@ -42,8 +46,14 @@ class TritonFormat:
     shifts: tuple[int, ...]
     #: The type of the scales: "float", "e4m3" or "e8m0".
     scales: str
-    #: How the zero points are stored: "none", "bytes" or "packed".
+    #: How the zero points are stored: "none", "bytes" or "packed". With "offsets", they are stored like the scales, and
+    #: a weight is `code * scale - offset`.
     zeros: str
+    #: If the scales and offsets have two levels, their fields' width, the words in a row of them, and what a scale's
+    #: field exceeds it by. Otherwise all three are 0.
+    scale_bits: int
+    scale_words: int
+    scale_middle: int
     #: The rows and columns that share a scale, and the scales in a row.
     height: int
     group_size: int
@@ -57,6 +67,16 @@ class TritonFormat:
     def is_integer(self) -> bool:
         """Whether the codes are integers, and not FP4 or FP8."""
         return self.codes in ("unsigned", "signed")
+
+    @property
+    def field_bits(self) -> int:
+        """The width of the unsigned integer that a code is decoded to."""
+        return 8 if self.levels else self.bits
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Whether one stored scale serves a whole row, so that it can be applied to the row's sum."""
+        return self.groups == 1 and self.zeros != "offsets" and not self.scale_bits
 
 
 @dataclass(frozen=True)
@@ -76,18 +96,20 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     The programs check no bounds, and rely on the shapes that are checked here.
     """
     args = scheme.weights
-    packed = is_packed_int(scheme)
+    grid = args.grid
+    packed = is_packed_int(scheme) or isinstance(grid, GgmlGrid)
     if scheme.format not in _FORMATS or not tensors.keys() <= _KNOWN:
         raise ValueError("there is no GPU kernel for its format")
     weight = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
     scale = tensors["weight_scale"]
     rows = len(weight)
-    is_fp4 = args.grid in (NVFP4, MXFP4)
+    is_fp4 = grid in (NVFP4, MXFP4)
     bits = args.num_bits if packed or is_fp4 else 8
     _check_tensors(scheme, tensors, rows, columns)
     zeros, g_idx = tensors.get("weight_zero_point"), tensors.get("weight_g_idx")
     height, group_size = args.tile(rows, columns)
-    if args.grid.is_uniform:
+    is_integer = packed or grid.is_uniform
+    if is_integer:
         codes = "unsigned" if packed else "signed"
     elif is_fp4:
         codes = "e2m1"
@@ -100,14 +122,20 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
         word = torch.int32 if row_bytes % 4 == weight.data_ptr() % 4 == 0 else torch.uint8
     row_words = row_bytes // word.itemsize
     word_bits = 8 * word.itemsize
-    starts = [index * bits % word_bits for index in range(CHUNK)]
+    field_bits = 8 if grid.levels else bits
+    starts = [index * field_bits % word_bits for index in range(CHUNK)]
     # An integer is masked where it lies if that is within float32's mantissa, and otherwise 16 bits lower.
-    shifts = [start if start + bits <= 23 else start - 16 for start in starts]
-    if not args.grid.is_uniform:
+    shifts = [start if start + field_bits <= 23 else start - 16 for start in starts]
+    if not is_integer:
         shifts = [23 if is_fp4 else 29] * CHUNK
     zeros_storage = "none"
     if zeros is not None:
         zeros_storage = "packed" if zeros.dtype == torch.int32 else "bytes"
+    elif grid.has_offset:
+        zeros, zeros_storage = tensors["weight_offset"], "offsets"
+    scale_bits, scale_middle = 0, 0
+    if isinstance(grid, GgmlGrid) and grid.scale_bits:
+        scale_bits, scale_middle = grid.scale_bits, -grid.multiple_range[0]
     run = 1
     if g_idx is None:
         run = CHUNK if group_size >= columns else math.gcd(CHUNK, group_size)
@@ -116,12 +144,16 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
         K=columns,
         codes=codes,
         bits=bits,
+        levels=struct.unpack("<4I", bytes(level + 128 for level in grid.levels)) if grid.levels else (),
         word_bits=word_bits,
         row_words=row_words,
         vector=math.gcd(16 // word.itemsize, row_words, CHUNK * bits // word_bits),
         shifts=tuple(shifts),
         scales={FP8: "e4m3", torch.uint8: "e8m0"}.get(scale.dtype, "float"),
         zeros=zeros_storage,
+        scale_bits=scale_bits,
+        scale_words=scale.numel() // rows if scale_bits else 0,
+        scale_middle=scale_middle,
         height=height,
         group_size=group_size,
         groups=-(-columns // group_size),
@@ -133,7 +165,8 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     scales = scale.view(torch.int8) if scale.dtype == FP8 else scale
     is_nvfp4 = scheme.input_activations is not None and scheme.input_activations.grid is NVFP4
     input_scale = tensors.get("input_global_scale" if is_nvfp4 else "input_scale")
-    found = words, scales, zeros, g_idx, tensors.get("weight_global_scale"), input_scale
+    shared = map(tensors.get, ("weight_global_scale", "weight_block_scale", "weight_block_offset"))
+    found = words, scales, zeros, g_idx, *shared, input_scale
     return TritonLayer(format, {name: words if t is None else t for name, t in zip(ARGUMENTS, found, strict=True)})
 
 
