@@ -104,10 +104,16 @@ class Realign(Quantizer):
         """The estimated cost of one layer: GPTQ's, and that of the drift, the balancing, the search and the sweeps."""
         n, k, fused = rows, columns, len(fused_rows)
         gptq = Gptq.cost(rows, columns, fused_rows, tokens)
-        flops = gptq.flops + min(2 * tokens * k**2 / fused, 4 * tokens * n * k) + (6 + 3 * self.sweeps) * n * k**2
+        # The Hessian, the drift, its correction, the column loop and the sweeps.
+        products = 1.1 * tokens * k**2 / fused + min(2 * tokens * k**2 / fused + 2 * n * k**2, 4 * tokens * n * k)
+        products += (3 + 2 * self.sweeps) * n * k**2
+        # Cholesky's method reaches about half the speed of a product.
+        flops = 2 * k**3 / 3 / fused
         if self.equalize:
-            flops += (min(tokens, 2048) * k**2 + k**3 / 3) / fused
-        elements = 20 * self.sweeps * n * k
-        if self.search_scales:
-            elements += 100 * n * k
-        return Cost(gptq.memory + 4 * 5 * sum(fused_rows) * k, flops, elements, gptq.calls * (1 + self.sweeps))
+            flops += (min(tokens, 2048) * k**2 + 2 * k**3 / 3) / fused
+        elements = (60 + 30 * self.sweeps + (60 if self.search_scales else 0)) * n * k + 20 * tokens * k / fused
+        memory = gptq.memory + 4 * 2 * sum(fused_rows) * k
+        calls = gptq.calls * (1 + self.sweeps)
+        if self.needs.fast_products:
+            return Cost(memory, flops, elements, calls, fast_flops=products)
+        return Cost(memory, flops + products, elements, calls)

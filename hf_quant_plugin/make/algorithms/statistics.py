@@ -201,6 +201,7 @@ class InputStatistics:
         settings = damping, by_activation, run, torch.as_tensor(ridge).tolist()
         # A weight that is quantized in strips asks for the same factor once for each strip.
         if self._factor is None or self._factor[0] != settings:
+            self._factor = None  # This frees the last one first.
             self._factor = settings, HessianFactor.factor(self.hessian, damping, by_activation, ridge, run)
         result = self._factor[1]
         self.singular = result.damping > damping or self.count < len(self.power) or not self.power.all()

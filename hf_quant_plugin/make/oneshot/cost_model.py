@@ -109,7 +109,7 @@ class CostModel:
         weights = rows * columns
         strip = min(rows, layer.rows_at_once)
         if not layer.linears:
-            return Cost(4 * 6 * strip * columns + 2 * layer.nbytes, elements=100 * weights)
+            return Cost(4 * 6 * strip * columns + 2 * layer.nbytes, elements=200 * weights)
         tokens = self.tokens * self._token_share(layer)
         cost = layer.modifier.cost(rows, columns, [member.shape[0] for member in layer.fused], tokens)
         if rows == strip or len(layer.fused) > 1:
@@ -187,17 +187,17 @@ class CostModel:
         steps["quantizing"] += [*map(self._solving_cost, plan.weights), *self.tuning_costs, self.rounding_cost()]
         for layer in plan.weights:
             if observer_search(layer.scheme.weights) is not None:
-                steps["quantizing"].append(Cost(elements=130 * math.prod(layer.shape)))
+                steps["quantizing"].append(Cost(elements=300 * math.prod(layer.shape)))
         return steps
 
     def rounding_cost(self) -> Cost:
         """The cost of reading the plan's weights, rounding them to nearest and packing them."""
         weights = sum(math.prod(layer.shape) for layer in self.plan.weights)
-        return Cost(elements=20.0 * weights, calls=500.0 * len(self.plan.weights))
+        return Cost(elements=100.0 * weights, calls=500.0 * len(self.plan.weights))
 
     def writing_cost(self) -> Cost:
         """The cost of hashing the source, writing the checkpoint, reading it back and running it on a few tokens."""
-        return Cost(calls=5e5, file_bytes=5.0 * self.dense_bytes)
+        return Cost(calls=5e5, file_bytes=6.0 * self.dense_bytes)
 
     def evaluation_costs(self) -> list[Cost]:
         """The costs of running the quantized and the dense model on the usual amount of evaluation text."""
