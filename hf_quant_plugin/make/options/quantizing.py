@@ -106,7 +106,7 @@ class RecipeOptions(TypedDict, total=False):
     size: Annotated[
         int | str | None,
         Option(
-            "Fit the weight files in this size, such as 4GB, as accurately as can be.",
+            "Fit the weight files in this size, such as 4GB, as accurately as can be. 3GB,4GB makes two models.",
             "It takes the place of a recipe. Each layer's width is chosen by its sensitivity, and the embedding and "
             "the head are packed too.",
             check=validators.byte_count(least=1),
@@ -240,11 +240,14 @@ class Options(SimpleNamespace):
         return self.size is not None or self.bits is not None
 
     @property
+    def adjusts_recipe(self) -> bool:
+        """Whether the options choose the method, or how some layers are treated."""
+        return bool(self.embedding_bits or self.method or self.ignore or self.fold is not None)
+
+    @property
     def changes_recipe(self) -> bool:
         """Whether the options change a preset so that its name no longer says what is run."""
-        if self.has_target or self.embedding_bits or self.method or self.ignore or self.fold is not None:
-            return True
-        return get_runtime(self.runtime).changes_presets
+        return self.has_target or self.adjusts_recipe or get_runtime(self.runtime).changes_presets
 
     @property
     def rows(self) -> int:

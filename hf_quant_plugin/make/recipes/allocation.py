@@ -235,6 +235,8 @@ class Allocation:
         modifiers += self.vocabulary.modifiers(self.options.method, grids)
         plan = resolve(Recipe(modifiers, mix=self.mix), self.model, runtime=self.runtime)
         plan.fallbacks += self.fallbacks
+        if not self.options.adjusts_recipe:
+            plan.recipe.preset = self.mix  # The name alone says what is run.
         return plan
 
     def choose(self, measured: Losses | None = None) -> Plan:

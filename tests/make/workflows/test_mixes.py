@@ -70,6 +70,11 @@ def test_one_push_lists_every_file_and_a_later_push_adds_to_it(cli, hub, base, o
     assert later["size_against_kl.png"] != files["size_against_kl.png"]
 
 
+def test_the_card_of_a_mix_makes_it_again_by_its_name(cli, hub, base):
+    assert cli("quantize", base, "-r", "Q4_K_M", "--push", REPO, "--num-samples", 1, "--max-length", 32).status == 0
+    assert "--recipe Q4_K_M" in hub.files(REPO)["README.md"].decode()
+
+
 def test_several_sizes_go_on_after_a_failure_without_repeating_finished_ones(cli, base, out, monkeypatch):
     runs, run = [], runner.run
 
