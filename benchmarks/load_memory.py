@@ -1,6 +1,6 @@
 """Peak resident memory of loading a checkpoint and generating, above the imports, against the size of its files.
 
-python benchmarks/load_memory.py FOLDER [--dtype float32]
+python benchmarks/load_memory.py CHECKPOINT [--dtype float32]
 
 Linux only. Mapped pages count as resident once they have been read.
 """
@@ -25,11 +25,12 @@ def resident(field: str) -> int:
 def main() -> None:
     """Load the checkpoint and generate, and print the peak memory and CPU time after each step."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("checkpoint", type=Path, help="a folder or a GGUF file")
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
-    size = sum(file.stat().st_size for file in arguments.folder.iterdir() if file.suffix in (".safetensors", ".pt"))
-    model_class(CheckpointSource.of(arguments.folder).config)
+    source = CheckpointSource.of(arguments.checkpoint)
+    size = sum(file.stat().st_size for file in source.weight_files)
+    model_class(source.config)
     imports = resident("VmRSS")
     start = time.process_time()
 
@@ -39,7 +40,7 @@ def main() -> None:
         print(f"{step}: peak {peak / 1e6:,.0f} MB, {peak / size:.2f}x the files, {seconds:.1f} CPU-s")
 
     print(f"files: {size / 1e6:,.0f} MB")
-    model = load(arguments.folder, dtype=arguments.dtype)
+    model = load(arguments.checkpoint, dtype=arguments.dtype)
     report("loaded")
     model.generate(torch.arange(3, 11)[None], min_new_tokens=8, max_new_tokens=8, do_sample=False)
     report("generated")

@@ -61,7 +61,7 @@ register_post_import_hook("hf_quant_plugin.patches.transformers:patch_transforme
 register_post_import_hook("hf_quant_plugin.patches.training:patch_data_parallel", "transformers.modeling_utils")
 register_post_import_hook("hf_quant_plugin.patches.training:patch_trainer", "transformers.trainer")
 register_post_import_hook("hf_quant_plugin.patches.transformers:patch_configs", "transformers.configuration_utils")
-register_post_import_hook("hf_quant_plugin.patches.gguf:patch_auto_models", "transformers.models.auto.auto_factory")
+register_post_import_hook("hf_quant_plugin.patches.gguf:patch_auto_models", "transformers.models.auto.modeling_auto")
 register_post_import_hook(
     "hf_quant_plugin.patches.gguf:patch_auto_tokenizer", "transformers.models.auto.tokenization_auto"
 )

@@ -51,11 +51,11 @@ def config_dict(original: Original, cls: type, source: "GgufSource", kwargs: dic
     return config, unused | {key: kwargs[key] for key in kwargs.keys() & {"gguf_file", "variant"}}
 
 
-def patch_auto_models(_: ModuleType) -> None:
-    """Patch the `from_pretrained` of the Auto classes for models."""
-    target = "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained"
-    if not has_moved(target):
-        patch(target, _auto_model)
+def patch_auto_models(modeling_auto: ModuleType) -> None:
+    """Patch the `from_pretrained` of the Auto classes for models, each of which has its own copy of that method."""
+    for name, cls in list(vars(modeling_auto).items()):
+        if name.startswith("AutoModel") and "from_pretrained" in vars(cls):
+            patch(f"{modeling_auto.__name__}:{name}.from_pretrained", _auto_model)
 
 
 def patch_auto_tokenizer(_: ModuleType) -> None:

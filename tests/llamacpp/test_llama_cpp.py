@@ -1,7 +1,10 @@
 """Our GGUF files in llama.cpp itself, against transformers on the checkpoint. Run by `make test-gguf`."""
 
+import json
+
 import llama_cpp
 import pytest
+import tokenizers
 import torch
 import transformers as tf
 from support import exports, models, packing
@@ -80,11 +83,15 @@ def test_awkward_text_has_the_same_tokens(kind, tmp_path):
 
 
 def test_gemma_4_has_its_own_tokenizer_with_the_same_tokens(tmp_path):
-    tokenizer = exports.tokenizer("gemma")
+    def without_merges_across_lines(backend):
+        model = json.loads(backend.to_str())["model"]
+        merges = [(a, b) for a, b in model["merges"] if "\n" not in a + b or not (a + b).strip("\n")]
+        backend.model = tokenizers.models.BPE(model["vocab"], merges, byte_fallback=True)
+
+    tokenizer = exports.tokenizer("gemma", without_merges_across_lines)
     runner = open_file(export(saved(tmp_path / "model", tiny("gemma4"), tokenizer)).path, vocab_only=True)
     assert runner.metadata["tokenizer.ggml.model"] == "gemma4"
-    # llama.cpp cuts a text at line breaks. This vocabulary has merges across them, and Gemma's has none.
-    assert_same_tokens(runner, tokenizer, [text for text in AWKWARD if "\n" not in text])
+    assert_same_tokens(runner, tokenizer, AWKWARD)
 
 
 def test_smollm2_has_the_same_tokens_and_logits(tmp_path):

@@ -143,11 +143,22 @@ def test_a_layer_whose_halves_differ_in_type_is_read_as_floats(tmp_path):
     assert_equals_its_floats(rewritten(written(tmp_path, "granite4_hybrid"), tmp_path / "a.gguf", tensors=quantize))
 
 
-def test_a_file_of_floats_gives_an_ordinary_model(tmp_path):
+def test_the_blocks_that_predict_further_tokens_are_left_out(qwen, tmp_path):
+    def add_block(arrays):
+        arrays["blk.1.nextn.enorm.weight"] = arrays["output_norm.weight"]
+
+    counts = {"qwen35.block_count": 2, "qwen35.nextn_predict_layers": 1}
+    path = rewritten(qwen, tmp_path / "a.gguf", counts, add_block)
+    torch.testing.assert_close(load(path).state_dict(), load(qwen).state_dict())
+
+
+def test_a_file_of_floats_gives_an_ordinary_model(cli, tmp_path):  # noqa: F811
     original = exports.tiny("gpt_oss", torch.bfloat16)
     model = load(exports.export(exports.saved(tmp_path / "model", original)).path)
     assert not getattr(model, "is_quantized", False)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert cli("convert", tmp_path / "model.gguf", "-o", tmp_path / "again").status == 0
+    torch.testing.assert_close(load(tmp_path / "again").state_dict(), original.state_dict(), rtol=0, atol=0)
 
 
 def test_a_split_file_loads_from_any_part_and_a_missing_part_is_named(file, expected, tmp_path):

@@ -144,7 +144,7 @@ class GgufModel:
         return any(isinstance(stored, Blocks) for stored in self._opened[1].stored.values())
 
     def tensors(self) -> dict[str, Stored]:
-        """The tensors under the names of transformers, unread. This warns if they take more memory than the file."""
+        """The tensors under the names of transformers, unread. This warns of each of their `notes`."""
         for note in self._opened[1].notes:
             warnings.warn(note, FallbackWarning, stacklevel=1)
         return dict(self._opened[1].stored)

@@ -112,7 +112,7 @@ class FileWeights:
 
     @property
     def notes(self) -> list[str]:
-        """The ways in which the model takes more memory than the file."""
+        """The ways in which the model takes more memory than the file, or does less than it does in llama.cpp."""
         notes = []
         if self._widened:
             kinds = ", ".join(f"{count} in {kind}" for kind, count in self._widened.items())
@@ -122,6 +122,10 @@ class FileWeights:
             )
         if self._expanded:
             notes.append(f"No grid holds {some(self._expanded)} of {self._metadata.name}, which are read as floats.")
+        if self._metadata.get("pooling_type"):
+            notes.append(
+                f"{self._metadata.name} is an embedder or a reranker. It loads without its pooling and rank head."
+            )
         return notes
 
     def _find_rows(self, links: Sequence[Link]) -> dict[str, _Rows]:

@@ -11,7 +11,7 @@ from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance, repositories_behind, source_folders
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import CONVERSION_FILE
-from hf_quant_plugin.checkpoint.source import CheckpointSource, PathArgument
+from hf_quant_plugin.checkpoint.source import CheckpointSource, GgufSource, PathArgument
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.auto import load_source
 from hf_quant_plugin.loading.history import provenance_of
@@ -48,10 +48,10 @@ def convert(
     """
     with Staging(output, source_folders(source), overwrite) as staging:
         kind = inspect_checkpoint(source).dialect
-        if kind == "dense":
+        if kind == "dense" and not isinstance(source, GgufSource):
             raise HfQuantError(f"{source.name} is not quantized, so there is nothing to convert.")
         model = load_source(source, "reference", **kwargs)
-        if dense or (dense is None and kind != "neural-compressor"):
+        if kind != "dense" and (dense or (dense is None and kind != "neural-compressor")):
             model.dequantize()
         config = current_config(model)
         state = LazyState.of(model)

@@ -133,8 +133,10 @@ def _add_sentencepiece(
         elif token == "<unk>":
             types[index] = UNKNOWN
     _place_added_words(header, pipeline, tokens, types, ranks)
-    if header.architecture == "gemma4" and not prefix and adds_bos:
-        # llama.cpp has a tokenizer that follows these very merges, and that always starts a text with a token.
+    # llama.cpp has a tokenizer that follows Gemma 4's very merges. It cuts a text at line breaks, and always starts it
+    # with a token.
+    crosses_lines = any("\n" in token and token.strip("\n") for token in ranks)
+    if header.architecture == "gemma4" and adds_bos and not (prefix or crosses_lines):
         types[:] = [USER_DEFINED if text in _GEMMA4_MARKS else kind for text, kind in zip(tokens, types, strict=True)]
         values = {"model": "gemma4", "merges": [" ".join(pair) for pair in merges], "add_space_prefix": False}
         return header.add("tokenizer.ggml", values)
