@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
-from transformers.modeling_outputs import CausalLMOutput
 
 from hf_quant_plugin.kernels.c_decoder import DecoderEnds
 from hf_quant_plugin.nn import binding, snapshot
@@ -22,7 +21,7 @@ from hf_quant_plugin.nn.decoder import Decoder, Run, bind_decoder, is_stack
 from hf_quant_plugin.nn.hooks import has_hooks, hook_tables
 from hf_quant_plugin.nn.known_code import is_known_code
 from hf_quant_plugin.nn.parts import NotFusable, Parts, read_projection, shallow_copy, warm_up
-from hf_quant_plugin.nn.sampling import faster_processors
+from hf_quant_plugin.nn.sampling import faster_criteria, faster_processors
 from hf_quant_plugin.nn.snapshot import Snapshot
 from hf_quant_plugin.nn.stack_parts import Recorder
 
@@ -32,13 +31,22 @@ _RUN_STEPS = 64
 _INPUT_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-def _finish_logits(config: Any, logits: Tensor) -> Tensor:
-    """What a model does to the output of its head: Granite divides it, and Gemma caps it."""
-    if (divisor := getattr(config, "logits_scaling", None)) is not None:
+class _Output(dict[str, Tensor]):
+    """What the loop reads of a model's output. The output classes of transformers take longer to make."""
+
+    __slots__ = ("logits",)
+    logits: Tensor
+
+
+def _logit_steps(config: Any) -> tuple[float | None, float | None]:
+    """The number by which Granite divides the output of its head, and the one at which Gemma caps it."""
+    return getattr(config, "logits_scaling", None), getattr(config, "final_logit_softcapping", None)
+
+
+def _finish_logits(logits: Tensor, divisor: float | None, cap: float | None) -> Tensor:
+    if divisor is not None:
         logits = logits / divisor
-    if (cap := getattr(config, "final_logit_softcapping", None)) is not None:
-        logits = torch.tanh(logits / cap) * cap
-    return logits
+    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def _read_ends(model: Any, stack: nn.Module, decoder: Decoder) -> DecoderEnds:
@@ -72,7 +80,7 @@ def _read_ends(model: Any, stack: nn.Module, decoder: Decoder) -> DecoderEnds:
     if not (
         is_passed_on
         and torch.equal(head_input, hidden)
-        and torch.equal(output.logits, _finish_logits(model.config, logits))
+        and torch.equal(output.logits, _finish_logits(logits, *_logit_steps(model.config)))
     ):
         raise NotFusable("its head does not follow its blocks")
     try:
@@ -92,6 +100,8 @@ class BoundModel:
         self._bound: Mapping[nn.Module, Any] | None = None
         self._whole: tuple[Decoder, DecoderEnds, Snapshot] | None = None
         self._run: Run | None = None
+        self.config = model.config
+        self._logit_steps = _logit_steps(model.config)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -153,7 +163,9 @@ class BoundModel:
     def __call__(self, **inputs: Any) -> Any:
         if self._run is not None:
             logits: Any = self._run.step(inputs["input_ids"])
-            return CausalLMOutput(logits=_finish_logits(self._model.config, logits))
+            output = _Output()
+            output.logits = output["logits"] = _finish_logits(logits, *self._logit_steps)
+            return output
         token = binding.BOUND.set(self._bound or {})
         try:
             return self._model(**inputs)
@@ -201,7 +213,7 @@ def sample(
     """
     is_alone = _are_known([logits_processor, stopping_criteria, *logits_processor, *stopping_criteria])
     processors = faster_processors(logits_processor, are_kept=bool(generation_config.output_scores))
-    rest = input_ids, processors, stopping_criteria, generation_config, *args
+    rest = input_ids, processors, faster_criteria(stopping_criteria), generation_config, *args
     if not is_alone or generation_config.compile_config is not None:
         return loop(model, *rest, **kwargs)
     bound = BoundModel(model, getattr(stopping_criteria, "max_length", None))

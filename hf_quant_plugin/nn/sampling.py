@@ -1,4 +1,4 @@
-"""Faster versions of some logits processors of transformers, which return the very same scores on a CPU."""
+"""Faster versions of some logits processors and stopping criteria of transformers, with the very same results."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
+    EosTokenCriteria,
     LogitsProcessorList,
+    MaxLengthCriteria,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
+    StoppingCriteriaList,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
@@ -144,3 +147,27 @@ def faster_processors(processors: LogitsProcessorList, are_kept: bool = True) ->
         faster.append(_ToScores())
     are_known = all(is_known_code(type(processor).__call__) for processor in faster)
     return (_Chain if are_known else LogitsProcessorList)(faster)
+
+
+class _LengthOrEnd(StoppingCriteriaList):
+    """A `MaxLengthCriteria` and any `EosTokenCriteria`, decided without torch while a text is short enough."""
+
+    def __init__(self, criteria: list[Any]) -> None:
+        super().__init__(criteria)
+        length, *ends = criteria
+        # From here on, the stock code stops every text or warns.
+        self._limit = min(length.max_length, length.max_position_embeddings or length.max_length)
+        self._ends = {token for end in ends for token in end.eos_token_id.flatten().tolist()}
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        if kwargs or not input_ids.is_cpu or input_ids.shape[1] >= self._limit:
+            return super().__call__(input_ids, scores, **kwargs)
+        return torch.from_numpy(np.array([token in self._ends for token in input_ids.numpy()[:, -1].tolist()]))
+
+
+def faster_criteria(criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+    """A list of stopping criteria that decides as this one does, in less time if it has only the usual ones."""
+    is_usual = _is_stock(criteria, StoppingCriteriaList) and criteria and _is_stock(criteria[0], MaxLengthCriteria)
+    return (
+        _LengthOrEnd(criteria) if is_usual and all(_is_stock(c, EosTokenCriteria) for c in criteria[1:]) else criteria
+    )

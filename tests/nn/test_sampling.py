@@ -9,7 +9,7 @@ import transformers as tf
 from support import models
 from support.fusing import PADDED, pair
 
-from hf_quant_plugin.nn.sampling import faster_processors
+from hf_quant_plugin.nn.sampling import faster_criteria, faster_processors
 from hf_quant_plugin.nn.token_choice import Scores
 
 
@@ -81,3 +81,10 @@ def test_a_draw_gives_the_token_of_torch_and_leaves_its_generator_in_the_same_st
 def test_a_draw_from_scores_that_are_not_numbers_raises_as_torch_does():
     with pytest.raises(RuntimeError, match="probability"):
         torch.multinomial(torch.tensor([[math.nan] + [0.0] * 99]).as_subclass(Scores), num_samples=1)
+
+
+@pytest.mark.parametrize("length", [1, 3, 4, 5])
+def test_the_usual_stopping_criteria(length):
+    stock = tf.StoppingCriteriaList([tf.MaxLengthCriteria(4, 100), tf.EosTokenCriteria([4, 8])])
+    ids = torch.arange(3 * length).view(3, length)
+    torch.testing.assert_close(faster_criteria(stock)(ids, None), stock(ids, None))

@@ -57,7 +57,9 @@ static void run_convolution(hfq_work *work, void *scratch) {
         for (; c < end; c += LANES) {
             uint8_t *state = job.conv_state + c * CONV_TAPS * size, *x = job.inputs[DELTA_QKV] + c * size;
             vf taps[CONV_TAPS], seen[CONV_TAPS];
-            load_taps(weights.data + c * CONV_TAPS * type_size(weights.type), weights.type, taps);
+            const uint8_t *own = weights.data + c * CONV_TAPS * type_size(weights.type);
+            prefetch_stream(own, 0), prefetch_stream(state, 0);
+            load_taps(own, weights.type, taps);
             load_taps(state, job.type, seen);
             for (i64 t = 0; t < job.tokens; t++, x += channels * size) {
                 vf sum = {0};
