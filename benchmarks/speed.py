@@ -1,6 +1,7 @@
 """Measure tokens per second and memory through `model.generate`, beside dense transformers and llama.cpp.
 
     python benchmarks/speed.py --chart docs/images/speed.png
+    python benchmarks/speed.py --shapes
 
 Checkpoints are made on the first run and kept under --work. docs/speed.md explains the method and the peer.
 """
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import speed_runs as runs
+import speed_shapes as shapes
 from huggingface_hub import snapshot_download
 
 DENSE = ("bfloat16", "float32")
@@ -60,7 +62,10 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     if not target.exists():
         print(f"Making {target}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)
-        in_new_process(runs.make_gguf if name in PEERS else runs.make_checkpoint, source, partial, name)
+        if name in shapes.SHAPES:
+            in_new_process(shapes.make_checkpoint, partial, name)
+        else:
+            in_new_process(runs.make_gguf if name in PEERS else runs.make_checkpoint, source, partial, name)
         partial.rename(target)
     return target
 
@@ -95,6 +100,8 @@ def measure(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -
             dtype = name if name in DENSE else "bfloat16"
             backend = "int8" if name.endswith(INT8) else "auto"
             load = (runs.load_llama_cpp, path) if name in PEERS else (runs.load_transformers, path, dtype, backend)
+            if name in shapes.CASES:
+                load = shapes.load, path, name
             results[name] = {"label": label(name), **processes[name].submit(*load, settings).result()}
         for _, name in itertools.product(range(settings.repeats), paths):
             if results[name].get("prompt", math.inf) < settings.prompt / SLOW_PROMPT_SECONDS:
@@ -189,6 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--new-tokens", type=int, default=25)
     add("--repeats", type=int, default=2, help="llama.cpp uses flash attention in every other one")
     add("--conditions", action="store_true", help="also a long context, a batch and a busy core, for W4A16 and Q4_0")
+    add("--shapes", action="store_true", help="instead of --model: a hybrid model, sampling and LoRA, in Qwen's shapes")
     add("--work", type=Path, default=Path("out/speed"), help="where checkpoints and results.json are kept")
     add("--prepare", action="store_true", help="make the checkpoints and stop")
     add("--chart", type=Path, help="draw the results in this PNG file")
@@ -198,10 +206,34 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def run(args: argparse.Namespace, work: Path, time_models: Callable[[runs.Settings], dict], **facts: Any) -> dict:
+    """Time the models between two measurements of the memory's bandwidth, and write and return the report."""
+    settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.device)
+    # One core for each thread, in torch and llama.cpp alike. Otherwise a busy machine may put two on one.
+    os.environ.setdefault("OMP_PROC_BIND", "true")
+    report = {"version": 1, **facts, "hardware": hardware(settings), "settings": vars(settings)}
+    report["bandwidth"] = in_new_process(runs.bandwidth, settings)
+    report["results"] = time_models(settings)
+    report["bandwidth"] = max(report["bandwidth"], in_new_process(runs.bandwidth, settings))
+    work.mkdir(parents=True, exist_ok=True)
+    (work / "results.json").write_text(json.dumps(report, indent=2))
+    return report
+
+
+def main_for_shapes(args: argparse.Namespace) -> None:
+    """Make the models of `--shapes`, time them in turns, and write and print the report."""
+    work = args.work / "shapes"
+    paths = {case: prepare(shape, work, work) for case, (shape, *_) in shapes.CASES.items()}
+    if not args.prepare:
+        shapes.print_table(run(args, work, lambda settings: measure(paths, settings, False)))
+
+
 def main() -> None:
     """Make the models, time them, and write and print the report."""
     args = parse_arguments()
-    settings = runs.Settings(args.threads, args.prompt, args.new_tokens, args.repeats, args.device)
+    if args.shapes:
+        main_for_shapes(args)
+        return
     names = args.only or [
         *DENSE,
         *(name for pair in SCHEMES.items() for name in pair if name),
@@ -218,15 +250,9 @@ def main() -> None:
     paths = {name: prepare(name, source, work) for name in names}
     if args.prepare:
         return
-    # One core for each thread, in torch and llama.cpp alike. Otherwise a busy machine may put two on one.
-    os.environ.setdefault("OMP_PROC_BIND", "true")
-    report = {"version": 1, "model": Path(args.model).name, "hardware": hardware(settings), "settings": vars(settings)}
-    report["bandwidth"] = in_new_process(runs.bandwidth, settings)
-    report["has_experts"] = "num_experts_per_tok" in json.loads((source / "config.json").read_text())
-    report["results"] = measure_all(paths, settings, args.conditions)
-    report["bandwidth"] = max(report["bandwidth"], in_new_process(runs.bandwidth, settings))
-    work.mkdir(parents=True, exist_ok=True)
-    (work / "results.json").write_text(json.dumps(report, indent=2))
+    has_experts = "num_experts_per_tok" in json.loads((source / "config.json").read_text())
+    facts = {"model": Path(args.model).name, "has_experts": has_experts}
+    report = run(args, work, lambda settings: measure_all(paths, settings, args.conditions), **facts)
     print_table(report)
     if args.chart:
         from speed_chart import draw

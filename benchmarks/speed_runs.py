@@ -89,8 +89,13 @@ def make_checkpoint(source: Path, target: Path, preset: str) -> None:
     model.save_pretrained(target)
 
 
-def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings) -> dict:
-    """Load a model as this process's model, and return its size, peak memory, kernels and number of fused blocks."""
+def load_transformers(
+    folder: Path, dtype: str, backend: str, settings: Settings, rank: int = 0, sampling: dict | None = None
+) -> dict:
+    """Load a model as this process's model, and return its size, peak memory, kernels and number of fused blocks.
+
+    With a `rank`, all its Linears get a LoRA. `sampling` has the arguments of `generate` if it is not to be greedy.
+    """
     global _generate
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -105,11 +110,16 @@ def load_transformers(folder: Path, dtype: str, backend: str, settings: Settings
     options = {} if backend == "auto" else {"quantization_config": HfQuantConfig(backend)}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(settings.device)
     model.generation_config.eos_token_id = None  # every run is as long as the others
+    if rank:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear")).eval()
+    how = sampling or {"do_sample": False}
 
     def generate(prompts: list[list[int]], count: int) -> list[float]:
         ids = torch.tensor(prompts, device=settings.device)
         clock = _Clock()
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=count, do_sample=False)
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, max_new_tokens=count, **how)
         assert len(clock) == count + 1
         return clock
 

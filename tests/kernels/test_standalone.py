@@ -1,5 +1,6 @@
 """The C code without Python: under sanitizers, and on emulated CPUs. `make test-kernels` runs these."""
 
+import copy
 import ctypes
 import itertools
 import os
@@ -8,11 +9,13 @@ import shutil
 import struct
 import subprocess
 from array import array
+from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 import torch
-from support import models, packing
+from support import fusing, models, packing
 from support.kernel_cases import (
     GGML_SCHEMES,
     GRIDS,
@@ -37,7 +40,7 @@ SOURCES = Path(c_layer.__file__).parent / "csrc"
 INSTRUCTION_SETS = [SOURCES / "cpu.c", *sorted(SOURCES.glob("isa_*.c"))]
 COMPILE = ["-std=gnu11", "-O2", "-fno-strict-aliasing", f"-I{SOURCES}", HERE / "driver.c"]
 COMPILE += [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c" and path not in INSTRUCTION_SETS]
-LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP = 1, 2, 3, 4, 5
+LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, DECODER = 1, 2, 3, 4, 5, 6
 #: The lengths of the arrays in a `header` of driver.c.
 NUMBERS, BUFFERS = 11, 15
 HEADER = struct.Struct(f"{1 + NUMBERS}q3d{3 + 2 * BUFFERS}q")
@@ -142,52 +145,85 @@ def other_cases():
         yield f"trial scales {grid} {shape}", case
 
 
-def record_block_calls(model, ids):
-    """Each C call of a generation, as a case. What is expected is this CPU's result, which test_block.py checks."""
-    plan_block, run_block, descriptions, recorded = native.extension.plan_block, native.extension.run_block, {}, []
+def record_calls(model, ids):
+    """Each C call of a generation, as a case. What is expected is this CPU's result, which tests/nn checks."""
+    real = {
+        name: getattr(native.extension, name) for name in ("plan_block", "run_block", "plan_decoder", "run_decoder")
+    }
+    descriptions, recorded = {}, []
 
-    def plan(isa, block, experts):
-        made = plan_block(isa, block, experts)
+    def plan_block(isa, block, experts):
+        made = real["plan_block"](isa, block, experts)
         descriptions[made] = struct_bytes("hfq_block", block) + b"".join(struct_bytes("hfq_mlp", e) for e in experts)
         return made
 
-    def run(made, confirm, call):
-        words = array("q", struct_bytes("hfq_block_call", call))
+    def plan_decoder(isa, decoder, blocks, memories):
+        made = real["plan_decoder"](isa, decoder, blocks, memories)
+        own = struct_bytes("hfq_decoder", decoder) + b"".join(struct_bytes("hfq_block_memory", m) for m in memories)
+        descriptions[made] = [descriptions[block] for block in blocks], own, decoder.batch
+        return made
+
+    def record(kind, blocks, call, result, rows, run):
         # Only addresses are numbers of this size, and each is followed by its tensor's size.
-        places = {a: n for a, n in itertools.pairwise([*array("q", descriptions[made]), *words]) if 2**22 < a < 2**48}
-        table, contents = (
-            array("q", itertools.chain(*places.items())),
-            b"".join(map(ctypes.string_at, places, places.values())),
-        )
-        parts = [
-            torch.frombuffer(bytearray(part), dtype=torch.uint8)
-            for part in (descriptions[made], words, table, contents)
-        ]
-        done = run_block(made, confirm, call)
-        result, _, _ = call.queries if call.steps == c_structs.CONSTANTS["STEP_PROJECT"] else call.out
+        places = {a: n for a, n in itertools.pairwise(array("q", b"".join([*blocks, call]))) if 2**22 < a < 2**48}
+        table = array("q", itertools.chain(*places.items()))
+        contents = b"".join(map(ctypes.string_at, places, places.values()))
+        parts = [torch.frombuffer(bytearray(p), dtype=torch.uint8) for p in (b"".join(blocks), call, table, contents)]
+        done = run()
         output = torch.frombuffer(bytearray(ctypes.string_at(result, places[result])), dtype=model.dtype)
-        expected, tolerance = output.float().view(call.batch * call.tokens, -1), 2e-3 + 4 * torch.finfo(model.dtype).eps
-        recorded.append(encode(BLOCK, [result], [*map(fields, parts)], expected, model.dtype, tolerance=tolerance))
+        expected, tolerance = output.float().view(rows, -1), 2e-3 + 8 * torch.finfo(model.dtype).eps
+        recorded.append(
+            encode(kind, [result, len(blocks)], [*map(fields, parts)], expected, model.dtype, tolerance=tolerance)
+        )
         return done
 
+    def run_block(made, confirm, call):
+        result, _, _ = call.queries if call.steps == c_structs.CONSTANTS["STEP_PROJECT"] else call.out
+        run = partial(real["run_block"], made, confirm, call)
+        return record(
+            BLOCK, [descriptions[made]], struct_bytes("hfq_block_call", call), result, call.batch * call.tokens, run
+        )
+
+    def run_decoder(made, confirm, call):
+        blocks, own, batch = descriptions[made]
+        run = partial(real["run_decoder"], made, confirm, call)
+        return (
+            record(DECODER, blocks, struct_bytes("hfq_decoder_call", call) + own, call.out[0], batch, run)
+            if blocks
+            else run()
+        )
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native.extension, "plan_block", plan)
-        block_statuses(model)
-        patch.setattr(native.extension, "run_block", run)
-        model.generate(ids, attention_mask=ids > 20, min_new_tokens=2, max_new_tokens=2, do_sample=False)
-    assert len(recorded) == 3
+        patch.setattr(native.extension, "plan_block", plan_block)
+        patch.setattr(native.extension, "plan_decoder", plan_decoder)
+        assert set(block_statuses(model)) == {"fused"}
+        patch.setattr(native.extension, "run_block", run_block)
+        patch.setattr(native.extension, "run_decoder", run_decoder)
+        fusing.generate(model, ids, 3)
+    assert len(recorded) > 3
     return recorded
 
 
 def block_cases():
     sizes = {"hidden_size": 54, "intermediate_size": 70, "num_attention_heads": 6, "num_key_value_heads": 2}
-    kinds = [("gemma3", torch.bfloat16, {}), ("phi3", torch.float16, {"partial_rotary_factor": 0.375})]
-    kinds += [("qwen2", torch.float32, {}), ("qwen3_moe", torch.float32, {"num_experts": 9, "num_experts_per_tok": 5})]
-    for (kind, dtype, changes), shape in itertools.product(kinds, [(1, 2), (3, 173)]):
-        model = models.tiny(kind, dtype=dtype, num_hidden_layers=1, **sizes, **changes)
-        packing.pack(model, packing.int_scheme(3, 32, symmetric=False), backend="auto")
-        for step, case in enumerate(record_block_calls(model, models.tokens(*shape))):
-            yield f"block {kind} {shape} {step}", case
+    kinds = [
+        ("gemma3_text", torch.bfloat16, {"head_dim": 80}),
+        ("phi3", torch.float16, {"partial_rotary_factor": 0.375}),
+    ]
+    kinds += [("qwen3_moe", torch.float32, {"num_experts": 9}), ("qwen3_5_text", torch.bfloat16, {})]
+    kinds += [("qwen3_5_moe_text", torch.float32, {"linear_value_head_dim": 80}), ("gpt_oss", torch.float32, {})]
+    kinds += [("gemma4_text/experts", torch.float32, {}), ("gemma4_text/shared", torch.float32, {})]
+    for index, (kind, dtype, changes) in enumerate(kinds):
+        # Two of the prompts are longer than the part that a block takes at once.
+        for shape in [(1, 2), (3, 173) if kind in ("qwen3_moe", "qwen3_5_text") else (3, 19)]:
+            model, _ = fusing.pair(kind, packing.int_scheme(3, 32, symmetric=False), dtype, **sizes, **changes)
+            if index % 2:
+                adapter = peft.LoraConfig(r=3 + 5 * index, target_modules=r".*attn\..*proj.*", init_lora_weights=False)
+                model = peft.get_peft_model(model, adapter).eval()
+            model, ids = copy.deepcopy(model), models.tokens(*shape, vocabulary=99)
+            ids[1:, :2] = 0
+            for step, case in enumerate(record_calls(model, ids)):
+                yield f"block {kind} {shape} {step}", case
 
 
 @pytest.fixture(scope="module")

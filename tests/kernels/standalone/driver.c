@@ -4,7 +4,7 @@
 
 #include "hfq.h"
 
-enum { END, LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, NUMBERS = 11, BUFFERS = 15 };
+enum { END, LINEAR, NORM, ATTENTION, BLOCK, COLUMN_LOOP, DECODER, NUMBERS = 11, BUFFERS = 15 };
 
 typedef struct {
     i64 kind, numbers[NUMBERS];
@@ -36,9 +36,42 @@ static bool matches(const header *h, const uint8_t *out, const uint8_t *expected
     return true;
 }
 
-/* The buffers are an hfq_block and a call as Python made them, the address and size of each tensor that those name,
- * and the tensors' bytes. The tensor at `result` is replaced by `out`. */
-static bool run_block(const hfq_isa *isa, const hfq_buffer *b, i64 result, uint8_t *out, i64 threads) {
+typedef struct {
+    const hfq_isa *isa;
+    hfq_block_call call;
+    hfq_status status;
+} led_block;
+
+static void lead_block(void *argument) {
+    led_block *b = argument;
+    b->status = b->isa->run_block(&b->call);
+}
+
+static bool run_block(const hfq_isa *isa, hfq_block *block, i64 size, const i64 *call, i64 threads) {
+    led_block b = {isa, .status = HFQ_REFUSED};
+    memcpy(&b.call, call, sizeof b.call);
+    b.call.block = block, b.call.threads = threads;
+    if (!hfq_check_block(block, size) && !hfq_check_block_call(&b.call)) hfq_lead_team(lead_block, &b, threads);
+    return b.status == HFQ_DONE;
+}
+
+/* `blocks` holds `count` blocks of one size. The call is followed by the decoder and its blocks' memories. */
+static bool run_decoder(const hfq_isa *isa, uint8_t *blocks, i64 size, i64 count, hfq_decoder_call *call, i64 threads) {
+    hfq_decoder *decoder = (hfq_decoder *)(call + 1);
+    const char *problem;
+    decoder->block_count = count, call->decoder = decoder, call->threads = threads;
+    for (i64 i = 0; i < count; i++) {
+        hfq_block *block = (hfq_block *)(blocks + i * (size / count));
+        if (hfq_check_block(block, size / count)) return false;
+        decoder->blocks[i].block = block;
+    }
+    return !hfq_check_decoder(decoder) && hfq_run_decoder(isa, call, &problem) == HFQ_DONE;
+}
+
+/* The buffers are blocks and a call as Python made them, the address and size of each tensor that those name, and the
+ * tensors' bytes. The first number is the address of the tensor that `out` replaces, and the second counts the blocks. */
+static bool run_recorded(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_t *out, i64 threads) {
+    const i64 result = h->numbers[0];
     const i64 count = b[2].size / 16, fields = (b[0].size + b[1].size) / 8;
     i64 *words = malloc(8 * fields), *moved = malloc(8 * fields);
     uint8_t **tensors = malloc(count * sizeof *tensors);
@@ -50,12 +83,10 @@ static bool run_block(const hfq_isa *isa, const hfq_buffer *b, i64 result, uint8
         for (i64 w = 0; w < fields; w++)
             if (words[w] == place[0]) moved[w] = (i64)(place[0] == result ? out : tensors[i] + 1);
     }
-    hfq_block_call call;
-    memcpy(&call, moved + b[0].size / 8, sizeof call);
-    call.block = (hfq_block *)moved;
-    call.threads = threads;
-    bool done = !hfq_check_block((hfq_block *)moved, b[0].size) && !hfq_check_block_call(&call) &&
-                isa->run_block(&call) == HFQ_DONE;
+    i64 *call = moved + b[0].size / 8;
+    bool done = h->kind == BLOCK
+                    ? run_block(isa, (hfq_block *)moved, b[0].size, call, threads)
+                    : run_decoder(isa, (uint8_t *)moved, b[0].size, h->numbers[1], (hfq_decoder_call *)call, threads);
     for (i64 i = 0; i < count; i++) free(tensors[i]);
     free(tensors), free(words), free(moved);
     return done;
@@ -67,7 +98,7 @@ static bool run(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_
         hfq_norm norm = {b[0], {b[1], {0}, h->reals[0], h->reals[1]}, out, threads};
         return !hfq_check_norm(&norm) && isa->normalize(&norm);
     }
-    if (h->kind == BLOCK) return run_block(isa, b, n[0], out, threads);
+    if (h->kind == BLOCK || h->kind == DECODER) return run_recorded(isa, h, b, out, threads);
     if (h->kind == ATTENTION) {
         hfq_attention a = {b[0], {b[1], {n[5], n[6]}}, {b[2], {n[7], n[8]}}, b[3], n[0], n[1], n[2], n[3], n[4],
                            out, threads, h->reals[0], h->reals[1] != 0};
