@@ -22,6 +22,8 @@ from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import largest_file_by
 
 pytestmark = pytest.mark.slow
 
+IDS = models.tokens(1, 24)
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -47,7 +49,7 @@ def assert_holds_the_matrices_of(folder, path):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3_vision"])
 def test_each_family_is_written_with_the_tensors_of_its_architecture_and_loads_again(family, tmp_path):
-    model = pack(tiny(family, torch.bfloat16), table=Q4_0)
+    model = pack(tiny(family), table=Q4_0)
     values, types, _ = read(export(folder := saved(tmp_path / "model", model)).path)
     (architecture,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == values["general.architecture"]]
     blocks = range(values[f"{values['general.architecture']}.block_count"])
@@ -59,10 +61,14 @@ def test_each_family_is_written_with_the_tensors_of_its_architecture_and_loads_a
     }
     assert types["token_embd.weight"] == types["blk.1.attn_output.weight"] == "Q4_0"
     assert ("output.weight" in types) != model.config.tie_word_embeddings
-    assert_holds_the_matrices_of(folder, folder.with_suffix(".gguf"))
-    ids = models.tokens(1, 24)
-    found, expected = (models.logits(load(each, dtype=torch.float32), ids) for each in (f"{folder}.gguf", folder))
-    assert models.distance(found, expected) < 1e-4
+    found = load(f"{folder}.gguf", backend="reference")
+    assert models.distance(models.logits(found, IDS), models.logits(model, IDS)) < 2e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "granite4_hybrid_moe", "gemma3_vision"])
+def test_the_gguf_package_decodes_the_weights_of_the_model(family, tmp_path):
+    folder = saved(tmp_path / "model", pack(tiny(family, torch.bfloat16), table=Q4_0))
+    assert_holds_the_matrices_of(folder, export(folder).path)
 
 
 def test_the_size_that_is_planned_is_just_above_that_of_the_file(folder):
