@@ -20,7 +20,7 @@ from hf_quant_plugin.cli.startup import import_for_generating
 from hf_quant_plugin.errors import DataError, HfQuantError
 
 Backend = Annotated[str, flag("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
-NoFuse = Annotated[bool, flag("Run decoder blocks module by module.", "--no-fuse")]
+NoFuse = Annotated[bool, flag("Run decoder blocks module by module, with no CUDA graph.", "--no-fuse")]
 Seed = Annotated[int, flag("The seed for sampling.", min=0, metavar="N")]
 
 
@@ -62,6 +62,7 @@ def generate(
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    generators.warm_up(model, inputs.to(model.device))
     kernels = generators.kernel_report(model)
     torch.manual_seed(seed)
     streamer = generators.TimedStreamer(tokenizer, None if as_json else generators.echo)

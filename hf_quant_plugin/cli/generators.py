@@ -1,7 +1,7 @@
 """Loading a model that writes text, and streaming its answer, for `generate`, `chat` and `serve`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +14,13 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli.output import printable, say
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.kernels.devices import CPU, choice
+from hf_quant_plugin.kernels.devices import CPU, choice, device_for
 from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.auto import find_adapters_base, load_source, model_class
 from hf_quant_plugin.loading.config import HfQuantConfig
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.nn.block import FUSED, block_statuses
+from hf_quant_plugin.nn.graphs import use_graphs
 from hf_quant_plugin.nn.linear import check_backend
 from hf_quant_plugin.utils.wording import size_text
 
@@ -70,7 +71,15 @@ def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwar
     )
     if not model.can_generate():
         raise UnsupportedError(f"A {type(model).__name__} does not generate text.")
+    if not no_fuse:
+        use_graphs(model)
     return model
+
+
+def warm_up(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> None:
+    """On an accelerator, write two tokens, so that compiling and checking the kernels is not counted as decoding."""
+    if not device_for(model.device).is_host:
+        model.generate(**inputs, max_new_tokens=2, do_sample=False)
 
 
 class KernelReport(NamedTuple):

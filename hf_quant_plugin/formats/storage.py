@@ -1,7 +1,7 @@
 """The tensors that hold one quantized Linear with N outputs and K inputs, under their on-disk names."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,8 @@ CHANNEL_SCALE = "input_channel_scale"
 
 #: The stored tensors that have a row for each row of tiles.
 _PER_TILE = frozenset(f"weight_{kind}" for kind in ("scale", "zero_point", "offset", "block_scale", "block_offset"))
+#: The fewest and the most weights that `decode_strips` takes at once.
+_SMALLEST_STRIP, _LARGEST_STRIP = 1 << 18, 1 << 23
 
 
 @dataclass
@@ -140,6 +142,28 @@ def decode(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Quant
     layout = _layout(scheme, len(tensors["weight_packed" if "weight_packed" in tensors else "weight"]), columns)
     codes, scales = args.grid.unpack_codes(tensors, layout), args.grid.unpack_scales(tensors, layout)
     return QuantizedWeight.of(args, codes, scales, tensors.get("weight_g_idx"))
+
+
+def decode_scales(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Scales:
+    """The scales of a stored layer, without its codes."""
+    rows = len(tensors["weight_packed" if "weight_packed" in tensors else "weight"])
+    return scheme.weights.grid.unpack_scales(tensors, _layout(scheme, rows, columns))
+
+
+def decode_strips(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -> Iterator[tuple[slice, Tensor]]:
+    """A stored weight in strips: the range of each strip's rows, and their dequantized float32 values.
+
+    Decoding takes up to 20 bytes for each weight. In strips, that is under 2 for each weight of a large layer.
+    """
+    codes = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
+    rows = len(codes)
+    size = min(max(rows * columns // 16, _SMALLEST_STRIP), _LARGEST_STRIP)
+    if (height := max(size // max(columns, 1), 1)) >= rows:
+        yield slice(0, rows), decode(scheme, tensors, columns).dequantize()
+        return
+    for start in range(0, rows, height):
+        ids = torch.arange(start, stop := min(start + height, rows), device=codes.device)
+        yield slice(start, stop), decode_rows(scheme, tensors, columns, ids)
 
 
 def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids: Tensor) -> Tensor:

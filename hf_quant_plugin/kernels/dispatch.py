@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from torch import Tensor
 
@@ -32,11 +33,20 @@ def select_kernel(
         reasons = []
         for make in device.kernels(int8=backend == "int8"):
             try:
-                return make(scheme, tensors, in_features, quantize_activations)
+                kernel = make(scheme, tensors, in_features, quantize_activations)
             except ValueError as error:
                 reasons.append(f"the kernels cannot read a layer of {scheme}: {error}")
+                continue
+            if reason := device.missing_kernels or next(iter(reasons), None):
+                _warn_of_second_best(kernel.name, reason)
+            return kernel
         warn_of_reference(device.missing_kernels or reasons[0])
     return ReferenceKernel(scheme, tensors, quantize_activations)
+
+
+@cache
+def _warn_of_second_best(name: str, reason: str) -> None:
+    warnings.warn(f"Packed layers run on the slower {name} kernel: {reason}.", FallbackWarning, stacklevel=3)
 
 
 def select_experts_kernel(kernels: Sequence[Kernel], biases: Sequence[Tensor | None]) -> ExpertsKernel | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.activations import fake_quantize_activations
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode_strips
 
 
 @cache
@@ -34,6 +35,12 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
+def multiply_in_strips(x: Tensor, scheme: Scheme, tensors: Mapping[str, Tensor]) -> Tensor:
+    """`x @ weight.T` in the dtype of `x`, for a stored weight that is expanded a strip of rows at a time."""
+    parts = [linear(x, strip.to(x.dtype)) for _, strip in decode_strips(scheme, tensors, x.shape[-1])]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
 class ReferenceKernel:
     """The kernel that runs on any device: it expands the weight on every call and multiplies in float32."""
 
@@ -44,12 +51,16 @@ class ReferenceKernel:
         self.scheme = scheme
         self.tensors = tensors
         self.inputs = scheme.input_activations if quantize_activations else None
+        #: Whether the input is scaled or quantized before the product.
+        self.changes_inputs = scheme.has_channel_scale or self.inputs is not None
 
-    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def changed_inputs(self, x: Tensor) -> Tensor:
+        """The float32 input as it is multiplied: scaled and quantized, if the scheme says so."""
         rows = x.float()
         if self.scheme.has_channel_scale:
             rows = rows * self.tensors[CHANNEL_SCALE]
-        if self.inputs is not None:
-            rows = fake_quantize_activations(rows, self.inputs, self.tensors)
-        weight = decode(self.scheme, self.tensors, x.shape[-1]).dequantize()
-        return torch.nn.functional.linear(rows, weight, None if bias is None else bias.float()).to(x.dtype)
+        return rows if self.inputs is None else fake_quantize_activations(rows, self.inputs, self.tensors)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        output = multiply_in_strips(self.changed_inputs(x), self.scheme, self.tensors)
+        return (output if bias is None else output + bias.float()).to(x.dtype)

@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.loading.devices import pass_on_hook
 from hf_quant_plugin.loading.history import provenance_of, remember
 from hf_quant_plugin.loading.packed_adapters import orient_adapters, weight_identity, without_wrappers
 from hf_quant_plugin.loading.state import LazyState
@@ -23,6 +25,11 @@ from hf_quant_plugin.nn.quantized_cache import remove_kv_quantization
 
 def expand_model(model: PreTrainedModel, dtype: torch.dtype | None = None) -> None:
     """Replace every packed layer of the model by a dense one, and stop rounding activations, keys and values."""
+    if any(isinstance(module, PackedModule) and module.offloaded for module in model.modules()):
+        raise UnsupportedError(
+            "The model is partly offloaded, so its dense form would not fit where it computes. "
+            'Load it with device_map="cpu" to dequantize it or to merge an adapter.'
+        )
     before = provenance_of(LazyState.of(model))
     detach_configs(model)
     accelerate_dense(model, "reference")
@@ -47,7 +54,8 @@ def expand_layers(root: nn.Module, only: Collection[PackedModule] | None = None)
     # The list holds the replaced layers, which keeps the ids of their tensors from being reused.
     for name, module in list(root.named_modules(remove_duplicate=False)):
         if isinstance(module, PackedModule) and (wanted is None or weight_identity(module) in wanted):
-            root.set_submodule(name, _dense_layer(module, weights))
+            root.set_submodule(name, dense := _dense_layer(module, weights))
+            pass_on_hook(module, dense)
 
 
 def expand_for_adapter(model: PreTrainedModel, layers: Collection[PackedModule]) -> None:

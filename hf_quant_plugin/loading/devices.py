@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
 
 from hf_quant_plugin.nn.packed import PackedModule
 
@@ -33,8 +35,20 @@ def keep_from_offloading(layer: PackedModule, name: str, device_map: Mapping[str
     """
     if device_map and len(device_map) > 1:
         layer.offloaded = storage_device(name, device_map) != compute_device(name, device_map)
+        layer.visited_device = compute_device(name, device_map)
         if (hook := vars(layer).get("_hf_hook")) is not None:
             hook.offload_buffers = False
+
+
+def pass_on_hook(old: nn.Module, new: nn.Module) -> None:
+    """Have a module's replacement move its inputs to its device too, if accelerate had the old module do that."""
+    hook = vars(old).get("_hf_hook")
+    if hook is None or any(tensor.is_meta for tensor in (*new.parameters(), *new.buffers())):
+        return
+    for part in getattr(hook, "hooks", [hook]):
+        if isinstance(part, AlignDevicesHook) and not part.offload:
+            moving = AlignDevicesHook(part.execution_device, io_same_device=part.io_same_device)
+            add_hook_to_module(new, moving, append=True)
 
 
 def _entry_for(name: str, device_map: Mapping[str, Any] | None) -> Any:

@@ -91,7 +91,8 @@ class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         dense = _copy_as(self._dense_class, self)
         for name in self._stored_names():
             del dense._buffers[name]
-        for name in ("scheme", "dense_dtype", "_description", "backend", "quantize_activations", "offloaded"):
+        settings = ("backend", "quantize_activations", "offloaded", "visited_device")
+        for name in ("scheme", "dense_dtype", "_description", *settings):
             vars(dense).pop(name, None)
         dense.weight = weight
         return dense

@@ -255,6 +255,11 @@ class SplitExperts(nn.Module):
         # The grouped kernels hold addresses, which mean nothing in a copy.
         return {**super().__getstate__(), "_group": None}
 
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = super()._replicate_for_data_parallel()
+        replica._group = None  # The grouped kernels are those of the first device.
+        return replica
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._group = None  # The kernels would keep the old tensors alive.
         return super()._apply(fn, recurse)

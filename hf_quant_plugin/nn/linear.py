@@ -123,7 +123,10 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         super()._forget_kernel()
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = self._parameters["bias"]
+        try:
+            bias = self._parameters["bias"]
+        except KeyError:  # A replica of DataParallel holds it as a plain attribute.
+            bias = self.bias
         if input.shape[-1] != self.in_features:
             raise RuntimeError(f"An input of shape {tuple(input.shape)} does not fit in_features={self.in_features}.")
         if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):

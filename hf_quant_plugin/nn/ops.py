@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode, decode_rows
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, decode, decode_rows, decode_strips
 from hf_quant_plugin.kernels import ExpertsKernel, Kernel, select_kernel
 
 _library = torch.library.Library("hf_quant", "FRAGMENT")
@@ -18,6 +18,7 @@ _library.define("linear(Tensor x, Tensor? bias, Tensor[] tensors, str descriptio
 _library.define(
     "experts(Tensor x, Tensor chosen, Tensor[] biases, Tensor[] tensors, str description, int rows) -> Tensor"
 )
+_library.define("input_grad(Tensor grad, Tensor[] tensors, str description, int columns, ScalarType? dtype) -> Tensor")
 _library.define("expand(Tensor[] tensors, str description, int rows, int columns) -> Tensor")
 _library.define("embedding(Tensor ids, Tensor[] tensors, str description, int columns) -> Tensor")
 
@@ -108,6 +109,26 @@ def _experts(
     return output
 
 
+def _input_grad(
+    grad: Tensor, tensors: Sequence[Tensor], description: str, columns: int, dtype: torch.dtype | None
+) -> Tensor:
+    """The operator `hf_quant::input_grad`: `grad @ weight` for a packed Linear, multiplied in autocast's `dtype`.
+
+    Without autocast, an accelerator multiplies in the gradient's dtype, and a CPU in float32.
+    """
+    scheme, names, _, _ = _parse(description)
+    stored = {name: tensor.to(grad.device) for name, tensor in zip(names, tensors, strict=True)}
+    rows = grad.to(dtype or (torch.float32 if grad.is_cpu else grad.dtype))
+    expand = getattr(_kernels.get(_key(description, tensors)), "expanded_weight", None)
+    if expand is not None and (weight := expand(rows.dtype)) is not None:
+        total = rows @ weight
+    else:
+        total = grad.new_zeros(*grad.shape[:-1], columns, dtype=torch.float32)
+        for strip, weight in decode_strips(scheme, stored, columns):
+            total += rows[..., strip] @ weight.to(rows.dtype)
+    return (total * stored[CHANNEL_SCALE] if scheme.has_channel_scale else total).to(grad.dtype).contiguous()
+
+
 def _expand(tensors: Sequence[Tensor], description: str, rows: int, columns: int) -> Tensor:
     """The operator `hf_quant::expand`: the dense float32 weight of a packed layer."""
     scheme, names, _, _ = _parse(description)
@@ -124,6 +145,7 @@ def _embedding(ids: Tensor, tensors: Sequence[Tensor], description: str, columns
 _library.impl("embedding", _embedding, "CompositeExplicitAutograd")
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("experts", _experts, "CompositeExplicitAutograd")
+_library.impl("input_grad", _input_grad, "CompositeExplicitAutograd")
 _library.impl("expand", _expand, "CompositeExplicitAutograd")
 
 
@@ -135,6 +157,11 @@ def _linear_shape(x: Tensor, bias: Any, tensors: Any, description: str, rows: in
 @torch.library.register_fake("hf_quant::experts", lib=_library)
 def _experts_shape(x: Tensor, chosen: Tensor, biases: Any, tensors: Any, description: str, rows: int) -> Tensor:
     return x.new_empty(chosen.numel(), rows)
+
+
+@torch.library.register_fake("hf_quant::input_grad", lib=_library)
+def _input_grad_shape(grad: Tensor, tensors: Any, description: str, columns: int, dtype: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], columns)
 
 
 @torch.library.register_fake("hf_quant::expand", lib=_library)
@@ -158,7 +185,9 @@ class PackedProduct(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor | None, description: str, rows: int, routed: bool, *tensors: Tensor
     ) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.layer = (description, rows, x.shape[-1])
+        kind = x.device.type
+        is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        ctx.layer = (description, x.shape[-1], torch.get_autocast_dtype(kind) if is_autocast else None)
         return torch.ops.hf_quant.linear(x, bias, list(tensors), description, rows, routed)
 
     @staticmethod
@@ -168,8 +197,12 @@ class PackedProduct(torch.autograd.Function):
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
             # The weight is expanded again and not saved, so that training keeps no dense weight either.
-            weight = torch.ops.hf_quant.expand(tensors, *ctx.layer).to(grad.device)
-            grad_x = (grad.float() @ weight).to(grad.dtype)
+            description, columns, dtype = ctx.layer
+            if torch.is_grad_enabled():  # A gradient of this gradient is wanted, which the operator does not give.
+                weight = torch.ops.hf_quant.expand(tensors, description, grad.shape[-1], columns).to(grad.device)
+                grad_x = (grad.float() @ weight).to(grad.dtype)
+            else:
+                grad_x = torch.ops.hf_quant.input_grad(grad, tensors, description, columns, dtype)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
         return (grad_x, grad_bias, *[None] * (3 + len(tensors)))

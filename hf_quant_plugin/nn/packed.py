@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from hf_quant_plugin.formats.scheme import Scheme
+from hf_quant_plugin.kernels.devices import device_for
+from hf_quant_plugin.kernels.devices.base import grids_of
 from hf_quant_plugin.nn import ops
 from hf_quant_plugin.nn.weight import WeightView, refuse_write
 
@@ -32,6 +34,8 @@ class PackedModule(nn.Module):
     routed = False
     #: Whether the tensors stay on the CPU and visit the input's device for each call.
     offloaded = False
+    #: The device that an offloaded module computes on, if that is known. Its `weight` counts as being there.
+    visited_device: torch.device | None = None
     backend = "auto"
     quantize_activations = True
     scheme: Scheme
@@ -66,7 +70,7 @@ class PackedModule(nn.Module):
     def dense_weight(self) -> Tensor:
         """The dense weight, in the dtype and orientation of the module that this one replaces."""
         weight = torch.ops.hf_quant.expand(list(self.stored_tensors().values()), self._description, *self.matrix_shape)
-        return (weight.T if self.transposed else weight).to(self.dense_dtype)
+        return (weight.T if self.transposed else weight).to(self._weight_device, self.dense_dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -78,7 +82,11 @@ class PackedModule(nn.Module):
         if not self._stored_names():
             # The module is being loaded, and whatever the model's initialisers do to this is lost.
             return torch.empty(shape, dtype=self.dense_dtype, device="meta")
-        return self._view.of(self.dense_weight, shape, self.dense_dtype, self._device)
+        return self._view.of(self.dense_weight, shape, self.dense_dtype, self._weight_device)
+
+    @property
+    def _weight_device(self) -> torch.device:
+        return self.visited_device if self.offloaded and self.visited_device else self._device
 
     @property
     def _device(self) -> torch.device:
@@ -104,8 +112,10 @@ class PackedModule(nn.Module):
             self._forget_kernel()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        probe = fn(torch.empty(0, dtype=self.dense_dtype, device=self._device))
+        device_for(probe.device).require(grids_of([self.scheme]))
         had_kernel = self.__dict__.get("_kernel") is not None
-        self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device=self._device)).dtype
+        self.dense_dtype = probe.dtype
         moved = {name: move_keeping_dtype(tensor, fn) for name, tensor in self.stored_tensors().items()}
         self.set_tensors({})
         try:

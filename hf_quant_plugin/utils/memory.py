@@ -13,6 +13,15 @@ from hf_quant_plugin.utils.ranks import ranks_on_this_machine
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _LIBC = ctypes.CDLL(None) if psutil.POSIX else None
+#: What allocators and libraries say when memory runs out. Only some raise `torch.OutOfMemoryError`.
+_NO_MEMORY = ("allocate memory", "out of memory", "_ALLOC_FAILED", "OUT_OF_DEVICE_MEMORY")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that some device, or the host, has run out of memory."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 def drop_pages(storage: torch.UntypedStorage) -> None:

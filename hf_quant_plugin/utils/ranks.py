@@ -115,9 +115,8 @@ class Ranks:
         return result
 
     def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
-        sent = tensor.to(
-            torch.accelerator.current_device_index() if "nccl" in dist.get_backend() else "cpu"
-        ).contiguous()
+        place = torch.accelerator.current_device_index() if "nccl" in dist.get_backend() else "cpu"
+        sent = tensor.to(place).contiguous()
         with self._talking():
             if not sent.is_cpu and "gloo" in dist.get_backend():
                 # NCCL would wait out the timeout for a dead rank.

@@ -24,7 +24,7 @@ from support.kernel_cases import (
 
 from hf_quant_plugin.errors import FallbackWarning
 from hf_quant_plugin.formats.activations import fake_quantize_activations
-from hf_quant_plugin.kernels import select_experts_kernel, select_kernel
+from hf_quant_plugin.kernels import first_use, select_experts_kernel, select_kernel
 from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
 from hf_quant_plugin.make.algorithms import column_loop
 from hf_quant_plugin.nn import grouped_experts
@@ -33,7 +33,7 @@ from hf_quant_plugin.nn.linear import PackedLinear
 
 pytest.importorskip("triton")
 
-from hf_quant_plugin.kernels.gpu import first_use, launch
+from hf_quant_plugin.kernels.gpu import launch
 from hf_quant_plugin.kernels.gpu.experts import TritonExperts
 from hf_quant_plugin.kernels.gpu.linear import TritonKernel
 from hf_quant_plugin.kernels.gpu.product import DEQUANTIZE, GEMV, INT_MM, SCALED_MM, Method, TritonProduct
@@ -265,8 +265,9 @@ class TestKernels:
         kernel, x, faulty = layer("int4-g64", 1, 64), random_input(1, 64).to(DEVICE), {GEMV}
         run, expected = kernel.product.run, kernel.reference(x, None)
         monkeypatch.setattr(
-            kernel.product, "run", lambda how, *rest: (fault if how in faulty else abs)(run(how, *rest))
+            kernel.product, "run", lambda how, *rest, **_: (fault if how in faulty else abs)(run(how, *rest))
         )
+        monkeypatch.setattr(kernel.product, "only_launches", lambda *_: False)
         monkeypatch.setattr(kernel, "reference", lambda *arguments, exact=kernel.reference: abs(exact(*arguments)))
         monkeypatch.setattr(first_use, "verdicts", {})
         with pytest.warns(FallbackWarning, match=f"gemv.*{words}"):
@@ -301,7 +302,8 @@ class TestKernels:
     @pytest.mark.usefixtures("as_on_a_gpu")
     def test_a_capture_needs_no_check_after_warming_up(self, monkeypatch):
         module, used = PackedLinear(SCHEMES["W8A8"], stored("W8A8", 16, 32), 32), set()
-        monkeypatch.setattr(TritonProduct, "run", lambda _, method, x, bias: used.add(method) or x[:, :16])
+        monkeypatch.setattr(TritonProduct, "run", lambda _, method, x, bias, **__: used.add(method) or x[:, :16])
+        monkeypatch.setattr(TritonProduct, "only_launches", lambda *_: False)
         x = torch.ones(600, 32, dtype=torch.float16, device=DEVICE)
         with monkeypatch.context() as capture, pytest.warns(FallbackWarning) as caught:
             capture.setattr(launch, "is_capturing", lambda _: True)
@@ -314,6 +316,32 @@ class TestKernels:
         for tokens in range(1, 600):
             module(x[:tokens])
         assert used >= {GEMV, GEMM, Method("gemm", 64), INT_MM}
+
+    @pytest.mark.parametrize(("name", "columns", "tokens"), [("int4-g64", 64, 1), ("W8A8", 64, 2), ("W8A8", 512, 3)])
+    def test_a_second_token_only_repeats_the_launches(self, monkeypatch, name, columns, tokens):
+        monkeypatch.setattr(first_use, "verdicts", {})
+        monkeypatch.setattr(first_use, "run_trial", lambda *arguments: None)
+        kernel, bias = layer(name, 3, columns), torch.arange(3.0, device=DEVICE)
+        first, second = (random_input(tokens, columns, seed=seed).to(DEVICE)[:, None] for seed in (0, 1))
+        earlier = kernel(first, bias)
+        with monkeypatch.context() as patch:
+            patch.setattr(kernel.product, "run", None)
+            assert error(kernel(second, bias), kernel.reference(second, bias)) < 1e-4
+        assert error(earlier, kernel.reference(first, bias)) < 1e-4
+        assert error(kernel(second, -bias), kernel.reference(second, -bias)) < 1e-4
+
+    @pytest.mark.usefixtures("as_on_a_gpu")
+    def test_the_backward_pass_expands_the_weight_in_triton(self, monkeypatch):
+        module, expanded = PackedLinear(SCHEMES["int4-teq"], stored("int4-teq", 5, 64), 64), []
+        expand = TritonProduct.expand
+        monkeypatch.setattr(TritonProduct, "expand", lambda self, dtype: expanded.append(dtype) or expand(self, dtype))
+        module.warm_up()
+        x, grad = random_input(1, 64).to(DEVICE).requires_grad_(), random_input(1, 5).to(DEVICE)
+        with torch.enable_grad(), torch.autocast(DEVICE, torch.float16):
+            output = module(x)
+        output.backward(grad)
+        assert expanded == [torch.float16]
+        assert error(x.grad, grad @ module.dequantize()) < 2e-3
 
     @pytest.mark.parametrize("grid", GRIDS)
     def test_the_column_loop(self, grid):

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -81,3 +82,42 @@ def test_every_method_compiles(tools, architecture, name, dtype, shape, counts, 
         if product.format.run > 1 and dtype != torch.float32:
             # The largest tile of sm_80 takes all of its registers.
             assert resources["STACK"] <= (64 if (architecture, binary.name) == (80, "gemm") else 0), binary.name
+
+
+@pytest.mark.parametrize("name", ["int4-g128", "W8A8"])
+@pytest.mark.parametrize("tokens", [pytest.param(3, marks=on_request), 17])
+def test_a_t4_gets_methods_that_compile_and_no_gemm(tools, name, tokens):
+    """Before sm_80, Triton's GEMM has no tensor cores, and the one for int8 does not compile."""
+    from hf_quant_plugin.kernels.gpu.product import TritonProduct
+
+    scheme = SCHEMES[name]
+    with tools.compiling_for(75) as built:
+        product = TritonProduct(scheme, random_layer(scheme, 16, 512, torch.float16), 512, scheme.input_activations)
+        product.run(product.methods(tokens, torch.float16)[0], torch.zeros(tokens, 512, dtype=torch.float16), None)
+    assert built
+    assert "gemm" not in {binary.name for _, binary in built}
+    assert not any(tools.disassemble(binary)[1]["STACK"] for _, binary in built)
+
+
+def test_an_amd_gpu_is_not_taken_for_hopper():
+    from hf_quant_plugin.kernels.gpu.launch import hardware_of
+
+    mi250 = SimpleNamespace(major=9, minor=0, multi_processor_count=104, warp_size=64)
+    assert hardware_of(mi250, is_amd=True) == (104, 0, 64)
+    assert hardware_of(mi250, is_amd=True).suits_gemm
+
+
+def test_a_slow_compilation_is_announced_once(monkeypatch, caplog):
+    from hf_quant_plugin.kernels.gpu import launch
+
+    def compile_until_announced(*arguments, **options):
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+
+    monkeypatch.setattr(launch, "_NOTICEABLE", 0)
+    launch._announce_compiling.cache_clear()
+    launcher = launch.Launcher(SimpleNamespace(arg_names=[], warmup=compile_until_announced), {})
+    launcher.compile()
+    launcher.compile()
+    assert [record.message[:21] for record in caplog.records] == ["Compiling GPU kernels"]

@@ -1,7 +1,8 @@
 """The interface of a device, with the answers for an accelerator of which nothing else is known."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,23 +11,15 @@ from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.grids import FP8
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.kernels.protocols import Kernel
+from hf_quant_plugin.kernels.torch_products import Method, TorchKernel, readable_as
 from hf_quant_plugin.utils.memory import free_host_memory
 
+T = TypeVar("T")
 #: A number type in which calibration multiplies large matrices.
 Precision = Literal["float32", "bfloat16", "int8"]
 #: A function that makes a layer's kernel from its scheme, its stored tensors, its number of inputs, and whether it
 #: quantizes them. It raises ValueError for a layer that it cannot read.
 KernelMaker = Callable[[Scheme, Mapping[str, Tensor], int, bool], Kernel]
-
-#: What allocators and libraries say when memory runs out. Only some raise `torch.OutOfMemoryError`.
-_NO_MEMORY = ("allocate memory", "out of memory", "_ALLOC_FAILED", "OUT_OF_DEVICE_MEMORY")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error says that some device, or the host, has run out of memory."""
-    if isinstance(error, torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 class Device:
@@ -38,6 +31,8 @@ class Device:
     missing_dtypes: frozenset[torch.dtype] = frozenset()
     #: The backend of `torch.distributed` for ranks on such devices, or None if they cannot share a run.
     collective_backend: str | None = None
+    #: Whether the device can `record` its work.
+    has_graphs = False
     #: The tokens in a batch of calibration, and in one of the sensitivity pass, whose logits are held twice.
     batch_tokens = 8192
     sensitivity_tokens = 2048
@@ -55,16 +50,23 @@ class Device:
 
     def kernels(self, int8: bool = False) -> list[KernelMaker]:
         """The device's fast kernels, best first. With `int8`, they may round a prompt's activations to 8 bits."""
+        if not self.torch_methods:
+            return []
+        return [partial(TorchKernel, methods=self.torch_methods, is_capturing=self.is_capturing)]
+
+    @property
+    def torch_methods(self) -> list[Method]:
+        """torch's own int4 and int8 products on the device, best first."""
         return []
 
     @property
     def missing_kernels(self) -> str | None:
         """Why the device lacks its best kernels, with the remedy, or None if it has them."""
-        return f"there are no kernels for the device {self.place.type!r}"
+        return None if self.torch_methods else f"there are no kernels for the device {self.place.type!r}"
 
     def decodes_fast(self, scheme: Scheme) -> bool:
         """Whether the device has a fast kernel for the usual layers of this scheme."""
-        return self.missing_kernels is None
+        return any(method.reads in readable_as(scheme) for method in self.torch_methods)
 
     @property
     def outruns_cpu(self) -> bool:
@@ -75,6 +77,18 @@ class Device:
     def joins_experts(self) -> bool:
         """Whether the device has kernels that run all experts of a mixture at once."""
         return False
+
+    def is_capturing(self) -> bool:
+        """Whether a graph is being recorded, so that nothing may wait for the device."""
+        return False
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Record what `work` asks of the device as a graph, without running it. This needs `has_graphs`.
+
+        Returns the result of `work`, and a function that runs the graph and so fills that result's tensors. Work that
+        waits for the device raises RuntimeError.
+        """
+        raise NotImplementedError
 
     @property
     def column_loop(self) -> Literal["c", "triton"]:

@@ -1,9 +1,11 @@
 """The CPU, whose kernels are the C extension's."""
 
+import sys
 from functools import partial
 
 import torch
 
+from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels import native
 from hf_quant_plugin.kernels.c_dense import is_slow_in_torch
 from hf_quant_plugin.kernels.devices.base import Device, KernelMaker, Precision
@@ -27,8 +29,12 @@ class Cpu(Device):
     @property
     def missing_kernels(self) -> str | None:
         if native.MISSING:
-            return f"the C extension is not built ({native.MISSING}). Install a C compiler, then reinstall"
+            remedy = "Reinstall" if sys.platform == "win32" else "Install GCC or Clang as a C compiler, then reinstall"
+            return f"the C extension is not built ({native.MISSING}). {remedy}"
         return None
+
+    def decodes_fast(self, scheme: Scheme) -> bool:
+        return not native.MISSING
 
     @property
     def fast_precision(self) -> Precision:

@@ -1,11 +1,13 @@
 """Intel's GPUs."""
 
+import math
 from contextlib import suppress
 from functools import cached_property
 
 import torch
 
 from hf_quant_plugin.kernels.devices.base import Device, Precision
+from hf_quant_plugin.kernels.torch_products import Method, int8_methods
 
 
 class Xpu(Device):
@@ -14,6 +16,15 @@ class Xpu(Device):
     @property
     def model_name(self) -> str:
         return torch.xpu.get_device_name(self.place)
+
+    @property
+    def torch_methods(self) -> list[Method]:
+        # Both int4 products read the stored layout. The first is oneDNN's.
+        return [
+            Method("int4 product with zero points", "zero points", torch._weight_int4pack_mm_with_scales_and_zeros),
+            Method("int4 product", "offsets", torch._weight_int4pack_mm),
+            *int8_methods(math.inf),
+        ]
 
     @cached_property
     def missing_dtypes(self) -> frozenset[torch.dtype]:  # type: ignore[override]

@@ -10,9 +10,10 @@ Indices beyond the matrix are clamped into it. Callers multiply what they get th
 import triton
 import triton.language as tl
 
-from hf_quant_plugin.kernels.gpu import tiling
+from hf_quant_plugin.kernels.gpu import launch, tiling
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+#: Whether NVIDIA's assembly is out of reach, as it is in the interpreter and on an AMD GPU.
+_LACKS_PTX = tl.constexpr(triton.knobs.runtime.interpret or launch.IS_AMD)
 #: The places in a row of an experts' table, which has the addresses of `tiling.ARGUMENTS` and then that of the bias.
 INPUT_SCALE_SLOT = tl.constexpr(tiling.ARGUMENTS.index("input_scale"))
 BIAS_SLOT = tl.constexpr(len(tiling.ARGUMENTS))
@@ -52,7 +53,7 @@ def load_columns(row, chunk, COUNT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: 
 @triton.jit
 def _permute(low, high, picks):
     """Four of the eight bytes of the words `low` and `high`, picked by the low nibbles of `picks`, all under 8."""
-    if _INTERPRETED:  # The interpreter runs no assembly.
+    if _LACKS_PTX:
         picked = tl.zeros_like(picks)
         for i in tl.static_range(4):
             pick = picks >> (4 * i) & 7

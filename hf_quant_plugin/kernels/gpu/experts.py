@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_quant_plugin.kernels import first_use
 from hf_quant_plugin.kernels.c_layer import FLOAT_DTYPES
-from hf_quant_plugin.kernels.gpu import first_use, launch
-from hf_quant_plugin.kernels.gpu.linear import is_readable
-from hf_quant_plugin.kernels.gpu.product import GEMV, Method, TritonProduct
+from hf_quant_plugin.kernels.gpu import launch
+from hf_quant_plugin.kernels.gpu.product import Method, TritonProduct
 
 
 class TritonExperts:
@@ -54,16 +54,14 @@ class TritonExperts:
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor | None:
         device = self.product.device
         columns = self.product.format.K
-        if not (is_readable(x) and chosen.numel()):
+        if not (first_use.is_readable(x) and chosen.numel()):
             return None
         if (x.device, chosen.device) != (device, device) or chosen.dim() != 2 or x.shape != (len(chosen), columns):
             found = f"{list(x.shape)} on {x.device} and {list(chosen.shape)} on {chosen.device}"
             raise RuntimeError(f"Expected [tokens, {columns}] and [tokens, top_k] on {device}, got {found}.")
-        if x.is_cuda and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self(x, chosen)
-        method = self._method(chosen.numel(), x.dtype)
-        return None if method is None else self.run(method, x, chosen)
+        with launch.on_device(device):
+            method = self._method(chosen.numel(), x.dtype)
+            return None if method is None else self.run(method, x, chosen)
 
     def run(self, method: Method, x: Tensor, chosen: Tensor) -> Tensor:
         """Multiply each token by its chosen experts with the given method, whether or not that has passed its check."""
@@ -73,17 +71,13 @@ class TritonExperts:
         """Run the first-use checks now, for inputs of `dtype` and every number of tokens."""
         if dtype not in FLOAT_DTYPES:
             return
-        with torch.cuda.device_of(self.product.layout.tensors["weight"]):
+        with launch.on_device(self.product.device):
             for tokens_per_expert in (1, 16, 64, 128):
                 self._method(tokens_per_expert * len(self._rows), dtype)
 
     def _method(self, outputs: int, dtype: torch.dtype) -> Method | None:
-        """The best method for this many pairs of token and expert that has passed its check, or None.
-
-        The GEMV comes first while each expert gets about one token, since sorting the tokens would then save few reads.
-        """
+        """The best method for this many pairs of token and expert that has passed its check, or None."""
         count = len(self._rows)
-        tiled = self.product.gemm_for(outputs // count, dtype)
 
         def trial(method: Method) -> tuple[Tensor, Tensor]:
             # The last expert gets more than a block of tokens, and the other choice is the first one or none.
@@ -93,5 +87,5 @@ class TritonExperts:
             expected = torch.stack([last, first * (chosen[:, 1:] == 0)], 1).flatten(0, 1)
             return self.run(method, x, chosen), expected
 
-        methods = [GEMV, tiled] if outputs <= count else [tiled, GEMV]
+        methods = self.product.methods_for_experts(outputs, count, dtype)
         return first_use.first_trusted(self.product, methods, (dtype, self._bias_type), trial)

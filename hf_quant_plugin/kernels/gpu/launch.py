@@ -1,12 +1,21 @@
 """Launching Triton programs, and what the choice of one needs to know about the device."""
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from operator import itemgetter
+from threading import Timer
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+Grid = tuple[int, int, int]
+#: Whether the devices that torch calls "cuda" are AMD's.
+IS_AMD = torch.version.hip is not None
+#: A compilation that takes longer than this many seconds is no mere read of Triton's cache.
+_NOTICEABLE = 0.5
 #: The options of every launch. Triton warns if the first is left to its default, and decoding lets integers overflow
 #: on purpose.
 OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
@@ -17,8 +26,15 @@ class Hardware(NamedTuple):
 
     #: The number of streaming multiprocessors.
     processors: int
-    #: The compute capability, such as 90 for sm_90.
+    #: NVIDIA's compute capability, such as 90 for sm_90, or 0 for another maker's GPU.
     architecture: int
+    #: The number of threads in a warp.
+    lanes: int = 32
+
+    @property
+    def suits_gemm(self) -> bool:
+        """Whether Triton's `dot` gets the matrix units. On NVIDIA's GPUs before sm_80 it does not."""
+        return not 0 < self.architecture < 80
 
 
 @cache
@@ -26,8 +42,13 @@ def hardware(device: torch.device) -> Hardware:
     """The `Hardware` of a device. Triton's interpreter, which runs on the CPU, counts as a small Hopper GPU."""
     if device.type != "cuda":
         return Hardware(4, 90)
-    properties = torch.cuda.get_device_properties(device)
-    return Hardware(properties.multi_processor_count, 10 * properties.major + properties.minor)
+    return hardware_of(torch.cuda.get_device_properties(device), IS_AMD)
+
+
+def hardware_of(properties: Any, is_amd: bool) -> Hardware:
+    """The `Hardware` with these properties of torch's. For AMD, torch gives a version that only looks like NVIDIA's."""
+    architecture = 0 if is_amd else 10 * properties.major + properties.minor
+    return Hardware(properties.multi_processor_count, architecture, properties.warp_size)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -38,6 +59,31 @@ def is_capturing(device: torch.device) -> bool:
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
     """A context in which programs are launched on this device."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _is_current(device: torch.device) -> Callable[[], bool]:
+    """A quick test for whether programs are launched on this device."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return True.__bool__
+    current, index = torch._C._cuda_getDevice, device.index
+    return lambda: current() == index
+
+
+@cache
+def _announce_compiling() -> None:
+    message = "Compiling GPU kernels, which takes a few seconds for each shape of layer. Later runs reuse them."
+    logging.getLogger("hf_quant_plugin").warning(message)
+
+
+@contextmanager
+def _announcing() -> Iterator[None]:
+    """A context for a compilation, which tells the user, once, if it keeps them waiting."""
+    timer = Timer(_NOTICEABLE, _announce_compiling)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Launcher:
@@ -51,17 +97,66 @@ class Launcher:
         self.program = program
         self._options = OPTIONS | options
         self.bound = {name: bound[name] for name in program.arg_names if name in bound}
-        self._last = tuple(self.bound.values())
+        self.last = tuple(self.bound.values())
         self._compiled: Any = None
 
     def compile(self, *arguments: Any) -> Any:
         """Compile the program for these first arguments, without running it."""
-        return self.program.warmup(*arguments, *self._last, grid=(1,), **self._options)
+        with _announcing():
+            return self.program.warmup(*arguments, *self.last, grid=(1,), **self._options)
 
-    def __call__(self, grid: tuple[int, int, int], first: Tensor, *others: Any) -> None:
+    def __call__(self, grid: Grid, first: Tensor, *others: Any) -> None:
         if not first.is_cuda:  # Triton's interpreter compiles nothing.
-            self.program[grid](first, *others, *self._last, **self._options)
+            self.program[grid](first, *others, *self.last, **self._options)
             return
         if self._compiled is None:
             self._compiled = self.compile(first, *others)
-        self._compiled[grid](first, *others, *self._last)
+        self._compiled[grid](first, *others, *self.last)
+
+    def again(self, grid: Grid) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """The quickest function that launches the program again on this grid, and the last arguments that it needs."""
+        return (partial(self, grid), ()) if self._compiled is None else (self._compiled[grid], self.last)
+
+
+class Launch(NamedTuple):
+    """One launch of a program, with its first arguments."""
+
+    launcher: Launcher
+    grid: Grid
+    arguments: tuple[Any, ...]
+
+
+class Repeat:
+    """The launches of one product, ready to be repeated for another input of the same shape and dtype.
+
+    Any tensor among their first arguments but the input and the bias is one that they fill, and is made anew each time.
+    """
+
+    def __init__(
+        self, launches: Sequence[Launch], x: Tensor, bias: Tensor | None, output: Tensor, shape: tuple[int, ...]
+    ) -> None:
+        self._bias = bias
+        self._is_current = _is_current(x.device)
+        self._shape = shape
+        given = [value for launch in launches for value in launch.arguments]
+        made = {id(t): t for t in given if isinstance(t, Tensor) and not any(t is u for u in (x, bias, output))}
+        self._scratch = [(tensor.shape, tensor.dtype) for tensor in made.values()]
+        self._numbers = [value for value in given if not isinstance(value, Tensor)]
+        # A call lists its values in this order, and each launch picks its own from that list.
+        order = [id(value) for value in (x, bias, output, *self._numbers, *made.values())]
+        self._launches = [
+            (*launch.launcher.again(launch.grid), itemgetter(*(order.index(id(value)) for value in launch.arguments)))
+            for launch in launches
+        ]
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The product for `x`, or None if the launches do not suit this call."""
+        if bias is not self._bias or x.data_ptr() % 16 or not (x.is_contiguous() and self._is_current()):
+            return None
+        output = x.new_empty(self._shape)
+        values = [x, bias, output, *self._numbers]
+        for shape, dtype in self._scratch:
+            values.append(x.new_empty(shape, dtype=dtype))
+        for run, last, pick in self._launches:
+            run(*pick(values), *last)
+        return output

@@ -1,83 +1,66 @@
 """The kernel of a packed Linear on a GPU."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_quant_plugin.formats.scheme import Scheme
 from hf_quant_plugin.kernels.c_layer import FLOAT_DTYPES
-from hf_quant_plugin.kernels.gpu import first_use
-from hf_quant_plugin.kernels.gpu.product import GEMM_TOKENS, GEMV, Method, TritonProduct
-from hf_quant_plugin.kernels.native import PLAIN_TYPES, is_traced
-from hf_quant_plugin.kernels.reference import ReferenceKernel, warn_of_reference
+from hf_quant_plugin.kernels.first_use import CheckedKernel
+from hf_quant_plugin.kernels.gpu import launch
+from hf_quant_plugin.kernels.gpu.product import DEQUANTIZE, GEMM_TOKENS, Method, TritonProduct
+
+#: A call with up to this many tokens counts as decoding, and its launches are kept for the next call of its shape.
+_DECODING_TOKENS = 16
+
+# These run for every layer and token, so each is looked up only once.
+_is_tracing = torch._C._is_tracing
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_readable(x: Tensor) -> bool:
-    """Whether a Triton program can be launched on the input `x`."""
-    return type(x) in PLAIN_TYPES and not is_traced() and x.dtype in FLOAT_DTYPES and x.numel() > 0
-
-
-class TritonKernel:
-    """The `Kernel` of a packed Linear on a GPU.
-
-    Each call takes the best method that has passed its first-use check, or else the reference.
-    """
+class TritonKernel(CheckedKernel):
+    """The `Kernel` of a packed Linear on Triton's programs."""
 
     joins_experts = True
+    own_name = "triton"
+    token_counts = (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1)
+    product: TritonProduct
 
     def __init__(self, scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, quantize_activations: bool) -> None:
-        self.reference = ReferenceKernel(scheme, tensors, quantize_activations)
+        super().__init__(scheme, tensors, quantize_activations)
         self.product = TritonProduct(scheme, tensors, columns, self.reference.inputs)
-        self._fell_back = False
-
-    @property
-    def name(self) -> str:
-        """The name that `print(model)` shows: "triton", or "reference" if no method could take the last call."""
-        return ReferenceKernel.name if self._fell_back else "triton"
+        self._repeats: dict[tuple[Any, ...], launch.Repeat] = {}
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        device = self.product.device
-        rows, columns = self.product.format.N, self.product.format.K
-        if not is_readable(x):
-            return self.reference(x, bias)
-        if x.device != device or x.shape[-1] != columns:
-            raise RuntimeError(f"Expected [..., {columns}] on {device}, got {list(x.shape)} on {x.device}.")
-        if bias is not None and (bias.device, bias.shape) != (device, (rows,)):
-            raise RuntimeError(f"Expected a bias of [{rows}] on {device}, got {list(bias.shape)}.")
-        if x.is_cuda and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self(x, bias)
-        method = self._method(x.numel() // columns, x.dtype, bias)
-        if method is None:
-            return self.reference(x, bias)
-        return self.product.run(method, x.reshape(-1, columns), bias).view(*x.shape[:-1], rows)
+        if type(x) is Tensor and not (_is_tracing() or _dispatch_modes()):
+            repeat = self._repeats.get((x.shape, x.dtype, x.device, None if bias is None else bias.dtype))
+            if repeat is not None and (output := repeat(x, bias)) is not None:
+                return output
+        with launch.on_device(self.product.device):
+            return super().__call__(x, bias)
+
+    def _run(self, method: Method, x: Tensor, bias: Tensor | None) -> Tensor:
+        rows, columns = self.product.shape
+        tokens = x.reshape(-1, columns)
+        # During a capture, a better method may have been passed over only because it is unchecked.
+        if len(tokens) > _DECODING_TOKENS or self.product.is_capturing():
+            return super()._run(method, x, bias)
+        launches: list[launch.Launch] = []
+        output = self.product.run(method, tokens, bias, launches=launches)
+        if self.product.only_launches(method, tokens, bias):
+            repeat = launch.Repeat(launches, tokens, bias, output, (*x.shape[:-1], rows))
+            self._repeats[x.shape, x.dtype, x.device, None if bias is None else bias.dtype] = repeat
+        return output.view(*x.shape[:-1], rows)
 
     def check(self, dtype: torch.dtype, bias: Tensor | None) -> None:
-        """Run the first-use checks now, for inputs of `dtype` and every number of tokens."""
-        if dtype not in FLOAT_DTYPES:
-            return
-        with torch.cuda.device_of(self.product.layout.tensors["weight"]):
-            for tokens in (1, 8, 16, 64, GEMM_TOKENS, GEMM_TOKENS + 1):
-                self._method(tokens, dtype, bias)
+        with launch.on_device(self.product.device):
+            super().check(dtype, bias)
 
-    def _method(self, tokens: int, dtype: torch.dtype, bias: Tensor | None) -> Method | None:
-        """The best method for this many tokens that has passed its check, or None if the reference has to run."""
-        product = self.product
-
-        def trial(method: Method) -> tuple[Tensor, Tensor]:
-            if method == GEMV:
-                count = 3
-            elif method.block_m:
-                count = method.block_m + 3  # This is one whole block of tokens, and part of another.
-            else:
-                count = 32
-            x = first_use.trial_input(count, product, dtype)
-            return product.run(method, x, bias), self.reference(x.float(), bias)
-
-        dtypes = dtype, None if bias is None else bias.dtype
-        method = first_use.first_trusted(product, product.methods(tokens, dtype), dtypes, trial)
-        if method is None:
-            warn_of_reference(f"no GPU kernel for {product.scheme} has passed its check")
-        self._fell_back = method is None
-        return method
+    def expanded_weight(self, dtype: torch.dtype) -> Tensor | None:
+        """The dense `[N, K]` weight in `dtype`, or None if the program that expands it has not passed its check."""
+        with launch.on_device(self.product.device):
+            if dtype in FLOAT_DTYPES and self._first_trusted([DEQUANTIZE], dtype, None):
+                return self.product.expand(dtype)
+        return None

@@ -1,7 +1,7 @@
 """The ways to multiply by a packed weight on a GPU: which suit how many tokens, their tiles, and their launches."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,11 @@ class Method(NamedTuple):
     def block_n(self) -> int:
         """The weight rows that one program of the GEMM takes."""
         return max(self.block_m, 64)
+
+    @property
+    def trial_tokens(self) -> int:
+        """The tokens in the method's first-use check. For the GEMM, they are one whole block and part of another."""
+        return self.block_m + 3 if self.name in ("gemv", "gemm") else 32
 
 
 GEMV, DEQUANTIZE, INT_MM, SCALED_MM = map(Method, ("gemv", "dequantize", "int_mm", "scaled_mm"))
@@ -89,6 +94,7 @@ class TritonProduct:
         self._hardware = launch.hardware(self.device)
         self.layout = describe(scheme, tensors, columns, has_fp8=self._hardware.architecture >= 89)
         self.format = format = self.layout.format
+        self.shape = format.N, format.K
         self.quantizer = _quantizer(inputs)
         if inputs is not None and inputs.dynamic is not True and self.layout.tensors["input_scale"].dtype not in FLOATS:
             raise ValueError("it has no input scale")
@@ -120,6 +126,11 @@ class TritonProduct:
 
     def methods(self, tokens: int, dtype: torch.dtype) -> list[Method]:
         """The methods that can multiply this many tokens of `dtype`, best first."""
+        if not self._hardware.suits_gemm:
+            if tokens <= MAX_GEMV_TOKENS:
+                return [GEMV, DEQUANTIZE]
+            # torch's int8 product takes no fewer tokens.
+            return [INT_MM, DEQUANTIZE] if self._in_int8 and self._fits_torch and tokens > 16 else [DEQUANTIZE]
         tiled = self.gemm_for(tokens, dtype)
         if tokens <= GEMV_TOKENS:
             return [GEMV, tiled, DEQUANTIZE]
@@ -133,11 +144,45 @@ class TritonProduct:
             return [SCALED_MM, DEQUANTIZE]
         return [DEQUANTIZE, tiled]
 
-    def run(self, method: Method, x: Tensor, bias: Tensor | None, chosen: Tensor | None = None) -> Tensor:
+    def methods_for_experts(self, outputs: int, experts: int, dtype: torch.dtype) -> list[Method]:
+        """The methods for this many pairs of token and expert, best first.
+
+        The GEMV comes first while each expert gets about one token, since sorting the tokens would then save few reads.
+        """
+        if not self._hardware.suits_gemm:
+            return [GEMV]
+        tiled = self.gemm_for(outputs // experts, dtype)
+        return [GEMV, tiled] if outputs <= experts else [tiled, GEMV]
+
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is being recorded."""
+        return launch.is_capturing(self.device)
+
+    def only_launches(self, method: Method, x: Tensor, bias: Tensor | None) -> bool:
+        """Whether `run` does nothing for this call but launch programs, so that a `Repeat` can stand for it."""
+        needs_torch = self.scheme.has_channel_scale or (self.inputs is not None and self.quantizer is None)
+        is_plain = x.is_contiguous() and x.data_ptr() % 16 == 0 and (bias is None or bias.is_contiguous())
+        return method.name in ("gemv", "gemm") and is_plain and not needs_torch
+
+    def run(
+        self,
+        method: Method,
+        x: Tensor,
+        bias: Tensor | None,
+        chosen: Tensor | None = None,
+        launches: list[launch.Launch] | None = None,
+    ) -> Tensor:
         """Multiply an input `[M, K]` by the given method, and return `[M, N]`.
 
         With a table of experts, `chosen` is int64 `[M * share]`, and each of its entries gets a row of the output.
+        The launches are added to `launches`, if that is given.
         """
+
+        def start(launcher: launch.Launcher, grid: launch.Grid, *arguments: Any) -> None:
+            launcher(grid, *arguments)
+            if launches is not None:
+                launches.append(launch.Launch(launcher, grid, arguments))
+
         tokens = len(x if chosen is None else chosen)
         in_int8 = self._in_int8 and method.name in ("gemm", "int_mm")
         codes_type = x.dtype
@@ -145,7 +190,7 @@ class TritonProduct:
             codes_type = torch.int8
         elif method == SCALED_MM:
             codes_type = FP8
-        codes, token_scale = self._quantize(x, chosen, codes_type)
+        codes, token_scale = self._quantize(x, chosen, codes_type, start)
         if method == DEQUANTIZE:
             return self._dequantize(codes, token_scale, bias)
         if method == SCALED_MM:
@@ -157,7 +202,7 @@ class TritonProduct:
         if method == GEMV:
             launcher = self._launcher(gemv.gemv, method, types)
             grid = tokens * _cdiv(self.format.N, launcher.bound["ROWS"]), 1, 1
-            launcher(grid, codes, token_scale, bias, out, chosen, tokens, tokens // len(codes))
+            start(launcher, grid, codes, token_scale, bias, out, chosen, tokens, tokens // len(codes))
             return out
         if method == INT_MM:
             parts = torch._int_mm(codes, self.tensors["weight"].T)
@@ -172,12 +217,11 @@ class TritonProduct:
                 out.zero_()
             grid = blocks, _cdiv(self.format.N, method.block_n), splits
             launcher = self._launcher(gemm.gemm, method, types)
-            launcher(grid, codes, token_scale, bias, parts, order, bounds, tokens, tokens // len(codes))
+            start(launcher, grid, codes, token_scale, bias, parts, order, bounds, tokens, tokens // len(codes))
         if parts is not out:
             launcher = self._launcher(gemm.gather, method, types)
-            launcher(
-                (tokens, _cdiv(self.format.N, launcher.bound["BLOCK_N"]), 1), parts, token_scale, bias, out, tokens
-            )
+            grid = tokens, _cdiv(self.format.N, launcher.bound["BLOCK_N"]), 1
+            start(launcher, grid, parts, token_scale, bias, out, tokens)
         return out
 
     def _sort(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -190,7 +234,9 @@ class TritonProduct:
         indices = torch.arange(len(self._table) + 1, device=self.device)
         return order, torch.searchsorted(experts, indices, out_int32=True)
 
-    def _quantize(self, x: Tensor, chosen: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    def _quantize(
+        self, x: Tensor, chosen: Tensor | None, dtype: torch.dtype, start: Callable[..., None]
+    ) -> tuple[Tensor, Tensor | None]:
         """The input as it is multiplied, and each token's float32 scale if the product still has to apply one."""
         if self.scheme.has_channel_scale:
             x = (x * self.tensors[CHANNEL_SCALE]).to(x.dtype)
@@ -207,17 +253,22 @@ class TritonProduct:
         if constants.get("SCALES", "e4m3") == "e4m3":
             token_scale = x.new_empty(tokens, dtype=torch.float32)
         grid = tokens, _cdiv(self.format.K, constants["BLOCK_K"]) if "GROUP" in constants else 1, 1
-        self._launcher(program, None, (x.dtype, dtype))(grid, x, codes, token_scale, chosen, tokens // len(x))
+        start(self._launcher(program, None, (x.dtype, dtype)), grid, x, codes, token_scale, chosen, tokens // len(x))
         return codes, token_scale
 
     def _dequantize(self, x: Tensor, token_scale: Tensor | None, bias: Tensor | None) -> Tensor:
         """Expand the weight into a dense copy, and multiply by that with torch."""
         if token_scale is not None:
             x.mul_(token_scale[:, None])
-        dense = x.new_empty(self.format.N, self.format.K)
-        launcher = self._launcher(gemm.dequantize, None, (x.dtype,))
+        bias = None if bias is None else bias.to(x.dtype)
+        return torch.nn.functional.linear(x, self.expand(x.dtype), bias).to(x.dtype)
+
+    def expand(self, dtype: torch.dtype) -> Tensor:
+        """The dense `[N, K]` weight in `dtype`, without any scales of the input channels."""
+        dense = torch.empty(self.shape, dtype=dtype, device=self.device)
+        launcher = self._launcher(gemm.dequantize, None, (dtype,))
         launcher((_cdiv(self.format.N * _cdiv(self.format.K, CHUNK), launcher.bound["CHUNKS"]), 1, 1), dense)
-        return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype)).to(x.dtype)
+        return dense
 
     def _scaled_mm(self, codes: Tensor, token_scale: Tensor | None, bias: Tensor | None) -> Tensor:
         assert token_scale is not None
@@ -260,9 +311,10 @@ class TritonProduct:
             height = min(8 if self.format.run >= 16 else 2, 1 << (rows.bit_length() - 1))
             # There are as many warps as keep the device busy, if the columns give each of them work.
             wanted = _cdiv(16 * self._hardware.processors * height, rows * (4 if experts else 1))
-            warps = 1 << (max(min(wanted, columns // (32 * CHUNK), 4), 1).bit_length() - 1)
-            tile = {"ROWS": height, "THREADS": 32 * warps, "X_VECTOR": math.gcd(16 // dtype.itemsize, columns)}
-            return tile | {"steps": _cdiv(columns, 32 * warps * CHUNK)}, {"num_warps": warps, "num_stages": 1}
+            lanes = self._hardware.lanes
+            warps = 1 << (max(min(wanted, columns // (lanes * CHUNK), 4), 1).bit_length() - 1)
+            tile = {"ROWS": height, "THREADS": lanes * warps, "X_VECTOR": math.gcd(16 // dtype.itemsize, columns)}
+            return tile | {"steps": _cdiv(columns, lanes * warps * CHUNK)}, {"num_warps": warps, "num_stages": 1}
         if program is gemm.gemm:
             splits = self._splits(method)
             tile = {

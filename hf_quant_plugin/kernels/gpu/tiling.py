@@ -16,8 +16,9 @@ from hf_quant_plugin.formats.storage import CHANNEL_SCALE, is_packed_int, tensor
 #: The columns that a thread decodes at once. At any width they fill whole words.
 CHUNK = 32
 
-_FORMATS = {formats.PACKED_INT, formats.SCALED_PACKED_INT, formats.NVFP4, formats.MXFP4, formats.MXFP8}
-_FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES, formats.GGML_PACKED}
+#: The stored formats that the programs read.
+FORMATS = {formats.PACKED_INT, formats.SCALED_PACKED_INT, formats.NVFP4, formats.MXFP4, formats.MXFP8}
+FORMATS |= {formats.INT_BYTES, formats.FLOAT_BYTES, formats.NAIVE_BYTES, formats.GGML_PACKED}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 #: The tensors that the programs read, by argument. `TritonLayer.tensors` and an experts' table have this order.
 ARGUMENTS = ("weight", "scales", "zeros", "g_idx", "divisor", "block_scales", "block_zeros", "input_scale")
@@ -98,7 +99,7 @@ def describe(scheme: formats.Scheme, tensors: Mapping[str, Tensor], columns: int
     args = scheme.weights
     grid = args.grid
     packed = is_packed_int(scheme) or isinstance(grid, GgmlGrid)
-    if scheme.format not in _FORMATS or not tensors.keys() <= _KNOWN:
+    if scheme.format not in FORMATS or not tensors.keys() <= _KNOWN:
         raise ValueError("there is no GPU kernel for its format")
     weight = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
     scale = tensors["weight_scale"]

@@ -27,6 +27,8 @@ from hf_quant_plugin.write.runtimes.table import get_runtime
 _SMALL_FILES = 32 << 20
 #: The bytes of memory for one batch's temporaries, freed pages that the allocator holds, and code not yet loaded.
 _OVERHEAD = 80 << 20
+#: The same on a GPU, whose batches are larger, and whose libraries take work space.
+_GPU_OVERHEAD = 512 << 20
 
 #: The name, in messages, of the step in which the model writes its own calibration text.
 _GENERATING = "self-written text"
@@ -107,7 +109,7 @@ def _whole_model_steps(costs: CostModel) -> dict[str, int]:
 def choose_device(costs: CostModel, options: Options, in_memory: torch.nn.Module | None = None) -> Choice:
     """The device of a run: the one that the options name, or the fastest one that can hold its largest step."""
     grids = [*grids_of({layer.scheme for layer in costs.plan.weights}), costs.plan.kv_cache_scheme]
-    needed = max([costs.block_bytes() + _OVERHEAD, *_whole_model_steps(costs).values()])
+    needed = max([costs.block_bytes(), *_whole_model_steps(costs).values()]) + _GPU_OVERHEAD
     return for_calibration(options.device, grids, needed, in_memory)
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.loading.adopt import adopt
+from hf_quant_plugin.loading.devices import pass_on_hook
 from hf_quant_plugin.loading.state import LazyState, state_reader
 from hf_quant_plugin.loading.streaming import StreamedModel
 from hf_quant_plugin.make.calibration.passes.outcome import Outcome
@@ -93,6 +94,8 @@ def _pack(
         dense_layers = [model.get_submodule(name) for name in layer.names]
         tensors = {leaf: tensor.to(dense_layers[0].weight.device) for leaf, tensor in tensors_of(layer).items()}
         packed = {dense: packed_like(dense, layer.scheme, tensors, **kernels) for dense in dense_layers}
+        for dense, replacement in packed.items():
+            pass_on_hook(dense, replacement)
         for name, dense in zip(layer.names, dense_layers, strict=True):
             # A backend that cannot run the layer raises here, before the model is marked as quantized.
             packed[dense].warm_up()

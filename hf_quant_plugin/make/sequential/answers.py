@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.kernels.devices import CPU, device_for, is_out_of_memory
+from hf_quant_plugin.kernels.devices import CPU, device_for
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
+from hf_quant_plugin.utils.memory import is_out_of_memory
 from hf_quant_plugin.utils.progress import Progress
 
 #: The longest answer.

@@ -129,6 +129,15 @@ class LazyWeights:
             )
 
     def __enter__(self) -> Self:
+        try:
+            self._open()
+        except BaseException:  # The device may have no room for the buffers.
+            self.__exit__()
+            raise
+        return self
+
+    def _open(self) -> None:
+        """Put stand-ins in the Parameters' places, and move the buffers to the working device."""
         for slot in dict.fromkeys(self._slots.values()):
             dtype = self._working_dtype(slot.original)
             stand_in = Tensor._make_wrapper_subclass(_StandIn, slot.original.shape, dtype=dtype, device=self.device)
@@ -149,7 +158,6 @@ class LazyWeights:
                 module._buffers.update({n: t.to(self.device, self._working_dtype(t)) for n, t in buffers.items()})
         if (inner := language_model(self.model)) is not self.model:
             override_forward(self.model, inner, self._undo)
-        return self
 
     def _prepare_packed(self, layer: PackedModule) -> None:
         """Make a packed layer compute on the working device and in the working dtype, until the context ends."""

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from hf_quant_plugin.errors import FallbackWarning
-from hf_quant_plugin.kernels.devices import CPU, device_for, is_out_of_memory
+from hf_quant_plugin.kernels.devices import CPU, device_for
+from hf_quant_plugin.utils.memory import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -42,6 +43,6 @@ def with_retreat(device: torch.device, job: Callable[[Attempt], T]) -> tuple[T, 
         gc.collect()
         failed.release_memory()
         way = "with smaller batches" if attempt.is_frugal else "on the CPU"
-        retreats.append(f"{failed} {cause}, so the work went on {way}.")
+        retreats.append(f"{failed} {cause}, so the work continued {way}.")
         warnings.warn(retreats[-1], FallbackWarning, stacklevel=2)
     return job(attempt), retreats

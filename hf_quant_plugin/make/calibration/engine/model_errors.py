@@ -1,7 +1,7 @@
 """Telling the errors that a model raises on a call that it cannot do from those that must end the run."""
 
 from hf_quant_plugin.errors import HfQuantError
-from hf_quant_plugin.kernels.devices import is_out_of_memory
+from hf_quant_plugin.utils.memory import is_out_of_memory
 
 
 def must_end_run(error: Exception) -> bool:

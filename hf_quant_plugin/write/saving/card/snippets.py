@@ -56,6 +56,7 @@ _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)"""
 _PLAIN = 'inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)'
+_DEVICE = 'device = "cpu" if torch.mps.is_available() else "auto"  # on a Mac, the best kernels are the CPU\'s'
 _GENERATE = """\
 output = model.generate(**inputs.to(model.device), max_new_tokens=64)
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
@@ -103,8 +104,8 @@ def usage(name: str, model: PreTrainedModel, checkpoint: CheckpointSource) -> st
     auto_class, _ = task_of(model)
     writes_text = has_tokenizer(files) and auto_class in _WRITE_TEXT
     imported = f"{auto_class}, AutoTokenizer" if writes_text else auto_class
-    lines = ["import hf_quant_plugin", f"from transformers import {imported}", ""]
-    lines.append(f'model = {auto_class}.from_pretrained({arguments}, device_map="auto")')
+    lines = ["import hf_quant_plugin", "import torch", f"from transformers import {imported}", "", _DEVICE]
+    lines.append(f"model = {auto_class}.from_pretrained({arguments}, device_map=device)")
     if writes_text:
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
         settings = read_json(checkpoint.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
