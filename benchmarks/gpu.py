@@ -20,7 +20,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig, Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.nn.experts import SplitExperts
+from hf_quant_plugin.nn.graphs import use_graphs
 
 DENSE = "torch, bfloat16"
 LAYERS = [DENSE, "W4A16", *PEERS, "W8A8", "FP8_DYNAMIC", "NVFP4", "W3A16", "W4A16, g_idx"]
@@ -42,8 +44,7 @@ def make_layer(name: str, device: str, rows: int, columns: int) -> nn.Module:
 
 def wait(device: str) -> float:
     """Wait until the device has finished its work, and return the time."""
-    if device != "cpu":
-        torch.cuda.synchronize()
+    torch.get_device_module(device).synchronize()
     return time.perf_counter()
 
 
@@ -60,10 +61,8 @@ def microseconds(calls: list[Callable], arguments: list, args: argparse.Namespac
             call(*arguments)
 
     run()
-    if in_graph and args.device != "cpu":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            run()
-        run = graph.replay
+    if in_graph and (device := device_for(torch.device(args.device))).has_graphs:
+        _, run = device.record(run)
     return 1e3 * milliseconds([lambda: (run(), wait(args.device))], list, args.seconds) / len(calls)
 
 
@@ -138,25 +137,34 @@ def time_experts(args: argparse.Namespace, counts: list[int], name: str) -> list
     return figures
 
 
-def time_model(args: argparse.Namespace, name: str) -> list[float]:
-    """The tokens per second of decode and of the prompt, through `generate` with a static cache.
-
-    On a GPU, decode is replayed as a CUDA graph.
-    """
-    torch.compiler.reset()
+def make_llama(args: argparse.Namespace, blocks: int) -> nn.Module:
+    """A dense model with random weights and this many blocks, otherwise shaped like Llama 3 8B."""
     gc.collect()
     with torch.device(args.device):
-        config = LlamaConfig(**(TOY_LLAMA if args.toy else LLAMA))
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        config = LlamaConfig(**(TOY_LLAMA if args.toy else LLAMA) | {"num_hidden_layers": blocks})
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def time_model(args: argparse.Namespace, name: str, way: str = "compiled") -> list[float]:
+    """The tokens per second of decode and of the prompt, through `generate`.
+
+    `way` is "eager", "recorded" for the CUDA graph that the commands use, or "compiled" for torch.compile's.
+    """
+    torch.compiler.reset()
+    model = make_llama(args, args.blocks)
     if name != DENSE:
         replace_linears(model.model.layers, partial(make_layer, name, args.device))
-    length, new = (8, 4) if args.toy else (512, 128)
+    length, new = (8, 6) if args.toy else (512, 128)
     prompt = torch.randint(3, 60, (1, length), device=args.device)
     compiled = CompileConfig(fullgraph=True)
-    if args.device == "cpu":
+    if args.device != "cuda":
         compiled = CompileConfig(fullgraph=True, backend="eager", mode=None)
         compiled._compile_all_devices = True
     options = {"cache_implementation": "static", "compile_config": compiled, "max_cache_len": length + new}
+    if way != "compiled":
+        options = {}
+    if way == "recorded" and not use_graphs(model):
+        raise RuntimeError("this device has no graphs")
 
     def seconds(tokens: int) -> float:
         start = wait(args.device)
@@ -167,8 +175,11 @@ def time_model(args: argparse.Namespace, name: str) -> list[float]:
     seconds(new)
     if torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] > skips:
         raise RuntimeError("CUDA graphs were not used")
-    first, whole = (min(seconds(tokens) for _ in range(2)) for tokens in (1, new))
-    return [(new - 1) / (whole - first), length / first]
+    # The first four tokens include recording and checking a graph.
+    first, start, whole = (min(seconds(tokens) for _ in range(1 if args.toy else 2)) for tokens in (1, 4, new))
+    if way == "recorded" and "generate" not in vars(model):
+        raise RuntimeError("the model could not be recorded")
+    return [(new - 4) / max(whole - start, 1e-9), length / first]
 
 
 def main() -> None:
@@ -179,6 +190,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=parts, choices=parts)
     parser.add_argument("--shape", type=int, nargs=2, default=[14336, 4096], metavar=("OUT", "IN"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 256, 512, 2048])
+    parser.add_argument("--blocks", type=int, default=LLAMA["num_hidden_layers"], help="of the whole model")
     parser.add_argument("--seconds", type=float, default=0.05, help="for each cell, which takes at least two rounds")
     parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
     parser.add_argument("--toy", action="store_true", help="tiny shapes, whose times mean nothing")
@@ -190,6 +202,7 @@ def main() -> None:
         args.shape = [32, 128]
         args.rows = [1, 32]
         args.seconds = 0
+        args.blocks = 1
     print(f"{torch.cuda.get_device_name() if args.device == 'cuda' else 'CPU'}, torch {torch.__version__}")
 
     def table(part: str, title: str, heads: list, names: list[str], measure: Callable, share: float) -> None:

@@ -28,8 +28,8 @@ from hf_quant_plugin.formats.storage import tensor_specs
 from hf_quant_plugin.kernels.gpu import launch
 from hf_quant_plugin.kernels.gpu.product import TritonProduct
 
-#: The number of streaming multiprocessors of an A100 and of an H100.
-PROCESSORS = {80: 108, 90: 132}
+#: The number of streaming multiprocessors of a T4, an A100 and an H100.
+PROCESSORS = {75: 40, 80: 108, 90: 132}
 NAMES = [*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK"]
 NAMES += ["NVFP4", "MXFP4", "MXFP8", *GGML_GRIDS]
 SCHEMES = {**PRESETS, **{name: Scheme(weights=QuantArgs(type=name)) for name in GGML_GRIDS}}

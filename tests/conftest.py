@@ -1,6 +1,7 @@
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def own_cache(tmp_path_factory):
         folder = str(tmp_path_factory.mktemp("assets"))
         patch.setenv("HF_ASSETS_CACHE", folder)
         patch.setattr(constants, "HF_ASSETS_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_to_the_cpu():
+    """Hide the machine's GPUs from the device "auto", since most tests expect the CPU's very bits."""
+    with mock.patch("hf_quant_plugin.kernels.devices.choice.accelerators", list):
         yield
 
 

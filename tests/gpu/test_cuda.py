@@ -5,22 +5,25 @@ import copy
 import pytest
 import torch
 from support import models
+from support.accelerator import DEVICE, kernels, load, needs_cuda, on_hardware, sampled
 from support.runs import recipe, smoothed
 from torch._dynamo.utils import counters
-from transformers import AutoModelForCausalLM, CompileConfig
+from transformers import CompileConfig
 
 from hf_quant_plugin import quantize
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.make.oneshot import streamed
 from hf_quant_plugin.make.options import Options
-from hf_quant_plugin.nn.linear import PackedLinear
+from hf_quant_plugin.nn.graphs import use_graphs
 
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    needs_cuda,
     pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning"),
-    pytest.mark.filterwarnings("error:.*(slow torch reference|slower loop|slower kernel|one by one)"),
+    pytest.mark.filterwarnings("error:.*(slow torch reference|slower|without a CUDA graph|one by one)"),
 ]
 
+FIRST = f"{DEVICE}:0"
 CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 RECIPES = {
     **{
@@ -36,21 +39,12 @@ RECIPES = {
 }
 
 
-def load(folder, **options):
-    """Newer versions of transformers would download kernels for a model that is loaded onto a GPU."""
-    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
-
-
 def on_gpu(batch):
-    return {name: tensor.cuda() for name, tensor in batch.items()}
-
-
-def kernels(model):
-    return {module.kernel_name for module in model.modules() if isinstance(module, PackedLinear)}
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def assert_as_good_as_on_the_cpu(dense, name, recipe, **options):
-    batch, cpu, gpu = models.inputs(name, seed=1), copy.deepcopy(dense), copy.deepcopy(dense).cuda()
+    batch, cpu, gpu = models.inputs(name, seed=1), copy.deepcopy(dense), copy.deepcopy(dense).to(DEVICE)
     expected = models.logits(dense, batch)
     reports = [
         quantize(model, recipe, dataset=[models.inputs(name)], progress=False, **options) for model in (cpu, gpu)
@@ -61,34 +55,36 @@ def assert_as_good_as_on_the_cpu(dense, name, recipe, **options):
     assert kernels(gpu) == {"triton"}
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", sampled(RECIPES, "FP8_DYNAMIC", "smoothquant", "actorder", "kv_cache"))
 def test_every_algorithm(name):
     assert_as_good_as_on_the_cpu(models.tiny(hidden_size=128, head_dim=32), "llama", RECIPES[name])
 
 
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
+@pytest.mark.parametrize("name", sampled(models.ARCHITECTURES, "gpt2"))
 def test_every_architecture(name):
     assert_as_good_as_on_the_cpu(models.tiny(name), name, "W4A16", group_size=32)
 
 
+@on_hardware
 def test_a_hybrid_stack():
     assert_as_good_as_on_the_cpu(models.tiny("qwen3_5_4b"), "llama", "W8A8")
 
 
-@pytest.mark.parametrize("name", ["W4A16", "NVFP4", "teq", "kv_cache", "awq"])
+@pytest.mark.parametrize("name", sampled(["W4A16", "NVFP4", "teq", "kv_cache", "awq"], "kv_cache"))
 def test_a_model_on_the_cpu_stays_there(name):
     model, batch = models.tiny(hidden_size=128, head_dim=32), models.inputs("llama")
     dense = models.logits(model, batch)
-    quantize(model, RECIPES[name], dataset=models.tokens(), device="cuda", progress=False)
+    quantize(model, RECIPES[name], dataset=models.tokens(), device=DEVICE, progress=False)
     assert all(tensor.is_cpu for tensor in model.state_dict().values())
     assert models.distance(models.logits(model, batch), dense) < 0.4
 
 
+@on_hardware
 def test_tf32_does_not_reach_calibration():
-    exact = quantize(models.tiny().cuda(), "W8A8", dataset=models.tokens(), progress=False)
+    exact = quantize(models.tiny().to(DEVICE), "W8A8", dataset=models.tokens(), progress=False)
     torch.set_float32_matmul_precision("high")
     try:
-        model = models.tiny().cuda()
+        model = models.tiny().to(DEVICE)
         report = quantize(model, "W8A8", dataset=models.tokens(), progress=False)
         assert torch.get_float32_matmul_precision() == "high"
         models.logits(model, on_gpu(models.inputs("llama")))
@@ -97,48 +93,64 @@ def test_tf32_does_not_reach_calibration():
     assert (report.folds, report.layers, kernels(model)) == (exact.folds, exact.layers, {"triton"})
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("dataset", [None, models.tokens(8)], ids=["self-written", "given"])
+@pytest.mark.parametrize("name", sampled(["llama", "qwen3_moe"], "llama"))
+@pytest.mark.parametrize("dataset", [pytest.param(None, marks=on_hardware), models.tokens(8)], ids=["own", "given"])
 def test_a_folder_run_that_spills(name, dataset, tmp_path):
     dense, batch = models.tiny(name), models.inputs(name)
     dense.save_pretrained(tmp_path / "dense")
-    options = Options(dataset, num_samples=8, max_length=48, device="cuda", progress=False, memory_budget=0)
+    options = Options(dataset, num_samples=8, max_length=48, device=DEVICE, progress=False, memory_budget=0)
     streamed.run(streamed.prepare(CheckpointSource.of(tmp_path / "dense"), tmp_path / "out", "W8A8", options))
     assert models.distance(models.logits(load(tmp_path / "out"), batch), models.logits(dense, batch)) < 0.1
 
 
-@pytest.fixture(params=["llama W4A16", "llama W8A8", "llama NVFP4", "qwen3_moe W4A16"])
-def folder(request, tmp_path):
+FOLDERS = ["llama W4A16", "llama W8A8", "llama NVFP4", "qwen3_moe W4A16"]
+
+
+@pytest.fixture(scope="module", params=sampled(FOLDERS, "llama W8A8", "qwen3_moe W4A16"))
+def folder(request, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("gpu")
     name, preset = request.param.split()
     model = models.tiny(name)
-    quantize(model, preset, dataset=models.tokens(), group_size=32 if preset == "W4A16" else None, progress=False)
+    group_size = 32 if preset == "W4A16" else None
+    quantize(model, preset, method="rtn", dataset=models.tokens(), group_size=group_size, progress=False)
     model.save_pretrained(tmp_path / "packed")
     return tmp_path / "packed"
 
 
-@pytest.mark.parametrize("route", ["device_map", "moved", "cpu", "disk"])
+@pytest.mark.parametrize("route", sampled(["device_map", "moved", "cpu", "disk"], "device_map", "moved", "cpu"))
 def test_ways_onto_the_gpu(folder, route, tmp_path):
     batch = models.inputs("llama")
     expected = models.logits(load(folder), batch)
-    split = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], 0)
-    places = {"device_map": "cuda", "moved": None}.get(route, {**split, "model.layers.1": route})
+    split = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], FIRST)
+    places = {"device_map": DEVICE, "moved": None}.get(route, {**split, "model.layers.1": route})
     model = load(folder, device_map=places, offload_folder=tmp_path / "offload")
-    model = model.cuda() if places is None else model
+    model = model.to(DEVICE) if places is None else model
     assert models.distance(models.logits(model, on_gpu(batch)).cpu(), expected) < 0.02
     model.save_pretrained(tmp_path / "again")
     assert torch.equal(models.logits(load(tmp_path / "again"), batch), expected)
 
 
-def test_generation_eager_and_in_cuda_graphs(folder, monkeypatch):
+def assert_greedy(sequences, on_cpu):
+    """Each of the last eight tokens is the CPU's choice, or so close to it that rounding can decide."""
+    sequences = sequences.cpu()
+    scores = models.logits(on_cpu, sequences)[:, -9:-1]
+    if (end := on_cpu.generation_config.eos_token_id) is not None:
+        scores[..., end] = scores.min()
+    shortfall = scores.amax(-1) - scores.gather(-1, sequences[:, -8:, None])[..., 0]
+    assert shortfall.max() < 0.1 * scores.std()
+
+
+@on_hardware
+def test_generation_in_compiled_cuda_graphs(folder, monkeypatch):
     prompt, options = models.tokens(1, 8), {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
-    expected, model = load(folder).generate(prompt, **options), load(folder, device_map="cuda")
-    assert torch.equal(model.generate(prompt.cuda(), **options).cpu(), expected)
+    on_cpu, model = load(folder), load(folder, device_map=DEVICE)
+    assert_greedy(model.generate(prompt.to(DEVICE), **options), on_cpu)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     torch.compiler.reset()
     counters.clear()
     options |= {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
-    assert torch.equal(model.generate(prompt.cuda(), **options).cpu(), expected)
+    assert_greedy(model.generate(prompt.to(DEVICE), **options), on_cpu)
     # Of the seven steps after the prompt, the first warms up and the second is recorded.
     assert len(replays) >= 5
     assert len(set(replays)) == 1
@@ -146,11 +158,29 @@ def test_generation_eager_and_in_cuda_graphs(folder, monkeypatch):
     assert kernels(model) == {"triton"}
 
 
+def test_generation_eager_and_in_recorded_graphs(folder, monkeypatch):
+    prompt, options = models.tokens(2, 8), {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    on_cpu, model = load(folder), load(folder, device_map=DEVICE)
+    assert_greedy(model.generate(prompt.to(DEVICE), **options), on_cpu)
+    device, replays = device_for(model.device), []
+
+    def record(work, original=device.record):
+        output, replay = original(work)
+        return output, lambda: replays.append(replay())
+
+    monkeypatch.setattr(device, "record", record)
+    assert use_graphs(model)
+    for calls in (1, 2):
+        assert_greedy(model.generate(prompt.to(DEVICE), **options), on_cpu)
+        assert len(replays) >= 6 * calls  # Of the seven steps after the prompt, the first warms up.
+
+
+@on_hardware
 @torch.no_grad()
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_capture_after_warming_up(folder, tokens):
     """A capture fails if anything waits for the device, so this also shows that experts do not."""
-    mlp, x = load(folder, device_map="cuda").model.layers[0].mlp, torch.randn(1, tokens, 64, device="cuda")
+    mlp, x = load(folder, device_map=DEVICE).model.layers[0].mlp, torch.randn(1, tokens, 64, device=DEVICE)
     for module in mlp.modules():
         if hasattr(module, "warm_up"):
             module.warm_up(x.dtype)
@@ -166,7 +196,7 @@ def test_a_capture_after_warming_up(folder, tokens):
 
 def test_gradients_reach_the_input(folder):
     gradients = []
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", DEVICE):
         x = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
         load(folder, device_map=device)(inputs_embeds=x).logits.square().sum().backward()
         gradients.append(x.grad.cpu())
