@@ -110,7 +110,7 @@ class Nvidia(TritonDevice):
     triton_advice = "Run pip install triton, or on Windows pip install 'hf-quant-plugin[triton]'"
 
     @cached_property
-    def fast_precision(self) -> Precision:  # type: ignore[override]
+    def fast_precision(self) -> Precision:
         return "bfloat16" if torch.cuda.get_device_capability(self.place) >= (8, 0) else "float32"
 
 
@@ -120,7 +120,7 @@ class Rocm(TritonDevice):
     triton_advice = "Reinstall torch's build for ROCm, which brings its own"
 
     @cached_property
-    def fast_precision(self) -> Precision:  # type: ignore[override]
+    def fast_precision(self) -> Precision:
         # The matrix units of CDNA 2 and later, and of RDNA 3 and later, take bfloat16.
         target = torch.cuda.get_device_properties(self.place).gcnArchName
         return "bfloat16" if target.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) else "float32"

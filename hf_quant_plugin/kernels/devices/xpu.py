@@ -31,7 +31,7 @@ class Xpu(Device):
         return frozenset() if torch.xpu.get_device_properties(self.place).has_fp64 else frozenset({torch.float64})
 
     @cached_property
-    def fast_precision(self) -> Precision:  # type: ignore[override]
+    def fast_precision(self) -> Precision:
         has_matrix_units = torch.xpu.get_device_properties(self.place).has_subgroup_matrix_multiply_accumulate
         return "bfloat16" if has_matrix_units else "float32"
 

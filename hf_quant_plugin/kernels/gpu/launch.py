@@ -64,7 +64,7 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 def _is_current(device: torch.device) -> Callable[[], bool]:
     """A quick test for whether programs are launched on this device."""
     if device.type != "cuda" or torch.cuda.device_count() == 1:
-        return True.__bool__
+        return lambda: True
     current, index = torch._C._cuda_getDevice, device.index
     return lambda: current() == index
 

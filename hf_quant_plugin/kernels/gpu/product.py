@@ -161,7 +161,8 @@ class TritonProduct:
     def only_launches(self, method: Method, x: Tensor, bias: Tensor | None) -> bool:
         """Whether `run` does nothing for this call but launch programs, so that a `Repeat` can stand for it."""
         needs_torch = self.scheme.has_channel_scale or (self.inputs is not None and self.quantizer is None)
-        is_plain = x.is_contiguous() and x.data_ptr() % 16 == 0 and (bias is None or bias.is_contiguous())
+        is_plain = x.is_contiguous() and x.data_ptr() % 16 == 0
+        is_plain &= bias is None or bias.contiguous() is bias
         return method.name in ("gemv", "gemm") and is_plain and not needs_torch
 
     def run(
