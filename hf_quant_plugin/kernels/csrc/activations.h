@@ -143,6 +143,7 @@ static bool share_input(const hfq_call *one, const hfq_call *other) {
            a->group == b->group && a->scale.type == b->scale.type && a->zero_point.type == b->zero_point.type &&
            !a->zero_point.data == !b->zero_point.data && have_same_bytes(a->g_idx, b->g_idx) &&
            !a->offset.data == !b->offset.data && have_same_bytes(a->levels, b->levels) &&
+           a->offset.type == b->offset.type && (a->height == 1) == (b->height == 1) &&
            a->scale_bits == b->scale_bits && a->signed_scales == b->signed_scales &&
            a->input_format == b->input_format && a->input_bits == b->input_bits &&
            a->input_symmetric == b->input_symmetric && a->input_group == b->input_group &&

@@ -110,8 +110,8 @@ typedef struct {
     int32_t *chunk_group; /* [chunks]: the group of a chunk's first column */
     int32_t *lane_group;  /* [chunks][LANES]: each lane's group less the chunk's; GEMV_EXPANDED: each column's group */
     field_shuffles shuffles;
-    /* These two are for gemv_two_level.h. Without the first, the job is for the tiles of this file. */
-    const struct two_level_loop *two_level;
+    /* These two are for gemv_ggml.h. Without the first, the job is for the tiles of this file. */
+    const struct ggml_loop *loop;
     struct group_terms *terms;
 } gemv_job;
 

@@ -6,7 +6,7 @@
 #include "bytes.h"
 #include "fields.h"
 #include "gemv.h"
-#include "gemv_two_level.h"
+#include "gemv_ggml.h"
 #include "gemv_work.h"
 #include "shuffles.h"
 #include "vector.h"
@@ -102,7 +102,7 @@ INLINE void arrange_token(const gemv_job *job, int n, i64 token, float *x) {
     /* Any FP4 value divides 120, so that a lane of them is held exactly. */
     const float top = kind == GEMV_FP4_BYTES ? 120 : 127 * 256;
     const vf unplace = 1 / lane_places(kind);
-    const int shared = job->two_level ? group_lanes(job->two_level->grid) : 1; /* the lanes that share a scale */
+    const int shared = job->loop ? group_lanes(job->loop->grid) : 1; /* the lanes that share a scale */
     vi *out = (vi *)(job->inputs + token * job->token_bytes);
     for (i64 s = 0; s < job->chunks; s++) {
         vf v[2][16], absmax = {0}, inverse = splat(GEMV[kind].codes_in_place ? 4 : 1), scale = 1 / inverse;
@@ -156,7 +156,7 @@ static void prepare_gemv(const gemv_job *job, float *x) {
         else if (GEMV[job->kind].lane_columns == 8) arrange_token(job, 8, t, x);
         else arrange_token(job, 4, t, x);
         sum_groups(job, x, job->group_sums + t * scale_stride(l));
-        if (job->two_level) prepare_terms(job, t);
+        if (job->loop) prepare_terms(job, t);
     }
 }
 
@@ -169,8 +169,8 @@ static gemv_job plan_gemv(const hfq_call *call, arena *memory) {
     job.inputs = take(memory, call->tokens * job.token_bytes);
     job.token_scale = take(memory, call->tokens * 4);
     job.group_sums = take(memory, call->tokens * scale_stride(l) * 4);
-    job.two_level = choose_two_level_loop(call, job.kind);
-    if (job.two_level) job.terms = take(memory, call->tokens * count_terms(l) * sizeof *job.terms);
+    job.loop = choose_ggml_loop(call, job.kind);
+    if (job.loop) job.terms = take(memory, call->tokens * count_terms(l) * sizeof *job.terms);
     job.chunk_group = take(memory, job.chunks * 4);
     job.lane_group = take(memory, job.width * 4);
     if (GEMV[job.kind].shuffled) job.shuffles = make_field_shuffles(l->bits);

@@ -5,7 +5,7 @@
 #include "activations.h"
 #include "bytes.h"
 #include "gemv.h"
-#include "gemv_two_level.h"
+#include "gemv_ggml.h"
 #include "numbers.h"
 #include "shuffles.h"
 #include "vector.h"
@@ -217,28 +217,29 @@ static void multiply_items(const gemv_job *job, i64 item, i64 end, void *scratch
     }
 }
 
-/* Returns a row of two-level scales or offsets, which is copied to `spare` if it lies at the end of its tensor. */
+/* Returns a row of scales or offsets, which is copied to `spare` if it lies at the end of its tensor. */
 INLINE const uint8_t *fields_of_row(const hfq_layer *l, const hfq_buffer *fields, i64 row, float *spare) {
     return padded(fields->data + row * l->scale_row_bytes, l->scale_row_bytes + 16, fields->data + fields->size, spare);
 }
 
-/* Computes items [item, end) of a job that has a two-level loop. That loop is bound by its arithmetic and reads up to
- * five tensors, so an item is BANDS * LANES neighbouring rows. The rows at a tensor's end are copied, one by one. */
-static void multiply_two_level_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
+/* Computes items [item, end) of a job that has a loop of gemv_ggml.h. That loop is bound by its arithmetic and reads
+ * up to five tensors, so an item is BANDS * LANES neighbouring rows. The rows at a tensor's end are copied. */
+static void multiply_ggml_items(const gemv_job *job, i64 item, i64 end, void *scratch) {
     const hfq_layer *l = job->call->layer;
     const i64 size = bytes_read(job), width = job->width, tokens = job->call->tokens;
     const i64 readable = min((l->weight.size - size) / l->row_bytes, (l->scale.size - 16) / l->scale_row_bytes);
+    const float factor = layer_factor(l);
     const gemv_block block = divide_scratch(job, scratch);
     start_streams(l, item * BANDS * LANES);
     for (i64 first = item * BANDS * LANES; item < end; item++, first += BANDS * LANES) {
         const i64 count = min(BANDS * LANES, l->rows - first);
         prefetch_rows(&l->block_scale, l->blocks * type_size(l->block_scale.type), first + 2 * count, count);
         prefetch_rows(&l->block_offset, l->blocks * type_size(l->block_offset.type), first + 2 * count, count);
-        convert_floats(&l->block_scale, first * l->blocks, count * l->blocks, block.scales);
-        if (l->offset.data) convert_floats(&l->block_offset, first * l->blocks, count * l->blocks, block.shifts);
+        if (l->block_scale.data) convert_floats(&l->block_scale, first * l->blocks, count * l->blocks, block.scales);
+        if (l->block_offset.data) convert_floats(&l->block_offset, first * l->blocks, count * l->blocks, block.shifts);
         for (i64 i = 0, together; i < count; i += together) {
             together = max(1, min(count - i, readable - first - i));
-            const two_level_rows rows = {
+            const ggml_rows rows = {
                 padded(weight_row(l, first + i), size, weight_end(l), block.spare),
                 fields_of_row(l, &l->scale, first + i, block.spare + width),
                 l->offset.data ? fields_of_row(l, &l->offset, first + i, block.spare + 2 * width) : NULL,
@@ -246,14 +247,13 @@ static void multiply_two_level_items(const gemv_job *job, i64 item, i64 end, voi
                 block.shifts + i * l->blocks,
                 together,
             };
-            for (i64 t = 0; t < tokens; t++)
-                job->two_level->multiply(job, &rows, t, block.sums + t * BANDS * LANES + i);
+            for (i64 t = 0; t < tokens; t++) job->loop->multiply(job, &rows, t, block.sums + t * BANDS * LANES + i);
         }
         for (i64 t = 0; t < tokens; t++) {
             vf *sums = block.sums + t * BANDS * LANES;
             for (i64 i = count; i % LANES; i++) sums[i] = splat(0);
             for (i64 i = 0; i < count; i += LANES)
-                write_output(job->call, t, first + i, sum_each(sums + i, false) * job->token_scale[t]);
+                write_output(job->call, t, first + i, sum_each(sums + i, false) * (factor * job->token_scale[t]));
         }
     }
 }
@@ -265,7 +265,7 @@ static void run_gemv(hfq_work *work, void *scratch) {
         for (i64 stop; item < end; item = stop) {
             while (item >= job->first_item + job->items) job++;
             stop = min(end, job->first_item + job->items);
-            const __auto_type multiply = job->two_level ? multiply_two_level_items : multiply_items;
+            const __auto_type multiply = job->loop ? multiply_ggml_items : multiply_items;
             multiply(job, item - job->first_item, stop - job->first_item, scratch);
         }
 }
