@@ -1,6 +1,9 @@
-"""Short texts for names and sizes in messages, and recognising Hub ids."""
+"""Short texts for names, sizes and commands in messages, and recognising Hub ids."""
 
 import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +17,11 @@ def some(names: Iterable[str], limit: int = 4) -> str:
     """The first few names joined by commas, followed by the count of the others."""
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def command_text(arguments: list[str]) -> str:
+    """A command as it is typed into this machine's shell. On Windows that is cmd.exe, which keeps single quotes."""
+    return subprocess.list2cmdline(arguments) if sys.platform == "win32" else shlex.join(arguments)
 
 
 def hub_id(name: object) -> str | None:

@@ -2,12 +2,12 @@
 
 import ctypes
 import math
-import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -77,6 +77,8 @@ class Spill:
         self._folder = folder
         self._directory: TemporaryDirectory[str] | None = None
         self._mapped: WeakSet[UntypedStorage] = WeakSet()
+        #: The files that are not deleted yet, each with its storage.
+        self._lingering: dict[Path, ref[UntypedStorage]] = {}
         #: For each offloaded storage that must go back to a device: that device, and its batch's activations.
         self.away: WeakKeyDictionary[UntypedStorage, tuple[torch.device, Activations]] = WeakKeyDictionary()
         #: The bytes written to files so far.
@@ -143,12 +145,20 @@ class Spill:
             if shared:
                 del activations.storages[copy]
 
+    def _delete_unmapped(self) -> None:
+        """Delete the files that could not be deleted while they were mapped, and whose storages have gone since."""
+        for path in [path for path, storage in self._lingering.items() if storage() is None]:
+            with suppress(PermissionError):
+                path.unlink()
+                del self._lingering[path]
+
     def _write(self, storage: UntypedStorage) -> UntypedStorage:
         """Write a CPU storage to a new file, and return that file as a memory-mapped storage."""
         if self._directory is None:
             if self._folder is not None:
                 self._folder.mkdir(parents=True, exist_ok=True)
             self._directory = TemporaryDirectory("", "activations-", self._folder, ignore_cleanup_errors=True)
+        self._delete_unmapped()
         path = Path(self._directory.name, str(self.written_bytes))
         try:
             # Writing through the mapping would turn a full disk into SIGBUS.
@@ -157,8 +167,10 @@ class Spill:
             error.add_note(f"Activations past memory_budget go to {path.parent}. Make room, or raise the budget.")
             raise
         mapped: Any = UntypedStorage.from_file(str(path), True, storage.nbytes())
-        if sys.platform != "win32":
+        try:
             path.unlink()
+        except PermissionError:  # Windows deletes no file that is mapped.
+            self._lingering[path] = ref(mapped)
         self._mapped.add(mapped)
         self.written_bytes += storage.nbytes()
         return mapped

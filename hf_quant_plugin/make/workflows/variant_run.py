@@ -2,7 +2,6 @@
 
 import filecmp
 import hashlib
-import shlex
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from hf_quant_plugin.make.workflows.result import FinishedRun, PipelineResult
 from hf_quant_plugin.make.workflows.variants import Variant
 from hf_quant_plugin.utils.files import publish
 from hf_quant_plugin.utils.ranks import is_first_rank
+from hf_quant_plugin.utils.wording import command_text
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile, check_file
 from hf_quant_plugin.write.runtimes.table import file_format_of
 from hf_quant_plugin.write.saving.ownership import PENDING_FILE
@@ -161,7 +161,7 @@ class VariantRun:
                 if not (path.is_file() and filecmp.cmp(draft, path, shallow=False)):
                     publish(draft, check_file(path, self.job.overwrite))
         except BaseException:
-            command = shlex.join(["hf-quant", "convert", str(self.folder), "--output", str(self.output)])
+            command = command_text(["hf-quant", "convert", str(self.folder), "--output", str(self.output)])
             message = f"The quantized model is kept, and the same command goes on from it. Or: {command}"
             warnings.warn(message, stacklevel=2)
             raise

@@ -1,5 +1,6 @@
 """Offloading changes where activations lie, and nothing else."""
 
+import os
 import sys
 import weakref
 
@@ -70,6 +71,22 @@ def test_values_strides_and_aliases_survive(tmp_path, mode, as_gpu):
         tensors[0].mul_(3), expected[0].mul_(3)
     assert all(torch.equal(a, b) and a.stride() == b.stride() for a, b in zip(tensors, expected, strict=True))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_cannot_be_deleted_while_mapped_goes_after_its_tensor(tmp_path, monkeypatch):
+    def unlink_as_on_windows(path):
+        if any(mapping.path == str(path) for mapping in psutil.Process().memory_maps()):
+            raise PermissionError(path)
+        os.unlink(path)  # noqa: PTH108
+
+    monkeypatch.setattr(type(tmp_path), "unlink", unlink_as_on_windows)
+    with Spill(0, tmp_path) as spill:
+        kept, _ = computed(spill)
+        for _ in range(3):
+            computed(spill)
+        assert spill.written_bytes == 4 * SIZE
+        assert sorted(int(path.name) for path in tmp_path.glob("*/*")) == [0, 3 * SIZE]
+        assert in_file(kept)
 
 
 def test_weights_and_buffers_stay(tmp_path):

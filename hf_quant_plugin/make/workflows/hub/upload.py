@@ -1,6 +1,5 @@
 """Uploading a folder to a Hub repository, in one commit that exposes nothing private and replaces nobody's work."""
 
-import shlex
 import sys
 import time
 import warnings
@@ -25,7 +24,7 @@ from hf_quant_plugin.make.workflows.hub.failures import CLIENT_ERRORS, PushError
 from hf_quant_plugin.make.workflows.hub.remote import Remote, read_remote
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.utils.files import file_digest
-from hf_quant_plugin.utils.wording import some
+from hf_quant_plugin.utils.wording import command_text, some
 from hf_quant_plugin.write.runtimes.file_format import FileFormat
 from hf_quant_plugin.write.runtimes.table import get_runtime
 from hf_quant_plugin.write.saving.users_files import users_files
@@ -170,7 +169,7 @@ class Destination:
     def command(self, folder: Path, *flags: str) -> str:
         """The command line that pushes `folder` to this destination, with these further flags."""
         repo_id, *own_flags = self.arguments()
-        return shlex.join(["hf-quant", "push", str(folder), repo_id, *flags, *own_flags])
+        return command_text(["hf-quant", "push", str(folder), repo_id, *flags, *own_flags])
 
     def arguments(self) -> list[str]:
         """The arguments of `hf-quant push` that stand for this destination: the repository's id, and then flags."""
