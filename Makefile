@@ -8,9 +8,11 @@ LLAMA_CPP ?= build/llama-cpp
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+ZIG := build/zig
+WHEEL_TOOLS := build/wheel-tools
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-quick test-architectures test-gguf test-kernels test-oldest test-vllm lint clean
+.PHONY: demo test test-quick test-architectures test-gguf test-kernels test-oldest test-vllm lint wheel clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -31,9 +33,9 @@ test-architectures: $(VENV)/.tools
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 @tests/oldest/tests.txt
 
-# Sanitizers, emulated CPUs and Triton's compiler. Each test skips if its tool is missing.
-test-kernels: $(VENV)/.tools
-	HF_QUANT_SLOW_TESTS=1 $(BIN)/python -m pytest -q -rs tests/kernels
+# Sanitizers, emulated CPUs, builds for macOS and Windows, and Triton's compiler. Each test skips if its tool is missing.
+test-kernels: $(VENV)/.tools $(ZIG)/ziglang
+	PYTHONPATH=$(abspath $(ZIG)) HF_QUANT_SLOW_TESTS=1 $(BIN)/python -m pytest -q -rs tests/kernels
 
 # vLLM's own loader on what we write. Its pins differ from ours, so it has its own environment.
 test-vllm: $(VLLM_VENV)/.installed
@@ -48,6 +50,20 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The abi3 manylinux wheel and the source archive, in dist/. auditwheel fails if the extension is missing.
+wheel: $(WHEEL_TOOLS)/bin/auditwheel
+	rm -rf build/wheel
+	$(WHEEL_TOOLS)/bin/python -m build --outdir build/wheel
+	PATH=$(abspath $(WHEEL_TOOLS))/bin:$$PATH auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
+
+$(WHEEL_TOOLS)/bin/auditwheel:
+	$(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/python -m pip install --quiet --disable-pip-version-check auditwheel build patchelf
+
+$(ZIG)/ziglang: | $(VENV)/.tools
+	$(PIP) --target $(ZIG) ziglang
 
 # torch goes first, so that nothing else picks a build for it.
 $(VENV)/.torch: constraints-dev.txt
