@@ -211,6 +211,8 @@ def sample(
 
     A program's own processors and criteria may change the model or read its cache, so it is then called as usual.
     """
+    if not is_known_code(loop):
+        return loop(model, input_ids, logits_processor, stopping_criteria, generation_config, *args, **kwargs)
     is_alone = _are_known([logits_processor, stopping_criteria, *logits_processor, *stopping_criteria])
     processors = faster_processors(logits_processor, are_kept=bool(generation_config.output_scores))
     rest = input_ids, processors, faster_criteria(stopping_criteria), generation_config, *args

@@ -57,8 +57,10 @@ def _draws_as_torch_does(size: int) -> bool:
         return False
     probabilities = torch.zeros(2, size, dtype=torch.float32, device="cpu")
     probabilities[:, 1 :: max(8, size // 500)] = 1e-3
-    drawn, expected = _draw(probabilities.numpy(), ours), torch.multinomial(probabilities, 1, generator=theirs)
-    return drawn is not None and torch.equal(drawn, expected) and torch.equal(ours.get_state(), theirs.get_state())
+    if (drawn := _draw(probabilities.numpy(), ours)) is None:
+        return False
+    expected = torch.multinomial(probabilities, 1, generator=theirs)
+    return torch.equal(drawn, expected) and torch.equal(ours.get_state(), theirs.get_state())
 
 
 class Scores(Tensor):

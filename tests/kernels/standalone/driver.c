@@ -69,7 +69,7 @@ static bool run_decoder(const hfq_isa *isa, uint8_t *blocks, i64 size, i64 count
 }
 
 /* The buffers are blocks and a call as Python made them, the address and size of each tensor that those name, and the
- * tensors' bytes. The first number is the address of the tensor that `out` replaces, and the second counts the blocks. */
+ * tensors' bytes. The first number is the address that `out` replaces, and the second counts the blocks. */
 static bool run_recorded(const hfq_isa *isa, const header *h, const hfq_buffer *b, uint8_t *out, i64 threads) {
     const i64 result = h->numbers[0];
     const i64 count = b[2].size / 16, fields = (b[0].size + b[1].size) / 8;
