@@ -5,7 +5,9 @@ activations, and has random norms. Otherwise rounding would hide a small differe
 """
 
 import copy
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -94,10 +96,26 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
     return bool(((actual - expected).abs() <= _TOLERANCE * expected.abs().amax(-1, keepdim=True)).all())
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """A context in which transformers does not log that its delta rule is slow, since only the check runs that code."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "reference PyTorch implementation" not in record.getMessage()
+
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
+
+
 def _both_outputs(twin: Any, fused: FusedBlock, x: Tensor, theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
     """Whether the stand-in's own `forward` and the fused block add the same to `x`, each given its own arguments."""
     try:
-        expected = twin.forward(x, **theirs)
+        with _without_advice():
+            expected = twin.forward(x, **theirs)
     except Exception:  # The model's own code wants more than a fused block reads.
         return False
     actual = fused(x, ours)
