@@ -8,17 +8,27 @@ LLAMA_CPP ?= build/llama-cpp
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check -c constraints-dev.txt
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+SIMULATED := $(BIN)/python -m pytest -q -p support.simulated tests/simulated tests/gpu
 ZIG := build/zig
 WHEEL_TOOLS := build/wheel-tools
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-quick test-architectures test-gguf test-kernels test-oldest test-vllm lint wheel clean
+.PHONY: demo test test-quick test-architectures test-devices test-gguf test-gpu test-kernels test-oldest test-vllm lint wheel clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(PYTEST)
+	$(SIMULATED)
+
+# The main routes and the GPU's tests on a simulated accelerator, which torch cannot unload again.
+test-devices: $(VENV)/.tools
+	$(SIMULATED)
+
+# On a machine with a GPU: its tests, and then one table of timings. It takes up to 8 minutes, and downloads nothing.
+test-gpu: $(VENV)/.tools
+	$(BIN)/python benchmarks/gpu_report.py
 
 # For the edit loop: no mypy, and none of the tests that are marked slow.
 test-quick: $(VENV)/.tools

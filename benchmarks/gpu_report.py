@@ -26,6 +26,7 @@ import psutil
 import torch
 
 from hf_quant_plugin import FallbackWarning, quantize
+from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.make.options import Options
 
@@ -126,15 +127,19 @@ def time_quantizing(args: argparse.Namespace) -> Iterator[Row]:
 def benchmark(args: argparse.Namespace, deadline: float) -> Iterator[Row]:
     """The rows of each benchmark that can be expected to finish in time, most telling first."""
     dense: list[float] = []
+    device = device_for(torch.device(args.device))
+    presets = [name for name in ("W4A16", "W8A8", "FP8_DYNAMIC") if not device.refusal([PRESETS[name].weights])]
     # Each part has a guess at its seconds, most of which go to compiling.
     parts: list[tuple[str, float, Callable[[], Iterator[Row]]]] = [
-        *((name, 25, partial(time_layers, args, dense, name)) for name in ("W4A16", "W8A8", "FP8_DYNAMIC")),
+        *((name, 25, partial(time_layers, args, dense, name)) for name in presets),
         ("Decoding, recorded", 45, partial(time_decoding, args, "recorded")),
         ("The default recipe", 70, partial(time_quantizing, args)),
         ("Decoding, eager", 30, partial(time_decoding, args, "eager")),
         ("Decoding, compiled", 150, partial(time_decoding, args, "compiled")),
     ]
     for name, seconds, measure in parts:
+        if name.endswith(("recorded", "compiled")) and not device.has_graphs:
+            continue
         if time.monotonic() + seconds > deadline:
             yield Row(name, "left out for lack of time")
             continue
