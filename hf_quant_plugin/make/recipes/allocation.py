@@ -224,15 +224,21 @@ class Allocation:
             found.append(_Candidate((), self._weight(names[0]).nbytes))
         return found
 
+    def _needs_no_data(self, chosen: Sequence[_Candidate]) -> bool:
+        """Whether these grids are so fine that neither calibrating nor measuring sensitivities is worth its time."""
+        grids = {args for candidate in chosen for _, args in candidate.grids}
+        return choices.rounds_without_data(self.options, (Scheme(weights=args) for args in grids))
+
     def _plan(self, chosen: Sequence[_Candidate]) -> Plan:
         """The plan of the ordinary recipe that gives each layer its chosen grid."""
         grids = {name: args for candidate in chosen for fused, args in candidate.grids for name in fused.names}
         outside_blocks = set(self.vocabulary.names)
         groups = choices.groups_of({name: args for name, args in grids.items() if name not in outside_blocks})
         fold = True if self.runtime.rescales_adapters else None
-        modifiers = choices.method_modifiers(self.options.method, groups, fold) if groups else []
+        method = "rtn" if self._needs_no_data(chosen) else self.options.method
+        modifiers = choices.method_modifiers(method, groups, fold) if groups else []
         choices.apply_fold(modifiers, self.options.fold)
-        modifiers += self.vocabulary.modifiers(self.options.method, grids)
+        modifiers += self.vocabulary.modifiers(method, grids)
         plan = resolve(Recipe(modifiers, mix=self.mix), self.model, runtime=self.runtime)
         plan.fallbacks += self.fallbacks
         if not self.options.adjusts_recipe:
@@ -260,7 +266,7 @@ class Allocation:
             budget = sum(candidate.bytes for candidate in chosen) - excess
         plan.notes.append(f"Each layer's grid is chosen so that the weights fit in {self._limit}.")
         if measured is None:
-            plan.allocation = self
+            plan.allocation = None if self._needs_no_data(chosen) else self
         elif unknown := [name for fused in self.sets if fused not in measured for name in fused.names]:
             plan.fallbacks.append(f"Taken to be of typical sensitivity, since it was not measured: {some(unknown)}.")
         return self.finish(plan)

@@ -2,14 +2,14 @@
 
 import copy
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from hf_quant_plugin.errors import RecipeError
-from hf_quant_plugin.formats.scheme import QuantArgs
+from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.make.algorithms.equalize import gains_much
 from hf_quant_plugin.make.algorithms.modifier import Modifier, Quantizer
 from hf_quant_plugin.make.algorithms.realign import Realign
@@ -139,6 +139,22 @@ def groups_of(grids: Mapping[str, QuantArgs]) -> dict[str, RecipeGroup]:
     }
 
 
+def rounds_without_data(options: Options, schemes: Iterable[Scheme]) -> bool:
+    """Whether a preset or a size with these schemes rounds to nearest by default, and so reads no data.
+
+    It does for 8-bit integers in groups with dense inputs, where calibration gains less than 0.002 of KL. An option
+    that asks for a method, for data or for folds is followed.
+    """
+    if options.method or options.fold or options.dataset is not None or options.num_samples is not None:
+        return False
+    return all(
+        scheme.input_activations is None
+        and (scheme.weights.type, scheme.weights.num_bits) == ("int", 8)
+        and scheme.weights.group_size
+        for scheme in schemes
+    )
+
+
 def method_modifiers(method: str | None, groups: Mapping[str, RecipeGroup], fold: bool | None = None) -> list[Modifier]:
     """The modifiers that a `--method` stands for, with the quantizer of `groups` last."""
     if fold is None:
@@ -169,10 +185,17 @@ def with_choices(recipe: Recipe, model: nn.Module, options: Options, runtime: Ru
     """A copy of a recipe with the options and the runtime's preferences applied. `allocation` handles a size target."""
     recipe = copy.deepcopy(recipe)
     ignored = ignored_layers(model, options.ignore or ())
-    if options.method is not None:
-        if recipe.preset is None:
+    method = options.method
+    if recipe.preset is None:
+        if method is not None:
             raise RecipeError("--method (method) is for presets, and the recipe names its own; leave one of them out.")
-        recipe.modifiers = method_modifiers(options.method, recipe.quantizers[0].config_groups)
+    else:
+        groups = recipe.quantizers[0].config_groups
+        is_exact_enough = rounds_without_data(options, (group.scheme for group in groups.values()))
+        if is_exact_enough and options.embedding_bits in (None, 8) and options.group_size != -1:
+            method = "rtn"
+        if method is not None:
+            recipe.modifiers = method_modifiers(method, groups)
     apply_fold(recipe.modifiers, options.fold)
     for modifier in recipe.quantizers:
         modifier.ignore += ignored
@@ -186,7 +209,7 @@ def with_choices(recipe: Recipe, model: nn.Module, options: Options, runtime: Ru
         if options.embedding_bits:
             vocabulary.refuse_if_empty()
         grids = {name: vocabulary.usual_grid(name, bits) for name in vocabulary.names}
-        recipe.modifiers += vocabulary.modifiers(options.method, grids)
+        recipe.modifiers += vocabulary.modifiers(method, grids)
     return recipe
 
 

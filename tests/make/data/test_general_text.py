@@ -119,6 +119,22 @@ def test_presets_and_sizes_add_general_rows_and_recipe_files_do_not(model, token
     assert any("--no-general-text" in note for note in report.notes) == bool(general)
 
 
+@pytest.mark.parametrize(
+    ("given", "options", "reads_data"),
+    [
+        ("W8A16", {}, False),
+        (None, {"bits": 30}, False),
+        ("W8A16", {"num_samples": 2}, True),
+        ("W8A16", {"method": "realign"}, True),
+        ("W8A16", {"embedding_bits": 4}, True),
+        ("W8A8", {}, True),
+        (None, {"bits": 7}, True),
+    ],
+)
+def test_8_bit_groups_read_no_data_unless_an_option_asks_for_it(model, tokenizer, given, options, reads_data):
+    assert (calibration_of(model, tokenizer, given, max_length=8, **options) is not None) == reads_data
+
+
 def test_general_text_that_cannot_be_had_or_is_all_there_is_is_an_error(model):
     with pytest.raises(DataError, match="--general-text"):
         quantize(model, dataset=torch.ones(4, 8, dtype=torch.long), general_text=True)
