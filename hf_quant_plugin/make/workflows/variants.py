@@ -34,7 +34,9 @@ def variants_of(recipe: RecipeLike | None, given: dict[str, Any], output: PathAr
     if names and (given.get("size") is not None or given.get("bits") is not None):
         raise RecipeError("A size target chooses the schemes itself. Give either several recipes or several sizes.")
     variants = [Variant(name, Options(**given), _named(output, name)) for name in names]
-    variants += [Variant(recipe, Options(**given | {"size": size}), _named(output, size)) for size in sizes]
+    for size in sizes:
+        values: dict[str, Any] = {**given, "size": size}
+        variants.append(Variant(recipe, Options(**values), _named(output, size)))
     if len({(str(variant.recipe), variant.options.size) for variant in variants}) < len(variants):
         raise HfQuantError(f"{', '.join(names or sizes)} names the same model twice; list each once.")
     return variants

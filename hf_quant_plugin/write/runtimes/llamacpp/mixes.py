@@ -7,7 +7,6 @@ with an importance matrix, which is the smaller one. They leave out the wider va
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from hf_quant_plugin.checkpoint.gguf.header import Header
 from hf_quant_plugin.checkpoint.gguf.table import EMBEDDING, HEAD
@@ -15,7 +14,8 @@ from hf_quant_plugin.write.runtimes.llamacpp.ggml_types import BLOCK_SIZES, FLOA
 from hf_quant_plugin.write.runtimes.llamacpp.tensor_table import GgufTensor
 
 
-class _Place(NamedTuple):
+@dataclass(frozen=True)
+class _Place:
     """Where a tensor stands among those of its kind."""
 
     index: int
