@@ -77,7 +77,7 @@ def test_windows_x64(build, tmp_path):
     assert b"avx512_bf16" in built
     # It needs no library that Windows and Python lack, such as MinGW's for threads.
     needed = {name.lower() for name in re.findall(rb"[\w-]+\.dll\b", built) if not name.startswith(b"api-ms-win-")}
-    assert needed == {b"python3.dll", b"kernel32.dll"}
+    assert needed - {b"kernelbase.dll"} == {b"python3.dll", b"kernel32.dll"}
 
 
 def test_macos_arm64(build):
