@@ -21,6 +21,8 @@ from hf_quant_plugin.nn.subclasses import Fast, fast_function, set_fast_function
 _SLOT = "_fused_block"
 #: The plans that `generate` has already confirmed, by their modules. It is set only while `generate` calls the model.
 BOUND: ContextVar[Mapping[nn.Module, Any]] = ContextVar("bound", default=MappingProxyType({}))
+#: The snapshots that blocks share and that the present forward call has found to hold, if a stack has begun it.
+CONFIRMED: ContextVar[set[Any] | None] = ContextVar("confirmed", default=None)
 _Plan = TypeVar("_Plan")
 
 

@@ -144,7 +144,8 @@ def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not (isinstance(x, Tensor) and x.is_cpu):
         return None
     bound = binding.BOUND.get()
-    state = bound[block] if block in bound else bind_block(block, set())
+    confirmed = binding.CONFIRMED.get()
+    state = bound[block] if block in bound else bind_block(block, set() if confirmed is None else confirmed)
     if state is None or state.fused is None:
         return None
     if len(args) > 1:

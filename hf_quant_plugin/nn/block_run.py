@@ -1,7 +1,7 @@
 """One call of a fused block: deciding whether it can be served exactly, and running it."""
 
 import inspect
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, cast
 
 import torch
@@ -35,9 +35,9 @@ ConfirmExpert = Callable[[int | None], bool]
 Angles = tuple[Tensor, Tensor]
 
 
-def are_known(arguments: dict[str, Any], known: Collection[str]) -> bool:
+def are_known(arguments: dict[str, Any], known: frozenset[str]) -> bool:
     """Whether each of a call's arguments is among the `known` ones, is None, or declines an output."""
-    return all(
+    return known.issuperset(arguments) or all(
         name in known or value is None or (value is False and name.startswith("output_"))
         for name, value in arguments.items()
     )
@@ -120,8 +120,11 @@ class FusedBlock:
         return not self._has_dense_layers or self.layout.delta is not None or c_dense.beats_torch(tokens, self.dtype)
 
     def __call__(self, x: Any, arguments: dict[str, Any], confirm: ConfirmExpert | None = None) -> Tensor | None:
-        """The block's output, or None if the block's own code has to run this call. The cache is then untouched."""
-        if type(x) not in PLAIN_TYPES or x.dtype != self.dtype or x.dim() != 3 or not c_dense.may_bypass_torch(x):
+        """The block's output, or None if the block's own code has to run this call. The cache is then untouched.
+
+        The caller has made sure that torch need not see the call.
+        """
+        if not _is_plain(x) or x.dtype != self.dtype or x.dim() != 3 or not x.numel():
             return None
         batch, tokens, hidden = x.shape
         mask, cache = arguments.get("attention_mask"), given_cache(arguments)
@@ -164,13 +167,16 @@ class FusedBlock:
 
     def _read_angles(self, x: Tensor, given: Any) -> Angles | None:
         """The `whole_angles` for an input, or None if the C code cannot take the given ones."""
-        if not (type(given) is tuple and len(given) == 2 and c_dense.may_bypass_torch(x, *given)):
+        if not (type(given) is tuple and len(given) == 2):
             return None
-        if given[0].dim() != 3 or given[0].shape != given[1].shape:
+        cos, sin = given
+        if not (_is_plain(cos) and _is_plain(sin) and cos.dtype == sin.dtype == self.dtype):
             return None
-        angles = self.whole_angles(*given)
+        if cos.dim() != 3 or cos.shape != sin.shape:
+            return None
+        angles = self.whole_angles(cos, sin)
         rows, positions, rotated = angles[0].shape
-        fits = rows in (1, len(x)) and positions == x.shape[1] and rotated % 2 == 0
+        fits = rows in (1, x.shape[0]) and positions == x.shape[1] and rotated % 2 == 0
         return angles if fits and 0 < rotated <= cast(SelfAttention, self.layout.attention).head_dim else None
 
     def _with_attention(
@@ -218,7 +224,7 @@ class FusedBlock:
     def _length_with_new_token(self, x: Tensor, layer: Any, shared: Any) -> int:
         """The number of keys that a new token sees, or 0 if the C code cannot read them where they are."""
         if not self._reads_shared:
-            length = self.cached_length(layer, len(x))
+            length = self.cached_length(layer, x.shape[0])
             return length and length + 1
         attention = cast(SelfAttention, self.layout.attention)
         keys, values = shared[self._mixer.layer_type]

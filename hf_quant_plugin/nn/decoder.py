@@ -43,6 +43,20 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu
 
 
+def takes_arguments(config: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the arguments of a call of a stack with this config ask for nothing that a decoder does not do."""
+    cache, mask = given_cache(arguments), arguments.get("attention_mask")
+    if not are_known(arguments, STACK_ARGUMENTS) or type(cache) is not DynamicCache:
+        return False
+    if not cache_buffer.is_stock_cache(cache) or not (mask is None or (_is_plain(mask) and mask.dim() == 2)):
+        return False
+    wanted = (
+        getattr(config, name, False) if arguments.get(name) is None else arguments[name]
+        for name in ("use_cache", "return_dict")
+    )
+    return all(wanted)
+
+
 class Run:
     """Consecutive new tokens of a decoder. Each goes into the cache's memory at once, and `close` tells the cache."""
 
@@ -136,7 +150,6 @@ class Decoder:
         self.layout = cast(StackLayout, state.layout)
         self.rotary = stack.rotary_emb
         self.blocks = [cast(FusedBlock, block.fused) for block in blocks]
-        self._config = stack.config
         self._kept = state, blocks  # Their snapshots keep the memory of the weights alive.
         is_lazy = not with_experts and any(block.confirmer for block in blocks)
         self.confirm = (lambda index, expert: blocks[index].confirm(expert)) if is_lazy else None
@@ -147,18 +160,6 @@ class Decoder:
         kinds = getattr(self.rotary, "rope_type", None)
         is_fixed = _FIXED_ROTARY.issuperset(kinds.values() if isinstance(kinds, dict) else [kinds])
         return is_fixed and is_known_code(self.rotary.forward)
-
-    def knows(self, arguments: dict[str, Any]) -> bool:
-        """Whether a decoder knows each of a call's arguments."""
-        return are_known(arguments, STACK_ARGUMENTS)
-
-    def takes(self, arguments: dict[str, Any]) -> bool:
-        """Whether the arguments of a call ask for nothing that a decoder does not do."""
-        for name in ("use_cache", "return_dict"):
-            if (value := arguments.get(name)) is False or (value is None and not getattr(self._config, name, False)):
-                return False
-        cache = given_cache(arguments)
-        return self.knows(arguments) and type(cache) is DynamicCache and cache_buffer.is_stock_cache(cache)
 
     def _read_positions(self, given: Any, batch: int, seen: int, steps: int) -> Tensor | None:
         """The positions of the steps as the rotary embedding takes them, or None if the first is not one per row."""
@@ -181,7 +182,7 @@ class Decoder:
             return None
         if mask is not None:
             # A token that may not even see itself gets what the attention function makes of that.
-            if not _is_plain(mask) or mask.shape != (batch, seen + 1) or not mask[:, -1].all():
+            if mask.shape != (batch, seen + 1) or not mask[:, -1].all():
                 return None
             mask = mask.bool()
             mask = None if mask.all() else torch.cat([mask, mask.new_ones(batch, steps - 1)], 1).contiguous()
@@ -199,7 +200,7 @@ class Decoder:
         elif given.dtype != self.layout.dtype or given.shape[2] != table.columns or not self.layout.takes_embeddings:
             return None
         cache, mask, positions = given_cache(arguments), arguments.get("attention_mask"), arguments.get("position_ids")
-        run = self.begin(cache, mask, positions, len(given), 1, self.layout.ends) if self.takes(arguments) else None
+        run = self.begin(cache, mask, positions, len(given), 1, self.layout.ends)
         if run is None:
             return None
         hidden, _ = binding.attempt(partial(run.step, given), _FAULT)
@@ -261,13 +262,13 @@ def bind_decoder(stack: Any, bound: Any = None) -> Decoder | None:
     return Decoder(stack, state, states, bound is not None)
 
 
-def _forward(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The fast `forward` of a stack. It returns None for a call that the stack's own code has to run."""
-    if binding.is_watched_by_torch() or len(args) > 1 or (args and "input_ids" in kwargs):
+def _decode(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The output of a stack for a call that is one new token in each row, or None if its own code has to run it."""
+    if len(args) > 1 or (args and "input_ids" in kwargs):
         return None
     ids, embeddings = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
     given: Any = embeddings if ids is None else ids
-    if (ids is None) == (embeddings is None) or not _is_plain(given) or given_cache(kwargs) is None:
+    if (ids is None) == (embeddings is None) or not _is_plain(given) or not takes_arguments(stack.config, kwargs):
         return None
     if given.dim() != (3 if ids is None else 2) or given.shape[1] != 1 or not given.numel():
         return None
@@ -276,6 +277,19 @@ def _forward(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     bound = binding.BOUND.get()
     decoder = bound[stack] if stack in bound else bind_decoder(stack)
     return None if decoder is None else decoder.forward(given, kwargs)
+
+
+def _forward(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The fast `forward` of a stack. It returns None if torch has to see the call, which then runs as without it."""
+    if binding.is_watched_by_torch():
+        return None
+    if (output := _decode(stack, args, kwargs)) is not None:
+        return output
+    token = binding.CONFIRMED.set(set())
+    try:
+        return stack._unaccelerated.forward(stack, *args, **kwargs)
+    finally:
+        binding.CONFIRMED.reset(token)
 
 
 def _has_parts(module: nn.Module) -> bool:

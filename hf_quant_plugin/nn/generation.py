@@ -15,9 +15,10 @@ from hf_quant_plugin.kernels.c_decoder import DecoderEnds
 from hf_quant_plugin.nn import binding, snapshot
 from hf_quant_plugin.nn.block import bind_block, is_fusing
 from hf_quant_plugin.nn.block_parts import refuse_foreign_helpers
+from hf_quant_plugin.nn.block_run import are_known
 from hf_quant_plugin.nn.cache_argument import cache_keyword, given_cache
 from hf_quant_plugin.nn.cache_buffer import is_own_hook
-from hf_quant_plugin.nn.decoder import Decoder, Run, bind_decoder, is_stack
+from hf_quant_plugin.nn.decoder import STACK_ARGUMENTS, Decoder, Run, bind_decoder, is_stack, takes_arguments
 from hf_quant_plugin.nn.hooks import has_hooks, hook_tables
 from hf_quant_plugin.nn.known_code import is_known_code
 from hf_quant_plugin.nn.parts import NotFusable, Parts, read_projection, shallow_copy, warm_up
@@ -76,7 +77,7 @@ def _read_ends(model: Any, stack: nn.Module, decoder: Decoder) -> DecoderEnds:
     except Exception:  # The model's own code wants more from its children.
         raise NotFusable("its head does not follow its blocks") from None
     passed = {"input_ids": args[0], **passed} if args else passed
-    is_passed_on = all(passed.get(key) is value for key, value in given.items()) and decoder.knows(passed)
+    is_passed_on = all(passed.get(key) is value for key, value in given.items()) and are_known(passed, STACK_ARGUMENTS)
     if not (
         is_passed_on
         and torch.equal(head_input, hidden)
@@ -138,7 +139,7 @@ class BoundModel:
         if self._whole is None or input_ids.dtype != torch.int64 or not input_ids.is_cpu:
             return None
         decoder, ends, _ = self._whole
-        if not decoder.takes({**arguments, "return_dict": True}):
+        if not takes_arguments(self.config, {**arguments, "return_dict": True}):
             return None
         steps = _RUN_STEPS if decoder.has_fixed_angles else 1
         if self._max_length is not None:
@@ -193,7 +194,7 @@ def is_accelerated(model: Any) -> bool:
     return any(map(is_own_hook, getattr(model, "_forward_pre_hooks", {}).values())) and model.device.type == "cpu"
 
 
-def _are_known(callables: Iterable[Any]) -> bool:
+def _have_known_code(callables: Iterable[Any]) -> bool:
     return all(is_known_code(type(each).__call__) for each in callables)
 
 
@@ -213,7 +214,7 @@ def sample(
     """
     if not is_known_code(loop):
         return loop(model, input_ids, logits_processor, stopping_criteria, generation_config, *args, **kwargs)
-    is_alone = _are_known([logits_processor, stopping_criteria, *logits_processor, *stopping_criteria])
+    is_alone = _have_known_code([logits_processor, stopping_criteria, *logits_processor, *stopping_criteria])
     processors = faster_processors(logits_processor, are_kept=bool(generation_config.output_scores))
     rest = input_ids, processors, faster_criteria(stopping_criteria), generation_config, *args
     if not is_alone or generation_config.compile_config is not None:

@@ -29,4 +29,5 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[Mapping[int, Any]]:
 
 def has_hooks(tables: list[Mapping[int, Any]]) -> bool:
     """Whether any of these tables has a hook that would do something of its own in this call."""
-    return any(tables) and not all(_is_idle(hook) or is_own_hook(hook) for table in tables for hook in table.values())
+    used = [*filter(None, tables)]
+    return bool(used) and not all(_is_idle(hook) or is_own_hook(hook) for table in used for hook in table.values())

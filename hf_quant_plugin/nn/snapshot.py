@@ -55,13 +55,14 @@ class Snapshot:
         self._holders, self._keys = [table for table, _ in entries], [key for _, key in entries]
         self._values = [*map(getitem, self._holders, self._keys)]
         self._tensors = [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided]
+        self._parameters = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
         self._memory = [tensor.detach() for tensor in self._tensors]
         self._outline = self._read_outline()
 
     def _read_outline(self) -> list[Any]:
         # Assigning a slice or a transpose to `weight.data` may keep the address.
-        tensors = self._tensors
-        places = [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors), *map(Tensor.stride, tensors)]
+        parameters = self._parameters
+        places = [*map(Tensor.data_ptr, self._tensors), *map(Tensor.size, parameters), *map(Tensor.stride, parameters)]
         return [*map(len, self._tables), *map(type, self._modules), *places]
 
     def holds(self) -> bool:
