@@ -19,6 +19,7 @@ on_request = pytest.mark.skipif(not os.environ.get("HF_QUANT_SLOW_TESTS"), reaso
 
 LIMITS = {"W4A16": 3.0, "NVFP4": 4.5, "W8A8": 3.5, "FP8_DYNAMIC": 3.5}
 LIMITS |= {f"W{bits}A16": 3.5 for bits in (2, 3, 5, 6, 7, 8)}
+LIMITS |= {"Q2_K": 3.8, "Q4_K": 3.6, "IQ4_XS": 5.3}
 
 
 @pytest.fixture(scope="module")
