@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.grids import E4M3, FP8, MXFP4, MXFP6, MXFP8, NVFP4, GgmlGrid
+from hf_quant_plugin.formats.grids import E4M3, FP8, MXFP4, MXFP6, MXFP8, NVFP4, GgmlGrid, Grid
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import CHANNEL_SCALE
 from hf_quant_plugin.kernels import c_structs
@@ -22,7 +22,7 @@ FLOAT_DTYPES = tuple(_FLOATS)
 FLOAT_TYPES = {dtype: CONSTANTS[name] for dtype, name in _FLOATS.items() if name in CONSTANTS}
 
 #: The name of the C constant for each float grid of activations.
-_INPUT_FORMATS = {E4M3: "INPUT_FP8", NVFP4: "INPUT_NVFP4", MXFP4: "INPUT_MXFP4", MXFP8: "INPUT_MXFP8"}
+_INPUT_FORMATS: dict[Grid, str] = {E4M3: "INPUT_FP8", NVFP4: "INPUT_NVFP4", MXFP4: "INPUT_MXFP4", MXFP8: "INPUT_MXFP8"}
 
 #: For each tensor, its field of `hfq_layer`, and the C type that each of its possible dtypes stands for.
 _BUFFERS: dict[str, tuple[str, Mapping[torch.dtype, str]]] = {
