@@ -105,5 +105,5 @@ def test_act_order_fits_where_it_leaves_each_block_in_one_group():
     ],
 )
 def test_a_scheme_without_an_exact_type_is_refused_with_the_layer_and_a_remedy(scheme, columns, cause):
-    with pytest.raises(UnsupportedError, match=f"some.layer .*{cause}.*--runtime llama.cpp"):
+    with pytest.raises(UnsupportedError, match=f"some.layer .*{cause}.*--recipe Q4_K_M"):
         ggml_types.block_type("some.layer", scheme, columns)

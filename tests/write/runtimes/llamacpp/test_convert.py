@@ -186,7 +186,7 @@ def test_experts_of_several_widths_share_the_widest_type(tmp_path):
 def test_layers_that_do_not_fit_are_refused_and_nothing_is_written(cli, tmp_path, make, words):
     error = cli("convert", saved(tmp_path / "model", make()), "-o", tmp_path / "new/model.gguf").error
     assert words in error
-    assert "--runtime llama.cpp" in error
+    assert "--recipe Q4_K_M" in error
     assert not (tmp_path / "new").exists()
 
 
