@@ -35,8 +35,12 @@ class CostModel:
     The constant factors count the float32 copies and the passes that the algorithms make.
     """
 
-    def __init__(self, model: PreTrainedModel, plan: Plan, data: Data, options: Options) -> None:
+    def __init__(
+        self, model: PreTrainedModel, plan: Plan, data: Data, options: Options, has_sensitivities: bool = False
+    ) -> None:
         self.plan = plan
+        #: Whether an earlier run for another size measures the sensitivities.
+        self.has_sensitivities = has_sensitivities
         #: Whether the model writes its own calibration text.
         self.generates = data.rows is None
         if data.rows is None:
@@ -123,7 +127,7 @@ class CostModel:
         That takes two forward passes, a backward pass with another forward one, and the Hessians. One row's logits are
         held twice.
         """
-        if self.plan.allocation is None:
+        if self.plan.allocation is None or self.has_sensitivities:
             return Cost()
         tallest = max(layer.shape[0] for layer in self.plan.weights)
         return Cost(

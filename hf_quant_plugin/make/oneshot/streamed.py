@@ -135,7 +135,10 @@ def prepare(
         tokenizer = find_tokenizer(options.tokenizer, source)
         data = prepare_data(dense.model, plan, options, tokenizer, source, parsed.preset is not None)
     output_bytes = sum(tensor.nbytes for tensor in planner.tensors(plan).values())
-    costs = estimate(source, CostModel(dense.model, plan, data, options), options, output_bytes, measures)
+    has_sensitivities = first is not None and first.plan.allocation is not None
+    costs = estimate(
+        source, CostModel(dense.model, plan, data, options, has_sensitivities), options, output_bytes, measures
+    )
     packed, config = planner.packed(plan)
     return Job(
         source,
