@@ -14,6 +14,8 @@ from tqdm.auto import tqdm
 
 Advance = Callable[[float], object]
 _FORMAT = "{l_bar}{bar}| {elapsed}, {remaining} left"
+#: The length of a run's bar. It moves by whole ticks, since a sum of floats can pass the end.
+_TICKS = 10**6
 
 
 def _new_bar(title: str, total: float, shown: bool = True) -> Any:
@@ -31,17 +33,20 @@ class _RunBar:
         self.bar: Any = None
         #: The estimated seconds of the present step that no stage has taken yet.
         self.untaken = 0.0
+        self._total = sum(seconds.values())
+        self._done = 0.0
 
     def show(self, title: str) -> None:
         """Put the title of a new stage before the bar."""
         if self.bar is None:
-            self.bar = _new_bar(title, sum(self.seconds.values()))
+            self.bar = _new_bar(title, _TICKS, shown=self._total > 0)
         self.bar.set_description(title)
 
     def advance(self, seconds: float) -> None:
         """Move the bar by this many estimated seconds."""
-        if self.bar is not None:
-            self.bar.update(min(seconds, self.bar.total - self.bar.n))
+        if self.bar is not None and seconds > 0:
+            self._done = min(self._done + seconds, self._total)
+            self.bar.update(round(_TICKS * self._done / self._total) - self.bar.n)
 
 
 _run_bar: ContextVar[_RunBar | None] = ContextVar("run_bar", default=None)

@@ -1,6 +1,7 @@
 """What a run says about its time, and its one progress bar. The time itself is checked in benchmarks/scale.py."""
 
 import json
+import random
 
 import pytest
 import transformers as tf
@@ -62,7 +63,21 @@ def test_every_route_says_its_time_first_and_moves_one_bar_to_its_end(route, sou
     (positions,) = bars
     assert positions == sorted(positions)
     assert len(set(positions)) > 10
-    assert positions[-1] == pytest.approx(1)
+    assert positions[-1] == 1
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_the_bar_never_moves_back_or_past_its_end(seed, bars):
+    rng = random.Random(seed)
+    seconds = {name: rng.random() for name in "abc"}
+    with progress.whole_run(seconds, shown=True):
+        for name in seconds:
+            with progress.step(name), progress.Progress(True).stage(name, 7, rng.random()) as advance:
+                for _ in range(rng.randrange(10)):
+                    advance(1)
+    (positions,) = bars
+    assert positions == sorted(positions)
+    assert positions[-1] == 1
 
 
 def test_only_a_long_run_names_the_quick_way(source, tmp_path):
