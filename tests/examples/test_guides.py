@@ -21,7 +21,14 @@ def save_language_model(folder):
     return save_base(folder, models.tiny("byte_llama", num_hidden_layers=1, max_position_embeddings=48))
 
 
-WALK_THROUGHS = "embeddings export-for-ollama fine-tune fit-a-memory publish-for-vllm speech-and-vision".split()
+WALK_THROUGHS = [
+    "embeddings",
+    "export-for-ollama",
+    "fine-tune",
+    "fit-a-memory",
+    "publish-for-vllm",
+    "speech-and-vision",
+]
 GUIDES = [Path(__file__).resolve().parents[2] / "docs" / "guides" / f"{name}.md" for name in WALK_THROUGHS]
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": save_language_model,
