@@ -317,8 +317,12 @@ class TestKernels:
             module(x[:tokens])
         assert used >= {GEMV, GEMM, Method("gemm", 64), INT_MM}
 
-    @pytest.mark.parametrize(("name", "columns", "tokens"), [("int4-g64", 64, 1), ("W8A8", 64, 2), ("W8A8", 512, 3)])
+    @pytest.mark.parametrize(
+        ("name", "columns", "tokens"), [("int4-g64", 64, 1), ("W8A8", 64, 2), ("W8A8", 512, 3), ("NVFP4", 64, 1)]
+    )
     def test_a_second_token_only_repeats_the_launches(self, monkeypatch, name, columns, tokens):
+        if name == "NVFP4":  # A later torch may lack the quick allocator.
+            monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{DEVICE}")
         monkeypatch.setattr(first_use, "verdicts", {})
         monkeypatch.setattr(first_use, "run_trial", lambda *arguments: None)
         kernel, bias = layer(name, 3, columns), torch.arange(3.0, device=DEVICE)
@@ -326,8 +330,10 @@ class TestKernels:
         earlier = kernel(first, bias)
         with monkeypatch.context() as patch:
             patch.setattr(kernel.product, "run", None)
-            assert error(kernel(second, bias), kernel.reference(second, bias)) < 1e-4
-        assert error(earlier, kernel.reference(first, bias)) < 1e-4
+            repeated, last = kernel(second, bias), kernel(first, bias)
+        for x, output in [(first, earlier), (second, repeated), (first, last)]:
+            assert (output.shape, output.is_contiguous()) == ((tokens, 1, 3), True)
+            assert error(output, kernel.reference(x, bias)) < 1e-4
         assert error(kernel(second, -bias), kernel.reference(second, -bias)) < 1e-4
 
     @pytest.mark.usefixtures("as_on_a_gpu")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import starmap
 from operator import itemgetter
 from threading import Timer
 from typing import Any, NamedTuple
@@ -69,6 +70,16 @@ def _is_current(device: torch.device) -> Callable[[], bool]:
     return lambda: current() == index
 
 
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    """The quickest function from sizes, strides and a dtype to an empty tensor, for a device that is the current one.
+
+    The code that `torch.compile` writes calls the same function. It takes memory from torch's allocator as
+    `torch.empty` does, but parses no arguments and skips the dispatcher.
+    """
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return quick or (lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device))
+
+
 @cache
 def _announce_compiling() -> None:
     message = "Compiling GPU kernels, which takes a few seconds for each shape of layer. Later runs reuse them."
@@ -129,7 +140,8 @@ class Launch(NamedTuple):
 class Repeat:
     """The launches of one product, ready to be repeated for another input of the same shape and dtype.
 
-    Any tensor among their first arguments but the input and the bias is one that they fill, and is made anew each time.
+    Any tensor among their first arguments but the input and the bias is one that they fill. Each call allocates those
+    anew, so that threads, streams and CUDA graphs never share one.
     """
 
     def __init__(
@@ -137,13 +149,13 @@ class Repeat:
     ) -> None:
         self._bias = bias
         self._is_current = _is_current(x.device)
-        self._shape = shape
+        self._allocate = _allocator(x.device)
         given = [value for launch in launches for value in launch.arguments]
-        made = {id(t): t for t in given if isinstance(t, Tensor) and not any(t is u for u in (x, bias, output))}
-        self._scratch = [(tensor.shape, tensor.dtype) for tensor in made.values()]
-        self._numbers = [value for value in given if not isinstance(value, Tensor)]
+        scratch = {id(t): t for t in given if isinstance(t, Tensor) and not any(t is u for u in (x, bias, output))}
+        self._filled = [(tuple(t.shape), t.stride(), t.dtype) for t in (output.view(shape), *scratch.values())]
+        self._constants = [value for value in given if value is bias or not isinstance(value, Tensor)]
         # A call lists its values in this order, and each launch picks its own from that list.
-        order = [id(value) for value in (x, bias, output, *self._numbers, *made.values())]
+        order = [id(value) for value in (x, output, *scratch.values(), *self._constants)]
         self._launches = [
             (*launch.launcher.again(launch.grid), itemgetter(*(order.index(id(value)) for value in launch.arguments)))
             for launch in launches
@@ -153,10 +165,7 @@ class Repeat:
         """The product for `x`, or None if the launches do not suit this call."""
         if bias is not self._bias or x.data_ptr() % 16 or not (x.is_contiguous() and self._is_current()):
             return None
-        output = x.new_empty(self._shape)
-        values = [x, bias, output, *self._numbers]
-        for shape, dtype in self._scratch:
-            values.append(x.new_empty(shape, dtype=dtype))
+        values = [x, *starmap(self._allocate, self._filled), *self._constants]
         for run, last, pick in self._launches:
-            run(*pick(values), *last)
-        return output
+            run(*(pick(values) + last))
+        return values[1]
