@@ -13,10 +13,14 @@ ZIG := build/zig
 WHEEL_TOOLS := build/wheel-tools
 KERNELS := setup.py $(wildcard hf_quant_plugin/kernels/csrc/*)
 
-.PHONY: demo test test-quick test-architectures test-devices test-gguf test-gpu test-kernels test-oldest test-vllm lint wheel clean
+.PHONY: demo docs test test-quick test-architectures test-devices test-gguf test-gpu test-kernels test-oldest test-vllm lint wheel clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
+
+# The manual as a site, in build/site. A dead link fails the build.
+docs: $(VENV)/.tools
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: lint
 	$(PYTEST)

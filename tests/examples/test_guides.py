@@ -1,4 +1,4 @@
-"""Every command and script of the walk-throughs, in order, on tiny models."""
+"""Every command and script of the walk-throughs and of the notebook, in order, on tiny models."""
 
 import json
 import re
@@ -17,41 +17,49 @@ pytestmark = pytest.mark.slow
 
 
 def save_language_model(folder):
-    """One block and a short context, since most guides have the model write its own calibration text."""
+    """One block and a short context, which keep calibration quick."""
     return save_base(folder, models.tiny("byte_llama", num_hidden_layers=1, max_position_embeddings=48))
 
 
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 WALK_THROUGHS = [
-    "embeddings",
-    "export-for-ollama",
-    "fine-tune",
-    "fit-a-memory",
-    "publish-for-vllm",
-    "speech-and-vision",
+    "get-started/quickstart",
+    "guides/embeddings",
+    "guides/export-for-ollama",
+    "guides/fine-tune",
+    "guides/fit-a-memory",
+    "guides/publish-for-vllm",
+    "guides/speech-and-vision",
 ]
-GUIDES = [Path(__file__).resolve().parents[2] / "docs" / "guides" / f"{name}.md" for name in WALK_THROUGHS]
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": save_language_model,
     "sentence-transformers/all-MiniLM-L6-v2": save_embedder,
     "openai/whisper-tiny": media.save_speech_model,
     "HuggingFaceTB/SmolVLM-256M-Instruct": media.save_vision_model,
 }
-OTHER_PROGRAMS = ("vllm", "ollama", "echo")
+OTHER_PROGRAMS = ("vllm", "ollama", "llama-cli", "echo")
 
 
-@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+def with_stand_ins(text, folder):
+    """The text with a tiny model, saved in this folder, in place of each model from the Hub."""
+    for index, (name, save) in enumerate(STAND_INS.items()):
+        if name in text:
+            text = text.replace(name, str(save(folder / f"model{index}")))
+    return text
+
+
+@pytest.mark.parametrize("guide", WALK_THROUGHS)
 def test_guide(guide, cli, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = guide.read_text()
-    for index, (name, save) in enumerate(STAND_INS.items()):
-        text = text.replace(name, str(save(tmp_path / f"model{index}"))) if name in text else text
+    text = with_stand_ins((DOCS / f"{guide}.md").read_text(encoding="utf-8"), tmp_path)
     Path("texts.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in sentences()))
     chats = ({"messages": [{"role": "user", "content": row}]} for row in sentences())
     Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
     media.write_clips(Path("clips"), 1)
     media.write_images(Path("photos"), 1)
 
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
+    for language, block in blocks:
         if language == "python":
             exec(block, {})
             continue
@@ -59,8 +67,19 @@ def test_guide(guide, cli, hub, tmp_path, monkeypatch):
             assert program in ("hf-quant", *OTHER_PROGRAMS)
             if program == "hf-quant":
                 assert (result := cli(*arguments)).status == 0, result.err
-    outputs, pushes = re.findall(r"--output (\S+)", text), re.findall(r"--push (\S+)", text)
+    commands = "".join(block for _, block in blocks)
+    outputs, pushes = re.findall(r"--output (\S+)", commands), re.findall(r"--push (\S+)", commands)
     assert outputs or pushes
     assert hub.repos.keys() == set(pushes)
     for output in outputs:
         assert Path(output).read_bytes()[:4] == b"GGUF" if output.endswith(".gguf") else packed_layers(load(output))
+
+
+def test_notebook(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((DOCS / "get-started/notebook.ipynb").read_text(encoding="utf-8"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    variables = {}
+    exec(with_stand_ins(code, tmp_path), variables)
+    assert packed_layers(variables["small"])
+    assert 0 < variables["quality"].kl < 0.05
