@@ -1,5 +1,23 @@
-/* One step of a whole decoder: the embedding, every block, the norm and the head, on one team of threads. */
+/* Running one block, or one step of a whole decoder from the embedding to the head, on one team of threads. */
 #include "hfq.h"
+
+/* A block's call that has been checked. */
+typedef struct {
+    const hfq_isa *isa;
+    const hfq_block_call *call;
+    hfq_status status;
+} checked_block;
+
+static void lead_block(void *argument) {
+    checked_block *b = argument;
+    b->status = b->isa->run_block(b->call);
+}
+
+hfq_status hfq_run_block(const hfq_isa *isa, hfq_block_call *call, const char **problem) {
+    checked_block b = {isa, call, HFQ_REFUSED};
+    if (!(*problem = hfq_check_block_call(call))) hfq_lead_team(lead_block, &b, call->threads);
+    return b.status;
+}
 
 /* Returns `size` bytes of a buffer from `start` on. If they do not lie inside it, the result fits no shape. */
 static hfq_buffer slice(hfq_buffer whole, i64 start, i64 size) {

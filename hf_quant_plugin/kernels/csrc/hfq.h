@@ -89,7 +89,8 @@ const char *hfq_check_decoder(hfq_decoder *decoder);
 const char *hfq_check_decoder_call(hfq_decoder_call *call);
 const char *hfq_check_column_loop(hfq_column_loop *loop);
 
-/* decoder.c: checks one step of a checked decoder, and runs it unless that sets `problem`. */
+/* decoder.c: these check a call of a checked block or decoder, and run it unless that sets `problem`. */
+hfq_status hfq_run_block(const hfq_isa *isa, hfq_block_call *call, const char **problem);
 hfq_status hfq_run_decoder(const hfq_isa *isa, hfq_decoder_call *step, const char **problem);
 
 /* cpu.c: returns the index-th instruction set that this CPU runs, fastest first, or NULL. */

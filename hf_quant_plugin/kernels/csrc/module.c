@@ -182,29 +182,17 @@ static PyObject *report(confirmation *context, hfq_status status, const char *pr
     return PyErr_Occurred() ? NULL : PyBool_FromLong(status == HFQ_DONE);
 }
 
-typedef struct {
-    const hfq_isa *isa;
-    hfq_block_call call;
-    hfq_status status;
-} led_block;
-
-static void lead_block(void *argument) {
-    led_block *b = argument;
-    b->status = b->isa->run_block(&b->call);
-}
-
 static PyObject *run_block(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 3) return fail("run_block takes a plan, a function or None, and a call");
     confirmation context = {args[1]};
-    led_block b = {.call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context}};
-    if (!b.call.block || !read_value(args[2], &hfq_block_call_info, &b.call)) return NULL;
-    if (context.function != Py_None) b.call.confirm = confirm_experts;
-    const char *problem = hfq_check_block_call(&b.call);
-    if (problem) return fail(problem);
-    b.isa = PyCapsule_GetContext(args[0]);
+    hfq_block_call call = {.block = PyCapsule_GetPointer(args[0], BLOCK_PLAN), .context = &context};
+    if (!call.block || !read_value(args[2], &hfq_block_call_info, &call)) return NULL;
+    if (context.function != Py_None) call.confirm = confirm_experts;
+    const hfq_isa *isa = PyCapsule_GetContext(args[0]);
+    const char *problem;
     context.state = PyEval_SaveThread();
-    hfq_lead_team(lead_block, &b, b.call.threads);
-    return report(&context, b.status, NULL);
+    const hfq_status status = hfq_run_block(isa, &call, &problem);
+    return report(&context, status, problem);
 }
 
 static PyObject *run_decoder(PyObject *self, PyObject *const *args, Py_ssize_t count) {

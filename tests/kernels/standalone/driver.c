@@ -36,23 +36,12 @@ static bool matches(const header *h, const uint8_t *out, const uint8_t *expected
     return true;
 }
 
-typedef struct {
-    const hfq_isa *isa;
+static bool run_block(const hfq_isa *isa, hfq_block *block, i64 size, const i64 *fields, i64 threads) {
     hfq_block_call call;
-    hfq_status status;
-} led_block;
-
-static void lead_block(void *argument) {
-    led_block *b = argument;
-    b->status = b->isa->run_block(&b->call);
-}
-
-static bool run_block(const hfq_isa *isa, hfq_block *block, i64 size, const i64 *call, i64 threads) {
-    led_block b = {isa, .status = HFQ_REFUSED};
-    memcpy(&b.call, call, sizeof b.call);
-    b.call.block = block, b.call.threads = threads;
-    if (!hfq_check_block(block, size) && !hfq_check_block_call(&b.call)) hfq_lead_team(lead_block, &b, threads);
-    return b.status == HFQ_DONE;
+    const char *problem;
+    memcpy(&call, fields, sizeof call);
+    call.block = block, call.threads = threads;
+    return !hfq_check_block(block, size) && hfq_run_block(isa, &call, &problem) == HFQ_DONE;
 }
 
 /* `blocks` holds `count` blocks of one size. The call is followed by the decoder and its blocks' memories. */
