@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_quant_plugin.formats.packing import pack_fields, unpack_fields
 from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
-from hf_quant_plugin.formats.storage import tensor_specs
+from hf_quant_plugin.formats.storage import row_strips, tensor_specs
 
 #: Rows are converted in strips of about this many weights, whose temporaries stay in the cache.
 _STRIP = 1 << 19
@@ -159,7 +159,7 @@ class BlockType:
         tensors = {name: data.new_ones(shape, dtype=dtype) for name, (shape, dtype) in specs.items()}
         if "weight_shape" in tensors:
             tensors["weight_shape"] = torch.tensor([rows, columns], device=data.device)
-        for strip in _strips(rows, columns):
+        for strip in row_strips(rows, columns, _STRIP):
             count = len(data[strip])
             fields: dict[str, Tensor] = {}
             pieces = data[strip].reshape(-1, self.size).split([part.size for part in self.parts], 1)
@@ -178,7 +178,7 @@ class BlockType:
         codes = tensors[_CODES]
         data = codes.new_empty(len(codes), columns // self.columns * self.size, dtype=torch.uint8)
         groups = columns // (self.scheme.weights.group_size or columns)
-        for strip in _strips(len(codes), columns):
+        for strip in row_strips(len(codes), columns, _STRIP):
             blocks = data[strip].view(-1, self.size)
             fields = {}
             for name in tensors.keys() & {_CODES, _SCALE, _OFFSET, _BLOCK_SCALE, _BLOCK_OFFSET}:
@@ -190,12 +190,6 @@ class BlockType:
             for part, piece in zip(self.parts, blocks.split([part.size for part in self.parts], 1), strict=True):
                 piece.copy_(part.write(fields))
         return data
-
-
-def _strips(rows: int, columns: int) -> list[slice]:
-    """The ranges of rows that are converted at once."""
-    step = max(_STRIP // columns, 1)
-    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _block_types() -> list[BlockType]:

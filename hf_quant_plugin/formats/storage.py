@@ -118,11 +118,21 @@ def encode(scheme: Scheme, weight: QuantizedWeight, dtype: torch.dtype) -> dict[
     return {name: value.to(specs[name][1]).reshape(specs[name][0]).contiguous() for name, value in values.items()}
 
 
+def row_strips(rows: int, columns: int, size: int) -> list[slice]:
+    """Consecutive ranges that cover the rows of a matrix, each with at most `size` values or else with one row."""
+    height = max(size // max(columns, 1), 1)
+    return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
+
+
+def joining_multiple(scheme: Scheme) -> int:
+    """The number of rows that `join_rows` needs a multiple of. Zero points are packed down the rows, 32 at a time."""
+    return 1 if scheme.weights.symmetric else 32
+
+
 def join_rows(strips: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The stored tensors of one weight, given those that `encode` made of consecutive strips of its rows.
 
-    No scale may span rows. Each strip but the last must have a multiple of 32 rows, since zero points are packed down
-    the rows.
+    No scale may span rows. Each strip but the last must have a multiple of `joining_multiple` rows.
     """
     joined = dict(strips[0])
     if len(strips) > 1:
@@ -158,12 +168,11 @@ def decode_strips(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int) -
     codes = tensors["weight_packed" if "weight_packed" in tensors else "weight"]
     rows = len(codes)
     size = min(max(rows * columns // 16, _SMALLEST_STRIP), _LARGEST_STRIP)
-    if (height := max(size // max(columns, 1), 1)) >= rows:
+    if len(strips := row_strips(rows, columns, size)) <= 1:
         yield slice(0, rows), decode(scheme, tensors, columns).dequantize()
         return
-    for start in range(0, rows, height):
-        ids = torch.arange(start, stop := min(start + height, rows), device=codes.device)
-        yield slice(start, stop), decode_rows(scheme, tensors, columns, ids)
+    for strip in strips:
+        yield strip, decode_rows(scheme, tensors, columns, torch.arange(strip.start, strip.stop, device=codes.device))
 
 
 def decode_rows(scheme: Scheme, tensors: Mapping[str, Tensor], columns: int, ids: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""Decoding a weight in strips gives what decoding it whole does."""
+"""Decoding or encoding a weight in strips gives what doing so whole does."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,6 +26,19 @@ def test_the_strips_make_up_the_weight(name):
         assert len(strips) == 10
         assert all(torch.equal(values, expected[rows]) for rows, values in strips)
         assert sum(len(values) for _, values in strips) == 64
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if ALL[name].weights.strategy not in ("tensor", "block")])
+def test_packed_strips_join_to_the_whole_weight(name):
+    scheme = ALL[name]
+    whole = storage.decode(scheme, random_layer(scheme, 75, 96), 96)
+    per_row = [key for key, value in vars(whole).items() if torch.is_tensor(value) and value.dim() == 2]
+    cut = storage.joining_multiple(scheme)
+    parts = [
+        replace(whole, **{key: vars(whole)[key][rows] for key in per_row}) for rows in (slice(cut), slice(cut, 75))
+    ]
+    joined = storage.join_rows([storage.encode(scheme, part, torch.float32) for part in parts])
+    assert torch.equal(storage.decode(scheme, joined, 96).dequantize(), whole.dequantize())
 
 
 @pytest.mark.parametrize("name", ["int4-g32-zeros", "int4-teq"])

@@ -26,7 +26,7 @@ from hf_quant_plugin.checkpoint.gguf.rope import FREQUENCIES, LONG, SHORT
 from hf_quant_plugin.checkpoint.gguf.table import HEAD
 from hf_quant_plugin.checkpoint.readers.gguf import BLOCKS, Blocks
 from hf_quant_plugin.checkpoint.tensors import Stored
-from hf_quant_plugin.formats.storage import tensor_specs
+from hf_quant_plugin.formats.storage import row_strips, tensor_specs
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.utils.wording import some
 
@@ -68,13 +68,13 @@ class _Source:
     def assemble(self, convert: Callable[[FileTensor, Tensor], dict[str, Tensor]]) -> dict[str, Tensor]:
         """The tensors that `convert` makes of strips of bytes, with all their rows and in the model's order."""
         order = self.link.row_order()
-        rows, step = sum(part.length for part in self.parts), max(_STRIP // self.columns, 1)
+        rows = sum(part.length for part in self.parts)
         whole: dict[str, Tensor] = {}
         done = 0
         for part in self.parts:
-            for start in range(0, part.length, step):
-                count = min(step, part.length - start)
-                data = part.tensor.read(part.first + self.expert * part.stride + start, count, self.columns)
+            for own in row_strips(part.length, self.columns, _STRIP):
+                count = own.stop - own.start
+                data = part.tensor.read(part.first + self.expert * part.stride + own.start, count, self.columns)
                 places = slice(done, done + count) if order is None else order[done : done + count]
                 for name, strip in convert(part.tensor, data).items():
                     if name not in whole:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hf_quant_plugin.formats.scheme import INT_BYTES, QuantArgs, Scheme
+from hf_quant_plugin.formats.storage import row_strips
 from hf_quant_plugin.kernels import select_kernel
 from hf_quant_plugin.kernels.devices import Precision
 
@@ -78,9 +79,7 @@ def _to_integers(matrix: Tensor) -> tuple[Tensor, Tensor]:
     groups = -(-columns // _GROUP)
     codes = torch.empty(rows, groups, _GROUP, dtype=torch.int8, device=matrix.device)
     scale = matrix.new_empty(rows, groups, 1)
-    height = max(_STRIP // columns, 1)
-    for start in range(0, rows, height):
-        strip = slice(start, start + height)
+    for strip in row_strips(rows, columns, _STRIP):
         values = pad(matrix[strip], (0, -columns % _GROUP)).unflatten(1, (groups, _GROUP))
         scale[strip] = values.abs().amax(-1, keepdim=True).div_(127).clamp_(min=torch.finfo(torch.float32).tiny)
         codes[strip] = values.div_(scale[strip]).round_()

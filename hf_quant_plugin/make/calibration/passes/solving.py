@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, encode, join_rows
+from hf_quant_plugin.formats.storage import CHANNEL_SCALE, QuantizedWeight, decode, encode, join_rows, joining_multiple
 from hf_quant_plugin.make.algorithms.modifier import Layers
 from hf_quant_plugin.make.algorithms.observers import GridRule, round_to_nearest, tiles
 from hf_quant_plugin.make.algorithms.statistics import InputStatistics, output_energy
@@ -97,16 +96,16 @@ def _solve_alike(
 
 def _quantize_on_ranks(ranks: Ranks, first: Layer, layers: Layers) -> list[QuantizedWeight]:
     """The quantized weights of `layers`, of which each rank computes some rows. `first` is the first one's plan."""
-    counts = [len(weight) for weight in layers.weights]
+    scheme, step = first.scheme, joining_multiple(first.scheme)
+    counts = [-(-len(weight) // step) for weight in layers.weights]
     if ranks.size == 1 or not _has_independent_rows(first) or min(counts) < ranks.size:
         return _quantize(first, layers)
-    own = [slice(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size) for count in counts]
+    own = [slice(*(count * rank // ranks.size * step for rank in (ranks.rank, ranks.rank + 1))) for count in counts]
     weights = [weight[rows] for weight, rows in zip(layers.weights, own, strict=True)]
     first_rows = [top + rows.start for top, rows in zip(layers.first_rows, own, strict=True)]
     results = _quantize(first, replace(layers, weights=weights, first_rows=first_rows))
-    # bfloat16 holds every grid's codes exactly, in half the bytes.
-    shares = ranks.gather([replace(result, codes=result.codes.bfloat16()) for result in results])
-    return [_stack_rows(parts) for parts in zip(*shares, strict=True)]
+    shares = ranks.gather([encode(scheme, part, rule.dtype) for part, rule in zip(results, layers.rules, strict=True)])
+    return [decode(scheme, join_rows(parts), first.shape[1]) for parts in zip(*shares, strict=True)]
 
 
 def _quantize(first: Layer, layers: Layers) -> list[QuantizedWeight]:
@@ -116,14 +115,6 @@ def _quantize(first: Layer, layers: Layers) -> list[QuantizedWeight]:
     if first.needs_inputs and not layers.statistics.count:
         return list(map(round_to_nearest, layers.weights, layers.rules))
     return first.modifier.quantize(layers)
-
-
-def _stack_rows(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """One quantized weight, with float32 codes, from consecutive slices of its rows."""
-    per_row = ("codes", "scale", "zero_point", "block_scale", "block_offset")
-    names = [name for name in per_row if getattr(parts[0], name) is not None]
-    stacked: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]).float() for name in names}
-    return replace(parts[0], **stacked)
 
 
 class _PackedStrips:
@@ -161,6 +152,6 @@ def _root_of_ratio(energies: Tensor) -> float:
     return (energies[0] / energies[1].clamp(min=1e-30)).clamp(min=0).sqrt().nan_to_num(0.0).item()
 
 
-def relative_error(weight: Tensor, result: QuantizedWeight, hessian: Tensor | None) -> float:
-    """The relative L2 error of a quantized layer: of its output if the inputs' Hessian is given, else of its weight."""
-    return _root_of_ratio(_error_energies(weight, result, hessian))
+def relative_error(weight: Tensor, result: QuantizedWeight) -> float:
+    """The L2 error of a quantized weight, relative to the dense one."""
+    return _root_of_ratio(_error_energies(weight, result, None))

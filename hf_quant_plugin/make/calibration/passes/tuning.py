@@ -101,7 +101,7 @@ class TuningPass:
         reached = set[str]().union(*self.session.ranks.gather(block.reached))
         for layer, weight, result in zip(block.layers, block.weights, results, strict=True):
             entry = self.session.resume_state.get(key_of(layer))
-            info = {**entry.info, "error": relative_error(weight, result, None), "measured_on": "weight"}
+            info = {**entry.info, "error": relative_error(weight, result), "measured_on": "weight"}
             if layer.modifier is modifier and layer.name in reached:  # the trace alone may have missed it
                 info["fallbacks"] = [reason for reason in info["fallbacks"] if reason != ROUNDED]
             tensors = entry.tensors | encode(layer.scheme, result, layer.dtype)
