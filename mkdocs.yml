@@ -1,7 +1,7 @@
 site_name: hf-quant-plugin
 site_dir: build/site
 strict: true
-# The site can then be opened from its files, without a server.
+# The site can then be opened from its files. Only its search needs a server.
 use_directory_urls: false
 hooks: [docs/site_hooks.py]
 exclude_docs: |
@@ -24,6 +24,7 @@ theme:
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
@@ -37,12 +38,15 @@ plugins:
           options:
             extensions: [griffe_sphinx]  # reads the `#:` comments of attributes
             heading_level: 3
-            filters: ["!^_"]
+            members: false
             merge_init_into_class: true
             separate_signature: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+            show_bases: false
+            show_labels: false
+            show_attribute_values: false
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false}
 

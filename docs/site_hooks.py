@@ -46,12 +46,11 @@ def command_reference(name: str) -> str:
         if parameter.param_type_name == "argument":
             label = (parameter.metavar or parameter.name).upper()
             usage.append(label)
-            panels["Argument"].append((f"`{label}`", parameter.help))
+            panels["Argument"].append((name_cell([label]), parameter.help))
         elif not parameter.hidden:
-            flags = [*parameter.opts, *parameter.secondary_opts]
+            flags = sorted(parameter.opts, key=len) + parameter.secondary_opts
             flags[-1] = f"{flags[-1]} {parameter.metavar or ''}".strip()
-            label = ", ".join(f"`{flag}`" for flag in flags)
-            panels[parameter.rich_help_panel or "Option"].append((label, parameter.help))
+            panels[parameter.rich_help_panel or "Option"].append((name_cell(flags), parameter.help))
     tables = [table(title, rows) for title, rows in panels.items()]
     return "\n\n".join([command.help, f"```text\n{' '.join(usage)} [OPTIONS]\n```", *tables])
 
@@ -60,7 +59,12 @@ def option_reference(group_names: Iterable[str]) -> str:
     """A table of the keyword arguments that these groups of options declare."""
     groups = vars(quantizing) | vars(pushing)
     options = [option for name in group_names for option in options_in(groups[name]).values()]
-    return table("Argument", [(f"`{option.name}`", f"{option.help} {option.details}") for option in options])
+    return table("Argument", [(name_cell([option.name]), f"{option.help} {option.details}") for option in options])
+
+
+def name_cell(names: Iterable[str]) -> str:
+    """The Markdown for the spellings of an option. The site's style sheet keeps each on one line."""
+    return ", ".join(f"`{name}`{{.option}}" for name in names)
 
 
 def table(title: str, rows: Iterable[tuple[str, str]]) -> str:

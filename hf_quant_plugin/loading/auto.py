@@ -54,9 +54,12 @@ def load(
 ) -> Any:
     """Load a model from a folder, a Hub id or a GGUF file, with the `from_pretrained` of the right class.
 
-    A PEFT adapter gives a `PeftModel` on the base that it names, or on `base_model`. For other checkpoints,
-    `base_model` supplies config.json if there is none. `backend` picks the kernels, as in HfQuantConfig. Other
-    arguments go to `from_pretrained`.
+    Args:
+        source: A dense or quantized checkpoint, or a PEFT adapter, for which the result is a `PeftModel`.
+        base_model: For an adapter, the model to put it on, in place of the one that it names. For a checkpoint
+            without a config.json, as Neural Compressor writes them, the model that it was made from.
+        backend: The kernels to run on, as in `HfQuantConfig`.
+        **kwargs: Further arguments for `from_pretrained`.
     """
     checkpoint = CheckpointSource.of(source, base_model, **kwargs)
     is_ours = not is_disabled() and isinstance(checkpoint, GgufSource) and checkpoint.gguf.is_supported

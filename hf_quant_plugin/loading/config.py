@@ -30,13 +30,16 @@ class _SignatureWithOptions:
 
 
 class HfQuantConfig(QuantizationConfigMixin):
-    """The `quantization_config` for `from_pretrained`. An argument that is None gets its default.
+    """The `quantization_config` for `from_pretrained`, which quantizes a dense model or says how a quantized one runs.
+
+    The arguments that say how a model runs are not saved with it. An argument that is None gets its default.
 
     Args:
-        backend: The kernels to run on: "auto", "int8" or "reference".
-        quantize_activations: False leaves inputs, keys and values unrounded.
+        backend: The kernels to run on. The default, "auto", takes the fastest that keep the model's results. "int8"
+            reads prompts faster on a CPU by rounding their activations. "reference" is slow, plain torch.
+        quantize_activations: False leaves inputs, keys and values unrounded, whatever the checkpoint says.
         recipe: A preset or a recipe, with which a dense checkpoint is quantized while it loads.
-        fuse_blocks: False runs decoder blocks module by module.
+        fuse_blocks: False runs each block with transformers' own code around the packed layers, which is slower.
         options: The options of `quantize`. Any of them also quantizes a dense checkpoint, by default to W4A16.
     """
 
