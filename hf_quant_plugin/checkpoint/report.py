@@ -26,6 +26,11 @@ FOLD_ADVICE = (
 )
 
 
+def method_title(modifier: str) -> str:
+    """The name by which messages and cards call the method of a recipe's modifier, such as "GPTQ"."""
+    return "rounding to nearest" if modifier == "QuantizationModifier" else modifier.removesuffix("Modifier")
+
+
 def _versions() -> dict[str, str]:
     versions = {"hf-quant-plugin": __version__}
     for package in ("torch", "transformers"):
@@ -159,7 +164,7 @@ class Report(_Record):
             ) from None
 
     def __str__(self) -> str:
-        kinds = Counter((layer.scheme, layer.method) for layer in self.layers)
+        kinds = Counter((layer.scheme, method_title(layer.method)) for layer in self.layers)
         lines = [f"Quantized {count} layers to {scheme} with {method}." for (scheme, method), count in kinds.items()]
         if len(kinds) > 4:
             grids = Counter(layer.scheme.split()[0] for layer in self.layers)

@@ -21,7 +21,7 @@ def size_in_bytes(size: int | str, what: str, least: int = 0) -> int:
 
 def shard_size_in_bytes(max_shard_size: int | str) -> int:
     """The number of bytes in the argument `max_shard_size`."""
-    return size_in_bytes(max_shard_size, "The shard size", least=1)
+    return size_in_bytes(max_shard_size, "--max-shard-size (max_shard_size)", least=1)
 
 
 def _parse(text: str) -> int | None:

@@ -101,10 +101,11 @@ def _assumed_data(model: nn.Module, options: Options) -> Data:
 
 def _general_data(model: nn.Module, options: Options, tokenizer: _Tokenizer) -> Data:
     """The data of a run without a data set: general text, or else text that the model is to write itself."""
-    remedy = "or use a recipe that needs none, such as QuantizationModifier."
+    remedy = 'or round without data, by --method rtn (method="rtn") on a preset.'
     if not reads_text(model):
         raise DataError(
-            f"{type(model).__name__} does not run on text alone. Pass a dataset of images or audio, {remedy}"
+            f"{type(model).__name__} does not run on text alone. Pass a dataset of images or audio with --dataset "
+            f"(dataset=...), {remedy}"
         )
     if rows := _general_rows(model, options, tokenizer, options.rows, longest_row(model, options.length)):
         summary = f"Data: {len(rows):,} rows and {sum(map(count_tokens, rows)):,} tokens of general text."
@@ -112,7 +113,7 @@ def _general_data(model: nn.Module, options: Options, tokenizer: _Tokenizer) -> 
     if not getattr(language_model(model), "can_generate", bool)():
         raise DataError(
             f"{type(model).__name__} has no tokenizer that reads the general text, and cannot write its own "
-            f"calibration text. Pass tokenizer=... or a dataset, {remedy}"
+            f"calibration text. Pass --tokenizer (tokenizer=...) or --dataset (dataset=...), {remedy}"
         )
     return Data(tokenizer, None, [_SELF_WRITTEN], _SELF_WRITTEN)
 

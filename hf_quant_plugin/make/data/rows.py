@@ -70,7 +70,9 @@ def _find_processor(given: Any, source: CheckpointSource | None) -> Any:
     if isinstance(given, ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin):
         return given
     if source is None or (processor := source.processor()) is None:
-        raise DataError("The data has images or audio, but the model has no processor. Pass one as tokenizer=...")
+        raise DataError(
+            "The data has images or audio, but the model has no processor. Name one with --tokenizer (tokenizer=...)."
+        )
     return processor
 
 
@@ -172,7 +174,9 @@ class _Encoder:
 
     def _tokenize(self, texts: Sequence[str], **options: Any) -> Any:
         if self.tokenizer is None:
-            raise DataError("The data is text, but the model has no tokenizer. Pass tokenizer=..., or give token ids.")
+            raise DataError(
+                "The data is text, but the model has no tokenizer. Pass --tokenizer (tokenizer=...), or token ids."
+            )
         # Tokens beyond the cut are not worth making, and lone surrogates cannot be encoded.
         texts = [text[: 64 * self.length + 1024].encode(errors="replace").decode() for text in texts]
         return self.tokenizer(*texts, verbose=False, **options)

@@ -33,7 +33,7 @@ _GPU_OVERHEAD = 512 << 20
 #: The name, in messages, of the step in which the model writes its own calibration text.
 _GENERATING = "self-written text"
 _PASS_DATA = "Pass --tokenizer (tokenizer=...) or --dataset (dataset=...), and one block at a time is enough."
-_USE_BLOCKS = "The W4A16 preset and AWQModifier also choose scales, and hold one block at a time."
+_USE_BLOCKS = "--method realign and --method awq, on a preset, also choose scales and hold one block at a time."
 
 
 @dataclass(frozen=True)

@@ -163,14 +163,24 @@ def method_modifiers(method: str | None, groups: Mapping[str, RecipeGroup], fold
 
 
 def apply_fold(modifiers: Sequence[Modifier], fold: bool | None) -> None:
-    """Apply the `fold` option to the modifiers, or raise if it is False and one of them works only by folding."""
-    if fold is None:
+    """Apply the `fold` option to the modifiers, or raise if they cannot do as it says."""
+    if fold is None or not modifiers:
         return
-    for modifier in modifiers:
-        if isinstance(modifier, Realign):
-            modifier.equalize = fold
-        elif not fold and (modifier.needs.rotation or getattr(modifier.needs.smoothing, "folded", False)):
-            raise RecipeError(f"{modifier.name} works by folding, which --no-fold (fold=False) forbids. Drop one.")
+    optional = [modifier for modifier in modifiers if isinstance(modifier, Realign)]
+    for modifier in optional:
+        modifier.equalize = fold
+    others = (modifier for modifier in modifiers if not isinstance(modifier, Realign))
+    folding = [other for other in others if other.needs.rotation or getattr(other.needs.smoothing, "folded", False)]
+    if folding and not fold:
+        raise RecipeError(
+            f"{folding[0].title} works by folding, which --no-fold (fold=False) forbids. Leave that out, or choose "
+            "another --method (method) or recipe."
+        )
+    if fold and not (optional or folding):
+        raise RecipeError(
+            "--fold (fold=True) has no effect, since the method folds no scales. Leave it out, or use a preset with "
+            "--method realign."
+        )
 
 
 def _quantizer(method: str | None, groups: Mapping[str, RecipeGroup], fold: bool) -> Quantizer:

@@ -39,12 +39,15 @@ def misfits(group: RecipeGroup, widths: dict[str, int], ragged: bool) -> list[st
 def misfit_error(group: RecipeGroup, widths: dict[str, int], bad: list[str]) -> RecipeError:
     """The error for the layers `bad`, whose width the group size does not divide. It lists the sizes that fit."""
     layers = some(f"{name} ({widths[name]} inputs)" for name in bad)
-    remedy = "Add them to ignore, or use another scheme."
+    remedy = "Leave them dense with --ignore (ignore), or use another scheme."
     if group.weights.type == "int" and group.weights.group_size:
         common = math.gcd(*widths.values())
         sizes = [size for size in range(min(common, 1024), 1, -1) if common % size == 0]
         powers = [size for size in sizes if size >= 16 and size & (size - 1) == 0] or sizes[:4]
-        remedy = f"Group sizes that fit: {', '.join([*map(str, powers), '-1 (per channel)'])}. Or add them to ignore."
+        remedy = (
+            f"Group sizes that fit: {', '.join([*map(str, powers), '-1 (per channel)'])}. Choose one with --group-size "
+            "(group_size), or leave these layers dense with --ignore (ignore)."
+        )
     size = group.weights.group_size
     if not size and group.input_activations is not None:
         size = group.input_activations.group_size

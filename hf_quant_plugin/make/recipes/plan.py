@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import nn
 
+from hf_quant_plugin.checkpoint.report import method_title
 from hf_quant_plugin.errors import RecipeError
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import stored_bytes
@@ -203,22 +204,22 @@ class Plan:
 
     def describe(self) -> str:
         """The plan as text for a dry run, with a line for each step, note and fallback."""
-        lines = [f"Rotate with {rotated.modifier.name}." for rotated in self.rotations]
+        lines = [f"Rotate with {rotated.modifier.title}." for rotated in self.rotations]
         if self.allocation:
             lines.append("Measure each layer's sensitivity, and choose its grid. Those below are a guess of that size.")
         for selection in self.selections:
             verb = "Balance" if selection.smoothing.layers == "own" else "Smooth"
             where = f"at {len(selection.mapped)} mapped layers" if selection.mapped else "found from the data flow"
-            lines.append(f"{verb} with {selection.modifier.name}: folds {where}.")
+            lines.append(f"{verb} with {selection.modifier.title}: folds {where}.")
         kinds: dict[tuple[str, str], list[Layer]] = {}
         for layer in self.weights:
-            kinds.setdefault((layer.modifier.name, str(layer.scheme)), []).append(layer)
+            kinds.setdefault((method_title(layer.modifier.name), str(layer.scheme)), []).append(layer)
         for (method, scheme), layers in kinds.items():
             leaves = Counter(layer.name.rpartition(".")[2] for layer in layers)
             size = sum(layer.shape[0] * layer.shape[1] for layer in layers)
             listed = some((f"{count} {leaf}" for leaf, count in leaves.items()), 12)
             lines.append(f"Quantize {len(layers):,} layers, {size:,} weights, to {scheme} with {method}: {listed}.")
-        lines += [f"Tune the quantized layers of each block with {modifier.name}." for modifier, _ in self.tuners]
+        lines += [f"Tune the quantized layers of each block with {modifier.title}." for modifier, _ in self.tuners]
         if self.kv_cache_scheme:
             lines.append(f"Round the key-value cache to {self.kv_cache_scheme}.")
         if self.dense:

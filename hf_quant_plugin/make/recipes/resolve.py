@@ -102,7 +102,9 @@ class _Resolver:
                     modifier.config_groups[label] = group_sizes.with_group_size(group, size)
                     changed = True
         if not changed:
-            raise RecipeError(f"A group size of {size} was given, but the recipe has no integer groups; leave it out.")
+            raise RecipeError(
+                "--group-size (group_size) was given, but the recipe has no integer groups; leave it out."
+            )
 
     def _assign_preset(self, modifier: Quantizer) -> None:
         """Add a preset's layers to the plan, leaving dense those that the runtime could not run."""
@@ -186,7 +188,10 @@ class _Resolver:
             for name in names:
                 self._add(name, scheme, modifier)
         if modifier.config_groups and len(self.plan.layers) == count:
-            raise RecipeError(f"{modifier.name} quantizes nothing: ignore covers all its targets. Shorten ignore.")
+            raise RecipeError(
+                f"{'The preset' if self.plan.recipe.preset else modifier.name} quantizes nothing: all its targets "
+                "are ignored. Shorten --ignore (ignore), or the recipe's ignore list."
+            )
 
     def _fit(self, modifier: Quantizer, group: RecipeGroup, widths: dict[str, int]) -> tuple[RecipeGroup, list[str]]:
         """A config group with its group size fitted to its layers, and the names of the layers that it then fits."""

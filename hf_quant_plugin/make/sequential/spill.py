@@ -164,7 +164,7 @@ class Spill:
             # Writing through the mapping would turn a full disk into SIGBUS.
             path.write_bytes((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
         except OSError as error:
-            error.add_note(f"Activations past memory_budget go to {path.parent}. Make room, or raise the budget.")
+            error.add_note(f"Activations go to {path.parent}. Make room, or raise --memory-budget (memory_budget).")
             raise
         mapped: Any = UntypedStorage.from_file(str(path), True, storage.nbytes())
         try:

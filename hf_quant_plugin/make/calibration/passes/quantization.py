@@ -47,7 +47,7 @@ def check_reach(session: Session) -> None:
     if unreached:
         raise DataError(
             f"The calibration data never reaches {some(unreached)}, whose inputs need a calibrated scale. "
-            "Add them to ignore, or add data that reaches them, such as images."
+            "Leave them dense with --ignore (ignore), or add data that reaches them, such as images."
         )
 
 
@@ -234,7 +234,9 @@ class QuantizationPass:
                 self._borrowed_ranges[experts, projection] = self._widest_range(experts, projection)
             bounds = self._borrowed_ranges[experts, projection]
         if bounds is None:
-            raise DataError(f"No usable token reached {layer.name}, whose input needs a scale. Add data, or ignore it.")
+            raise DataError(
+                f"No usable token reached {layer.name}, whose input needs a scale. Add data, or use --ignore."
+            )
         return bounds
 
     def _widest_range(self, experts: str, projection: str) -> tuple[float, float] | None:

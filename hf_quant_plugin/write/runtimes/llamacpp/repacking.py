@@ -88,7 +88,7 @@ class Repacker:
         if not change <= _MAX_CHANGE:
             raise UnsupportedError(
                 f"The scales of {path} are outside the range of float16, in which GGUF holds them. "
-                "Quantize the dense model again, with this layer in the recipe's `ignore`."
+                "Quantize the dense model again, with this layer in --ignore (ignore)."
             )
         if entry.name != RANK_HEAD and not entry.part:
             self._repacked[scheme, entry.kind] += 1

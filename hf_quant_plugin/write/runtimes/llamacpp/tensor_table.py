@@ -99,7 +99,7 @@ def _refuse_split_blocks(link: Link, kind: str) -> None:
     if link.column_order() is not None and link.column_run() % block:
         raise UnsupportedError(
             f"llama.cpp reorders the columns of {link.paths[0]} in runs of {link.column_run()}, but {kind} has blocks "
-            f"of {block}. Give that layer a type with smaller blocks, or put it in the recipe's `ignore`."
+            f"of {block}. Give that layer a type with smaller blocks, or put it in --ignore (ignore)."
         )
 
 
