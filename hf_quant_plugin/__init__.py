@@ -18,7 +18,7 @@ from hf_quant_plugin.errors import (
 if TYPE_CHECKING:
     from hf_quant_plugin.loading.auto import load
     from hf_quant_plugin.loading.config import HfQuantConfig
-    from hf_quant_plugin.make.evaluation.measure import evaluate
+    from hf_quant_plugin.make.evaluation.comparison import evaluate
     from hf_quant_plugin.make.oneshot.in_memory import quantize
     from hf_quant_plugin.make.workflows.publish import quantize_and_push
 
@@ -39,7 +39,7 @@ __all__ = [
 #: The modules of the public names that need torch. Each is imported when its name is first used.
 _HOMES = {
     "HfQuantConfig": "loading.config",
-    "evaluate": "make.evaluation.measure",
+    "evaluate": "make.evaluation.comparison",
     "load": "loading.auto",
     "quantize": "make.oneshot.in_memory",
     "quantize_and_push": "make.workflows.publish",

@@ -17,7 +17,7 @@ from hf_quant_plugin.checkpoint.auxiliary import CARD, LEGAL, LOADED, all_files
 from hf_quant_plugin.checkpoint.readers import neural_compressor
 from hf_quant_plugin.checkpoint.report import RECIPE_FILE, REPORT_FILE
 from hf_quant_plugin.checkpoint.sentence_modules import MODULES_FILE, all_modules
-from hf_quant_plugin.errors import CheckpointError, FallbackWarning
+from hf_quant_plugin.errors import CheckpointError, FallbackWarning, HfQuantError
 from hf_quant_plugin.utils.wording import hub_id
 
 #: The patterns of the files, other than weights, that are downloaded together.
@@ -78,6 +78,11 @@ class CheckpointLocation:
     def _first_files(self) -> tuple[str, ...]:
         """The files that are tried in turn to find the commit."""
         return "config.json", neural_compressor.CONFIG_FILE, ADAPTER_CONFIG_NAME, "tokenizer_config.json"
+
+    def refuse_local_revision(self, option: str) -> None:
+        """Raise if a revision was given, with the option of this name, for files that are not on the Hub."""
+        if self.revision is not None and not self.hub_id:
+            raise HfQuantError(f"{option} is for a model on the Hub, and {self.name} is local; leave it out.")
 
     def repository_files(self) -> list[str]:
         """The names of all files of the Hub repository. Without the Hub, they are those in the cache."""

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from hf_quant_plugin.checkpoint.report import Report
+from hf_quant_plugin.checkpoint.task_scores import TaskScore
 from hf_quant_plugin.checkpoint.tasks import Kind
 from hf_quant_plugin.errors import HfQuantError
 
@@ -16,6 +17,14 @@ _LIMITS = {
     "labels": {"top1": ("label agreement", 0.7), "correlation": ("correlation of logits", 0.8)},
     "scores": {"correlation": ("rank correlation", 0.9)},
     "embeddings": {"cosine": ("cosine similarity", 0.9), "neighbours": ("neighbour agreement", 0.5)},
+}
+#: The words for a model's closeness to its base, the best first. Each has the KL that the model must stay under, and
+#: the cosine similarity or the correlation that a model of another task must reach.
+CLOSENESS = {
+    "nearly identical": (0.01, 0.999),
+    "very close": (0.05, 0.99),
+    "close": (0.15, 0.97),
+    "noticeably different": (0.4, 0.9),
 }
 
 
@@ -46,6 +55,8 @@ class Quality(BaseModel):
     text: str
     #: SHA-256 of the config and weights that were measured, where that was done for a push.
     digest: str | None = None
+    #: The scores on the tasks of lm-evaluation-harness, if any were asked for.
+    task_scores: list[TaskScore] = []
 
     @classmethod
     def of(cls, report: Report) -> Self | None:
@@ -62,6 +73,18 @@ class Quality(BaseModel):
     def is_compared(self) -> bool:
         """Whether any figure compares the model with its base."""
         return any(figure is not None for figure in (self.kl, self.correlation, self.cosine))
+
+    @property
+    def closeness(self) -> str | None:
+        """How close the model is to its base, in a word or two, or None if the two were not compared."""
+        if self.fault(None):
+            return "broken"
+        similarity = self.correlation if self.cosine is None else self.cosine
+        if self.task not in _LIMITS and self.kl is not None:
+            return next((words for words, (limit, _) in CLOSENESS.items() if self.kl < limit), "far")
+        if similarity is not None:
+            return next((words for words, (_, least) in CLOSENESS.items() if similarity >= least), "far")
+        return None
 
     def figures(self) -> list[tuple[str, str]]:
         """The title and the formatted value of each figure that compares the model with its base."""
@@ -117,4 +140,17 @@ def _shown(name: str, value: float) -> str:
 def check_limit(max_kl: float | None) -> None:
     """Refuse a `max_kl` that is neither None nor a number of at least 0."""
     if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
-        raise HfQuantError(f"max_kl must be a number of at least 0, not {max_kl!r}.")
+        raise HfQuantError(f"--max-kl (max_kl) must be a number of at least 0, not {max_kl!r}.")
+
+
+def check_limit_applies(max_kl: float | None, task: Kind, has_base: bool) -> None:
+    """Refuse a finite `max_kl` for a model that is not going to have a KL."""
+    if max_kl is None or math.isinf(max_kl):
+        return
+    if task in ("scores", "embeddings"):
+        raise HfQuantError(f"A model that gives {task} has no KL, and has limits of its own. Leave out --max-kl.")
+    if not has_base:
+        raise HfQuantError(
+            f"The base model is unknown, so the limit of {max_kl:g} cannot be checked. Name the model with "
+            "--base-model (base_model=...), or leave out --max-kl."
+        )

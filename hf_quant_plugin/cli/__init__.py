@@ -3,40 +3,25 @@
 import os
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from hf_quant_plugin._version import __version__
-from hf_quant_plugin.cli import checkpoints, generation, publishing
-from hf_quant_plugin.cli.arguments import flag
+from hf_quant_plugin.cli import checkpoints, evaluating, generation, publishing
+from hf_quant_plugin.cli.arguments import StrictCommand, flag
 from hf_quant_plugin.cli.output import one_line, say
 
-
-class _Command(TyperCommand):
-    """A command that refuses an option which is given twice. The parser would silently keep the last value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Parse the command's arguments, after making sure that no single-valued option is repeated."""
-        *_, given = self.make_parser(ctx).parse_args(args=list(args))
-        for option, count in Counter(given).items():
-            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
-                ctx.fail(f"{option.opts[0]} is given {count} times, but takes one value; give it once.")
-        return super().parse_args(ctx, args)
-
-
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-_command = partial(app.command, cls=_Command)
+_command = partial(app.command, cls=StrictCommand)
 _command("quantize")(publishing.quantize)
 _command("generate")(generation.generate)
 _command("chat")(generation.chat)
 _command("serve", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(generation.serve)
 _command("inspect")(checkpoints.inspect)
-_command("eval")(checkpoints.evaluate)
+_command("eval")(evaluating.evaluate)
 _command("convert")(checkpoints.convert)
 _command("push")(publishing.push)
 

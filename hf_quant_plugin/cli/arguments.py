@@ -1,16 +1,34 @@
 """The arguments that several commands share, and the flags that come from the declared options."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from hf_quant_plugin.make.options.declaration import Function, Option, options_in, signature_with
 from hf_quant_plugin.make.options.pushing import PipelineOptions
 
 #: The types of options that the command line parses as they are. Any other option is passed on as text.
 _PARSED_TYPES = (bool, int, float, bool | None, int | None, float | None)
+#: The flags whose one value may be a list with commas.
+_TAKE_LISTS = ("--recipe", "--size", "--tasks")
+
+
+class StrictCommand(TyperCommand):
+    """A command that refuses an option which is given twice. The parser would silently keep the last value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse the command's arguments, after making sure that only options which take a list are repeated."""
+        *_, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                name = " or ".join([option.opts[0], *option.secondary_opts])
+                lists = " To give several values, separate them by commas." if name in _TAKE_LISTS else ""
+                ctx.fail(f"{name} is given {count} times; give it once.{lists}")
+        return super().parse_args(ctx, args)
 
 
 def flag(help: str, *names: str, panel: str | None = None, metavar: str = " ", **more: Any) -> Any:
@@ -80,7 +98,10 @@ Dtype = Annotated[
     flag("float32, bfloat16 or float16. Default: auto.", "--dtype", metavar="DTYPE"),
 ]
 SourceRevision = Annotated[str | None, flag(_DECLARED["model_revision"].help, metavar="REVISION")]
-BaseModel = Annotated[str | None, flag("The dense model that the checkpoint was made from.", metavar="MODEL")]
+BaseModel = Annotated[
+    str | None,
+    flag("The model to run an adapter on, or to take a missing config or tokenizer from.", metavar="MODEL"),
+]
 Quiet = Annotated[bool, _flag_of(_DECLARED["progress"])]
 Device = Annotated[str | None, _flag_of(_DECLARED["device"])]
 TrustCode = Annotated[bool, _flag_of(_DECLARED["trust_remote_code"])]

@@ -1,4 +1,4 @@
-"""The commands `hf-quant inspect`, `eval` and `convert`."""
+"""The commands `hf-quant inspect` and `convert`."""
 
 import os
 from pathlib import Path
@@ -29,6 +29,8 @@ def inspect(
     """Show a checkpoint's schemes, real bits per weight and dense layers, or a recipe in full. Reads no weights."""
     is_gguf = split_name(source) is not None or source.lower().endswith(SUFFIX)
     if not is_gguf and _is_recipe(source):
+        if revision is not None:
+            raise HfQuantError("--revision is for a checkpoint on the Hub, and not for a recipe; leave it out.")
         return _inspect_recipe(source, as_json)
 
     from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
@@ -37,7 +39,9 @@ def inspect(
     from hf_quant_plugin.write.saving.card.plot import width_rows, width_series
 
     folder = Path(source).parent if Path(source).is_file() and not is_gguf else source
-    info = inspect_checkpoint(CheckpointSource.of(folder, revision=revision))
+    checkpoint = CheckpointSource.of(folder, revision=revision)
+    checkpoint.refuse_local_revision("--revision")
+    info = inspect_checkpoint(checkpoint)
     if as_json:
         return show_json(info.to_dict())
     show(f"{info.architecture or 'Unknown architecture'}, {info.dialect}")
@@ -54,52 +58,6 @@ def inspect(
     return None
 
 
-def evaluate(
-    checkpoint: arguments.Checkpoint,
-    base_model: arguments.BaseModel = None,
-    dataset: Annotated[
-        str | None,
-        flag("A file or Hub id to measure on. Default: built-in passages.", "--dataset", "-d", metavar="DATA"),
-    ] = None,
-    text_column: arguments.TextColumn = None,
-    num_samples: Annotated[
-        int | None, flag("The number of rows. Default: 16, or 128 with one result each.", metavar="N")
-    ] = None,
-    max_length: Annotated[int | None, flag("Rows are cut to this many tokens. Default: 512.", metavar="N")] = None,
-    max_kl: Annotated[float | None, flag("Fail above this KL. Default: 1.", metavar="KL")] = None,
-    device: arguments.Device = None,
-    revision: arguments.SourceRevision = None,
-    trust_remote_code: arguments.TrustCode = False,
-    as_json: arguments.Json = False,
-    quiet: arguments.Quiet = False,
-) -> None:
-    """Measure how closely a checkpoint follows its base model, by the measure that suits its task."""
-    from hf_quant_plugin.checkpoint.quality import check_limit
-    from hf_quant_plugin.make.evaluation import measure
-
-    check_limit(max_kl)
-    if quiet:
-        hide_progress_bars()
-    quality = measure.evaluate(
-        checkpoint,
-        base_model,
-        dataset=dataset,
-        text_column=text_column,
-        num_samples=num_samples,
-        max_length=max_length,
-        device=device,
-        progress=not quiet,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
-    if as_json:
-        show_json(quality.model_dump(exclude={"digest"}))
-    else:
-        show(f"{quality}\nBase model: {quality.base_model}" if quality.base_model else quality)
-    if fault := quality.fault(max_kl):
-        raise HfQuantError(f"{checkpoint} failed its checks: {fault}.")
-
-
 def convert(
     checkpoint: arguments.Checkpoint,
     output: Annotated[Path, flag("The folder, or the .gguf file, to write.", "--output", "-o", metavar="PATH")],
@@ -112,7 +70,8 @@ def convert(
     base_model: Annotated[
         str | None,
         flag(
-            "For an adapter, the checkpoint to run it on. Else the dense model that it was made from.", metavar="MODEL"
+            "The checkpoint to rescale an adapter for, or the model to take a missing config from.",
+            metavar="MODEL",
         ),
     ] = None,
     revision: arguments.SourceRevision = None,
@@ -135,6 +94,7 @@ def convert(
             "the folder that the file was converted from."
         )
     source = CheckpointSource.of(checkpoint, base_model, revision=revision, trust_remote_code=trust_remote_code)
+    source.refuse_local_revision("--revision")
     file_format = file_format_of(output)
     if isinstance(adapter := find_adapters_base(source), AdapterSource):
         if file_format is not None:

@@ -21,7 +21,7 @@ from hf_quant_plugin.errors import DataError, HfQuantError
 
 Backend = Annotated[str, flag("The kernels: auto (the default), int8 or reference.", metavar="NAME")]
 NoFuse = Annotated[bool, flag("Run decoder blocks module by module, with no CUDA graph.", "--no-fuse")]
-Seed = Annotated[int, flag("The seed for sampling.", min=0, metavar="N")]
+Seed = Annotated[int | None, flag("The seed for sampling. Default: 0.", min=0, metavar="N")]
 
 
 def generate(
@@ -29,7 +29,7 @@ def generate(
     prompt: Annotated[str, arguments.argument("The text to answer or continue; - reads standard input.")],
     max_new_tokens: Annotated[int, flag("The longest answer. Default: 128.", min=1, metavar="N")] = 128,
     temperature: Annotated[float, flag("Sample at this temperature. Default: greedy.", min=0, metavar="T")] = 0,
-    seed: Seed = 0,
+    seed: Seed = None,
     raw: Annotated[bool, flag("Do not apply the chat template.", "--raw")] = False,
     backend: Backend = "auto",
     dtype: arguments.Dtype = "auto",
@@ -41,6 +41,7 @@ def generate(
     no_fuse: NoFuse = False,
 ) -> None:
     """Stream the answer to a prompt, then show the speed and the kernel."""
+    _check_seed(seed, temperature)
     _replace_bad_input_bytes()
     prompt = sys.stdin.read() if prompt == "-" else os.fsencode(prompt).decode(errors="replace")
     if not prompt.strip():
@@ -64,7 +65,7 @@ def generate(
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     generators.warm_up(model, inputs.to(model.device))
     kernels = generators.kernel_report(model)
-    torch.manual_seed(seed)
+    torch.manual_seed(seed or 0)
     streamer = generators.TimedStreamer(tokenizer, None if as_json else generators.echo)
     sampling = generators.sampling(temperature)
     model.generate(**inputs.to(model.device), max_new_tokens=max_new_tokens, streamer=streamer, **sampling)
@@ -91,7 +92,7 @@ def chat(
     temperature: Annotated[
         float | None, flag("The temperature; 0 is greedy. Default: the model's.", min=0, metavar="T")
     ] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     backend: Backend = "auto",
     dtype: arguments.Dtype = "auto",
     device: arguments.Device = None,
@@ -101,6 +102,7 @@ def chat(
     no_fuse: NoFuse = False,
 ) -> None:
     """Talk to a model in the terminal."""
+    _check_seed(seed, temperature)
     import_for_generating()
     import torch
 
@@ -117,7 +119,7 @@ def chat(
     model = generators.load_generator(source, backend, no_fuse, dtype=dtype, device_map=device_map)
     say(generators.kernel_report(model).text)
     say("Ctrl-C stops an answer, /clear starts anew, and /exit or Ctrl-D ends.")
-    torch.manual_seed(seed)
+    torch.manual_seed(seed or 0)
     conversation = Conversation(model, tokenizer, system, max_new_tokens, **generators.sampling(temperature))
     _replace_bad_input_bytes()
     prompt = ""
@@ -152,15 +154,20 @@ def serve(
     trust_remote_code: arguments.TrustCode = False,
     no_fuse: NoFuse = False,
 ) -> None:
-    """Start transformers' OpenAI-compatible server. Other options go to `transformers serve`."""
+    """Start transformers' OpenAI-compatible server.
+
+    Other options go to `transformers serve`, such as --continuous-batching, which answers several requests at once.
+    """
     from transformers.utils.import_utils import is_serve_available
 
     if not is_serve_available():
         raise HfQuantError("The server needs more packages: pip install 'transformers[serving]'.")
 
     from hf_quant_plugin.checkpoint.source import CheckpointSource
-    from hf_quant_plugin.cli import generators, server
+    from hf_quant_plugin.cli import generators
+    from hf_quant_plugin.cli.batching import cache_settings
     from hf_quant_plugin.cli.request_guard import MediaPolicy
+    from hf_quant_plugin.cli.server import Server
 
     _check_port(host, port)
     source = CheckpointSource.of(checkpoint, revision=revision, trust_remote_code=trust_remote_code)
@@ -174,14 +181,22 @@ def serve(
     home, file = split_name(source.name) or (source.name, None)
     name = home + (f"@{revision}" if revision and source.hub_id else "") + (f":{file}" if file else "")
     words = [name, "--host", host, "--port", str(port), "--dtype", dtype]
-    words += ["--device", generators.choose_device(source, device, dtype)]
+    if trust_remote_code:
+        words.append("--trust-remote-code")
+    server = Server([*words, *context.args])
+    server.settings["device"] = device_map = generators.choose_device(source, device, dtype)
+    if server.settings["continuous_batching"] and device_map.startswith("cpu"):
+        server.settings.update(cache_settings(source, server.settings))
     say(f"Requests name the model as {name}.")
     # The server pickles the source, so it gets a fresh one. What the first has read may not pickle.
     unread = CheckpointSource.of(source.name, revision=source.commit, trust_remote_code=trust_remote_code)
-    load = partial(generators.load_generator, unread, backend, no_fuse)
-    if trust_remote_code:
-        words.append("--trust-remote-code")
-    server.run(load, MediaPolicy(media_folder, media_urls), [*words, *context.args])
+    server.run(partial(generators.load_generator, unread, backend, no_fuse), MediaPolicy(media_folder, media_urls))
+
+
+def _check_seed(seed: int | None, temperature: float | None) -> None:
+    """Raise if a seed is given for greedy decoding."""
+    if seed is not None and temperature == 0:
+        raise HfQuantError("--seed is for sampling, and decoding is greedy. Add --temperature 0.7, or leave it out.")
 
 
 def _replace_bad_input_bytes() -> None:

@@ -2,22 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
-from hf_quant_plugin.checkpoint.inspection import inspect_checkpoint
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli.output import printable, say
 from hf_quant_plugin.errors import HfQuantError, UnsupportedError
-from hf_quant_plugin.formats.scheme import Scheme
-from hf_quant_plugin.kernels.devices import CPU, choice, device_for
+from hf_quant_plugin.kernels.devices import device_for
 from hf_quant_plugin.loading.adapter_class import adapters_class
 from hf_quant_plugin.loading.auto import find_adapters_base, load_source, model_class
 from hf_quant_plugin.loading.config import HfQuantConfig
+from hf_quant_plugin.loading.device_choice import device_to_run
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.nn.block import FUSED, block_statuses
 from hf_quant_plugin.nn.graphs import use_graphs
@@ -29,7 +28,9 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
     """Return a checkpoint's tokenizer, after refusing what would otherwise fail only once the weights have loaded."""
     check_backend(backend)
     Options(device=device)
+    source.refuse_local_revision("--revision")
     source = find_adapters_base(source)
+    _refuse_without_effect(source, backend)
     cls = model_class(source.config)
     if isinstance(source, AdapterSource):
         cls = adapters_class(source, cls)
@@ -41,25 +42,21 @@ def check_generator(source: CheckpointSource, backend: str, device: str | None) 
     return tokenizer
 
 
+def _refuse_without_effect(source: CheckpointSource, backend: str) -> None:
+    """Raise if `--backend` or `--base-model` is given for a checkpoint to which it makes no difference."""
+    if backend != "auto" and not source.is_quantized:
+        raise HfQuantError(f"--backend chooses the kernels for quantized layers, and {source.name} has none.")
+    if source.fallback is not None and not isinstance(source, AdapterSource):
+        alone = replace(source, fallback=None)
+        if alone.file("config.json") is not None and alone.tokenizer() is not None:
+            raise HfQuantError(f"{source.name} is a complete model and no adapter; leave out --base-model.")
+
+
 def choose_device(source: CheckpointSource, device: str | None, dtype: str) -> str:
     """The `device_map` for a checkpoint that is to write text, which is printed. `device` is the user's choice."""
-    if device is not None and not choice.is_auto(device):
-        chosen = choice.Choice(torch.device(device))
-    elif choice.accelerators():
-        chosen = choice.for_generation(*_schemes_and_bytes(source, dtype))
-    else:
-        chosen = choice.Choice(CPU)
+    chosen = device_to_run(source, device, dtype)
     say(f"Device: {chosen}.")
     return chosen.device_map
-
-
-def _schemes_and_bytes(source: CheckpointSource, dtype: str) -> tuple[set[Scheme], int]:
-    """The schemes of a checkpoint's layers, and the size of its weights once they are loaded."""
-    source = find_adapters_base(source)
-    info = inspect_checkpoint(source.base if isinstance(source, AdapterSource) else source)
-    dense_bytes = info.file_bytes - sum(layer.bytes for layer in info.layers if layer.scheme is not None)
-    widening = dense_bytes if dtype == "float32" else 0
-    return {layer.scheme for layer in info.layers if layer.scheme is not None}, info.file_bytes + widening
 
 
 def load_generator(source: CheckpointSource, backend: str, no_fuse: bool, **kwargs: Any) -> PreTrainedModel:

@@ -47,7 +47,8 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], number
         table.add_column(heading, justify="right" if index >= numbers_from else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(highlight=False).print(table)
+    # Only a terminal has a width to keep to.
+    Console(highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)
 
 
 def hide_progress_bars() -> None:

@@ -7,10 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from hf_quant_plugin.cli import arguments
 from hf_quant_plugin.cli.arguments import argument, flag, takes_options
+from hf_quant_plugin.cli.evaluating import show_quality
 from hf_quant_plugin.cli.output import hide_progress_bars, say, show, show_json
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.make.options.declaration import options_in, part_of
-from hf_quant_plugin.make.options.pushing import CheckOptions, DestinationOptions, FileOptions, RepositoryOptions
+from hf_quant_plugin.make.options.pushing import (
+    CheckOptions,
+    DestinationOptions,
+    FileOptions,
+    RepositoryOptions,
+    TaskOptions,
+)
 from hf_quant_plugin.make.options.quantizing import DataOptions, Options, RecipeOptions, RunOptions
 from hf_quant_plugin.utils.defaults import DEFAULT_PRESET
 
@@ -58,6 +65,8 @@ def quantize(
         hide_progress_bars()
     request = Request(recipe, repo_id, options, measure)
     pipeline = Pipeline(model, request, dry_run)
+    if request.options.method and not any(map(_may_read_data, pipeline.jobs)):
+        _refuse_data_flags(options)
     if dry_run:
         if is_first_rank():
             _show_plans(model, pipeline.jobs, as_json)
@@ -89,13 +98,32 @@ def _refuse_push_flags(options: dict[str, Any]) -> None:
             raise HfQuantError(f"{words[0]} needs --push REPO.")
 
 
+def _may_read_data(job: "Job") -> bool:
+    """Whether a job reads calibration data, or would for another size."""
+    return job.plan.needs_data or job.options.has_target or job.recipe.mix is not None
+
+
+def _refuse_data_flags(options: dict[str, Any]) -> None:
+    """Raise if a flag is given that chooses calibration data, for a method that reads none."""
+    for name, option in options_in(DataOptions).items():
+        # The tokenizer is saved, and the seed is recorded, with or without data.
+        if name not in ("tokenizer", "seed") and (words := option.words(options[name])):
+            other = " To measure on the data, give it as --eval-dataset." if name == "dataset" else ""
+            raise HfQuantError(
+                f"--method {options['method']} reads no data for this scheme, so {words[0]} has no effect. Leave out "
+                f"one of the two.{other}"
+            )
+
+
 @takes_options(_PUSH_PANELS)
 def push(
     folder: Annotated[
         Path, argument("A quantized checkpoint. Your files are only read.", exists=True, file_okay=False)
     ],
     repo_id: Annotated[str, argument("The Hub repository, as owner/name.", metavar="REPO")],
-    base_model: arguments.BaseModel = None,
+    base_model: Annotated[
+        str | None, flag("The dense model to compare with. Default: the one that the report names.", metavar="MODEL")
+    ] = None,
     gguf: Annotated[bool, flag("Publish it as a GGUF file, for llama.cpp and Ollama.", "--gguf")] = False,
     trust_remote_code: arguments.TrustCode = False,
     device: arguments.Device = None,
@@ -107,6 +135,7 @@ def push(
     from hf_quant_plugin.checkpoint.adapter_source import with_adapter
     from hf_quant_plugin.checkpoint.quality import Quality
     from hf_quant_plugin.checkpoint.source import CheckpointSource
+    from hf_quant_plugin.make.evaluation.harness import Harness
     from hf_quant_plugin.make.evaluation.samples import EvaluationData
     from hf_quant_plugin.make.workflows.finishing import Checks
     from hf_quant_plugin.make.workflows.hub.upload import Destination
@@ -121,10 +150,11 @@ def push(
     destination = Destination(repo_id, file_format, **part_of(DestinationOptions, options))
     base = with_adapter(checkpoint.other(base_model)) if base_model else None
     data = EvaluationData(options["eval_dataset"])
-    checks = Checks(data, options["max_kl"], Options(device=device, progress=not quiet))
+    harness = Harness(**part_of(TaskOptions, options))
+    checks = Checks(data, options["max_kl"], Options(device=device, progress=not quiet), harness)
     published = push_folder(checkpoint, destination, base, checks)
-    if not as_json:
-        show(Quality.of(published.report))
+    if not as_json and (quality := Quality.of(published.report)):
+        show_quality(quality)
     # A folder in the cache is gone once it has been pushed.
     output = folder if folder.exists() else None
     _show_results([PipelineResult(published.report, published=published, output=output)], as_json)
@@ -179,7 +209,7 @@ def _show_written(result: "PipelineResult", as_json: bool) -> None:
     if not as_json:
         show(report)
         if quality := Quality.of(report):
-            show(quality)
+            show_quality(quality)
         if file is not None:
             show(file.text)
         elif output is not None:

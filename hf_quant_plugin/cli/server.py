@@ -9,18 +9,35 @@ from starlette.applications import Starlette
 from transformers import PreTrainedModel
 from transformers.cli.serve import Serve
 
+from hf_quant_plugin.cli.arguments import StrictCommand
 from hf_quant_plugin.cli.generators import kernel_report
 from hf_quant_plugin.cli.output import say
 from hf_quant_plugin.cli.request_guard import MediaPolicy, RequestGuard
+from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.patches.serving import ServerHooks, patched_server
 
 
-def run(load: Callable[..., PreTrainedModel], policy: MediaPolicy, arguments: list[str]) -> None:
-    """Run `transformers serve` with these arguments on the model that `load` returns, under a policy for media."""
-    app = typer.Typer(add_completion=False)
-    app.command()(Serve)
-    with patched_server(ServerHooks(partial(_load_and_describe, load), partial(_guard_requests, policy))):
-        typer.main.get_command(app).main(arguments, prog_name="transformers serve", standalone_mode=False)
+class Server:
+    """`transformers serve` with its command line parsed, so that mistakes in it show before the model is loaded."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        app = typer.Typer(add_completion=False)
+        app.command(cls=StrictCommand)(Serve)
+        self._command = typer.main.get_command(app)
+        self._context = self._command.make_context("transformers serve", list(arguments))
+        #: The values of the server's parameters, by their names in Python.
+        self.settings: dict[str, Any] = self._context.params
+        if any(word.startswith("--model-timeout") for word in arguments):
+            raise HfQuantError("--model-timeout has no effect, since the one model stays loaded; leave it out.")
+        for name, value in self.settings.items():
+            if name.startswith("cb_") and value is not None and not self.settings["continuous_batching"]:
+                raise HfQuantError(f"--{name.replace('_', '-')} needs --continuous-batching.")
+
+    def run(self, load: Callable[..., PreTrainedModel], policy: MediaPolicy) -> None:
+        """Serve the model that `load` returns, under a policy for media, until the process is stopped."""
+        hooks = ServerHooks(partial(_load_and_describe, load), partial(_guard_requests, policy))
+        with patched_server(hooks), self._context:
+            self._command.invoke(self._context)
 
 
 def _load_and_describe(load: Callable[..., PreTrainedModel], **arguments: Any) -> PreTrainedModel:

@@ -2,11 +2,14 @@
 
 import io
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
@@ -17,7 +20,10 @@ from support.hub import FIXTURES, NEAREST, byte_tokenizer, save_base
 from support.models import tiny
 
 from hf_quant_plugin import load, quantize
+from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli import generators
+from hf_quant_plugin.cli.batching import cache_settings
+from hf_quant_plugin.kernels.devices.base import Device
 
 LETTERS = byte_tokenizer()("abcdefghijklmnopqrstuvwxyz ").input_ids
 
@@ -151,12 +157,6 @@ def test_chat_goes_on_after_bytes_that_are_not_text(cli, tmp_path, monkeypatch):
     assert cli("chat", folder, "--max-new-tokens", 3).out.splitlines() == list(answers(folder, ["caf\ufffd", "Hi"], 3))
 
 
-def test_an_option_that_is_given_twice_is_refused(cli):
-    result = cli("quantize", "model", "--size", "70kB", "--size", "110kB", "--dry-run")
-    assert result.status == 2
-    assert "--size is given 2 times" in result.err
-
-
 def test_chat_starts_anew_and_ends_on_command(chat, tmp_path):
     folder = speller(tmp_path / "model")
     result = chat(folder, ["Hi", "/clear", "Hi", "/exit", "Hi"], "--max-new-tokens", 4)
@@ -235,10 +235,53 @@ def test_the_openai_client_gets_the_packed_models_answer(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_gguf_file_is_served_to_several_users_at_once(base, cli, tmp_path):
+    path = tmp_path / "tiny.gguf"
+    assert cli("quantize", base, "-r", "W8A16", "-o", path, "--no-reload-check").status == 0
+    model, tokenizer = load(path, backend="reference"), byte_tokenizer()
+
+    def ask(prompt):
+        return client.completions.create(model=name, prompt=prompt, max_tokens=4, temperature=0).choices[0].text
+
+    def expected(prompt):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        return tokenizer.decode(model.generate(ids, max_new_tokens=4)[0, ids.shape[1] :], skip_special_tokens=True)
+
+    prompts = ["Hi", "A longer prompt", "Why"]
+    with (
+        served(path, tmp_path / "log", "--continuous-batching", "--backend", "reference") as client,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        name = re.search("name the model as (.*)\\.\n", (tmp_path / "log").read_text())[1]
+        assert list(pool.map(ask, prompts)) == list(map(expected, prompts))
+    assert "The cache holds 16,384 tokens" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("free", "longest", "tokens"), [(10**12, None, 16_384), (10**12, 50_000, 50_176), (10**7, None, None)]
+)
+def test_the_cache_for_batching_fits_the_free_memory(packed, monkeypatch, free, longest, tokens):
+    monkeypatch.setattr(Device, "free_memory", lambda _: free)
+    given = defaultdict(lambda: None, dtype="auto", max_model_len=longest)
+    found = 256 * cache_settings(CheckpointSource.of(packed), given)["cb_num_blocks"]
+    cache = load(packed)(torch.zeros(1, 1, dtype=torch.long), use_cache=True).past_key_values
+    assert 0 < found * sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers) < free / 2
+    assert found == tokens if tokens else found < 16_384
+
+
+@pytest.mark.slow
 def test_serve_refuses_before_it_loads(cli, packed):
     with socket.create_server(("localhost", 0)) as taken:
         port = taken.getsockname()[1]
         assert "choose another with --port" in cli("serve", packed, "--port", port).error
     assert "leave it out" in cli("serve", packed, "--port", port, "--quantization", "bnb-4bit").error
     assert "transformers serve --help" in cli("serve", packed, "--port", port, "--prot", 1).error
+    serve = ["serve", packed, "--port", port]
+    assert "needs --continuous-batching" in cli(*serve, "--cb-num-blocks", 4).error
+    assert "given 2 times" in cli(*serve, "--default-seed", 1, "--default-seed", 2).error
+    assert "no effect" in cli(*serve, "--model-timeout", 5).error
+    assert (
+        "Lower --max-model-len"
+        in cli(*serve, "--device", "cpu", "--continuous-batching", "--cb-num-blocks", 10**9).error
+    )
     assert "convert --packed" in cli("serve", FIXTURES / "teq_asym_g128_lm_head", "--port", port).error

@@ -1,17 +1,13 @@
-"""Measuring a checkpoint against its base model."""
+"""Measuring checkpoints against their base model."""
 
 import math
 import warnings
-from dataclasses import replace
-from os import PathLike
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from hf_quant_plugin.checkpoint.adapter_source import with_adapter
-from hf_quant_plugin.checkpoint.provenance import Provenance, find_base
 from hf_quant_plugin.checkpoint.quality import Quality
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
@@ -19,13 +15,11 @@ from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.errors import FallbackWarning, HfQuantError
 from hf_quant_plugin.kernels.devices.base import grids_of
 from hf_quant_plugin.kernels.devices.choice import Choice, for_calibration
-from hf_quant_plugin.loading.history import possible_sources, provenance_of
-from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.loading.streaming import StreamedModel, open_streamed
 from hf_quant_plugin.make.data.batches import needs_output, to_batches
-from hf_quant_plugin.make.data.rows import find_tokenizer
+from hf_quant_plugin.make.evaluation.harness import Harness, Runnable
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
-from hf_quant_plugin.make.evaluation.scores import Scores, compare
+from hf_quant_plugin.make.evaluation.scores import Scores, compare_each
 from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.make.sequential.answers import generate_answers, with_answers
 from hf_quant_plugin.make.sequential.retreat import Attempt, with_retreat
@@ -37,69 +31,28 @@ from hf_quant_plugin.utils.memory import host_by_default
 from hf_quant_plugin.utils.progress import Progress
 
 _FIGURES = ("kl", "perplexity", "base_perplexity", "top1", "correlation", "cosine", "neighbours")
-#: A model as `evaluate` takes it: a Hub id, a folder or a model in memory.
-Model = str | PathLike[str] | nn.Module
 
 
-@host_by_default()
-def evaluate(
-    checkpoint: Model,
-    base_model: Model | None = None,
-    *,
-    dataset: Any = None,
-    text_column: str | None = None,
-    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | str | PathLike[str] | None = None,
-    num_samples: int | None = None,
-    max_length: int | None = None,
-    device: str | torch.device | None = None,
-    progress: bool = True,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    trust_remote_code: bool = False,
-) -> Quality:
-    """Measure how closely a checkpoint follows its base model, in float32 and by the measure that suits its task.
+@dataclass(frozen=True)
+class Subject:
+    """A model that is to be measured."""
 
-    Each model is a Hub id, a folder or a model in memory. The first two are read one block at a time. By default
-    `base_model` is the one that the checkpoint's report or card names.
+    #: The model in memory, or its checkpoint.
+    origin: Runnable
+    opened: StreamedModel
+    #: The report of the run that made the model, which says which rows calibration has seen.
+    report: Report | None
 
-    `dataset` takes the same forms as for `quantize`, and defaults to a few built-in passages. Unless `num_samples` and
-    `max_length` say otherwise, 16 rows of 512 tokens are used, or 128 rows for a model with one result per row.
-    """
-    options = Options(
-        tokenizer=tokenizer, num_samples=num_samples, max_length=max_length, device=device, progress=progress
-    )
-    access: dict[str, Any] = {"token": token, "trust_remote_code": trust_remote_code}
-    if isinstance(checkpoint, nn.Module):
-        found = provenance_of(LazyState.of(checkpoint), **access)
-    else:
-        source = CheckpointSource.of(checkpoint, revision=revision, **access)
-        found = Provenance(source, find_base(source) if base_model is None else None, source.report())
-
-    base: CheckpointSource | nn.Module | None = found.base
-    if isinstance(base_model, nn.Module):
-        base = base_model
-        found.base = next(possible_sources(base_model, access), None)
-    elif base_model is not None:
-        base = found.base = with_adapter(CheckpointSource.of(base_model, **access))
-    elif base is None:
-        changed = ""
-        if found.report is not None and found.report.weights_changed:
-            changed = ", as the weights were changed after loading"
-        message = f"The base model is unknown{changed}, so there is no KL; name it with --base-model (base_model=...)."
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-
-    if isinstance(checkpoint, nn.Module):
-        opened = StreamedModel(checkpoint)
-    else:
-        opened = open_streamed(replace(source, fallback=found.base))
-    tokenizer = find_tokenizer(found.tokenizer if tokenizer is None else tokenizer, found.source, found.base)
-    data = EvaluationData(dataset, None, num_samples, max_length, text_column, found.source or found.base)
-    return measure(opened, base, data, tokenizer, found.report, options)
+    @property
+    def name(self) -> str:
+        """The model's name in messages."""
+        return self.origin.name if isinstance(self.origin, CheckpointSource) else "The model"
 
 
-def _choose_device(model: StreamedModel, base: StreamedModel | None, options: Options) -> Choice:
-    """The device on which a model and its base are measured."""
-    modules = [module for side in (model, base) if side is not None for module in side.model.modules()]
+def _choose_device(sides: list[StreamedModel], options: Options) -> Choice:
+    """The device on which these models are measured. If the first is in memory, they follow it."""
+    model = sides[0]
+    modules = [module for side in sides for module in side.model.modules()]
     grids = grids_of({module.scheme for module in modules if isinstance(module, PackedModule)})
     grids += set(map(kv_cache_scheme_of, modules))
     return for_calibration(options.device, grids, in_memory=model.model if model.weights is None else None)
@@ -107,39 +60,33 @@ def _choose_device(model: StreamedModel, base: StreamedModel | None, options: Op
 
 @host_by_default()
 def measure(
-    model: StreamedModel,
-    base: CheckpointSource | nn.Module | None,
+    subjects: Sequence[Subject],
+    base: Runnable | None,
     data: EvaluationData,
     tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
-    report: Report | None,
     options: Options,
-) -> Quality:
-    """The quality of a model against its base model, on the rows that `data` chooses.
+    harness: Harness,
+) -> list[Quality]:
+    """The quality of each model against one base model, on the rows that `data` chooses and on the harness's tasks.
 
-    `report` says which rows calibration has seen. `UnsupportedError` is raised if the model has no inputs or outputs to
-    measure on.
+    `UnsupportedError` is raised if the models have no inputs or outputs to measure on.
     """
-    reference = None
-    if isinstance(base, CheckpointSource):
-        reference = open_streamed(base)
-    elif base is not None:
-        reference = StreamedModel(base)
-    if reference is not None:
-        sizes = [getattr(text_config(opened.model), "vocab_size", None) for opened in (model, reference)]
-        if sizes[0] != sizes[1]:
-            raise HfQuantError(
-                f"The checkpoint has a vocabulary of {sizes[0]} and the base model one of {sizes[1]}. "
-                "Name the model that it was made from with --base-model (base_model=...)."
-            )
-    for opened in filter(None, (model, reference)):
+    models = [subject.opened for subject in subjects]
+    model, reference = models[0], None
+    if base is not None:
+        reference = open_streamed(base) if isinstance(base, CheckpointSource) else StreamedModel(base)
+    _check_comparable(subjects, reference)
+    sides = [*models, reference] if reference else models
+    for opened in sides:
         stop_rescaling(opened.model)
     task = Task.of(model.model, data.source)
     progress = Progress(options.progress)
-    rows, phrase = data.choose(model.model, tokenizer, report)
-    choice = _choose_device(model, reference, options)
+    rows, phrase = data.choose(model.model, tokenizer, *(subject.report for subject in subjects))
+    harness.check(model.model, tokenizer, subjects[0].origin if base is None else base, options)
+    choice = _choose_device(sides, options)
     progress.say(f"Measuring on {choice}.")
 
-    def score(attempt: Attempt) -> tuple[Scores, list[str]]:
+    def score(attempt: Attempt) -> tuple[list[Scores], list[str]]:
         completed, fallbacks = rows, list[str]()
         if wanted := {index: row for index, row in enumerate(rows) if needs_output(row, model.model)}:
             writer = model if reference is None else reference
@@ -150,13 +97,34 @@ def measure(
             completed = with_answers(model.model, rows, answers)
         batches = to_batches(completed, model.model, 0) if attempt.is_frugal else to_batches(completed, model.model)
         budget = 0 if attempt.is_frugal else options.memory_budget
-        return compare(model, reference, batches, attempt.device, progress, budget, task), fallbacks
+        return compare_each(models, reference, batches, attempt.device, progress, budget, task), fallbacks
 
-    (scores, fallbacks), _ = with_retreat(choice.device, score)
+    (all_scores, fallbacks), _ = with_retreat(choice.device, score)
     if fallbacks:
         phrase += ", without the model's answers"
     for message in fallbacks:
         warnings.warn(message, FallbackWarning, stacklevel=2)
+    base_id = base.hub_id if isinstance(base, CheckpointSource) else None
+    shared = Quality(task=task.kind, base_model=base_id, rows=len(rows), text=phrase)
+    qualities = [shared.model_copy(update=_figures(scores)) for scores in all_scores]
+    for subject, quality in zip(subjects, qualities, strict=True):
+        quality.task_scores = harness.scores(subject.origin, base, tokenizer, options) if quality.finite else []
+    return qualities
+
+
+def _check_comparable(subjects: Sequence[Subject], base: StreamedModel | None) -> None:
+    """Raise unless all models have the vocabulary of the base model, or without one, that of the first model."""
+    wanted = getattr(text_config((base or subjects[0].opened).model), "vocab_size", None)
+    for subject in subjects:
+        if (size := getattr(text_config(subject.opened.model), "vocab_size", None)) != wanted:
+            raise HfQuantError(
+                f"{subject.name} has a vocabulary of {size} and {'the base model' if base else subjects[0].name} one "
+                f"of {wanted}. Name the model that it was made from with --base-model (base_model=...)."
+            )
+
+
+def _figures(scores: Scores) -> dict[str, Any]:
+    """The fields of a Quality that come from these scores. A figure that is not finite is left out."""
     figures = {name: getattr(scores, name) for name in _FIGURES}
     kept: dict[str, Any] = {
         name: max(value, 0.0) if name == "kl" else value
@@ -164,7 +132,4 @@ def measure(
         if value is not None and math.isfinite(value)
     }
     finite = all(value is None or name in kept or name == "base_perplexity" for name, value in figures.items())
-    base_id = base.hub_id if isinstance(base, CheckpointSource) else None
-    return Quality(
-        **kept, task=task.kind, finite=finite, base_model=base_id, tokens=scores.tokens, rows=len(rows), text=phrase
-    )
+    return {**kept, "finite": finite, "tokens": scores.tokens}

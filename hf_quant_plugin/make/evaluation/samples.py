@@ -30,6 +30,8 @@ SHORT_ROWS = 128
 #: With fewer tokens than this left over from calibration, the built-in passages say more.
 _FEW_TOKENS = 512
 _Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
+#: What a calibration run has read, and the seed with which it chose the rows.
+_Run: TypeAlias = tuple[DataReport, int]
 
 
 @dataclass
@@ -72,24 +74,25 @@ class EvaluationData:
     def _read(self, model: nn.Module, options: Options, tokenizer: _Tokenizer) -> list[Batch]:
         return read_rows(model, options, tokenizer, [], source=self.source)
 
-    def choose(self, model: nn.Module, tokenizer: _Tokenizer, report: Report | None) -> tuple[list[Batch], str]:
+    def choose(self, model: nn.Module, tokenizer: _Tokenizer, *reports: Report | None) -> tuple[list[Batch], str]:
         """The rows to measure on, and a phrase that describes them for the model card.
 
-        The phrase holds neither a local file's name nor any of the text.
+        `reports` are those of the models that are measured. The phrase holds neither a local file's name nor any of
+        the text.
         """
-        used = report.data if report else None
+        runs = [(report.data, report.seed) for report in reports if report and report.data]
         self.check(model, tokenizer)
         if self.dataset is not None:
-            return self._from_dataset(model, tokenizer, used, report.seed if report else 0)
-        if used and self.calibration and self.calibration.dataset is not None:
-            rows = self._unseen_rows(self.calibration.dataset, model, tokenizer, used, self.calibration.seed)
+            return self._from_dataset(model, tokenizer, runs)
+        if runs and self.calibration and self.calibration.dataset is not None:
+            rows = self._unseen_rows(self.calibration.dataset, model, tokenizer, runs)
             only_choice = tokenizer is None or not reads_text(model)
             enough = len(rows) >= ROWS if self._task.scores_rows else sum(map(count_tokens, rows)) >= _FEW_TOKENS
             if rows and (only_choice or enough or any(row.keys() - TEXT_KEYS for row in rows)):
                 return rows, f"{_public_name(self.calibration.dataset)} that calibration did not see"
             if not reads_text(model) and not isinstance(self.calibration.dataset, Iterator):
                 again = replace(self, dataset=self.calibration.dataset, column=self.calibration.text_column)
-                return again._from_dataset(model, tokenizer, used, self.calibration.seed)
+                return again._from_dataset(model, tokenizer, runs)
         if not reads_text(model):
             raise UnsupportedError("the model does not read text, and no other inputs were given to measure on")
         if tokenizer is not None:
@@ -108,38 +111,37 @@ class EvaluationData:
         usual = SHORT_ROWS if self._task.scores_rows else ROWS
         return Options(dataset, num_samples=usual if self.rows is None else self.rows, max_length=self.length)
 
-    def _from_dataset(
-        self, model: nn.Module, tokenizer: _Tokenizer, used: DataReport | None, seed: int
-    ) -> tuple[list[Batch], str]:
+    def _from_dataset(self, model: nn.Module, tokenizer: _Tokenizer, runs: list[_Run]) -> tuple[list[Batch], str]:
         """The rows to measure on from `dataset`, and a phrase that describes them.
 
-        If calibration read the same data, the rows that it used are left out.
+        The rows that any of the `runs` took from the same data are left out.
         """
         self.check(model, tokenizer)
         assert self._given is not None
         source, name = describe(self.dataset)
         same_object = self.calibration is not None and self.calibration.dataset is self.dataset
-        if used is None or not (same_object or (name and source == used.source and used.is_named(name))):
+        runs = [run for run in runs if same_object or (name and source == run[0].source and run[0].is_named(name))]
+        if not runs:
             return self._given, _public_name(self.dataset)
-        if rows := self._unseen_rows(self.dataset, model, tokenizer, used, seed):
+        if rows := self._unseen_rows(self.dataset, model, tokenizer, runs):
             return rows, f"{_public_name(self.dataset)} that calibration did not see"
         warnings.warn("Calibration saw every row, so the figures flatter the model.", FallbackWarning, stacklevel=2)
         return self._given, f"{_public_name(self.dataset)} that calibration has seen"
 
-    def _unseen_rows(
-        self, dataset: Any, model: nn.Module, tokenizer: _Tokenizer, used: DataReport, seed: int
-    ) -> list[Batch]:
-        """The rows of `dataset` that come after calibration's, in its order, without any that repeat one of those."""
+    def _unseen_rows(self, dataset: Any, model: nn.Module, tokenizer: _Tokenizer, runs: list[_Run]) -> list[Batch]:
+        """The rows of `dataset` that come after those of the longest of the `runs`, and repeat no row of any run."""
         if isinstance(dataset, Iterator):  # calibration has taken its rows out, and they cannot be compared
             return []
         options = self._options(dataset)
         wanted = options.rows
-        length = self.length or min(used.max_length, ROW_LENGTH)
-        options = options.replace(
-            num_samples=used.own_rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
-        )
-        rows = self._read(model, options.replace(text_column=self.column or used.text_column), tokenizer)
-        seen = {digest([row]) for row in rows[: used.own_rows]}
+        length = self.length or min(ROW_LENGTH, *(used.max_length for used, _ in runs))
+        seen: set[str] = set()
+        for used, seed in sorted(runs, key=lambda run: run[0].own_rows):
+            options = options.replace(
+                num_samples=used.own_rows + 4 * wanted, max_length=length, shuffle=used.shuffle, seed=seed
+            )
+            rows = self._read(model, options.replace(text_column=self.column or used.text_column), tokenizer)
+            seen |= {digest([row]) for row in rows[: used.own_rows]}
         return [row for row in rows[used.own_rows :] if digest([row]) not in seen][:wanted]
 
 

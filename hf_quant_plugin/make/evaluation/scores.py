@@ -3,15 +3,20 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, pad
 from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.tasks import Task
-from hf_quant_plugin.errors import CheckpointError, DataError
+from hf_quant_plugin.errors import CheckpointError, DataError, HfQuantError
 from hf_quant_plugin.kernels.devices import device_for, widen
 from hf_quant_plugin.kernels.devices.choice import held_device
 from hf_quant_plugin.loading.streaming import StreamedModel
@@ -65,16 +70,83 @@ def compare(
     Perplexity is given only for models that predict the next token. Their last position has no label, and is not
     scored. Activations past `memory_budget` bytes, for both models together, go to temporary files.
     """
+    return compare_each([model], base, batches, device, progress, memory_budget, task)[0]
+
+
+def compare_each(
+    models: Sequence[nn.Module | StreamedModel],
+    base: nn.Module | StreamedModel | None,
+    batches: Sequence[Batch],
+    device: str | torch.device | None = None,
+    progress: Progress | bool | None = None,
+    memory_budget: int | None = None,
+    task: Task | None = None,
+) -> list[Scores]:
+    """The scores that `compare` gives for each of several models, for which the base model runs only once.
+
+    It runs beside the first model, and its outputs wait for the others in temporary files.
+    """
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")
-    sides = [
-        side if isinstance(side, StreamedModel) else StreamedModel(side) for side in (model, base) if side is not None
-    ]
-    device = torch.device(device or held_device(sides[0].model))
-    budget = device_for(device).activation_budget() if memory_budget is None else memory_budget
-    progress = progress if isinstance(progress, Progress) else Progress(bool(progress))
-    task = task or Task.of(sides[0].model)
-    totals = _RowTotals(task) if task.scores_rows else _TokenTotals(language_model(sides[0].model), len(sides))
+    first, *others = map(_streamed, models)
+    device = torch.device(device or held_device(first.model))
+    run = partial(
+        _run,
+        batches=batches,
+        device=device,
+        progress=progress if isinstance(progress, Progress) else Progress(bool(progress)),
+        budget=device_for(device).activation_budget() if memory_budget is None else memory_budget,
+        task=task or Task.of(first.model),
+    )
+    if base is None:
+        return [run([side]) for side in (first, *others)]
+    if not others:
+        return [run([first, _streamed(base)])]
+    with TemporaryDirectory(prefix="hf-quant-base-", ignore_cleanup_errors=True) as folder:
+        kept = _KeptOutputs(Path(folder))
+        return [run([first, _streamed(base)], kept=kept), *(run([side], kept=kept) for side in others)]
+
+
+def _streamed(model: nn.Module | StreamedModel) -> StreamedModel:
+    return model if isinstance(model, StreamedModel) else StreamedModel(model)
+
+
+@dataclass(frozen=True)
+class _KeptOutputs:
+    """A folder with the base model's output for each batch."""
+
+    folder: Path
+
+    def write(self, number: int, output: Tensor) -> None:
+        """Keep the output for the batch of this number."""
+        try:
+            save_file({"output": output.contiguous()}, self.folder / str(number))
+        except (OSError, SafetensorError) as error:
+            raise HfQuantError(
+                f"The base model's outputs cannot be kept in {self.folder.parent} ({error}). Set TMPDIR to a folder "
+                "with more room, or lower --num-samples (num_samples)."
+            ) from None
+
+    def read(self, number: int, device: torch.device) -> Tensor:
+        """The output for the batch of this number."""
+        return load_file(self.folder / str(number))["output"].to(device)
+
+
+def _run(
+    sides: list[StreamedModel],
+    batches: Sequence[Batch],
+    device: torch.device,
+    progress: Progress,
+    budget: int,
+    task: Task,
+    kept: _KeptOutputs | None = None,
+) -> Scores:
+    """The scores of the first of `sides`. The second is the base model, if that is to be run.
+
+    `kept` gets the outputs of a base model that is run, and otherwise supplies them.
+    """
+    count = len(sides) if kept is None else 2
+    totals = _RowTotals(task) if task.scores_rows else _TokenTotals(language_model(sides[0].model), count)
     with ExitStack() as stack:
         stack.enter_context(isolated(device, seed=0))
         spill = stack.enter_context(Spill(budget))
@@ -88,6 +160,10 @@ def compare(
         for number, *logits in _outputs_by_batch(passes, len(batches)):
             if len(passes) < len(sides):  # the model is its own base
                 logits.append(logits[0])
+            if kept is not None and len(sides) == 1:
+                logits.append(kept.read(number, logits[0].device))
+            elif kept is not None:
+                kept.write(number, logits[1])
             totals.add(batches[number], logits)
             del logits
     return totals.scores()
@@ -161,7 +237,7 @@ def _unpadded_mask(batch: Batch, outputs: list[Tensor]) -> Tensor:
     if outputs[-1].shape != shape:
         raise CheckpointError(
             f"The model gives {shape[-1]} logits for a token and its base gives {outputs[-1].shape[-1]}, so one was "
-            "not made from the other. Name the right base model."
+            "not made from the other. Name the right base model with --base-model (base_model=...)."
         )
     mask = batch.get("decoder_attention_mask" if "decoder_input_ids" in batch else "attention_mask")
     if mask is not None and mask.shape == shape[:-1]:

@@ -1,15 +1,48 @@
 """The options of a push, and the further ones of `quantize_and_push` and `hf-quant quantize`."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
+from hf_quant_plugin.make.options import validators
 from hf_quant_plugin.make.options.declaration import Option
 from hf_quant_plugin.make.options.quantizing import QuantizeOptions
 from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 
 
-class CheckOptions(TypedDict, total=False):
+class TaskOptions(TypedDict, total=False):
+    """The options that score a model and its base on the tasks of lm-evaluation-harness."""
+
+    tasks: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            "Score the model and its base on these tasks of lm-evaluation-harness, such as arc_easy,piqa. "
+            "A task's YAML file may be named too.",
+            "Each model is then loaded whole, one after the other.",
+            check=validators.names,
+            metavar="NAMES",
+        ),
+    ]
+    task_limit: Annotated[
+        int | None,
+        Option(
+            "Use only the first so many questions of each task. Default: all.",
+            check=validators.whole_number(least=1),
+            metavar="N",
+        ),
+    ]
+    task_shots: Annotated[
+        int | None,
+        Option(
+            "The number of solved examples before each question. Default: the task's.",
+            check=validators.whole_number(least=0),
+            metavar="N",
+        ),
+    ]
+
+
+class CheckOptions(TaskOptions, total=False):
     """The options of the checks that a model must pass before it is pushed."""
 
     eval_dataset: Annotated[Any, Option("A file or Hub id of text to measure quality on.", metavar="DATA")]

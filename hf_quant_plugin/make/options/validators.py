@@ -4,6 +4,7 @@ Only the checks of a device and a dtype import torch, and only when they are cal
 """
 
 from collections.abc import Callable, Collection
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from hf_quant_plugin.errors import HfQuantError
@@ -22,7 +23,7 @@ def whole_number(least: int) -> Callable[[Option, Any], int]:
 
     def check(option: Option, value: Any) -> int:
         if not isinstance(value, int) or not least <= value < 2**63:
-            raise HfQuantError(f"{option.name} must be a whole number of at least {least}, not {value!r}.")
+            raise HfQuantError(f"{option.label} must be a whole number of at least {least}, not {value!r}.")
         return value
 
     return check
@@ -49,14 +50,14 @@ def one_of(choices: Collection[int | str]) -> Callable[[Option, Any], int | str]
 def true_or_false(option: Option, value: Any) -> bool:
     """Check that the value is a bool."""
     if not isinstance(value, bool):
-        raise HfQuantError(f"{option.name} is {value!r:.60}; pass True or False.")
+        raise HfQuantError(f"{option.label} is {value!r:.60}; pass True or False.")
     return value
 
 
 def group_size(option: Option, value: Any) -> int:
     """Check that the value is a number of weights per scale, or -1."""
     if not isinstance(value, int) or (value < 1 and value != -1):
-        raise HfQuantError(f"{option.name} must be a positive whole number, or -1 for per channel, not {value!r}.")
+        raise HfQuantError(f"{option.label} must be a positive whole number, or -1 for per channel, not {value!r}.")
     return value
 
 
@@ -78,6 +79,16 @@ def layer_patterns(option: Option, value: Any) -> tuple[str, ...] | None:
         if pattern.startswith(CURLY_QUOTES):
             raise HfQuantError(f"{option.label} has {pattern:.80} in curly quotes. Replace them by straight ones.")
     return tuple(patterns)
+
+
+def names(option: Option, value: Any) -> tuple[str, ...]:
+    """The names in a list, or in a text that separates them by commas, as a tuple."""
+    given = value.split(",") if isinstance(value, str) else value
+    is_list = isinstance(given, list | tuple) and all(isinstance(name, str | PathLike) for name in given)
+    found = tuple(str(name).strip() for name in given) if is_list else ()
+    if not found or not all(found) or len(set(found)) < len(found):
+        raise HfQuantError(f"{option.label} takes one or more names, each once, not {value!r:.60}.")
+    return found
 
 
 def float_dtype(option: Option, value: Any) -> "torch.dtype | None":
@@ -103,5 +114,6 @@ def usable_device(option: Option, value: Any) -> "str | torch.device":
         torch.zeros(1, device=own_device(value)).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         cause = str(error).partition("\n")[0][:120]
-        raise HfQuantError(f"The device {value!r} cannot be used ({cause}); try 'auto' or 'cpu'.") from None
+        remedy = f"Set {option.label} to auto or cpu."
+        raise HfQuantError(f"The device {value!r} cannot be used ({cause}). {remedy}") from None
     return value

@@ -4,16 +4,20 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.provenance import Provenance, credit
-from hf_quant_plugin.checkpoint.quality import DEFAULT_MAX_KL, Quality, check_limit
+from hf_quant_plugin.checkpoint.quality import DEFAULT_MAX_KL, Quality, check_limit, check_limit_applies
 from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.checkpoint.tensors import FLOATS
 from hf_quant_plugin.errors import FallbackWarning, UnsupportedError
 from hf_quant_plugin.loading.streaming import StreamedModel, open_streamed
 from hf_quant_plugin.make.data.rows import find_tokenizer
-from hf_quant_plugin.make.evaluation.measure import measure
+from hf_quant_plugin.make.evaluation.harness import Harness
+from hf_quant_plugin.make.evaluation.measure import Subject, measure
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.utils.progress import step
@@ -31,9 +35,27 @@ class Checks:
     max_kl: float | None = None
     #: The run's options, whose tokenizer, device, memory budget and progress setting apply to the measuring too.
     options: Options = field(default_factory=Options)
+    #: The tasks that the model is scored on. No limit applies to those scores.
+    harness: Harness = field(default_factory=Harness)
 
     def __post_init__(self) -> None:
         check_limit(self.max_kl)
+
+    def prepare(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None,
+        source: CheckpointSource | None,
+        base: CheckpointSource | None,
+    ) -> None:
+        """Read the data and the tasks, and refuse any check that would fail only after a long run.
+
+        `model` may be on the meta device, and `source` is the checkpoint that it comes from.
+        """
+        check_limit_applies(self.max_kl, Task.of(model, source).kind, base is not None)
+        self.data.source = source
+        self.data.check(model, tokenizer)
+        self.harness.check(model, tokenizer, base, self.options)
 
     def fault(self, quality: Quality, pushing: bool) -> str | None:
         """The reason why a model of this quality fails the checks, or None if it passes.
@@ -72,6 +94,8 @@ def finish(
         credit(report, base)
     opened = open_streamed(checkpoint)
     if checks is not None:
+        if not checks.harness and (earlier := Quality.of(report)) and earlier.task_scores:
+            warnings.warn("The model is measured anew, and without --tasks it loses its scores on tasks.", stacklevel=2)
         report.quality = _measure(checkpoint, opened, base, report, checks).model_dump()
     report.save(folder)
     if has_edited_card(folder):
@@ -85,9 +109,10 @@ def _measure(
     """The quality of a checkpoint against its base. If it cannot be measured, the result gives the reason."""
     tokenizer = find_tokenizer(checks.options.tokenizer, checkpoint)
     checks.data.source = checkpoint
+    subject = Subject(checkpoint, opened, report)
     try:
         with step("measuring"):
-            quality = measure(opened, base, checks.data, tokenizer, report, checks.options)
+            (quality,) = measure([subject], base, checks.data, tokenizer, checks.options, checks.harness)
     except UnsupportedError as error:
         quality = Quality(text=str(error).rstrip("."))
     # The rows reach neither every expert nor a vision tower, so all tensors are searched for NaN. Infinities are

@@ -15,10 +15,11 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.loading.history import has_own_code
 from hf_quant_plugin.loading.state import LazyState
+from hf_quant_plugin.make.evaluation.harness import Harness
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.make.options.declaration import options_in, part_of, refuse_unknown
-from hf_quant_plugin.make.options.pushing import DestinationOptions, PushOptions
+from hf_quant_plugin.make.options.pushing import DestinationOptions, PushOptions, TaskOptions
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub.failures import naming_retry
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
@@ -76,11 +77,13 @@ def _push_state(
         saving.verify(state, provenance, _open_saved(saved, model, provenance))
     device = None if model.device.type == "meta" else model.device
     checks = Checks(EvaluationData(arguments.get("eval_dataset")), options=Options(device=device))
-    flags = measuring_flags(has_own_code(model), checks.data.dataset, base_model)
 
-    with naming_retry(lambda: retry_command(folder, destination, checks, flags)):
-        # A bad limit raises here, so it does not get into the command for the retry.
-        checks = replace(checks, max_kl=arguments.get("max_kl"))
+    def retry() -> str:
+        return retry_command(folder, destination, checks, measuring_flags(has_own_code(model), checks, base_model))
+
+    with naming_retry(retry):
+        # A bad value raises here, so it does not get into the command for the retry.
+        checks = replace(checks, max_kl=arguments.get("max_kl"), harness=Harness(**part_of(TaskOptions, arguments)))
         refuse_unknown(arguments, [*options_in(PushOptions), *_METHOD_ARGUMENTS])
         _shard_bytes(arguments)
         if base_model is not None:

@@ -96,5 +96,6 @@ class Pipeline:
 def _open_source(model: PathArgument, request: Request) -> CheckpointSource:
     """The checkpoint to quantize. An adapter is read as merged into its base."""
     source = CheckpointSource.of(model, revision=request.files.model_revision, **request.access)
+    source.refuse_local_revision("--model-revision (model_revision)")
     base_model = request.files.base_model
     return with_adapter(source, source.other(base_model) if base_model else None)

@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_quant_plugin.checkpoint.provenance import source_folders
 from hf_quant_plugin.checkpoint.source import PathArgument
-from hf_quant_plugin.errors import UnsupportedError
+from hf_quant_plugin.errors import HfQuantError, UnsupportedError
 from hf_quant_plugin.loading.history import has_own_code, provenance_of
 from hf_quant_plugin.loading.state import LazyState
 from hf_quant_plugin.make.data.rows import find_tokenizer
@@ -56,6 +56,8 @@ def quantize_and_push(
     request = Request(recipe, repo_id or "", options)
     if isinstance(model, nn.Module):
         return _quantize_in_memory_and_push(model, request, backend)
+    if backend != "auto":
+        raise HfQuantError("`backend` is for a model in memory, and this one is read from its files; leave it out.")
 
     def show_report(result: PipelineResult) -> None:
         if request.options.progress:
@@ -69,6 +71,9 @@ def _quantize_in_memory_and_push(model: nn.Module, request: Request, backend: st
     """Check all that can be checked, and only then quantize the model in place, save it and push it."""
     options, checks, destination, output = request.options, request.checks, request.destination, request.files.output
     assert destination is not None
+    for name in ("base_model", "model_revision"):
+        if getattr(request.files, name) is not None:
+            raise HfQuantError(f"`{name}` says how files are read, and this model is in memory; leave it out.")
     if len(request.variants) > 1:
         raise UnsupportedError("A model in memory is quantized in place, and so only once. Pass its folder or Hub id.")
     if (file_format := file_format_of(output)) is not None:
@@ -84,8 +89,7 @@ def _quantize_in_memory_and_push(model: nn.Module, request: Request, backend: st
     inputs = [*request.local_inputs(), *source_folders(origin.source)]
     if output is not None:
         check_output(output, inputs, request.overwrite)
-    checks.data.source = origin.source
-    checks.data.check(model, find_tokenizer(options.tokenizer, origin.source))
+    checks.prepare(model, find_tokenizer(options.tokenizer, origin.source), origin.source, origin.base)
     destination.open(Origins.of(origin, merged_adapters(model)))
 
     quantize_model(model, recipe, options, origin, backend=backend)
@@ -95,7 +99,7 @@ def _quantize_in_memory_and_push(model: nn.Module, request: Request, backend: st
         folder = save_to_cache(state, provenance, destination, max_shard_bytes)
     else:
         folder = save_and_verify(state, provenance, Staging(output, inputs, request.overwrite), max_shard_bytes)
-    flags = measuring_flags(has_own_code(model), checks.data.dataset)
+    flags = measuring_flags(has_own_code(model), checks)
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)):
         published = finish_and_push(folder, model, provenance, destination, checks)
     if output is None:

@@ -20,6 +20,7 @@ from hf_quant_plugin.checkpoint.report import RECIPE_FILE, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.errors import HfQuantError, OutputError
 from hf_quant_plugin.loading.streaming import open_streamed
+from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub import contents, runtime_files
 from hf_quant_plugin.make.workflows.hub.failures import QualityError, explained, naming_retry
@@ -100,13 +101,16 @@ def push_folder(
     if destination.file_format is not None:
         destination.file_format.check_source(checkpoint)
     report = report or Report()
-    must_measure = base is not None or checks.data.dataset is not None or not _is_measured(checkpoint, report)
+    is_asked_to = base is not None or checks.data.dataset is not None or bool(checks.harness)
+    must_measure = is_asked_to or not _is_measured(checkpoint, report)
     base = base or find_base(checkpoint)
     provenance = Provenance(checkpoint, base, report)
     if left_out := sorted(set(all_files(folder)) - set(names)):
         warnings.warn(f"Not part of the model, so not pushed: {some(left_out)}.", stacklevel=2)
     base_name = base.name if base is not None and must_measure else None
-    flags = measuring_flags(bool(checkpoint.trust_remote_code), checks.data.dataset, base_name)
+    flags = measuring_flags(bool(checkpoint.trust_remote_code), checks, base_name)
+    if must_measure:
+        checks.prepare(open_streamed(checkpoint).model, find_tokenizer(None, checkpoint, base), checkpoint, base)
 
     with naming_retry(lambda: retry_command(folder, destination, checks, flags)), _draft_of(folder) as draft:
         destination.open(Origins.of(provenance))
@@ -137,13 +141,14 @@ def _remove_from_cache(folder: Path, destination: Destination) -> None:
             print(f"Removed {folder}, which a failed push had left in the cache.", file=sys.stderr)
 
 
-def measuring_flags(trust_remote_code: bool, eval_dataset: object = None, base_model: object = None) -> list[str]:
+def measuring_flags(trust_remote_code: bool, checks: Checks | None = None, base_model: object = None) -> list[str]:
     """The flags with which `hf-quant push` measures a folder in this way. Only a name or a path can be a flag."""
+    checks = checks or Checks()
     flags = ["--trust-remote-code"] if trust_remote_code else []
-    for flag, value in (("--base-model", base_model), ("--eval-dataset", eval_dataset)):
+    for flag, value in (("--base-model", base_model), ("--eval-dataset", checks.data.dataset)):
         if isinstance(value, str | os.PathLike):
             flags += [flag, os.fspath(value)]
-    return flags
+    return flags + checks.harness.flags
 
 
 def retry_command(folder: Path, destination: Destination, checks: Checks, flags: list[str]) -> str:

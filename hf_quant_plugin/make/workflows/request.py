@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from hf_quant_plugin.make.evaluation.harness import Harness
 from hf_quant_plugin.make.evaluation.samples import EvaluationData
 from hf_quant_plugin.make.oneshot.streamed import local_inputs
 from hf_quant_plugin.make.options import QuantizeOptions
 from hf_quant_plugin.make.options.declaration import checked_values, part_of
-from hf_quant_plugin.make.options.pushing import CheckOptions, DestinationOptions, FileOptions
+from hf_quant_plugin.make.options.pushing import CheckOptions, DestinationOptions, FileOptions, TaskOptions
 from hf_quant_plugin.make.recipes.load_recipe import RecipeLike
 from hf_quant_plugin.make.workflows.finishing import Checks
 from hf_quant_plugin.make.workflows.hub.upload import Destination
@@ -35,7 +36,7 @@ class Request:
         #: The arguments with which checkpoints are opened.
         self.access = {"token": given.get("token"), "trust_remote_code": self.files.trust_remote_code}
         data = EvaluationData(given.get("eval_dataset"), calibration=self.options)
-        self.checks = Checks(data, given.get("max_kl"), self.options)
+        self.checks = Checks(data, given.get("max_kl"), self.options, Harness(**part_of(TaskOptions, given)))
         self.destination = None if repo_id is None else Destination(repo_id, **part_of(DestinationOptions, given))
         sets_checks = any(value is not None for value in part_of(CheckOptions, given).values())
         #: Whether the result is measured against its base.
@@ -49,4 +50,5 @@ class Request:
         """A hash of what is to be done with the quantized checkpoint: the checks and the push."""
         push = None if self.destination is None else self.destination.arguments()
         steps = [self.measures, self.checks.max_kl, local_inputs(self.checks.data.dataset), push]
+        steps += self.checks.harness.flags
         return hashlib.sha256(repr(steps).encode()).hexdigest()

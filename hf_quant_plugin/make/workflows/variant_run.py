@@ -20,6 +20,7 @@ from hf_quant_plugin.make.workflows.push import cached_output
 from hf_quant_plugin.make.workflows.request import Request
 from hf_quant_plugin.make.workflows.result import FinishedRun, PipelineResult
 from hf_quant_plugin.make.workflows.variants import Variant
+from hf_quant_plugin.utils.defaults import MAX_SHARD_SIZE
 from hf_quant_plugin.utils.files import publish
 from hf_quant_plugin.utils.ranks import is_first_rank
 from hf_quant_plugin.utils.wording import command_text
@@ -92,6 +93,9 @@ class VariantRun:
                 )
             if is_first_rank():
                 destination.check(self._origins)
+        is_single_file = self._file is not None or (folder is None and destination and destination.file_format)
+        if is_single_file and request.files.max_shard_size != MAX_SHARD_SIZE:
+            raise HfQuantError("--max-shard-size (max_shard_size) is for a folder, and the result is a single file.")
         shard_size, inputs, measures = request.files.max_shard_size, request.local_inputs(), request.measures
         job = streamed.prepare(source, folder, recipe, options, request.overwrite, shard_size, inputs, measures, first)
         if folder is None and destination is not None:
@@ -122,11 +126,10 @@ class VariantRun:
         return False
 
     def check(self) -> None:
-        """Refuse evaluation data or a repository that would fail only after the long work."""
+        """Refuse a check or a repository that would fail only after the long work."""
         job, request = self.job, self._request
         if request.measures and is_first_rank():
-            request.checks.data.source = job.source
-            request.checks.data.check(job.meta_model, job.data.tokenizer)
+            request.checks.prepare(job.meta_model, job.data.tokenizer, job.source, job.source)
         if request.destination is not None and is_first_rank():
             job.check_room()
             request.destination.open(self._origins, self._name_of_new_file())

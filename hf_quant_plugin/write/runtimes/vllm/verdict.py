@@ -17,6 +17,7 @@ from hf_quant_plugin.formats.grids import MXFP6
 from hf_quant_plugin.formats.scheme import PACKED_INT, Scheme
 from hf_quant_plugin.formats.targets import Matcher, class_names
 from hf_quant_plugin.modeling.blocks import find_towers
+from hf_quant_plugin.modeling.cache_size import block_configs
 from hf_quant_plugin.modeling.expert_names import experts_of
 from hf_quant_plugin.modeling.fused import model_type_of
 from hf_quant_plugin.modeling.names import DiskNames
@@ -177,7 +178,7 @@ def _layer_problems(sets: list[list[ServedLayer]], model_type: str) -> Iterator[
         for reason, layer in layer_refusals(members, model_type):
             by_reason[reason].append(layer.name)
     for reason, names in by_reason.items():
-        yield f"Some layers cannot have their scheme ({some(names, 1)}), since {reason}; add them to ignore."
+        yield f"Some layers cannot have their scheme ({some(names, 1)}), since {reason}; add them to --ignore."
 
 
 def _fusion_problems(sets: list[list[ServedLayer]]) -> Iterator[str]:
@@ -236,16 +237,15 @@ def _slow_paths(sets: list[list[ServedLayer]]) -> list[str]:
             cautions.append("W4AFP8 needs a Hopper GPU and bfloat16.")
     if odd := [members[0].name for members in sets if misses_w4afp8_kernel(members)]:
         cautions.append(
-            f"The W4AFP8 kernel needs outputs in multiples of {W4AFP8_LINEAR_MULTIPLE}; add {some(odd, 1)} to ignore."
+            f"The W4AFP8 kernel needs outputs in multiples of {W4AFP8_LINEAR_MULTIPLE}; add {some(odd, 1)} to --ignore."
         )
     return list(dict.fromkeys(cautions))
 
 
 def _head_counts(config: PreTrainedConfig) -> set[tuple[int, int]]:
     """The pairs of a number of query heads and a number of key-value heads that the model's blocks have."""
-    text = config.get_text_config()
     found = set()
-    for block in text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]:
+    for block in block_configs(config):
         heads, kv_heads = (getattr(block, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
         if isinstance(heads, int):
             found.add((heads, kv_heads if isinstance(kv_heads, int) and kv_heads > 0 else heads))
