@@ -52,6 +52,7 @@ def test_a_wheel_holds_the_integrations_and_the_cards_files(tmp_path):
     assert {
         "hf_quant_lm_eval/model.py",
         "hf_quant_plugin/write/saving/card/card.md.jinja",
+        "hf_quant_plugin/write/saving/card/details.md.jinja",
         "hf_quant_plugin/make/evaluation/passages.txt",
     } < names
     assert not any(name.startswith("integrations") for name in names)

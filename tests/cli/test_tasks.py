@@ -87,6 +87,7 @@ def test_a_good_model_passes_a_ruined_one_fails_and_the_card_runs(cli, tmp_path,
     assert usage in card.text
     assert ("| KL" in card.text) == (task in ("labels", "decoder"))
     scope = run_snippet(tmp_path / "good", monkeypatch)
+    assert "=device)" in card.text
     assert packed_layers(scope["model"] if "model" in scope else scope["pipe"].model)
 
     assert "failed its checks" in nearest(cli, source, tmp_path / "ruined", "W2A16", *few_rows).error

@@ -24,12 +24,12 @@ from hf_quant_plugin.make.data.rows import find_tokenizer
 from hf_quant_plugin.make.workflows.finishing import Checks, finish
 from hf_quant_plugin.make.workflows.hub import contents, runtime_files
 from hf_quant_plugin.make.workflows.hub.failures import QualityError, explained, naming_retry
-from hf_quant_plugin.make.workflows.hub.runtime_files import ListedFile
 from hf_quant_plugin.make.workflows.hub.source_repositories import Origins
 from hf_quant_plugin.make.workflows.hub.upload import Destination
 from hf_quant_plugin.utils.files import file_digest, replace_file, write_json
 from hf_quant_plugin.utils.wording import some
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile
+from hf_quant_plugin.write.saving.card.listed_files import ListedFile
 from hf_quant_plugin.write.saving.card.model_card import recipe_beside, stored_config, write_card
 from hf_quant_plugin.write.saving.staging import Staging, discard
 

@@ -45,6 +45,8 @@ class FileFormat(ABC):
     adapter_advice: str
     #: The card's sentence on how files of the format are tested.
     how_checked: str
+    #: For each program that runs the format's files, the address of the page that says how to install it.
+    install_pages: Mapping[str, str] = {}
     #: The names of the format's usual files, such as Q4_K_M. As a recipe, each stands for a size.
     mixes: tuple[str, ...] = ()
 
@@ -119,9 +121,10 @@ class ExportedFile(ABC):
 
     @abstractmethod
     def commands(self, repo_id: str, file_name: str, others: Collection[str] = ()) -> dict[str, str]:
-        """The shell commands that run the published file, by the name of the program. The runtime comes first.
+        """The shell commands that run a published file, by the name of the program. The runtime comes first.
 
-        `others` are the names of the repository's other files of this format.
+        `file_name` is the name of this file or of another one of the same model. `others` are the names of the
+        repository's other files of this format.
         """
 
     def details(self) -> dict[str, Any]:

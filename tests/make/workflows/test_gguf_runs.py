@@ -191,10 +191,11 @@ def test_a_second_file_of_the_same_type_gets_its_own_name_and_row(cli, hub, base
     assert after.items() > before.items()
 
     (added,) = after.keys() - before.keys()
-    rows = dict(re.findall(r"(?m)^\| (\S+\.gguf) (.*)", hub.files("team/tiny-GGUF")["README.md"].decode()))
+    parts = hub.files("team/tiny-GGUF")["README.md"].decode().split("## Details")
+    rows, details = (dict(re.findall(r"(?m)^\| (\S+\.gguf) (.*)", part)) for part in parts)
     assert rows.keys() == after.keys()
     assert f"| {first['quality']['kl']:.3g} |" in rows["tiny-Q4_0.gguf"]
-    assert f"/blob/{commit}/README.md" in rows["tiny-Q4_0.gguf"]
+    assert f"/blob/{commit}/README.md" in details["tiny-Q4_0.gguf"]
     assert f"| {second['quality']['kl']:.3g} |" in rows[added]
 
     assert cli(*push, "--ignore", "q_proj").status == 0

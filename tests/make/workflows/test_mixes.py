@@ -56,7 +56,8 @@ def test_one_push_lists_every_file_and_a_later_push_adds_to_it(cli, hub, base, o
     files = hub.files(REPO)
     card = files["README.md"].decode()
     assert all(f"| {each['quality']['kl']:.3g} |" in card for each in result)
-    assert f"ollama run hf.co/{REPO}:Q8_0\n" in card
+    assert "**Take tiny-IQ4_XS.gguf**, the smallest" in card
+    assert f"ollama run hf.co/{REPO}:IQ4_XS\n" in card
     assert "(size_against_kl.png)" in card
     assert files["size_against_kl.png"].startswith(b"\x89PNG")
     assert "(recipes/tiny-IQ4_XS.yaml)" in card

@@ -4,8 +4,10 @@ import json
 import math
 import re
 import shlex
+import shutil
 
 import pytest
+import torch
 import transformers as tf
 import yaml
 from huggingface_hub import ModelCard
@@ -13,15 +15,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
-from support.hub import NEAREST, read_folder, save_base
+from support import models
+from support.hub import FIXTURES, NEAREST, read_folder, save_base
 
 import hf_quant_plugin as hq
 from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.quality import Quality
 from hf_quant_plugin.checkpoint.report import DataReport, Report
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli import main
 from hf_quant_plugin.loading.streaming import open_streamed
-from hf_quant_plugin.write.saving.card import markdown, plot
+from hf_quant_plugin.modeling.cache_size import cache_values_per_token
+from hf_quant_plugin.write.saving.card import listed_files, markdown, plot
 from hf_quant_plugin.write.saving.card.model_card import write_card
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -50,6 +55,7 @@ def test_names_and_notes_cannot_change_the_cards_structure(packed, real_plot):
         report.notes, report.fallbacks, report.preset, report.versions = [text], [text], text, {text: text}
         report.data = DataReport(source="hub", name=text, rows=1, tokens=1, max_length=1, digest="")
         report.layers[0].name, report.quality = text, {"text": text, "tokens": 1, "rows": 1}
+        report.quality["task_scores"] = [{"task": text, "metric": text, "value": 1, "questions": 1, "dataset": text}]
         inherited = {"license": text, "tags": [text, {"a": 1}, None], "language": 5, "base_model": "other/model"}
         source = CheckpointSource.of(packed)
         source.card_data = inherited
@@ -123,6 +129,71 @@ def test_other_kinds_of_model_get_a_snippet_that_runs(hub, cli, tmp_path, kind, 
     exec(blocks(card.text, "python")[0].replace("=64", "=2"), scope := {})
     assert (card.data.pipeline_tag, f"AutoModelFor{auto}" in scope) == (tag, True)
     assert ("Only hf-quant-plugin reads" in card.text) == (kind == "gpt2")
+
+
+@pytest.mark.slow
+def test_a_visitor_sees_the_verdict_and_the_use_and_the_rest_is_folded(base, cli, tmp_path):
+    result = cli("quantize", base, "-o", tmp_path / "out", "-r", "W4A16", "--method", "rtn", "--eval", "--json").json
+    shown, _, folded = ModelCard.load(tmp_path / "out/README.md").text.partition("<details>")
+    places = [shown.index(words) for words in ("4-bit weights", "to the original", "| Memory |", "pip install")]
+    assert places == sorted(places)
+    assert result["notes"]
+    for words in ("layer_error.png", "rounding to nearest", *map(markdown.escape, result["notes"])):
+        assert (words in shown, words in folded) == (False, True)
+    assert "Modifier" not in shown + folded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("llama", {"head_dim": 8}),
+        ("gpt2", {}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+)
+def test_the_memory_for_a_context_is_that_of_the_models_own_cache(kind, more):
+    model = models.tiny(kind, **more)
+    cache = model(torch.zeros(1, 7, dtype=torch.long), use_cache=True).past_key_values
+    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    assert 7 * cache_values_per_token(model.config) == sum(each.keys.numel() + each.values.numel() for each in layers)
+
+
+@pytest.mark.parametrize(
+    ("kls", "advised"),
+    [((0.3, 0.04, 0.001), "1"), ((0.3, 0.1, 0.12), "1"), ((3, 2, None), None), ((0.3, 0.1, math.nan), "1")],
+)
+def test_the_advised_file_is_the_smallest_that_is_very_close_or_else_the_closest(kls, advised):
+    files = [listed_files.ListedFile(name=str(i), file_bytes=10 + i, kl=kl, text="same") for i, kl in enumerate(kls)]
+    files.append(listed_files.ListedFile(name="incomparable", file_bytes=1, kl=0.001, text="other"))
+    found = listed_files.advised(listed_files.comparable(files, Quality(text="same")))
+    assert (found and found.name) == advised
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        ({"kl": 0.005}, "nearly identical"),
+        ({"kl": 0.09}, "close"),
+        ({"kl": 0.7}, "far"),
+        ({"kl": 1.1}, "broken"),
+        ({"task": "embeddings", "cosine": 0.995, "neighbours": 0.9}, "very close"),
+        ({"task": "embeddings", "cosine": 0.995, "neighbours": 0.1}, "broken"),
+        ({"task": "labels", "kl": 0.001, "correlation": 0.93}, "noticeably different"),
+        ({"perplexity": 9.0}, None),
+    ],
+)
+def test_the_words_for_closeness_follow_the_figure_that_suits_the_task(figures, words):
+    assert Quality(text="", **figures).closeness == words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_earlier_releases_card_counts_as_unedited_and_is_replaced(hub, cli, tmp_path, release):
+    folder = shutil.copytree(FIXTURES / f"releases/{release}/preset_w4a16", tmp_path / "old")
+    (folder / "expected.safetensors").unlink()
+    assert cli("push", folder, "team/small").status == 0
+    assert b"| Memory |" in hub.files("team/small")["README.md"]
 
 
 @pytest.mark.slow

@@ -3,43 +3,16 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Self
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from hf_quant_plugin.checkpoint.quality import Quality
-from hf_quant_plugin.checkpoint.report import Report
 from hf_quant_plugin.make.workflows.hub.remote import Remote
 from hf_quant_plugin.utils.wording import size_text
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile, FileFormat
+from hf_quant_plugin.write.saving.card.listed_files import ListedFile
 
 #: Ollama takes a file's name as a tag, which has at most 80 characters. The rest is for the size, a hash and the type.
 _LONGEST_STEM = 48
-
-
-class ListedFile(BaseModel):
-    """An entry of the report's `gguf_files`. A file that this package did not push has only its name."""
-
-    name: str
-    sha256: str | None = None
-    file_bytes: int | None = None
-    shares: str = ""
-    kl: float | None = None
-    top1: float | None = None
-    #: The text that `kl` was measured on.
-    text: str | None = None
-    #: Whether the file was pushed along with the one that the card described, and has its recipe beside it instead.
-    has_recipe: bool = False
-    #: The last commit whose card, recipe and report are about this file. It is None while they still are.
-    described_in: str | None = Field(default=None, pattern="^[0-9a-f]{40}$")
-
-    @classmethod
-    def of(cls, file: ExportedFile, sha256: str, report: Report) -> Self:
-        """The entry of a file that is being pushed, and whose checkpoint has this report."""
-        entry = cls(name=file.path.name, sha256=sha256, file_bytes=file.file_bytes, shares=file.shares)
-        if quality := Quality.of(report):
-            entry.kl, entry.top1, entry.text = quality.kl, quality.top1, quality.text
-        return entry
 
 
 def stem_for(repo_id: str, file_format: FileFormat) -> str:

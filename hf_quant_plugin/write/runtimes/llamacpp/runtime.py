@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -60,8 +62,10 @@ class ExportedGguf(ExportedFile):
             mode = "--embeddings" if self.task == "embedding" else "--reranking"
             return {"llama.cpp": shlex.join(["llama-server", *location, mode])}
         # The type is a tag too, if it leads to this file alone.
-        is_only_one = self.label in file_name and not any(self.label in name.upper() for name in others)
-        tag = self.label if is_only_one else self.path.name
+        ending = Path(file_name).stem.rpartition("-")[2]
+        label = ending if ending in MIXES else self.label
+        is_only_one = label in file_name and not any(label in name.upper() for name in others)
+        tag = label if is_only_one else file_name
         if _OLLAMA_NAME.fullmatch(f"{repo_id}:{tag}"):
             ollama = [shlex.join(["ollama", "run", f"hf.co/{repo_id}:{tag}"])]
         else:
@@ -87,6 +91,9 @@ class Gguf(FileFormat):
     runtime = "llama.cpp"
     adapter_advice = "Write it to a folder, and give that to llama.cpp's convert_lora_to_gguf.py."
     how_checked = "The tests of hf-quant-plugin run small models of its architecture in llama.cpp."
+    install_pages = MappingProxyType(
+        {"llama.cpp": "https://github.com/ggml-org/llama.cpp", "Ollama": "https://ollama.com/download"}
+    )
     mixes = tuple(MIXES)
 
     def require(self) -> None:

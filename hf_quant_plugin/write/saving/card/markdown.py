@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 import regex
-from jinja2 import Environment, StrictUndefined, Template
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 #: The characters to escape. An underscore inside a word means nothing, and a list or a rule can only begin a value.
 _SPECIAL = regex.compile(r"[\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d+)[.)](?= |$)")
@@ -33,14 +33,17 @@ def fenced(code: str, language: str) -> Verbatim:
 
 def render(template: str, **values: Any) -> str:
     """Render one of this package's Jinja templates, escaping every value that it prints."""
-    return _template(template).render(values)
+    return _environment().get_template(template).render(values)
 
 
 @cache
-def _template(name: str) -> Template:
-    environment = Environment(finalize=escape, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+def _environment() -> Environment:
+    loader = FunctionLoader(lambda name: files(__package__).joinpath(name).read_text("utf-8"))
+    environment = Environment(
+        loader=loader, finalize=escape, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
     environment.filters.update(verbatim=Verbatim, fenced=fenced, number=_number)
-    return environment.from_string(files(__package__).joinpath(name).read_text("utf-8"))
+    return environment
 
 
 def _number(value: float | None, spec: str) -> str:

@@ -1,6 +1,5 @@
 """Writing the model card: README.md and its plot."""
 
-import math
 import re
 import shlex
 from collections import defaultdict
@@ -8,39 +7,37 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCard
 from transformers import PreTrainedModel
 
-from hf_quant_plugin.checkpoint.adapter_source import AdapterSource
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
 from hf_quant_plugin.checkpoint.provenance import Provenance
-from hf_quant_plugin.checkpoint.quality import Quality
+from hf_quant_plugin.checkpoint.quality import CLOSENESS, Quality
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
-from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report
+from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report, method_title
 from hf_quant_plugin.checkpoint.source import CheckpointSource
+from hf_quant_plugin.checkpoint.task_scores import TaskScore
 from hf_quant_plugin.errors import UnsupportedError
 from hf_quant_plugin.formats.compressed_tensors import METHOD, CompressedConfig
 from hf_quant_plugin.loading.history import has_own_code
+from hf_quant_plugin.modeling.cache_size import cache_values_per_token
+from hf_quant_plugin.modeling.embeddings import language_model, text_config
 from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.utils.files import replace_file
 from hf_quant_plugin.utils.wording import hub_id, size_text, some
 from hf_quant_plugin.write.runtimes.file_format import ExportedFile
 from hf_quant_plugin.write.runtimes.own_loader import loads_without_plugin
 from hf_quant_plugin.write.runtimes.table import servers
-from hf_quant_plugin.write.saving.card import markdown, plot, snippets
+from hf_quant_plugin.write.saving.card import listed_files, markdown, metadata, plot, snippets
+from hf_quant_plugin.write.saving.card.listed_files import ListedFile
 from hf_quant_plugin.write.saving.card.markdown import one_line
 from hf_quant_plugin.write.saving.ownership import PLOT, has_edited_card, sealed
 
 #: The plot of a repository's files for a runtime.
 _CURVE = "size_against_kl.png"
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-#: These tags of a base model speak of files that the quantized one does not have.
-_OTHER_FORMATS = re.compile(
-    r"onnx|gguf|mlx|openvino|coreml|transformers\.js|tf|jax|rust|tflite|pytorch|safetensors", re.IGNORECASE
-)
-#: These tags mark an adapter or the base's own lineage. The Hub would take them for the quantized model's.
-_OTHER_LINEAGE = re.compile(r"base_model:.*|peft|q?lora|dora|adapter", re.IGNORECASE)
+#: The card gives the memory for a context of this many tokens, if the model takes so many.
+_CONTEXT = 4096
 
 
 def recipe_beside(file_name: str) -> str:
@@ -64,7 +61,7 @@ def write_card(
     if has_edited_card(folder):
         return
     # The card that is about to be replaced may be the one to inherit from.
-    inherited = _inherited_metadata(provenance) if provenance.report else {}
+    inherited = metadata.inherited_metadata(provenance) if provenance.report else {}
     if (folder / CARD).exists():
         (folder / CARD).unlink()
         (folder / PLOT).unlink(missing_ok=True)
@@ -81,51 +78,55 @@ def write_card(
     command, command_notes = snippets.reproduce(report, model, file_name) if report.modifiers else (None, None)
     if config is not None:
         tags = [*tags, METHOD, "quantized"]
-    data = _metadata(report, inherited, tags, packed=config is not None)
+    data = metadata.card_metadata(report, inherited, tags, packed=config is not None)
     library, tag = snippets.library_of(model, checkpoint)
     data.library_name = library
     data.pipeline_tag = data.pipeline_tag or tag
     if file:
         data.library_name = file.format.name
         data.tags = [file.format.name, *(tag for tag in data.tags or () if tag != METHOD)]
-    others = [str(listed["name"]) for listed in report.gguf_files if listed["name"] != file_name] if file else []
-    points = _curve_points(report) if file else []
-    if points[1:]:
-        replace_file(folder / _CURVE, plot.draw_curve(points))
+    quality = Quality.of(report)
+    files = [ListedFile.model_validate(entry) for entry in report.gguf_files] if file else []
+    title = name.rpartition("/")[2]
+    if scored := _task_scores(quality, files):
+        data.model_name, data.eval_results = one_line(title), list(metadata.eval_results(scored))
+    file_bytes = file.file_bytes if file else info.file_bytes
+    context, cache_bytes = _context_and_cache(model)
     kinds = {"output": "output on the calibration data", "weight": "weight"}
     text = markdown.render(
         "card.md.jinja",
-        title=name.rpartition("/")[2],
+        title=title,
         base_id=hub_id(report.base_model),
         merged_into=hub_id(report.merged_into),
-        folds=checkpoint.folds(),
         licence=data.license_name or (", ".join(data.license) if isinstance(data.license, list) else data.license),
         report=report,
-        quality=Quality.of(report),
-        groups=info.groups,
-        schemes=_schemes(info),
-        size_before=size_text(report.bytes_before) if report.bytes_before else "",
-        size_after=size_text(file.file_bytes if file else info.file_bytes),
-        file=file,
-        files=report.gguf_files if file else [],
-        curve=_CURVE if points[1:] else None,
-        recipe_beside=recipe_beside,
-        repo_id=hub_id(name),
-        size_text=size_text,
-        fold_command=FOLD_COMMAND,
-        file_commands=file.commands(name, one_line(file.path.name), others) if file else {},
+        source_notes=[note for note in report.notes if " was already quantized (" in note],
+        widths_text=_widths_text(info),
+        file_bytes=file_bytes,
+        share=file_bytes / report.bytes_before if report.bytes_before else None,
+        size_text=lambda count: size_text(count) if count else "",
+        memory_text=lambda count: size_text(count + cache_bytes) if count else "",
+        context=context,
+        quality=quality,
+        closeness_bands=CLOSENESS,
+        scored=scored,
+        **_file_values(folder, name, file, files, quality),
+        python=snippets.usage(name, model, checkpoint),
         portable=is_portable(config),
         loads_without_plugin=loads_without_plugin(model, config),
         stock_refusal=config.stock_refusal if config else None,
-        has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
-        widths=bool(widths),
-        has_experts=any(getattr(module, "routed", False) for module in model.modules()),
-        python=snippets.usage(name, model, checkpoint),
         servers=_server_sections(name, model, config),
+        groups=info.groups,
+        methods=dict.fromkeys(map(method_title, report.modifiers)),
         calibration=_calibration(report),
+        folds=checkpoint.folds(),
+        fold_command=FOLD_COMMAND,
+        has_tables=any(isinstance(module, PackedEmbedding) for module in model.modules()),
         dense=by_kind(info.skipped),
         kv_cache=info.kv_cache,
         plot=PLOT if series else None,
+        has_widths=bool(widths),
+        has_experts=any(getattr(module, "routed", False) for module in model.modules()),
         measured_on=", or else its ".join(kinds[kind] for kind in sorted({la.measured_on for la in report.layers})),
         command=command,
         command_notes=command_notes,
@@ -134,12 +135,49 @@ def write_card(
     replace_file(folder / CARD, sealed(card.content))
 
 
-def _curve_points(report: Report) -> list[tuple[int, float, str]]:
-    """The size, the KL and the name of each of a repository's files that was measured on the report's text."""
-    quality = Quality.of(report)
-    alike = (listed for listed in report.gguf_files if quality and listed.get("text") == quality.text)
-    points = ((listed["file_bytes"], listed["kl"], listed["name"]) for listed in alike)
-    return [(size, kl, name) for size, kl, name in points if size and kl is not None and 0 < kl < math.inf]
+def _file_values(
+    folder: Path, repo_id: str, file: ExportedFile | None, files: list[ListedFile], quality: Quality | None
+) -> dict[str, Any]:
+    """The card's values about a runtime's files. Their KL is plotted against their size if there are several."""
+    comparable = listed_files.comparable(files, quality)
+    points = [(each.file_bytes or 0, each.kl, each.name) for each in comparable if each.kl]
+    if points[1:]:
+        replace_file(folder / _CURVE, plot.draw_curve(points))
+    advised = listed_files.advised(comparable)
+    commands = {}
+    if file is not None:
+        shown = file.path.name if advised is None else advised.name
+        commands = file.commands(repo_id, one_line(shown), [each.name for each in files if each.name != shown])
+    return {
+        "file": file,
+        "files": files,
+        "advised": advised,
+        "file_commands": commands,
+        "curve": _CURVE if points[1:] else None,
+        "recipe_beside": recipe_beside,
+        "repo_id": hub_id(repo_id),
+    }
+
+
+def _task_scores(quality: Quality | None, files: list[ListedFile]) -> list[tuple[str | None, TaskScore]]:
+    """The scores on tasks, in the order of the tasks. If there are several files, each score has its file's name."""
+    if len(files) < 2:
+        return [(None, score) for score in quality.task_scores] if quality else []
+    scored = [(file.name, score) for file in files for score in file.task_scores]
+    return sorted(scored, key=lambda pair: (pair[1].task, pair[1].metric))
+
+
+def _context_and_cache(model: PreTrainedModel) -> tuple[int | None, int]:
+    """The number of tokens for which the card gives the memory, and the bytes of their key-value cache in 16 bits.
+
+    For a model that caches nothing, these are None and 0.
+    """
+    config = text_config(model)
+    if config is None or not language_model(model).can_generate() or not (values := cache_values_per_token(config)):
+        return None, 0
+    longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    context = min(longest, _CONTEXT) if isinstance(longest, int) and longest > 0 else _CONTEXT
+    return context, 2 * values * context
 
 
 def _server_sections(name: str, model: PreTrainedModel, config: CompressedConfig | None) -> list[dict[str, Any]]:
@@ -155,12 +193,13 @@ def _server_sections(name: str, model: PreTrainedModel, config: CompressedConfig
     ]
 
 
-def _schemes(info: CheckpointInfo) -> str:
-    """The words with which the card's first sentence names the checkpoint's schemes."""
-    schemes = dict.fromkeys(group.scheme for group in info.groups)
-    if len(schemes) <= 3:
-        return " and ".join(schemes)
-    return f"{info.bits_per_weight:.2f} bits per parameter, with a scheme for each layer,"
+def _widths_text(info: CheckpointInfo) -> str:
+    """The words with which the card's first sentence says what the model was quantized to."""
+    schemes = {layer.scheme for layer in info.layers if layer.scheme}
+    widths = sorted({scheme.weights.num_bits for scheme in schemes})
+    text = f"{widths[0]}-bit weights" if len(widths) == 1 else f"{info.bits_per_weight:.1f} bits per weight on average"
+    inputs = sorted({scheme.input_activations.num_bits for scheme in schemes if scheme.input_activations})
+    return f"{text} and {inputs[0]}-bit activations" if inputs else text
 
 
 def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
@@ -175,18 +214,6 @@ def stored_config(checkpoint: CheckpointSource) -> CompressedConfig | None:
     raise UnsupportedError(f"{checkpoint.name} is not in the compressed-tensors format; {remedy}.")
 
 
-def _inherited_metadata(provenance: Provenance) -> dict[str, Any]:
-    """The metadata of the card that the new card inherits from: the first among its sources that has a licence.
-
-    The licence of the checkpoint that a model was read from applies even if its weights have changed.
-    """
-    merged_into = provenance.base.base if isinstance(provenance.base, AdapterSource) else None
-    for source in (merged_into, provenance.source, provenance.base):
-        if source is not None and (data := source.card_data).get("license"):
-            return data
-    return provenance.source.card_data if provenance.source else {}
-
-
 def by_kind(names: list[str]) -> str:
     """A short list of layers as text, in which names that differ only by their indices are given once, with a count."""
     kinds: dict[str, list[str]] = defaultdict(list)
@@ -194,40 +221,6 @@ def by_kind(names: list[str]) -> str:
         kinds[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)].append(name)
     labels = [members[0] if len(members) == 1 else f"{kind} ({len(members)})" for kind, members in kinds.items()]
     return some(labels, 8) if labels else ""
-
-
-def _words(value: Any) -> list[str]:
-    """The strings in a field of someone else's card, each cut to one short line."""
-    items = value if isinstance(value, list) else [value]
-    return [one_line(item)[:500] for item in items[:200] if isinstance(item, str) and one_line(item)]
-
-
-def _metadata(report: Report, inherited: dict[str, Any], tags: Sequence[str], packed: bool) -> ModelCardData:
-    """The YAML metadata of the card."""
-    found = {key: words for key in _INHERITED if (words := _words(inherited.get(key)))}
-    fields: dict[str, Any] = {key: words if len(words) > 1 else words[0] for key, words in found.items()}
-    inherited_tags = _words(inherited.get("tags"))
-    kept = [tag for tag in inherited_tags if not (_OTHER_FORMATS.fullmatch(tag) or _OTHER_LINEAGE.fullmatch(tag))]
-    base_model, relation = _lineage(report, packed)
-    dataset = str(report.data.name).partition(":")[0] if report.data and report.data.source == "hub" else None
-    return ModelCardData(
-        base_model=base_model,
-        base_model_relation=relation,
-        tags=[*kept, *_words([*tags, (report.preset or "").lower(), "hf-quant-plugin"])],
-        datasets=_words(dataset) or None,
-        **fields,
-    )
-
-
-def _lineage(report: Report, packed: bool) -> tuple[str | None, str | None]:
-    """The card's `base_model` and `base_model_relation`.
-
-    With an adapter merged in, the model is a quantization of that adapter, and a fine-tune of the untuned model.
-    """
-    if base_model := hub_id(report.base_model):
-        return base_model, "quantized" if packed else None
-    untuned = hub_id(report.merged_into)
-    return untuned, "finetune" if untuned else None
 
 
 def _calibration(report: Report) -> str:

@@ -56,7 +56,8 @@ _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)"""
 _PLAIN = 'inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)'
-_DEVICE = 'device = "cpu" if torch.mps.is_available() else "auto"  # on a Mac, the best kernels are the CPU\'s'
+#: The line that chooses the device. It is filled with the value that leaves the choice to the library.
+_DEVICE = 'device = "cpu" if torch.mps.is_available() else {}  # on a Mac, the best kernels are the CPU\'s'
 _GENERATE = """\
 output = model.generate(**inputs.to(model.device), max_new_tokens=64)
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
@@ -97,20 +98,26 @@ def usage(name: str, model: PreTrainedModel, checkpoint: CheckpointSource) -> st
     has_processor = any(matches(file, PROCESSOR) for file in files)
     if tag in _SENTENCE_MODELS and has_tokenizer(files):
         cls, call = _SENTENCE_MODELS[tag]
-        return f"import hf_quant_plugin\nfrom sentence_transformers import {cls}\n\nmodel = {cls}({arguments})\n{call}"
+        start = _start("sentence_transformers", cls, "None")
+        return f"{start}\nmodel = {cls}({arguments}, device=device)\n{call}"
     if tag in _PIPELINES and (has_tokenizer(files) if _PIPELINES[tag] == _SENTENCE else has_processor):
-        start = "import hf_quant_plugin\nfrom transformers import pipeline\n\n"
-        return f'{start}pipe = pipeline("{tag}", {arguments})\nprint(pipe({_PIPELINES[tag]}))'
+        start = _start("transformers", "pipeline", "None")
+        return f'{start}\npipe = pipeline("{tag}", {arguments}, device=device)\nprint(pipe({_PIPELINES[tag]}))'
     auto_class, _ = task_of(model)
     writes_text = has_tokenizer(files) and auto_class in _WRITE_TEXT
     imported = f"{auto_class}, AutoTokenizer" if writes_text else auto_class
-    lines = ["import hf_quant_plugin", "import torch", f"from transformers import {imported}", "", _DEVICE]
+    lines = [_start("transformers", imported, '"auto"')]
     lines.append(f"model = {auto_class}.from_pretrained({arguments}, device_map=device)")
     if writes_text:
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({arguments})"]
         settings = read_json(checkpoint.folder / "tokenizer_config.json") if "tokenizer_config.json" in files else {}
         lines += [_CHAT if "chat_template.jinja" in files or settings.get("chat_template") else _PLAIN, _GENERATE]
     return "\n".join(lines)
+
+
+def _start(library: str, names: str, any_device: str) -> str:
+    """The first lines of a snippet, which import these names from a library and set the variable `device`."""
+    return f"import hf_quant_plugin\nimport torch\nfrom {library} import {names}\n\n{_DEVICE.format(any_device)}"
 
 
 def reproduce(report: Report, model: PreTrainedModel, file_name: str | None = None) -> tuple[str, str]:
