@@ -26,7 +26,7 @@ from hf_quant_plugin.nn.cache_recurrent import RecurrentStates
 from hf_quant_plugin.nn.hooks import has_hooks, hook_tables
 from hf_quant_plugin.nn.known_code import is_known_code
 from hf_quant_plugin.nn.snapshot import Snapshot
-from hf_quant_plugin.nn.stack_parts import MAX_LENGTH, StackLayout, read_stack, rotary_positions
+from hf_quant_plugin.nn.stack_parts import StackLayout, read_stack, rotary_positions
 from hf_quant_plugin.nn.subclasses import fast_function, original_class
 
 #: The arguments of a stack that a decoder reads, or that do not change its result for one token.
@@ -178,7 +178,8 @@ class Decoder:
         """
         seen = int(cache.get_seq_length())
         positions = self._read_positions(positions, batch, seen, steps)
-        if positions is None or not 0 < seen <= MAX_LENGTH or not all(b.is_faster_for(batch) for b in self.blocks):
+        is_faster = all(block.is_faster_for(batch) for block in self.blocks)
+        if positions is None or not 0 < seen <= self.layout.max_length or not is_faster:
             return None
         if mask is not None:
             # A token that may not even see itself gets what the attention function makes of that.

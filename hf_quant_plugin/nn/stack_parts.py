@@ -24,10 +24,11 @@ from hf_quant_plugin.nn.embedding import PackedEmbedding
 from hf_quant_plugin.nn.parts import NotFusable, Parts, read_norm, shallow_copy
 from hf_quant_plugin.nn.subclasses import original_class
 
-#: The longest text that a decoder takes. The probe cannot see a sliding window that is longer.
-MAX_LENGTH = 2**18
-#: The lengths at which the probe looks at the masks. With two, a chunk of attention cannot pass for a window.
-_PROBED_LENGTHS = (MAX_LENGTH + 37, MAX_LENGTH + 1000)
+#: A decoder takes texts as long as its model's context, within these limits. The probe's masks are as long, and take
+#: 40 bytes for each token.
+_LENGTH_LIMITS = (2**15, 2**18)
+#: How far beyond that length the probe looks at the masks. With two, a chunk of attention cannot pass for a window.
+_PROBED_EXCESS = (37, 1000)
 _DIFFERS = "its model does something else between the blocks"
 
 
@@ -37,6 +38,8 @@ class StackLayout:
 
     ends: DecoderEnds
     dtype: torch.dtype
+    #: The longest text that a decoder takes. The probe cannot see a sliding window that is longer.
+    max_length: int
     #: For each block, the most keys that a token sees, or 0 if it sees all.
     windows: Sequence[int]
     #: For each block, the further arguments with which the rotary embedding gives its angles.
@@ -209,7 +212,9 @@ def read_stack(stack: Any, attends: Sequence[bool]) -> StackLayout:
 
     positions = torch.tensor([[3], [1000]], device="cpu")
     windows = set()
-    for length in _PROBED_LENGTHS:
+    context = getattr(stack.config, "max_position_embeddings", None) or _LENGTH_LIMITS[1]
+    max_length = min(max(context, _LENGTH_LIMITS[0]), _LENGTH_LIMITS[1])
+    for length in (max_length + excess for excess in _PROBED_EXCESS):
         padding = torch.ones(2, length, dtype=torch.bool, device="cpu")
         padding[1, [0, 5, -4, -2]] = False
         probe = _Probe(stack, ends, dtype, length, attention_mask=padding, position_ids=positions)
@@ -226,9 +231,8 @@ def read_stack(stack: Any, attends: Sequence[bool]) -> StackLayout:
     takes_embeddings = torch.equal(
         _Probe(stack, ends, dtype, 6, input_ids=None, inputs_embeds=x.clone()).calls[0]["hidden_states"], x
     )
-    layout = StackLayout(
-        ends, dtype, windows.pop(), rotary_arguments, has_axes, takes_embeddings, type(probe.output), [*probe.output][1]
-    )
+    output = type(probe.output), [*probe.output][1]
+    layout = StackLayout(ends, dtype, max_length, windows.pop(), rotary_arguments, has_axes, takes_embeddings, *output)
     if windows or not _check_positions(stack, layout):
         raise NotFusable(_DIFFERS)
     return layout

@@ -100,6 +100,16 @@ def test_a_window_holds_in_a_cache_that_keeps_every_token():
     assert models.distance(actual, expected) < 2e-4
 
 
+@pytest.mark.parametrize(("context", "whole"), [(64, False), (2**16, True)])
+def test_a_text_beyond_the_probed_length_goes_through_the_blocks(context, whole):
+    ours, _ = pair("llama")
+    ours.config.max_position_embeddings = context
+    cache = filled(ours, PADDED[1:])
+    for layer in cache.layers:
+        layer.keys = layer.values = layer.keys.new_zeros(*layer.keys.shape[:2], 2**15 + 1, layer.keys.shape[3])
+    assert calls_of(first(ours), lambda: step(ours, PADDED[1:, :1], cache)) == (0 if whole else 1)
+
+
 def test_embeddings_as_the_prompt_and_a_cache_that_goes_on():
     def two_turns(model):
         cache = DynamicCache(config=model.config)
