@@ -17,7 +17,7 @@ from hf_quant_plugin.formats.presets import PRESETS
 from hf_quant_plugin.formats.scheme import QuantArgs, Scheme
 from hf_quant_plugin.formats.storage import row_strips, tensor_specs
 
-#: Rows are converted in strips of about this many weights, whose temporaries stay in the cache.
+#: Blocks are written in strips of about this many weights, whose temporaries stay in the cache.
 _STRIP = 1 << 19
 _CODES, _SCALE, _OFFSET = "weight_packed", "weight_scale", "weight_offset"
 _BLOCK_SCALE, _BLOCK_OFFSET = "weight_block_scale", "weight_block_offset"
@@ -152,25 +152,24 @@ class BlockType:
     def from_blocks(self, data: Tensor) -> dict[str, Tensor]:
         """The stored tensors of `scheme`, from uint8 `[N, row bytes]`. Scales are float16 where they are floats.
 
-        NVFP4's global scale is not among the blocks, and is 1 here.
+        NVFP4's global scale is not among the blocks, and is 1 here. The temporaries take several bytes for each weight,
+        so a large layer should come in strips of rows.
         """
         rows, columns = len(data), data.shape[1] // self.size * self.columns
         specs = tensor_specs(self.scheme, rows, columns, torch.float16)
-        tensors = {name: data.new_ones(shape, dtype=dtype) for name, (shape, dtype) in specs.items()}
+        fields: dict[str, Tensor] = {}
+        pieces = data.reshape(-1, self.size).split([part.size for part in self.parts], 1)
+        for part, piece in zip(self.parts, pieces, strict=True):
+            for name, found in part.read(piece).items():
+                fields[name] = fields[name].bitwise_or_(found) if name in fields else found
+        tensors = {name: data.new_ones(specs[name][0], dtype=specs[name][1]) for name in specs.keys() - fields.keys()}
         if "weight_shape" in tensors:
             tensors["weight_shape"] = torch.tensor([rows, columns], device=data.device)
-        for strip in row_strips(rows, columns, _STRIP):
-            count = len(data[strip])
-            fields: dict[str, Tensor] = {}
-            pieces = data[strip].reshape(-1, self.size).split([part.size for part in self.parts], 1)
-            for part, piece in zip(self.parts, pieces, strict=True):
-                for name, found in part.read(piece).items():
-                    fields[name] = fields[name] | found if name in fields else found
-            for name, found in fields.items():
-                found = found.reshape(count, -1)
-                if bits := self._stream_bits(name):
-                    found = pack_fields(found, bits).view(torch.uint8)
-                tensors[name].view(torch.uint8)[strip] = found
+        for name, found in fields.items():
+            if bits := self._stream_bits(name):
+                found = pack_fields(found.reshape(rows, -1), bits)
+            shape, dtype = specs[name]
+            tensors[name] = found.flatten().view(dtype).view(shape)
         return tensors
 
     def to_blocks(self, tensors: Mapping[str, Tensor], columns: int) -> Tensor:

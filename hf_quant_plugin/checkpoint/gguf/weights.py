@@ -30,8 +30,9 @@ from hf_quant_plugin.formats.storage import row_strips, tensor_specs
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.utils.wording import some
 
-#: The number of weights in a strip.
-_STRIP = 1 << 19
+#: A strip has this share of the file's weights, within the two limits. Its temporaries then take about a hundredth of
+#: the file's size, and the operators on a large file's strips have enough work for several threads.
+_STRIP_SHARE, _SMALLEST_STRIP, _LARGEST_STRIP = 1 / 1024, 1 << 19, 1 << 22
 #: A file may hold the rows of several tensors in one, in this order. For experts, that is so within each expert.
 _JOINED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -59,6 +60,8 @@ class _Source:
     link: Link
     parts: tuple[_Rows, ...]
     expert: int
+    #: The number of weights that are read at once.
+    strip_size: int
 
     @property
     def columns(self) -> int:
@@ -72,7 +75,7 @@ class _Source:
         whole: dict[str, Tensor] = {}
         done = 0
         for part in self.parts:
-            for own in row_strips(part.length, self.columns, _STRIP):
+            for own in row_strips(part.length, self.columns, self.strip_size):
                 count = own.stop - own.start
                 data = part.tensor.read(part.first + self.expert * part.stride + own.start, count, self.columns)
                 places = slice(done, done + count) if order is None else order[done : done + count]
@@ -95,6 +98,8 @@ class FileWeights:
     ) -> None:
         self._metadata = metadata
         self._tensors = tensors
+        weights = sum(math.prod(tensor.shape) for tensor in tensors.values())
+        self._strip_size = min(max(round(weights * _STRIP_SHARE), _SMALLEST_STRIP), _LARGEST_STRIP)
         #: The tensors by the names that transformers gives them. A quantized layer has one entry, its `Blocks`.
         self.stored: dict[str, Stored] = {}
         self._widened: Counter[str] = Counter()
@@ -170,7 +175,7 @@ class FileWeights:
         scales = {part.tensor.name: self._global_scales(part.tensor, len(link.paths)) for part in parts}
         packing = self._packing(link, parts)
         for expert, path in enumerate(link.paths):
-            source = _Source(link, parts, expert)
+            source = _Source(link, parts, expert, self._strip_size)
             own = {name: each[expert] for name, each in scales.items() if each is not None}
             if packing is None:
                 self.stored[f"{path}.{link.leaf}"] = _dense(source, own)
