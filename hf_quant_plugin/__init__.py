@@ -65,4 +65,5 @@ register_post_import_hook("hf_quant_plugin.patches.gguf:patch_auto_models", "tra
 register_post_import_hook(
     "hf_quant_plugin.patches.gguf:patch_auto_tokenizer", "transformers.models.auto.tokenization_auto"
 )
+register_post_import_hook("hf_quant_plugin.patches.gguf:patch_pipelines", "transformers.pipelines")
 register_post_import_hook("hf_quant_plugin.patches.peft:patch_peft", "peft")

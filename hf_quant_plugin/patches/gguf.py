@@ -1,4 +1,4 @@
-"""The patches that let transformers' configs, tokenizers and Auto classes read a GGUF file as this package does.
+"""The patches that let the configs, tokenizers, Auto classes and pipelines of transformers read GGUF files as we do.
 
 transformers has its own reader of such files built into each of them, and no hook. That reader lacks some
 architectures, drops Llama 3's rotary scaling, and ignores how the tokenizer splits text. This module is imported along
@@ -63,6 +63,27 @@ def patch_auto_tokenizer(_: ModuleType) -> None:
     target = "transformers.models.auto.tokenization_auto:AutoTokenizer.from_pretrained"
     if not has_moved(target):
         patch(target, _auto_tokenizer)
+
+
+def patch_pipelines(pipelines: ModuleType) -> None:
+    """Patch the two functions by which `pipeline` looks at a model's name before any Auto class does."""
+    for name, wrapper in (("find_adapter_config_file", _find_adapter_config_file), ("get_task", _get_task)):
+        if not has_moved(target := f"{pipelines.__name__}:{name}"):
+            patch(target, wrapper)
+
+
+def _find_adapter_config_file(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Find no adapter in a GGUF file, whose name the original would take for a repository's."""
+    return None if args and split_name(args[0]) else original(*args, **kwargs)
+
+
+def _get_task(original: Original, model: str, token: str | None = None, **kwargs: Any) -> Any:
+    """Give a GGUF file the task of generating text. The original asks the Hub for the task of a repository."""
+    if (source := named_source((model,), {"token": token})) is None:
+        return original(model, token, **kwargs)
+    if source.gguf.metadata.get("pooling_type") or not getattr(source.config, "is_causal", True):
+        raise UnsupportedError(f'{source.name} does not generate text. Name a task, such as "feature-extraction".')
+    return "text-generation"
 
 
 def _auto_model(original: Original, cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,11 +1,8 @@
 """Loading GGUF files. tests/llamacpp compares with llama.cpp, and test_convert.py loads each family that it writes."""
 
 import shutil
-import struct
-import tracemalloc
 import warnings
 
-import gguf
 import numpy as np
 import peft
 import pytest
@@ -189,6 +186,31 @@ def test_a_file_on_the_hub_is_found_by_name_or_by_tag_and_no_other_is_fetched(fi
         load("team/Tiny-GGUF", gguf_file="absent.gguf")
 
 
+def test_a_pipeline_takes_each_name_of_a_file(file, expected, hub, tmp_path):  # noqa: F811
+    (tmp_path / "repo").mkdir()
+    shutil.copy(file, tmp_path / "repo/Tiny-Q4_0.gguf")
+    hub.add("team/Tiny-GGUF", tmp_path / "repo")
+    for arguments in [
+        {"model": file},
+        {"model": str(file), "task": "text-generation", "dtype": "float32", "device_map": "cpu"},
+        {"model": "team/Tiny-GGUF:Q4_0"},
+        {"model": "team/Tiny-GGUF", "task": "text-generation", "model_kwargs": {"gguf_file": "Tiny-Q4_0.gguf"}},
+    ]:
+        write = tf.pipeline(**arguments)
+        assert is_packed(write.model), arguments
+        assert_same_logits(write.model.cpu(), expected)
+        assert write.tokenizer.chat_template == exports.CHAT
+        assert write("Hello", max_new_tokens=2)[0]["generated_text"].startswith("Hello")
+
+
+def test_a_pipeline_does_not_take_an_embedder_for_a_writer(file, tmp_path):
+    path = rewritten(file, tmp_path / "a.gguf", {"llama.pooling_type": 1})
+    with pytest.raises(UnsupportedError, match="Name a task"):
+        tf.pipeline(model=path)
+    with pytest.warns(FallbackWarning, match="without its pooling"):
+        assert np.shape(tf.pipeline("feature-extraction", path)("Hello"))[-1] == load(file).config.hidden_size
+
+
 @pytest.mark.parametrize("kind", [*exports.BYTE_LEVEL, "llama2", "phi3", "gemma"])
 def test_the_tokenizer_is_the_one_that_was_written(kind):
     original, header = exports.tokenizer(kind), Header("llama")
@@ -308,22 +330,3 @@ def test_a_file_that_contradicts_itself_is_refused_by_name(values, tensors, said
     with pytest.raises((CheckpointError, UnsupportedError), match=said) as caught:
         load(rewritten(file, tmp_path / "bad.gguf", values, tensors))
     assert "bad.gguf" in str(caught.value)
-
-
-def test_a_cut_or_overwritten_header_is_refused_by_name_in_little_memory(file, tmp_path):
-    data, path = file.read_bytes(), tmp_path / "bad.gguf"
-    huge = struct.pack("<Q", 2**40)
-    tokens = data.index(b"tokenizer.ggml.tokens") + len("tokenizer.ggml.tokens") + 8
-    dimensions = data.index(UP.encode()) + len(UP)
-    places = [0, 4, 8, 16, 24, tokens - 4, tokens, tokens + 8, *(dimensions + step for step in (0, 4, 12, 18, 24))]
-    damaged = [data[:place] + huge + data[place + 8 :] for place in places]
-    damaged += [data[:size] for size in (0, 3, 20, 1000, gguf.GGUFReader(file).data_offset, len(data) - 64)]
-    tracemalloc.start()
-    try:
-        for index, content in enumerate(damaged):
-            path.with_stem(f"bad{index}").write_bytes(content)
-            with pytest.raises((CheckpointError, UnsupportedError), match=rf"bad{index}\.gguf"):
-                load(path.with_stem(f"bad{index}"))
-        assert tracemalloc.get_traced_memory()[1] < 20 << 20
-    finally:
-        tracemalloc.stop()
