@@ -37,14 +37,17 @@ class Quality(BaseModel):
     task: Kind = "tokens"
     #: Mean KL divergence from the base model's distribution, in nats per token.
     kl: float | None = None
+    #: The model's perplexity, if it predicts the next token.
     perplexity: float | None = None
+    #: The base model's perplexity on the same text.
     base_perplexity: float | None = None
     #: The share of positions at which both models find the same token or label most likely.
     top1: float | None = None
     #: The correlation with the base model's outputs: Spearman's for scores, and Pearson's for the logits of labels.
     correlation: float | None = None
-    #: The mean cosine similarity of the two models' embeddings, and the share of nearest neighbours that they share.
+    #: The mean cosine similarity of the two models' embeddings.
     cosine: float | None = None
+    #: The share of each embedding's nearest neighbours that are the same in both models.
     neighbours: float | None = None
     finite: bool = True
     #: The Hub id of the model that the checkpoint was compared with, if that has one.

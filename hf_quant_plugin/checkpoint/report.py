@@ -118,15 +118,21 @@ class Report(_Record):
     dtype: str | None = None
     seed: int = 0
     data: DataReport | None = None
+    #: The name, the scheme, the method and the error of each quantized layer.
     layers: list[LayerReport] = []
     folds: int = 0
     #: Relative L2 change of the float32 model's output through all folds together.
     smoothing_error: float | None = None
+    #: Remarks on what the run chose, such as the group size.
     notes: list[str] = []
+    #: Each case in which the run took a slower or less accurate path than was asked for.
     fallbacks: list[str] = []
+    #: The size of the weights before the run.
     bytes_before: int = 0
+    #: The size of the weights after the run.
     bytes_after: int = 0
     seconds: float = 0.0
+    #: The fields of `Quality`, if the model was measured.
     quality: dict[str, Any] | None = None
     #: SHA-256 of each auxiliary file that was written with the weights. A file that differs is the user's.
     copied_files: dict[str, str] | None = None

@@ -14,6 +14,7 @@ import typer
 from markdown_it import MarkdownIt
 
 import hf_quant_plugin
+from hf_quant_plugin.checkpoint.quality import Quality
 from hf_quant_plugin.cli import app
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -154,6 +155,15 @@ def test_each_message_in_troubleshooting_is_in_the_source():
     messages = re.findall(r"(?m)^\| `(.+?)` \|", page)
     assert len(messages) == len(re.findall(r"(?m)^\| (?!Message )", page))
     assert [message for message in messages if message.strip("… ") not in texts] == []
+
+
+def test_the_page_on_kl_has_the_words_that_the_card_uses():
+    page = (ROOT / "docs/concepts/kl.md").read_text(encoding="utf-8")
+    bands = re.findall(r"(?m)^\| (?:Under|Up to) ([\d.]+) \| (.+?) \|", page)
+    assert bands
+    for limit, words in bands:
+        below, above = (Quality(kl=float(limit) * factor, text="").closeness for factor in (0.99, 1.01))
+        assert below == words.lower() != above
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,7 @@ class Published:
     #: The repository's id with its owner, even if the user left the owner out.
     repo_id: str
     commit: CommitInfo
+    #: The report of the run, with the measured quality.
     report: Report
 
     @property
