@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import torch
+from accelerate.utils import align_module_device
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -23,13 +24,18 @@ from hf_quant_plugin.nn.packed import PackedModule
 from hf_quant_plugin.nn.quantized_cache import remove_kv_quantization
 
 
-def expand_model(model: PreTrainedModel, dtype: torch.dtype | None = None) -> None:
-    """Replace every packed layer of the model by a dense one, and stop rounding activations, keys and values."""
+def refuse_offloaded(model: nn.Module) -> None:
+    """Raise for a model that cannot be expanded because its packed form has already filled its GPUs."""
     if any(isinstance(module, PackedModule) and module.offloaded for module in model.modules()):
         raise UnsupportedError(
             "The model is partly offloaded, so its dense form would not fit where it computes. "
             'Load it with device_map="cpu" to dequantize it or to merge an adapter.'
         )
+
+
+def expand_model(model: PreTrainedModel, dtype: torch.dtype | None = None) -> None:
+    """Replace every packed layer of the model by a dense one, and stop rounding activations, keys and values."""
+    refuse_offloaded(model)
     before = provenance_of(LazyState.of(model))
     detach_configs(model)
     accelerate_dense(model, "reference")
@@ -75,12 +81,17 @@ def _dense_layer(layer: PackedModule, weights: dict[tuple[int, ...], nn.Paramete
     if isinstance(layer, PackedEmbedding):
         return layer.with_dense_weight(weights[key])
     assert isinstance(layer, PackedLinear)
+    bias: nn.Parameter | None = layer.bias
+    if layer.offloaded and bias is not None:
+        # The dense layer stays on the device that computes, and lacks the hook that would fetch the bias.
+        with align_module_device(layer, layer.visited_device):
+            bias = nn.Parameter(layer.bias.detach().clone(), bias.requires_grad)
     if not layer.transposed:
-        return linear_from(weights[key], layer.bias).train(layer.training)
+        return linear_from(weights[key], bias).train(layer.training)
     with torch.device("meta"):
         dense = Conv1D(layer.out_features, layer.in_features)
     dense.weight = weights[key]
-    dense.bias = layer.bias
+    dense.bias = bias
     return dense.train(layer.training)
 
 

@@ -140,8 +140,10 @@ def _update_modules_to_save(
 def _merge_and_unload(original: Original, tuner: "BaseTuner", *args: Any, **kwargs: Any) -> Any:
     """Dequantize a packed model and then merge its adapters. PEFT writes to `layer.weight`, which must be dense."""
     for model in packed_models_in(tuner):
+        from hf_quant_plugin.loading.dequantize import refuse_offloaded
         from hf_quant_plugin.loading.packed_adapters import untie_for_merging
 
+        refuse_offloaded(model)
         message = "The model was dequantized to merge the adapter, and is dense now. To pack it, quantize it again."
         warnings.warn(message, FallbackWarning, stacklevel=3)
         untie_for_merging(model.dequantize())

@@ -50,6 +50,22 @@ def test_a_new_adapter_trains_on_a_partly_offloaded_model(folders):
     assert [bool(parameter.grad.any()) for parameter in trained] == [True] * 4
 
 
+@pytest.mark.filterwarnings("error:The model was dequantized")
+def test_an_offloaded_layer_with_a_bias_trains_whole_and_its_merge_is_refused(tmp_path):
+    packed = models.tiny(attention_bias=True)
+    packed.model.layers[1].self_attn.v_proj.bias.data.fill_(0.5)
+    quantize(packed, "W8A16", method="rtn", progress=False)
+    packed.save_pretrained(tmp_path)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["v_proj"])
+    model = peft.get_peft_model(load(tmp_path, device_map=split("cpu")), config)
+    with pytest.raises(UnsupportedError, match='device_map="cpu"'):
+        model.merge_and_unload()
+    output = model(input_ids=models.IDS.to("sim")).logits
+    output.square().mean().backward()
+    assert models.distance(output.detach().cpu(), logits(packed)) < 1e-3
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_biases_and_experts_run_under_data_parallel(name):
     """`Trainer` takes this way when it sees two GPUs and no launcher."""

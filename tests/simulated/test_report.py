@@ -27,6 +27,13 @@ def test_it_prints_one_table_with_every_figure(report, monkeypatch, capsys):
     assert "left out" in rows["Decoding, compiled"][0]
 
 
+def test_without_a_gpu_it_names_the_target_that_needs_none(report, monkeypatch, capsys):
+    monkeypatch.setattr(report.torch.accelerator, "current_accelerator", lambda **_: None)
+    with pytest.raises(SystemExit, match="2"):
+        report.main([])
+    assert "make test-devices" in capsys.readouterr().err
+
+
 def test_it_counts_and_names_the_tests_that_fail(report, tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "pytest.ini").touch()
