@@ -52,9 +52,11 @@ def test_two_ranks_are_as_accurate_as_one(tmp_path):
     assert kl(tmp_path / "two", source) == pytest.approx(kl(tmp_path / "one", source), rel=0.1)
 
 
-def test_rounding_to_nearest_is_the_same_on_two_ranks(source, tmp_path):
-    run(source, tmp_path / "one", NEAREST)
-    assert on_ranks(2, lambda _: run(source, tmp_path / "two", NEAREST))[1] is None
+@pytest.mark.parametrize("chosen", [NEAREST, recipe(scheme="W4A16_ASYM")], ids=["symmetric", "packed zero points"])
+def test_rounding_to_nearest_is_the_same_on_two_ranks(tmp_path, chosen):
+    source = saved(tmp_path / "dense", hidden_size=128, intermediate_size=384, num_hidden_layers=1)
+    run(source, tmp_path / "one", chosen)
+    assert on_ranks(2, lambda _: run(source, tmp_path / "two", chosen))[1] is None
     assert_same_checkpoint(tmp_path / "two", tmp_path / "one")
 
 
