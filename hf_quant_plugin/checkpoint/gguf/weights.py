@@ -30,7 +30,7 @@ from hf_quant_plugin.formats.storage import row_strips, tensor_specs
 from hf_quant_plugin.nn.experts import SplitExperts
 from hf_quant_plugin.utils.wording import some
 
-#: A strip has this share of the file's weights, within the two limits. Its temporaries then take about a hundredth of
+#: A strip has this share of the file's weights, within the two limits. Its temporaries then take a few hundredths of
 #: the file's size, and the operators on a large file's strips have enough work for several threads.
 _STRIP_SHARE, _SMALLEST_STRIP, _LARGEST_STRIP = 1 / 1024, 1 << 19, 1 << 22
 #: A file may hold the rows of several tensors in one, in this order. For experts, that is so within each expert.
