@@ -1,14 +1,11 @@
-"""Sizing the key-value cache of `serve --continuous-batching` on a CPU.
-
-On a GPU, transformers measures what fits. On a CPU it would fill most of the machine's memory, whether that is free or
-not, and however small the model is.
-"""
+"""Setting up `serve --continuous-batching`: the size of its key-value cache, and sampling for each request."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.cli.output import say
@@ -26,10 +23,25 @@ _STEP_TOKENS = 256
 _BLOCK_TOKENS = 256
 
 
+def let_requests_set_sampling(model: PreTrainedModel) -> None:
+    """Give a model that samples a harmless value for each sampling setting that its generation config leaves neutral.
+
+    transformers lets a request change only the settings that are in effect. It carries out a temperature of 0 as a
+    `top_k` of 1, so without this such a request would be sampled.
+    """
+    config: Any = model.generation_config
+    if config.do_sample:
+        config.top_k = config.top_k or model.config.get_text_config().vocab_size
+        for name in ("temperature", "top_p"):
+            if getattr(config, name) in (None, 1):
+                setattr(config, name, 1 - 1e-6)
+
+
 def cache_settings(source: CheckpointSource, given: Mapping[str, Any]) -> dict[str, int]:
     """The values for those of the server's parameters that size the cache, given what the command line has set.
 
-    The cache gets at most half of the memory that the weights leave free, unless the user asks for a size.
+    The cache gets at most half of the memory that the weights leave free, unless the user asks for a size. This is for
+    a CPU, where transformers would fill most of the machine's memory, free or not. On a GPU it measures what fits.
     """
     step = given["cb_max_batch_tokens"] or _STEP_TOKENS
     if given["cb_max_memory_percent"] is not None:

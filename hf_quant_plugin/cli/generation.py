@@ -187,10 +187,11 @@ def serve(
     server.settings["device"] = device_map = generators.choose_device(source, device, dtype)
     if server.settings["continuous_batching"] and device_map.startswith("cpu"):
         server.settings.update(cache_settings(source, server.settings))
-    say(f"Requests name the model as {name}.")
+    say(f"Requests name the model as {checkpoint}.")
     # The server pickles the source, so it gets a fresh one. What the first has read may not pickle.
     unread = CheckpointSource.of(source.name, revision=source.commit, trust_remote_code=trust_remote_code)
-    server.run(partial(generators.load_generator, unread, backend, no_fuse), MediaPolicy(media_folder, media_urls))
+    load = partial(generators.load_generator, unread, backend, no_fuse)
+    server.run(load, MediaPolicy(media_folder, media_urls), checkpoint)
 
 
 def _check_seed(seed: int | None, temperature: float | None) -> None:

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,10 +85,14 @@ class MediaPolicy:
 
 
 class RequestGuard:
-    """ASGI middleware that answers 400 to a request which `policy` refuses, before the server's handlers see it."""
+    """ASGI middleware that answers 400 to a request which `policy` refuses, before the server's handlers see it.
 
-    def __init__(self, app: ASGIApp, policy: MediaPolicy) -> None:
+    `aliases` maps other names by which a request may call the model to the one name that the server knows.
+    """
+
+    def __init__(self, app: ASGIApp, policy: MediaPolicy, aliases: Mapping[str, str] | None = None) -> None:
         self.app = app
+        self.aliases = aliases or {}
         self.policy = policy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -97,7 +101,7 @@ class RequestGuard:
         request = Request(scope, receive)
         try:
             body = await request.body()
-            await self._check(request, body)
+            body = await self._checked(request, body)
         except ClientDisconnect:
             return None
         except HfQuantError as error:
@@ -109,7 +113,8 @@ class RequestGuard:
 
         return await self.app(scope, receive_again, send)
 
-    async def _check(self, request: Request, body: bytes) -> None:
+    async def _checked(self, request: Request, body: bytes) -> bytes:
+        """The body to pass on, unless the policy refuses the request."""
         if request.headers.get("content-type", "").lower().startswith("multipart/"):
             async with request.form() as form:
                 for _, value in form.multi_items():
@@ -117,9 +122,12 @@ class RequestGuard:
                         self.policy.check_upload(await value.read(_LONGEST_PATH + 1))
         elif body:
             try:
-                self.policy.check_request(json.loads(body))
+                self.policy.check_request(fields := json.loads(body))
             except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
                 raise HfQuantError(f"The request is not valid JSON ({error!s:.200}).") from None
+            if isinstance(fields, dict) and (name := self.aliases.get(str(fields.get("model")))):
+                return json.dumps(fields | {"model": name}).encode()
+        return body
 
 
 def _exists(path: str) -> bool:

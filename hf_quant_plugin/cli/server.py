@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.cli.serve import Serve
 
 from hf_quant_plugin.cli.arguments import StrictCommand
+from hf_quant_plugin.cli.batching import let_requests_set_sampling
 from hf_quant_plugin.cli.generators import kernel_report
 from hf_quant_plugin.cli.output import say
 from hf_quant_plugin.cli.request_guard import MediaPolicy, RequestGuard
@@ -33,18 +34,22 @@ class Server:
             if name.startswith("cb_") and value is not None and not self.settings["continuous_batching"]:
                 raise HfQuantError(f"--{name.replace('_', '-')} needs --continuous-batching.")
 
-    def run(self, load: Callable[..., PreTrainedModel], policy: MediaPolicy) -> None:
-        """Serve the model that `load` returns, under a policy for media, until the process is stopped."""
-        hooks = ServerHooks(partial(_load_and_describe, load), partial(_guard_requests, policy))
+    def run(self, load: Callable[..., PreTrainedModel], policy: MediaPolicy, name: str) -> None:
+        """Serve the model that `load` returns under this name and this policy for media, until the process stops."""
+        aliases = {name: self.settings["force_model"]}
+        load = partial(_load_and_describe, load, self.settings["continuous_batching"])
+        hooks = ServerHooks(load, partial(_guard_requests, policy, aliases))
         with patched_server(hooks), self._context:
             self._command.invoke(self._context)
 
 
-def _load_and_describe(load: Callable[..., PreTrainedModel], **arguments: Any) -> PreTrainedModel:
+def _load_and_describe(load: Callable[..., PreTrainedModel], is_batching: bool, **arguments: Any) -> PreTrainedModel:
     model = load(**arguments)
+    if is_batching:
+        let_requests_set_sampling(model)
     say(kernel_report(model).text)
     return model
 
 
-def _guard_requests(policy: MediaPolicy, app: Starlette) -> None:
-    app.add_middleware(RequestGuard, policy=policy)
+def _guard_requests(policy: MediaPolicy, aliases: dict[str, str], app: Starlette) -> None:
+    app.add_middleware(RequestGuard, policy=policy, aliases=aliases)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -237,22 +236,24 @@ def test_the_openai_client_gets_the_packed_models_answer(tmp_path):
 @pytest.mark.slow
 def test_a_gguf_file_is_served_to_several_users_at_once(base, cli, tmp_path):
     path = tmp_path / "tiny.gguf"
+    tf.GenerationConfig(do_sample=True, temperature=0.8, top_k=0, eos_token_id=0).save_pretrained(base)
     assert cli("quantize", base, "-r", "W8A16", "-o", path, "--no-reload-check").status == 0
     model, tokenizer = load(path, backend="reference"), byte_tokenizer()
+    assert model.generation_config.do_sample
 
     def ask(prompt):
-        return client.completions.create(model=name, prompt=prompt, max_tokens=4, temperature=0).choices[0].text
+        return client.completions.create(model=str(path), prompt=prompt, max_tokens=4, temperature=0).choices[0].text
 
     def expected(prompt):
         ids = tokenizer(prompt, return_tensors="pt").input_ids
-        return tokenizer.decode(model.generate(ids, max_new_tokens=4)[0, ids.shape[1] :], skip_special_tokens=True)
+        output = model.generate(ids, max_new_tokens=4, do_sample=False)
+        return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
     prompts = ["Hi", "A longer prompt", "Why"]
     with (
         served(path, tmp_path / "log", "--continuous-batching", "--backend", "reference") as client,
         ThreadPoolExecutor(3) as pool,
     ):
-        name = re.search("name the model as (.*)\\.\n", (tmp_path / "log").read_text())[1]
         assert list(pool.map(ask, prompts)) == list(map(expected, prompts))
     assert "The cache holds 16,384 tokens" in (tmp_path / "log").read_text()
 
