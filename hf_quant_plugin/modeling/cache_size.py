@@ -11,14 +11,16 @@ def block_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     text = config.get_text_config()
     if getattr(text, "is_heterogeneous", False):
         return list(text.per_layer_config)
-    return [text] * (getattr(text, "num_hidden_layers", None) or 1)
+    return [text] * (_count(text, "num_hidden_layers") or 1)
 
 
-def cache_values_per_token(config: PreTrainedConfig) -> int:
-    """About how many values the key-value cache holds for one token.
+def cache_values_per_token(config: PreTrainedConfig | None) -> int:
+    """About how many values the key-value cache holds for one token, or 0 for a module without a config.
 
     The count is too high for a model with a sliding window, with shared keys or with compressed ones.
     """
+    if config is None:
+        return 0
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     total = 0
     for index, block in enumerate(block_configs(config)):

@@ -16,7 +16,7 @@ from hf_quant_plugin.make.evaluation.samples import ROWS as EVALUATION_ROWS
 from hf_quant_plugin.make.options import ROW_LENGTH, Options
 from hf_quant_plugin.make.recipes.plan import Layer, Plan
 from hf_quant_plugin.modeling.blocks import ancestors, find_blocks
-from hf_quant_plugin.modeling.configs import cache_width
+from hf_quant_plugin.modeling.cache_size import cache_values_per_token
 from hf_quant_plugin.modeling.embeddings import text_config
 from hf_quant_plugin.nn.experts import SplitExperts
 
@@ -153,7 +153,7 @@ class CostModel:
     def generating_bytes(self) -> int:
         """The memory for writing calibration text: an 8-bit copy of the model, and its float32 key-value cache."""
         tokens = min(self.rows, ROWS_AT_ONCE) * self.length
-        cache_bytes = round(4 * len(self.blocks) * cache_width(self.config) * tokens)
+        cache_bytes = round(4 * cache_values_per_token(self.config) * tokens)
         return self.all_weights + max(cache_bytes, 4 * 3 * self.largest_tensor)
 
     def training_bytes(self) -> int:

@@ -11,7 +11,7 @@ from hf_quant_plugin.errors import HfQuantError
 from hf_quant_plugin.kernels.devices import CPU, device_for
 from hf_quant_plugin.make.data.batches import ANSWER, TRANSCRIPT, Batch, longest_row
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, WeightReader, isolated
-from hf_quant_plugin.modeling.configs import cache_width
+from hf_quant_plugin.modeling.cache_size import cache_values_per_token
 from hf_quant_plugin.modeling.embeddings import language_model, text_config
 from hf_quant_plugin.utils.memory import is_out_of_memory
 from hf_quant_plugin.utils.progress import Progress
@@ -72,9 +72,7 @@ def _generating(
 
     On a CPU the weights are widened to float32 if memory allows, since 16-bit products are slow on most CPUs.
     """
-    config = text_config(model)
-    cached = getattr(config, "num_hidden_layers", 1) * cache_width(config) * tokens
-    values = sum(p.numel() for p in model.parameters()) + cached
+    values = sum(p.numel() for p in model.parameters()) + cache_values_per_token(text_config(model)) * tokens
     widen = device_for(device).is_host and 5 * values < device_for(device).free_memory()
     with isolated(device, seed), LazyWeights(model, device, source, torch.float32 if widen else None):
         yield
