@@ -113,7 +113,7 @@ def test_task_scores_are_those_of_the_models_own_likelihoods(base, packed, gguf,
         assert (score["value"], score["base_value"]) == (accuracy(load(path, dtype="float32")), accuracy(load(base)))
         assert score["stderr"] == pytest.approx(math.sqrt(score["value"] * (1 - score["value"]) / 19))
         assert score["recovery"] == pytest.approx(score["value"] / score["base_value"])
-        assert score["recovery_stderr"] is not None
+        assert score["recovery_stderr"] is not None or score["recovery"] == 1
 
 
 @pytest.mark.slow

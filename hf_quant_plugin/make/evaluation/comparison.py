@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import torch
 from torch import nn
@@ -31,7 +31,11 @@ from hf_quant_plugin.utils.wording import some
 Model: TypeAlias = str | PathLike[str] | nn.Module
 
 
-def evaluate(
+@overload
+def evaluate(checkpoint: list[Any], base_model: Model | None = None, **options: Any) -> list[Quality]: ...
+@overload
+def evaluate(checkpoint: Model, base_model: Model | None = None, **options: Any) -> Quality: ...
+def evaluate(  # type: ignore[misc]
     checkpoint: Model | list[Model],
     base_model: Model | None = None,
     *,
@@ -48,7 +52,7 @@ def evaluate(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
-) -> Any:
+) -> Quality | list[Quality]:
     """Measure how closely a checkpoint follows its base model, in float32 and by the measure that suits its task.
 
     The result is a `Quality`. For a list of checkpoints it is a list of those, which were all measured on the same

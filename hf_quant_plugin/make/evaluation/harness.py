@@ -251,7 +251,8 @@ def _beside_base(own: _Result, base: _Result | None) -> TaskScore:
     if own.higher_is_better is not None and above.score.value >= 0 and below.score.value > 0:
         score.recovery = above.score.value / below.score.value
         if above.values and below.values:
-            score.recovery_stderr = ratio_error(above.values, below.values)
+            # If no answer differs, the estimate is 0, which would claim a certainty that the questions do not give.
+            score.recovery_stderr = ratio_error(above.values, below.values) or None
     return score
 
 

@@ -50,5 +50,4 @@ class Request:
         """A hash of what is to be done with the quantized checkpoint: the checks and the push."""
         push = None if self.destination is None else self.destination.arguments()
         steps = [self.measures, self.checks.max_kl, local_inputs(self.checks.data.dataset), push]
-        steps += self.checks.harness.flags
-        return hashlib.sha256(repr(steps).encode()).hexdigest()
+        return hashlib.sha256(repr([*steps, *self.checks.harness.flags]).encode()).hexdigest()

@@ -137,6 +137,7 @@ def test_a_visitor_sees_the_verdict_and_the_use_and_the_rest_is_folded(base, cli
     shown, _, folded = ModelCard.load(tmp_path / "out/README.md").text.partition("<details>")
     places = [shown.index(words) for words in ("4-bit weights", "to the original", "| Memory |", "pip install")]
     assert places == sorted(places)
+    assert '"very close" means under 0.05, "close" means' in shown
     assert result["notes"]
     for words in ("layer_error.png", "rounding to nearest", *map(markdown.escape, result["notes"])):
         assert (words in shown, words in folded) == (False, True)

@@ -26,6 +26,8 @@ class ListedFile(BaseModel):
     #: The text that `kl` was measured on.
     text: str | None = None
     task_scores: list[TaskScore] = []
+    #: Whether scales are folded into the file's weights, so that adapters of the base model must be rescaled.
+    is_folded: bool = False
     #: Whether the file was pushed along with the one that the card described, and has its recipe beside it instead.
     has_recipe: bool = False
     #: The last commit whose card, recipe and report are about this file. It is None while they still are.
@@ -35,6 +37,7 @@ class ListedFile(BaseModel):
     def of(cls, file: ExportedFile, sha256: str, report: Report) -> Self:
         """The entry of a file that is being pushed, and whose checkpoint has this report."""
         entry = cls(name=file.path.name, sha256=sha256, file_bytes=file.file_bytes, shares=file.shares)
+        entry.is_folded = report.folds > 0
         if quality := Quality.of(report):
             entry.kl, entry.top1, entry.text = quality.kl, quality.top1, quality.text
             entry.closeness, entry.task_scores = quality.closeness, quality.task_scores

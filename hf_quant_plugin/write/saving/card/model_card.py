@@ -173,7 +173,7 @@ def _context_and_cache(model: PreTrainedModel) -> tuple[int | None, int]:
     For a model that caches nothing, these are None and 0.
     """
     config = text_config(model)
-    if config is None or not language_model(model).can_generate() or not (values := cache_values_per_token(config)):
+    if not (values := cache_values_per_token(config)) or not language_model(model).can_generate():
         return None, 0
     longest = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     context = min(longest, _CONTEXT) if isinstance(longest, int) and longest > 0 else _CONTEXT

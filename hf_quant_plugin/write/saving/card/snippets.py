@@ -56,8 +56,8 @@ _CHAT = """\
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)"""
 _PLAIN = 'inputs = tokenizer("The sky is blue because", return_tensors="pt", return_token_type_ids=False)'
-#: The line that chooses the device. It is filled with the value that leaves the choice to the library.
-_DEVICE = 'device = "cpu" if torch.mps.is_available() else {}  # on a Mac, the best kernels are the CPU\'s'
+#: The lines that choose the device. They are filled with the value that leaves the choice to the library.
+_DEVICE = '# On a Mac, the best kernels are those for the CPU.\ndevice = "cpu" if torch.mps.is_available() else {}'
 _GENERATE = """\
 output = model.generate(**inputs.to(model.device), max_new_tokens=64)
 print(tokenizer.decode(output[0], skip_special_tokens=True))"""
