@@ -60,10 +60,12 @@ nav:
       - Run:
           - guides/loading.md
           - guides/devices.md
+          - guides/serve.md
       - Quantize:
           - guides/fit-a-memory.md
           - guides/data.md
           - guides/big-models.md
+          - guides/compare-models.md
           - guides/embeddings.md
           - guides/speech-and-vision.md
       - Fine-tune:
