@@ -71,6 +71,13 @@ def test_one_push_lists_every_file_and_a_later_push_adds_to_it(cli, hub, base, o
     assert later["size_against_kl.png"] != files["size_against_kl.png"]
 
 
+def test_the_card_names_an_earlier_file_whose_folds_spoil_adapters(cli, hub, base, out):
+    folding = ("--fold", "--num-samples", 1, "--max-length", 32)
+    assert cli("quantize", base, "-o", out / "folded.gguf", "--push", REPO, *folding).status == 0
+    assert cli("quantize", base, "-r", "W8A16", "-o", out / "plain.gguf", "--push", REPO).status == 0
+    assert "wrong on these files until it is rescaled: folded.gguf.\n" in hub.files(REPO)["README.md"].decode()
+
+
 def test_the_card_of_a_mix_makes_it_again_by_its_name(cli, hub, base):
     assert cli("quantize", base, "-r", "Q4_K_M", "--push", REPO, "--num-samples", 1, "--max-length", 32).status == 0
     assert "--recipe Q4_K_M" in hub.files(REPO)["README.md"].decode()
