@@ -50,7 +50,7 @@ def typical_power(power: Tensor) -> Tensor:
 
 def shrinkage(power: Tensor, tokens: int) -> Tensor:
     """The `[K]` ridge to add to a Hessian's diagonal `power`, so that it does not overfit its `tokens` tokens."""
-    return 0.12 * power + (0.3 + 6 * len(power) / tokens) * typical_power(power)
+    return 0.06 * power + (0.15 + 4 * len(power) / tokens) * typical_power(power)
 
 
 def _activation_order(power: Tensor, run: int) -> Tensor:
