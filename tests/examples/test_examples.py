@@ -78,4 +78,5 @@ def test_lora(example, packed, tmp_path):
 def test_demo(example, one_block, tmp_path):
     out = example("demo", one_block, tmp_path / "out")
     kernel = load(tmp_path / "out").model.layers[0].mlp.up_proj.kernel_name
-    assert re.search(rf"float32 .* torch .*\n.*W4A16 .* MB .* {kernel} ", out)
+    assert re.search(rf"bfloat16 .* torch .*\n.*Quantized .* MB .* {kernel} .* \d", out)
+    assert "sky blue?" in out
