@@ -171,7 +171,10 @@ class Report(_Record):
 
     def __str__(self) -> str:
         kinds = Counter((layer.scheme, method_title(layer.method)) for layer in self.layers)
-        lines = [f"Quantized {count} layers to {scheme} with {method}." for (scheme, method), count in kinds.items()]
+        lines = [
+            f"Quantized {count} layer{'' if count == 1 else 's'} to {scheme} with {method}."
+            for (scheme, method), count in kinds.items()
+        ]
         if len(kinds) > 4:
             grids = Counter(layer.scheme.split()[0] for layer in self.layers)
             counts = ", ".join(f"{count} to {grid}" for grid, count in sorted(grids.items()))
