@@ -27,11 +27,12 @@ import speed_shapes as shapes
 from huggingface_hub import snapshot_download
 
 DENSE = ("bfloat16", "float32")
-#: Each scheme, and llama.cpp's nearest format.
-SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "Mixed": "Q4_K_M", "NVFP4": None}
+#: Each scheme, and llama.cpp's nearest format. "size" is a size target as large as that format's file, and "gguf" is
+#: that very file, loaded by the plugin.
+SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "size": "Q4_K_M", "gguf": "Q4_K_M", "NVFP4": None}
 #: A scheme's name with this ending is its checkpoint on the int8 backend.
 INT8 = "+int8"
-PEERS = [kind for kind in SCHEMES.values() if kind]
+PEERS = list(dict.fromkeys(filter(None, SCHEMES.values())))
 #: A model whose prompt takes longer than this is timed only once. Dense bfloat16 does, on CPUs that do not support it.
 SLOW_PROMPT_SECONDS = 30
 #: What --conditions adds to the results of W4A16 and its peer: the title, the prompt's length and the batch.
@@ -58,14 +59,22 @@ def prepare(name: str, source: Path, work: Path) -> Path:
     if name in DENSE:
         return source
     name = name.removesuffix(INT8)
-    target, partial = work / name, work / f"{name}.partial"
+    name = SCHEMES[name] if name == "gguf" else name
+    target, partial = work / (f"{name}.gguf" if name in PEERS else name), work / f"{name}.partial"
     if not target.exists():
         print(f"Making {target}", file=sys.stderr)
         work.mkdir(parents=True, exist_ok=True)
         if name in shapes.SHAPES:
             in_new_process(shapes.make_checkpoint, partial, name)
+        elif name == shapes.PEER_FILE:
+            in_new_process(shapes.make_gguf, partial)
+        elif name in PEERS:
+            in_new_process(runs.make_gguf, source, partial, name)
+        elif name == "size":
+            size = prepare(SCHEMES[name], source, work).stat().st_size
+            in_new_process(runs.make_checkpoint, source, partial, {"size": size, "num_samples": 1})
         else:
-            in_new_process(runs.make_gguf if name in PEERS else runs.make_checkpoint, source, partial, name)
+            in_new_process(runs.make_checkpoint, source, partial, {"recipe": name, "num_samples": 1})
         partial.rename(target)
     return target
 
@@ -116,18 +125,19 @@ def measure(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -
 
 
 def measure_all(paths: dict[str, Path], settings: runs.Settings, conditions: bool) -> dict:
-    """Time all models, each in turns with its int8 variant and its llama.cpp peer."""
+    """Time all models, each in turns with its int8 variant, its llama.cpp peer and the others of that peer."""
     results: dict = {}
     for name in paths:
         if name not in results:
-            group = (other for other in (name, name + INT8, peer_of(name)) if other in paths and other not in results)
+            peer = peer_of(name) or name
+            group = (other for other in paths if peer in (other, peer_of(other), other.removesuffix(INT8)))
             results |= measure({other: paths[other] for other in group}, settings, conditions)
     return results
 
 
 def label(name: str) -> str:
     """The name that tables and charts show for a model."""
-    name = name.replace("Mixed", "Mixed widths").replace(INT8, ", int8 prompts")
+    name = name.replace("size", "Size target").replace("gguf", "Q4_K_M file").replace(INT8, ", int8 prompts")
     if name in DENSE:
         return f"Dense {name}"
     return f"llama.cpp {name}" if name in PEERS else name
@@ -188,7 +198,7 @@ def parse_arguments() -> argparse.Namespace:
         "--only",
         nargs="+",
         metavar="NAME",
-        help=f"any of {', '.join([*DENSE, *PEERS])}, Mixed and the presets; {INT8} after those two kinds",
+        help=f"any of {', '.join([*DENSE, *PEERS])}, gguf, size and the presets; {INT8} after the last two kinds",
     )
     add("--device", default="cpu")
     add("--threads", type=int, default=os.cpu_count())
@@ -220,10 +230,20 @@ def run(args: argparse.Namespace, work: Path, time_models: Callable[[runs.Settin
     return report
 
 
+def has_llama_cpp(args: argparse.Namespace) -> bool:
+    """Whether llama.cpp can be timed. If it cannot, the reason is printed."""
+    found = bool(find_spec("llama_cpp") and find_spec("gguf")) and args.device == "cpu"
+    if not found:
+        print("Leaving out llama.cpp: it is timed on the CPU, with llama-cpp-python and gguf.", file=sys.stderr)
+    return found
+
+
 def main_for_shapes(args: argparse.Namespace) -> None:
     """Make the models of `--shapes`, time them in turns, and write and print the report."""
     work = args.work / "shapes"
     paths = {case: prepare(shape, work, work) for case, (shape, *_) in shapes.CASES.items()}
+    if has_llama_cpp(args):
+        paths = {"Q4_0": prepare(shapes.PEER_FILE, work, work)} | paths
     if not args.prepare:
         shapes.print_table(run(args, work, lambda settings: measure(paths, settings, False)))
 
@@ -236,13 +256,13 @@ def main() -> None:
         return
     names = args.only or [
         *DENSE,
-        *(name for pair in SCHEMES.items() for name in pair if name),
+        *SCHEMES,
+        *PEERS,
         "W4A16+int8",
-        "Mixed+int8",
+        "size+int8",
     ]
-    if set(names) & set(PEERS) and not (find_spec("llama_cpp") and find_spec("gguf") and args.device == "cpu"):
-        print("Leaving out llama.cpp: it is timed on the CPU, with llama-cpp-python and gguf.", file=sys.stderr)
-        names = [name for name in names if name not in PEERS]
+    if set(names) & set(PEERS) and not has_llama_cpp(args):
+        names = [name for name in names if name not in (*PEERS, "size", "size+int8", "gguf")]
     source = Path(args.model)
     if not source.is_dir():
         source = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))

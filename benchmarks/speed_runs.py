@@ -24,16 +24,6 @@ _generate: Callable[[list[list[int]], int], list[float]]
 #: llama.cpp is told the length and the number of texts beforehand.
 _start: Callable[[int, int], None] | None = None
 
-#: The bits, group size and symmetry of each kind of layer in the mixed model. They add up to the size of Q4_K_M.
-MIX = {
-    "re:.*q_proj": (3, 32, False),
-    "re:.*k_proj": (4, 64, False),
-    "re:.*v_proj re:.*embed_tokens lm_head": (6, 64, True),
-    "re:.*o_proj re:.*down_proj": (5, 128, True),
-    "re:.*gate_proj": (4, 128, False),
-    "re:.*up_proj": (5, 64, False),
-}
-
 
 def time_once(settings: Settings, batch: int = 1) -> dict[str, float]:
     """Tokens per second of the model that this process has loaded, summed over the batch."""
@@ -71,26 +61,20 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def make_checkpoint(source: Path, target: Path, preset: str) -> None:
-    """Quantize and save a model by rounding to nearest, since speed does not depend on the algorithm."""
+def make_checkpoint(source: Path, target: Path, options: dict) -> None:
+    """Quantize and save a model with these options. It is rounded to nearest, since speed is the same either way."""
     import torch
     from transformers import AutoModelForCausalLM
 
     from hf_quant_plugin import quantize
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    modifier = {"QuantizationModifier": {"targets": ["Linear"], "scheme": preset, "ignore": ["lm_head"]}}
-    if preset == "Mixed":
-        grids = [dict(zip(("num_bits", "group_size", "symmetric"), grid, strict=True)) for grid in MIX.values()]
-        groups = {f"group_{i}": {"targets": targets.split(), "weights": grids[i]} for i, targets in enumerate(MIX)}
-        modifier = {"QuantizationModifier": {"config_groups": groups}}
-    recipe = {"default_stage": {"default_modifiers": modifier}}
-    quantize(model, recipe, dataset=[torch.arange(10, 42)], progress=False)
+    quantize(model, method="rtn", progress=False, **options)
     model.save_pretrained(target)
 
 
 def load_transformers(
-    folder: Path, dtype: str, backend: str, settings: Settings, rank: int = 0, sampling: dict | None = None
+    path: Path, dtype: str, backend: str, settings: Settings, rank: int = 0, sampling: dict | None = None
 ) -> dict:
     """Load a model as this process's model, and return its size, peak memory, kernels and number of fused blocks.
 
@@ -105,10 +89,11 @@ def load_transformers(
     from hf_quant_plugin.nn.block import FUSED, block_statuses
 
     torch.set_num_threads(settings.threads)
-    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder))]  # imports the model's code
+    folder, file = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
+    AutoModelForCausalLM._model_mapping[type(AutoConfig.from_pretrained(folder, **file))]  # imports the model's code
     imports = _peak_bytes()
     options = {} if backend == "auto" else {"quantization_config": HfQuantConfig(backend)}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).to(settings.device)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **file, **options).to(settings.device)
     model.generation_config.eos_token_id = None  # every run is as long as the others
     if rank:
         from peft import LoraConfig, get_peft_model
@@ -130,7 +115,7 @@ def load_transformers(
         t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in (*model.parameters(), *model.buffers())
     }
     kernels = {module.kernel_name for module in model.modules() if hasattr(module, "kernel_name")}
-    file_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    file_bytes = sum(each.stat().st_size for each in ([path] if file else folder.glob("*.safetensors")))
     result = {"bytes": sum(storages.values()), "peak": peak / file_bytes, "kernel": ", ".join(sorted(kernels))}
     return result | {"fused_blocks": block_statuses(model).count(FUSED)}
 
