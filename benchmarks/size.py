@@ -33,8 +33,8 @@ def peer(kind: str, model: str = SMALL) -> Run:
 
 TABLES = {
     SMALL: [
-        *(ours(size, size=size) for size in ("79MB", "92MB", "104MB")),
-        ours("Q4_0", runtime="llama.cpp"),
+        *(ours(size, size=size) for size in ("79MB", "92MB")),
+        mix("Q4_K_M", SMALL),
         ours("W4A16"),
         *map(peer, ("IQ4_XS", "Q4_0", "Q3_K_M", "Q4_K_M", "Q5_K_M")),
     ],

@@ -1,6 +1,6 @@
 """Real embedding, reranking, speech and vision models, each by its own measure. Prints one line per run.
 
-`limits` needs no data. `text` takes a file of text. `speech` and `vision` take two folders of audio or images, to
+`limits` and `text` need no data. `speech` and `vision` take two folders of audio or images, to
 calibrate on and to measure on.
 """
 
@@ -38,16 +38,16 @@ def limits(_: argparse.Namespace) -> None:
 
 
 def text(arguments: argparse.Namespace) -> None:
-    """Print the quality of a calibrated reranker and embedder.
+    """Print the quality of a reranker and an embedder in two presets, with their default settings.
 
-    The embedder is also loaded by sentence-transformers, whose vectors are compared with the original's.
+    The last embedder is also loaded by sentence-transformers, whose vectors are compared with the original's.
     """
     from sentence_transformers import SentenceTransformer
 
-    data = {"dataset": arguments.calibration, "num_samples": 32, "max_length": 256}
-    run(RERANKER, "calibrated", **data)
-    run(EMBEDDER, "calibrated", **data).save_pretrained(arguments.work / "embedder")
-    models = [SentenceTransformer(str(name)) for name in (arguments.work / "embedder", EMBEDDER)]
+    for scheme in ("W4A16", "W8A8"):
+        run(RERANKER, "calibrated", scheme)
+        run(EMBEDDER, "calibrated", scheme).save_pretrained(arguments.work / scheme)
+    models = [SentenceTransformer(str(name)) for name in (arguments.work / "W8A8", EMBEDDER)]
     sentences = ["The harbour was dredged in spring.", "How do leaves breathe?", "def add(a, b): return a + b"]
     cosine = torch.cosine_similarity(*(model.encode(sentences, convert_to_tensor=True) for model in models)).mean()
     packed = sum(hasattr(module, "kernel_name") for module in models[0].modules())
