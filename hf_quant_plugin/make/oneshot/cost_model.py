@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_quant_plugin.formats.grids import GgmlGrid
 from hf_quant_plugin.make.algorithms.modifier import Cost
 from hf_quant_plugin.make.algorithms.observers import observer_search
 from hf_quant_plugin.make.calibration.inputs import Data
@@ -24,6 +25,8 @@ from hf_quant_plugin.nn.experts import SplitExperts
 _MEDIA_TOKENS = 512
 #: A block's norms, activation functions and offloading take about this many passes over the hidden states.
 _PASSES_PER_BLOCK = 60
+#: Trying the scales of one of llama.cpp's grids takes as long as this many passes over the weight.
+_TRIAL_ELEMENTS = 2500
 
 
 def _count_parameters(module: nn.Module) -> int:
@@ -125,8 +128,8 @@ class CostModel:
     def _sensitivity_cost(self) -> Cost:
         """The cost of measuring the layers' sensitivity for a size target.
 
-        That takes two forward passes, a backward pass with another forward one, and the Hessians. One row's logits are
-        held twice.
+        That takes two forward passes, a backward pass with another forward one, the Hessians, and rounding a few rows
+        to each grid. One row's logits are held twice.
         """
         if self.plan.allocation is None or self.has_sensitivities:
             return Cost()
@@ -134,7 +137,7 @@ class CostModel:
         return Cost(
             memory=4 * (self.largest_block + self.largest_tensor) + 4 * 512 * (2 * tallest + 40 * self.hidden_size),
             flops=10.0 * (self.active_weights + self.largest_tensor) * sensitivity_tokens(self.tokens),
-            calls=1e4 * len(self.plan.allocation.sets),
+            calls=300.0 * sum(len(fused.grids) for fused in self.plan.allocation.sets),
         )
 
     def block_bytes(self) -> int:
@@ -190,7 +193,10 @@ class CostModel:
             steps["quantizing"] += self.streams * [self._forward_cost(self.tokens, is_fast)]
         steps["quantizing"] += [*map(self._solving_cost, plan.weights), *self.tuning_costs, self.rounding_cost()]
         for layer in plan.weights:
-            if observer_search(layer.scheme.weights) is not None:
+            # A size target's grids are a guess so far, and nearly all of those that it will choose are llama.cpp's.
+            if isinstance(layer.scheme.weights.grid, GgmlGrid) or (plan.allocation and layer.needs_inputs):
+                steps["quantizing"].append(Cost(elements=_TRIAL_ELEMENTS * math.prod(layer.shape)))
+            elif observer_search(layer.scheme.weights) is not None:
                 steps["quantizing"].append(Cost(elements=300 * math.prod(layer.shape)))
         return steps
 
