@@ -39,7 +39,7 @@ def draw_sizes(points: list[tuple[str, str, float, float]], path: Path) -> None:
     figure, axes = _figure("SmolLM2-135M-Instruct: lower left is better", "Weights (MB)")
     targets = sorted(point[2:] for point in points if point[1].endswith("MB"))
     axes.plot(*zip(*targets, strict=True), "o-", color=_COLOURS[_OURS], label=f"{_OURS} --size")
-    for tool, label, marker in ((_OURS, f"{_OURS}, one width", "D"), ("llama.cpp", "llama.cpp with imatrix", "o")):
+    for tool, label, marker in ((_OURS, f"{_OURS} --recipe", "D"), ("llama.cpp", "llama.cpp with imatrix", "o")):
         own = [point[1:] for point in points if point[0] == tool and not point[1].endswith("MB")]
         axes.scatter([p[1] for p in own], [p[2] for p in own], color=_COLOURS[tool], marker=marker, label=label)
         for name, size, kl in own:

@@ -1,4 +1,4 @@
-"""Every command and script of the walk-throughs and of the notebook, in order, on tiny models."""
+"""Every command and script of the walk-throughs, the notebook and the README, in order, on tiny models."""
 
 import json
 import re
@@ -83,3 +83,12 @@ def test_notebook(tmp_path, monkeypatch):
     exec(with_stand_ins(code, tmp_path), variables)
     assert packed_layers(variables["small"])
     assert 0 < variables["quality"].kl < 0.05
+
+
+def test_readme(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    variables = {}
+    exec(with_stand_ins(code, tmp_path), variables)
+    assert packed_layers(variables["chat"].model)
+    assert "'role': 'assistant'" in capsys.readouterr().out
