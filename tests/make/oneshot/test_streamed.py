@@ -194,7 +194,7 @@ def test_what_needs_the_whole_model_says_so_and_names_the_alternative(source, tm
     monkeypatch.setattr(Device, "free_memory", lambda _: 50_000)
     with pytest.raises(HfQuantError, match=r"Self-written text needs the whole model.*--dataset"):
         run(source, tmp_path / "out", dataset=None)
-    with pytest.raises(HfQuantError, match=r"TEQ needs the whole model.*W4A16 preset"):
+    with pytest.raises(HfQuantError, match=r"TEQ needs the whole model.*--method realign"):
         run(source, tmp_path / "out", recipe("TEQModifier"))
     assert not list(tmp_path.iterdir())
     prepare(source, tmp_path / "out").check_room()
