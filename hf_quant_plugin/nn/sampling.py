@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from hf_quant_plugin.nn.known_code import is_known_code
-from hf_quant_plugin.nn.token_choice import Scores
+from hf_quant_plugin.nn.token_choice import OpenTie, Scores
 
 #: A multiple of the number of floats that torch adds up side by side. Dropping that many zeros from the start of a
 #: sum leaves each other term in its lane, and so the sum's rounding as it was.
@@ -64,32 +64,48 @@ class TopKThenTopP:
 
     def __init__(self, top_k: TopKLogitsWarper, top_p: TopPLogitsWarper | None) -> None:
         self._top_k, self._top_p = top_k, top_p
+        #: Whether nothing but the draw of a token reads the result, which may then have an `OpenTie`.
+        self.is_only_drawn_from = False
 
-    def _kept(self, row: np.ndarray) -> np.ndarray | None:
-        """The indices of the scores that stay, or None if only the stock code can tell."""
+    def _kept(self, row: np.ndarray) -> tuple[np.ndarray, int] | None:
+        """The indices of the scores that stay, and how many of the first of those are an open tie.
+
+        The result is None if only the stock code can tell.
+        """
         indices, top_p = _largest(row, min(self._top_k.top_k, len(row))), self._top_p
-        if indices is None or top_p is None:
-            return indices
+        if indices is None:
+            return None
+        if top_p is None:
+            return indices, 0
         indices = indices[np.argsort(row[indices], kind="stable")]
         values, removed = row[indices], len(row) - len(indices)
         ordered = np.concatenate([np.full(min(removed, _LANES + removed % _LANES), -np.inf, np.float32), values])
         cumulative = torch.from_numpy(ordered).softmax(-1).cumsum(-1)[-len(values) :]
         cut = min(int((cumulative <= 1 - top_p.top_p).sum()), max(0, len(values) - top_p.min_tokens_to_keep))
-        if cut and values[cut - 1] == values[cut] and not _sort_keeps_ties_in_order(len(row)):
-            return None
-        return indices[cut:]
+        if not cut or values[cut - 1] != values[cut] or _sort_keeps_ties_in_order(len(row)):
+            return indices[cut:], 0
+        return (indices[values >= values[cut]], int((values == values[cut]).sum())) if self.is_only_drawn_from else None
 
-    def __call__(self, input_ids: Any, scores: Any) -> Tensor:
-        if _is_plain(scores):
-            rows = scores.numpy()
-            kept = [self._kept(row) for row in rows]
-            if all(indices is not None for indices in kept):
-                result = np.full(rows.shape, -np.inf, np.float32)
-                for row, out, indices in zip(rows, result, kept, strict=True):
-                    out[indices] = row[indices]
-                return torch.from_numpy(result)
+    def _by_stock_code(self, input_ids: Any, scores: Any) -> Tensor:
         scores = self._top_k(input_ids, scores)
         return scores if self._top_p is None else self._top_p(input_ids, scores)
+
+    def __call__(self, input_ids: Any, scores: Any) -> Tensor:
+        if not _is_plain(scores):
+            return self._by_stock_code(input_ids, scores)
+        rows = scores.numpy()
+        result = np.full(rows.shape, -np.inf, np.float32)
+        tied: list[int] = []
+        for number, row in enumerate(rows):
+            if (kept := self._kept(row)) is None:
+                return self._by_stock_code(input_ids, scores)
+            indices, count = kept
+            result[number, indices] = row[indices]
+            tied.extend(number * len(row) + indices[:count])
+        if not tied:
+            return torch.from_numpy(result)
+        tie = OpenTie(np.array(tied), partial(self._by_stock_code, input_ids, scores))
+        return Scores.of(torch.from_numpy(result), tie)
 
 
 class _HoldBackEnd:
@@ -121,7 +137,7 @@ class _ToScores:
     """The last processor, which lets the choice of a token from the scores take less time."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Tensor:
-        return scores.as_subclass(Scores) if _is_plain(scores) else scores
+        return Scores.of(scores) if _is_plain(scores) else scores
 
 
 def faster_processors(processors: LogitsProcessorList, are_kept: bool = True) -> LogitsProcessorList:
@@ -144,6 +160,8 @@ def faster_processors(processors: LogitsProcessorList, are_kept: bool = True) ->
             processor = _HoldBackEnd(processor, processor.prompt_length_to_skip + processor.min_new_tokens)
         faster.append(processor)
     if not are_kept:
+        if faster and isinstance(faster[-1], TopKThenTopP):
+            faster[-1].is_only_drawn_from = True
         faster.append(_ToScores())
     are_known = all(is_known_code(type(processor).__call__) for processor in faster)
     return (_Chain if are_known else LogitsProcessorList)(faster)

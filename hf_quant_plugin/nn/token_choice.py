@@ -1,13 +1,15 @@
 """Picking the next token faster than torch does, with the same result and the same use of its random generator."""
 
 import threading
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from hf_quant_plugin.kernels import native
 
@@ -15,6 +17,21 @@ from hf_quant_plugin.kernels import native
 _STATE = np.dtype([("seed", "<u8"), ("left", "<i4"), ("seeded", "<i4"), ("next", "<u8"), ("words", "<u8", 624)])
 #: Two threads that read the same state would draw the same numbers.
 _drawing = threading.Lock()
+#: Two tokens whose draws are closer than this ratio could swap places through rounding.
+_NEAR_TIE = 1 + 1e-5
+
+
+class OpenTie(NamedTuple):
+    """Equal scores at the edge of `top_p`, all of which have been kept although the stock code drops some.
+
+    Which ones it drops depends on how torch sorts the whole vocabulary. That is slow, and matters only if one of the
+    tied tokens is drawn.
+    """
+
+    #: The indices of the tied tokens in the flattened scores.
+    indices: np.ndarray
+    #: A function that returns the tensor which the stock code would have in place of this one.
+    settle: Callable[[], Tensor]
 
 
 def _exponentials(generator: torch.Generator, indices: np.ndarray, count: int) -> np.ndarray:
@@ -33,7 +50,7 @@ def _exponentials(generator: torch.Generator, indices: np.ndarray, count: int) -
     return (-np.log1p(-((high & 0x1FFFFF) << 32 | low) * 2.0**-53)).astype(np.float32)
 
 
-def _draw(probabilities: np.ndarray, generator: torch.Generator) -> Tensor | None:
+def _draw(probabilities: np.ndarray, generator: torch.Generator, tie: OpenTie | None = None) -> Tensor | None:
     """The result of `torch.multinomial(probabilities, 1)`, or None unless each row has only a few that are not zero.
 
     torch divides each probability by an exponential random number, and takes the largest.
@@ -44,8 +61,13 @@ def _draw(probabilities: np.ndarray, generator: torch.Generator) -> Tensor | Non
     starts = np.searchsorted(indices, np.arange(rows + 1) * size)
     if len(indices) > rows * size // 4 or not (np.all((values > 0) & (values <= 1)) and np.diff(starts).all()):
         return None
-    values = values / _exponentials(generator, indices, rows * size)
-    chosen = [indices[start + values[start:end].argmax()] % size for start, end in pairwise(starts)]
+    exponentials = _exponentials(generator, indices, rows * size)
+    draws = values / exponentials
+    if tie is not None:
+        in_lead = np.concatenate([row * _NEAR_TIE >= row.max() for row in np.split(draws, starts[1:-1])])
+        if in_lead.sum() > rows or np.isin(indices[in_lead], tie.indices).any():
+            draws = tie.settle().numpy().ravel()[indices] / exponentials
+    chosen = [indices[start + draws[start:end].argmax()] % size for start, end in pairwise(starts)]
     return torch.from_numpy(np.array(chosen, np.int64)[:, None])
 
 
@@ -69,20 +91,30 @@ class Scores(Tensor):
     The loop of `generate` calls those two itself, so this class is the one way to stand in for them.
     """
 
+    tie: OpenTie | None = None
+
+    @classmethod
+    def of(cls, scores: Tensor, tie: OpenTie | None = None) -> "Scores":
+        """A plain tensor's values in this class."""
+        result = scores.as_subclass(cls)
+        result.tie = tie
+        return result
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if len(args) == 1 and type(args[0]) is cls:
-                if func is torch.argmax and kwargs == {"dim": -1}:
-                    return torch.from_numpy(args[0].numpy().argmax(-1).astype(np.int64))
+            if len(args) == 1 and type(scores := args[0]) is cls:
+                tie = scores.tie
+                if func is torch.argmax and kwargs == {"dim": -1} and tie is None:
+                    return torch.from_numpy(scores.numpy().argmax(-1).astype(np.int64))
                 if func is torch.nn.functional.softmax and kwargs.get("dtype") is None:
-                    return func(*args, **kwargs).as_subclass(cls)
-                if (
-                    func is torch.multinomial
-                    and kwargs == {"num_samples": 1}
-                    and _draws_as_torch_does(args[0].shape[1])
-                ):
-                    drawn = _draw(args[0].numpy(), torch.default_generator)
-                    return func(*args, **kwargs) if drawn is None else drawn
+                    later = tie and OpenTie(tie.indices, lambda: func(tie.settle(), **kwargs))
+                    return cls.of(func(scores, **kwargs), later)
+                is_draw = func is torch.multinomial and kwargs == {"num_samples": 1}
+                if is_draw and _draws_as_torch_does(scores.shape[1]):
+                    drawn = _draw(scores.numpy(), torch.default_generator, tie)
+                    if drawn is not None:
+                        return drawn
+            args, kwargs = tree_map_only(cls, lambda each: each.tie.settle() if each.tie else each, (args, kwargs))
             return func(*args, **kwargs)

@@ -88,3 +88,24 @@ def test_the_usual_stopping_criteria(length):
     stock = tf.StoppingCriteriaList([tf.MaxLengthCriteria(4, 100), tf.EosTokenCriteria([4, 8])])
     ids = torch.arange(3 * length).view(3, length)
     torch.testing.assert_close(faster_criteria(stock)(ids, None), stock(ids, None))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tie_at_the_edge_of_top_p_is_settled_as_stock_code_does_and_only_if_it_matters(seed, monkeypatch):
+    monkeypatch.setattr("hf_quant_plugin.nn.sampling._sort_keeps_ties_in_order", lambda _: False)
+    stock = tf.LogitsProcessorList([tf.TopKLogitsWarper(20), tf.TopPLogitsWarper(0.8)])
+    faster = faster_processors(stock, are_kept=False)
+    all_scores = torch.randn(60, 1 + seed % 2, 5000, generator=torch.Generator().manual_seed(seed)).mul(4).round() / 4
+    sorts, sort = [], torch.sort
+    monkeypatch.setattr(torch, "sort", lambda *given, **named: sorts.append(1) or sort(*given, **named))
+
+    def tokens(processors):
+        torch.manual_seed(seed)
+        probabilities = (torch.nn.functional.softmax(processors(None, scores), dim=-1) for scores in all_scores)
+        return [torch.multinomial(each, num_samples=1).tolist() for each in probabilities]
+
+    found, settled = tokens(faster), len(sorts)
+    assert found == tokens(stock)
+    assert 0 < settled < sum(faster(None, scores).tie is not None for scores in all_scores)
+    # Any other use of the scores sees those of the stock code.
+    assert all(torch.equal(torch.cat([faster(None, scores)]), stock(None, scores)) for scores in all_scores)
