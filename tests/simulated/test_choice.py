@@ -38,10 +38,10 @@ def test_generate_and_chat_use_the_gpu_with_graphs_and_say_so(cli, folders, simu
 def test_the_server_is_given_the_chosen_device_and_graphs(cli, folders, monkeypatch):
     started = []
     monkeypatch.setattr("hf_quant_plugin.cli.generation._check_port", lambda *_: None)
-    monkeypatch.setattr("hf_quant_plugin.cli.server.run", lambda *arguments: started.extend(arguments))
+    monkeypatch.setattr("hf_quant_plugin.cli.server.Server.run", lambda *arguments: started.extend(arguments))
     assert "Device: sim:0" in cli("serve", folders / "W4A16").err
-    load_model, _, words = started
-    model = load_model(device_map=words[words.index("--device") + 1])
+    server, load_model, *_ = started
+    model = load_model(device_map=server.settings["device"])
     settings = copy.deepcopy(model.generation_config)
     settings.update(max_new_tokens=5, min_new_tokens=5)
     with watching() as seen:
