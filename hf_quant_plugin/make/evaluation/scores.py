@@ -56,23 +56,6 @@ class Scores:
     neighbours: float | None = None
 
 
-def compare(
-    model: nn.Module | StreamedModel,
-    base: nn.Module | StreamedModel | None,
-    batches: Sequence[Batch],
-    device: str | torch.device | None = None,
-    progress: Progress | bool | None = None,
-    memory_budget: int | None = None,
-    task: Task | None = None,
-) -> Scores:
-    """The scores of a model against its base model on these batches.
-
-    Perplexity is given only for models that predict the next token. Their last position has no label, and is not
-    scored. Activations past `memory_budget` bytes, for both models together, go to temporary files.
-    """
-    return compare_each([model], base, batches, device, progress, memory_budget, task)[0]
-
-
 def compare_each(
     models: Sequence[nn.Module | StreamedModel],
     base: nn.Module | StreamedModel | None,
@@ -82,9 +65,11 @@ def compare_each(
     memory_budget: int | None = None,
     task: Task | None = None,
 ) -> list[Scores]:
-    """The scores that `compare` gives for each of several models, for which the base model runs only once.
+    """The scores of each model against one base model on these batches.
 
-    It runs beside the first model, and its outputs wait for the others in temporary files.
+    The base model runs once, beside the first model, and its outputs wait for the others in temporary files. So do
+    activations past `memory_budget` bytes. Perplexity is given only for models that predict the next token. Their last
+    position has no label, and is not scored.
     """
     if not batches:
         raise DataError("There is no text to evaluate on. Give a data set with at least one row.")

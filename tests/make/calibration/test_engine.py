@@ -6,10 +6,10 @@ import transformers as tf
 from support import models
 from support.models import token_rows
 from support.runs import recipe
+from support.scores import compare
 from torch import nn
 
 from hf_quant_plugin import quantize
-from hf_quant_plugin.make.evaluation.scores import compare
 from hf_quant_plugin.make.sequential.lazy_weights import LazyWeights, isolated
 from hf_quant_plugin.make.sequential.sequential_pass import PassSettings, SequentialPass
 

@@ -7,6 +7,7 @@ import torch
 from support import models
 from support.models import saved, token_rows
 from support.runs import recipe, rewrite, run
+from support.scores import compare
 from torch.nn.functional import cross_entropy, kl_div
 
 from hf_quant_plugin import CheckpointError, DataError, UnsupportedError, load
@@ -14,7 +15,6 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.checkpoint.tasks import Task
 from hf_quant_plugin.loading import streaming
 from hf_quant_plugin.make.evaluation import scores
-from hf_quant_plugin.make.evaluation.scores import compare
 from hf_quant_plugin.nn.linear import PackedLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_quant_plugin.FallbackWarning")

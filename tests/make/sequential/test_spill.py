@@ -10,9 +10,9 @@ import torch
 from support import models
 from support.models import saved, token_rows
 from support.runs import assert_same_checkpoint, run
+from support.scores import compare
 
 from hf_quant_plugin import quantize
-from hf_quant_plugin.make.evaluation.scores import compare
 from hf_quant_plugin.make.sequential import spill as spill_module
 from hf_quant_plugin.make.sequential.spill import Activations, Spill
 
