@@ -3,6 +3,7 @@
 These measures change the whole process, so only a command that owns its process takes them.
 """
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -52,3 +53,5 @@ def import_for_generating() -> None:
     finally:
         gc.freeze()
         gc.enable()
+        # Triton reports a leak at length if its objects are not collected when the process ends.
+        atexit.register(gc.unfreeze)

@@ -17,9 +17,10 @@ print(len(transformers.__all__), len(transformers.models.__all__), transformers.
 
 
 @pytest.mark.slow
-def test_transformers_has_all_its_names_and_finds_scipy_afterwards():
+def test_transformers_has_all_its_names_and_finds_scipy_afterwards_and_the_process_ends_quietly():
     import transformers
 
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=False)
     expected = [str(len(transformers.__all__)), str(len(transformers.models.__all__)), "LlamaConfig"]
     assert done.stdout.split() == expected, done.stderr
+    assert "leaked" not in done.stderr
