@@ -192,9 +192,11 @@ class CostModel:
             is_fast = any(layer.modifier.needs.fast_products for layer in plan.weights)
             steps["quantizing"] += self.streams * [self._forward_cost(self.tokens, is_fast)]
         steps["quantizing"] += [*map(self._solving_cost, plan.weights), *self.tuning_costs, self.rounding_cost()]
+        # A size target's grids are a guess so far. Where it may choose llama.cpp's, it nearly always does.
+        choices = [args for fused in plan.allocation.sets for args in fused.grids] if plan.allocation else []
+        may_choose_ggml = any(isinstance(args.grid, GgmlGrid) for args in choices)
         for layer in plan.weights:
-            # A size target's grids are a guess so far, and nearly all of those that it will choose are llama.cpp's.
-            if isinstance(layer.scheme.weights.grid, GgmlGrid) or (plan.allocation and layer.needs_inputs):
+            if isinstance(layer.scheme.weights.grid, GgmlGrid) or (may_choose_ggml and layer.needs_inputs):
                 steps["quantizing"].append(Cost(elements=_TRIAL_ELEMENTS * math.prod(layer.shape)))
             elif observer_search(layer.scheme.weights) is not None:
                 steps["quantizing"].append(Cost(elements=300 * math.prod(layer.shape)))

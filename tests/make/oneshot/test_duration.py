@@ -11,6 +11,7 @@ from support.runs import NEAREST, prepare, run
 from hf_quant_plugin import HfQuantConfig, quantize
 from hf_quant_plugin.checkpoint.config_only import ConfigOnlySource
 from hf_quant_plugin.make.oneshot import streamed
+from hf_quant_plugin.make.oneshot.cost_model import CostModel
 from hf_quant_plugin.make.oneshot.duration import Duration
 from hf_quant_plugin.make.options import Options
 from hf_quant_plugin.utils import progress
@@ -92,3 +93,14 @@ def test_a_config_alone_gives_an_estimate_that_holds_no_whole_model(tmp_path, op
     job = streamed.prepare(ConfigOnlySource(str(tmp_path)), None, None, Options(**options))
     assert job.estimate.whole_model_step is None
     assert "assumed" in job.data.summary
+
+
+def test_a_size_target_is_charged_for_trying_llama_cpps_scales_only_if_it_may_choose_them(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def elements(**options):
+        job = streamed.prepare(ConfigOnlySource(str(tmp_path)), None, None, Options(**options))
+        costs = CostModel(job.meta_model, job.plan, job.data, job.options).work()["quantizing"]
+        return sum(cost.elements for cost in costs)
+
+    assert elements(bits=5, runtime="vllm") < elements(bits=5) / 2
