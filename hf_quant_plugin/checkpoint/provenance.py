@@ -22,6 +22,8 @@ from hf_quant_plugin.utils.files import read_json, replace_file
 from hf_quant_plugin.utils.wording import hub_id
 
 _ORIGIN_KEYS = ("base_model", "merged_into", "made_from")
+#: These words mark the note about a quantized base. Stored reports hold them, so they must not change.
+_QUANTIZED_SOURCE = " was already quantized ("
 
 
 @dataclass
@@ -120,11 +122,16 @@ def _describe_quantized(report: Report, base: CheckpointSource) -> None:
     name = f"The source, {base.hub_id}," if base.hub_id else "The source"
     schemes = "; ".join(dict.fromkeys(group.scheme for group in info.groups))
     note = (
-        f"{name} was already quantized ({info.dialect}: {schemes}). "
+        f"{name}{_QUANTIZED_SOURCE}{info.dialect}: {schemes}). "
         "Its weights were expanded and rounded again, and the figures compare with it, not with the original model."
     )
     report.notes = list(dict.fromkeys([*report.notes, note]))
     report.bytes_before = info.file_bytes
+
+
+def source_notes(report: Report) -> list[str]:
+    """Those of a report's notes that say that its base was quantized already."""
+    return [note for note in report.notes if _QUANTIZED_SOURCE in note]
 
 
 def _note_path(report: Report, role: str = "") -> Path:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_quant_plugin.checkpoint.auxiliary import CARD
 from hf_quant_plugin.checkpoint.inspection import CheckpointInfo, inspect_checkpoint
-from hf_quant_plugin.checkpoint.provenance import Provenance
+from hf_quant_plugin.checkpoint.provenance import Provenance, source_notes
 from hf_quant_plugin.checkpoint.quality import CLOSENESS, Quality
 from hf_quant_plugin.checkpoint.quantization_config import is_portable
 from hf_quant_plugin.checkpoint.report import FOLD_COMMAND, Report, method_title
@@ -100,7 +100,7 @@ def write_card(
         merged_into=hub_id(report.merged_into),
         licence=data.license_name or (", ".join(data.license) if isinstance(data.license, list) else data.license),
         report=report,
-        source_notes=[note for note in report.notes if " was already quantized (" in note],
+        source_notes=source_notes(report),
         widths_text=_widths_text(info),
         file_bytes=file_bytes,
         share=file_bytes / report.bytes_before if report.bytes_before else None,
