@@ -284,6 +284,11 @@ class CheckpointSource(CheckpointLocation):
         return list(dict.fromkeys(filter(None, [*files.values(), *map(self.file, extra)])))
 
     @property
+    def weight_bytes(self) -> int:
+        """The size of the weight files. For an adapter, it is that of the model which it is merged into."""
+        return sum(path.stat().st_size for path in self.weight_files)
+
+    @property
     def is_pickled(self) -> bool:
         """Whether any weight file is a torch pickle and not safetensors."""
         return any(path.suffix != ".safetensors" for path in self.weight_files)

@@ -60,7 +60,7 @@ def evaluate(
     harness = Harness(**task_options)
     comparison = Comparison(checkpoints, base_model, revision, {"trust_remote_code": trust_remote_code})
     qualities = dict(zip(checkpoints, comparison.run(options, harness, max_kl), strict=True))
-    sizes = {name: _file_bytes(each.origin) for name, each in zip(checkpoints, comparison.subjects, strict=True)}
+    sizes = dict(zip(checkpoints, (source.weight_bytes for source in comparison.sources), strict=True))
     first = qualities[checkpoints[0]]
     if as_json:
         shown = [
@@ -72,17 +72,13 @@ def evaluate(
     elif len(qualities) == 1:
         show_quality(first)
     else:
-        _show_comparison(qualities, sizes, _file_bytes(comparison.base))
+        base = comparison.base_source
+        _show_comparison(qualities, sizes, None if base is None else base.weight_bytes)
     if first.base_model and not as_json:
         show(f"{_BASE}: {first.base_model}")
     faults = {name: quality.fault(max_kl) for name, quality in qualities.items()}
     if any(faults.values()):
         raise HfQuantError(" ".join(f"{name} failed its checks: {fault}." for name, fault in faults.items() if fault))
-
-
-def _file_bytes(source: Any) -> int | None:
-    """The size of a checkpoint's weight files. For an adapter, it is that of the model which it is merged into."""
-    return None if source is None else sum(path.stat().st_size for path in source.weight_files)
 
 
 def show_quality(quality: "Quality") -> None:
@@ -91,12 +87,12 @@ def show_quality(quality: "Quality") -> None:
     _show_task_scores({"Quantized": quality})
 
 
-def _show_comparison(qualities: dict[str, "Quality"], sizes: dict[str, int | None], base_bytes: int | None) -> None:
+def _show_comparison(qualities: dict[str, "Quality"], sizes: dict[str, int], base_bytes: int | None) -> None:
     """Print a table with a row for the base model and for each model, in the order in which they were given."""
     rows: dict[str, dict[str, str]] = {}
     for name, quality in qualities.items():
         figures = {title[0].upper() + title[1:]: value for title, value in quality.figures()}
-        rows[name] = {"Closeness": quality.closeness or "", "Size": size_text(sizes[name] or 0), **figures}
+        rows[name] = {"Closeness": quality.closeness or "", "Size": size_text(sizes[name]), **figures}
         rows[name] |= _perplexity(quality.perplexity)
     titles = list(dict.fromkeys(title for row in rows.values() for title in row))
     table = [[name, *(row.get(title, "") for title in titles)] for name, row in rows.items()]

@@ -27,7 +27,7 @@ def schemes_and_bytes(source: CheckpointSource, dtype: str) -> tuple[set[Scheme]
     try:
         info = inspect_checkpoint(source)
     except UnsupportedError:  # Another package loads this format.
-        return set(), sum(path.stat().st_size for path in source.weight_files)
+        return set(), source.weight_bytes
     dense_bytes = info.file_bytes - sum(layer.bytes for layer in info.layers if layer.scheme is not None)
     widening = dense_bytes if dtype == "float32" else 0
     return {layer.scheme for layer in info.layers if layer.scheme is not None}, info.file_bytes + widening

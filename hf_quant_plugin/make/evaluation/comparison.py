@@ -110,21 +110,26 @@ class Comparison:
             raise HfQuantError("--revision (revision) is for a single checkpoint. Download the others, and name those.")
         self._origins = [_origin_of(model, base_model is None, revision, access) for model in models]
         #: The checkpoint of the base model, even if the base model was given in memory.
-        self._base_source: CheckpointSource | None
+        self.base_source: CheckpointSource | None
         self.base: Runnable | None
         if isinstance(base_model, nn.Module):
-            self.base, self._base_source = base_model, next(possible_sources(base_model, access), None)
+            self.base, self.base_source = base_model, next(possible_sources(base_model, access), None)
         elif base_model is not None:
-            self.base = self._base_source = with_adapter(CheckpointSource.of(base_model, **access))
+            self.base = self.base_source = with_adapter(CheckpointSource.of(base_model, **access))
         else:
-            self.base = self._base_source = _shared_base(self._origins)
+            self.base = self.base_source = _shared_base(self._origins)
         self.subjects = [self._open(model, origin) for model, origin in zip(models, self._origins, strict=True)]
+
+    @property
+    def sources(self) -> list[CheckpointSource]:
+        """The checkpoints of those models that were not given in memory."""
+        return [subject.origin for subject in self.subjects if isinstance(subject.origin, CheckpointSource)]
 
     def _open(self, model: Model, origin: Provenance) -> Subject:
         if isinstance(model, nn.Module):
             return Subject(model, StreamedModel(model), origin.report)
         assert origin.source is not None
-        source = replace(origin.source, fallback=self._base_source)
+        source = replace(origin.source, fallback=self.base_source)
         return Subject(source, open_streamed(source), origin.report)
 
     @host_by_default()
@@ -132,7 +137,7 @@ class Comparison:
         """The quality of each model. A `max_kl` that could not be applied to the results is refused first."""
         first = self._origins[0]
         # Several models must read the same tokens, and their base is the one that they have in common.
-        sources = [first.source, self._base_source] if len(self._origins) == 1 else [self._base_source, first.source]
+        sources = [first.source, self.base_source] if len(self._origins) == 1 else [self.base_source, first.source]
         source = sources[0] or sources[1]
         check_limit_applies(max_kl, Task.of(self.subjects[0].opened.model, source).kind, self.base is not None)
         if self.base is None:
