@@ -33,6 +33,8 @@ SCHEMES = {"W4A16": "Q4_0", "W8A8": "Q8_0", "size": "Q4_K_M", "gguf": "Q4_K_M", 
 #: A scheme's name with this ending is its checkpoint on the int8 backend.
 INT8 = "+int8"
 PEERS = list(dict.fromkeys(filter(None, SCHEMES.values())))
+#: The models that llama.cpp makes, or whose size it sets.
+NEED_LLAMA_CPP = {*PEERS, "size", "size+int8", "gguf"}
 #: A model whose prompt takes longer than this is timed only once. Dense bfloat16 does, on CPUs that do not support it.
 SLOW_PROMPT_SECONDS = 30
 #: What --conditions adds to the results of W4A16 and its peer: the title, the prompt's length and the batch.
@@ -261,8 +263,10 @@ def main() -> None:
         "W4A16+int8",
         "size+int8",
     ]
-    if set(names) & set(PEERS) and not has_llama_cpp(args):
-        names = [name for name in names if name not in (*PEERS, "size", "size+int8", "gguf")]
+    if set(names) & NEED_LLAMA_CPP and not has_llama_cpp(args):
+        names = [name for name in names if name not in NEED_LLAMA_CPP]
+    if not names:
+        sys.exit("Nothing is left to time. Install llama.cpp as docs/speed.md says, or name a preset after --only.")
     source = Path(args.model)
     if not source.is_dir():
         source = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
