@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +79,18 @@ def _generating(
         yield
 
 
+@contextmanager
+def _without_length_limits(model: PreTrainedModel) -> Iterator[None]:
+    """A context in which a model has no limits on its total length, which Whisper would add to those of a call."""
+    own = model.generation_config
+    model.generation_config = copy(own)
+    model.generation_config.max_length = model.generation_config.min_length = None
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
 def _greedy_answer(model: PreTrainedModel, row: Batch, length: int, device: torch.device) -> Tensor:
     """The `[1, length]` ids that the decoder reads for one row: its prompt, then its answer or the row's transcript."""
     dtype = model.dtype
@@ -89,7 +102,8 @@ def _greedy_answer(model: PreTrainedModel, row: Batch, length: int, device: torc
     options = {"do_sample": False, "num_beams": 1, "use_cache": True, "return_dict_in_generate": True}
     # transformers logs a line for each row that has both kinds of limit.
     limits = {"max_new_tokens": most, "max_length": None, "min_new_tokens": least, "min_length": None}
-    ids = model.generate(**inputs, **limits, **options)["sequences"].cpu()
+    with _without_length_limits(model):
+        ids = model.generate(**inputs, **limits, **options)["sequences"].cpu()
     if TRANSCRIPT in row:
         ids = torch.cat([ids[:, :-1], row[TRANSCRIPT]], 1)
     return ids[:, :length] if model.config.is_encoder_decoder else ids
