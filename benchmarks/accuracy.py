@@ -170,7 +170,8 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
                 text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
     for model, job in jobs.items():
-        command = [HERE / "tools" / "score.py", model, json.dumps(job, default=str), arguments.device]
+        folder = arguments.work / model.rpartition("/")[2]
+        command = [HERE / "tools" / "score.py", model, folder, json.dumps(job, default=str), arguments.device]
         subprocess.run([sys.executable, *command], check=True)
 
 

@@ -1,8 +1,8 @@
 """Score checkpoints against their base model with stock transformers, in a process without the plugin.
 
-Arguments: the base model, a JSON object that maps each checkpoint to its texts, {name: [path, rows]}, and optionally
-a device. Adds the mean KL divergence in nats per token, perplexity and top-1 agreement on 512 tokens of each row to
-the checkpoint's scores.json. Both models run in float32.
+Arguments: the base model, a folder that keeps its results for later calls, a JSON object that maps each checkpoint to
+its texts, {name: [path, rows]}, and optionally a device. Adds the mean KL divergence in nats per token, perplexity and
+top-1 agreement on 512 tokens of each row to the checkpoint's scores.json. Both models run in float32.
 """
 
 import contextlib
@@ -23,31 +23,33 @@ def load(checkpoint: str, device: str) -> torch.nn.Module:
     return torch.nn.Module.to(model, device, torch.float32)
 
 
-def references(base_name: str, wanted: set[tuple[str, int]], device: str) -> dict[tuple[str, int], list]:
-    """The token ids of each wanted text's rows, with the base model's log-probabilities for them.
+def keep_references(base_name: str, texts: dict[Path, tuple[str, int]], device: str) -> None:
+    """Save each text's token ids in its file, with the base model's log-probabilities for them.
 
     The base model is freed on return, before any checkpoint is loaded.
     """
     tokenizer, base = AutoTokenizer.from_pretrained(base_name), load(base_name, device)
-
-    def reference(path: str, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        texts = [json.loads(line)["text"] for line in Path(path).read_text(encoding="utf-8").splitlines()[:rows]]
-        encoded = (tokenizer(text, return_tensors="pt").input_ids[:, :512].to(device) for text in texts)
-        return [(ids, base(ids).logits[0, :-1].log_softmax(-1)) for ids in encoded]
-
-    return {text: reference(*text) for text in wanted}
+    for file, (path, rows) in texts.items():
+        lines = Path(path).read_text(encoding="utf-8").splitlines()[:rows]
+        encoded = [tokenizer(json.loads(line)["text"], return_tensors="pt").input_ids[:, :512] for line in lines]
+        partial = file.with_suffix(".partial")
+        torch.save([(ids, base(ids.to(device)).logits[0, :-1].log_softmax(-1).cpu()) for ids in encoded], partial)
+        partial.rename(file)
 
 
 @torch.no_grad()
-def main(base_name: str, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
+def main(base_name: str, folder: Path, jobs: dict[str, dict[str, tuple[str, int]]], device: str = "cpu") -> None:
     """Score each checkpoint in `jobs` on its texts, and add the results to its scores.json."""
-    expected = references(base_name, {tuple(text) for texts in jobs.values() for text in texts.values()}, device)
+    references = {folder / f"{name}.pt": text for texts in jobs.values() for name, text in texts.items()}
+    if missing := {file: text for file, text in references.items() if not file.exists()}:
+        keep_references(base_name, missing, device)
     for checkpoint, texts in jobs.items():
         model = load(checkpoint, device)
         path = Path(checkpoint, "scores.json")
         scores = json.loads(path.read_text()) if path.exists() else {}
-        for name, text in texts.items():
-            kl, nll, agree = torch.cat([_per_token(model, *pair) for pair in expected[*text]], 1).double().mean(1)
+        for name in texts:
+            rows = torch.load(folder / f"{name}.pt", map_location=device, weights_only=True, mmap=True)
+            kl, nll, agree = torch.cat([_per_token(model, *row) for row in rows], 1).double().mean(1)
             scores[name] = {"kl": kl.item(), "perplexity": nll.exp().item(), "top1": agree.item()}
         path.write_text(json.dumps(scores))
         del model  # or it is still held while the next one loads
@@ -61,4 +63,4 @@ def _per_token(model: torch.nn.Module, ids: torch.Tensor, expected: torch.Tensor
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]), *sys.argv[3:])
+    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]), *sys.argv[4:])
