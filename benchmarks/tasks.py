@@ -1,24 +1,24 @@
 """Real embedding, reranking, speech and vision models, each by its own measure. Prints one line per run.
 
-`limits` and `text` need no data. `speech` and `vision` take two folders of audio or images, to
-calibrate on and to measure on.
+`speech` needs `espeak-ng` on the PATH, and `vision` needs scikit-image.
 """
 
 import argparse
 from pathlib import Path
 
 import torch
+from task_media import CLIPS, clip_folder, image_folder
 from transformers import AutoProcessor
 
-from hf_quant_plugin import evaluate, load, quantize
+from hf_quant_plugin import HfQuantConfig, evaluate, load, quantize
 from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.data.rows import read_rows
 from hf_quant_plugin.make.options import Options
 
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER, TRANSLATOR = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
 WHISPER, VISION = "openai/whisper-tiny", "HuggingFaceTB/SmolVLM-256M-Instruct"
-CLIPS = 16
 
 
 def run(name: str, title: str, scheme: str = "W4A16", held_out=None, tokenizer=None, **options):
@@ -57,27 +57,26 @@ def text(arguments: argparse.Namespace) -> None:
 def speech(arguments: argparse.Namespace) -> None:
     """Print Whisper's quality when calibration gives its decoder a start token, its own output or the transcripts."""
     model, source = load(WHISPER), CheckpointSource.of(WHISPER)
-    rows = read_rows(model, Options(arguments.calibration, num_samples=CLIPS), source.tokenizer(), [], source=source)
+    calibration, held_out = (clip_folder(use, arguments.work) for use in ("calibration", "evaluation"))
+    rows = read_rows(model, Options(calibration, num_samples=CLIPS), source.tokenizer(), [], source=source)
     clips = [{"input_features": row["input_features"]} for row in rows]
     start = {"decoder_input_ids": torch.tensor([[model.config.decoder_start_token_id]])}
-    routes = {
-        "start token only": [clip | start for clip in clips],
-        "own output": clips,
-        "transcripts": arguments.calibration,
-    }
+    routes = {"start token only": [clip | start for clip in clips], "own output": clips, "transcripts": calibration}
     for title, dataset in routes.items():
-        run(WHISPER, title, held_out=arguments.evaluation, dataset=dataset, num_samples=CLIPS)
+        run(WHISPER, title, held_out=held_out, dataset=dataset, num_samples=CLIPS)
+    run(WHISPER, "transcripts", "W8A8", held_out, dataset=calibration, num_samples=CLIPS)
 
 
 def vision(arguments: argparse.Namespace) -> None:
     """Print a vision-language model's quality when it is calibrated on chats with their images and without them.
 
-    Both runs get the same chats, which the dense model answers. Images are not split into tiles, to save time.
+    All runs get the same chats, which the dense model answers. Images are not split into tiles, to save time.
     """
     model, processor = load(VISION, dtype=torch.float32), AutoProcessor.from_pretrained(VISION)
     processor.image_processor.do_image_splitting = False
+    calibration, held_out = (image_folder(use, arguments.work) for use in ("calibration", "evaluation"))
     chats = []
-    for path in sorted(arguments.calibration.iterdir()):
+    for path in sorted(calibration.iterdir()):
         parts = [{"type": "image", "path": str(path)}, {"type": "text", "text": "Describe this image."}]
         chat = [{"role": "user", "content": parts}]
         options = {"return_dict": True, "return_tensors": "pt"}
@@ -88,16 +87,25 @@ def vision(arguments: argparse.Namespace) -> None:
     without = [[{**turn, "content": turn["content"][-1:]} for turn in chat] for chat in chats]
     texts = [processor.apply_chat_template(chat, tokenize=False) for chat in without]
     for title, dataset in {"images dropped": texts, "with images": chats}.items():
-        run(VISION, title, held_out=arguments.evaluation, tokenizer=processor, dataset=dataset)
+        run(VISION, title, held_out=held_out, tokenizer=processor, dataset=dataset, general_text=False)
+    run(VISION, "with images", "W8A8", held_out, processor, dataset=chats)
+
+
+def int8_backend(arguments: argparse.Namespace) -> None:
+    """Print how far the `int8` backend moves a W4A16 model from its results on the exact kernels."""
+    folder = arguments.work / "rtn"
+    run(LANGUAGE_MODEL, "rounded to nearest", method="rtn").save_pretrained(folder)
+    exact, rounding = (
+        load(folder, dtype=torch.float32, quantization_config=HfQuantConfig(backend=name)) for name in ("auto", "int8")
+    )
+    print(f"The int8 backend against the exact kernels. {evaluate(rounding, exact, progress=False)}")
 
 
 def main() -> None:
     """Run the part that the command line names."""
-    parts = {part.__name__: part for part in (limits, text, speech, vision)}
+    parts = {part.__name__: part for part in (limits, text, speech, vision, int8_backend)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--calibration", type=Path)
-    parser.add_argument("--evaluation", type=Path)
     parser.add_argument("--work", type=Path, default=Path("out", "tasks"))
     arguments = parser.parse_args()
     parts[arguments.part](arguments)
