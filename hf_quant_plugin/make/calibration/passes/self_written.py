@@ -103,6 +103,7 @@ def _sample(
         start,
         attention_mask=torch.ones_like(start),
         max_new_tokens=length - start.shape[1],
+        max_length=None,  # transformers logs a line for each call that has both limits
         do_sample=True,
         use_cache=True,
         eos_token_id=None,  # after one document or turn, the next begins
@@ -121,7 +122,7 @@ def _answer_prompt(
     Such models have their own ways to sample.
     """
     ids = torch.tensor([prompt], device=device)
-    sampling = {"do_sample": True} if model.config.is_encoder_decoder else {}
+    sampling = {"do_sample": True, "max_length": None} if model.config.is_encoder_decoder else {}
     output = model.generate(input_ids=ids, max_new_tokens=length, **sampling)
     generated = getattr(output, "sequences", output)[0]
     advance(length)
