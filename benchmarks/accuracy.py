@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from accuracy_chart import draw
-from accuracy_texts import DOMAINS, ROWS, domain_file, general_file
+from accuracy_texts import DOMAINS, ROWS, domain_file, general_file, require_same_texts, short_name
 
 HERE = Path(__file__).resolve().parent
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,7 +63,7 @@ class Run:
 
     def folder(self, work: Path) -> Path:
         """The folder under `work` that holds this run's checkpoint, cost and scores."""
-        return work / self.model.rpartition("/")[2] / self.tool / self.name
+        return work / short_name(self.model) / self.tool / self.name
 
 
 def _ablation(scheme: str, steps: tuple[str, ...]) -> list[Run]:
@@ -170,7 +170,7 @@ def score(runs: list[Run], arguments: argparse.Namespace) -> None:
                 text = (arguments.evaluation, 16) if name == "evaluation" else (domain_file(name, arguments.work), ROWS)
                 jobs.setdefault(run.model, {}).setdefault(str(run.folder(arguments.work)), {})[name] = text
     for model, job in jobs.items():
-        folder = arguments.work / model.rpartition("/")[2]
+        folder = arguments.work / short_name(model)
         command = [HERE / "tools" / "score.py", model, folder, json.dumps(job, default=str), arguments.device]
         subprocess.run([sys.executable, *command], check=True)
 
@@ -188,7 +188,7 @@ def print_table(title: str, runs: list[Run], work: Path) -> None:
     for run in runs:
         if kls := [f"{kl:.3g}" for kl in divergences(run, work)]:
             seconds = f"{read(run, work, 'cost.json')['cpu_s']:,.0f}"
-            print("|", " | ".join([run.model.rpartition("/")[2], run.tool, run.name, *kls, seconds]), "|")
+            print("|", " | ".join([short_name(run.model), run.tool, run.name, *kls, seconds]), "|")
 
 
 def parse_arguments(description: str, name: str) -> argparse.Namespace:
@@ -201,7 +201,9 @@ def parse_arguments(description: str, name: str) -> argparse.Namespace:
     parser.add_argument("--only", default="", help="a pattern for the runs to make, matched against model/tool/name")
     parser.add_argument("--device", default="cpu", help="where the plugin calibrates, and where all are scored")
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs" / "images" / f"{name}.png")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    require_same_texts({"--calibration": arguments.calibration, "--evaluation": arguments.evaluation}, arguments.work)
+    return arguments
 
 
 def run_chosen(runs: list[Run], arguments: argparse.Namespace) -> None:

@@ -1,8 +1,10 @@
 """The benchmarks' texts: three domains to score on, made from what Python comes with, and the general text."""
 
+import hashlib
 import importlib
 import inspect
 import json
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -46,9 +48,26 @@ def _chat() -> list[str]:
 DOMAINS = {"chat": _chat, "code": _code, "prose": _prose}
 
 
+def short_name(model_name: str) -> str:
+    """A model's name without its owner."""
+    return model_name.rpartition("/")[2]
+
+
+def require_same_texts(files: dict[str, Path], folder: Path) -> None:
+    """Record in `folder` which text each flag gives, and exit if the results that it keeps come from other texts."""
+    record = folder / "texts.json"
+    digests = {flag: hashlib.sha256(file.read_bytes()).hexdigest() for flag, file in files.items()}
+    if not record.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(digests))
+    for flag, digest in json.loads(record.read_text()).items():
+        if digests[flag] != digest:
+            sys.exit(f"The results in {folder} were made with another {flag} text. Pass a new folder as --work.")
+
+
 def general_file(model_name: str, folder: Path) -> Path:
     """The JSON lines file in `folder` with the rows that the plugin calibrates a model on by default, for the peers."""
-    path = folder / f"general-{model_name.rpartition('/')[2]}.jsonl"
+    path = folder / f"general-{short_name(model_name)}.jsonl"
     if not path.exists():
         import torch
         from transformers import AutoConfig, AutoModel, AutoTokenizer

@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
+from accuracy import SMALL
 from task_media import CLIPS, clip_folder, image_folder
 from transformers import AutoProcessor
 
@@ -15,7 +16,6 @@ from hf_quant_plugin.checkpoint.source import CheckpointSource
 from hf_quant_plugin.make.data.rows import read_rows
 from hf_quant_plugin.make.options import Options
 
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER, TRANSLATOR = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
 WHISPER, VISION = "openai/whisper-tiny", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -94,7 +94,7 @@ def vision(arguments: argparse.Namespace) -> None:
 def int8_backend(arguments: argparse.Namespace) -> None:
     """Print how far the `int8` backend moves a W4A16 model from its results on the exact kernels."""
     folder = arguments.work / "rtn"
-    run(LANGUAGE_MODEL, "rounded to nearest", method="rtn").save_pretrained(folder)
+    run(SMALL, "rounded to nearest", method="rtn").save_pretrained(folder)
     exact, rounding = (
         load(folder, dtype=torch.float32, quantization_config=HfQuantConfig(backend=name)) for name in ("auto", "int8")
     )
